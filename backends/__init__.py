@@ -1,0 +1,1 @@
+"""IR to code, behind one small device interface."""

@@ -1,0 +1,96 @@
+"""The interface that every back end gives the runtime: an allocator, a compiler and programs.
+
+Work on one stream takes effect in the order it was given. Failures are `BackendError`s.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from krn.compiler import ir
+
+MemoryKind: TypeAlias = Literal["device", "host", "shared"]
+Stream: TypeAlias = int | None  # a CUDA stream's handle; None is the device's own order
+
+# Runs a program, given the argument block, each pointer's `Allocation.handle`, and a stream. It may return early.
+Launcher: TypeAlias = Callable[[bytes, Sequence[Any], Stream], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Allocation:
+    """Memory that kernels can reach. It is released with the last reference, once the work given so far has ended."""
+
+    handle: Any  # what a launcher takes: an address on the CPU and on CUDA
+    size: int  # in bytes
+    owner: object  # keeps the memory alive
+    host: NDArray[Any] | None = None  # its bytes, where the host can touch them directly after `Device.wait`
+
+
+@dataclass(frozen=True)
+class Region:
+    """A box of bytes in an allocation. Its last axis is contiguous and counts bytes."""
+
+    allocation: Allocation
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] = ()  # in bytes, for each axis but the last; they do not grow from one axis to the next
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """Compiled code, as the disk cache keeps it."""
+
+    code: bytes
+    info: dict[str, Any]  # plain JSON: all else that loading and launching need
+
+
+class Program(ABC):
+    @abstractmethod
+    def launcher(self, extents: tuple[int, ...], dynamic_local_bytes: int) -> Launcher:
+        """Prepare launches of parts with these extents, none 0. A device's limit that is passed is a `LaunchError`."""
+
+
+class Device(ABC):
+    name: str  # `cpu`, `cuda:0`, `opencl:1`
+    description: str  # the product's name
+    fingerprint: str  # all about the device and its compiler that affects an artifact
+
+    @abstractmethod
+    def compile(self, kernel: ir.Kernel) -> Artifact: ...
+
+    @abstractmethod
+    def load(self, artifact: Artifact) -> Program: ...
+
+    @abstractmethod
+    def allocate(self, size: int, kind: MemoryKind = "device") -> Allocation:
+        """Undefined contents, aligned for any access. The size may be 0."""
+
+    def borrow(self, array: NDArray[Any]) -> Allocation | None:
+        """A host array as an allocation that starts at its first element, if kernels can use it in place."""
+        return None
+
+    @abstractmethod
+    def upload(self, target: Region, data: NDArray[Any]) -> None:
+        """Fill a region from a contiguous array of as many bytes, which is free again on return."""
+
+    @abstractmethod
+    def download(self, source: Region, data: NDArray[Any]) -> None:
+        """Pack a region into a contiguous array of as many bytes, and wait for it."""
+
+    @abstractmethod
+    def copy(self, source: Region, target: Region) -> None:
+        """Between regions of one shape on this device that do not overlap."""
+
+    @abstractmethod
+    def fill(self, target: Region, pattern: bytes) -> None:
+        """Repeat one element's bytes over a contiguous region."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Until the work on every stream has ended."""

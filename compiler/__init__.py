@@ -1,0 +1,1 @@
+"""One structured IR, its analyses and its passes."""

@@ -1,0 +1,1 @@
+"""What each work-item touches: proofs, footprints and certain mistakes, from one set of relations."""

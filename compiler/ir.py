@@ -1,0 +1,327 @@
+"""The IR: what one work-item does, in scalars, with structured control flow and no calls.
+
+Expressions are pure and total, so they can be evaluated anywhere that their variables hold the same values. All that
+touches memory is a statement. Variables, labels and memories compare by identity, and their names need not be unique.
+Each variable and label has one definition, and is visible from there to the end of its block.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Literal, TypeAlias
+
+from krn.dsl.source import Span
+from krn.dsl.tree import Border
+from krn.dsl.types import BOOL, ElementType, Number, Scalar, Struct
+
+# Expressions
+
+
+@dataclass(frozen=True, eq=False)
+class Var:
+    name: str
+    type: Scalar
+    mutable: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Const:
+    value: Number
+    type: Scalar
+
+    # By text, so that 0.0 and -0.0 differ and a NaN equals itself.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Const) and self.type == other.type and repr(self.value) == repr(other.value)
+
+    def __hash__(self) -> int:
+        return hash(repr(self.value))
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operation with the meaning that the language gives it; integer `div` and `mod` by zero give 0.
+
+    Operands have the result's type, but for those noted:
+
+    - `add sub mul div mod neg abs min max` on numbers; `and or xor not` on integers and bools
+    - `shl shr`, whose count has any integer type; `popcount clz mulhi`
+    - `eq ne lt le gt ge`, `isnan isinf`, and `inside(i, n)`, which is `0 <= i < n` for an `n` that is not negative
+    - `select(condition, a, b)`; `cast` and `bitcast` from any type
+    - `fma floor ceil round trunc sqrt copysign`, and those in `APPROXIMATE`
+
+    A back end never fuses or reorders float operations by itself, unless the kernel has `fast_math`.
+    """
+
+    name: str
+    args: tuple[Expr, ...]
+    type: Scalar
+
+
+Expr: TypeAlias = Var | Const | Op
+TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
+APPROXIMATE = frozenset({
+    "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "sin", "cos", "tan",
+    "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "erf", "hypot",
+})  # fmt: skip
+
+
+# Memory
+
+
+class Space(Enum):
+    BUFFER = "buffer"  # one of the kernel's pointers
+    ARGUMENT = "argument"  # a struct or an array in the argument block, in the field of the memory's name
+    TABLE = "table"  # constants
+    LOCAL = "local"  # shared by a work-group
+    PRIVATE = "private"  # a work-item's own
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """Elements in C layout. A bool takes one byte, and any but 0 loads as true.
+
+    The expressions are i64, and use only the kernel's scalars. Element `indices` is at `sum(indices * strides)`.
+    """
+
+    name: str
+    space: Space
+    element: ElementType  # a scalar in a table or a private array
+    extents: tuple[Expr, ...]  # no index reaches these; constants in a table or a private array
+    strides: tuple[Expr, ...]
+    writable: bool = True
+    values: tuple[Number, ...] = ()  # a table's, row-major
+    # A local array whose size the launch fixes lies this many bytes into the group's dynamic local memory.
+    dynamic_offset: Expr | None = None
+    borders: tuple[Border, ...] = ()  # gone before a back end sees the kernel
+
+
+@dataclass(frozen=True)
+class Place:
+    """One scalar in memory. Where `when` is false nothing is touched, and a load or an atomic gives zero."""
+
+    memory: Memory
+    indices: tuple[Expr, ...]  # i64, one for each axis
+    path: tuple[str | Expr, ...] = ()  # into a struct element: a field's name, or an index for one axis of an array
+    when: Expr = TRUE
+    site: int | None = field(default=None, compare=False)  # the user's access that this belongs to
+
+
+# Statements
+
+
+@dataclass(frozen=True, eq=False)
+class Label:
+    name: str
+
+
+@dataclass(frozen=True)
+class Let:
+    var: Var
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Assign:
+    var: Var
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """Brings a private array into scope, with undefined contents."""
+
+    memory: Memory
+
+
+@dataclass(frozen=True)
+class Load:
+    var: Var
+    place: Place
+
+
+@dataclass(frozen=True)
+class Store:
+    place: Place
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Atomic:
+    """On 32 or 64 bits of a buffer or a local array, with relaxed order. `var` takes the old value."""
+
+    var: Var
+    op: str  # add min max and or xor exchange; cas(expected, value); load()
+    place: Place
+    operands: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """Combines `value`, of any scalar type, into a buffer by the end of the launch.
+
+    The kernel touches that buffer in no other way and with no other `op`, so a back end may work on private copies.
+    """
+
+    op: str  # add mul and or xor min max
+    place: Place
+    value: Expr
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Expr
+    then: Block
+    otherwise: Block = ()
+    rare: bool = False  # `then` is a fault's path: keep it out of the way
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Says that a loop is a `sum`, `min` or `max`: its body only reads memory, and updates `totals` with `op`.
+
+    Checks may add a fault's path to the body, so it may still assign other variables and store to private memory.
+    A float total must get the same bits in every variant of a kernel, so a back end keeps the loop's order unless
+    `across` is set. That depends on the source alone, and says that the loop walks along rows. Then a back end may
+    deal the iterations out to a fixed number of lanes, if it does so in every variant.
+    """
+
+    op: Literal["add", "min", "max"]
+    totals: tuple[Var, ...]
+    across: bool = False
+
+
+@dataclass(frozen=True)
+class For:
+    """`var` goes from `begin` up to `end` in steps of 1. Both are evaluated once, and have its type."""
+
+    var: Var
+    begin: Expr
+    end: Expr
+    body: Block
+    fold: Fold | None = None
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Repeats until an `Exit` leaves it."""
+
+    body: Block
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A block that `Exit(label)` leaves: around a loop for `break`, around its body for `continue`, and so on."""
+
+    label: Label
+    body: Block
+
+
+@dataclass(frozen=True)
+class Exit:
+    label: Label
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """All of a group reach it, or none."""
+
+    span: Span | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Collective:
+    """A barrier that also combines a number over the group; `scan` is the inclusive sum in row-major order.
+
+    The order of a float sum depends on the back end and the group's shape alone.
+    """
+
+    var: Var
+    op: Literal["add", "min", "max", "scan"]
+    value: Expr
+    span: Span | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Require:
+    """What the language demands here. `var` says whether it holds; the checks pass replaces this statement."""
+
+    var: Var
+    site: int
+    condition: Expr
+    evidence: tuple[Expr, ...] = ()  # integers for the report
+
+
+@dataclass(frozen=True)
+class Line:
+    """The statements that follow come from here."""
+
+    span: Span
+
+
+Statement: TypeAlias = (
+    Let | Assign | Allocate | Load | Store | Atomic | Reduce | If | For | Loop | Scope | Exit | Barrier | Collective
+    | Require | Line
+)  # fmt: skip
+Block: TypeAlias = tuple[Statement, ...]
+
+
+# Kernels
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One axis of the domain. A back end gives `var`, and in a kernel with groups `local_id` and `group_id`."""
+
+    var: Var
+    begin: Expr  # of the whole domain; `var - begin == group_id * group size + local_id`
+    end: Expr
+    part_begin: Var  # the part that this launch runs, which is whole groups and never empty
+    part_end: Var
+    local_id: Var
+    group_id: Var
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    """A `reduce` accessor without axes, as mutable variables that the body updates but does not define.
+
+    A back end keeps a set of `totals` for each thread or lane, starts it at `identity`, and lets it run on through any
+    number of work-items. To merge two sets it defines `others` and runs `merge`, which assigns `totals`. In the end
+    all sets, and the old values at `places`, are merged into `places`.
+    """
+
+    places: tuple[Place, ...]  # one for each scalar in the element
+    totals: tuple[Var, ...]
+    identity: tuple[Const, ...]
+    others: tuple[Var, ...]
+    merge: Block
+    op: str | None  # what `merge` applies to each scalar, or None for a user's function
+
+
+@dataclass(frozen=True)
+class Interior:
+    """A cheaper body, with the same effect for the work-items in a box that may be empty or reach past the domain."""
+
+    bounds: tuple[tuple[Expr, Expr], ...]  # begin and end for each axis, from the kernel's scalars
+    body: Block  # may define the same variables as the kernel's
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A launch passes one block of bytes, laid out as `block`, and a pointer for each of `buffers`."""
+
+    name: str
+    span: Span
+    block: Struct
+    scalars: tuple[Var, ...]  # each holds the block's field of its name
+    buffers: tuple[Memory, ...]
+    axes: tuple[Axis, ...]  # none for one work-item
+    group: tuple[int, ...] | None
+    body: Block
+    locals: tuple[Memory, ...] = ()
+    accumulators: tuple[Accumulator, ...] = ()
+    interior: Interior | None = None
+    aliased: bool = False  # two buffers may be the same; each work-item then touches only its own elements of them
+    small: bool = False  # shape symbols, domain bounds and every buffer's size in elements are within ±2^30
+    fast_math: bool = False

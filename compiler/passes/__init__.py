@@ -1,0 +1,1 @@
+"""IR to IR. `krn.compiler.pipeline` holds the order."""

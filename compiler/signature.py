@@ -1,0 +1,110 @@
+"""What the runtime knows of a kernel whose types and constants are fixed. All of it is plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from krn.compiler.formula import Formula
+from krn.dsl.source import Span
+from krn.dsl.tree import Border, Mode
+from krn.dsl.types import ElementType, Scalar, Type, Value
+
+Box: TypeAlias = tuple[tuple[int, int], ...]  # begin and end for each axis
+FaultKind: TypeAlias = Literal["out-of-bounds", "outside-window", "division-by-zero", "assert", "uninitialized", "race"]
+
+
+@dataclass(frozen=True)
+class ValueParameter:
+    name: str
+    type: Type
+
+
+@dataclass(frozen=True)
+class AccessorParameter:
+    name: str
+    mode: Mode
+    element: ElementType
+    dims: tuple[Formula, ...]  # a stack has one: the name of its capacity
+    borders: tuple[Border, ...]
+    reduce_op: str | None  # add mul and or xor min max, or "function"
+    identity: Value | None
+    window_inputs: tuple[str, ...]  # the accessors that its window's bounds are loaded from
+    span: Span
+
+    @property
+    def whole_axes(self) -> int:
+        """How many last axes are short constants, as in `f32[N, 3]`. A rank always holds all of those."""
+        count = 0
+        for dim in reversed(self.dims[1:]):
+            if not isinstance(dim, int) or dim > 16:
+                break
+            count += 1
+        return count
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place in the source where a check may fail. The kernel reports its number and some integers."""
+
+    kind: FaultKind
+    span: Span
+    name: str | None = None  # of the accessor, span or array
+    access: Literal["read", "write"] | None = None
+    axes: int = 0  # the evidence starts with this many indices, then as many extents
+    evidence: tuple[Scalar, ...] = ()  # the type of each integer
+    message: str | None = None  # an assert's
+    is_slice: bool = False  # the last index is a span's begin, and its end follows the extents
+    # After the extents, a race's evidence has the other party: its work-item's row-major number, and its race site.
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    span: Span
+    parameters: tuple[ValueParameter | AccessorParameter, ...]
+    symbols: tuple[str, ...]
+    domain: tuple[tuple[Formula, Formula], ...]
+    group: tuple[int, ...] | None
+    local_arrays: tuple[tuple[str, tuple[Formula, ...]], ...]  # each one's name and dimensions
+    sites: tuple[Site, ...]
+    prints: tuple[tuple[str | Type, ...], ...]  # the items of each `print`
+    # The integer parameters and symbols that dimensions, the domain, proofs or footprints depend on. Launches that
+    # agree in these can share all of those answers.
+    shaping: frozenset[str]
+
+    @property
+    def accessors(self) -> tuple[AccessorParameter, ...]:
+        return tuple(parameter for parameter in self.parameters if isinstance(parameter, AccessorParameter))
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What one part of a launch touches of one buffer: boxes inside it, after borders. They may overlap."""
+
+    reads: tuple[Box, ...] = ()  # at most these
+    writes: tuple[Box, ...] = ()  # at most these: stores, atomics and reductions
+    covered: tuple[Box, ...] = ()  # each element of these is stored to, unless the launch faults
+    # Each element of these is loaded, and the kernel cannot have stored it. With the site of the load.
+    certain_reads: tuple[tuple[int, Box], ...] = ()
+
+
+Addressing: TypeAlias = Literal["dense", "part", "strided"]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that a launch's code depends on, beside the kernel and the device.
+
+    A "dense" accessor points at the whole row-major array. A "part" points at the element `origin` of a row-major box
+    with its own strides, whose last stride is 1. On an axis with `border wrap` that box may run on past the end, and
+    holds element `i` at `(i - origin) % extent`. "strided" is as "part", with any last stride.
+    """
+
+    checked: frozenset[int] = frozenset()  # sites
+    full: bool = False  # also look for races and for reads of what was never written
+    tracked: frozenset[str] = frozenset()  # with `full`: the accessors that come with marks of what was written
+    addressing: tuple[tuple[str, Addressing], ...] = ()  # of the accessors that are not dense
+    aliased: bool = False
+    small: bool = False  # see `ir.Kernel`
+    fast_math: bool = False

@@ -1,0 +1,1 @@
+"""Text to a typed tree: grammar, names, types and diagnostics."""

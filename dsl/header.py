@@ -1,0 +1,29 @@
+"""What is known of a kernel before its type parameters and `const` parameters are."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from krn.dsl.source import Span
+from krn.dsl.tree import Mode
+from krn.dsl.types import Type
+
+
+@dataclass(frozen=True)
+class ParameterHeader:
+    name: str
+    kind: Literal["value", "const"] | Mode  # an integer parameter that sizes the group is `const` too
+    # The type, or the element's for an accessor or a fixed array. A string names a type parameter.
+    base: Type | str
+    declaration: str  # as written
+
+
+@dataclass(frozen=True)
+class KernelHeader:
+    name: str
+    type_parameters: tuple[str, ...]
+    parameters: tuple[ParameterHeader, ...]
+    symbols: tuple[str, ...]
+    doc: str  # the comment above it
+    span: Span

@@ -1,0 +1,78 @@
+"""Sizes and offsets. This is C's layout, and the only place that computes it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from krn.dsl.types import Array, Id, Scalar, Struct, Type, stored_as
+
+
+@dataclass(frozen=True)
+class Layout:
+    size: int
+    alignment: int
+    offsets: tuple[int, ...] = ()  # of a struct's fields
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+@cache
+def layout_of(type_: Type) -> Layout:
+    match type_:
+        case Scalar() | Id():
+            size = stored_as(type_).bits // 8
+            return Layout(size, size)
+        case Array(element, shape):
+            return Layout(layout_of(element).size * prod(shape), layout_of(element).alignment)
+        case Struct(_, fields):
+            offsets, end, alignment = [], 0, 1
+            for _, field_type in fields:
+                field = layout_of(field_type)
+                offsets.append(round_up(end, field.alignment))
+                end = offsets[-1] + field.size
+                alignment = max(alignment, field.alignment)
+            return Layout(round_up(end, alignment), alignment, tuple(offsets))
+
+
+def size_of(type_: Type) -> int:
+    return layout_of(type_).size
+
+
+def scalars_in(type_: Type) -> int:
+    match type_:
+        case Array(element, shape):
+            return scalars_in(element) * prod(shape)
+        case Struct(_, fields):
+            return sum(scalars_in(field) for _, field in fields)
+    return 1
+
+
+def offset_of(struct: Struct, field: str) -> int:
+    return layout_of(struct).offsets[[name for name, _ in struct.fields].index(field)]
+
+
+@cache
+def dtype_of(type_: Type) -> np.dtype[Any]:
+    match type_:
+        case Scalar() | Id():
+            scalar = stored_as(type_)
+            return np.dtype("?" if scalar.kind == "bool" else f"{scalar.name[0]}{scalar.bits // 8}")
+        case Array(element, shape):
+            return np.dtype((dtype_of(element), shape))
+        case Struct(_, fields):
+            return np.dtype(
+                {
+                    "names": [name for name, _ in fields],
+                    "formats": [dtype_of(field) for _, field in fields],
+                    "offsets": list(layout_of(type_).offsets),
+                    "itemsize": size_of(type_),
+                    "aligned": True,
+                }
+            )

@@ -1,0 +1,376 @@
+"""The typed tree: one kernel with its types and `const` parameters fixed, and the functions that it calls.
+
+Every name is resolved, every literal has a type, and constants stand as their values. Implicit conversions are
+`Cast` nodes, except where a node says otherwise. Nodes compare by identity.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from krn.dsl.source import Span
+from krn.dsl.types import ElementType, Id, Type, Value
+
+# A `local` array has the mode "local": it allows loads, stores and atomics.
+Mode: TypeAlias = Literal["read", "write", "readwrite", "reduce", "atomic", "push", "local"]
+Border: TypeAlias = Literal["clamp", "wrap", "mirror", "zero"]
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    span: Span
+
+
+@dataclass(frozen=True, eq=False)
+class Variable(Node):
+    """A value parameter, a shape symbol, a domain or loop variable, a `let` or a `var`."""
+
+    name: str
+    type: Type
+    mutable: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction:
+    op: str | Function  # add mul and or xor min max, or the user's function
+    identity: Value  # of one element
+
+
+@dataclass(frozen=True, eq=False)
+class Accessor(Node):
+    """A name for memory: a kernel's or a function's parameter, a `local` array, or a span."""
+
+    name: str
+    mode: Mode
+    element: ElementType
+    # Each an i64. None for a stack's or a span's only axis, whose length is not declared.
+    dims: tuple[Expr | None, ...]
+    by: tuple[Id | None, ...]  # for each axis
+    borders: tuple[Border, ...] = ()  # empty, or one for each axis
+    # For each axis, the i64 range that one work-item may touch, or None for all of it. Named windows are expanded.
+    window: tuple[tuple[Expr, Expr] | None, ...] | None = None
+    reduction: Reduction | None = None
+
+
+# Expressions
+
+
+@dataclass(frozen=True, eq=False)
+class Typed(Node):
+    type: Type
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Typed):
+    value: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Name(Typed):
+    variable: Variable
+
+
+@dataclass(frozen=True, eq=False)
+class Element(Typed):
+    """`a[i, j]`, or a bare `a` without axes. With fewer indices than axes, the type is a fixed array.
+
+    An index keeps its own integer or id type.
+    """
+
+    accessor: Accessor
+    indices: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Index(Typed):
+    """Into a fixed array, with some or all of its axes."""
+
+    base: Expr
+    indices: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Field(Typed):
+    base: Expr
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Construct(Typed):
+    """An array from its items along the first axis, or a struct; `parts` are in the order written."""
+
+    parts: tuple[tuple[int | str, Expr], ...]  # each with its position or its field's name
+
+
+@dataclass(frozen=True, eq=False)
+class Cast(Typed):
+    """Between scalars and ids, or element by element between arrays of one shape."""
+
+    operand: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Link(Typed):
+    """One step of a `Chain`.
+
+    The value so far is first widened to the scalar type in `type`, which `operand` has already, unless it is a
+    shift's count. Where `type` is an array, either side may be a scalar. `span` covers the chain up to here.
+    """
+
+    op: str  # add sub mul div mod and or xor shl shr
+    operand: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Chain(Typed):
+    """Binary operators applied from the left. It is flat, so that its length costs no depth."""
+
+    first: Expr
+    links: tuple[Link, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Logical(Typed):
+    """`&&` or `||`, which stop at the first operand that decides."""
+
+    op: Literal["and", "or"]
+    operands: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Conditional(Typed):
+    condition: Expr
+    then: Expr
+    otherwise: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Builtin(Typed):
+    """A pure built-in by its name in the language, or `neg`, `not` (both ! and ~), `eq ne lt le gt ge`.
+
+    All operands share one scalar or id type; `min` and `max` have two. Each is a scalar or an array of one shape,
+    and all but `dot`, `cross` and `norm` work element by element. `bitcast` has one operand.
+    """
+
+    name: str
+    operands: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Length(Typed):
+    """`len` of a span, or of an accessor's first axis."""
+
+    view: View
+
+
+@dataclass(frozen=True, eq=False)
+class Position(Typed):
+    kind: Literal["local_id", "group_id"]
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class Range:
+    """The bounds and the step are i64."""
+
+    variable: Variable
+    begin: Expr
+    end: Expr
+    step: Expr | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Fold(Typed):
+    """Over scalars or, element by element, arrays. A range may use the variables of those before it."""
+
+    op: Literal["add", "min", "max"]
+    ranges: tuple[Range, ...]
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Typed):
+    """An `inout` parameter's argument is a place: a `Name` or an `Element`, under any `Field`s and `Index`es."""
+
+    function: Function  # which has a result
+    arguments: tuple[Expr | View, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Atomic(Typed):
+    op: str  # add min max and or xor exchange cas load
+    target: Expr  # a scalar place in an `Element`
+    operands: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Collective(Typed):
+    """`group_sum`, `group_min`, `group_max` or `group_scan` of a number."""
+
+    op: Literal["add", "min", "max", "scan"]
+    operand: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Push(Typed):
+    stack: Accessor
+    value: Expr
+
+
+Expr: TypeAlias = (
+    Constant | Name | Element | Index | Field | Construct | Cast | Chain | Logical | Conditional | Builtin
+    | Length | Position | Fold | Call | Atomic | Collective | Push
+)  # fmt: skip
+
+
+# Views: what a span's name, a function's accessor parameter or `len` is given
+
+
+@dataclass(frozen=True, eq=False)
+class Whole(Node):
+    accessor: Accessor
+
+
+@dataclass(frozen=True, eq=False)
+class Slice(Node):
+    """`a[r]`, `a[2..5]` or `a[i, 2..5]`: a range of the last axis."""
+
+    base: View
+    leading: tuple[Expr, ...]  # an index for each axis but the last
+    bounds: Expr  # of type `range`
+
+
+@dataclass(frozen=True, eq=False)
+class Alloc(Node):
+    stack: Accessor
+    count: Expr  # an i64
+
+
+View: TypeAlias = Whole | Slice | Alloc
+
+
+# Statements
+
+
+@dataclass(frozen=True, eq=False)
+class Let(Node):
+    variable: Variable
+    value: Expr | None  # None zeroes it
+
+
+@dataclass(frozen=True, eq=False)
+class LetView(Node):
+    accessor: Accessor
+    view: View
+
+
+@dataclass(frozen=True, eq=False)
+class Local(Node):
+    accessor: Accessor
+
+
+@dataclass(frozen=True, eq=False)
+class Assign(Node):
+    """`target = value`, or `target op= value`. The target's indices are evaluated first, and once.
+
+    With an `op`, `value` is as a `Link`'s operand.
+    """
+
+    target: Expr  # a place
+    value: Expr
+    op: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Contribute(Node):
+    """An update of a `reduce` accessor. A scalar `value` goes to each element of an array `target`."""
+
+    target: Expr  # a place in an `Element`
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class If(Node):
+    arms: tuple[tuple[Expr, Block], ...]  # the `if` and each `else if`
+    otherwise: Block
+
+
+@dataclass(frozen=True, eq=False)
+class For(Node):
+    range: Range
+    body: Block
+
+
+@dataclass(frozen=True, eq=False)
+class While(Node):
+    condition: Expr
+    body: Block
+
+
+@dataclass(frozen=True, eq=False)
+class Jump(Node):
+    kind: Literal["break", "continue", "return"]
+    value: Expr | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Invoke(Node):
+    """A call of a function without a result."""
+
+    function: Function
+    arguments: tuple[Expr | View, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Discard(Node):
+    """A call whose result is not used."""
+
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Assert(Node):
+    condition: Expr
+    message: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class Print(Node):
+    items: tuple[str | Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier(Node):
+    pass
+
+
+Statement: TypeAlias = (
+    Let | LetView | Local | Assign | Contribute | If | For | While | Jump | Invoke | Discard | Assert | Print | Barrier
+)
+Block: TypeAlias = tuple[Statement, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Function(Node):
+    """A shape symbol takes the length of the first axis where it stands alone; each access is checked by itself."""
+
+    name: str
+    parameters: tuple[Variable | Accessor, ...]  # an `inout` one is mutable
+    symbols: tuple[Variable, ...]
+    result: Type | None
+    body: Block
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel(Node):
+    """Dimensions and domain bounds use only integer constants, parameters and symbols, in `Chain`, `Cast`,
+    `Conditional`, `Logical` and `Builtin` nodes.
+    """
+
+    name: str
+    parameters: tuple[Variable | Accessor, ...]  # without the `const` ones
+    symbols: tuple[Variable, ...]  # in order of appearance
+    domain: tuple[Range, ...]
+    group: tuple[int, ...] | None  # one size for each axis of the domain
+    body: Block
