@@ -1,0 +1,6 @@
+"""`python -m krn`."""
+
+from krn.cli.main import main
+
+if __name__ == "__main__":
+    main()
