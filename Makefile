@@ -14,7 +14,7 @@ endif
 .PHONY: demo test lint bench tree clean
 
 demo: $(call extra,image)
-	$(BIN)/python samples/wave/wave_demo.py --output out
+	$(BIN)/python samples/wave/main.py
 
 test: $(call extra,test)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
