@@ -101,7 +101,7 @@ class Place:
     """One scalar in memory. Where `when` is false nothing is touched, and a load or an atomic gives zero."""
 
     memory: Memory
-    indices: tuple[Expr, ...]  # i64, one for each axis
+    indices: tuple[Expr, ...]  # i64, one for each axis; after `flatten` just one, which `narrow` may make i32
     path: tuple[str | Expr, ...] = ()  # into a struct element: a field's name, or an index for one axis of an array
     when: Expr = TRUE
     site: int | None = field(default=None, compare=False)  # the user's access that this belongs to
@@ -319,6 +319,7 @@ class Kernel:
     axes: tuple[Axis, ...]  # none for one work-item
     group: tuple[int, ...] | None
     body: Block
+    sizes: tuple[Var, ...] = ()  # the scalars that are never negative: shape symbols and a part's strides
     locals: tuple[Memory, ...] = ()
     accumulators: tuple[Accumulator, ...] = ()
     interior: Interior | None = None

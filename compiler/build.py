@@ -1,0 +1,174 @@
+"""Making IR expressions. Constants are folded, and only in ways that keep every bit of the result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from math import isnan
+
+from krn.compiler import ir
+from krn.dsl import arithmetic
+from krn.dsl.types import BOOL, I64, Number, Scalar
+
+PREDICATES = frozenset({*arithmetic.COMPARISONS, "isnan", "isinf", "inside"})
+_COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor"})
+_OPPOSITE = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
+
+
+def const(value: Number, type_: Scalar = I64) -> ir.Const:
+    return ir.Const(arithmetic.convert(value, type_), type_)
+
+
+ZERO, ONE = const(0), const(1)
+
+
+def op(name: str, *args: ir.Expr | int | float, type_: Scalar | None = None) -> ir.Expr:
+    """Only `cast` and `bitcast` need `type_`. A Python number takes the type of the other operands."""
+    typed = [arg for arg in args[name == "select" :] if not isinstance(arg, int | float)]
+    operand_type = typed[0].type if typed else type_ or I64
+    operands = tuple(const(arg, operand_type) if isinstance(arg, int | float) else arg for arg in args)
+    result_type = type_ or (BOOL if name in PREDICATES else operand_type)
+    return _folded(name, operands, result_type) or ir.Op(name, operands, result_type)
+
+
+def add(a: ir.Expr, b: ir.Expr | int) -> ir.Expr:
+    return op("add", a, b)
+
+
+def sub(a: ir.Expr, b: ir.Expr | int) -> ir.Expr:
+    return op("sub", a, b)
+
+
+def mul(a: ir.Expr, b: ir.Expr | int) -> ir.Expr:
+    return op("mul", a, b)
+
+
+def cast(value: ir.Expr, type_: Scalar) -> ir.Expr:
+    return op("cast", value, type_=type_)
+
+
+def bitcast(value: ir.Expr, type_: Scalar) -> ir.Expr:
+    return op("bitcast", value, type_=type_)
+
+
+def select(condition: ir.Expr, a: ir.Expr | int | float, b: ir.Expr | int | float) -> ir.Expr:
+    return op("select", condition, a, b)
+
+
+def negate(condition: ir.Expr) -> ir.Expr:
+    return op("not", condition)
+
+
+def all_of(conditions: Iterable[ir.Expr]) -> ir.Expr:
+    result: ir.Expr = ir.TRUE
+    for condition in conditions:
+        result = op("and", result, condition)
+    return result
+
+
+def total(terms: Iterable[ir.Expr]) -> ir.Expr:
+    """The sum of i64 terms."""
+    return reduce(add, terms, ZERO)
+
+
+def product(factors: Iterable[ir.Expr]) -> ir.Expr:
+    return reduce(mul, factors, ONE)
+
+
+def row_major(indices: Sequence[ir.Expr], extents: Sequence[ir.Expr]) -> ir.Expr:
+    number: ir.Expr = ZERO
+    for index, extent in zip(indices, extents, strict=True):
+        number = add(mul(number, extent), index)
+    return number
+
+
+def dense_strides(extents: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
+    return tuple(product(extents[axis + 1 :]) for axis in range(len(extents)))
+
+
+def integer_value(expr: ir.Expr) -> int | None:
+    return int(expr.value) if isinstance(expr, ir.Const) and not expr.type.is_float else None
+
+
+def holds_all_of(wide: Scalar, narrow: Scalar) -> bool:
+    """Whether every value of one integer type is one of the other."""
+    return wide.is_integer and narrow.is_integer and wide.lowest <= narrow.lowest and narrow.highest <= wide.highest
+
+
+def _folded(name: str, args: tuple[ir.Expr, ...], type_: Scalar) -> ir.Expr | None:
+    if name == "select":
+        return _folded_select(*args)
+    values = [arg.value for arg in args if isinstance(arg, ir.Const)]
+    if len(values) == len(args):
+        return _constant(name, values, args[0].type, type_)
+    if name in ("cast", "bitcast"):
+        return _folded_cast(name, args[0], type_)
+    return None if args[0].type.is_float else _folded_integer(name, args, type_)
+
+
+def _constant(name: str, values: list[Number], source: Scalar, type_: Scalar) -> ir.Const | None:
+    value: Number | None
+    if name == "cast":
+        value = arithmetic.convert(values[0], type_)
+    elif name == "bitcast":
+        value = arithmetic.bitcast(values[0], source, type_)
+        if isnan(value):  # a Python float would not keep a NaN's other bits
+            return None
+    elif name == "inside":
+        value = 0 <= values[0] < values[1]
+    else:
+        value = arithmetic.fold(name, source, values)
+    return None if value is None else const(value, type_)
+
+
+def _folded_select(condition: ir.Expr, a: ir.Expr, b: ir.Expr) -> ir.Expr | None:
+    if isinstance(condition, ir.Const):
+        return a if condition.value else b
+    if a == b:
+        return a
+    if b == ir.FALSE:
+        return op("and", condition, a)
+    return op("or", condition, b) if a == ir.TRUE else None
+
+
+def _folded_cast(name: str, value: ir.Expr, type_: Scalar) -> ir.Expr | None:
+    if value.type == type_:
+        return value
+    if name == "cast" and isinstance(value, ir.Op) and value.name == "cast":
+        source = value.args[0]
+        truncates = source.type.is_integer and value.type.is_integer and type_.is_integer
+        if holds_all_of(value.type, source.type) or (truncates and type_.bits <= value.type.bits):
+            return cast(source, type_)
+    return None
+
+
+def _folded_integer(name: str, args: tuple[ir.Expr, ...], type_: Scalar) -> ir.Expr | None:
+    a, b = args[0], args[-1]
+    if name == "not" and isinstance(a, ir.Op):
+        if a.name in _OPPOSITE and not a.args[0].type.is_float:
+            return op(_OPPOSITE[a.name], *a.args)
+        return a.args[0] if a.name == "not" else None
+    if name in _COMMUTATIVE and isinstance(a, ir.Const):
+        return op(name, b, a)
+    if name in ("sub", "and", "or", "min", "max") and a == b:
+        return const(0, type_) if name == "sub" else a
+    right = integer_value(b)
+    return None if right is None else _folded_with_constant(name, a, right, type_)
+
+
+def _folded_with_constant(name: str, a: ir.Expr, right: int, type_: Scalar) -> ir.Expr | None:
+    all_ones = arithmetic.wrap(-1, type_)
+    if right == {"add": 0, "sub": 0, "or": 0, "xor": 0, "shl": 0, "shr": 0, "mul": 1, "div": 1, "and": all_ones}.get(
+        name
+    ):
+        return a
+    if right == {"mul": 0, "and": 0, "or": all_ones}.get(name):
+        return const(right, type_)
+    if name == "mod" and right == 1:
+        return const(0, type_)
+    if name in ("add", "sub") and isinstance(a, ir.Op) and a.name in ("add", "sub"):
+        inner = integer_value(a.args[1])
+        if inner is not None:
+            offset = (right if name == "add" else -right) + (inner if a.name == "add" else -inner)
+            return op("add" if offset >= 0 else "sub", a.args[0], abs(offset))
+    return None
