@@ -1,0 +1,1 @@
+"""krn beside its peers. `python -m benchmarks --help` lists the suites."""

@@ -1,0 +1,1 @@
+"""Runs each peer in its own process, and reports the times."""

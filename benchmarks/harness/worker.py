@@ -1,0 +1,51 @@
+"""A peer's process. It takes one order a line on its input, and answers each with a marked line of JSON."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import json
+import os
+import sys
+from dataclasses import asdict
+from typing import Any
+
+from benchmarks.harness.suite import Settings, Unavailable
+
+MARK = "@answer "
+
+
+def _answer(**fields: Any) -> None:
+    os.write(sys.stdout.fileno(), f"\n{MARK}{json.dumps(fields)}\n".encode())
+
+
+def main(module: str, settings: Settings) -> None:
+    try:
+        peer = importlib.import_module(module)
+        description = peer.start(settings)
+    except (Unavailable, ModuleNotFoundError) as error:
+        _answer(unavailable=str(error))
+        return
+    # A peer of several ranks says which one answers, and how the others hear an order.
+    speaks, listen = getattr(peer, "SPEAKS", True), getattr(peer, "listen", sys.stdin.readline)
+    if speaks:
+        _answer(description=description)
+    while case := listen().strip():
+        try:
+            measure = peer.prepare(case, settings)
+        except AssertionError as error:
+            _answer(error=f"wrong result: {str(error).strip()}")
+            continue
+        if speaks:
+            _answer()
+        if listen():
+            result = measure()
+            del measure
+            gc.collect()
+            if speaks:
+                _answer(**asdict(result))
+
+
+if __name__ == "__main__":
+    # Any other error ends the process, since it may have spoilt the device's context. The next case gets a new one.
+    main(sys.argv[1], Settings(**json.loads(sys.argv[2])))

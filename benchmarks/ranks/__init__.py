@@ -1,0 +1,1 @@
+"""The wave on many ranks: split by krn, and by hand."""

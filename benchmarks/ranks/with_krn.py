@@ -1,0 +1,26 @@
+"""krn splits the wave and moves its halos."""
+
+from functools import partial
+
+import numpy as np
+
+import krn
+from benchmarks.ranks.job import SPEAKS, C, initial, listen, prepare_with, start, wave
+
+__all__ = ["SPEAKS", "listen", "prepare", "start"]
+
+
+def simulation(comm, shape, rows):
+    krn.configure(comm=comm)
+    mine, region = initial(rows.start, rows.stop, shape[1]), np.s_[rows.start : rows.stop, :]
+    u, up = krn.from_parts(shape, region, mine), krn.from_parts(shape, region, mine)
+    step = wave()
+
+    def two_steps():
+        step(u, up, C)
+        step(up, u, C)
+
+    return two_steps, krn.sync, lambda: [(y.start, x.start, part) for (y, x), part in u.local_parts()]
+
+
+prepare = partial(prepare_with, simulation)
