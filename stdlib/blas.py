@@ -1,0 +1,61 @@
+"""Dense and sparse products, and the transpose."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from krn.runtime.errors import UsageError
+from krn.stdlib.call import Array, Call
+
+
+def axpy(alpha: float, x: Array, y: Array, **options: Any) -> Array:
+    """`y += alpha * x` for vectors, in place. Returns `y`."""
+    Call("axpy", options, x=x, y=y).kernels("blas").axpy(alpha, x, y)
+    return y
+
+
+def gemv(a: Array, x: Array, y: Array | None = None, *, alpha: float = 1, beta: float = 0, **options: Any) -> Array:
+    """`y = alpha * a @ x + beta * y`. Returns `y`, which is allocated if omitted and is not read if `beta` is 0."""
+    return _product(Call("gemv", options, a=a, x=x, out=y), a, x, y, alpha, beta)
+
+
+def gemm(a: Array, b: Array, c: Array | None = None, *, alpha: float = 1, beta: float = 0, **options: Any) -> Array:
+    """`c = alpha * a @ b + beta * c`. Returns `c`, which is allocated if omitted and is not read if `beta` is 0."""
+    return _product(Call("gemm", options, a=a, b=b, out=c), a, b, c, alpha, beta)
+
+
+def _product(call: Call, left: Array, right: Array, out: Array | None, alpha: float, beta: float) -> Array:
+    kernels = call.kernels("blas")
+    if out is None:
+        if beta != 0:
+            raise UsageError(f"{call.name}: beta is {beta}, but the array that it multiplies was not given")
+        return kernels[call.name](left, right, alpha=alpha)
+    if beta == 0:
+        kernels[call.name](left, right, out, alpha)
+    else:
+        kernels[f"{call.name}_onto"](left, right, out, alpha, beta)
+    return out
+
+
+def spmv(a: Any, x: Array, out: Array | None = None, **options: Any) -> Array:
+    """`a @ x` for a SciPy CSR matrix, or for its arrays `(data, indices, indptr)`, which may be buffers."""
+    is_matrix = getattr(a, "format", None) == "csr"
+    if not is_matrix and not (isinstance(a, tuple) and len(a) == 3):
+        raise UsageError(f"spmv: a must be a CSR matrix or (data, indices, indptr), not {type(a).__name__}")
+    data, indices, indptr = (a.data, a.indices, a.indptr) if is_matrix else a
+    call = Call("spmv", options, data=data, indices=indices, indptr=indptr, x=x, out=out)
+    if is_matrix and a.shape[-1] != call.length("x"):
+        raise UsageError(f"spmv: a has {a.shape[-1]} columns, but x has {call.length('x')} elements")
+    if out is None:
+        out = call.output((max(call.length("indptr") - 1, 0),), call.dtype("data"))
+    call.kernels("blas").spmv(data, indices, indptr, x, out)
+    return out
+
+
+def transpose(a: Array, out: Array | None = None, **options: Any) -> Array:
+    """A matrix's transpose, as a copy."""
+    call = Call("transpose", options, a=a, out=out)
+    if out is None:
+        out = call.output(call.shape("a", axes=2)[::-1], call.dtype("a"))
+    call.kernels("arrays").transpose(a, out)
+    return out

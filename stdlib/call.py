@@ -1,0 +1,121 @@
+"""What every algorithm does with its arguments, its temporaries and its result."""
+
+from __future__ import annotations
+
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from krn.runtime.binding.arrays import Operand, as_operand
+from krn.runtime.binding.dtypes import native, parse_dtype
+from krn.runtime.binding.values import MismatchError
+from krn.runtime.containers.base import Container
+from krn.runtime.containers.buffer import Buffer
+from krn.runtime.containers.creation import empty
+from krn.runtime.errors import UsageError
+from krn.runtime.kernels.kernel import Kernel
+from krn.runtime.kernels.module import Module, compile, load
+from krn.runtime.options import Options, resolve
+from krn.runtime.ranks.world import SOLO
+
+Array: TypeAlias = Any  # all that a kernel takes for an accessor
+Shape: TypeAlias = tuple[int, ...]
+
+
+@cache
+def _module(name: str, options: Options) -> Module:
+    return load(Path(__file__).with_name("kernels") / f"{name}.krn", **vars(options))
+
+
+@cache
+def _flattener(axes: int, options: Options) -> Kernel:
+    """A kernel's number of axes is fixed, so there is one for each."""
+    dims, indices = [f"N{axis}" for axis in range(axes)], [f"i{axis}" for axis in range(axes)]
+    domain = ", ".join(f"{index} in 0..{dim}" for index, dim in zip(indices, dims, strict=True))
+    position = " + ".join(" * ".join([index, *dims[axis + 1 :]]) for axis, index in enumerate(indices))
+    source = f"""kernel flatten<T>(x: read T[{", ".join(dims)}], out: write T[{" * ".join(dims)}]) over ({domain}) {{
+        out[{position}] = x[{", ".join(indices)}];
+    }}"""
+    if axes == 0:
+        source = "kernel flatten<T>(x: read T, out: write T[1]) { out[0] = x; }"
+    return compile(source, **vars(options)).kernels["flatten"]
+
+
+class Call:
+    """One call of an algorithm, with its array arguments by name. Only `out` may be None."""
+
+    def __init__(self, name: str, options: dict[str, Any], /, **arrays: Array) -> None:
+        self.name = name
+        self._options = resolve(**options)
+        self._operands: dict[str, Operand] = {}
+        self._dtypes: dict[str, np.dtype[Any]] = {}
+        for key, given in arrays.items():
+            if key != "out" or given is not None:
+                self._accept(key, given)
+        operands = self._operands.values()
+        self._on_host = all(isinstance(operand, np.ndarray) for operand in operands)
+        # As with a launch, only buffers and stacks make a call collective.
+        teams = (operand.team for operand in operands if isinstance(operand, Container))
+        self._team = next((team for team in teams if team is not SOLO), SOLO)
+
+    def _accept(self, key: str, given: Array) -> None:
+        try:
+            operand = as_operand(given)
+            if operand is None:
+                raise UsageError(f"{self.name}: {key} must be an array or a buffer, not {type(given).__name__}")
+            self._operands[key], self._dtypes[key] = operand, native(operand.dtype)
+        except MismatchError as error:
+            raise UsageError(f"{self.name}: {key}: {error}") from None
+
+    def kernels(self, file: str) -> Module:
+        return _module(file, self._options)
+
+    def shape(self, key: str, axes: int | None = None) -> Shape:
+        shape: Shape = self._operands[key].shape
+        if axes is not None and len(shape) != axes:
+            wanted = "1 axis" if axes == 1 else f"{axes} axes"
+            raise UsageError(f"{self.name}: {key} must have {wanted}, but its shape is {shape}")
+        return shape
+
+    def length(self, key: str) -> int:
+        return self.shape(key, axes=1)[0]
+
+    def dtype(self, key: str) -> np.dtype[Any]:
+        return self._dtypes[key]
+
+    def number_type(self, key: str, or_bool: bool = False) -> np.dtype[Any]:
+        dtype = self._dtypes[key]
+        if dtype.kind not in ("iufb" if or_bool else "iuf"):
+            raise UsageError(f"{self.name}: {key} must hold integers or floats, not {dtype}")
+        return dtype
+
+    def sum_type(self, asked: object, usual: np.dtype[Any]) -> np.dtype[Any]:
+        """The type that a `dtype` argument asks for."""
+        try:
+            dtype = usual if asked is None else parse_dtype(asked)
+        except MismatchError as error:
+            raise UsageError(f"{self.name}: dtype: {error}") from None
+        if dtype.kind not in "iuf":
+            raise UsageError(f"{self.name}: dtype must be an integer or float type, not {dtype}")
+        return dtype
+
+    def flat(self, key: str) -> Array:
+        """An argument's elements as a vector, in row-major order."""
+        operand = self._operands[key]
+        if isinstance(operand, np.ndarray):
+            return operand.reshape(-1)
+        return operand if len(operand.shape) == 1 else _flattener(len(operand.shape), self._options)(operand)
+
+    def temporary(self, shape: Shape, dtype: np.dtype[Any]) -> Buffer:
+        """A buffer also for a call on NumPy arrays, so that it stays on the device between launches."""
+        return empty(shape, dtype, comm=self._team)
+
+    def output(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        """Room for a result that one launch writes."""
+        return np.empty(shape, dtype) if self._on_host else self.temporary(shape, dtype)
+
+    def finish(self, result: Buffer) -> Array:
+        """A temporary as a result."""
+        return result.numpy()[()] if self._on_host else result

@@ -1,0 +1,42 @@
+"""Counting values in bins."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from krn.runtime.errors import UsageError
+from krn.stdlib.call import Array, Call
+from krn.stdlib.reductions import extreme
+
+
+def histogram(
+    x: Array, bins: int | ArrayLike = 10, range: tuple[float, float] | None = None, **options: Any
+) -> tuple[Array, NDArray[Any]]:
+    """As `numpy.histogram`: the counts, and the bins' edges. `bins` is a number of equal bins, or the edges."""
+    call = Call("histogram", options, x=x)
+    if isinstance(bins, str):
+        raise UsageError(f"histogram: bins must be a number of bins or their edges, not {bins!r}")
+    dtype, values, even = call.number_type("x"), call.flat("x"), np.ndim(bins) == 0
+    ends = np.empty(0, dtype)
+    if even and range is None and math.prod(call.shape("x")) > 0:
+        ends = np.array([extreme(call, which, values).item() for which in ("least", "greatest")], dtype)
+    try:
+        edges = np.histogram_bin_edges(ends, bins, range)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"histogram: {error}") from None
+
+    kernels = call.kernels("histogram")
+    kernel = kernels.even_bins if even else kernels.uneven_bins
+    return kernel(values, edges.astype(np.result_type(dtype, edges.dtype)), B=len(edges) - 1), edges
+
+
+def bincount(x: Array, length: int, **options: Any) -> Array:
+    """How often each integer in `0..length` occurs in `x`. Any other value is out of bounds."""
+    call = Call("bincount", options, x=x)
+    if call.number_type("x").kind == "f":
+        raise UsageError(f"bincount: x must hold integers, not {call.dtype('x')}; for floats there is histogram")
+    return call.kernels("histogram").bincount(call.flat("x"), B=length)

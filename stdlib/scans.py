@@ -1,0 +1,77 @@
+"""Prefix sums, and stream compaction."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from krn.runtime.errors import UsageError
+from krn.stdlib.call import Array, Call
+from krn.stdlib.tiles import tiles_for
+
+COUNT = np.dtype(np.int64)
+
+
+class Scanner:
+    """Scans vectors of one length: it sums each tile, scans those sums, and then scans each tile from there.
+
+    That reads the input twice. A single pass would have groups wait for each other, which only some devices allow, and
+    would make the rounding of floats depend on their timing.
+    """
+
+    def __init__(self, call: Call, length: int, dtype: np.dtype[Any]) -> None:
+        self._kernels = call.kernels("scan")
+        count = tiles_for(length)
+        self._sums = call.temporary((count,), dtype)
+        self._upper = (Scanner(call, count, dtype), call.temporary((count,), dtype)) if count > 1 else None
+
+    def scan(self, x: Array, out: Array, inclusive: bool = False) -> None:
+        before = self._sums  # a single tile does not read it
+        if self._upper is not None:
+            scanner, before = self._upper
+            self._kernels.tile_sums(x, self._sums)
+            scanner.scan(self._sums, before)
+        self._kernels.scan_tiles(x, before, out, inclusive)
+
+
+def inclusive_scan(x: Array, dtype: Any = None, out: Array | None = None, **options: Any) -> Array:
+    """`out[i] = x[0] + ... + x[i]`, in the type of `x` unless `dtype` or `out` gives another. `out` may be `x`."""
+    return _scan(Call("inclusive_scan", options, x=x, out=out), x, dtype, out, inclusive=True)
+
+
+def exclusive_scan(x: Array, dtype: Any = None, out: Array | None = None, **options: Any) -> Array:
+    """As `inclusive_scan`, but `out[i]` leaves out `x[i]`."""
+    return _scan(Call("exclusive_scan", options, x=x, out=out), x, dtype, out, inclusive=False)
+
+
+def _scan(call: Call, x: Array, asked_type: Any, out: Array | None, inclusive: bool) -> Array:
+    length, own = call.length("x"), call.number_type("x", or_bool=True)
+    if out is None:
+        dtype = call.sum_type(asked_type, COUNT if own.kind == "b" else own)
+        out = call.output((length,), dtype)
+    else:
+        dtype = call.sum_type(asked_type, call.number_type("out"))
+        if dtype != call.dtype("out"):
+            raise UsageError(f"{call.name}: dtype is {dtype}, but out holds {call.dtype('out')}")
+    if out is x:
+        x = call.temporary((length,), own)
+        call.kernels("arrays").copy(out, x)
+    Scanner(call, length, dtype).scan(x, out, inclusive)
+    return out
+
+
+def compact(x: Array, keep: Array, **options: Any) -> Array:
+    """`x[keep]` for a vector of any type and a vector of bools. It waits for the result's length."""
+    call = Call("compact", options, x=x, keep=keep)
+    length = call.length("x")
+    if call.dtype("keep") != np.bool_ or call.length("keep") != length:
+        came = f"{call.length('keep')} of {call.dtype('keep')}"
+        raise UsageError(f"compact: keep must hold {length} bools, one for each element of x, not {came}")
+    kernels, count = call.kernels("scan"), tiles_for(length)
+    kept, starts = call.temporary((count + 1,), COUNT), call.temporary((count + 1,), COUNT)
+    kernels.tile_sums(keep, kept)
+    Scanner(call, count + 1, COUNT).scan(kept, starts)
+    out = call.output((int(starts[count]),), call.dtype("x"))
+    kernels.compact_tiles(x, keep, starts, out)
+    return out
