@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from krn.dsl.source import Span
 
@@ -39,6 +39,7 @@ class Diagnostic:
     message: str
     span: Span
     hint: str = ""
+    note: str = field(default="", compare=False)  # which instance of generic code it shows in
 
     @property
     def file(self) -> str:
@@ -56,8 +57,9 @@ class Diagnostic:
         return {"file": self.file, "line": self.line, "column": self.column, "message": self.message, "hint": self.hint}
 
     def __str__(self) -> str:
-        hint = f"\n {' ' * len(str(self.line))} = hint: {self.hint}" if self.hint else ""
-        return f"error: {self.message}\n{excerpt(self.span)}{hint}"
+        indent = " " * len(str(self.line))
+        remarks = [f"\n {indent} = {kind}: {text}" for kind, text in (("hint", self.hint), ("note", self.note)) if text]
+        return f"error: {self.message}\n{excerpt(self.span)}{''.join(remarks)}"
 
 
 class CompileError(KrnError):

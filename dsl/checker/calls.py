@@ -1,0 +1,271 @@
+"""Calls of all that is not a user's function: casts, constructors, built-ins and a stack's methods."""
+
+from __future__ import annotations
+
+import math
+import typing
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from krn.dsl import arithmetic, syntax, tree
+from krn.dsl.checker import access, aggregates, conversions, operators
+from krn.dsl.checker.folding import flat
+from krn.dsl.checker.scope import BuiltinName, Effect, KernelName, Meaning, Namespace
+from krn.dsl.checker.untyped import (
+    Literal,
+    Open,
+    Operand,
+    Traits,
+    Untyped,
+    describe,
+    element_of,
+    is_float,
+    nested,
+    settle,
+    shape_of,
+    shaped,
+)
+from krn.dsl.mistakes import counted, did_you_mean, each, mistake
+from krn.dsl.source import Span
+from krn.dsl.types import BOOL, I64, SCALARS, Array, Id, Scalar, Struct
+
+if TYPE_CHECKING:
+    from krn.dsl.checker.expressions import Expressions
+
+Outcome: TypeAlias = Operand | tree.View | tree.Statement
+_ATOMICS = ("add", "min", "max", "and", "or", "xor", "exchange", "cas", "load")
+_COLLECTIVES: dict[str, typing.Literal["add", "min", "max", "scan"]] = {
+    "group_sum": "add",
+    "group_min": "min",
+    "group_max": "max",
+    "group_scan": "scan",
+}
+
+
+def call(checker: Expressions, node: syntax.Call) -> Outcome:
+    callee: Meaning
+    if isinstance(node.callee, syntax.Member):
+        base = checker.meaning(node.callee.base)
+        if isinstance(base, tree.Whole) and base.accessor.dims:
+            return _stack_method(checker, base.accessor, node.callee.name, node)
+        callee = checker.member(base, node.callee)
+    else:
+        callee = checker.meaning(node.callee)
+    match callee:
+        case BuiltinName(name):
+            return SPECIAL_FORMS.get(name, _pure)(checker, name, node)
+        case Scalar() | Id():
+            (value,) = checker.values(arguments(node, 1))
+            return conversions.cast(value, callee, node.span)
+        case Struct():
+            return _construct(checker, callee, node)
+        case KernelName(name):
+            raise mistake(f"`{name}` is a kernel, and cannot be called", node.callee.span, "make it a `fn`")
+    if isinstance(callee, Operand | tree.View | Array | Namespace):
+        hint = "index it with `[...]`" if isinstance(callee, tree.View) else ""
+        if node.callee.span.text in BUILTIN_NAMES:
+            hint = "this name hides the built-in one"
+        raise mistake(f"`{node.callee.span.text}` is not a function", node.callee.span, hint)
+    return callee.call(checker, node)
+
+
+def arguments(node: syntax.Call, count: int) -> tuple[syntax.Expr, ...]:
+    if len(node.arguments) != count:
+        message = f"`{node.callee.span.text}` takes {counted(count, 'argument')}, but is given {len(node.arguments)}"
+        raise mistake(message, node.span)
+    return node.arguments
+
+
+def element_of_span(view: tree.View, indices: Sequence[Operand], span: Span) -> tree.Call:
+    """`a[r][k]`. Only a name can be indexed, so this calls a function that gives the span one."""
+    accessor = access.named(view, access.accessor_of(view).name, view.span)
+    (index,) = access.element(accessor, indices, span).indices
+    parameter = tree.Variable(index.span, "index", index.type)
+    load = access.element(accessor, [tree.Name(index.span, index.type, parameter)], span)
+    access.require_load(load)
+    function = tree.Function(span, "element", (accessor, parameter), (), load.type, (tree.Jump(span, "return", load),))
+    return tree.Call(span, load.type, function, (view, index))
+
+
+def _construct(checker: Expressions, struct: Struct, node: syntax.Call) -> tree.Expr:
+    types = dict(struct.fields)
+    given: dict[str, syntax.Expr] = {}
+    for position, argument in enumerate(node.arguments):
+        if isinstance(argument, syntax.Named):
+            name, value = argument.name.text, argument.value
+            if name not in types:
+                raise aggregates.unknown_field(struct, argument.name)
+        elif position < len(types):
+            name, value = struct.fields[position][0], argument
+        else:
+            raise mistake(f"{struct} has only {counted(len(types), 'field')}", argument.span)
+        if name in given:
+            raise mistake(f"the field `{name}` is given twice", argument.span)
+        given[name] = value
+    if missing := [f"`{name}`" for name in types if name not in given]:
+        raise mistake(f"{struct} also needs {', '.join(missing)}", node.span, f"`var x: {struct};` makes one of zeros")
+    parts = each(lambda name: (name, conversions.converted(checker.value(given[name]), types[name])), given)
+    return aggregates.construct(struct, parts, node.span)
+
+
+def _stack_method(checker: Expressions, stack: tree.Accessor, method: syntax.Name, node: syntax.Call) -> Outcome:
+    if method.text not in ("push", "alloc"):
+        hint = f"write `len({stack.name})`" if method.text in ("len", "size") and stack.mode != "push" else ""
+        hint = hint or did_you_mean(method.text, ("push", "alloc"))
+        raise mistake(f"`{stack.name}` has no method `{method.text}`", method.span, hint)
+    if stack.mode != "push":
+        message = f"cannot {method.text} on `{stack.name}`, whose mode is `{access.mode_of(stack)}`"
+        raise mistake(message, node.span, f"a stack is declared as `push {stack.element}[]`")
+    (value,) = checker.values(arguments(node, 1))
+    checker.body.effects.append(Effect(node.span, "adds to a stack"))
+    if method.text == "push":
+        return tree.Push(node.span, BOOL, stack, conversions.converted(value, stack.element))
+    return tree.Alloc(node.span, stack, conversions.extent(value, "a count"))
+
+
+def _pure(checker: Expressions, name: str, node: syntax.Call) -> Operand:
+    return operators.builtin(name, checker.values(arguments(node, operators.BUILTINS[name].arity)), node.span)
+
+
+def _extreme(checker: Expressions, name: str, node: syntax.Call) -> Operand:
+    """`min` or `max` of two or more."""
+    operands = checker.values(arguments(node, max(2, len(node.arguments))))
+    if element := conversions.common_element(operands, node.span):
+        operands = list(conversions.all_with_element(operands, element))
+    while len(operands) > 1:
+        pairs = [operands[at : at + 2] for at in range(0, len(operands), 2)]
+        operands = [operators.builtin(name, pair, node.span) if len(pair) == 2 else pair[0] for pair in pairs]
+    return operands[0]
+
+
+def _sum(checker: Expressions, name: str, node: syntax.Call) -> Operand:
+    raise mistake("`sum` needs a range", node.span, "write it as `sum(x[k] for k in 0..N)`")
+
+
+def _len(checker: Expressions, name: str, node: syntax.Call) -> Operand:
+    (argument,) = arguments(node, 1)
+    meaning = checker.meaning(argument)
+    if not isinstance(meaning, tree.View):
+        value = checker.operand(meaning, argument)
+        if not shape_of(value):
+            raise mistake(f"`len` takes an accessor, a span or a fixed array, not {describe(value)}", argument.span)
+        return tree.Constant(node.span, I64, shape_of(value)[0])
+    accessor = access.accessor_of(meaning)
+    if accessor.mode == "push":
+        raise access.against_mode("take the length of", accessor, argument.span)
+    if not accessor.dims:
+        raise mistake(f"`{accessor.name}` has no axes, and so no length", argument.span)
+    if checker.body.kind == "kernel" and (sizes := access.constant_dims(accessor.dims[:1])):
+        return tree.Constant(node.span, I64, sizes[0])
+    return tree.Length(node.span, I64, meaning)
+
+
+def _bitcast(checker: Expressions, name: str, node: syntax.Call) -> Operand:
+    type_node, value_node = arguments(node, 2)
+    target, value = checker.meaning(type_node), checker.value(value_node)
+    if not isinstance(target, Scalar) or target == BOOL:
+        found = f", not {target}" if isinstance(target, Scalar | Id | Struct) else ""
+        raise mistake(f"`bitcast` needs a number type first{found}", type_node.span, "write it as `bitcast(u32, x)`")
+    if isinstance(value, Untyped):
+        negative = isinstance(value, Literal) and min(value.items) < 0
+        value = settle(value, SCALARS.get(f"{'f' if is_float(value) else 'i' if negative else 'u'}{target.bits}"))
+    source = element_of(value.type)
+    if not isinstance(source, Scalar) or source == BOOL or source.bits != target.bits:
+        raise mistake(f"cannot bitcast {value.type} to {target}", node.span, "both must be numbers of one size")
+    type_ = shaped(target, shape_of(value), node.span)
+    if isinstance(value, tree.Constant):
+        before = flat(value.value)
+        after = [arithmetic.bitcast(number, source, target) for number in before]
+        # A Python float may not keep all the bits of a NaN.
+        if all(
+            not math.isnan(b) or arithmetic.bitcast(b, target, source) == a for a, b in zip(before, after, strict=True)
+        ):
+            return tree.Constant(node.span, type_, nested(after, shape_of(value)))
+    return tree.Builtin(node.span, type_, "bitcast", (value,))
+
+
+def _atomic(checker: Expressions, name: str, node: syntax.Call) -> Operand:
+    op = name.removeprefix("atomic_")
+    place_node, *rest = arguments(node, {"load": 1, "cas": 3}.get(op, 2))
+    place = checker.operand(checker.meaning(place_node), place_node)
+    root = access.root_of(place)
+    if isinstance(place, Untyped) or not isinstance(root, tree.Element):
+        raise mistake(f"`{name}` needs an element of an `atomic` accessor or a `local` array", place_node.span)
+    if root.accessor.mode not in access.PASSES_AS["atomic"]:
+        message = f"cannot use `{name}` on `{root.accessor.name}`, whose mode is `{access.mode_of(root.accessor)}`"
+        raise mistake(message, place_node.span, "declare it `atomic`")
+    floats = op in ("add", "min", "max", "exchange", "load")
+    if not isinstance(place.type, Scalar) or place.type.bits < 32 or (place.type.is_float and not floats):
+        wanted = "numbers" if floats else "integers"
+        raise mistake(f"`{name}` takes {wanted} of 32 or 64 bits, not {place.type}", place_node.span)
+    operands = each(lambda operand: conversions.converted(checker.value(operand), place.type), rest)
+    if op != "load":
+        checker.body.effects.append(Effect(node.span, "is an atomic update"))
+    return tree.Atomic(node.span, place.type, op, place, tuple(operands))
+
+
+def _position(checker: Expressions, name: str, node: syntax.Call) -> Operand:
+    axis = checker.constant_integer(arguments(node, 1)[0], "an axis", 0)
+    checker.body.use_group(f"`{name}`", node.span, axis + 1)
+    return tree.Position(node.span, I64, "local_id" if name == "local_id" else "group_id", axis)
+
+
+def _synchronize(checker: Expressions, name: str, span: Span) -> None:
+    checker.body.use_group(f"`{name}`", span)
+    checker.body.effects.append(Effect(span, "is a barrier"))
+
+
+def _barrier(checker: Expressions, name: str, node: syntax.Call) -> tree.Barrier:
+    arguments(node, 0)
+    _synchronize(checker, name, node.span)
+    return tree.Barrier(node.span)
+
+
+def _collective(checker: Expressions, name: str, node: syntax.Call) -> Operand:
+    (value,) = checker.values(arguments(node, 1))
+    _synchronize(checker, name, node.span)
+
+    def build(type_: Scalar | None) -> tree.Expr:
+        operand = settle(value, type_)
+        if not isinstance(operand.type, Scalar) or operand.type == BOOL:
+            raise mistake(f"`{name}` takes a number, not {operand.type}", operand.span)
+        return tree.Collective(node.span, operand.type, _COLLECTIVES[name], operand)
+
+    return Open(node.span, (), value.traits | Traits.RUNS, build) if isinstance(value, Untyped) else build(None)
+
+
+def _string(node: syntax.Expr) -> str | None:
+    return node.value if isinstance(node, syntax.Literal) and isinstance(node.value, str) else None
+
+
+def _assert(checker: Expressions, name: str, node: syntax.Call) -> tree.Assert:
+    test, *message = arguments(node, 2 if len(node.arguments) > 1 else 1)
+    if message and _string(message[0]) is None:
+        raise mistake("the message of an `assert` must be a string", message[0].span)
+    return tree.Assert(node.span, checker.condition(test), _string(message[0]) if message else None)
+
+
+def _print(checker: Expressions, name: str, node: syntax.Call) -> tree.Print:
+    def item(argument: syntax.Expr) -> str | tree.Expr:
+        text = _string(argument)
+        return settle(checker.value(argument)) if text is None else text
+
+    checker.body.effects.append(Effect(node.span, "prints"))
+    return tree.Print(node.span, tuple(each(item, node.arguments)))
+
+
+SPECIAL_FORMS: dict[str, Callable[[Expressions, str, syntax.Call], Outcome]] = {
+    **{f"atomic_{op}": _atomic for op in _ATOMICS},
+    **dict.fromkeys(_COLLECTIVES, _collective),
+    "min": _extreme,
+    "max": _extreme,
+    "sum": _sum,
+    "len": _len,
+    "bitcast": _bitcast,
+    "local_id": _position,
+    "group_id": _position,
+    "barrier": _barrier,
+    "assert": _assert,
+    "print": _print,
+}
+BUILTIN_NAMES = (*operators.BUILTINS, *SPECIAL_FORMS)

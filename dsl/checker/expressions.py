@@ -1,0 +1,247 @@
+"""Expressions and written types."""
+
+from __future__ import annotations
+
+import typing
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from fractions import Fraction
+
+from krn.dsl import syntax, tree
+from krn.dsl.checker import access, aggregates, calls, conversions, operators
+from krn.dsl.checker.exact import as_float
+from krn.dsl.checker.scope import Body, KernelName, Meaning, Namespace, Scope
+from krn.dsl.checker.untyped import Literal, Open, Operand, Traits, Untyped, element_of, resolve, settle, shaped
+from krn.dsl.errors import CompileError
+from krn.dsl.limits import MAX_AXES
+from krn.dsl.mistakes import did_you_mean, each, mistake
+from krn.dsl.source import Span
+from krn.dsl.types import BOOL, I64, RANGE, SCALARS, U32, Array, Id, Scalar, Type
+
+_FOLDS: dict[str, typing.Literal["add", "min", "max"]] = {"sum": "add", "min": "min", "max": "max"}
+NEEDS_A_MODE = "an accessor starts with a mode, as in `read f32[N]`"
+
+
+class Expressions:
+    """Checks expressions in one scope."""
+
+    def __init__(self, scope: Scope, body: Body) -> None:
+        self.scope = scope
+        self.body = body
+
+    def inner(self) -> Expressions:
+        return Expressions(Scope(self.scope), self.body)
+
+    def value(self, node: syntax.Expr) -> Operand:
+        return self.loaded(self.meaning(node), node)
+
+    def values(self, nodes: Sequence[syntax.Expr]) -> list[Operand]:
+        return each(self.value, nodes)
+
+    def condition(self, node: syntax.Expr) -> tree.Expr:
+        return conversions.condition(self.value(node))
+
+    def extent(self, node: syntax.Expr, what: str) -> tree.Expr:
+        return conversions.extent(self.value(node), what)
+
+    def constant_integer(self, node: syntax.Expr, what: str, least: int) -> int:
+        value = conversions.integer(self.value(node), what)
+        if not isinstance(value, tree.Constant) or not isinstance(value.value, int):
+            raise mistake(f"{what} must be a constant", node.span, "a parameter is one if its type starts with `const`")
+        if value.value < least:
+            raise mistake(f"{what} must be at least {least}, not {value.value}", node.span)
+        return value.value
+
+    def loaded(self, meaning: Meaning, node: syntax.Expr) -> Operand:
+        value = self.operand(meaning, node)
+        access.require_load(value)
+        return value
+
+    def operand(self, meaning: Meaning, node: syntax.Expr) -> Operand:
+        """A value or a place, before it is known whether it is read or written."""
+        if isinstance(meaning, Operand):
+            return meaning
+        if isinstance(meaning, tree.Whole):
+            return access.element(meaning.accessor, (), node.span)
+        if isinstance(meaning, tree.View):
+            raise mistake("a span is not a value", node.span, "give it a name with `let`, and index that")
+        if isinstance(meaning, Type):
+            raise mistake(f"{meaning} is a type, not a value", node.span, f"make one with `{meaning}(...)`")
+        kind = {Namespace: "an import", KernelName: "a kernel"}.get(type(meaning), "a function")
+        raise mistake(f"`{node.span.text}` is {kind}, not a value", node.span)
+
+    def meaning(self, node: syntax.Expr) -> Meaning:
+        match node:
+            case syntax.Name():
+                return _used_at(self.scope.look_up(node), node.span)
+            case syntax.Literal(span, value):
+                return _literal(value, span)
+            case syntax.Array(span, items):
+                return aggregates.array(self.values(items), span)
+            case syntax.Unary(span, "!", operand):
+                return operators.logical_not(self.value(operand), span)
+            case syntax.Unary(span, symbol, operand):
+                return operators.builtin("neg" if symbol == "-" else "not", [self.value(operand)], span)
+            case syntax.Chain():
+                return self._chain(node)
+            case syntax.Conditional(span, conditions, values):
+                parts = self.values((*conditions, *values))
+                tests = each(conversions.condition, parts[: len(conditions)])
+                return aggregates.conditional(tests, parts[len(conditions) :], span)
+            case syntax.Member():
+                return self.member(self.meaning(node.base), node)
+            case syntax.Index():
+                return self.subscripted(self.meaning(node.base), node)
+            case syntax.Call():
+                result = calls.call(self, node)
+                if isinstance(result, tree.Statement):
+                    raise mistake(f"`{node.callee.span.text}` returns no value", node.span)
+                return result
+            case syntax.Fold():
+                return self._fold(node)
+            case syntax.Named(_, name, _):
+                raise mistake(f"`{name.text} =` names an argument, which only a struct takes", name.span)
+        raise mistake("a range can only be the last index of an accessor", node.span, "write it as `a[begin..end]`")
+
+    def _chain(self, node: syntax.Chain) -> Operand:
+        if node.symbols[0] in ("&&", "||"):
+            return operators.logical(node.symbols[0], each(self.condition, node.operands), node.span)
+        ops = [operators.OPS[symbol] for symbol in node.symbols]
+        if ops[0] in ("eq", "ne", "lt", "le", "gt", "ge"):
+            return operators.builtin(ops[0], self.values(node.operands), node.span)
+        return operators.chain(ops, self.values(node.operands), node.span)
+
+    def member(self, base: Meaning, node: syntax.Member) -> Meaning:
+        if isinstance(base, Namespace):
+            return _used_at(_member_of(base, node.name), node.span)
+        if isinstance(base, Id):
+            if node.name.text != "none":
+                raise mistake(
+                    f"{base} has no member `{node.name.text}`", node.name.span, f"did you mean `{base}.none`?"
+                )
+            return tree.Constant(node.span, base, U32.highest)
+        return aggregates.field_of(self.operand(base, node.base), node.name, node.span)
+
+    def subscripted(self, base: Meaning, node: syntax.Index) -> Meaning:
+        if not isinstance(base, tree.View):
+            array, indices = self.operand(base, node.base), self.values(node.subscripts)
+            if isinstance(array, tree.Element) and len(array.indices) < len(array.accessor.dims):
+                return access.element(array.accessor, (*array.indices, *indices), node.span)
+            return aggregates.item_of(array, [conversions.integer(index, "an index") for index in indices], node.span)
+        accessor = access.accessor_of(base)
+        *leading, last = each(self._subscript, node.subscripts)
+        if isinstance(last, Untyped) or last.type != RANGE:
+            if isinstance(base, tree.Whole):
+                return access.element(accessor, (*leading, last), node.span)
+            return calls.element_of_span(base, (*leading, last), node.span)
+        if accessor.mode == "push":
+            raise access.against_mode("index", accessor, node.span)
+        if len(node.subscripts) != len(accessor.dims):
+            raise access.wrong_index_count(accessor, len(node.subscripts), node.span)
+        access.index_for(accessor, len(leading), tree.Constant(last.span, I64, 0))
+        indices = [access.index_for(accessor, axis, index) for axis, index in enumerate(leading)]
+        return tree.Slice(node.span, base, tuple(indices), last)
+
+    def _subscript(self, node: syntax.Expr) -> Operand:
+        if isinstance(node, syntax.Interval) and node.bounds:
+            begin, end = each(lambda bound: self.extent(bound, "a bound"), node.bounds)
+            return aggregates.construct(RANGE, [("begin", begin), ("end", end)], node.span)
+        return self.value(node)
+
+    def range(self, node: syntax.Range, into: Scope) -> tree.Range:
+        """The variable is declared in `into`, even if the bounds are wrong."""
+        variable = tree.Variable(node.name.span, node.name.text, I64)
+        try:
+            bounds = each(lambda bound: self.extent(bound, "a bound"), filter(None, (node.begin, node.end, node.step)))
+        finally:
+            into.declare(node.name, tree.Name(node.name.span, I64, variable))
+        return tree.Range(variable, *bounds)
+
+    def _fold(self, node: syntax.Fold) -> Operand:
+        name = node.callee.span.text
+        if name not in _FOLDS:
+            hint = did_you_mean(name, _FOLDS)
+            raise mistake("only `sum`, `min` and `max` fold over a range", node.callee.span, hint)
+        inner, effects_before = self.inner(), len(self.body.effects)
+        ranges = tuple(each(lambda range_: inner.range(range_, inner.scope), node.ranges))
+        value = inner.value(node.value)
+
+        def require_pure(since: int) -> None:
+            if effects := self.body.effects[since:]:
+                message = f"a `{name}` cannot have side effects, but this {effects[0].what}"
+                raise mistake(message, effects[0].span, "use a `for` loop, which keeps its order")
+
+        def build(type_: Scalar | None) -> tree.Expr:
+            since = len(self.body.effects)
+            term = settle(value, type_)
+            require_pure(since)
+            if operators.kind_of(element_of(term.type)) not in operators.NUMBERS:
+                hint = "count with `i64(...)`" if term.type == BOOL else ""
+                raise mistake(f"`{name}` takes numbers, not {term.type}", term.span, hint)
+            return tree.Fold(node.span, term.type, _FOLDS[name], ranges, term)
+
+        require_pure(effects_before)
+        if isinstance(value, Untyped):
+            return Open(node.span, value.shape, value.traits | Traits.RUNS, build)
+        return build(None)
+
+    def base_type(self, node: syntax.Type) -> Type:
+        """A written type without its dimensions."""
+        first, *rest = node.path
+        meaning = self.scope.look_up(first, "type")
+        if rest and isinstance(meaning, Namespace):
+            meaning, rest = _member_of(meaning, rest[0]), []
+        if rest or not isinstance(meaning, Type):
+            raise mistake(f"`{'.'.join(name.text for name in node.path)}` is not a type", node.span)
+        return meaning
+
+    def type(self, node: syntax.Type) -> Type:
+        base = self.base_type(node)
+        if node.dims is None:
+            return base
+        if not node.dims or any(dim.by for dim in node.dims):
+            raise mistake("a fixed array needs a plain size for each axis", node.span, NEEDS_A_MODE)
+        shape = each(lambda dim: self.constant_integer(dim.size, "the size of a fixed array", 1), node.dims)
+        array = shaped(base, tuple(shape), node.span)
+        if isinstance(array, Array) and len(array.shape) > MAX_AXES:
+            raise mistake(f"an array has at most {MAX_AXES} axes", node.span)
+        return array
+
+    def constant(self, node: syntax.Declare) -> Operand:
+        assert node.value is not None
+        value = self.value(node.value)
+        if node.type:
+            value = conversions.converted(value, self.type(node.type))
+        if not operators.is_constant(value):
+            hint = "a constant is made of literals, constants, operators and built-ins, and cannot divide by zero"
+            raise mistake(f"the value of `{node.name.text}` is not a constant", node.value.span, hint)
+        return remembered(value)
+
+
+def remembered(value: Operand) -> Operand:
+    """Work a named value out for every type now, so that a long row of such names costs no depth."""
+    if isinstance(value, Open):
+        for type_ in SCALARS.values():
+            with suppress(CompileError):
+                resolve(value, type_)
+    return value
+
+
+def _literal(value: bool | int | Fraction | str, span: Span) -> Operand:
+    if isinstance(value, str):
+        raise mistake("a string can only be given to `print` or `assert`", span)
+    if isinstance(value, bool):
+        return tree.Constant(span, BOOL, value)
+    return Literal(span, (value if isinstance(value, int) else as_float(value),))
+
+
+def _used_at(meaning: Meaning, span: Span) -> Meaning:
+    return replace(meaning, span=span) if isinstance(meaning, Operand | tree.Whole) else meaning
+
+
+def _member_of(namespace: Namespace, name: syntax.Name) -> Meaning:
+    if name.text not in namespace.scope.bindings:
+        hint = did_you_mean(name.text, namespace.scope.bindings)
+        raise mistake(f"`{namespace.name}` has nothing named `{name.text}`", name.span, hint)
+    return namespace.scope.look_up(name)

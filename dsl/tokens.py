@@ -1,0 +1,55 @@
+"""The lexer. It accepts any text: what is no token comes out with the type ERROR."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from krn.dsl.source import Source, Span
+from krn.dsl.types import SCALARS
+
+KEYWORDS = frozenset(
+    {"kernel", "fn", "struct", "const", "import", "let", "var", "local", "inout"}
+    | {"if", "else", "for", "while", "in", "break", "continue", "return", "true", "false"}
+)
+SOFT_KEYWORDS = frozenset({"id", "over", "group", "border", "by", "step", "as"})  # names wherever a name may stand
+FUTURE_TYPES = frozenset({"f16", "bf16", "c64", "c128"})
+RESERVED = KEYWORDS | FUTURE_TYPES | frozenset(SCALARS)
+
+_TOKEN = re.compile(
+    r"""
+      (?P<SPACE> \s+ )
+    | (?P<COMMENT> //[^\n]* | /\*.*?\*/ )
+    | (?P<NUMBER> 0[xXbBoO]\w* | (?: [0-9][0-9_]* (?:\.(?!\.)[0-9_]*)? | \.[0-9][0-9_]* ) (?:[eE][-+][0-9])? \w* )
+    | (?P<NAME> (?: \w | [^\0-\x7f\s] )+ )
+    | (?P<STRING> "(?: [^"\\\n] | \\[^\n] )*+" )
+    | (?P<UNCLOSED> /\*.* | "[^\n]* )
+    | (?P<SYMBOL> \.\. | -> | && | \|\| | (?: << | >> | [-+*/%&|^<>=!] ) =? | [~?:;,.@()\[\]{}] )
+    | (?P<ERROR> . )
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+
+
+class Token(NamedTuple):
+    type: str  # COMMENT NUMBER NAME KEYWORD STRING SYMBOL ERROR; the parser puts its terminal's name here
+    text: str
+    span: Span
+
+
+def tokenize(source: Source) -> Iterator[Token]:
+    line, column = 1, 1
+    for match in _TOKEN.finditer(source.text):
+        kind, text = str(match.lastgroup), match[0]
+        start = line, column
+        if "\n" in text:
+            line, column = line + text.count("\n"), len(text) - text.rfind("\n")
+        else:
+            column += len(text)
+        if kind == "NAME":
+            text = unicodedata.normalize("NFC", text)
+            kind = "KEYWORD" if text in KEYWORDS else "NAME" if text.isidentifier() else "ERROR"
+        if kind != "SPACE":
+            yield Token("ERROR" if kind == "UNCLOSED" else kind, text, Span(source, *start, line, column))
