@@ -132,7 +132,7 @@ class Builder:
     field = parameter
 
     def mode(self, children: Children) -> syntax.Clause:
-        operators = [syntax.Name(token.span, token.text) for token in _all(children, Token) if token.type == "OPERATOR"]
+        operators = [syntax.Name(token.span, token.text) for token in _all(children, Token) if token.text in PRECEDENCE]
         return syntax.Clause(_span(children), "mode", _names(children)[0], (*operators, *_all(children, syntax.Expr)))
 
     def window(self, children: Children) -> syntax.Clause:

@@ -34,7 +34,7 @@ _TOKEN = re.compile(
 
 
 class Token(NamedTuple):
-    type: str  # COMMENT NUMBER NAME KEYWORD STRING SYMBOL ERROR; the parser puts its terminal's name here
+    type: str  # COMMENT NUMBER NAME KEYWORD STRING SYMBOL ERROR
     text: str
     span: Span
 

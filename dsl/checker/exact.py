@@ -72,8 +72,8 @@ def integer(op: str, operands: Sequence[int], span: Span) -> int:
 
 def real(op: str, operands: Sequence[Exact]) -> Fraction | float:
     if op == "copysign":
-        magnitude = as_float(abs(operands[0]))
-        return -magnitude if math.copysign(1, _approximate(operands[1])) < 0 else magnitude
+        first, second = (math.copysign(1, _approximate(x)) for x in operands)
+        return as_float(operands[0]) if first == second else -as_float(operands[0])
     result = None
     if all(not isinstance(x, float) or math.isfinite(x) for x in operands):
         result = _finite(op, [Fraction(x) for x in operands])

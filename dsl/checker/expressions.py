@@ -140,8 +140,8 @@ class Expressions:
         if len(node.subscripts) != len(accessor.dims):
             raise access.wrong_index_count(accessor, len(node.subscripts), node.span)
         access.index_for(accessor, len(leading), tree.Constant(last.span, I64, 0))
-        indices = [access.index_for(accessor, axis, index) for axis, index in enumerate(leading)]
-        return tree.Slice(node.span, base, tuple(indices), last)
+        fixed = [access.index_for(accessor, axis, index) for axis, index in enumerate(leading)]
+        return tree.Slice(node.span, base, tuple(fixed), last)
 
     def _subscript(self, node: syntax.Expr) -> Operand:
         if isinstance(node, syntax.Interval) and node.bounds:

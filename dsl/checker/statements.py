@@ -235,7 +235,7 @@ def _is_reducer(callee: Meaning, reduction: tree.Reduction, target: tree.Expr) -
 
 def can_end(statements: Sequence[syntax.Statement]) -> bool:
     """Whether control may reach the end of a block."""
-    return all([_can_pass(statement) for statement in statements])
+    return all(map(_can_pass, statements))
 
 
 def _can_pass(statement: syntax.Statement) -> bool:
@@ -243,7 +243,7 @@ def _can_pass(statement: syntax.Statement) -> bool:
         case syntax.Block(_, statements):
             return can_end(statements)
         case syntax.If(_, conditions, blocks):
-            return len(blocks) == len(conditions) or any([_can_pass(block) for block in blocks])
+            return len(blocks) == len(conditions) or any(map(_can_pass, blocks))
         case syntax.Loop(_, syntax.Literal(_, True), body):
             return _breaks(body)
     return not isinstance(statement, syntax.Jump)
@@ -252,5 +252,5 @@ def _can_pass(statement: syntax.Statement) -> bool:
 def _breaks(statement: syntax.Statement) -> bool:
     match statement:
         case syntax.Block(_, parts) | syntax.If(_, _, parts):
-            return any([_breaks(part) for part in parts])
+            return any(map(_breaks, parts))
     return isinstance(statement, syntax.Jump) and statement.keyword == "break"

@@ -162,7 +162,7 @@ def _fitted(item: Exact, type_: Scalar, span: Span) -> Number:
             raise mistake(f"this number does not fit {type_}", span, "infinity is written `inf`")
         return rounded
     if not type_.lowest <= item <= type_.highest:
-        shown = item if abs(item) < 10**30 else "this number"
+        shown = item if -(10**30) < item < 10**30 else "this number"
         hint = f"{type_} holds {type_.lowest} to {type_.highest}; the cast `{type_}(...)` wraps"
         raise mistake(f"{shown} does not fit {type_}", span, hint)
     return int(item)
