@@ -1,0 +1,192 @@
+"""The CPU as a device. Its launches have ended when they return."""
+
+from __future__ import annotations
+
+import os
+import struct
+import threading
+from collections.abc import Sequence
+from functools import cache, cached_property
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from krn.backends.cpu.target import Target, host_target
+from krn.backends.device import Allocation, Artifact, Device, Launcher, MemoryKind, Program, Region, Stream
+from krn.backends.errors import BackendError, LaunchError
+
+if TYPE_CHECKING:
+    from krn.backends.cpu.pool import Pool
+    from krn.compiler import ir
+
+MAX_GROUP_SIZE = 4096
+MAX_LOCAL_BYTES = 16 << 20
+MAX_THREADS = 1024
+MAX_WORK_ITEMS = 1 << 62
+
+_LINE = 64
+
+
+class CpuProgram(Program):
+    def __init__(self, name: str, code: bytes, info: dict[str, Any], pool: Pool) -> None:
+        from krn.backends.cpu.native import Library
+
+        self._name = name
+        self._info = info
+        self._pool = pool
+        self._library = Library(code)
+
+    def launcher(self, extents: tuple[int, ...], dynamic_local_bytes: int) -> Launcher:
+        from krn.backends.cpu.pool import OUT_OF_MEMORY
+
+        self._require(self._info["group_size"], MAX_GROUP_SIZE, "work-items in a group")
+        self._require(self._info["local_bytes"] + dynamic_local_bytes, MAX_LOCAL_BYTES, "bytes of local memory")
+        self._require(prod(extents), MAX_WORK_ITEMS, "work-items in a launch")
+        kernel = struct.pack("2P", self._library.address("krn_plan"), self._library.address("krn_work"))
+        pack = struct.Struct(f"{self._info['pointers']}P").pack
+        launch = self._pool.launch
+
+        def run(block: bytes, pointers: Sequence[int], stream: Stream) -> None:
+            if launch(kernel, block, pack(*pointers)) == OUT_OF_MEMORY:
+                raise BackendError(f"cpu: out of memory for the local and private arrays of kernel {self._name}")
+
+        return run
+
+    def _require(self, amount: int, limit: int, what: str) -> None:
+        if amount > limit:
+            raise LaunchError(f"kernel {self._name} needs {amount} {what}, but the limit on cpu is {limit}")
+
+
+class CpuDevice(Device):
+    """With a `target`, code is made for that processor, whose features the host must have."""
+
+    name = "cpu"
+
+    def __init__(self, target: Target | None = None) -> None:
+        self._chosen_target = target
+
+    @property
+    def target(self) -> Target:
+        return self._chosen_target or host_target()
+
+    @cached_property
+    def description(self) -> str:  # type: ignore[override]
+        return f"{self.target.cpu}, {8 * self.target.vector_bytes}-bit vectors"
+
+    @cached_property
+    def fingerprint(self) -> str:  # type: ignore[override]
+        from krn.backends.cpu.native import VERSION
+
+        return f"LLVM {VERSION} {self.target.triple} {self.target.cpu} {self.target.features}"
+
+    @property
+    def threads(self) -> int:
+        return _threads.count
+
+    def set_threads(self, count: int) -> None:
+        """How many threads a launch may use, its caller's included."""
+        _threads.resize(max(1, min(count, MAX_THREADS)))
+
+    def compile(self, kernel: ir.Kernel) -> Artifact:
+        from krn.backends.cpu.emit import emit, static_local_bytes
+        from krn.backends.cpu.native import compile_object
+        from krn.backends.cpu.pool import pool_object
+
+        code = compile_object(emit(kernel, self.target), self.target)
+        info = {
+            "name": kernel.name,
+            "pointers": len(kernel.buffers),
+            "group_size": prod(kernel.group or ()),
+            "local_bytes": static_local_bytes(kernel),
+            "kernel_bytes": len(code),
+        }
+        # The pool's code comes along, so that a process with a warm cache compiles nothing.
+        return Artifact(code + pool_object(host_target()), info)
+
+    def load(self, artifact: Artifact) -> Program:
+        split = artifact.info["kernel_bytes"]
+        pool = _threads.pool(artifact.code[split:])
+        return CpuProgram(artifact.info["name"], artifact.code[:split], artifact.info, pool)
+
+    def allocate(self, size: int, kind: MemoryKind = "device") -> Allocation:
+        try:
+            # NumPy asks the system for huge pages for a large block.
+            block = np.empty(size + _LINE, np.uint8)
+        except (MemoryError, ValueError, OverflowError):
+            raise BackendError(f"cpu: out of memory: could not allocate {size} bytes") from None
+        address = _address(block)
+        skip = -address % _LINE
+        return Allocation(address + skip, size, block, block[skip : skip + size])
+
+    def borrow(self, array: NDArray[Any]) -> Allocation | None:
+        """`host` and `size` cover the bytes from the first element on, which is all of them if no stride is negative."""
+        if array.flags.c_contiguous:
+            return Allocation(_address(array), array.nbytes, array, array.reshape(-1).view(np.uint8))
+        reach = sum((extent - 1) * max(stride, 0) for extent, stride in zip(array.shape, array.strides, strict=True))
+        first = array[(slice(1),) * array.ndim].reshape(1).view(np.uint8)
+        host = np.lib.stride_tricks.as_strided(first, (reach + array.itemsize,), (1,))
+        return Allocation(_address(array), host.size, array, host)
+
+    def upload(self, target: Region, data: NDArray[Any]) -> None:
+        _view(target)[...] = _bytes_of(data, target)
+
+    def download(self, source: Region, data: NDArray[Any]) -> None:
+        _bytes_of(data, source)[...] = _view(source)
+
+    def copy(self, source: Region, target: Region) -> None:
+        _view(target)[...] = _view(source)
+
+    def fill(self, target: Region, pattern: bytes) -> None:
+        element = np.dtype(f"u{len(pattern)}" if len(pattern) in (1, 2, 4, 8) else f"V{len(pattern)}")
+        _view(target).reshape(-1).view(element)[...] = np.frombuffer(pattern, element)[0]
+
+    def wait(self) -> None:
+        pass
+
+
+class _Threads:
+    """The process's one pool, loaded with the first program."""
+
+    def __init__(self) -> None:
+        self.count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._pool: Pool | None = None
+        self._lock = threading.Lock()
+
+    def resize(self, count: int) -> None:
+        with self._lock:
+            self.count = count
+            if self._pool:
+                self._pool.set_threads(count)
+
+    def pool(self, code: bytes) -> Pool:
+        from krn.backends.cpu.pool import Pool
+
+        with self._lock:
+            if self._pool is None:
+                self._pool = Pool(code)
+                self._pool.set_threads(self.count)
+            return self._pool
+
+
+_threads = _Threads()
+
+
+def _address(array: NDArray[Any]) -> int:
+    return int(array.ctypes.data)
+
+
+def _view(region: Region) -> NDArray[np.uint8]:
+    if 0 in region.shape:
+        return np.empty(region.shape, np.uint8)
+    return np.ndarray(region.shape, np.uint8, region.allocation.host, region.offset, (*region.strides, 1))
+
+
+def _bytes_of(data: NDArray[Any], region: Region) -> NDArray[np.uint8]:
+    return data.reshape(-1).view(np.uint8).reshape(region.shape)
+
+
+@cache
+def devices() -> list[Device]:
+    return [CpuDevice()]

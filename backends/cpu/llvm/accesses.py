@@ -1,0 +1,171 @@
+"""Loads and stores for the active lanes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from krn.backends.cpu.llvm.vectors import Mask, Value, Vectors, stored_type
+from krn.backends.cpu.llvm.writer import suffix
+from krn.dsl.types import BOOL, Scalar
+
+_MAX_SHUFFLED_STRIDE = 4
+
+
+@dataclass(frozen=True)
+class Address:
+    """Lane `k` is `k * stride` scalars past `base`, or, without a stride, as many as `offsets` says."""
+
+    type: Scalar
+    base: str
+    stride: int | None
+    offsets: Value | None = None
+    padded: bool = False  # the thread owns the memory of every lane, active or not
+
+    @property
+    def size(self) -> int:
+        return self.type.bits // 8
+
+
+class Accesses:
+    """Some lane is active at each call. Values are given and returned in their own types: a bool is not a byte."""
+
+    def __init__(self, lanes: Vectors) -> None:
+        self.lanes = lanes
+        self.out = lanes.out
+
+    def pointers(self, address: Address) -> str:
+        offsets = address.offsets
+        if offsets is None:
+            assert address.stride is not None
+            steps = self.lanes.constants("i32", (lane * address.stride for lane in range(self.lanes.width)))
+            indices = f"{self.lanes.of('i32')} {steps}"
+        else:
+            indices = f"{self.lanes.type_of(offsets.type)} {self.lanes.vector(offsets)}"
+        return self.out.value(f"getelementptr {stored_type(address.type)}, ptr {address.base}, {indices}")
+
+    def moved(self, address: Address, count: int | str) -> str:
+        return self.out.value(f"getelementptr {stored_type(address.type)}, ptr {address.base}, i64 {count}")
+
+    def from_stored(self, type_: Scalar, text: str, wide: bool) -> Value:
+        if type_ == BOOL:
+            text = self.out.value(f"icmp ne {self.lanes.of('i8') if wide else 'i8'} {text}, zeroinitializer")
+        return Value(type_, text, None if wide else 0)
+
+    def to_stored(self, value: Value, wide: bool) -> str:
+        text = self.lanes.vector(value) if wide else value.text
+        if value.type != BOOL:
+            return text
+        source, target = (self.lanes.bools, self.lanes.of("i8")) if wide else ("i1", "i8")
+        return self.out.value(f"zext {source} {text} to {target}")
+
+    def load(self, address: Address, mask: Mask | None) -> Value:
+        """Idle lanes get zero, unless the address is uniform or padded."""
+        element = stored_type(address.type)
+        if address.stride == 0:
+            text = self.out.value(f"load {element}, ptr {address.base}, align {address.size}")
+            return self.from_stored(address.type, text, wide=False)
+        near = address.stride is not None and abs(address.stride) <= _MAX_SHUFFLED_STRIDE
+        if (mask is None and near) or (address.padded and address.stride == 1):
+            text = self.load_whole(address)
+        elif mask and near and not (address.stride == 1 and self.masks_loads(address)):
+            text = self.load_whole_if_active(address, mask)
+        else:
+            text = self.load_some(address, mask)
+        return self.from_stored(address.type, text, wide=True)
+
+    def masks_loads(self, address: Address) -> bool:
+        target = self.lanes.target
+        return target.has_mask_registers or (target.has("avx") and address.size >= 4)
+
+    def load_whole(self, address: Address) -> str:
+        """All from the lowest lane's scalar to the highest's, of which the lanes keep their own."""
+        assert address.stride
+        width, stride, element = self.lanes.width, address.stride, stored_type(address.type)
+        type_ = self.lanes.of(element)
+        if stride == 1:
+            return self.out.value(f"load {type_}, ptr {address.base}, align {address.size}")
+        lowest, span = min(0, (width - 1) * stride), (width - 1) * abs(stride) + 1
+        starts = [min(at, span - width) for at in range(0, span, width)]
+        pieces = [
+            self.out.value(f"load {type_}, ptr {self.moved(address, lowest + start)}, align {address.size}")
+            for start in starts
+        ]
+        while len(pieces) & len(pieces) - 1:
+            pieces.append("poison")
+        count = len(pieces) * width
+        places = [lane * stride - lowest for lane in range(width)]
+        picks = [place // width * width + place - starts[place // width] for place in places]
+        return self.lanes.shuffle(
+            f"<{count} x {element}>", self.lanes.joined(element, width, pieces, count), "poison", picks
+        )
+
+    def load_whole_if_active(self, address: Address, mask: Mask) -> str:
+        type_ = self.lanes.of(stored_type(address.type))
+        slot, some, done = self.out.slot(type_), self.out.name("some"), self.out.name("loaded")
+        self.out.go_on_if(self.lanes.all(mask), some)
+        self.out.do(f"store {type_} {self.load_whole(address)}, ptr {slot}")
+        self.out.jump(done)
+        self.out.start(some)
+        self.out.do(f"store {type_} {self.load_some(address, mask)}, ptr {slot}")
+        self.out.enter(done)
+        return self.out.value(f"load {type_}, ptr {slot}")
+
+    def load_some(self, address: Address, mask: Mask | None) -> str:
+        type_ = self.lanes.of(stored_type(address.type))
+        if address.stride == 1:
+            name, where = "load", ("ptr", address.base)
+        else:
+            name, where = "gather", (self.lanes.of("ptr"), self.pointers(address))
+        function = f"llvm.masked.{name}.{suffix(type_)}.{suffix(where[0])}"
+        active = (self.lanes.bools, self.lanes.active(mask))
+        return self.out.call(type_, function, where, ("i32", str(address.size)), active, (type_, "zeroinitializer"))
+
+    def store(self, address: Address, value: Value, mask: Mask | None) -> None:
+        """Where lanes collide, the last one's value stays."""
+        if address.stride == 0:
+            text = self.to_stored(value if value.is_uniform else self.last_active(value, mask), wide=False)
+            self.out.do(f"store {stored_type(address.type)} {text}, ptr {address.base}, align {address.size}")
+            return
+        type_, text = self.lanes.of(stored_type(address.type)), self.to_stored(value, wide=True)
+        if address.stride == 1 and mask and address.padded:
+            text, mask = self.lanes.blend(mask, type_, text, self.load_whole(address)), None
+        if mask is None:
+            self.store_whole(address, text)
+        elif address.stride == 1 and not self.lanes.target.has_mask_registers:
+            some, done = self.out.name("some"), self.out.name("stored")
+            self.out.go_on_if(self.lanes.all(mask), some)
+            self.store_whole(address, text)
+            self.out.jump(done)
+            self.out.start(some)
+            self.store_some(address, text, mask)
+            self.out.enter(done)
+        else:
+            self.store_some(address, text, mask)
+
+    def store_whole(self, address: Address, text: str) -> None:
+        type_, last = self.lanes.of(stored_type(address.type)), self.lanes.width - 1
+        if address.stride == 1:
+            self.out.do(f"store {type_} {text}, ptr {address.base}, align {address.size}")
+        elif address.stride == -1:
+            reverse = self.lanes.shuffle(type_, text, "poison", range(last, -1, -1))
+            self.out.do(f"store {type_} {reverse}, ptr {self.moved(address, -last)}, align {address.size}")
+        else:
+            self.store_some(address, text, None)
+
+    def store_some(self, address: Address, text: str, mask: Mask | None) -> None:
+        type_ = self.lanes.of(stored_type(address.type))
+        if address.stride == 1:
+            name, where = "store", ("ptr", address.base)
+        else:
+            name, where = "scatter", (self.lanes.of("ptr"), self.pointers(address))
+        function = f"llvm.masked.{name}.{suffix(type_)}.{suffix(where[0])}"
+        active = (self.lanes.bools, self.lanes.active(mask))
+        self.out.call("void", function, (type_, text), where, ("i32", str(address.size)), active)
+
+    def last_active(self, value: Value, mask: Mask | None) -> Value:
+        last = self.lanes.width - 1
+        if mask is None:
+            return self.lanes.lane(value, str(last))
+        leading = self.out.call("i64", "llvm.ctlz.i64", ("i64", self.lanes.bits(mask)), ("i1", "true"))
+        number = self.out.value(f"trunc i64 {self.out.value(f'sub i64 63, {leading}')} to i32")
+        return self.lanes.lane(value, number)

@@ -1,0 +1,34 @@
+"""The process's native threads, which pool.ll implements."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from functools import cache
+from pathlib import Path
+
+from krn.backends.cpu import native
+from krn.backends.cpu.target import Target
+
+OUT_OF_MEMORY = 2  # a status of `launch`
+
+_FOR_KERNELS = ("krn_claim", "krn_poll", "krn_lock", "krn_unlock")
+
+
+@cache
+def pool_object(target: Target) -> bytes:
+    text = "".join(Path(__file__).with_name(name).read_text("utf-8") for name in ("pool.ll", "python.ll"))
+    return native.compile_object(text.replace("$PAUSE", "pause" if target.is_x86 else "isb"), target, optimise=False)
+
+
+class Pool:
+    def __init__(self, code: bytes) -> None:
+        library = native.Library(code)
+        library.share(_FOR_KERNELS)
+        reset = ctypes.PYFUNCTYPE(None)(library.address("krn_reset"))
+        reset()
+        os.register_at_fork(after_in_child=reset)
+        self.set_threads = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(library.address("krn_set_threads"))
+        # (kernel, block, pointers), each as bytes. It raises what a signal's handler raised.
+        prototype = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p)
+        self.launch = prototype(library.address("krn_launch_from_python"))

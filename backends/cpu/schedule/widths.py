@@ -1,0 +1,56 @@
+"""How many work-items run together."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from krn.backends.cpu.schedule.cost import own_cost
+from krn.backends.cpu.target import Target
+from krn.compiler import ir
+from krn.compiler.traverse import MemoryAccess, blocks_of, expressions_of, subexpressions
+from krn.dsl.types import BOOL, I64
+
+MAX_WIDTH = 64
+_MAX_COPIED_COST = 1500  # a longer body is compiled once only
+
+
+@dataclass(frozen=True)
+class Widths:
+    masked: int  # where some lanes may have no work-item
+    whole: int | None  # where all have one, if that gets code of its own
+    bits: int  # of the values that matter most
+
+
+def choose_widths(body: ir.Block, target: Target) -> Widths:
+    bits = _dominant_bits(body)
+    register = 8 * target.vector_bytes // bits
+    masked = max(4, register if target.has_mask_registers else min(register, target.vector_bytes // 4))
+    cost = own_cost(body)
+    if cost > _MAX_COPIED_COST:
+        return Widths(masked, None, bits)
+    return Widths(masked, max(masked, min(MAX_WIDTH, register * (2 if cost < 200 else 1))), bits)
+
+
+def _dominant_bits(body: ir.Block) -> int:
+    """The widest size that a fair share of the work has. Arithmetic on indices is mostly scalar, and does not count."""
+    uses: Counter[int] = Counter()
+
+    def count(block: ir.Block, weight: int) -> None:
+        for statement in block:
+            types = [
+                node.type
+                for expr in expressions_of(statement)
+                for node in subexpressions(expr)
+                if isinstance(node, ir.Op) and node.type not in (I64, BOOL)
+            ]
+            if isinstance(statement, MemoryAccess):
+                types.append(statement.var.type if isinstance(statement, ir.Load | ir.Atomic) else statement.value.type)
+            for type_ in types:
+                uses[type_.bits] += weight
+            if not (isinstance(statement, ir.If) and statement.rare):
+                for inner in blocks_of(statement):
+                    count(inner, weight * (8 if isinstance(statement, ir.For | ir.Loop) else 1))
+
+    count(body, 1)
+    return max((bits for bits, weight in uses.items() if 4 * weight >= uses.total()), default=32)

@@ -1,0 +1,44 @@
+"""The processor that code is made for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str  # LLVM's: "+avx2,-avx512f"
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def has_mask_registers(self) -> bool:
+        return self.has("avx512bw") and self.has("avx512vl")
+
+    @property
+    def vector_bytes(self) -> int:
+        if self.has_mask_registers:
+            return 64
+        return 32 if self.has("avx2") else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 16 if self.is_x86 and not self.has_mask_registers else 32
+
+
+@cache
+def host_target() -> Target:
+    import llvmlite.binding as llvm
+
+    triple = llvm.get_process_triple()
+    # LLVM cannot list the features of Apple's processors, but knows them by name.
+    features = "" if triple.startswith("arm64-apple") else llvm.get_host_cpu_features().flatten()
+    return Target(triple, llvm.get_host_cpu_name(), features)
