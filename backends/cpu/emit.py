@@ -18,6 +18,8 @@ from krn.dsl.layout import offset_of, size_of
 from krn.dsl.types import I64
 
 _THREAD_PARAMETERS = "ptr %worker, i64 %threads"
+# The loader puts the addresses of outside functions in writable memory, of which it reserves none for a module without.
+_ROOM = "@krn_room = global i64 1"
 
 
 def emit(kernel: ir.Kernel, target: Target | None = None) -> str:
@@ -39,7 +41,7 @@ class _Module:
         self.plan = plan
         self.kernel = plan.kernel
         self.target = target
-        self.declarations: dict[str, str] = {}
+        self.declarations = {"krn_room": _ROOM}
 
     def begin(self) -> State:
         """A function that has the kernel's scalars."""

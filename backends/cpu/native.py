@@ -54,8 +54,7 @@ class Library:
     """Object code in memory, for as long as this lives."""
 
     def __init__(self, code: bytes) -> None:
-        self._context = llvm.create_context()
-        empty = llvm.parse_assembly("", self._context)
+        empty = llvm.parse_assembly("")
         # The engine takes its machine over. llvmlite's memory manager keeps code and constants near each other.
         self._engine = llvm.create_mcjit_compiler(empty, _new_machine(host_target()), use_lmm=True)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -69,4 +68,3 @@ class Library:
         for name in names:
             llvm.add_symbol(name, self.address(name))
         self._engine.detach()
-        self._context.detach()

@@ -24,7 +24,6 @@ def pool_object(target: Target) -> bytes:
 class Pool:
     def __init__(self, code: bytes) -> None:
         library = native.Library(code)
-        library.share(_FOR_KERNELS)
         reset = ctypes.PYFUNCTYPE(None)(library.address("krn_reset"))
         reset()
         os.register_at_fork(after_in_child=reset)
@@ -32,3 +31,4 @@ class Pool:
         # (kernel, block, pointers), each as bytes. It raises what a signal's handler raised.
         prototype = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p)
         self.launch = prototype(library.address("krn_launch_from_python"))
+        library.share(_FOR_KERNELS)
