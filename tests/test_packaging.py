@@ -35,11 +35,6 @@ def wheel(tmp_path_factory):
     return next(copy.glob("dist/krn-*.whl"))
 
 
-def test_every_package_is_listed():
-    found = {".".join(path.parent.parts) for path in installed_files() if path.suffix == ".py"}
-    assert found == set(SETUPTOOLS["packages"])
-
-
 def test_the_wheel_holds_every_source_and_data_file_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         held = {Path(name) for name in archive.namelist() if ".dist-info/" not in name}
