@@ -1,0 +1,34 @@
+"""krn: write the obvious kernel once. It is memory-safe, fast, and gives the same answer on any number of ranks.
+
+Importing any `krn.x` runs this file, so each name below is loaded when it is first used.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from krn.public import *  # noqa: F403
+
+__all__ = [  # noqa: F405
+    "BackendError", "Buffer", "Collection", "CompileError", "DivergenceError", "HostView", "Kernel", "KernelFault",
+    "KrnError", "LaunchError", "Module", "Recording", "Stack", "UnsplitWarning", "UsageError", "buffer", "compile",
+    "configure", "devices", "empty", "from_parts", "full", "load", "rank", "read_npy", "record", "size", "stats",
+    "sync", "zeros",
+]  # fmt: skip
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "stdlib"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "stdlib":
+        return import_module("krn.stdlib")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("krn")
+    if name not in __all__:
+        raise AttributeError(f"module 'krn' has no attribute {name!r}")
+    globals()[name] = getattr(import_module("krn.public"), name)
+    return globals()[name]

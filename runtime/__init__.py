@@ -1,0 +1,1 @@
+"""Buffers, launches and ranks."""

@@ -1,0 +1,1 @@
+"""From Python arguments to checked types, values and arrays."""

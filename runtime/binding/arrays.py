@@ -1,0 +1,104 @@
+"""What may be passed for an accessor, and how other libraries' arrays become that."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from krn.backends.device import Allocation, Device, Stream
+from krn.runtime.binding import dlpack
+from krn.runtime.binding.dlpack import Strided
+from krn.runtime.binding.values import MismatchError
+from krn.runtime.containers.base import Container
+from krn.runtime.devices import choose, devices_of
+from krn.runtime.memory.plane import Array, dense_strides, whole_region
+from krn.runtime.planning.boxes import Shape
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceArray:
+    """Another library's array in a GPU's memory."""
+
+    device: Device
+    layout: Strided
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.layout.dtype
+
+    @cached_property
+    def twin(self) -> Array:
+        """A NumPy array at the same addresses, to reason about its layout. Its elements must not be touched."""
+        return self.layout.as_numpy()
+
+    @cached_property
+    def allocation(self) -> Allocation:
+        """From its lowest byte to its highest."""
+        low, high = np.lib.array_utils.byte_bounds(self.twin)
+        return Allocation(low, high - low, self.layout.owner)
+
+    def to_host(self) -> tuple[Array, Array]:
+        """A copy of the allocation's bytes, and the array within them."""
+        data = np.empty(self.allocation.size, np.uint8)
+        if not self.twin.size:
+            return data, np.empty(self.shape, self.dtype)
+        self.device.wait()
+        self.device.download(whole_region(self.allocation, data.size), data)
+        offset = self.layout.address - np.lib.array_utils.byte_bounds(self.twin)[0]
+        return data, np.ndarray(self.shape, self.dtype, data, offset, self.layout.strides)
+
+    def from_host(self, data: Array) -> None:
+        if self.twin.size:
+            self.device.upload(whole_region(self.allocation, data.size), data)
+
+
+Operand: TypeAlias = Array | DeviceArray | Container
+
+
+def as_operand(given: Any, stream: Stream = None) -> Operand | None:
+    """None if it is no array. Nothing is copied. Work on `stream` will come after the work that the array waits for."""
+    if isinstance(given, np.ndarray):
+        if isinstance(given, np.ma.MaskedArray):
+            raise MismatchError("a kernel would ignore the mask of a masked array; pass its .filled() or its .data")
+        return np.asarray(given)
+    if isinstance(given, Container | DeviceArray):
+        return given
+    try:
+        return _foreign(given, stream)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise MismatchError(f"this {type(given).__name__} does not share its memory: {error}") from error
+
+
+def _foreign(given: Any, stream: Stream) -> Operand | None:
+    if hasattr(given, "__dlpack__"):
+        kind, number = given.__dlpack_device__()
+        if kind in (dlpack.CPU, dlpack.CUDA_HOST):
+            return dlpack.consume(given).as_numpy()
+        if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
+            raise MismatchError(f"krn cannot reach the memory of DLPack device type {int(kind)}")
+        return DeviceArray(choose(f"cuda:{number}"), dlpack.consume(given, stream=stream or dlpack.LEGACY_STREAM))
+    interface = getattr(given, "__cuda_array_interface__", None)
+    return None if interface is None else _from_cuda_interface(given, interface, stream)
+
+
+def _from_cuda_interface(given: object, interface: dict[str, Any], stream: Stream) -> DeviceArray:
+    if interface.get("mask") is not None:
+        raise MismatchError("a kernel would ignore the array's mask")
+    dtype = np.dtype(interface["typestr"])
+    if dtype.kind == "V" and "descr" in interface:
+        dtype = np.lib.format.descr_to_dtype(interface["descr"])
+    shape, (address, read_only) = tuple(interface["shape"]), interface["data"]
+    strides = interface.get("strides") or [stride * dtype.itemsize for stride in dense_strides(shape)]
+    gpus: list[Any] = devices_of("cuda")
+    holders = (gpu for gpu in gpus if len(gpus) > 1 and address and gpu.holds(address))
+    device: Device = next(holders, None) or choose("cuda")
+    if interface.get("stream") not in (None, stream or dlpack.LEGACY_STREAM):
+        device.wait()
+    return DeviceArray(device, Strided(address, shape, tuple(strides), dtype, not read_only, given))

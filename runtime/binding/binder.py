@@ -1,0 +1,205 @@
+"""Matches a call's arguments to a kernel's parameters, and checks them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+from unicodedata import normalize
+
+import numpy as np
+
+from krn.backends.device import Stream
+from krn.backends.errors import LaunchError
+from krn.compiler.formula import describe
+from krn.compiler.signature import AccessorParameter
+from krn.dsl.header import KernelHeader
+from krn.dsl.layout import dtype_of
+from krn.dsl.types import I64, Type, Value
+from krn.runtime.binding import generics
+from krn.runtime.binding.arrays import DeviceArray, Operand, as_operand
+from krn.runtime.binding.dtypes import native, type_name
+from krn.runtime.binding.overlap import find_aliases, overlaps_itself
+from krn.runtime.binding.values import MismatchError, pack, shown, to_value
+from krn.runtime.containers.base import Container
+from krn.runtime.containers.stack import Stack
+from krn.runtime.errors import suggestion
+from krn.runtime.kernels.geometry import Geometry
+from krn.runtime.kernels.specialization import Specialization
+from krn.runtime.planning.boxes import Shape
+
+if TYPE_CHECKING:
+    from krn.dsl.module import Module
+
+_VALUE_KINDS = ("value", "const")
+_ALLOCATED_MODES = ("write", "reduce")
+
+
+@dataclass(frozen=True)
+class Call:
+    geometry: Geometry
+    values: dict[str, Value]  # of the value parameters
+    operands: dict[str, Operand]  # an output that was omitted is added when it is allocated
+    aliases: Mapping[str, str]  # see `find_aliases`
+
+    @property
+    def omitted(self) -> list[AccessorParameter]:
+        return [accessor for accessor in self.geometry.signature.accessors if accessor.name not in self.operands]
+
+    def packed_values(self) -> bytes:
+        block = self.geometry.specialization.value_block
+        return pack([self.values[name] for name, _ in block.fields], block)
+
+
+class Binder:
+    def __init__(self, module: Module, header: KernelHeader, identity: str) -> None:
+        self._module, self.header, self._identity = module, header, identity
+        self._parameters = {parameter.name: parameter for parameter in header.parameters}
+        names = [*self._parameters, *header.symbols, *header.type_parameters]
+        self._names = {normalize("NFKC", name): name for name in names} | {name: name for name in names}
+        self._specializations: dict[str, Specialization] = {}
+
+    def _error(self, text: str) -> LaunchError:
+        return LaunchError(f"kernel {self.header.name}: {text}")
+
+    def _checked(self, name: str, convert: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return convert(*arguments)
+        except MismatchError as error:
+            declared = self._parameters[name].declaration if name in self._parameters else name
+            raise self._error(f"`{declared}`: {error}") from None
+
+    def by_name(self, positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        if len(positional) > len(self._parameters):
+            raise self._error(
+                f"got {len(positional)} arguments by position, but it takes {len(self._parameters)} "
+                f"({', '.join(self._parameters)}); shape symbols and types go by name"
+            )
+        given = dict(zip(self._parameters, positional, strict=False))
+        for keyword, value in keywords.items():
+            if keyword not in self._names:
+                raise self._error(f"there is no parameter {keyword!r}; {suggestion(keyword, self._names)}")
+            if self._names[keyword] in given:
+                raise self._error(f"{keyword} is given twice")
+            given[self._names[keyword]] = value
+        return given
+
+    def bind(self, arguments: Mapping[str, Any], stream: Stream = None) -> Call:
+        given = dict(arguments)
+        operands: dict[str, Operand] = {}
+        for name, parameter in self._parameters.items():
+            if parameter.kind in _ALLOCATED_MODES and given.get(name) is None:
+                given.pop(name, None)
+            elif name not in given:
+                raise self._error(f"the argument `{parameter.declaration}` is missing")
+            elif parameter.kind not in _VALUE_KINDS:
+                operands[name] = given[name] = self._checked(name, _operand, given[name], parameter.kind, stream)
+        geometry, values = self._measure(given)
+        return Call(geometry, values, operands, find_aliases(geometry, operands))
+
+    def describe(self, given: Mapping[str, Any]) -> Geometry:
+        """Arrays need only a shape and a dtype. They may be left out, and so may the values that shape nothing."""
+        return self._measure(given)[0]
+
+    def specialize(self, given: Mapping[str, Any]) -> Specialization:
+        from krn.compiler.instance import Instance
+
+        types = {name: self._type(name, given) for name in self.header.type_parameters}
+        constants: dict[str, Value] = {}
+        for name, parameter in self._parameters.items():
+            if parameter.kind == "const":
+                if name not in given:
+                    raise self._error(f"the argument `{parameter.declaration}` is missing")
+                constants[name] = self._checked(name, generics.constant_from, parameter, given[name], types)
+        key = repr((types, constants))  # as text, so that -0.0 is not 0.0 and a NaN is itself
+        if key not in self._specializations:
+            instance = Instance(self._module.kernel(self.header.name, types, constants))
+            self._specializations[key] = Specialization(instance, f"{self._identity} {self.header.name} {key}")
+        return self._specializations[key]
+
+    def _type(self, name: str, given: Mapping[str, Any]) -> Type:
+        declared = self._module.types
+        if name in given:
+            named: Type = self._checked(name, generics.named_type, given[name], declared)
+            return named
+        claims: list[tuple[int, Type]] = [
+            self._checked(own, generics.type_from, parameter, given[own], declared)
+            for own, parameter in self._parameters.items()
+            if parameter.base == name and own in given
+        ]
+        if not claims:
+            raise self._error(f'no argument gives the type {name}; pass it by name, as in {name}="f32"')
+        return min(claims, key=lambda claim: claim[0])[1]
+
+    def _measure(self, given: Mapping[str, Any]) -> tuple[Geometry, dict[str, Value]]:
+        specialization = self.specialize(given)
+        signature = specialization.signature
+        values: dict[str, Any] = {
+            name: self._checked(name, to_value, given[name], type_)
+            for name, type_ in specialization.value_block.fields
+            if name in given
+        }
+        known = values | {
+            name: self._checked(name, to_value, given[name], I64) for name in signature.symbols if name in given
+        }
+        origins = dict.fromkeys(known, "as given")
+        shapes: dict[str, Shape] = {}
+        for accessor in signature.accessors:
+            if accessor.name in given:
+                shapes[accessor.name] = self._checked(accessor.name, _shape_of, given[accessor.name], accessor)
+                for axis, (dim, extent) in enumerate(zip(accessor.dims, shapes[accessor.name], strict=True)):
+                    if isinstance(dim, str) and dim not in known and dim not in self._parameters:
+                        known[dim], origins[dim] = extent, f"from axis {axis} of {accessor.name}"
+        for name in (*signature.symbols, *sorted(signature.shaping)):
+            if name not in known:
+                raise self._error(f"no argument gives {name}; pass it by name, as in {name}=100")
+        geometry = specialization.geometry(known)
+        for accessor in signature.accessors:
+            if accessor.name in shapes and shapes[accessor.name] != geometry.shapes[accessor.name]:
+                raise self._wrong_shape(accessor, shapes[accessor.name], geometry.shapes[accessor.name], origins)
+        return geometry, values
+
+    def _wrong_shape(
+        self, accessor: AccessorParameter, got: Shape, wanted: Shape, origins: dict[str, str]
+    ) -> LaunchError:
+        axis = next(axis for axis in range(len(got)) if got[axis] != wanted[axis])
+        dim = accessor.dims[axis]
+        why = "" if isinstance(dim, int) else f"; {describe(dim)} is {wanted[axis]}"
+        if isinstance(dim, str):
+            why += f", {origins[dim]}"
+        declared = self._parameters[accessor.name].declaration
+        return self._error(f"`{declared}`: expected shape {wanted}, got {got}{why}")
+
+
+def _operand(given: Any, mode: str, stream: Stream) -> Operand:
+    operand = np.asarray(given) if isinstance(given, np.generic) and mode == "read" else as_operand(given, stream)
+    if mode == "push" and not isinstance(operand, Stack):
+        raise MismatchError(f"expected a krn.Stack, got {shown(given)}")
+    if operand is None:
+        raise MismatchError(f"expected an array or a buffer, got {shown(given)}")
+    if isinstance(operand, Container):
+        operand.require_alive()
+    elif mode != "read":
+        array = operand.twin if isinstance(operand, DeviceArray) else operand
+        if not array.flags.writeable:
+            raise MismatchError("the kernel writes it, but the array is read-only")
+        if overlaps_itself(array):
+            raise MismatchError("the kernel writes it, but the array's elements overlap in memory")
+    return operand
+
+
+def _shape_of(given: Any, accessor: AccessorParameter) -> Shape:
+    wanted = dtype_of(accessor.element)
+    if given.dtype != wanted and (wanted.kind != given.dtype.kind or native(given.dtype) != wanted):
+        raise MismatchError(
+            f"expected elements of {accessor.element} ({wanted}), got {type_name(given.dtype)} ({given.dtype}); "
+            "krn never casts an array"
+        )
+    if isinstance(given, Stack):
+        shape: Shape = (given.capacity if accessor.mode == "push" else sum(given.sizes()),)
+    else:
+        shape = tuple(given.shape)
+    if len(shape) != len(accessor.dims):
+        count = len(accessor.dims)
+        raise MismatchError(f"expected {count} {'axis' if count == 1 else 'axes'}, got shape {shape}")
+    return shape

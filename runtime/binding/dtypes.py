@@ -1,0 +1,63 @@
+"""Between NumPy's dtypes and the language's types."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from krn.dsl.layout import dtype_of
+from krn.dsl.types import RANGE, SCALARS, Array, ElementType, Struct, Type
+from krn.runtime.binding.values import MismatchError
+
+_SCALARS = {(dtype_of(scalar).kind, scalar.bits // 8): scalar for scalar in SCALARS.values()}
+
+
+@lru_cache(maxsize=256)
+def type_of(dtype: np.dtype[Any]) -> ElementType:
+    """The type with the same scalars and fields, whatever their byte order and padding."""
+    if dtype.names:
+        fields = tuple((name, _field_type(dtype[name])) for name in dtype.names)
+        return RANGE if fields == RANGE.fields else Struct(f"{{{', '.join(dtype.names)}}}", fields)
+    if (dtype.kind, dtype.itemsize) not in _SCALARS:
+        raise MismatchError(f"krn has no type for {dtype}; it has {', '.join(SCALARS)} and structs of them")
+    return _SCALARS[dtype.kind, dtype.itemsize]
+
+
+def _field_type(dtype: np.dtype[Any]) -> Type:
+    return type_of(dtype) if dtype.subdtype is None else Array(type_of(dtype.base), dtype.shape)
+
+
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The layout that kernels use."""
+    return dtype_of(type_of(dtype))
+
+
+def declared_type(dtype: np.dtype[Any], declared: Iterable[ElementType]) -> ElementType:
+    """As `type_of`, but a module's own struct where one fits."""
+    structs = (own for own in declared if isinstance(own, Struct) and dtype_of(own) == native(dtype))
+    return next(structs, type_of(dtype))
+
+
+def parse_dtype(given: object) -> np.dtype[Any]:
+    """A string is a krn type name, so "u8" is one byte."""
+    if isinstance(given, str):
+        if given not in SCALARS and given != RANGE.name:
+            raise MismatchError(f"{given!r} is not a krn type; use one of {', '.join(SCALARS)}, or a NumPy dtype")
+        return dtype_of(SCALARS.get(given, RANGE))
+    if isinstance(given, np.dtype | type | list):
+        try:
+            return native(np.dtype(given))
+        except (TypeError, ValueError):
+            pass
+    raise MismatchError(f"expected a krn type name or a NumPy dtype, got {given!r}")
+
+
+def type_name(dtype: np.dtype[Any]) -> str:
+    """For messages."""
+    try:
+        return str(dtype if dtype.names else type_of(dtype))
+    except MismatchError:
+        return str(dtype)

@@ -1,0 +1,79 @@
+"""Refuses arguments that overlap in memory where one of them is written."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import combinations
+
+import numpy as np
+
+from krn.backends.errors import LaunchError
+from krn.runtime.binding.arrays import DeviceArray, Operand
+from krn.runtime.containers.base import Container
+from krn.runtime.kernels.geometry import Geometry
+from krn.runtime.memory.plane import Array
+
+_MOST_WORK = 100_000  # for NumPy's exact test; past it, arrays count as overlapping
+
+
+def _addresses(operand: Operand) -> Array | None:
+    """An array that lies where the operand does, if anything else could."""
+    if isinstance(operand, Container):
+        return operand.exported_addresses()
+    return operand.twin if isinstance(operand, DeviceArray) else operand
+
+
+def _share_memory(first: Array, second: Array) -> bool:
+    try:
+        return bool(np.shares_memory(first, second, max_work=_MOST_WORK))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _are_same(first: Array, second: Array) -> bool:
+    strides = zip(first.shape, first.strides, second.strides, strict=False)
+    return (first.ctypes.data, first.shape, first.dtype) == (second.ctypes.data, second.shape, second.dtype) and all(
+        extent == 1 or one == other for extent, one, other in strides
+    )
+
+
+def overlaps_itself(array: Array) -> bool:
+    """Whether two indices may name one element, as after broadcasting."""
+    if array.flags.c_contiguous or array.flags.f_contiguous:
+        return False
+    for axis in range(array.ndim):
+        # Two indices that first differ on this axis collide just if the same two do after a shift towards 0.
+        rest = array[(0,) * axis]
+        if len(rest) > 1 and _share_memory(rest[:1], rest[1:]):
+            return True
+    return False
+
+
+def find_aliases(geometry: Geometry, operands: Mapping[str, Operand]) -> dict[str, str]:
+    """For each accessor that is the same written array as an earlier one, that one's name."""
+    signature = geometry.signature
+    aliases: dict[str, str] = {}
+    given = [accessor for accessor in signature.accessors if accessor.name in operands]
+    for first, second in combinations(given, 2):
+        if first.mode == second.mode == "read":
+            continue
+        one, other = operands[first.name], operands[second.name]
+        if one is not other:
+            here, there = _addresses(one), _addresses(other)
+            if here is None or there is None or not _share_memory(here, there):
+                continue
+            if not _are_same(here, there):
+                raise LaunchError(
+                    f"kernel {signature.name}: {first.name} and {second.name} overlap in memory, and "
+                    f"{(second if first.mode == 'read' else first).name} is written; pass a copy of one"
+                )
+        is_plain = {first.mode, second.mode} <= {"read", "write", "readwrite"}
+        if not geometry.is_empty and not (
+            is_plain and geometry.instance.own_elements(geometry.values, first.name, second.name)
+        ):
+            raise LaunchError(
+                f"kernel {signature.name}: {first.name} and {second.name} are the same array, so they overlap, and "
+                "a work-item may touch what another writes; pass a second array"
+            )
+        aliases.setdefault(second.name, aliases.get(first.name, first.name))
+    return aliases

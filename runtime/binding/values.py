@@ -1,0 +1,110 @@
+"""Python values as values of the language's types. Nothing is cast silently."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from krn.dsl.arithmetic import convert
+from krn.dsl.layout import dtype_of, layout_of
+from krn.dsl.types import BOOL, F32, Array, Id, Number, Scalar, Struct, Type, Value, stored_as
+
+
+class MismatchError(Exception):
+    """Says what was expected and what came. Whoever catches it adds the parameter."""
+
+
+def shown(value: object) -> str:
+    if hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, np.generic):
+        return f"{type(value).__name__} of {value.dtype} with shape {tuple(value.shape)}"
+    text = "a huge integer" if isinstance(value, int) and value.bit_length() > 200 else repr(value)
+    return f"{type(value).__name__} {text if len(text) <= 60 else text[:57] + '...'}"
+
+
+def to_value(given: Any, type_: Type) -> Value:
+    if isinstance(given, np.ndarray) and given.ndim == 0:
+        given = given[()]
+    match type_:
+        case Scalar() | Id():
+            return _to_number(given, stored_as(type_))
+        case Array(_, shape):
+            if not isinstance(given, list | tuple | np.ndarray) or len(given) != shape[0]:
+                raise MismatchError(f"expected {type_}, got {shown(given)}")
+            return tuple(to_value(item, type_.indexed(1)) for item in given)
+        case Struct():
+            return _to_struct(given, type_)
+
+
+def _to_number(given: Any, type_: Scalar) -> Number:
+    if type_ == BOOL:
+        if not isinstance(given, bool | np.bool_):
+            raise MismatchError(f"expected bool, got {shown(given)}")
+        return bool(given)
+    if isinstance(given, int | np.integer | np.bool_):
+        number: Number = int(given)
+    elif isinstance(given, float | np.floating) and type_.is_float:
+        number = float(given)
+    else:
+        raise MismatchError(f"expected {'a number' if type_.is_float else 'an integer'} ({type_}), got {shown(given)}")
+    if not type_.is_float:
+        if not type_.lowest <= number <= type_.highest:
+            raise MismatchError(f"{shown(given)} does not fit {type_}, which holds {type_.lowest} to {type_.highest}")
+        return number
+    if isinstance(number, float) and (type_ != F32 or abs(number) < 1e38):
+        return float(np.float32(number)) if type_ == F32 else number
+    rounded = convert(number, type_)
+    if math.isinf(rounded) and rounded != number:
+        raise MismatchError(f"{shown(given)} does not fit {type_}")
+    return rounded
+
+
+def _to_struct(given: Any, type_: Struct) -> Value:
+    names = [name for name, _ in type_.fields]
+    if isinstance(given, np.void) and given.dtype.names is not None:
+        given = {name: given[name] for name in given.dtype.names}
+    elif isinstance(given, range) and given.step == 1:
+        given = {"begin": given.start, "end": given.stop}
+    elif isinstance(given, tuple) and len(given) == len(names):
+        given = dict(zip(getattr(given, "_fields", names), given, strict=True))
+    if not isinstance(given, Mapping):
+        raise MismatchError(f"expected {type_} as a NumPy record or a dict, got {shown(given)}")
+    if missing := [name for name in names if name not in given]:
+        raise MismatchError(f"{type_} lacks the field {missing[0]!r}; its fields are {', '.join(names)}")
+    if unknown := [name for name in given if name not in names]:
+        raise MismatchError(f"{type_} has no field {unknown[0]!r}; its fields are {', '.join(names)}")
+    values = []
+    for name, field in type_.fields:
+        try:
+            values.append(to_value(given[name], field))
+        except MismatchError as error:
+            raise MismatchError(f"field {name}: {error}") from None
+    return tuple(values)
+
+
+def format_code(type_: Scalar | Id) -> str:
+    """For the `struct` module, with standard sizes."""
+    scalar = stored_as(type_)
+    if scalar.is_float or scalar == BOOL:
+        return {8: "?", 32: "f", 64: "d"}[scalar.bits]
+    code = {8: "b", 16: "h", 32: "i", 64: "q"}[scalar.bits]
+    return code if scalar.is_signed else code.upper()
+
+
+def pack(value: Any, type_: Type) -> bytes:
+    """In C layout, with zeros for padding."""
+    match type_:
+        case Scalar() | Id():
+            return struct.pack(f"={format_code(type_)}", value)
+        case Array(Scalar() | Id() as element, _):
+            return np.array(value, dtype_of(element)).tobytes()
+        case Array():
+            return b"".join(pack(item, type_.indexed(1)) for item in value)
+        case Struct(_, fields):
+            layout, packed = layout_of(type_), b""
+            for (_, field), offset, item in zip(fields, layout.offsets, value, strict=True):
+                packed = packed.ljust(offset, b"\0") + pack(item, field)
+            return packed.ljust(layout.size, b"\0")

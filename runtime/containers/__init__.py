@@ -1,0 +1,1 @@
+"""Buffers, stacks and collections, as users see them."""

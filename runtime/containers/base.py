@@ -1,0 +1,121 @@
+"""What buffers, stacks and collections have in common."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+
+from krn.backends.device import MemoryKind
+from krn.runtime import options
+from krn.runtime.binding.dtypes import native, parse_dtype, type_name, type_of
+from krn.runtime.binding.values import MismatchError, pack, shown, to_value
+from krn.runtime.errors import UsageError
+from krn.runtime.memory.plane import Array
+from krn.runtime.process import LOCK, refuse_while_recording
+from krn.runtime.ranks.team import Team
+
+MEMORY_KINDS: tuple[MemoryKind, ...] = ("device", "host", "shared")
+
+
+class Container:
+    dtype: np.dtype[Any]
+    team: Team | None = None  # the ranks that share it; a collection is each rank's own
+
+    def require_alive(self) -> None:
+        """Raise if a launch cannot use it now."""
+
+    def exported_addresses(self) -> Array | None:
+        """An array that lies where other libraries see its elements."""
+        return None
+
+
+@contextmanager
+def host_call(team: Team, label: str, key: int = 0, reads: bool = False) -> Iterator[None]:
+    """A collective call that touches elements from the host. One that reads them raises a pending fault."""
+    with LOCK:
+        refuse_while_recording(label)
+        team.note(label, key)
+        if reads:
+            team.settle()
+        yield
+
+
+def data_key(team: Team, data: Array) -> int:
+    """What ranks compare of the data that they pass. Only `full` pays for that."""
+    return checksum(data) if team.size > 1 and options.resolve().check == "full" else 0
+
+
+def checksum(data: Array) -> int:
+    """Of the values alone, not of their layout or of a struct's padding."""
+    if data.dtype.names:
+        return hash(tuple(checksum(data[name]) for name in data.dtype.names))
+    return crc32(np.ascontiguousarray(data, native(data.dtype)).reshape(-1).view(np.uint8).data)
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Turns a mismatch into the error of a call."""
+    try:
+        yield
+    except MismatchError as error:
+        raise UsageError(f"{subject}: {error}") from None
+
+
+def checked_dtype(call: str, dtype: object) -> np.dtype[Any]:
+    with about(call):
+        return parse_dtype(dtype)
+
+
+def checked_count(call: str, what: str, given: Any) -> int:
+    if isinstance(given, bool) or not hasattr(given, "__index__") or np.ndim(given) or operator.index(given) < 0:
+        raise UsageError(f"{call}: {what} must be an integer that is not negative, not {shown(given)}")
+    return operator.index(given)
+
+
+def checked_memory(call: str, memory: object) -> MemoryKind:
+    for kind in MEMORY_KINDS:
+        if memory == kind:
+            return kind
+    raise UsageError(f"{call}: memory must be one of {', '.join(map(repr, MEMORY_KINDS))}, not {memory!r}")
+
+
+def element_bytes(value: Any, dtype: np.dtype[Any]) -> bytes:
+    """One element. As in NumPy, 0 also stands for false and for a struct of zeros."""
+    if isinstance(value, int) and (value == 0 or (value == 1 and dtype.kind == "b")):
+        return bytes([value]).ljust(dtype.itemsize, b"\0")
+    return pack(to_value(value, type_of(dtype)), type_of(dtype))
+
+
+def elements(given: Any, dtype: np.dtype[Any]) -> Array:
+    """Values to store on the host. Floats are rounded, but integers must fit, and no float becomes an integer."""
+    if isinstance(given, list | range) or (isinstance(given, tuple) and not dtype.names):
+        if dtype.names or not len(given):
+            return _from_items(list(given), dtype)
+    elif not hasattr(given, "__array__"):
+        return np.frombuffer(element_bytes(given, dtype), dtype).reshape(())
+    try:
+        array = np.asarray(given)
+    except ValueError as error:
+        raise MismatchError(str(error)) from None
+    if array.dtype.kind == "O" or (array.dtype.kind == "f" and dtype.kind == "u" and isinstance(given, list | tuple)):
+        return _from_items(list(given), dtype)  # NumPy finds no integer type for some that pass 2^63
+    if not array.size or native(array.dtype) == dtype:
+        return array
+    if dtype.kind in "iu" and array.dtype.kind in "iub":
+        for extreme in (array.min(), array.max()):
+            to_value(extreme, type_of(dtype))
+    elif dtype.kind != "f" or array.dtype.names:
+        raise MismatchError(f"expected {type_name(dtype)}, got {type_name(array.dtype)}")
+    return array
+
+
+def _from_items(items: list[Any], dtype: np.dtype[Any]) -> Array:
+    try:
+        return np.array([elements(item, dtype) for item in items], dtype)
+    except ValueError as error:
+        raise MismatchError(str(error)) from None

@@ -1,0 +1,241 @@
+"""An array that belongs to no back end and no rank."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from math import prod
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+
+from krn.backends.errors import LaunchError
+from krn.runtime import options
+from krn.runtime.binding.dtypes import type_name
+from krn.runtime.callers import user_line
+from krn.runtime.containers import exports, npy
+from krn.runtime.containers.base import Container, about, data_key, element_bytes, elements, host_call
+from krn.runtime.containers.indexing import select
+from krn.runtime.containers.view import MODES, HostView
+from krn.runtime.devices import host
+from krn.runtime.errors import UsageError
+from krn.runtime.faults.fault import KernelFault
+from krn.runtime.memory import access
+from krn.runtime.memory.plane import Array
+from krn.runtime.memory.store import Store
+from krn.runtime.planning.boxes import Shape, extents, slices, whole
+from krn.runtime.process import LOCK, recorded_steps, refuse_while_recording
+from krn.runtime.ranks.team import Team
+
+
+class Buffer(Container):
+    """Made by `krn.buffer`, `zeros`, `full`, `empty`, `from_parts` and `read_npy`, or by a launch.
+
+    All but `shape`, `dtype` and `local_parts` is collective: every rank makes the same calls.
+    """
+
+    team: Team
+
+    def __init__(self, store: Store, name: str | None = None) -> None:
+        self.store, self.team, self.dtype, self.name = store, store.team, store.placement.dtype, name
+        self.is_busy = 0  # freed, or open for writing in this many host views: then no launch may use it
+        self._made_at = user_line()
+        self._freed_at: tuple[str, int] | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.store.placement.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def memory(self) -> str:
+        return self.store.kind
+
+    @property
+    def comm(self) -> Any:
+        """What to pass as `comm=` to make another buffer on the same ranks."""
+        return self.team if self.team.user_comm is None else self.team.user_comm
+
+    @property
+    def label(self) -> str:
+        return f"buffer {self.name!r}" if self.name else "a buffer"
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a buffer without axes has no length")
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        name = f" {self.name!r}" if self.name else ""
+        state = "freed" if self._freed_at else f"on {self.team.size} rank{'s' * (self.team.size > 1)}"
+        return f"<krn.Buffer{name} {type_name(self.dtype)}{list(self.shape)}, {state}>"
+
+    def host_fault(self, kind: str, message: str, notes: tuple[str, ...], **fields: Any) -> KernelFault:
+        file, line = user_line()
+        notes = (*notes, "the buffer was made at {}:{}".format(*self._made_at))
+        if self._freed_at is not None:
+            notes += ("and freed at {}:{}".format(*self._freed_at),)
+        fields = {"shape": self.shape, "name": self.name, "rank": self.team.rank, "device": "host"} | fields
+        excerpt = f"{' ' * len(f' {line}')}--> {file}:{line}"
+        return KernelFault(kind=kind, message=message, file=file, line=line, excerpt=excerpt, notes=notes, **fields)
+
+    def require_unfreed(self, access: str | None = None) -> None:
+        if self._freed_at is not None:
+            raise self.host_fault("use-after-free", f"{self.label} was used after it was freed", (), access=access)
+
+    def require_alive(self) -> None:
+        self.require_unfreed()
+        if self.is_busy:
+            raise LaunchError(f"{self.label} is open for writing in a host view; launch after the `with` block")
+
+    def _call(self, method: str, key: int = 0, reads: bool = False) -> AbstractContextManager[None]:
+        self.require_unfreed("read" if reads else "write")
+        return host_call(self.team, f"buffer {self.store.number}.{method}", key, reads)
+
+    def numpy(self, root: int | None = None) -> Any:
+        """A copy on every rank. With `root`, only that rank gets it, and the others None."""
+        if root is not None and not (isinstance(root, int | np.integer) and 0 <= root < self.team.size):
+            raise UsageError(f"numpy: root must be a rank from 0 to {self.team.size - 1}, not {root!r}")
+        with self._call(f"numpy({'' if root is None else f'root={root}'})", reads=True):
+            data = access.read(self.store, whole(self.shape), None if root is None else int(root))
+        return None if data is None else data.view(self.dtype)
+
+    def item(self) -> Any:
+        """The only element, as a Python number or a NumPy record."""
+        if self.size != 1:
+            raise UsageError(f"item: the buffer must have one element, but its shape is {self.shape}")
+        data = self.numpy().reshape(())
+        return data[()] if self.dtype.names else data.item()
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.numpy())
+
+    def __getitem__(self, index: Any) -> Any:
+        selection = select(index, self.shape)
+        with self._call(f"read{list(selection.box)}", reads=True):
+            found = access.read_everywhere(self.store, selection.box).view(self.dtype)[selection.inner]
+        return found if selection.is_dense else found.copy()
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        selection = select(index, self.shape)
+        with about(f"writing to {self.label}"):
+            given = elements(value, self.dtype)
+        try:
+            data = np.broadcast_to(given, np.broadcast_shapes(given.shape, selection.shape)).reshape(selection.shape)
+        except ValueError:
+            raise UsageError(f"cannot write shape {given.shape} to a region of shape {selection.shape}") from None
+        label = f"write{list(selection.box)}"
+        with self._call(label, data_key(self.team, given), reads=not selection.is_dense):
+            if selection.is_dense:
+                access.write(self.store, selection.box, data.reshape(extents(selection.box)))
+                return
+            merged = access.read_everywhere(self.store, selection.box).view(self.dtype)
+            stored = np.zeros(merged.shape, bool)
+            merged[selection.inner], stored[selection.inner] = data, True
+            access.write(self.store, selection.box, merged, stored)
+
+    def fill(self, value: Any) -> None:
+        with about("fill"):
+            pattern = element_bytes(value, self.dtype)
+        if (steps := recorded_steps()) is None:
+            self.fill_with(pattern)
+        else:
+            self.require_unfreed("write")
+            steps.append(partial(self.fill_with, pattern))
+
+    def fill_with(self, pattern: bytes) -> None:
+        with LOCK:
+            self.require_unfreed("write")
+            self.team.note(f"buffer {self.store.number}.fill(...)", crc32(pattern))
+            access.fill(self.store, pattern)
+
+    def host(self, mode: str = "readwrite", index: Any = ...) -> AbstractContextManager[HostView]:
+        """`with b.host("read", index=np.s_[1:3]) as view:` gives a view of that region, indexed from 0."""
+        if mode not in MODES:
+            raise UsageError(f"host: the mode must be one of {', '.join(map(repr, MODES))}, not {mode!r}")
+        self.require_unfreed()
+        return self._host(mode, index)
+
+    @contextmanager
+    def _host(self, mode: str, index: Any) -> Iterator[HostView]:
+        selection, began_at = select(index, self.shape), "{}:{}".format(*user_line())
+        with self._call(f"host({mode!r}, {list(selection.box)})", reads=True):
+            data = access.read_everywhere(self.store, selection.box).view(self.dtype)
+        view = HostView(self, mode, selection, data, options.resolve().checks_host)
+        writes = mode != "read"
+        self.is_busy += writes
+        try:
+            yield view
+        finally:
+            view.closed_at = began_at
+            self.is_busy -= writes
+            if writes and self._freed_at is None:
+                with self._call("host(...) ends", data_key(self.team, data[view.stored])):
+                    access.write(self.store, selection.box, data, view.stored)
+
+    def local_parts(self) -> list[tuple[tuple[slice, ...], Array]]:
+        """The parts that this rank owns, each as its slices and a copy. All ranks' parts cover each element once."""
+        with LOCK:
+            self.require_unfreed("read")
+            refuse_while_recording("local_parts()")
+            if self.team.size == 1:
+                self.team.settle()
+            parts = access.owned_parts(self.store)
+            return [(slices(box), access.read_local(self.store, box).view(self.dtype)) for box in parts]
+
+    def write_npy(self, path: str | os.PathLike[str]) -> None:
+        """Each rank writes its own parts. The file appears whole or not at all."""
+        target = npy.checked_path("write_npy", path)
+        with self._call(f"write_npy({str(target)!r})", reads=True):
+            npy.write(self.store, target)
+
+    def free(self) -> None:
+        """Release the memory now."""
+        if self._freed_at is not None:
+            raise self.host_fault("double-free", f"{self.label} was freed a second time", ())
+        with self._call("free()"):
+            self.store.use_stream(None)
+            self.store.release()
+            self._freed_at = user_line()
+            self.is_busy += 1
+
+    def exported_addresses(self) -> Array | None:
+        return None if self.store.exported is None else exports.layout_of(self.store).as_numpy()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """A copy, unless `copy` is False."""
+        if copy is False:
+            return np.asarray(exports.share(self, host()).as_numpy(), dtype, copy=False)
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return exports.dlpack_device(exports.device_for(self.store))
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+    ) -> Any:
+        return exports.capsule(self, stream, max_version, dl_device, copy)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return exports.cuda_interface(self)

@@ -1,0 +1,95 @@
+"""A table that is built on the host and read by kernels. Every rank builds its own, alike."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from krn.dsl.layout import dtype_of
+from krn.dsl.types import RANGE
+from krn.runtime.binding.dtypes import type_name
+from krn.runtime.binding.values import shown
+from krn.runtime.containers.base import Container, about, checked_dtype, element_bytes, elements
+from krn.runtime.errors import BadIndexError, UsageError
+from krn.runtime.memory import access
+from krn.runtime.memory.plane import Array
+from krn.runtime.memory.store import Store
+from krn.runtime.planning.boxes import Shape, whole
+from krn.runtime.process import LOCK, refuse_while_recording
+from krn.runtime.ranks.world import SOLO
+
+
+class Collection(Container):
+    def __init__(self, dtype: Any, *, name: str | None = None) -> None:
+        self.dtype, self.name = checked_dtype("krn.Collection", dtype), name
+        self._bytes = bytearray()
+        self._store: Store | None = None  # a snapshot for kernels, until the next change
+
+    def __len__(self) -> int:
+        return len(self._bytes) // self.dtype.itemsize
+
+    @property
+    def size(self) -> int:
+        return len(self)
+
+    @property
+    def shape(self) -> Shape:
+        return (len(self),)
+
+    def _add(self, data: bytes) -> int:
+        with LOCK:
+            refuse_while_recording("changing a collection")
+            first = len(self)
+            self._bytes += data
+            self._store = None
+            return first
+
+    def append(self, item: Any) -> int:
+        """Returns its index."""
+        with about("append"):
+            return self._add(element_bytes(item, self.dtype))
+
+    def extend(self, items: Iterable[Any]) -> np.void:
+        """Returns their `range`, as a record with `begin` and `end`."""
+        if not isinstance(items, Iterable):
+            raise UsageError(f"extend: expected a sequence, got {shown(items)}")
+        with about("extend"):
+            data = elements(items if hasattr(items, "__array__") else list(items), self.dtype)
+        if data.ndim != 1:
+            raise UsageError(f"extend: expected one axis, got shape {data.shape}")
+        first = self._add(data.astype(self.dtype).tobytes())
+        record: np.void = np.array((first, first + len(data)), dtype_of(RANGE))[()]
+        return record
+
+    def numpy(self) -> Array:
+        """A copy."""
+        return np.frombuffer(bytearray(self._bytes), self.dtype)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.numpy(), dtype)
+
+    def __getitem__(self, index: Any) -> Any:
+        """Also takes a `range` that `extend` returned."""
+        if isinstance(index, np.void):
+            index = slice(index["begin"], index["end"])
+        try:
+            return np.frombuffer(self._bytes, self.dtype)[index].copy()
+        except IndexError as error:
+            message = str(error)
+        raise BadIndexError(f"a collection of {len(self)} items: {message}")
+
+    def replace(self, items: Array) -> None:
+        """With what a kernel has written."""
+        self._bytes, self._store = bytearray(items.tobytes()), None
+
+    def as_store(self) -> Store:
+        if self._store is None:
+            store = Store(self.shape, self.dtype, SOLO)
+            access.write(store, whole(self.shape), self.numpy())
+            self._store = store
+        return self._store
+
+    def __repr__(self) -> str:
+        return f"<krn.Collection of {len(self)} {type_name(self.dtype)}>"

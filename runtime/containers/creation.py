@@ -1,0 +1,157 @@
+"""The calls that make buffers. All are collective."""
+
+from __future__ import annotations
+
+import json
+import os
+from math import prod
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+
+from krn.backends.errors import BackendError
+from krn.compiler.signature import Box
+from krn.runtime.binding.arrays import DeviceArray, as_operand
+from krn.runtime.binding.dtypes import native, type_name
+from krn.runtime.binding.values import MismatchError, shown
+from krn.runtime.containers import npy
+from krn.runtime.containers.base import about, checked_count, checked_dtype, checked_memory, data_key, element_bytes
+from krn.runtime.containers.buffer import Buffer
+from krn.runtime.containers.indexing import select
+from krn.runtime.errors import UsageError
+from krn.runtime.memory import access
+from krn.runtime.memory.plane import Array
+from krn.runtime.memory.store import Store
+from krn.runtime.planning.boxes import Shape, describe, extents, find_overlap, is_empty, slices, whole, without
+from krn.runtime.process import LOCK, recorded_steps
+from krn.runtime.ranks.world import team_of
+
+MAX_AXES = 6
+_MAX_BYTES = 1 << 62
+
+
+def _checked_shape(call: str, shape: Any) -> Shape:
+    items = shape if isinstance(shape, tuple | list) or np.ndim(shape) else [shape]
+    checked = tuple(n if type(n) is int and n >= 0 else checked_count(call, "each length", n) for n in items)
+    if len(checked) > MAX_AXES:
+        raise UsageError(f"{call}: a buffer has at most {MAX_AXES} axes, not {len(checked)}")
+    return checked
+
+
+def _new(call: str, shape: Any, dtype: np.dtype[Any], name: object, comm: Any, memory: object, key: int = 0) -> Buffer:
+    checked, kind = _checked_shape(call, shape), checked_memory(call, memory)
+    if name is not None and not isinstance(name, str):
+        raise UsageError(f"{call}: name must be a string, not {shown(name)}")
+    if prod(filter(None, checked)) * dtype.itemsize >= _MAX_BYTES:
+        raise BackendError(f"{call}: no memory can hold shape {checked} of {type_name(dtype)}")
+    with LOCK:
+        team = team_of(comm)
+        if team.size > 1:
+            team.note(f"{call}({checked}, {type_name(dtype)})", key)
+        return Buffer(Store(checked, dtype, team, kind), name)
+
+
+def empty(shape: Any, dtype: Any, *, name: str | None = None, comm: Any = None, memory: str = "device") -> Buffer:
+    """A buffer whose elements have not been written. `dtype` is a krn type name or a NumPy type."""
+    return _new("krn.empty", shape, checked_dtype("krn.empty", dtype), name, comm, memory)
+
+
+def zeros(shape: Any, dtype: Any, *, name: str | None = None, comm: Any = None, memory: str = "device") -> Buffer:
+    return _filled("krn.zeros", shape, 0, dtype, name, comm, memory)
+
+
+def full(
+    shape: Any, value: Any, dtype: Any, *, name: str | None = None, comm: Any = None, memory: str = "device"
+) -> Buffer:
+    return _filled("krn.full", shape, value, dtype, name, comm, memory)
+
+
+def _filled(call: str, shape: Any, value: Any, dtype: Any, name: str | None, comm: Any, memory: str) -> Buffer:
+    checked = checked_dtype(call, dtype)
+    with about(call):
+        pattern = element_bytes(value, checked)
+    with LOCK:
+        made = _new(call, shape, checked, name, comm, memory, crc32(pattern))
+        access.fill(made.store, pattern)
+    if recorded_steps() is not None:
+        made.fill(value)
+    return made
+
+
+def _host_array(given: Any) -> Array:
+    operand = as_operand(given)
+    if isinstance(operand, DeviceArray):
+        return operand.to_host()[1]
+    try:
+        array = np.asarray(given if operand is None else operand)
+    except ValueError as error:
+        raise MismatchError(str(error)) from None
+    native(array.dtype)
+    return array
+
+
+def buffer(array: Any, *, name: str | None = None, comm: Any = None, memory: str = "device") -> Buffer:
+    """A copy of an array that every rank has. Each keeps only its part."""
+    with about("krn.buffer"):
+        data = _host_array(array)
+    with LOCK:
+        made = _new("krn.buffer", data.shape, native(data.dtype), name, comm, memory, data_key(team_of(comm), data))
+        access.write(made.store, whole(data.shape), data)
+    return made
+
+
+def read_npy(
+    path: str | os.PathLike[str], *, name: str | None = None, comm: Any = None, memory: str = "device"
+) -> Buffer:
+    """Each rank reads only its part of the file."""
+    source = npy.checked_path("krn.read_npy", path)
+    opened: list[Array] = []
+    with LOCK:
+        team = team_of(comm)
+        team.note(f"krn.read_npy({str(source)!r})")
+        npy.together(
+            team, f"cannot read {source} as a .npy file", lambda: opened.append(_host_array(npy.mapped(source)))
+        )
+        made = _new("krn.read_npy", opened[0].shape, native(opened[0].dtype), name, team, memory)
+        access.write(made.store, whole(made.shape), opened[0])
+    return made
+
+
+def from_parts(
+    shape: Any, region: Any, array: Any, *, name: str | None = None, comm: Any = None, memory: str = "device"
+) -> Buffer:
+    """Each rank brings the elements of its own region, a tuple of slices. Together they cover the shape once."""
+    call = "krn.from_parts"
+    own: list[Array] = []
+
+    def describe_part() -> str:
+        selection, data = select(region, _checked_shape(call, shape)), _host_array(array)
+        if not selection.is_dense:
+            raise MismatchError("the region's slices must have a step of 1")
+        if data.shape != selection.shape and (data.size or not is_empty(selection.box)):
+            raise MismatchError(f"the region has shape {selection.shape}, but the array {data.shape}")
+        own.append(data.reshape(extents(selection.box)))
+        return json.dumps([selection.box, f"shape {_checked_shape(call, shape)} of {native(data.dtype)}"])
+
+    with LOCK:
+        team = team_of(comm)
+        team.note(f"{call}(...)")
+        boxes, kinds = zip(*map(json.loads, npy.together(team, call, describe_part)), strict=True)
+        if len(set(kinds)) > 1:
+            raise UsageError(f"{call}: the ranks disagree: {' and '.join(sorted(set(kinds)))}")
+        made = _new(call, shape, native(own[0].dtype), name, team, memory)
+        regions: list[Box] = [tuple(map(tuple, box)) for box in boxes]
+        parts = tuple(None if is_empty(box) else box for box in regions)
+        _require_tiling(call, made.shape, parts)
+        made.store.placement = made.store.placement.but(home=parts, settled=True)
+        access.write_parts(made.store, parts, lambda box: own[0][(*slices(box, regions[team.rank]), ...)])
+    return made
+
+
+def _require_tiling(call: str, shape: Shape, parts: tuple[Box | None, ...]) -> None:
+    present = [(rank, part) for rank, part in enumerate(parts) if part is not None]
+    if (common := find_overlap(present)) is not None:
+        raise UsageError(f"{call}: the regions of two ranks overlap in {describe(common)}")
+    if prod(shape) and (left := without([whole(shape)], (part for _, part in present))):
+        raise UsageError(f"{call}: no rank's region covers {describe(left[0])}")

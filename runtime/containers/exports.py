@@ -1,0 +1,85 @@
+"""Shares a one-rank buffer's memory with other libraries."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from krn.backends.device import Device
+from krn.runtime import options
+from krn.runtime.binding import dlpack
+from krn.runtime.binding.dlpack import Strided
+from krn.runtime.containers.base import host_call
+from krn.runtime.devices import choose, host, is_cuda
+from krn.runtime.errors import ExportError
+from krn.runtime.memory import access
+from krn.runtime.memory.plane import dense_strides
+from krn.runtime.memory.store import Store
+
+if TYPE_CHECKING:
+    from krn.runtime.containers.buffer import Buffer
+
+
+def device_for(store: Store) -> Device:
+    """Where it is already shared, or else where it lives. Others cannot reach OpenCL's memory, so that is the host."""
+    device = store.exported or (store.device if store.chunks else choose(options.resolve().backend))
+    return device if is_cuda(device) else host()
+
+
+def dlpack_device(device: Device) -> tuple[int, int]:
+    return (dlpack.CUDA, int(device.name.partition(":")[2])) if is_cuda(device) else (dlpack.CPU, 0)
+
+
+def layout_of(store: Store) -> Strided:
+    assert store.exported is not None
+    plane = access.resident(store, store.exported, written=True)
+    strides = tuple(stride * store.dtype.itemsize for stride in dense_strides(store.shape))
+    return Strided(plane.handle, store.shape, strides, store.dtype, True, plane.allocation)
+
+
+def share(buffer: Buffer, device: Device) -> Strided:
+    """From now on this memory always shows the buffer's contents, and what others write there counts."""
+    store = buffer.store
+    buffer.require_unfreed()
+    if store.team.size > 1:
+        raise ExportError(
+            f"a buffer that {store.team.size} ranks hold has no one address; use numpy() or local_parts()"
+        )
+    if store.exported not in (None, device):
+        raise ExportError(f"the buffer is already shared from {device_for(store).name}; ask for a copy")
+    with host_call(store.team, "sharing a buffer's memory", reads=True):
+        store.use_stream(None)
+        store.untrack()
+        access.resident(store, device, written=True)
+        store.exported, store.placement = device, store.placement.but(exported=True)
+        return layout_of(store)
+
+
+def capsule(buffer: Buffer, stream: Any, max_version: Any, wanted: Any, copy: bool | None) -> object:
+    if buffer.dtype.names:
+        raise ExportError("DLPack has no structs; use numpy()")
+    device = device_for(buffer.store)
+    own = dlpack_device(device)
+    wanted = own if wanted is None else tuple(wanted)
+    if wanted == (dlpack.CPU, 0) and (copy or (copy is None and wanted != own)):
+        return buffer.numpy().__dlpack__(max_version=max_version)
+    if copy or wanted != own:
+        raise ExportError(f"the buffer is on {device.name}, and krn copies only to the host; copy the shared array")
+    layout = share(buffer, device)
+    if stream not in (None, -1, dlpack.LEGACY_STREAM):
+        device.wait()
+    return dlpack.produce(layout, own, max_version)
+
+
+def cuda_interface(buffer: Buffer) -> dict[str, Any]:
+    if buffer.team.size > 1 or not is_cuda(device := device_for(buffer.store)):
+        raise AttributeError("__cuda_array_interface__: the buffer is not on one CUDA device")
+    layout = share(buffer, device)
+    return {
+        "version": 3,
+        "shape": layout.shape,
+        "typestr": layout.dtype.str,
+        "descr": layout.dtype.descr,
+        "data": (layout.address if buffer.size else 0, False),
+        "strides": None,
+        "stream": dlpack.LEGACY_STREAM,
+    }

@@ -1,0 +1,124 @@
+"""A list that kernels append to. Each rank has its own slots."""
+
+from __future__ import annotations
+
+import struct
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from krn.backends.device import Device
+from krn.compiler import records
+from krn.runtime.binding.dtypes import type_name
+from krn.runtime.containers.base import Container, checked_count, checked_dtype, checked_memory, host_call
+from krn.runtime.memory import access
+from krn.runtime.memory.plane import Array, Plane
+from krn.runtime.memory.store import Store
+from krn.runtime.planning.boxes import whole
+from krn.runtime.planning.placement import Block
+from krn.runtime.process import LOCK, recorded_steps
+from krn.runtime.ranks.team import Team
+from krn.runtime.ranks.world import SOLO, team_of
+
+_COUNTS = struct.Struct("qq")  # a rank's size, and the slots that it refused
+
+
+def _cleared() -> bytes:
+    counters = np.zeros(records.STACK_WORDS, np.int64)
+    counters[records.STACK_REFUSED_AT] = records.NONE_REFUSED
+    return counters.tobytes()
+
+
+class Stack(Container):
+    """`capacity` is for each rank; `size`, `dropped` and `numpy()` cover all ranks. All of it is collective."""
+
+    team: Team
+
+    def __init__(
+        self, dtype: Any, capacity: int, *, name: str | None = None, comm: Any = None, memory: str = "device"
+    ) -> None:
+        self.dtype, self.name = checked_dtype("krn.Stack", dtype), name
+        self.capacity = checked_count("krn.Stack", "the capacity", capacity)
+        kind = checked_memory("krn.Stack", memory)
+        with LOCK:
+            self.team = team_of(comm)
+            self.team.note(f"krn.Stack({type_name(self.dtype)}, {self.capacity})")
+            self.number = self.team.next_store_number()
+            self.slots = Store((self.capacity,), self.dtype, SOLO, kind)
+            self.counters = Store((), np.dtype(f"V{len(_cleared())}"), SOLO, counted=False)
+            self._clear()
+
+    def _clear(self) -> None:
+        with LOCK:
+            self.team.note(f"stack {self.number}.clear()")
+            access.fill(self.counters, _cleared())
+            self._counts: list[tuple[int, ...]] | None = [(0, 0)] * self.team.size
+            self.may_have_refused = False  # in the last launch; the counters must then be settled before the next
+
+    def clear(self) -> None:
+        """Empty it, and set `dropped` to 0."""
+        if (steps := recorded_steps()) is None:
+            self._clear()
+        else:
+            steps.append(self._clear)
+
+    def note_push(self) -> None:
+        self._counts, self.may_have_refused = None, True
+        self.slots.version += 1
+
+    def _read_counts(self) -> list[tuple[int, ...]]:
+        if self._counts is None:
+            self.team.note(f"reading the size of stack {self.number}")
+            words = np.frombuffer(access.read_local(self.counters, ()).tobytes(), np.int64).tolist()
+            self.may_have_refused = words[records.STACK_REFUSED_AT] != records.NONE_REFUSED
+            size = min(words[records.STACK_CURSOR], words[records.STACK_REFUSED_AT])
+            self._counts = list(map(_COUNTS.unpack, self.team.share(_COUNTS.pack(size, words[records.STACK_DROPPED]))))
+        return self._counts
+
+    def sizes(self) -> list[int]:
+        """Of each rank."""
+        return [size for size, _ in self._read_counts()]
+
+    @property
+    def size(self) -> int:
+        with host_call(self.team, f"stack {self.number}.size", reads=True):
+            return sum(self.sizes())
+
+    @property
+    def dropped(self) -> int:
+        """The slots that were refused since it was last cleared."""
+        with host_call(self.team, f"stack {self.number}.dropped", reads=True):
+            return sum(dropped for _, dropped in self._read_counts())
+
+    def __len__(self) -> int:
+        return self.size
+
+    def numpy(self) -> Array:
+        """A copy of all ranks' items."""
+        with host_call(self.team, f"stack {self.number}.numpy()", reads=True):
+            items = self.as_store(self.slots.device, written=False)
+            return access.read_everywhere(items, whole(items.shape)).view(self.dtype)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.numpy(), dtype)
+
+    def as_store(self, device: Device, written: bool) -> Store:
+        """All ranks' items, in the order of the ranks, as one buffer that lies in the stack's own memory."""
+        sizes = self.sizes()
+        home = tuple(((end - n, end),) if n else None for end, n in zip(accumulate(sizes), sizes, strict=True))
+        store = Store((sum(sizes),), self.dtype, self.team)
+        store.lent = True
+        owners = [(box, rank) for rank, box in enumerate(home) if box is not None]
+        store.placement = store.placement.but(
+            directory=store.placement.directory.after_writes(owners), home=home, settled=True
+        )
+        if (mine := home[self.team.rank]) is not None:
+            self.slots.use_stream(None)
+            slots = access.resident(self.slots, device, written)
+            store.chunks = [[Plane(device, slots.allocation, store.shape, mine, self.dtype.itemsize)]]
+            store.placement = store.placement.but(blocks=(Block(device.name, mine, (mine,)),))
+        return store
+
+    def __repr__(self) -> str:
+        return f"<krn.Stack of {type_name(self.dtype)}, capacity {self.capacity}>"

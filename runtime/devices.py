@@ -1,0 +1,82 @@
+"""Which device a back end's name means in this process."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from krn.backends.device import Device
+from krn.backends.errors import BackendError
+from krn.runtime.errors import UsageError
+from krn.runtime.ranks.launcher import launched
+from krn.runtime.tracing import log
+
+
+def devices_of(backend: str) -> list[Device]:
+    found: list[Device] = import_module(f"krn.backends.{backend}.device").devices()
+    return found
+
+
+def _usable(backend: str) -> list[Device]:
+    with suppress(BackendError):
+        return devices_of(backend)
+    return []
+
+
+def devices() -> list[Device]:
+    """Every device that this process can use."""
+    return [device for backend in ("cpu", "cuda", "opencl") for device in _usable(backend)]
+
+
+@cache
+def host() -> Device:
+    """The CPU, whose memory is also where buffers wait until a launch needs them."""
+    return devices_of("cpu")[0]
+
+
+def is_cuda(device: Device) -> bool:
+    return device.name.startswith("cuda")
+
+
+def _gpus(found: list[Device]) -> list[Device]:
+    return [device for device in found if getattr(device, "is_gpu", False)]
+
+
+def _share_of_cores() -> int:
+    """The cores that this process may use, less those that are better left to its neighbours."""
+    on_node = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else on_node
+    job = launched()
+    if job.launcher in ("Open MPI", "Slurm") or "HYDRA_USER_PROVIDED_BINDING" in os.environ:
+        # These bind ranks to cores, so `allowed` may already be a share.
+        return max(1, min(allowed, on_node // job.local_size))
+    return max(1, allowed // job.local_size)
+
+
+def _set_threads(cpu: Any) -> None:
+    asked = os.environ.get("KRN_THREADS", "").strip()
+    if asked and not (asked.isdecimal() and int(asked) > 0):
+        raise UsageError(f"KRN_THREADS must be a positive integer, not {asked!r}")
+    if asked or launched().local_size > 1:
+        threads = int(asked or _share_of_cores())
+        cpu.set_threads(threads)
+        log().info("uses %d CPU thread%s", threads, "s" * (threads > 1))
+
+
+@cache
+def choose(backend: str) -> Device:
+    """Unless one is named, the ranks of a node take the devices in turn."""
+    kind, _, number = backend.partition(":")
+    found = _usable("cuda") or _gpus(_usable("opencl")) or [host()] if kind == "auto" else devices_of(kind)
+    if not found or (number and int(number) >= len(found)):
+        there = ", ".join(f"{device.name} ({device.description})" for device in found) or "none"
+        raise BackendError(f"there is no device {backend}; the {kind} devices are: {there}")
+    preferred = _gpus(found) or found
+    device = found[int(number)] if number else preferred[launched().local_rank % len(preferred)]
+    log().info("took %s (%s)", device.name, device.description)
+    if device is host():
+        _set_threads(device)
+    return device

@@ -1,0 +1,1 @@
+"""What kernels leave for the host: faults and printed lines."""

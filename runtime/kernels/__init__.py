@@ -1,0 +1,1 @@
+"""Modules, their kernels, and the code made for them."""

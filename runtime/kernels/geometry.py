@@ -1,0 +1,97 @@
+"""What follows from a launch's shapes and shaping integers alone. Launches that agree in those share one geometry."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from itertools import count
+from math import prod
+from typing import TYPE_CHECKING, Any
+from zlib import crc32
+
+from krn.backends.errors import LaunchError
+from krn.compiler.formula import Formula, describe, evaluate
+from krn.compiler.records import MAX_WORK_ITEMS
+from krn.compiler.signature import Box, Footprint
+from krn.dsl.types import I64
+from krn.runtime.faults.watch import GEOMETRY_BITS
+from krn.runtime.planning.boxes import Shape, is_empty, volume
+from krn.runtime.recent import Recent
+
+if TYPE_CHECKING:
+    from krn.runtime.kernels.specialization import Specialization
+
+SMALL = 1 << 30  # see `ir.Kernel.small`
+_KEPT_PLANS = 64
+_numbers = count()
+
+
+class Geometry:
+    def __init__(self, specialization: Specialization, values: dict[str, int]) -> None:
+        self.specialization, self.instance = specialization, specialization.instance
+        self.signature = signature = specialization.signature
+        self.values = values
+        self.number = next(_numbers) % (1 << GEOMETRY_BITS)
+        self.shapes = {accessor.name: self._shape(accessor.name, accessor.dims) for accessor in signature.accessors}
+        self.domain: Box = tuple((self._value(begin), self._value(end)) for begin, end in signature.domain)
+        self.group: Shape = signature.group or (1,) * len(self.domain)
+        self.is_empty = is_empty(self.domain)
+        # What the runtime has prepared for launches of this geometry, under keys of its own.
+        self.plans: Recent[Any, Any] = Recent(_KEPT_PLANS)
+        self.runs: Recent[Any, Any] = Recent(_KEPT_PLANS)
+        if not self.is_empty:
+            self._validate_domain()
+            for name, dims in signature.local_arrays:
+                self._shape(f"local array {name}", dims)
+
+    def _error(self, text: str) -> LaunchError:
+        return LaunchError(f"kernel {self.signature.name}: {text}")
+
+    def _value(self, formula: Formula) -> int:
+        value = evaluate(formula, self.values)
+        if not I64.lowest <= value <= I64.highest:
+            raise self._error(f"{describe(formula)} is {value}, which does not fit an i64")
+        return value
+
+    def _shape(self, name: str, dims: tuple[Formula, ...]) -> Shape:
+        for axis, dim in enumerate(dims):
+            if (extent := self._value(dim)) < 0:
+                raise self._error(f"axis {axis} of {name} has the negative length {describe(dim)} = {extent}")
+        return tuple(map(self._value, dims))
+
+    def _validate_domain(self) -> None:
+        for axis, ((begin, end), size) in enumerate(zip(self.domain, self.group, strict=True)):
+            if (end - begin) % size:
+                raise self._error(
+                    f"axis {axis} of the domain has {end - begin} work-items, which is not a multiple of the group's "
+                    f"{size}; run over round_up({describe(self.signature.domain[axis][1])}, {size}) and guard the rest"
+                )
+        if volume(self.domain) > MAX_WORK_ITEMS:
+            raise self._error(f"the domain has {volume(self.domain)} work-items, but the limit is {MAX_WORK_ITEMS}")
+
+    @cached_property
+    def checked(self) -> frozenset[int]:
+        """The sites that are not proved safe."""
+        return self.instance.unproved(self.values)
+
+    @property
+    def may_fault(self) -> bool:
+        return bool(self.checked)
+
+    @cached_property
+    def small(self) -> bool:
+        sizes = [prod(shape) for shape in self.shapes.values()]
+        symbols = [self.values[symbol] for symbol in self.signature.symbols]
+        return all(abs(number) <= SMALL for number in (*sizes, *symbols, *sum(self.domain, ())))
+
+    def footprints(self, part: Box, windows: Mapping[str, Box] | None = None) -> dict[str, Footprint]:
+        return self.instance.footprints(self.values, part, windows)
+
+    @cached_property
+    def whole_footprints(self) -> dict[str, Footprint]:
+        return self.footprints(self.domain)
+
+    @cached_property
+    def digest(self) -> int:
+        """The same on all ranks that make the same launch."""
+        return crc32(ascii((self.specialization.identity, self.values)).encode())

@@ -1,0 +1,181 @@
+"""A kernel as a Python callable."""
+
+from __future__ import annotations
+
+import inspect
+import keyword
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from krn.backends.device import Device, Stream
+from krn.backends.errors import LaunchError
+from krn.compiler.signature import Variant
+from krn.dsl.header import KernelHeader
+from krn.runtime.binding.arrays import DeviceArray
+from krn.runtime.binding.binder import Binder, Call
+from krn.runtime.containers.buffer import Buffer
+from krn.runtime.containers.stack import Stack
+from krn.runtime.devices import choose, is_cuda
+from krn.runtime.kernels.geometry import Geometry
+from krn.runtime.launching.launch import allocate_outputs, initial_bytes, launch, result_of
+from krn.runtime.launching.setting import Setting
+from krn.runtime.launching.shortcuts import MISS, Shortcut, make_shortcut
+from krn.runtime.options import Options
+from krn.runtime.process import COUNTERS, LOCK, RECORDING, recorded_steps
+from krn.runtime.recent import Recent
+
+_TARGETS = {"cuda": "cuda", "opencl": "opencl", "llvm": "cpu"}
+_KEPT_SHORTCUTS = 48
+_KEPT_VARIATIONS = 64
+
+
+class Kernel:
+    """Call it with arguments by position or by name. Omitted `write` and `reduce` arguments are made and returned."""
+
+    def __init__(
+        self, binder: Binder, options: Options, stream: Stream = None, axes: tuple[int, ...] | None = None
+    ) -> None:
+        self.header: KernelHeader = binder.header
+        self.options, self.name = options, binder.header.name
+        self.__name__, self.__doc__ = self.name, binder.header.doc
+        self._binder, self._stream, self._axes = binder, stream, axes
+        self._shortcuts: list[Shortcut] = []  # the latest first
+        self._variations: Recent[object, Kernel] = Recent(_KEPT_VARIATIONS)
+
+    def __call__(self, /, *positional: Any, **keywords: Any) -> Any:
+        with LOCK:
+            if not RECORDING:
+                for shortcut in self._shortcuts:
+                    result = shortcut(positional, keywords)
+                    if result is not MISS:
+                        return result
+            return self._launch(positional, keywords)
+
+    def _launch(self, positional: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        given = self._binder.by_name(positional, keywords)
+        call = self._binder.bind(given, self._stream)
+        setting = self._setting(call)
+        outputs = allocate_outputs(call)
+        if (steps := recorded_steps()) is not None:
+            steps += self._recorded(given, call)
+            return result_of(outputs)
+        COUNTERS.launches += 1
+        launched = launch(call, setting)
+        if launched is not None and launched.was_planned:
+            shortcut = make_shortcut(self.header, given, len(positional), tuple(keywords), launched)
+            if shortcut is not None:
+                self._shortcuts = [shortcut, *self._shortcuts[: _KEPT_SHORTCUTS - 1]]
+        return result_of(outputs)
+
+    @property
+    def device(self) -> Device:
+        """Where it runs, unless its arguments are on another GPU."""
+        return choose(self.options.backend)
+
+    def _setting(self, call: Call) -> Setting:
+        device = self.device
+        theirs = {operand.device for operand in call.operands.values() if isinstance(operand, DeviceArray)}
+        if is_cuda(device) and theirs:
+            if len(theirs) > 1:
+                names = " and ".join(sorted(own.name for own in theirs))
+                raise LaunchError(f"kernel {self.name}: its arrays are on different devices, {names}")
+            device = theirs.pop()
+        axes = len(call.geometry.domain)
+        if self._axes and max(self._axes) >= axes:
+            raise LaunchError(f"kernel {self.name}: cannot split axis {max(self._axes)} of a domain with {axes} axes")
+        stream = self._stream if is_cuda(device) else None  # the others have one order, which serves for any stream
+        return Setting(device, self.options.kernel_check, self.options.fast_math, stream, self._axes)
+
+    def _recorded(self, given: dict[str, Any], call: Call) -> list[Callable[[], object]]:
+        for name, operand in call.operands.items():
+            if isinstance(operand, np.ndarray):
+                raise LaunchError(f"kernel {self.name}: only buffers can be recorded, but {name} is on the host")
+        accessors = call.geometry.signature.accessors
+        outputs: dict[str, Any] = {
+            own.name: call.operands[own.name] for own in accessors if given.get(own.name) is None
+        }
+        frozen = {name: value for name, value in (given | call.values).items() if name not in outputs}
+        if outputs and any(isinstance(call.operands[own.name], Stack) and own.mode != "push" for own in accessors):
+            return [partial(self._replay_into, frozen, outputs)]
+        resets = [partial(outputs[own.name].fill_with, initial_bytes(own)) for own in accessors if own.name in outputs]
+        return [*resets, partial(self, **frozen, **outputs)]
+
+    def _replay_into(self, given: dict[str, Any], outputs: dict[str, Buffer]) -> None:
+        """The outputs' shapes may follow a stack's size, so they get new memory each time."""
+        result = self(**given)
+        for output, new in zip(outputs.values(), result if len(outputs) > 1 else [result], strict=True):
+            output.require_alive()
+            output.store = new.store
+
+    def on(self, *, stream: Any = None, split: int | Sequence[int] | None = None) -> Kernel:
+        """The same kernel on a CUDA stream, or split between ranks on these axes. With no axes, one rank runs it."""
+        key = (
+            self._stream if stream is None else _stream_handle(stream),
+            self._axes if split is None else _axes(split),
+        )
+        return self._variations.get(key) or self._variations.add(key, Kernel(self._binder, self.options, *key))
+
+    def describe(self, /, *positional: Any, **keywords: Any) -> Geometry:
+        """What a launch would be, without running it. An array needs only a shape and a dtype, and may be left out."""
+        with LOCK:
+            return self._binder.describe(self._binder.by_name(positional, keywords))
+
+    def emit(self, target: str, /, **types_and_constants: Any) -> str:
+        """The source for "cuda", "opencl" or "llvm". It holds the checks that some shapes would need."""
+        if target not in _TARGETS:
+            raise LaunchError(f"emit: the target must be one of {', '.join(_TARGETS)}, not {target!r}")
+        with LOCK:
+            instance = self._binder.specialize(self._binder.by_name((), types_and_constants)).instance
+            check = self.options.kernel_check
+            checked = frozenset() if check == "off" else instance.unproved(None)
+            kernel, _ = instance.build(Variant(checked, full=check == "full", fast_math=self.options.fast_math))
+            source: str = import_module(f"krn.backends.{_TARGETS[target]}.emit").emit(kernel)
+        return source
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """A name that Python reserves has an underscore added here, and goes by position or through `**`."""
+        kinds = inspect.Parameter
+        parameters: list[inspect.Parameter] = []
+        for own in reversed(self.header.parameters):
+            is_optional = own.kind in ("write", "reduce") and all(later.default is None for later in parameters)
+            annotation = own.declaration.partition(":")[2].strip()
+            default = None if is_optional else kinds.empty
+            parameters.insert(
+                0, kinds(_spelled(own.name), kinds.POSITIONAL_OR_KEYWORD, default=default, annotation=annotation)
+            )
+        named = (*self.header.symbols, *self.header.type_parameters)
+        return inspect.Signature(
+            parameters + [kinds(_spelled(name), kinds.KEYWORD_ONLY, default=None) for name in named]
+        )
+
+    def __repr__(self) -> str:
+        generics = f"<{', '.join(self.header.type_parameters)}>" if self.header.type_parameters else ""
+        return f"<kernel {self.name}{generics}({', '.join(own.declaration for own in self.header.parameters)})>"
+
+
+def _spelled(name: str) -> str:
+    return f"{name}_" if keyword.iskeyword(name) else name
+
+
+def _stream_handle(stream: Any) -> Stream:
+    """From a handle, or from a stream of PyTorch, CuPy, pycuda or cuda.core."""
+    if hasattr(stream, "__cuda_stream__"):
+        protocol = stream.__cuda_stream__
+        stream = (protocol() if callable(protocol) else protocol)[1]
+    for attribute in ("cuda_stream", "ptr", "handle"):
+        stream = getattr(stream, attribute, stream)
+    if not isinstance(stream, int | np.integer) or stream < 0:
+        raise LaunchError(f"on: stream must be a CUDA stream or its handle, not {stream!r}")
+    return int(stream) if stream > 1 else None  # 0 and 1 both name the default stream
+
+
+def _axes(split: Any) -> tuple[int, ...]:
+    axes = tuple(split) if isinstance(split, tuple | list) else (split,)
+    if not all(isinstance(axis, int | np.integer) and axis >= 0 for axis in axes) or len(set(axes)) < len(axes):
+        raise LaunchError(f"on: split must be different axes of the domain, counted from 0, not {split!r}")
+    return tuple(sorted(map(int, axes)))

@@ -1,0 +1,98 @@
+"""A kernel with its types and constants fixed, and the programs that have been made from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from krn.backends.device import Artifact, Device, Program
+from krn.compiler.arguments import Arguments, block_of
+from krn.compiler.formula import Values
+from krn.compiler.signature import Signature, ValueParameter, Variant
+from krn.dsl.types import Struct
+from krn.runtime.kernels import cache
+from krn.runtime.kernels.geometry import Geometry
+from krn.runtime.process import COUNTERS
+from krn.runtime.ranks.world import watch_exit
+from krn.runtime.recent import Recent
+from krn.runtime.tracing import log, span
+
+if TYPE_CHECKING:
+    from krn.compiler.instance import Instance
+
+_KEPT_GEOMETRIES = 64
+
+
+@dataclass(frozen=True)
+class Compiled:
+    program: Program
+    arguments: Arguments
+
+
+def _as_tuples(value: Any) -> Any:
+    """What JSON made lists of."""
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
+def _spelled(variant: Variant) -> list[object]:
+    """Without sets, whose order differs between processes."""
+    values = (getattr(variant, field.name) for field in fields(variant))
+    return [sorted(value) if isinstance(value, frozenset) else value for value in values]
+
+
+class Specialization:
+    def __init__(self, instance: Instance, identity: str) -> None:
+        """`identity` stands for the sources, the kernel, its types and its constants, alike in every process."""
+        self.instance, self.identity = instance, identity
+        self.signature: Signature = instance.signature
+        self.has_warned = False  # that a launch cannot be split
+        self._geometry_names = sorted(self.signature.shaping | set(self.signature.symbols))
+        self._geometries: Recent[tuple[int, ...], Geometry] = Recent(_KEPT_GEOMETRIES)
+        self._compiled: dict[tuple[Device, Variant], Compiled] = {}
+        self._helpers: dict[tuple[str, str], Specialization] = {}
+
+    @cached_property
+    def value_block(self) -> Struct:
+        """The value parameters, which lie at the end of the argument block."""
+        values = (own for own in self.signature.parameters if isinstance(own, ValueParameter))
+        return Struct("values", tuple((own.name, own.type) for own in values))
+
+    def geometry(self, values: Values) -> Geometry:
+        key = tuple(values[name] for name in self._geometry_names)
+        if (known := self._geometries.get(key)) is not None:
+            return known
+        return self._geometries.add(key, Geometry(self, dict(zip(self._geometry_names, key, strict=True))))
+
+    def inspector(self, accessor: str) -> Specialization:
+        return self._helper("inspector", accessor, self.instance.inspector)
+
+    def merger(self, accessor: str) -> Specialization:
+        return self._helper("merger", accessor, self.instance.merger)
+
+    def _helper(self, kind: str, accessor: str, make: Callable[[str], Instance]) -> Specialization:
+        if (kind, accessor) not in self._helpers:
+            self._helpers[kind, accessor] = Specialization(make(accessor), f"{self.identity} {kind} {accessor}")
+        return self._helpers[kind, accessor]
+
+    def compiled(self, device: Device, variant: Variant) -> Compiled:
+        if (device, variant) not in self._compiled:
+            key = cache.key_of(self.identity, _spelled(variant), device.fingerprint)
+            if (entry := cache.load(key)) is None:
+                entry = self._compile(device, variant)
+                cache.save(key, *entry)
+            (info, layout), code = entry
+            arguments = Arguments(block_of(self.signature, variant), *_as_tuples(layout))
+            self._compiled[device, variant] = Compiled(device.load(Artifact(code, info)), arguments)
+            watch_exit()
+        return self._compiled[device, variant]
+
+    def _compile(self, device: Device, variant: Variant) -> tuple[Any, bytes]:
+        log().debug("compiles %s for %s", self.signature.name, device.name)
+        with span("compile", self.signature.name, device=device.name):
+            kernel, arguments = self.instance.build(variant)
+            artifact = device.compile(kernel)
+        COUNTERS.compiles += 1
+        layout = [getattr(arguments, field.name) for field in fields(arguments) if field.name != "block"]
+        return [artifact.info, layout], artifact.code

@@ -1,0 +1,194 @@
+"""A launch from beginning to end. `shortcuts` repeats the common ones with less work, and to the same effect."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+
+from krn.compiler.signature import AccessorParameter
+from krn.dsl.layout import dtype_of, size_of
+from krn.runtime.binding.arrays import DeviceArray
+from krn.runtime.binding.binder import Call
+from krn.runtime.binding.values import pack
+from krn.runtime.callers import user_stack_level
+from krn.runtime.containers.base import Container, checksum
+from krn.runtime.containers.buffer import Buffer
+from krn.runtime.containers.collection import Collection
+from krn.runtime.containers.stack import Stack
+from krn.runtime.devices import host
+from krn.runtime.errors import UnsplitWarning
+from krn.runtime.kernels.geometry import Geometry
+from krn.runtime.launching.execution import Execution
+from krn.runtime.launching.inspection import inspect
+from krn.runtime.launching.operands import add_operands, team_for
+from krn.runtime.launching.reductions import combine, fold_with
+from krn.runtime.launching.setting import Setting
+from krn.runtime.memory import access
+from krn.runtime.memory.plane import Array, host_zeros
+from krn.runtime.memory.store import Store
+from krn.runtime.planning.boxes import Shape, without
+from krn.runtime.planning.launches import LaunchPlan, PrivatePlan, plan_launch, with_windows
+from krn.runtime.planning.splits import choose_split
+from krn.runtime.ranks.team import Team
+from krn.runtime.ranks.world import SOLO
+
+
+@dataclass(frozen=True)
+class Launched:
+    execution: Execution
+    plan: LaunchPlan
+    was_planned: bool  # before this launch, so that it is likely to come again
+
+
+def initial_bytes(accessor: AccessorParameter) -> bytes:
+    """Of each element of an omitted output."""
+    return bytes(size_of(accessor.element)) if accessor.identity is None else pack(accessor.identity, accessor.element)
+
+
+def new_array(shape: Shape, dtype: np.dtype[Any], pattern: bytes) -> Array:
+    array = host_zeros(shape, dtype)
+    if any(pattern):
+        array[...] = np.frombuffer(pattern, dtype)[0]
+    return array
+
+
+def new_buffer(shape: Shape, dtype: np.dtype[Any], pattern: bytes, team: Team, name: str) -> Buffer:
+    store = Store(shape, dtype, team)
+    access.fill(store, pattern)
+    return Buffer(store, name)
+
+
+def allocate_outputs(call: Call) -> list[Array | Buffer]:
+    """Adds the omitted outputs to the call."""
+    team = team_for(call)
+    as_buffers = any(isinstance(operand, Container | DeviceArray) for operand in call.operands.values())
+    outputs: list[Array | Buffer] = []
+    for accessor in call.omitted:
+        form = call.geometry.shapes[accessor.name], dtype_of(accessor.element), initial_bytes(accessor)
+        outputs.append(new_buffer(*form, team, accessor.name) if as_buffers else new_array(*form))
+        call.operands[accessor.name] = outputs[-1]
+    return outputs
+
+
+def result_of(outputs: Sequence[Array | Buffer]) -> Any:
+    values = [output[()] if isinstance(output, np.ndarray) and not output.ndim else output for output in outputs]
+    return tuple(values) if len(values) > 1 else values[0] if values else None
+
+
+def describe_launch(detail: tuple[Geometry, bytes, tuple[int, ...]]) -> str:
+    geometry, packed, numbers = detail
+    block = geometry.specialization.value_block
+    values = np.frombuffer(packed, dtype_of(block))[0] if packed else {}
+    given = {name: str(values[name])[:40] for name, _ in block.fields}
+    settings = ", ".join(f"{name}={value}" for name, value in (geometry.values | given).items())
+    return f"kernel {geometry.signature.name}({settings}) on buffers {', '.join(map(str, numbers))}"
+
+
+def setting_key(geometry: Geometry, setting: Setting) -> int:
+    return crc32(ascii((setting.check, setting.axes)).encode(), geometry.digest)
+
+
+def _note(team: Team, call: Call, setting: Setting) -> None:
+    if team.size == 1:
+        team.calls += 1
+        return
+    operands = [call.operands[accessor.name] for accessor in call.geometry.signature.accessors]
+    shared = (operand for operand in operands if isinstance(operand, Buffer | Stack))
+    numbers = tuple(operand.store.number if isinstance(operand, Buffer) else operand.number for operand in shared)
+    packed = call.packed_values()
+    key = crc32(packed, setting_key(call.geometry, setting))
+    if setting.check == "full":
+        key = hash((key, *(checksum(np.asarray(own)) for own in operands if isinstance(own, np.ndarray | Collection))))
+    team.note(describe_launch, (key, numbers), (call.geometry, packed, numbers))
+
+
+def launch(call: Call, setting: Setting) -> Launched | None:
+    """The call has all its outputs. None if its domain is empty."""
+    team = team_for(call)
+    _note(team, call, setting)
+    has_host_arrays = any(isinstance(operand, np.ndarray) for operand in call.operands.values())
+    if call.geometry.is_empty:
+        return None
+    full = setting.check == "full" or (setting.check == "bounds" and _reads_unwritten(call))
+    execution = Execution(call, setting, team, team.watch, full)
+    afterwards = add_operands(execution)
+    for store, _ in execution.stores if full else ():
+        if store.placement.has_holes:
+            store.track()
+    plan, was_planned = _plan(execution)
+    if plan.split.unsplit is not None:
+        _warn_once(call.geometry, team, plan.split.unsplit)
+    execution.run(plan)
+    for (store, (accessor, *_)), own in zip(execution.stores, plan.uses, strict=True):
+        if isinstance(own, PrivatePlan):
+            op = accessor.reduce_op
+            fold = partial(_merge, call, accessor, setting) if op == "function" else partial(fold_with, str(op))
+            combine(store, own.boxes, execution.copies.get(accessor.name), fold, setting.device)
+    for step in afterwards:
+        step()
+    if has_host_arrays:
+        setting.device.wait()
+    if has_host_arrays or (team is SOLO and setting.device is host()):
+        team.settle()
+    return Launched(execution, plan, was_planned)
+
+
+def _reads_unwritten(call: Call) -> bool:
+    """Whether that is certain. The launch then runs with all checks, which find the work-item and the element."""
+    for name, operand in call.operands.items():
+        if isinstance(operand, Buffer) and operand.store.placement.has_holes:
+            reads = [box for _, box in call.geometry.whole_footprints[name].certain_reads]
+            if reads and without(reads, operand.store.placement.directory.written):
+                return True
+    return False
+
+
+def _plan(execution: Execution) -> tuple[LaunchPlan, bool]:
+    geometry, setting, team = execution.call.geometry, execution.setting, execution.team
+    find_races = setting.check == "full"
+
+    def key(*rest: object) -> tuple[object, ...]:
+        states = tuple((store.placement, *(own.name for own in accessors)) for store, accessors in execution.stores)
+        return states, team.rank, team.size, setting.axes, find_races, *rest
+
+    if (split := geometry.plans.get(key())) is None:
+        split = geometry.plans.add(key(), choose_split(geometry, execution.uses, team.size, setting.axes, find_races))
+    inspection = None
+    if team.size > 1 and split.unsplit is None and any(use.has_window for use in execution.uses):
+        inspection = inspect(execution, split)
+    if (known := geometry.plans.get(plan_key := key(setting.device, inspection))) is not None:
+        return known, True
+    uses = execution.uses
+    if inspection is not None:
+        split = with_windows(geometry, uses, split, inspection.windows, find_races)
+    return geometry.plans.add(plan_key, plan_launch(geometry, uses, split, team.rank, setting.device.name)), False
+
+
+def _warn_once(geometry: Geometry, team: Team, reason: str) -> None:
+    """Every rank warns, so that filters act alike on all, but only the first one's text is shown."""
+    specialization = geometry.specialization
+    if specialization.has_warned:
+        return
+    text = f"kernel {geometry.signature.name} runs on one of {team.size} ranks, because {reason}"
+    formatter = warnings.formatwarning
+    if team.rank != 0:
+        warnings.formatwarning = lambda *_, **__: ""
+    try:
+        warnings.warn(text, UnsplitWarning, stacklevel=user_stack_level())
+    finally:
+        warnings.formatwarning = formatter
+    specialization.has_warned = True
+
+
+def _merge(call: Call, accessor: AccessorParameter, setting: Setting, total: Array, parts: Sequence[Array]) -> None:
+    """Fold with the user's function."""
+    merger = call.geometry.specialization.merger(accessor.name)
+    operands: dict[str, Any] = {"parts": np.array(parts, total.dtype), "total": total.reshape(1)}
+    geometry = merger.geometry(dict.fromkeys(merger.signature.symbols, len(parts)))
+    launch(Call(geometry, {}, operands, {}), replace(setting, stream=None, axes=None))

@@ -1,0 +1,113 @@
+"""Combines the ranks' private copies of a `reduce` buffer with its old contents."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import TypeAlias
+
+import numpy as np
+
+from krn.backends.device import Device
+from krn.compiler.signature import Box
+from krn.runtime.memory import access
+from krn.runtime.memory import plane as planes
+from krn.runtime.memory.exchange import carry_out
+from krn.runtime.memory.plane import Array, Plane, as_raw, mark_written
+from krn.runtime.memory.store import DATA, MARKS, Store
+from krn.runtime.planning.boxes import extents, hull, intersect, slabs, slices, volume
+from krn.runtime.planning.moves import Demand, plan
+from krn.runtime.planning.placement import Layout
+from krn.runtime.process import COUNTERS
+from krn.runtime.tracing import span
+
+Fold: TypeAlias = Callable[[Array, Sequence[Array]], None]  # folds some arrays, in order, into one of their shape
+_REPLICATED_BYTES = 1 << 16  # if all copies together are no larger, every rank works out the whole result
+_UFUNCS = {
+    "add": np.add, "mul": np.multiply, "min": np.fmin, "max": np.fmax,
+    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
+}  # fmt: skip
+
+
+def fold_with(op: str, total: Array, parts: Sequence[Array]) -> None:
+    for name in total.dtype.names or ():
+        fold_with(op, total[name], [part[name] for part in parts])
+    if not total.dtype.names:
+        with np.errstate(all="ignore"):
+            for part in parts:
+                _UFUNCS[op](total, part, out=total)
+
+
+def combine(store: Store, boxes: Layout, copy: Plane | None, fold: Fold, device: Device) -> None:
+    """`boxes` are those of the ranks' copies. Collective."""
+    present = [box for box in boxes if box is not None]
+    around = hull(present)
+    with span("message", "reduce"):
+        if not store.shape or volume(around) * store.dtype.itemsize * len(present) <= _REPLICATED_BYTES:
+            _combine_everywhere(store, boxes, around, copy, fold)
+        else:
+            _combine_at_home(store, boxes, around, copy, fold, device)
+
+
+def _read(plane: Plane | None, box: Box) -> Array:
+    assert plane is not None
+    data = np.empty(extents(box), plane.dtype)
+    plane.read(box, data)
+    return data
+
+
+def _combine_everywhere(store: Store, boxes: Layout, around: Box, copy: Plane | None, fold: Fold) -> None:
+    team = store.team
+    mine = b"" if copy is None else _read(copy, copy.box).tobytes()
+    payloads = team.share(mine)
+    COUNTERS.bytes_sent += len(mine) * (team.size - 1)
+    COUNTERS.bytes_received += sum(map(len, payloads)) - len(mine)
+    by_box: dict[Box, list[Array]] = {}
+    for box, payload in zip(boxes, payloads, strict=True):
+        if box is not None:
+            by_box.setdefault(box, []).append(np.frombuffer(payload, store.dtype).reshape(extents(box)))
+    total = access.read_everywhere(store, around).view(store.dtype)
+    for box, parts in by_box.items():
+        fold(total[(*slices(box, around), ...)], parts)
+    access.write_replicas(store, around, total)
+
+
+def _combine_at_home(store: Store, boxes: Layout, around: Box, copy: Plane | None, fold: Fold, device: Device) -> None:
+    """In turn each rank sends to the one that is one place further on, two places, and so on."""
+    team = store.team
+    home = access.home_of(store)
+    owned = [None if part is None else intersect(part, around) for part in home]
+    parts = tuple(() if part is None else (part,) for part in owned)
+    mine = owned[team.rank]
+    store.placement = store.placement.but(home=home)
+    moves = plan(store.placement, Demand(parts, parts, device.name, None if mine is None else home[team.rank]))
+    carry_out(store, moves, device)
+    chunk = [] if moves.target is None else store.chunks[moves.target]
+
+    def pieces(source: int, target: int) -> list[Box]:
+        sent, kept = boxes[source], owned[target]
+        common = None if sent is None or kept is None else intersect(sent, kept)
+        return [] if common is None else list(slabs(common, planes.SLAB_BYTES // store.dtype.itemsize))
+
+    def fold_in(box: Box, part: Array) -> None:
+        total = _read(chunk[DATA], box).view(store.dtype)
+        fold(total, [part.view(store.dtype)])
+        chunk[DATA].write(box, as_raw(total))
+
+    for box in pieces(team.rank, team.rank):
+        fold_in(box, _read(copy, box))
+    for distance in range(1, team.size):
+        target, source = (team.rank + distance) % team.size, (team.rank - distance) % team.size
+        for outgoing, incoming in zip_longest(pieces(team.rank, target), pieces(source, team.rank)):
+            sends = [] if outgoing is None else [(target, _read(copy, outgoing).reshape(-1).view(np.uint8))]
+            size = 0 if incoming is None else volume(incoming) * store.dtype.itemsize
+            receives = [(source, np.empty(size, np.uint8))] if size else []
+            team.wait(team.post(sends, receives), sends, receives)
+            COUNTERS.bytes_sent += sum(data.size for _, data in sends)
+            COUNTERS.bytes_received += size
+            if size:
+                fold_in(incoming, np.ndarray(extents(incoming), chunk[DATA].dtype, receives[0][1]))
+    if mine is not None and store.placement.tracked:
+        mark_written(chunk[MARKS], mine)
+    store.finish(moves)
+    access.note_change(store)

@@ -1,0 +1,79 @@
+"""One call of a program: its variant, and the fixed part of its argument block."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import prod
+from typing import NamedTuple
+
+from krn.backends.device import Device, Launcher
+from krn.compiler import arguments
+from krn.compiler.formula import evaluate
+from krn.compiler.signature import Addressing, Box, Variant
+from krn.dsl.layout import size_of
+from krn.runtime.kernels.geometry import SMALL, Geometry
+from krn.runtime.memory.plane import dense_strides
+from krn.runtime.planning.boxes import Shape, extents, whole
+
+pack_ticket = struct.Struct("Q").pack
+
+
+class Address(NamedTuple):
+    """How an accessor's indices map to its pointer."""
+
+    addressing: Addressing
+    elements: int  # from the pointer to the end of the memory
+    origin: Shape = ()
+    strides: Shape = ()
+
+
+def dense_address(shape: Shape) -> Address:
+    return Address("dense", prod(shape))
+
+
+def block_address(shape: Shape, box: Box, origin: Shape) -> Address:
+    if box == whole(shape):
+        return dense_address(shape)
+    return Address("part", prod(extents(box)), origin, dense_strides(extents(box)))
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """The argument block is the ticket, then `fixed`, then the values, then `padding`."""
+
+    launcher: Launcher
+    fixed: bytes
+    padding: bytes
+    arguments: arguments.Arguments
+
+
+def prepare(geometry: Geometry, device: Device, checks: Variant, addresses: Mapping[str, Address], part: Box) -> Run:
+    """`checks` is the variant less what follows from the addresses."""
+    key = (device, checks, tuple(addresses.items()), part)
+    run: Run = geometry.runs.get(key) or geometry.runs.add(key, _prepare(geometry, device, checks, addresses, part))
+    return run
+
+
+def _prepare(geometry: Geometry, device: Device, checks: Variant, addresses: Mapping[str, Address], part: Box) -> Run:
+    variant = replace(
+        checks,
+        addressing=tuple(
+            sorted((name, own.addressing) for name, own in addresses.items() if own.addressing != "dense")
+        ),
+        small=geometry.small and all(own.elements <= SMALL for own in addresses.values()),
+    )
+    compiled = geometry.specialization.compiled(device, variant)
+    numbers = dict(geometry.values)
+    for axis, (begin, end) in enumerate(part):
+        numbers |= {arguments.part_begin(axis): begin, arguments.part_end(axis): end}
+    for name, address in addresses.items():
+        numbers |= {arguments.origin(name, axis): origin for axis, origin in enumerate(address.origin)}
+        numbers |= {arguments.stride(name, axis): stride for axis, stride in enumerate(address.strides)}
+    block, values = compiled.arguments.block, geometry.specialization.value_block
+    names = [name for name, _ in block.fields[1 : len(block.fields) - len(values.fields)]]
+    fixed = struct.pack(f"{len(names)}q", *(numbers[name] for name in names))
+    padding = bytes(size_of(block) - len(pack_ticket(0)) - len(fixed) - size_of(values))
+    local_bytes = evaluate(compiled.arguments.dynamic_local_bytes, geometry.values)
+    return Run(compiled.program.launcher(extents(part), local_bytes), fixed, padding, compiled.arguments)

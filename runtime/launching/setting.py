@@ -1,0 +1,16 @@
+"""Where and how a launch runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from krn.backends.device import Device, Stream
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: Device
+    check: str
+    fast_math: bool = False
+    stream: Stream = None
+    axes: tuple[int, ...] | None = None  # to split, if the user named them

@@ -1,0 +1,230 @@
+"""Reads and writes of a store by the host. All are collective, and every rank passes the same box."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from krn.backends.device import Device
+from krn.compiler.signature import Box
+from krn.runtime.memory import plane as planes
+from krn.runtime.memory.exchange import carry_out
+from krn.runtime.memory.plane import Array, Plane, as_raw, mark_written
+from krn.runtime.memory.store import DATA, MARKS, Store
+from krn.runtime.planning.boxes import (
+    Boxes,
+    coalesce,
+    extents,
+    intersect,
+    is_empty,
+    slabs,
+    slices,
+    volume,
+    whole,
+    without,
+)
+from krn.runtime.planning.directory import EVERYONE
+from krn.runtime.planning.grids import default_layout
+from krn.runtime.planning.moves import Demand, filled, plan, plan_handover, plan_residence, room_for
+from krn.runtime.planning.placement import Layout
+from krn.runtime.process import COUNTERS
+
+_FRAGMENTS_PER_RANK = 24
+_SLABS_PER_GATHER = 16
+
+
+def host_array(box: Box, dtype: np.dtype[np.generic]) -> Array:
+    """Zeros, so that what was never written does not show old memory."""
+    return planes.host_zeros(extents(box), dtype)
+
+
+def home_of(store: Store) -> Layout:
+    return store.placement.home or default_layout(store.shape, store.team.size)
+
+
+def _within(array: Array, piece: Box, box: Box) -> Array:
+    return array[(*slices(piece, box), ...)]
+
+
+def read_local(store: Store, box: Box, plane: int = DATA) -> Array:
+    """What this rank has of a box, as raw elements. This one is not collective."""
+    store.use_stream(None)
+    adopt_outside_writes(store)
+    out = host_array(box, store.plane_dtypes[plane])
+    for piece, holder in store.placement.directory.entries_in(box):
+        if isinstance(holder, bytes):
+            pattern = holder if plane == DATA else b"\1" * out.itemsize
+            _within(out, piece, box)[...] = np.frombuffer(pattern, out.dtype)[0]
+    store.read_local(box, out, plane)
+    return out
+
+
+def read(store: Store, box: Box, root: int | None = None, plane: int = DATA) -> Array | None:
+    """A box's raw elements, on every rank or on `root` alone."""
+    team = store.team
+    store.use_stream(None)
+    out = read_local(store, box, plane) if root in (None, team.rank) else None
+    if team.size == 1:
+        return out
+    dtype = store.plane_dtypes[plane]
+    entries = store.placement.directory.entries_in(box)
+    owned = [(holder, piece) for piece, holder in entries if isinstance(holder, int) and holder not in (EVERYONE, root)]
+    for batch in _batches(sorted(owned), dtype.itemsize):
+        sizes = [0] * team.size
+        for owner, slab in batch:
+            sizes[owner] += volume(slab) * dtype.itemsize
+        mine = np.empty(sizes[team.rank], np.uint8)
+        for slab, staged in _unpacked([slab for owner, slab in batch if owner == team.rank], mine, dtype):
+            store.read_local(slab, staged, plane)
+        gathered = team.gather(mine, sizes, root)
+        if plane == DATA:
+            COUNTERS.bytes_sent += mine.size * (team.size - 1 if root is None else 1)
+            COUNTERS.bytes_received += 0 if out is None else gathered.size - mine.size
+        if out is not None:
+            for slab, staged in _unpacked([slab for _, slab in batch], gathered, dtype):
+                _within(out, slab, box)[...] = staged
+    return out
+
+
+def read_everywhere(store: Store, box: Box, plane: int = DATA) -> Array:
+    out = read(store, box, None, plane)
+    assert out is not None
+    return out
+
+
+def _batches(owned: Sequence[tuple[int, Box]], itemsize: int) -> Iterator[list[tuple[int, Box]]]:
+    batch: list[tuple[int, Box]] = []
+    size = 0
+    for owner, box in owned:
+        for slab in slabs(box, planes.SLAB_BYTES // itemsize):
+            batch.append((owner, slab))
+            size += volume(slab) * itemsize
+            if size >= _SLABS_PER_GATHER * planes.SLAB_BYTES:
+                yield batch
+                batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _unpacked(boxes: Sequence[Box], packed: Array, dtype: np.dtype[np.generic]) -> Iterator[tuple[Box, Array]]:
+    offset = 0
+    for box in boxes:
+        yield box, np.ndarray(extents(box), dtype, packed, offset)
+        offset += volume(box) * dtype.itemsize
+
+
+def write_parts(
+    store: Store, parts: Layout, source: Callable[[Box], Array], marks: Callable[[Box], Array] | None = None
+) -> None:
+    """Each rank becomes the owner of its part, and asks `source` for the elements a slab at a time."""
+    store.use_stream(None)
+    adopt_outside_writes(store)
+    placement, device = store.placement, store.device
+    mine, home = parts[placement.rank], home_of(store)[placement.rank]
+    # Room for all of the home at once, so that many small writes do not each grow a block.
+    room = home if mine is not None and home is not None and intersect(mine, home) == mine else mine
+    writes = tuple(() if part is None else (part,) for part in parts)
+    moves = plan(placement, Demand(((),) * len(parts), writes, device.name, room_for(placement, room)))
+    carry_out(store, moves, device)
+    if mine is not None and moves.target is not None:
+        _write_chunk(store, store.chunks[moves.target], mine, source, marks)
+    store.finish(moves)
+    note_change(store)
+
+
+def _write_chunk(
+    store: Store, chunk: list[Plane], box: Box, source: Callable[[Box], Array], marks: Callable[[Box], Array] | None
+) -> None:
+    for slab in slabs(box, 8 * planes.SLAB_BYTES // store.dtype.itemsize):
+        chunk[DATA].write(slab, as_raw(np.asarray(source(slab), store.dtype)))
+    if marks is not None:
+        chunk[MARKS].write(box, marks(box))
+    elif store.placement.tracked:
+        mark_written(chunk[MARKS], box)
+
+
+def write(store: Store, box: Box, data: Array, stored: Array | None = None) -> None:
+    """Every rank has all the data, and keeps its part. Where `stored` is false, `data` has the old contents."""
+    if is_empty(box):
+        return
+    marks: Array | None = None
+    if stored is not None and not stored.all() and (store.placement.has_holes or store.placement.tracked):
+        store.track()
+        marks = read_everywhere(store, box, MARKS)
+        marks[stored] = np.frombuffer(b"\1" * marks.itemsize, marks.dtype)[0]
+    elif box == whole(store.shape):
+        store.untrack()
+    if not store.shape and marks is None:
+        write_replicas(store, box, data)
+        return
+    tidy(store, store.device)
+    home = home_of(store)
+    store.placement = store.placement.but(home=home)
+    parts = tuple(None if part is None else intersect(part, box) for part in home)
+    own_marks = None if marks is None else lambda piece: _within(marks, piece, box)
+    write_parts(store, parts, lambda piece: _within(data, piece, box), own_marks)
+
+
+def write_replicas(store: Store, box: Box, data: Array) -> None:
+    """Every rank keeps all the data."""
+    store.use_stream(None)
+    placement, device = store.placement, store.device
+    demand = Demand(((),) * placement.ranks, ((box,),) * placement.ranks, device.name, room_for(placement, box))
+    moves = plan(placement, demand, [(box, EVERYONE if placement.ranks > 1 else 0)])
+    carry_out(store, moves, device)
+    _write_chunk(store, store.chunks[moves.target or 0], box, lambda piece: _within(data, piece, box), None)
+    store.finish(moves)
+    note_change(store)
+
+
+def fill(store: Store, pattern: bytes) -> None:
+    if not is_empty(box := whole(store.shape)):
+        store.use_stream(None)
+        store.untrack()
+        store.placement = filled(store.placement, box, pattern)
+        note_change(store)
+
+
+def tidy(store: Store, device: Device) -> None:
+    """Once many small writes have cut up a filled buffer, give all of it memory, so that the pieces join again."""
+    owners = store.placement.directory.owners
+    if len(owners) > _FRAGMENTS_PER_RANK * store.team.size:
+        fills: Boxes = tuple(box for box, holder in owners if isinstance(holder, bytes))
+        if fills:
+            moves = plan_handover(store.placement, fills, home_of(store), device.name)
+            carry_out(store, moves, device)
+            store.finish(moves)
+
+
+def resident(store: Store, device: Device, written: bool) -> Plane:
+    """All of a one-rank store, up to date on a device."""
+    box = whole(store.shape)
+    if is_empty(box):
+        return Plane.allocate(device, store.shape, box, store.dtype.itemsize)
+    moves = plan_residence(store.placement, device.name, written)
+    carry_out(store, moves, device)
+    chunk = store.chunks[moves.target or 0]
+    store.finish(moves)
+    return chunk[DATA]
+
+
+def note_change(store: Store) -> None:
+    """Memory that another library sees must show a change at once."""
+    store.version += 1
+    if store.exported is not None:
+        resident(store, store.exported, written=True)
+
+
+def adopt_outside_writes(store: Store) -> None:
+    """Another library may have written to exported memory, so no other copy can be trusted."""
+    if store.exported is not None and len(store.chunks) > 1:
+        resident(store, store.exported, written=True)
+
+
+def owned_parts(store: Store) -> Boxes:
+    """What no one rank owns, being unwritten, filled or on all ranks, falls to its home."""
+    directory, rank = store.placement.directory, store.team.rank
+    home = home_of(store)[rank]
+    owned = (box for box, holder in directory.owners if isinstance(holder, int) and holder != EVERYONE)
+    return coalesce([*directory.owned_by(rank), *without([] if home is None else [home], coalesce(owned))])

@@ -1,0 +1,154 @@
+"""Carries out the sends and receives of some plans. All for one peer is packed into as few messages as fit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from krn.backends.device import Device
+from krn.compiler.signature import Box
+from krn.dsl.layout import round_up
+from krn.runtime.memory import plane as planes
+from krn.runtime.memory.plane import Array
+from krn.runtime.memory.store import DATA, Store
+from krn.runtime.planning.boxes import extents, slabs, slices, volume
+from krn.runtime.planning.moves import Moves, sources
+from krn.runtime.process import COUNTERS
+from krn.runtime.ranks.team import Team
+
+_ALIGNMENT = 16
+
+
+class _Parcel(NamedTuple):
+    store: int
+    plane: int
+    box: Box
+    dtype: np.dtype[Any]
+
+    @property
+    def size(self) -> int:
+        return volume(self.box) * self.dtype.itemsize
+
+
+class _Copy(NamedTuple):
+    """Between a block and the staging memory."""
+
+    store: int
+    block: int
+    plane: int
+    box: Box
+    index: tuple[Any, ...]  # of the box in the plane's array, if it has one
+    staged: Array
+
+
+class _Side(NamedTuple):
+    messages: list[tuple[int, Array]]  # with their peers
+    copies: list[_Copy]
+    counted: int  # bytes of elements
+
+
+def _messages(stores: Sequence[Store], plans: Sequence[Moves], sending: bool) -> dict[int, list[list[_Parcel]]]:
+    """For each peer. Both ends cut them alike, and far below the 2^31 bytes that MPI can count."""
+    messages: dict[int, list[list[_Parcel]]] = {}
+    filled: dict[int, int] = {}
+    for number, (store, moves) in enumerate(zip(stores, plans, strict=True)):
+        for peer, box in moves.sends if sending else moves.receives:
+            for plane, dtype in enumerate(store.plane_dtypes):
+                for slab in slabs(box, planes.SLAB_BYTES // dtype.itemsize):
+                    parcel = _Parcel(number, plane, slab, dtype)
+                    if peer not in messages or filled[peer] + parcel.size > planes.SLAB_BYTES:
+                        messages.setdefault(peer, []).append([])
+                        filled[peer] = 0
+                    messages[peer][-1].append(parcel)
+                    filled[peer] += parcel.size
+    return messages
+
+
+def _by_round(messages: dict[int, list[list[_Parcel]]]) -> Iterator[dict[int, list[_Parcel]]]:
+    for parcels in zip_longest(*messages.values()):
+        yield {peer: own for peer, own in zip(messages, parcels, strict=True) if own}
+
+
+def _staged_size(messages: dict[int, list[_Parcel]]) -> int:
+    return sum(round_up(parcel.size, _ALIGNMENT) for parcels in messages.values() for parcel in parcels)
+
+
+class Exchange:
+    """Made once for some plans, and then good for any stores that have the plans' placements.
+
+    Each round has at most one message for each peer, so the staging memory stays small however much moves.
+    """
+
+    def __init__(self, team: Team, device: Device, stores: Sequence[Store], plans: Sequence[Moves]) -> None:
+        self._team = team
+        outgoing, incoming = (_by_round(_messages(stores, plans, sending)) for sending in (True, False))
+        rounds = [(sent or {}, received or {}) for sent, received in zip_longest(outgoing, incoming)]
+        staging = team.staging(device, max(_staged_size(sent) + _staged_size(received) for sent, received in rounds))
+        self._rounds = [
+            (
+                self._lay_out(stores, plans, sent, staging, sending=True),
+                self._lay_out(stores, plans, received, staging[_staged_size(sent) :], sending=False),
+            )
+            for sent, received in rounds
+        ]
+
+    @staticmethod
+    def _lay_out(
+        stores: Sequence[Store],
+        plans: Sequence[Moves],
+        messages: dict[int, list[_Parcel]],
+        staging: Array,
+        sending: bool,
+    ) -> _Side:
+        side = _Side([], [], sum(parcel.size for own in messages.values() for parcel in own if parcel.plane == DATA))
+        end = 0
+        for peer, parcels in messages.items():
+            begin = end
+            for store, plane, box, dtype in parcels:
+                staged = np.ndarray(extents(box), dtype, staging, end)
+                end += round_up(staged.nbytes, _ALIGNMENT)
+                moves = plans[store]
+                held = sources(moves.during.blocks, box, "cpu") if sending else [(moves.target or 0, box)]
+                for block, piece in held:
+                    index = stores[store].chunks[block][plane].index(piece)
+                    side.copies.append(_Copy(store, block, plane, piece, index, staged[(*slices(piece, box), ...)]))
+            side.messages.append((peer, staging[begin:end]))
+        return side
+
+    def start(self, stores: Sequence[Store]) -> list[Any]:
+        """Everything to be sent has been read when this returns. The last round is left under way."""
+        requests: list[Any] | None = None
+        for number, (sent, received) in enumerate(self._rounds):
+            if requests is not None:
+                self.finish(stores, requests, number - 1)
+            for store, block, plane, box, index, staged in sent.copies:
+                source = stores[store].chunks[block][plane]
+                if source.array is None:
+                    source.read(box, staged)
+                else:
+                    staged[...] = source.array[index]
+            requests = self._team.post(sent.messages, received.messages)
+            COUNTERS.bytes_sent += sent.counted
+        return requests or []
+
+    def finish(self, stores: Sequence[Store], requests: list[Any], round_number: int = -1) -> None:
+        sent, received = self._rounds[round_number]
+        self._team.wait(requests, sent.messages, received.messages)
+        for store, block, plane, box, index, staged in received.copies:
+            target = stores[store].chunks[block][plane]
+            if target.array is None:
+                target.write(box, staged)
+            else:
+                target.array[index] = staged
+        COUNTERS.bytes_received += received.counted
+
+
+def carry_out(store: Store, moves: Moves, device: Device) -> None:
+    """All of a plan but its `finish`, so that the caller can write to the target block first."""
+    store.begin(moves, store.allocate_for(moves, device))
+    if moves.sends or moves.receives:
+        exchange = Exchange(store.team, device, [store], [moves])
+        exchange.finish([store], exchange.start([store]))

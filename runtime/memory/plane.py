@@ -1,0 +1,186 @@
+"""A row-major box of a buffer in the memory of one device: its elements, or the marks of which are written."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from collections.abc import Iterable
+from functools import cache
+from math import prod
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from krn.backends.device import Allocation, Device, MemoryKind, Region
+from krn.backends.errors import BackendError
+from krn.compiler.signature import Box
+from krn.runtime.devices import host
+from krn.runtime.planning.boxes import Boxes, Shape, clip, extents, slabs, volume, whole
+from krn.runtime.planning.placement import pieces
+from krn.runtime.process import COUNTERS
+from krn.runtime.tracing import span
+
+Array: TypeAlias = NDArray[Any]
+SLAB_BYTES = 1 << 23  # large copies go in pieces of this size, so that they need little extra memory
+_RELEASED_AT_ONCE = 1 << 20
+
+
+@cache
+def raw_dtype(itemsize: int) -> np.dtype[Any]:
+    """Elements as bits, in the type that NumPy copies fastest."""
+    return np.dtype(f"u{itemsize}" if itemsize in (1, 2, 4, 8) else f"V{itemsize}")
+
+
+def as_raw(array: Array) -> Array:
+    return array.view(raw_dtype(array.itemsize))
+
+
+@cache
+def marks_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """A byte for each scalar of an element."""
+
+    def scalars(part: np.dtype[Any]) -> int:
+        if part.subdtype is not None:
+            return scalars(part.base) * prod(part.shape)
+        return 1 if part.names is None else sum(scalars(part[name]) for name in part.names)
+
+    return raw_dtype(scalars(dtype))
+
+
+def dense_strides(shape: Shape) -> Shape:
+    """In elements."""
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def whole_region(allocation: Allocation, size: int) -> Region:
+    return Region(allocation, 0, (size,))
+
+
+class Plane:
+    """One allocation, indexed by boxes of the buffer. The arrays that go in and out have its `raw_dtype`."""
+
+    __slots__ = ("allocation", "array", "box", "counted", "device", "dtype", "handle", "shape")
+
+    def __init__(
+        self, device: Device, allocation: Allocation, shape: Shape, box: Box, itemsize: int, counted: bool = True
+    ) -> None:
+        self.device, self.allocation, self.handle = device, allocation, allocation.handle
+        self.shape, self.box, self.dtype = shape, box, raw_dtype(itemsize)
+        self.counted = counted  # whether its bytes are elements, for `krn.stats`
+        self.array: Array | None = None  # on the CPU only, where nothing has to be waited for
+        if device is host():
+            assert allocation.host is not None
+            self.array = np.ndarray(extents(box), self.dtype, allocation.host)
+
+    @staticmethod
+    def allocate(
+        device: Device, shape: Shape, box: Box, itemsize: int, kind: MemoryKind = "device", counted: bool = True
+    ) -> Plane:
+        return Plane(device, device.allocate(volume(box) * itemsize, kind), shape, box, itemsize, counted)
+
+    def _starts(self, box: Box) -> list[int]:
+        return [(begin - own) % extent for (begin, _), (own, _), extent in zip(box, self.box, self.shape, strict=True)]
+
+    def index(self, box: Box) -> tuple[Any, ...]:
+        """Of a box in `array`. The result is a view even if there are no axes."""
+        return (*(slice(start, start + n) for start, n in zip(self._starts(box), extents(box), strict=True)), ...)
+
+    def region(self, box: Box, merge: bool = True) -> Region:
+        """With `merge`, axes that lie end to end become one."""
+        itemsize = self.dtype.itemsize
+        strides = [stride * itemsize for stride in dense_strides(extents(self.box))]
+        offset = sum(start * stride for start, stride in zip(self._starts(box), strides, strict=True))
+        counts = list(extents(box))
+        run = itemsize * (counts.pop() if counts else 1)
+        while merge and counts and strides[len(counts) - 1] == run:
+            run *= counts.pop()
+        outer = [(count, stride) for count, stride in zip(counts, strides, strict=False) if count > 1]
+        return Region(self.allocation, offset, (*(n for n, _ in outer), run), tuple(stride for _, stride in outer))
+
+    def read(self, box: Box, out: Array) -> None:
+        if self.array is not None:
+            out[...] = self.array[self.index(box)]
+            return
+        packed = out if out.flags.c_contiguous else np.empty_like(out, order="C")
+        with span("copy", f"from {self.device.name}", bytes=out.nbytes):
+            self.device.download(self.region(box), packed.reshape(-1))
+        if packed is not out:
+            out[...] = packed
+        COUNTERS.bytes_from_device += out.nbytes * self.counted
+
+    def write(self, box: Box, data: Array) -> None:
+        if self.array is not None:
+            self.array[self.index(box)] = data
+            return
+        with span("copy", f"to {self.device.name}", bytes=data.nbytes):
+            self.device.upload(self.region(box), np.ascontiguousarray(data).reshape(-1))
+        COUNTERS.bytes_to_device += data.nbytes * self.counted
+
+    def fill(self, box: Box, pattern: bytes) -> None:
+        if self.array is not None:
+            self.array[self.index(box)] = np.frombuffer(pattern, self.dtype)[0]
+        elif not (region := self.region(box)).strides:
+            self.device.fill(region, pattern)
+        else:
+            for slab in slabs(box, SLAB_BYTES // len(pattern)):
+                dense = Plane.allocate(self.device, self.shape, slab, len(pattern))
+                dense.fill(slab, pattern)
+                self.copy_from(dense, slab)
+
+    def copy_from(self, source: Plane, box: Box) -> None:
+        if source.array is not None:
+            self.write(box, source.array[source.index(box)])
+        elif self.array is not None:
+            source.read(box, self.array[self.index(box)])
+        elif source.device is self.device:
+            origin, target = source.region(box), self.region(box)
+            if origin.shape != target.shape:
+                origin, target = source.region(box, merge=False), self.region(box, merge=False)
+            self.device.copy(origin, target)
+        else:
+            for slab in slabs(box, SLAB_BYTES // self.dtype.itemsize):
+                staged = np.empty(extents(slab), self.dtype)
+                source.read(slab, staged)
+                self.write(slab, staged)
+
+    def absorb(self, source: Plane, valid: Boxes, release: bool) -> None:
+        """Take over from another plane. With `release` its host pages go as they are copied, so the peak stays low."""
+        if not release or source.array is None or source.allocation.size < _RELEASED_AT_ONCE:
+            for box in valid:
+                self.copy_from(source, box)
+            return
+        row = volume(source.box[1:]) * self.dtype.itemsize
+        for piece in pieces(source.box[:1], source.shape[:1]):
+            for rows in slabs(piece, _RELEASED_AT_ONCE // row):
+                for box in clip(valid, rows + whole(source.shape[1:])):
+                    self.copy_from(source, box)
+                _release_pages(source.array[source.index(rows + source.box[1:])])
+
+
+def _release_pages(array: Array) -> None:
+    """Give the system back the pages that lie wholly inside a contiguous array."""
+    begin = -(-array.ctypes.data // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = (array.ctypes.data + array.nbytes - begin) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(begin), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
+def new_marks(data: Plane, dtype: np.dtype[Any], written: Iterable[Box]) -> Plane:
+    size = marks_dtype(dtype).itemsize
+    marks = Plane.allocate(data.device, data.shape, data.box, size, counted=False)
+    data.device.fill(whole_region(marks.allocation, volume(data.box) * size), b"\0")
+    for box in written:
+        mark_written(marks, box)
+    return marks
+
+
+def mark_written(marks: Plane, box: Box) -> None:
+    marks.fill(box, b"\1" * marks.dtype.itemsize)
+
+
+def host_zeros(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    try:
+        return np.zeros(shape, dtype)
+    except (MemoryError, ValueError) as error:
+        raise BackendError(f"the host has no memory for an array of shape {shape} and type {dtype}") from error

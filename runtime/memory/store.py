@@ -1,0 +1,130 @@
+"""This rank's share of one buffer: a placement, and the memory of each of its blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+
+from krn.backends.device import Device, MemoryKind, Stream
+from krn.compiler.signature import Box
+from krn.runtime.devices import host
+from krn.runtime.memory.plane import Array, Plane, mark_written, marks_dtype, new_marks, raw_dtype
+from krn.runtime.planning.boxes import Shape, disjoint, slices, total_volume
+from krn.runtime.planning.moves import Moves, sources
+from krn.runtime.planning.placement import Placement, pieces
+from krn.runtime.ranks.team import Team
+
+DATA, MARKS = 0, 1
+_live: WeakSet[Store] = WeakSet()
+
+
+class Store:
+    def __init__(
+        self, shape: Shape, dtype: np.dtype[Any], team: Team, kind: MemoryKind = "device", counted: bool = True
+    ) -> None:
+        self.team, self.kind = team, kind
+        self.counted = counted  # whether its bytes are a user's elements, for `krn.stats`
+        self.number = team.next_store_number()  # the same on all ranks
+        self.placement = Placement.unwritten(shape, dtype, team.rank, team.size)
+        self.chunks: list[list[Plane]] = []  # for each block: its data and, if tracked, its marks
+        self.version = 0  # counts changes of the contents
+        self.stream: Stream = None  # of the last launch
+        self.exported: Device | None = None  # where another library sees the elements, and may change them
+        self.lent = False  # its first block is memory that belongs to something else
+        _live.add(self)
+
+    @property
+    def shape(self) -> Shape:
+        return self.placement.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.placement.dtype
+
+    @property
+    def plane_dtypes(self) -> tuple[np.dtype[Any], ...]:
+        data = raw_dtype(self.dtype.itemsize)
+        return (data, marks_dtype(self.dtype)) if self.placement.tracked else (data,)
+
+    @property
+    def device(self) -> Device:
+        """Where it was last given memory."""
+        return self.chunks[-1][DATA].device if self.chunks else host()
+
+    def release(self) -> None:
+        self.placement = Placement.unwritten(self.shape, self.dtype, self.team.rank, self.team.size)
+        self.chunks, self.exported = [], None
+
+    def use_stream(self, stream: Stream) -> None:
+        """Streams are not ordered with each other, so the work on the last one must end first."""
+        if stream != self.stream:
+            for chunk in self.chunks:
+                chunk[DATA].device.wait()
+            self.stream = stream
+
+    def track(self) -> None:
+        """Start to keep marks. Until now, whatever the directory has counts as written."""
+        if not self.placement.tracked:
+            blocks = zip(self.chunks, self.placement.blocks, strict=True)
+            self.chunks = [[data, new_marks(data, self.dtype, block.valid)] for (data,), block in blocks]
+            self.placement = self.placement.but(tracked=True)
+
+    def untrack(self) -> None:
+        if self.placement.tracked:
+            self.chunks = [chunk[:MARKS] for chunk in self.chunks]
+            self.placement = self.placement.but(tracked=False)
+
+    def allocate_for(self, moves: Moves, device: Device) -> list[Plane] | None:
+        """The step that can fail, kept apart so that a failure changes nothing."""
+        if not moves.is_new:
+            return None
+        box = moves.during.blocks[-1].box
+        data = Plane.allocate(device, self.shape, box, self.dtype.itemsize, self.kind, self.counted)
+        return [data, new_marks(data, self.dtype, ())] if self.placement.tracked else [data]
+
+    def begin(self, moves: Moves, new: list[Plane] | None) -> None:
+        """Do the part of a plan that needs no other rank."""
+        if new is not None:
+            for index in moves.absorbed:
+                valid = self.placement.blocks[index].valid
+                for plane, old in zip(new, self.chunks[index], strict=True):
+                    plane.absorb(old, valid, release=not self.lent)
+            self.chunks = [chunk for index, chunk in enumerate(self.chunks) if index not in moves.absorbed] + [new]
+        self.placement = moves.during
+        if moves.target is None:
+            return
+        target = self.chunks[moves.target]
+        for index, box in moves.copies:
+            for plane, source in zip(target, self.chunks[index], strict=True):
+                plane.copy_from(source, box)
+        for pattern, box in moves.fills:
+            target[DATA].fill(box, pattern)
+            if self.placement.tracked:
+                mark_written(target[MARKS], box)
+
+    def finish(self, moves: Moves) -> None:
+        self.chunks = [self.chunks[index] for index in moves.kept]
+        self.placement = moves.after
+
+    def read_local(self, box: Box, out: Array, plane: int = DATA) -> None:
+        """Copy out what this rank holds of a box."""
+        for index, piece in sources(self.placement.blocks, box, host().name):
+            self.chunks[index][plane].read(piece, out[(*slices(piece, box), ...)])
+
+
+def bytes_held() -> int:
+    return sum(
+        _elements_held(store) * store.dtype.itemsize for store in list(_live) if store.counted and not store.lent
+    )
+
+
+def _elements_held(store: Store) -> int:
+    """An element in two memories counts once, but two blocks in one memory are both held."""
+    by_memory: dict[str, list[Box]] = {}
+    for block in store.placement.blocks:
+        by_memory.setdefault(block.memory, []).extend(pieces(block.box, store.shape))
+    everywhere: Sequence[Box] = disjoint(box for boxes in by_memory.values() for box in boxes)
+    return max(map(total_volume, [everywhere, *by_memory.values()]))

@@ -1,0 +1,167 @@
+"""One rank's plan for a whole launch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, TypeAlias
+
+from krn.compiler.signature import Box
+from krn.runtime.planning.boxes import (
+    Boxes,
+    Shape,
+    coalesce,
+    find_overlap,
+    meet,
+    volume,
+    whole,
+    with_axis,
+    without,
+)
+from krn.runtime.planning.directory import EVERYONE
+from krn.runtime.planning.moves import Demand, Moves, plan, plan_handover, room_for
+from krn.runtime.planning.placement import Layout, Placement
+from krn.runtime.planning.splits import Split, conflict, on_one_rank
+from krn.runtime.planning.uses import Footprints, Use, accessor_room, circular_axes
+
+if TYPE_CHECKING:
+    from krn.runtime.kernels.geometry import Geometry
+
+Windows: TypeAlias = tuple[Mapping[str, Box], ...]  # for each rank: what the inspector found for each accessor
+
+_OVERLAP_FROM = 1 << 17  # work-items; a smaller part gains less from overlap than its extra launches cost
+_MARGINS = (1, 2, 3, 4, 8, 16)  # in groups
+
+
+@dataclass(frozen=True, eq=False)
+class SharedPlan:
+    """The kernel works on the buffer's own memory."""
+
+    before: Placement  # with its new home
+    handover: Moves | None  # to the new home, of what the launch leaves alone
+    moves: Moves
+    origins: Mapping[str, Shape]  # for each accessor: the index of the target block's first element
+    writes: Boxes  # this rank's
+    is_written: bool
+
+
+@dataclass(frozen=True, eq=False)
+class PrivatePlan:
+    """Each rank reduces into a copy of the box that it touches, and the copies are combined afterwards."""
+
+    boxes: tuple[Box | None, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class LaunchPlan:
+    split: Split
+    uses: tuple[SharedPlan | PrivatePlan, ...]
+    early: Boxes  # of this rank's part: what can run while messages travel
+    late: Boxes
+
+
+def with_windows(geometry: Geometry, uses: Sequence[Use], split: Split, windows: Windows, find_races: bool) -> Split:
+    """The split with the footprints that the inspector has narrowed."""
+    footprints = tuple(
+        None if part is None else geometry.footprints(part, found)
+        for part, found in zip(split.parts, windows, strict=True)
+    )
+    if (reason := conflict([use for use in uses if use.has_window], footprints, find_races)) is not None:
+        return on_one_rank(geometry, uses, len(split.parts), reason)
+    homes = tuple(
+        _home_along(use, footprints) if use.has_window and not use.placement.settled else home
+        for use, home in zip(uses, split.homes, strict=True)
+    )
+    return Split(split.parts, footprints, homes, split.unsplit)
+
+
+def _home_along(use: Use, footprints: Sequence[Footprints | None]) -> Layout | None:
+    """Rows cut where the ranks' windows begin, if those are in order."""
+    everything = whole(use.placement.shape)
+    rooms = {rank: room for rank, own in enumerate(footprints) if own and (room := use.room(own)) is not None}
+    cuts = [0, *[room[0][0] for room in rooms.values()][1:], everything[0][1]]
+    if not rooms or any(begin >= end for begin, end in pairwise(cuts)):
+        return None
+    rows = dict(zip(rooms, pairwise(cuts), strict=True))
+    return tuple(with_axis(everything, 0, *rows[rank]) if rank in rows else None for rank in range(len(footprints)))
+
+
+def plan_launch(geometry: Geometry, uses: Sequence[Use], split: Split, rank: int, memory: str) -> LaunchPlan:
+    plans = tuple(
+        _plan_private(use, split) or _plan_shared(geometry, use, split, home, memory)
+        for use, home in zip(uses, split.homes, strict=True)
+    )
+    part = split.parts[rank]
+    if part is None:
+        return LaunchPlan(split, plans, (), ())
+    arriving = [
+        (use, tuple(box for _, box in own.moves.receives))
+        for use, own in zip(uses, plans, strict=True)
+        if isinstance(own, SharedPlan) and own.moves.receives
+    ]
+    interior = _interior(geometry, part, arriving) if arriving and volume(part) >= _OVERLAP_FROM else None
+    early = () if interior is None else (interior,)
+    return LaunchPlan(split, plans, early, without([part], early))
+
+
+def _plan_private(use: Use, split: Split) -> PrivatePlan | None:
+    if not use.is_reduced or len(split.parts) == 1:
+        return None
+    writes = [(rank, box) for rank, own in enumerate(split.footprints) if own for box in use.writes(own)]
+    if find_overlap(writes) is None:
+        return None
+    return PrivatePlan(tuple(use.room(own) if own else None for own in split.footprints))
+
+
+def _plan_shared(geometry: Geometry, use: Use, split: Split, home: Layout | None, memory: str) -> SharedPlan:
+    before = use.placement if home is None else use.placement.but(home=home, settled=True)
+    needs = tuple(use.needs(own, geometry.may_fault) if own else () for own in split.footprints)
+    writes = tuple(use.writes(own) if own else () for own in split.footprints)
+    handover = None
+    if home is not None and home != use.placement.home:
+        owned = (box for box, holder in before.directory.owners if isinstance(holder, int) and holder != EVERYONE)
+        if left := without(coalesce(owned), coalesce(box for own in writes for box in own)):
+            handover = plan_handover(before, left, home, memory)
+    start = before if handover is None else handover.after
+    mine = split.footprints[start.rank]
+    moves = plan(start, Demand(needs, writes, memory, room_for(start, use.room(mine)) if mine else None))
+    origins = {} if mine is None or moves.target is None else _origins(use, mine, moves.during.blocks[moves.target].box)
+    return SharedPlan(before, handover, moves, origins, writes[start.rank], use.is_written)
+
+
+def _origins(use: Use, footprints: Footprints, block: Box) -> dict[str, Shape]:
+    """An accessor that does not wrap sees one end of a circular block. For the far end, the block starts below 0."""
+    shape = use.placement.shape
+    origins = {}
+    for accessor in use.accessors:
+        room = accessor_room(accessor, footprints[accessor.name], shape) or block
+        origins[accessor.name] = tuple(
+            begin - extent if room[axis][0] < begin and axis not in circular_axes(accessor) else begin
+            for axis, ((begin, _), extent) in enumerate(zip(block, shape, strict=True))
+        )
+    return origins
+
+
+def _interior(geometry: Geometry, part: Box, arriving: Sequence[tuple[Use, Boxes]]) -> Box | None:
+    """Most of a part, such that it touches nothing that is still on its way."""
+
+    def is_clear(box: Box) -> bool:
+        footprints = geometry.footprints(box)
+        return not any(meet(use.touched(footprints), boxes) for use, boxes in arriving)
+
+    def shrunk(margin: int) -> Box:
+        return tuple(
+            (begin + margin * size, end - margin * size) if end - begin > 4 * margin * size else (begin, end)
+            for (begin, end), size in zip(part, geometry.group, strict=True)
+        )
+
+    interior = next((box for box in map(shrunk, _MARGINS) if is_clear(box)), None)
+    if interior is None:
+        return None
+    for axis, (begin, end) in enumerate(part):
+        if is_clear(wider := with_axis(interior, axis, begin, interior[axis][1])):
+            interior = wider
+        if is_clear(wider := with_axis(interior, axis, interior[axis][0], end)):
+            interior = wider
+    return interior

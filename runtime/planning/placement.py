@@ -1,0 +1,91 @@
+"""Where a buffer's elements are: on which ranks, and in which of this rank's blocks of memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from functools import cached_property, lru_cache
+from math import prod
+from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from krn.compiler.signature import Box
+from krn.runtime.planning.boxes import Boxes, Shape, runs, total_volume, whole
+from krn.runtime.planning.directory import Directory
+
+Layout: TypeAlias = tuple[Box | None, ...]  # a box for each rank, or None; together they tile a buffer or a domain
+
+
+class Block(NamedTuple):
+    """One row-major allocation. Its box may run past the end of an axis, and then goes on from the start."""
+
+    memory: str  # a device's name
+    box: Box
+    valid: Boxes  # disjoint: where it is up to date
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """Equal placements are one object, so that plans can be looked up by identity. Only `blocks` differs by rank."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    rank: int
+    directory: Directory
+    home: Layout | None = None  # the parts that launches try to leave in place
+    settled: bool = False  # a launch or the user chose `home`; until then the first launch may choose another
+    tracked: bool = False  # blocks have marks that say which scalars have been written
+    exported: bool = False  # another library sees one block, and may change it
+    blocks: tuple[Block, ...] = ()
+
+    @property
+    def ranks(self) -> int:
+        return len(self.directory.copies)
+
+    @cached_property
+    def has_holes(self) -> bool:
+        """Whether some elements have never been written."""
+        return total_volume(self.directory.written) < prod(self.shape)
+
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def unwritten(shape: Shape, dtype: np.dtype[Any], rank: int, ranks: int) -> Placement:
+        return Placement(shape, dtype, rank, Directory.unwritten(ranks)).but()
+
+    def but(self, **changes: Any) -> Placement:
+        state = tuple(changes[name] if name in changes else getattr(self, name) for name in _FIELDS)
+        return _interned.setdefault(state, Placement(*state))
+
+
+_FIELDS = tuple(field.name for field in fields(Placement))
+_interned: WeakValueDictionary[tuple[Any, ...], Placement] = WeakValueDictionary()
+
+
+def pieces(box: Box, shape: Shape) -> Boxes:
+    """A block's box as boxes inside the buffer."""
+    found: list[Box] = [()]
+    for (begin, end), extent in zip(box, shape, strict=True):
+        spans = [(begin, end)] if end <= extent else [(begin, extent), (0, end - extent)]
+        found = [(*rest, span) for rest in found for span in spans]
+    return tuple(found)
+
+
+def encloses(box: Box, inner: Box, shape: Shape) -> bool:
+    """Whether a block's box holds all of another's."""
+    return all(
+        end - begin == extent or (inner_begin - begin) % extent + inner_end - inner_begin <= end - begin
+        for (begin, end), (inner_begin, inner_end), extent in zip(box, inner, shape, strict=True)
+    )
+
+
+def cover(boxes: Boxes, shape: Shape, circular: frozenset[int]) -> Box:
+    """The least block around some boxes. On a circular axis it leaves out the widest gap, wherever that is."""
+    around = list(whole(shape))
+    for axis, extent in enumerate(shape):
+        spans = runs(box[axis] for box in boxes)
+        around[axis] = (spans[0][0], spans[-1][1])
+        if axis in circular:
+            wrapped = [(spans[k][0], spans[k - 1][1] + extent) for k in range(1, len(spans))]
+            around[axis] = min([around[axis], *wrapped], key=lambda span: span[1] - span[0])
+    return tuple(around)

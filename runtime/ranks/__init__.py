@@ -1,0 +1,1 @@
+"""The processes of a job, and how they talk without hanging."""

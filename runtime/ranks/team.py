@@ -1,0 +1,213 @@
+"""The ranks of one communicator, and all the messages between them.
+
+Each collective call goes into a running hash. The hash is the tag of every message, and opens every collective, so
+the data of calls that differ never meets. Ranks that have waited for seconds compare their calls.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import accumulate, count
+from typing import Any, NoReturn, TypeAlias
+from zlib import crc32
+
+import numpy as np
+from numpy.typing import NDArray
+
+from krn.backends.device import Allocation, Device
+from krn.runtime.callers import user_line
+from krn.runtime.errors import DivergenceError
+from krn.runtime.faults.fault import KernelFault
+from krn.runtime.faults.watch import Watch
+from krn.runtime.ranks.history import REMEMBERED_CALLS, Call, Status, first_difference, positions
+from krn.runtime.recent import Recent
+from krn.runtime.tracing import span
+
+Bytes: TypeAlias = NDArray[np.uint8]
+Messages: TypeAlias = Sequence[tuple[int, Bytes]]
+
+PATIENCE = 2.0  # seconds of waiting before ranks compare their calls
+_STATUS_TAG = 32767  # the largest that every MPI allows; the hash takes those below
+_KEPT_WINDOWS = 64
+_EAGER_SPINS = 200
+_BUSY_SECONDS = 0.05  # then a waiting rank sleeps between looks
+_GRACE_SECONDS = 5.0  # for a program that catches a DivergenceError
+_ENVELOPE = struct.Struct("qq112s")  # the hash, and the size and the start of a payload
+
+
+class Team:
+    """`comm` is for krn alone; `user_comm` is what it is a duplicate of. A team of one needs neither."""
+
+    def __init__(self, comm: Any = None, user_comm: Any = None) -> None:
+        self.comm, self.user_comm = comm, user_comm
+        self.rank: int = 0 if comm is None else comm.Get_rank()
+        self.size: int = 1 if comm is None else comm.Get_size()
+        self.watch = Watch(self.rank)
+        self.calls = 0
+        self.divergence: DivergenceError | None = None
+        self.deadline: tuple[float, Callable[[], object]] | None = None  # what to do if a wait lasts until then
+        self.windows: Recent[object, Any] = Recent(_KEPT_WINDOWS)  # the inspector's results, alike on all ranks
+        self._digest = 0
+        self._history: deque[Call] = deque(maxlen=REMEMBERED_CALLS)
+        self._store_numbers = count()
+        self._staging: dict[Device, Allocation] = {}
+        self._statuses: list[Any] = []  # requests that are still being sent
+
+    def next_store_number(self) -> int:
+        return next(self._store_numbers)
+
+    def note(self, label: str | Callable[[Any], str], key: object = 0, detail: object = None) -> None:
+        """Enter a collective call. A text label is hashed; `key` is integers that must agree too."""
+        self.calls += 1
+        if self.size > 1:
+            if self.divergence is not None:
+                raise self.divergence
+            text = crc32(label.encode(errors="replace")) if isinstance(label, str) else 0
+            self._digest = digest = hash((self._digest, text, key))
+            self._history.append((digest, label, detail))
+
+    def settle(self) -> None:
+        """Raise a pending fault, on every rank: that of the earliest launch, and there of the lowest work-item."""
+        self.watch.collect()
+        found, self.watch.found = self.watch.found, None
+        if self.size > 1:
+            reports = self.share(b"" if found is None else json.dumps([found[0], found[1].to_dict()]).encode())
+            faults = [(call, KernelFault.from_dict(fields)) for call, fields in map(json.loads, filter(None, reports))]
+            found = min(faults, key=lambda fault: (fault[0], fault[1].item), default=None)
+            if found is not None:
+                found[1].count = sum(fault.count for call, fault in faults if call == found[0])
+        if found is not None:
+            raise found[1]
+
+    def staging(self, device: Device, size: int) -> Bytes:
+        """Pinned memory for messages. One exchange ends before the next begins, so all share it."""
+        if device not in self._staging or self._staging[device].size < size:
+            self._staging[device] = device.allocate(1 << size.bit_length(), "host")
+        memory = self._staging[device].host
+        assert memory is not None
+        return memory
+
+    def post(self, sends: Messages, receives: Messages) -> list[Any]:
+        comm, tag = self.comm, self._digest % _STATUS_TAG
+        requests = [comm.Irecv(data, peer, tag) for peer, data in receives]
+        for peer, data in sends:
+            requests.append(comm.Isend(data, peer, tag))
+        return requests
+
+    def wait(self, requests: list[Any], sends: Messages, receives: Messages) -> None:
+        """For what `post` gave."""
+        if requests and not requests[0].Testall(requests):
+            self._wait(requests, [peer for peer, _ in (*receives, *sends)])
+
+    def share(self, payload: bytes) -> list[bytes]:
+        """Every rank's payload. This is also where ranks learn that their calls differ."""
+        if self.size == 1:
+            return [payload]
+        digests, payloads = self._share(payload)
+        if len(set(digests)) > 1:
+            statuses = list(map(Status.decode, self._share(self._status().encode())[1]))
+            other = statuses[next(rank for rank, digest in enumerate(digests) if digest != digests[0])]
+            text = first_difference(statuses[0], other)
+            self._diverge(text or "\n".join(["ranks made different collective calls:", *positions(statuses[0], other)]))
+        return payloads
+
+    def _share(self, payload: bytes) -> tuple[Sequence[int], list[bytes]]:
+        envelopes = bytearray(_ENVELOPE.size * self.size)
+        self._wait([self.comm.Iallgather(_ENVELOPE.pack(self._digest, len(payload), payload), envelopes)], None)
+        digests, sizes, starts = zip(*_ENVELOPE.iter_unpack(envelopes), strict=True)
+        if max(sizes) <= len(starts[0]):
+            return digests, [start[:size] for start, size in zip(starts, sizes, strict=True)]
+        joined = self.gather(np.frombuffer(payload, np.uint8), sizes, None)
+        return digests, [joined[end - size : end].tobytes() for end, size in zip(accumulate(sizes), sizes, strict=True)]
+
+    def gather(self, mine: Bytes, sizes: Sequence[int], root: int | None) -> Bytes:
+        """All ranks' bytes in order, on `root` or on all. The ranks must have agreed on this call by a `share`."""
+        joined = np.empty(sum(sizes) if root in (None, self.rank) else 0, np.uint8)
+        if root is None:
+            request = self.comm.Iallgatherv(mine, [joined, list(sizes)])
+        else:
+            request = self.comm.Igatherv(mine, [joined, list(sizes)] if root == self.rank else None, root)
+        self._wait([request], None)
+        return joined
+
+    def _wait(self, requests: list[Any], peers: Sequence[int] | None) -> None:
+        """`peers` has one for each request; a collective has None."""
+        done = requests[0].Testall
+        for _ in range(_EAGER_SPINS):
+            if done(requests):
+                return
+        start = time.monotonic()
+        ahead: dict[int, tuple[float, Status]] | None = None
+        with span("message", "wait"):
+            while not done(requests):
+                now = time.monotonic()
+                if now - start < _BUSY_SECONDS:
+                    os.sched_yield()  # the rank that this one waits for may need its core
+                    continue
+                time.sleep(min((now - start) / 500, 0.002))
+                if self.deadline is not None and now > self.deadline[0]:
+                    self.deadline[1]()
+                if now - start > PATIENCE:
+                    late = {peer for peer, own in zip(peers or (), requests, strict=False) if not own.Test()}
+                    if ahead is None:
+                        ahead = {}
+                        self._send_status(late)
+                    self._read_statuses(late, ahead)
+
+    def _status(self) -> Status:
+        file, line = user_line()
+        return Status.of(self.rank, self.calls, self._history, "" if file == __file__ else f"{file}:{line}")
+
+    def _send_status(self, late: set[int]) -> None:
+        """If all ranks are stuck and their calls differ, then those of two neighbours in a ring do."""
+        data = self._status().encode()
+        self._statuses = [request for request in self._statuses if not request.Test()]
+        for peer in late | {(self.rank + 1) % self.size, (self.rank - 1) % self.size}:
+            self._statuses.append(self.comm.Isend(data, peer, _STATUS_TAG))
+
+    def _read_statuses(self, late: set[int], ahead: dict[int, tuple[float, Status]]) -> None:
+        for status in self.received_statuses():
+            if (text := first_difference(self._status(), status)) is not None:
+                self._diverge(text)
+            if status.count > self.calls:
+                ahead[status.rank] = time.monotonic(), status
+            elif status.count < self.calls and status.rank not in ahead:
+                self._statuses.append(self.comm.Isend(self._status().encode(), status.rank, _STATUS_TAG))
+        for peer, (since, status) in ahead.items():
+            if peer in late and time.monotonic() - since > PATIENCE:
+                text = f"rank {peer} left a collective call unfinished, perhaps after an error that was caught:"
+                self._diverge("\n".join([text, *positions(self._status(), status)]))
+
+    def received_statuses(self) -> list[Status]:
+        statuses = []
+        probed = self._new_probe()
+        while self.comm.Iprobe(tag=_STATUS_TAG, status=probed):
+            data = bytearray(probed.Get_count())
+            self.comm.Recv(data, probed.Get_source(), _STATUS_TAG)
+            statuses.append(Status.decode(bytes(data)))
+        return statuses
+
+    @staticmethod
+    def _new_probe() -> Any:
+        from mpi4py import MPI
+
+        return MPI.Status()
+
+    def _diverge(self, text: str) -> NoReturn:
+        self.divergence = DivergenceError(text)
+        self._end_soon()
+        raise self.divergence
+
+    def _end_soon(self) -> None:
+        """The other ranks may be stuck for good, so the job ends even if the program catches the error."""
+        from krn.runtime.ranks.ending import abort
+
+        timer = threading.Timer(_GRACE_SECONDS, abort, [f"DivergenceError: {self.divergence}"])
+        timer.daemon = True
+        timer.start()

@@ -1,0 +1,175 @@
+"""The teams of this process. MPI starts only under a launcher, and only when it is needed."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import sys
+import time
+from functools import cache, partial
+from typing import Any
+
+from krn.backends.errors import BackendError
+from krn.dsl.errors import KrnError
+from krn.runtime import tracing
+from krn.runtime.errors import UsageError
+from krn.runtime.faults.fault import KernelFault
+from krn.runtime.process import LOCK, refuse_while_recording
+from krn.runtime.ranks import ending
+from krn.runtime.ranks.launcher import launched
+from krn.runtime.ranks.team import Team
+
+SOLO = Team()  # of launches that are local to the process, and of everything when there is one rank
+_LAST_WAIT_SECONDS = 5.0  # how long a rank that exits with an error waits for the others to do the same
+_PROCESS = os.getpid()
+_teams: list[Team] = []
+_default: list[Any] = [None]
+
+
+@cache
+def _mpi() -> Any:
+    """mpi4py's MPI module, started."""
+    job, was_started = launched(), "mpi4py.MPI" in sys.modules
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise BackendError(
+            f"this process is one of {job.size} ranks, but mpi4py does not load ({error}); "
+            "install it with `pip install 'krn[mpi]'`, and an MPI library such as `pip install mpich`"
+        ) from error
+    if not MPI.Is_initialized():
+        MPI.Init_thread()
+    if job.size > 1 and MPI.COMM_WORLD.Get_size() == 1:
+        library = " ".join(MPI.Get_library_version().splitlines()[0].split()).strip("\0")
+        raise BackendError(
+            f"a launcher of {job.launcher} started {job.size} processes, but each is alone in its world, because "
+            f"mpi4py uses another MPI ({library}); start the job with the mpiexec that belongs to that library"
+        )
+    if MPI.COMM_WORLD.Get_size() > 1:
+        ending.end_job_on_errors()
+        # MPI deletes this attribute first when it is finalised, which a program may do before Python exits.
+        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: _finish()), None)
+        if not was_started:  # then all ranks are here, and a rank that exits at once must find the others
+            _teams.append(Team(MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD))
+    watch_exit()
+    return MPI
+
+
+def _comm_in_force(comm: Any = None) -> Any:
+    if comm is None:
+        comm = _default[0]
+    if comm is None and (launched().size > 1 or _is_started()):
+        return _mpi().COMM_WORLD
+    return comm
+
+
+def _is_started() -> bool:
+    module = sys.modules.get("mpi4py.MPI")
+    return module is not None and module.Is_initialized() and not module.Is_finalized()
+
+
+def _validate(comm: Any) -> None:
+    module = sys.modules.get("mpi4py.MPI")
+    if module is None or not isinstance(comm, module.Intracomm) or comm == module.COMM_NULL:
+        raise UsageError(f"comm must be an mpi4py intracommunicator that holds this rank, not {comm!r}")
+
+
+def set_default_comm(comm: Any) -> None:
+    if comm is not None:
+        _validate(comm)
+    _default[0] = comm
+
+
+def team_of(comm: Any = None) -> Team:
+    """The team of a communicator, by default that of `configure` or else the world. The first call is collective."""
+    if isinstance(comm, Team):
+        return comm
+    if comm is not None:
+        _validate(comm)
+    comm = _comm_in_force(comm)
+    if comm is None or comm.Get_size() == 1:
+        return SOLO
+    # The team hangs on the communicator, since MPI gives the handle of a freed one to the next.
+    team: Team | None = comm.Get_attr(_team_key())
+    if team is None:
+        world = [team for team in _teams if comm == team.user_comm == _mpi().COMM_WORLD]
+        team = world[0] if world else Team(comm.Dup(), comm)
+        comm.Set_attr(_team_key(), team)
+        _teams.extend([] if world else [team])
+    return team
+
+
+@cache
+def _team_key() -> int:
+    key: int = _mpi().Comm.Create_keyval()
+    return key
+
+
+def rank() -> int:
+    """This process's rank in the communicator of `configure`, or else in the world."""
+    comm = _comm_in_force()
+    return 0 if comm is None else int(comm.Get_rank())
+
+
+def size() -> int:
+    comm = _comm_in_force()
+    return 1 if comm is None else int(comm.Get_size())
+
+
+def sync() -> None:
+    """Wait for all launches, and raise a pending fault. Collective over each communicator that has had a buffer."""
+    with LOCK:
+        refuse_while_recording("krn.sync()")
+        for team in (*([team for team in _teams if team.calls] or [team_of()]), SOLO):
+            team.note("krn.sync()")
+            team.watch.wait()
+            team.settle()
+
+
+def watch_exit() -> None:
+    """Call this once a driver has loaded: `atexit` runs the latest function first, and so before the driver's own."""
+    atexit.unregister(_finish)
+    atexit.register(_finish)
+
+
+def _finish() -> None:
+    if os.getpid() != _PROCESS:
+        return
+    teams, _teams[:] = list(_teams), []
+    status = ending.exit_status()
+    for team in (*teams, SOLO):
+        if status:
+            team.deadline = time.monotonic() + _LAST_WAIT_SECONDS, partial(ending.abort, f"sys.exit({status})", status)
+        try:
+            team.note("the end of the program")
+            team.settle()
+        except KernelFault as fault:
+            if team.rank == 0:
+                print(f"krn: a fault was still pending at exit\nKernelFault: {fault}", file=sys.stderr)
+            ending.fail_at_exit()
+        except KrnError as error:
+            cause = f"{f'sys.exit({status}); ' if status else ''}{type(error).__name__}: {error}"
+            if team is not SOLO:
+                ending.abort(cause, status or 1)
+            print(f"krn: {cause}", file=sys.stderr)
+            ending.fail_at_exit()
+    if tracing.TRACE_FILE is not None and (teams or tracing.events):
+        _write_trace(teams)
+    for team in teams:
+        team.received_statuses()  # MPI complains of messages that nobody took
+
+
+def _write_trace(teams: list[Team]) -> None:
+    """One file from the world's first rank. Ranks that never met as the world each write their own."""
+    assert tracing.TRACE_FILE is not None
+    path, job = tracing.TRACE_FILE, launched()
+    world = next((team for team in teams if team.size == job.size), None)
+    if world is None:
+        own = path if job.rank == 0 else path.with_suffix(f".{job.rank}{path.suffix}")
+        tracing.write_trace(own, {job.rank: tracing.events})
+    else:
+        gathered = world.share(json.dumps(tracing.events).encode())
+        if world.rank == 0:
+            tracing.write_trace(path, dict(enumerate(map(json.loads, gathered))))
+    tracing.events.clear()
