@@ -60,7 +60,7 @@ class Module:
         }
         self._lock = Lock()
         comments = {comment.end_line: comment for comment in file.syntax.comments}
-        lines = sources[0].text.split("\n")
+        lines = sources[0].lines
         self.kernels = {name: _header(node, file.scope, lines, comments) for name, node in self._nodes.items()}
         self.types = _types_in(file.scope)
         for name, binding in file.scope.bindings.items():

@@ -116,6 +116,8 @@ class _Parser:
     def run(self) -> tuple[syntax.Item, ...]:
         while self.at < len(self.tokens):
             token = self.tokens[self.at]
+            if token.text in SOFT_KEYWORDS and not self.accepts("NAME"):
+                token = token._replace(type="KEYWORD")
             try:
                 if self.automaton.feed(self.terminal(token), token):
                     self.at += 1
@@ -136,9 +138,7 @@ class _Parser:
         return self.automaton.accepts(self.terminals.get(symbol, symbol))
 
     def terminal(self, token: Token) -> str:
-        if token.type in ("KEYWORD", "SYMBOL") or (token.text in SOFT_KEYWORDS and not self.accepts("NAME")):
-            return self.terminals[token.text]
-        return token.type
+        return self.terminals[token.text] if token.type in ("KEYWORD", "SYMBOL") else token.type
 
     def in_braces(self) -> bool:
         return sum(map(_brace, self.automaton.values)) > 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 
 @dataclass(frozen=True)
@@ -11,8 +12,12 @@ class Source:
     text: str = field(repr=False)  # without a BOM, and with \n for every line end
     embedded_at: tuple[str, int] | None = None  # the Python file and line that passed the string
 
+    @cached_property
+    def lines(self) -> list[str]:
+        return self.text.split("\n")
+
     def line(self, number: int) -> str:
-        return self.text.split("\n")[number - 1]
+        return self.lines[number - 1]
 
 
 @dataclass(frozen=True)
