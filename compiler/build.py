@@ -82,6 +82,11 @@ def row_major(indices: Sequence[ir.Expr], extents: Sequence[ir.Expr]) -> ir.Expr
     return number
 
 
+def item_number(axes: Sequence[ir.Axis]) -> ir.Expr:
+    """Row-major, in the whole domain."""
+    return row_major([sub(axis.var, axis.begin) for axis in axes], [sub(axis.end, axis.begin) for axis in axes])
+
+
 def dense_strides(extents: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
     return tuple(product(extents[axis + 1 :]) for axis in range(len(extents)))
 
@@ -116,6 +121,9 @@ def _constant(name: str, values: list[Number], source: Scalar, type_: Scalar) ->
             return None
     elif name == "inside":
         value = 0 <= values[0] < values[1]
+    elif name == "trips":
+        begin, end, step = map(int, values)
+        value = min(max(0, -((begin - end) // step)), I64.highest) if step else 0
     else:
         value = arithmetic.fold(name, source, values)
     return None if value is None else const(value, type_)

@@ -49,6 +49,7 @@ class Op:
     - `eq ne lt le gt ge`, `isnan isinf`, and `inside(i, n)`, which is `0 <= i < n` for an `n` that is not negative
     - `select(condition, a, b)`; `cast` and `bitcast` from any type
     - `fma floor ceil round trunc sqrt copysign`, and those in `APPROXIMATE`
+    - `trips(begin, end, step)`, the length of Python's `range`, which is gone before a back end sees the kernel
 
     A back end never fuses or reorders float operations by itself, unless the kernel has `fast_math`.
     """
@@ -207,6 +208,7 @@ class Loop:
     """Repeats until an `Exit` leaves it."""
 
     body: Block
+    always_ends: bool = field(default=False, kw_only=True)  # the compiler's own, so no fault can make it spin
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from krn.compiler import build, ir
+from krn.compiler.traverse import assigned_in, has_more_nodes, substitute, variables_in, walk
 from krn.dsl.types import I64, Scalar
 
 Term = TypeVar("Term")
+_MAX_FIXED_NODES = 40
+_MAX_TERMS = 16
 
 
 @dataclass(frozen=True)
@@ -64,3 +67,31 @@ def expression(form: Linear[ir.Expr], type_: Scalar = I64) -> ir.Expr:
     for term, coefficient in sorted(form.terms.items(), key=lambda item: item[1] < 0):
         result = build.op("add" if coefficient > 0 else "sub", result, build.mul(term, abs(coefficient)))
     return build.op("add" if form.constant >= 0 else "sub", result, abs(form.constant))
+
+
+class Definitions:
+    """The immutable i64 variables of a block as linear forms, whose terms use no variable that is ever assigned."""
+
+    def __init__(self, block: ir.Block, scalars: Iterable[ir.Var]) -> None:
+        self.scalars = frozenset(scalars)
+        self._fixed: dict[ir.Var, ir.Expr] = {}  # those that follow from the scalars alone
+        self._forms: dict[ir.Var, Linear[ir.Expr]] = {}
+        assigned = assigned_in(block)
+        for statement in walk(block):
+            if not isinstance(statement, ir.Let) or statement.var in assigned or statement.var.type.is_float:
+                continue
+            value = substitute(statement.value, self._fixed)
+            used = variables_in(value)
+            if used <= self.scalars and not has_more_nodes(value, _MAX_FIXED_NODES):
+                self._fixed[statement.var] = value
+            elif statement.var.type == I64 and used.isdisjoint(assigned):
+                form = linear(value, self._forms)
+                if len(form.terms) <= _MAX_TERMS:
+                    self._forms[statement.var] = form
+
+    def form(self, expr: ir.Expr) -> Linear[ir.Expr]:
+        return linear(substitute(expr, self._fixed), self._forms)
+
+    def is_fixed(self, *terms: ir.Expr) -> bool:
+        """Whether the terms have one value throughout a launch."""
+        return variables_in(*terms) <= self.scalars

@@ -11,11 +11,13 @@ from krn.dsl.types import Scalar
 # The fault record is all zeros until a launch faults. The first to do so puts its ticket in OWNER, and others keep
 # out. Its work-items add themselves to COUNT and offer their site and evidence in pieces. Each word has the
 # complement of the work-item's row-major number above its piece, so an atomic max keeps the lowest work-item's in all.
+# The top bit puts a race before the reads of unwritten elements that it causes.
 FAULT_OWNER, FAULT_COUNT, FAULT_PIECES = 0, 1, 2
 PIECE_BITS = 16
 PIECES_PER_VALUE = 64 // PIECE_BITS
 MAX_EVIDENCE = 24
-MAX_WORK_ITEMS = (1 << 64 - PIECE_BITS) - 1
+MAX_WORK_ITEMS = (1 << 63 - PIECE_BITS) - 1
+OUTRANKS = 1 << 63
 FAULT_WORDS = FAULT_PIECES + (1 + MAX_EVIDENCE) * PIECES_PER_VALUE
 
 # The print log starts with the number of words asked for, which may pass its size, and the number of lines lost.
@@ -52,7 +54,7 @@ def read_fault(words: Sequence[int]) -> FaultRecord | None:
         sum(piece << PIECE_BITS * k for k, piece in enumerate(pieces[start : start + PIECES_PER_VALUE]))
         for start in range(0, len(pieces), PIECES_PER_VALUE)
     )
-    item = MAX_WORK_ITEMS - (words[FAULT_PIECES] >> PIECE_BITS)
+    item = MAX_WORK_ITEMS - (words[FAULT_PIECES] % OUTRANKS >> PIECE_BITS)
     return FaultRecord(words[FAULT_OWNER], words[FAULT_COUNT], item, site, tuple(bits))
 
 

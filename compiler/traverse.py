@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 
 from krn.compiler import build, ir
 
@@ -21,6 +22,10 @@ def subexpressions(expr: ir.Expr) -> Iterator[ir.Expr]:
         yield node
         if isinstance(node, ir.Op):
             pending += reversed(node.args)
+
+
+def has_more_nodes(expr: ir.Expr, count: int) -> bool:
+    return next(islice(subexpressions(expr), count, None), None) is not None
 
 
 def variables_in(*exprs: ir.Expr) -> set[ir.Var]:
@@ -220,3 +225,19 @@ def map_bodies(kernel: ir.Kernel, function: Callable[[ir.Block], ir.Block]) -> i
         interior=kernel.interior and replace(kernel.interior, body=function(kernel.interior.body)),
         accumulators=tuple(replace(each, merge=function(each.merge)) for each in kernel.accumulators),
     )
+
+
+def replace_memories(kernel: ir.Kernel, memories: Mapping[ir.Memory, ir.Memory]) -> ir.Kernel:
+    def moved(place: ir.Place) -> ir.Place:
+        return replace(place, memory=memories[place.memory]) if place.memory in memories else place
+
+    def access(statement: ir.Statement) -> ir.Block:
+        return (replace(statement, place=moved(statement.place)) if isinstance(statement, MemoryAccess) else statement,)
+
+    kernel = replace(
+        kernel,
+        buffers=tuple(memories.get(memory, memory) for memory in kernel.buffers),
+        locals=tuple(memories.get(memory, memory) for memory in kernel.locals),
+        accumulators=tuple(replace(each, places=tuple(map(moved, each.places))) for each in kernel.accumulators),
+    )
+    return map_bodies(kernel, lambda block: rewrite(block, access))

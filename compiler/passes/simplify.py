@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from krn.compiler import build, ir
 from krn.compiler.passes.dead_code import remove_dead_code
@@ -49,6 +50,7 @@ class _Propagation:
         before = dict(self.fragile)
         result = self.block(block)
         self.drop([var for var, value in self.fragile.items() if before.get(var) is not value])
+        self.forget(assigned_in(block))
         return result
 
     def block(self, block: ir.Block) -> ir.Block:
@@ -57,7 +59,13 @@ class _Propagation:
             result += self.statement(map_expressions(statement, self.expr))
             if result and isinstance(result[-1], ir.Exit):
                 break
-        return tuple(result)
+        # A line that nothing is left of needs no mark.
+        following = [*result[1:], None]
+        return tuple(
+            statement
+            for statement, after in zip(result, following, strict=False)
+            if not (isinstance(statement, ir.Line) and (after is None or isinstance(after, ir.Line)))
+        )
 
     def statement(self, statement: ir.Statement) -> ir.Block:
         match statement:
@@ -67,7 +75,7 @@ class _Propagation:
                 if value is var:
                     return ()
                 self.forget({var})
-                if isinstance(value, ir.Const):
+                if not isinstance(value, ir.Op) and value not in self.assigned:
                     self.remember(var, value)
             case ir.Require(var, _, ir.Const() as holds):
                 self.remember(var, holds)
@@ -90,7 +98,7 @@ class _Propagation:
                 return (ir.For(var, begin, end, self.nested(body), fold),)
             case ir.Loop(body):
                 self.forget(assigned_in(body))
-                return (ir.Loop(self.nested(body)),)
+                return (replace(statement, body=self.nested(body)),)
             case ir.Scope(label, body):
                 return (ir.Scope(label, self.nested(body)),)
         return (statement,)

@@ -1,0 +1,190 @@
+"""Lowers a kernel's header, and describes it for the runtime."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from krn.compiler import arguments, build, ir, records
+from krn.compiler.formula import Formula
+from krn.compiler.lowering import services, values
+from krn.compiler.lowering.statements import StatementLowering
+from krn.compiler.lowering.values import Path, Ref, Registers, Stored
+from krn.compiler.lowering.views import View
+from krn.compiler.signature import AccessorParameter, Signature, ValueParameter, Variant
+from krn.compiler.traverse import accesses_in
+from krn.dsl import tree
+from krn.dsl.types import I64, U64, Array, Scalar, Struct, stored_as
+
+
+def lower(kernel: tree.Kernel) -> tuple[ir.Kernel, Signature]:
+    """With dense accessors. The signature's `shaping` is left to the analysis."""
+    return _KernelLowering(kernel).lower()
+
+
+def formula_of(expr: ir.Expr) -> Formula:
+    """For an expression of a kernel's scalars."""
+    if isinstance(expr, ir.Const):
+        return int(expr.value)
+    if isinstance(expr, ir.Var):
+        return expr.name
+    operands = map(formula_of, expr.args)
+    if expr.name == "select":
+        return ("select", *operands)
+    if expr.name in ("cast", "bitcast"):
+        return ("typed", "cast", expr.type.name, *operands) if expr.type.is_integer else ("ne", *operands, 0)
+    return ("typed", expr.name, expr.args[0].type.name, *operands)
+
+
+class _KernelLowering(StatementLowering):
+    def __init__(self, kernel: tree.Kernel) -> None:
+        super().__init__(ir.Var(arguments.TICKET, U64))
+        self.kernel = kernel
+        self.accessors = [parameter for parameter in kernel.parameters if isinstance(parameter, tree.Accessor)]
+        self.scalars = [self.ticket]
+        self.sizes: list[ir.Var] = []
+        self.window_inputs: dict[tree.Accessor, tuple[str, ...]] = {}
+
+    def lower(self) -> tuple[ir.Kernel, Signature]:
+        kernel = self.kernel
+        for symbol in kernel.symbols:
+            self.variables[symbol] = values.single(self.out, self.size(symbol.name))
+        for parameter in kernel.parameters:
+            if isinstance(parameter, tree.Variable):
+                self.variables[parameter] = self.value_parameter(parameter)
+        self.axes = tuple(self.axis(number, bounds) for number, bounds in enumerate(kernel.domain))
+        for accessor in self.accessors:
+            self.accessor(accessor)
+        for accessor in self.accessors:
+            self.window(accessor)
+        self.scoped(kernel.body, self.targets.returned, self.targets)
+
+        accumulators = tuple(self.accumulator(a) for a in self.accessors if self.views[a].memory in self.totals)
+        signature = self.signature()
+        buffers = [self.views[accessor].memory for accessor in self.accessors]
+        buffers += [stack.counters for stack in self.stacks.values()]
+        buffers += [services.PRINT_LOG] * bool(self.prints)
+        lowered = ir.Kernel(
+            name=kernel.name,
+            span=kernel.span,
+            block=arguments.block_of(signature, Variant()),
+            scalars=tuple(self.scalars),
+            buffers=tuple(buffers),
+            axes=self.axes,
+            group=kernel.group,
+            body=self.out.draft.block,
+            sizes=tuple(self.sizes),
+            locals=tuple(self.locals.values()),
+            accumulators=accumulators,
+        )
+        return lowered, signature
+
+    def field(self, name: str, type_: Scalar = I64) -> ir.Var:
+        self.scalars.append(ir.Var(name, type_))
+        return self.scalars[-1]
+
+    def size(self, name: str) -> ir.Var:
+        self.sizes.append(self.field(name))
+        return self.sizes[-1]
+
+    def value_parameter(self, parameter: tree.Variable) -> Ref:
+        type_ = parameter.type
+        if not isinstance(type_, Struct | Array):
+            return values.single(self.out, self.field(parameter.name, stored_as(type_)))
+        element, shape = (type_.element, type_.shape) if isinstance(type_, Array) else (type_, ())
+        extents = tuple(map(build.const, shape))
+        memory = ir.Memory(parameter.name, ir.Space.ARGUMENT, element, extents, build.dense_strides(extents), False)
+        return Ref(Stored(self.out, memory, ()), type_)
+
+    def axis(self, number: int, bounds: tree.Range) -> ir.Axis:
+        name = bounds.variable.name
+        var = ir.Var(name, I64)
+        self.variables[bounds.variable] = values.single(self.out, var)
+        return ir.Axis(
+            var,
+            self.closed(bounds.begin),
+            self.closed(bounds.end),
+            self.field(arguments.part_begin(number)),
+            self.field(arguments.part_end(number)),
+            ir.Var(f"{name}_local", I64),
+            ir.Var(f"{name}_group", I64),
+        )
+
+    def accessor(self, accessor: tree.Accessor) -> None:
+        name, element = accessor.name, accessor.element
+        extents = tuple(self.closed(dim) if dim else self.size(arguments.capacity(name)) for dim in accessor.dims)
+        strides = build.dense_strides(extents)
+        memory = ir.Memory(
+            name, ir.Space.BUFFER, element, extents, strides, accessor.mode != "read", borders=accessor.borders
+        )
+        self.views[accessor] = View(name, memory, extents, borders=accessor.borders)
+        if accessor.mode == "push":
+            counters = services.words(arguments.counters(name), I64, records.STACK_WORDS)
+            self.stacks[memory] = services.Stack(memory, counters)
+        if accessor.reduction:
+            self.reductions[memory] = accessor.reduction
+            if not extents:
+                self.totals[memory] = self.registers(name, accessor, mutable=True)
+
+    def registers(self, name: str, accessor: tree.Accessor, mutable: bool) -> Registers:
+        variables: dict[Path, ir.Var] = {
+            path: ir.Var(values.part_name(name, path), values.scalar_at(accessor.element, path), mutable)
+            for path in values.scalar_paths(accessor.element)
+        }
+        return Registers(self.out, variables)
+
+    def window(self, accessor: tree.Accessor) -> None:
+        if not accessor.window:
+            return
+        with self.out.into(self.out.gap()) as draft:
+            window = tuple(bounds and (self.shared(bounds[0]), self.shared(bounds[1])) for bounds in accessor.window)
+        self.views[accessor] = replace(self.views[accessor], window=window)
+        loaded = (access.place.memory for access in accesses_in(draft.block))
+        self.window_inputs[accessor] = tuple({m.name: None for m in loaded if m.space == ir.Space.BUFFER})
+
+    def accumulator(self, accessor: tree.Accessor) -> ir.Accumulator:
+        memory = self.views[accessor].memory
+        reduction, totals = self.reductions[memory], self.totals[memory].variables
+        others = self.registers(f"{accessor.name}_other", accessor, mutable=False)
+        with self.out.into() as merge:
+            self.accumulate(memory, others.current("other", accessor.element), accessor)
+        identity = zip(values.scalars_of(reduction.identity), totals.values(), strict=True)
+        return ir.Accumulator(
+            places=tuple(ir.Place(memory, (), path) for path in totals),
+            totals=tuple(totals.values()),
+            identity=tuple(build.const(number, total.type) for number, total in identity),
+            others=tuple(others.variables.values()),
+            merge=merge.block,
+            op=reduction.op if isinstance(reduction.op, str) else None,
+        )
+
+    def signature(self) -> Signature:
+        kernel = self.kernel
+        return Signature(
+            name=kernel.name,
+            span=kernel.span,
+            parameters=tuple(
+                ValueParameter(each.name, each.type) if isinstance(each, tree.Variable) else self.described(each)
+                for each in kernel.parameters
+            ),
+            symbols=tuple(symbol.name for symbol in kernel.symbols),
+            domain=tuple((formula_of(axis.begin), formula_of(axis.end)) for axis in self.axes),
+            group=kernel.group,
+            local_arrays=tuple((each.name, tuple(map(formula_of, each.extents))) for each in self.locals.values()),
+            sites=tuple(self.out.sites),
+            prints=tuple(self.prints),
+            shaping=frozenset(),
+        )
+
+    def described(self, accessor: tree.Accessor) -> AccessorParameter:
+        reduction = accessor.reduction
+        return AccessorParameter(
+            name=accessor.name,
+            mode=accessor.mode,
+            element=accessor.element,
+            dims=tuple(map(formula_of, self.views[accessor].extents)),
+            borders=accessor.borders,
+            reduce_op=reduction and (reduction.op if isinstance(reduction.op, str) else "function"),
+            identity=reduction and reduction.identity,
+            window_inputs=self.window_inputs.get(accessor, ()),
+            span=accessor.span,
+        )

@@ -1,0 +1,115 @@
+"""Operators and built-ins on lowered values. This is the one place that decides which products are fused."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from krn.compiler import build, ir
+from krn.compiler.lowering import values
+from krn.compiler.lowering.values import Path, Ref
+from krn.compiler.signature import Site
+from krn.compiler.writer import Writer
+from krn.dsl.source import Span
+from krn.dsl.types import I64, Array, Scalar, Type
+
+
+def binary(out: Writer, op: str, a: ir.Expr, b: ir.Expr, span: Span) -> ir.Expr:
+    if a.type.is_float and op in ("add", "sub"):
+        return _fused(op, a, b)
+    if a.type.is_integer and op in ("div", "mod"):
+        b = _divisor(out, b, span)
+    return build.op(op, a, b)
+
+
+def _fused(op: str, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    def signed(value: ir.Expr) -> ir.Expr:
+        return build.op("neg", value) if op == "sub" else value
+
+    if isinstance(b, ir.Op) and b.name == "mul":
+        return build.op("fma", signed(b.args[0]), b.args[1], a)
+    if isinstance(a, ir.Op) and a.name == "mul":
+        return build.op("fma", *a.args, signed(b))
+    return build.op(op, a, b)
+
+
+def _divisor(out: Writer, value: ir.Expr, span: Span) -> ir.Expr:
+    value = out.shared(value)
+    if not build.integer_value(value):
+        out.require(Site("division-by-zero", span), build.op("ne", value, 0))
+    return value
+
+
+def reusable(out: Writer, value: Ref, result: Type) -> Ref:
+    """A scalar that goes with each element of an array is computed once."""
+    if isinstance(result, Array) and not isinstance(value.type, Array):
+        return values.single(out, out.shared(value.read()))
+    return value
+
+
+def combined(out: Writer, op: str, left: Ref, right: Ref, type_: Type, span: Span) -> Ref:
+    left, right = reusable(out, left, type_), reusable(out, right, type_)
+
+    def scalar(path: Path) -> ir.Expr:
+        widened = build.cast(left.broadcast(path), values.scalar_at(type_, path))
+        return binary(out, op, widened, right.broadcast(path), span)
+
+    return values.computed(out, "t", type_, scalar)
+
+
+def builtin(out: Writer, name: str, operands: Sequence[Ref], type_: Type, span: Span) -> Ref:
+    match name:
+        case "dot":
+            return values.single(out, _dot(out, *operands))
+        case "norm":
+            vector = values.named(out, "t", operands[0])
+            return values.single(out, build.op("sqrt", _dot(out, vector, vector)))
+        case "cross":
+            a, b = (values.named(out, "t", operand) for operand in operands)
+            return values.computed(out, "cross", type_, lambda path: _cross(a, b, path))
+    operands = [reusable(out, operand, type_) for operand in operands]
+
+    def scalar(path: Path) -> ir.Expr:
+        args = [operand.broadcast(path) for operand in operands]
+        return _scalar_builtin(out, name, args, values.scalar_at(type_, path), span)
+
+    return values.computed(out, name, type_, scalar)
+
+
+def _scalar_builtin(out: Writer, name: str, args: Sequence[ir.Expr], type_: Scalar, span: Span) -> ir.Expr:
+    match name:
+        case "bitcast":
+            return build.bitcast(args[0], type_)
+        case "clamp":
+            return build.op("min", build.op("max", args[0], args[1]), args[2])
+        case "abs" if type_.kind == "unsigned":
+            return args[0]
+        case "round_up":
+            value, multiple = out.shared(args[0]), _divisor(out, args[1], span)
+            if type_ == I64:
+                return build.mul(build.op("div", build.add(value, build.sub(multiple, 1)), multiple), multiple)
+            # In a narrower type the sum above could wrap although the result fits.
+            return build.add(value, build.op("mod", build.sub(multiple, build.op("mod", value, multiple)), multiple))
+    return build.op(name, *args)
+
+
+def _dot(out: Writer, a: Ref, b: Ref) -> ir.Expr:
+    def plus_product(total: ir.Expr, path: Path) -> ir.Expr:
+        x, y = a.read(path), b.read(path)
+        return build.op("fma", x, y, total) if x.type.is_float else build.add(total, build.mul(x, y))
+
+    first = next(values.scalar_paths(a.type))
+    if values.is_large(a.type):
+        running = out.let("dot", build.const(0, values.scalar_at(a.type, first)), mutable=True)
+        values.each_scalar(out, a.type, lambda path: out.emit(ir.Assign(running, plus_product(running, path))))
+        return out.let("dot", running)
+    total = build.mul(a.read(first), b.read(first))
+    for path in list(values.scalar_paths(a.type))[1:]:
+        total = out.bounded(plus_product(total, path))
+    return total
+
+
+def _cross(a: Ref, b: Ref, path: Path) -> ir.Expr:
+    """Not fused, so that parallel vectors give exactly zero."""
+    assert isinstance(path[0], ir.Const)
+    first, second = ((build.const((int(path[0].value) + step) % 3),) for step in (1, 2))
+    return build.sub(build.mul(a.read(first), b.read(second)), build.mul(a.read(second), b.read(first)))

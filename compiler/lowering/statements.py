@@ -1,0 +1,250 @@
+"""Lowers statements, and inlines calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from krn.compiler import build, ir
+from krn.compiler.lowering import operators, services, values
+from krn.compiler.lowering.expressions import ExpressionLowering, place_of
+from krn.compiler.lowering.values import Path, Ref, Registers
+from krn.compiler.lowering.views import View
+from krn.compiler.signature import Site
+from krn.dsl import tree
+from krn.dsl.errors import CompileError, Diagnostic
+from krn.dsl.types import Type
+
+MAX_INLINED_STATEMENTS = 200_000
+_MAX_NESTED_ARMS = 8  # a longer `else if` chain is laid out flat
+
+
+@dataclass(frozen=True)
+class _Targets:
+    """Where jumps lead."""
+
+    returned: ir.Label
+    result: Ref | None = None
+    broken: ir.Label | None = None
+    continued: ir.Label | None = None
+
+
+class StatementLowering(ExpressionLowering):
+    def __init__(self, ticket: ir.Var) -> None:
+        super().__init__()
+        self.ticket = ticket
+        self.targets = _Targets(ir.Label("done"))
+        self.locals: dict[tree.Accessor, ir.Memory] = {}
+        self.reductions: dict[ir.Memory, tree.Reduction] = {}
+        self.totals: dict[ir.Memory, Registers] = {}  # of the reductions without axes
+        self.prints: list[tuple[str | Type, ...]] = []
+        self.count = 0
+
+    def block(self, block: tree.Block) -> None:
+        for statement in block:
+            self.count += 1
+            if self.count > MAX_INLINED_STATEMENTS:
+                message = f"this kernel has more than {MAX_INLINED_STATEMENTS} statements once its calls are inlined"
+                raise CompileError([Diagnostic(message, statement.span, "repeat a call with a loop")])
+            self.out.emit(ir.Line(statement.span))
+            self.statement(statement)
+
+    def nested(self, block: tree.Block) -> ir.Block:
+        with self.out.into() as draft:
+            self.block(block)
+        return draft.block
+
+    def scoped(self, block: tree.Block, label: ir.Label, targets: _Targets) -> None:
+        outer, self.targets = self.targets, targets
+        self.out.emit(ir.Scope(label, self.nested(block)))
+        self.targets = outer
+
+    def statement(self, node: tree.Statement) -> None:
+        out = self.out
+        match node:
+            case tree.Let():
+                self.bind(node.variable, self.value(node.value) if node.value else None)
+            case tree.LetView():
+                self.views[node.accessor] = replace(self.view(node.view), name=node.accessor.name)
+            case tree.Local():
+                self.local(node.accessor)
+            case tree.Assign():
+                self.assign(node)
+            case tree.Contribute():
+                self.contribute(node)
+            case tree.If():
+                self.branch(node.arms, node.otherwise)
+            case tree.For() | tree.While():
+                self.loop(node)
+            case tree.Jump():
+                self.jump(node)
+            case tree.Invoke():
+                self.call(node.function, node.arguments)
+            case tree.Discard():
+                self.value(node.value)
+            case tree.Assert():
+                out.require(Site("assert", node.span, message=node.message), self.scalar(node.condition))
+            case tree.Print():
+                items = [self.value(item) for item in node.items if not isinstance(item, str)]
+                services.print_line(
+                    out, (self.ticket, build.item_number(self.axes), build.const(len(self.prints))), items
+                )
+                self.prints.append(tuple(item if isinstance(item, str) else item.type for item in node.items))
+            case tree.Barrier():
+                out.emit(ir.Barrier(node.span))
+
+    def bind(self, variable: tree.Variable, value: Ref | None) -> None:
+        name, type_ = variable.name, variable.type
+        if variable.mutable or value is None:
+            bound = values.variable(self.out, name, type_, value.read if value else values.zero_of(type_))
+        else:
+            bound = values.named(self.out, name, value)
+        self.variables[variable] = bound
+
+    def local(self, accessor: tree.Accessor) -> None:
+        extents = tuple(self.closed(dim) for dim in accessor.dims if dim)
+        memory = ir.Memory(accessor.name, ir.Space.LOCAL, accessor.element, extents, build.dense_strides(extents))
+        self.views[accessor] = View(accessor.name, self.locals.setdefault(accessor, memory), extents)
+
+    def assign(self, node: tree.Assign) -> None:
+        located = self.locate(node.target)
+        if node.op is None:
+            value = self.value(node.value)
+            values.assign(self.out, located("write"), value)
+            return
+        target = located("read")
+        old = self.copy(target)
+        new = operators.combined(self.out, node.op, old, self.value(node.value), node.target.type, node.span)
+        values.assign(self.out, target, new)
+
+    def contribute(self, node: tree.Contribute) -> None:
+        out, root = self.out, node.target
+        while isinstance(root, tree.Field | tree.Index):
+            root = root.base
+        assert isinstance(root, tree.Element)
+        memory = self.views[root.accessor].memory
+        op = self.reductions[memory].op
+        if memory in self.totals:
+            self.accumulate(memory, self.value(node.value), node)
+            return
+        assert isinstance(op, str)
+        located = self.locate(node.target)
+        value = operators.reusable(out, self.value(node.value), node.target.type)
+        target = located("write")
+        values.each_scalar(
+            out,
+            target.type,
+            lambda path: out.emit(ir.Reduce(op, place_of(target, path, "write"), value.broadcast(path))),
+        )
+
+    def accumulate(self, memory: ir.Memory, value: Ref, node: tree.Node) -> None:
+        totals, op = self.totals[memory], self.reductions[memory].op
+        old = totals.current(memory.name, memory.element)
+        if isinstance(op, str):
+            new: Ref | None = operators.combined(self.out, op, old, value, memory.element, node.span)
+        else:
+            new = self.inline(op, [old, value])
+        assert new
+        scalars: dict[Path, ir.Expr] = {path: new.read(path) for path in totals.variables}
+        for path, scalar in scalars.items():
+            totals.write(path, scalar, ir.TRUE)
+
+    def branch(self, arms: Sequence[tuple[tree.Expr, tree.Block]], otherwise: tree.Block) -> None:
+        out = self.out
+        if len(arms) > _MAX_NESTED_ARMS:
+            chosen = ir.Label("chosen")
+            with out.into() as chain:
+                for condition, body in arms:
+                    out.emit(ir.If(self.scalar(condition), (*self.nested(body), ir.Exit(chosen))))
+                self.block(otherwise)
+            out.emit(ir.Scope(chosen, chain.block))
+        elif arms:
+            holds, then = self.scalar(arms[0][0]), self.nested(arms[0][1])
+            with out.into() as rest:
+                self.branch(arms[1:], otherwise)
+            out.emit(ir.If(holds, then, rest.block))
+        else:
+            self.block(otherwise)
+
+    def loop(self, node: tree.For | tree.While) -> None:
+        out, broken, continued = self.out, ir.Label("loop_end"), ir.Label("next")
+        targets = replace(self.targets, broken=broken, continued=continued)
+        with out.into() as whole:
+            if isinstance(node, tree.For):
+                with self.ranging(node.range):
+                    self.scoped(node.body, continued, targets)
+            else:
+                with out.into() as body:
+                    out.emit(ir.If(build.negate(self.scalar(node.condition)), (ir.Exit(broken),)))
+                    self.scoped(node.body, continued, targets)
+                out.emit(ir.Loop(body.block))
+        # The label goes around the loop alone, so that a back end can tell its exits for `break`s.
+        *before, repeated = whole.block
+        out.emit(*before, ir.Scope(broken, (repeated,)))
+
+    def jump(self, node: tree.Jump) -> None:
+        targets = self.targets
+        if node.value:
+            assert targets.result
+            values.assign(self.out, targets.result, self.value(node.value))
+        label = {"break": targets.broken, "continue": targets.continued, "return": targets.returned}[node.kind]
+        assert label
+        self.out.emit(ir.Exit(label))
+
+    def call(self, function: tree.Function, arguments: Sequence[tree.Expr | tree.View]) -> Ref | None:
+        passed: list[Ref | View] = []
+        copied_out: list[tuple[Ref, tree.Variable]] = []
+        for parameter, argument in zip(function.parameters, arguments, strict=True):
+            if isinstance(argument, tree.View):
+                passed.append(self.view(argument))
+            elif isinstance(parameter, tree.Variable) and parameter.mutable:
+                copied_out.append((self.locate(argument)("read"), parameter))
+                passed.append(self.copy(copied_out[-1][0]))
+            else:
+                passed.append(self.value(argument))
+        result = self.inline(function, passed)
+        for target, parameter in copied_out:
+            values.assign(self.out, target, self.variables[parameter])
+        return result
+
+    def inline(self, function: tree.Function, arguments: Sequence[Ref | View]) -> Ref | None:
+        # There is no recursion, so one table can hold the variables of every function.
+        unbound = set(function.symbols)
+        for parameter, argument in zip(function.parameters, arguments, strict=True):
+            if isinstance(parameter, tree.Variable):
+                assert isinstance(argument, Ref)
+                self.bind(parameter, argument)
+                continue
+            assert isinstance(argument, View)
+            self.views[parameter] = replace(
+                argument, name=parameter.name, borders=parameter.borders or argument.borders
+            )
+            for dim, extent in zip(parameter.dims, argument.extents, strict=True):
+                if isinstance(dim, tree.Name) and dim.variable in unbound:
+                    unbound.remove(dim.variable)
+                    self.variables[dim.variable] = values.single(self.out, extent)
+
+        *leading, last = function.body or (None,)
+        if isinstance(last, tree.Jump) and not _returns(leading):
+            self.block(function.body[:-1])
+            return self.value(last.value) if last.value else None
+        result = values.variable(self.out, _short_name(function), function.result, None) if function.result else None
+        returned = ir.Label(f"{_short_name(function)}_end")
+        self.scoped(function.body, returned, _Targets(returned, result))
+        return result and self.copy(result)
+
+
+def _short_name(function: tree.Function) -> str:
+    return function.name.rpartition(".")[2]
+
+
+def _returns(block: Sequence[tree.Statement | None]) -> bool:
+    for statement in block:
+        match statement:
+            case tree.Jump(kind="return"):
+                return True
+            case tree.If() if _returns(statement.otherwise) or any(_returns(body) for _, body in statement.arms):
+                return True
+            case tree.For() | tree.While() if _returns(statement.body):
+                return True
+    return False

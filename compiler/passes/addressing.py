@@ -1,0 +1,62 @@
+"""Turns the indices that a user wrote into places in the memory that a launch is given: borders, then origins."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from krn.compiler import arguments, build, ir
+from krn.compiler.borders import bordered_index
+from krn.compiler.signature import Signature, Variant
+from krn.compiler.traverse import MemoryAccess, replace_memories, rewrite
+from krn.compiler.writer import Writer
+from krn.dsl.types import I64
+
+
+def address(kernel: ir.Kernel, signature: Signature, variant: Variant) -> ir.Kernel:
+    scalars, sizes = list(kernel.scalars), list(kernel.sizes)
+    origins: dict[ir.Memory, list[ir.Expr]] = {}
+    final = {memory: replace(memory, borders=()) for memory in kernel.buffers if memory.borders}
+    by_name = {memory.name: memory for memory in kernel.buffers}
+    for accessor in signature.accessors:
+        name, addressing = accessor.name, dict(variant.addressing).get(accessor.name, "dense")
+        if addressing == "dense":
+            continue
+        with_origin, with_stride = arguments.addressing_fields(accessor, addressing)
+        own_origins = [ir.Var(arguments.origin(name, axis), I64) for axis in with_origin]
+        own_strides = [ir.Var(arguments.stride(name, axis), I64) for axis in with_stride]
+        scalars += own_origins + own_strides
+        sizes += own_strides if addressing == "part" else ()
+        for memory in filter(None, map(by_name.get, (name, arguments.marks(name), arguments.history(name)))):
+            origins[memory] = list(own_origins)
+            final[memory] = replace(memory, strides=(*own_strides, *memory.strides[len(own_strides) :]), borders=())
+
+    def addressed(statement: ir.Statement) -> ir.Block:
+        if not isinstance(statement, MemoryAccess) or statement.place.memory not in final:
+            return (statement,)
+        out = Writer()
+        out.emit(replace(statement, place=_mapped(out, statement.place, origins.get(statement.place.memory, []))))
+        return out.draft.block
+
+    kernel = replace(
+        kernel,
+        block=arguments.block_of(signature, variant),
+        scalars=tuple(scalars),
+        sizes=tuple(sizes),
+        body=rewrite(kernel.body, addressed),
+    )
+    return replace_memories(kernel, final)
+
+
+def _mapped(out: Writer, place: ir.Place, origins: list[ir.Expr]) -> ir.Place:
+    memory, indices, when = place.memory, [], place.when
+    for axis, index in enumerate(place.indices):
+        origin = origins[axis] if axis < len(origins) else build.ZERO
+        rule = memory.borders[axis] if memory.borders else None
+        if rule == "wrap":
+            # A part may run on past the end, so the origin comes off first.
+            index, origin = build.sub(index, origin), build.ZERO
+        if rule:
+            index, exists = bordered_index(out, rule, out.shared(index), memory.extents[axis])
+            when = build.op("and", when, exists)
+        indices.append(build.sub(index, origin))
+    return replace(place, indices=tuple(indices), when=when)

@@ -1,0 +1,68 @@
+"""The order of the passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, reduce
+
+from krn.compiler import arguments, ir
+from krn.compiler.checks.faults import insert_checks, trust
+from krn.compiler.checks.full import FullSites, instrument, outranking_sites
+from krn.compiler.passes.addressing import address
+from krn.compiler.passes.interior import split_interior
+from krn.compiler.passes.local_layout import dynamic_local_bytes, place_dynamic_locals
+from krn.compiler.passes.promote import freeze_variables, promote_arrays
+from krn.compiler.passes.row_folds import mark_row_folds
+from krn.compiler.passes.simplify import simplify
+from krn.compiler.passes.trips import expand_trips
+from krn.compiler.passes.unroll import unroll
+from krn.compiler.signature import Signature, Variant
+from krn.dsl.layout import size_of
+
+Pass = Callable[[ir.Kernel], ir.Kernel]
+
+# The analysis sees the result, and all variants share it. Whatever decides a float's bits happens here.
+_PREPARATION: list[Pass] = [
+    simplify,
+    unroll,
+    promote_arrays,
+    freeze_variables,
+    simplify,
+    unroll,  # the loops whose bounds were an unrolled loop's counter
+    promote_arrays,
+    freeze_variables,
+    simplify,
+    mark_row_folds,
+]
+
+
+def _run(passes: list[Pass], kernel: ir.Kernel) -> ir.Kernel:
+    return reduce(lambda result, step: step(result), passes, kernel)
+
+
+def prepare(kernel: ir.Kernel) -> ir.Kernel:
+    return _run(_PREPARATION, kernel)
+
+
+def specialize(
+    kernel: ir.Kernel, signature: Signature, sites: FullSites, variant: Variant
+) -> tuple[ir.Kernel, arguments.Arguments]:
+    """From a prepared kernel to one for a back end."""
+    passes: list[Pass | None] = [
+        partial(trust, checked=variant.checked),
+        simplify,
+        partial(instrument, sites=sites, tracked=variant.tracked) if variant.full else None,
+        partial(insert_checks, outranking=outranking_sites(sites, variant.tracked)),
+        partial(address, signature=signature, variant=variant),
+        place_dynamic_locals,
+        expand_trips,
+        simplify,
+        None if variant.full else split_interior,
+    ]
+    kernel = replace(kernel, aliased=variant.aliased, small=variant.small, fast_math=variant.fast_math)
+    kernel = _run([step for step in passes if step], kernel)
+    buffers = {memory.name: memory for memory in kernel.buffers}
+    histories = ((accessor.name, buffers.get(arguments.history(accessor.name))) for accessor in signature.accessors)
+    history_bytes = tuple((name, size_of(history.element)) for name, history in histories if history)
+    return kernel, arguments.Arguments(kernel.block, tuple(buffers), dynamic_local_bytes(kernel), history_bytes)
