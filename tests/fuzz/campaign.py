@@ -1,0 +1,87 @@
+"""Long runs. Programs are tried in worker processes, so that a crash or a hang is one more finding."""
+
+import faulthandler
+import multiprocessing
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+from fuzz import generator, pieces, trial
+from fuzz.findings import FindingError
+
+_HANG_SECONDS = 120
+
+
+def _guarded(*job):
+    faulthandler.dump_traceback_later(_HANG_SECONDS, exit=True)
+    try:
+        return trial.try_program(*job)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+class Worker:
+    def __init__(self):
+        self.pool = None
+
+    def try_program(self, source, seed, targets, levels):
+        self.pool = self.pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        try:
+            return self.pool.submit(_guarded, source, seed, targets, levels).result()
+        except BrokenProcessPool:
+            self.pool = None
+            raise FindingError("crash or hang") from None
+
+
+class Campaign:
+    def __init__(self, options):
+        self.options = options
+        self.seeds = iter(range(options.seed, options.seed + options.count))
+        self.deadline = time.monotonic() + options.seconds
+        self.counts, self.findings = Counter(), {}
+        self.lock = threading.Lock()
+
+    def run(self):
+        if not self.options.jobs:
+            self.work(trial.try_program)
+            return
+        with ThreadPoolExecutor(self.options.jobs) as threads:
+            list(threads.map(self.work, [Worker().try_program for _ in range(self.options.jobs)]))
+
+    def work(self, attempt):
+        options = self.options
+        for seed in self.seeds:
+            if time.monotonic() > self.deadline:
+                return
+            program = generator.program(seed)
+            try:
+                counts = attempt(pieces.source_of(program), seed, options.targets, options.levels)
+            except FindingError as finding:
+                counts = Counter(failed=1)
+                seeds = self.findings.setdefault(finding.kind, [])
+                seeds.append(seed)
+                if len(seeds) <= options.shown:
+                    finding = self.shrink(attempt, program, seed, finding) if options.shrink else finding
+                    print(f"== seed {seed}: {finding}\n{pieces.source_of(program)}", flush=True)
+            with self.lock:
+                self.counts += counts
+
+    def shrink(self, attempt, program, seed, finding):
+        targets = [each for each in self.options.targets if finding.kind.startswith(each)] or self.options.targets
+        levels = [each for each in self.options.levels if finding.detail.startswith(f"check={each}")]
+        levels = self.options.levels if not levels or "levels differ" in finding.kind else levels
+
+        def still_fails(source):
+            nonlocal finding
+            try:
+                attempt(source, seed, targets, levels)
+            except FindingError as again:
+                if again.kind == finding.kind:
+                    finding = again
+                    return True
+            return False
+
+        pieces.shrink(program, still_fails)
+        return finding

@@ -1,0 +1,411 @@
+"""Runs a typed kernel one work-item at a time, as the language defines it. It uses nothing of the compiler."""
+
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial, reduce
+
+from fuzz import scalars, values
+from fuzz.memory import Memory, Stack, View
+from fuzz.places import Cell, Inside, Nowhere, Slot
+from krn.dsl import tree
+from krn.dsl.types import stored_as
+
+_MAX_TRIPS = 100_000  # of one work-item's loops
+
+
+class TooLongError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    span: object
+    index: tuple | None
+    shape: tuple | None
+
+
+@dataclass
+class Launch:
+    kernel: tree.Kernel
+    bindings: dict  # for each parameter and symbol
+    domain: list = field(default_factory=list)
+    faults: dict = field(default_factory=dict)  # by work-item: those that may be reported as its first
+    fault_kinds: set = field(default_factory=set)
+    looped_after_fault: bool = False  # A back end may leave such a loop early, and so compute something else.
+    read_unwritten: bool = False
+    local_arrays: list = field(default_factory=list)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def buffers(self):
+        return {key.name: view.memory for key, view in self.bindings.items() if isinstance(view, View)}
+
+    @property
+    def stacks(self):
+        return {key.name: stack for key, stack in self.bindings.items() if isinstance(stack, Stack)}
+
+    def has_race(self):
+        return any(memory.has_race() for memory in [*self.buffers.values(), *self.local_arrays])
+
+
+def evaluate(expression, variables):
+    """A dimension or a domain's bound."""
+    return Item(Launch(None, variables), ()).value(expression)
+
+
+def run(kernel, arguments):
+    """`arguments` has an array for each accessor, a capacity for each stack, and each value and shape symbol."""
+    launch = Launch(kernel, {})
+    for name in (*kernel.parameters, *kernel.symbols):
+        given = arguments[name.name]
+        if isinstance(name, tree.Variable):
+            launch.bindings[name] = values.from_numpy(given)
+        elif name.mode == "push":
+            launch.bindings[name] = Stack(given, Memory(name.name, (given,), {}))
+        else:
+            launch.bindings[name] = View(Memory.of(name.name, given), given.shape, name)
+    launch.domain = [range(*(evaluate(bound, launch.bindings) for bound in (r.begin, r.end))) for r in kernel.domain]
+    if kernel.group is None:
+        for position in itertools.product(*launch.domain):
+            Item(launch, position).run()
+        return launch
+    counts = [len(axis) // size for axis, size in zip(launch.domain, kernel.group, strict=True)]
+    for group_id in itertools.product(*map(range, counts)):
+        Group(launch, group_id).run()
+    return launch
+
+
+class Group:
+    """Its work-items are threads, so that they can wait for one another."""
+
+    def __init__(self, launch, group_id):
+        self.launch, self.id = launch, group_id
+        self.local_ids = list(itertools.product(*map(range, launch.kernel.group)))
+        self.barrier = threading.Barrier(len(self.local_ids))
+        self.local_arrays, self.offers = {}, {}
+
+    def run(self):
+        with ThreadPoolExecutor(len(self.local_ids)) as pool:
+            errors = [future.exception() for future in [pool.submit(self._run_item, at) for at in self.local_ids]]
+        self.launch.local_arrays += self.local_arrays.values()
+        for error in errors:
+            if error and not isinstance(error, threading.BrokenBarrierError):
+                raise error
+
+    def _run_item(self, local_id):
+        axes = zip(self.launch.domain, self.id, self.launch.kernel.group, local_id, strict=True)
+        try:
+            Item(self.launch, tuple(axis[g * size + k] for axis, g, size, k in axes), self, local_id).run()
+        except BaseException:
+            self.barrier.abort()
+            raise
+
+
+class Item:
+    """A method for each kind of node. That of a statement returns the `Jump` that ends it, if any."""
+
+    def __init__(self, launch, position, group=None, local_id=()):
+        self.launch, self.position, self.group, self.local_id = launch, position, group, local_id
+        self.group_id = group.id if group else None
+        self.variables = dict(launch.bindings)  # Without recursion, one table serves all calls.
+        self.barriers = self.trips = self.unordered = 0
+        self.faults, self.first_is_known = [], False
+        self.result = None
+
+    def run(self):
+        kernel = self.launch.kernel
+        self.variables.update(zip([axis.variable for axis in kernel.domain], self.position, strict=True))
+        self.block(kernel.body)
+        if self.faults:
+            self.launch.faults[self.position] = self.faults
+
+    def fault(self, kind, span, index=None, shape=None):
+        self.launch.fault_kinds.add(kind)
+        if not self.first_is_known:
+            self.faults.append(Fault(kind, span, index, shape))
+            self.first_is_known = not self.unordered
+
+    @contextmanager
+    def any_order(self):
+        """The language leaves open which of the faults in here comes first."""
+        self.unordered += 1
+        yield
+        self.unordered -= 1
+        self.first_is_known |= bool(self.faults) and not self.unordered
+
+    def window(self, accessor):
+        return [axis and (self.value(axis[0]), self.value(axis[1])) for axis in accessor.window or ()]
+
+    def trip(self):
+        self.trips += 1
+        self.launch.looped_after_fault |= bool(self.faults)
+        if self.trips > _MAX_TRIPS:
+            raise TooLongError
+
+    def value(self, node):
+        return getattr(self, type(node).__name__)(node)
+
+    def block(self, statements):
+        return next(filter(None, map(self.value, statements)), None)
+
+    # Places and views
+
+    def place(self, node, kind=None):
+        match node:
+            case tree.Name():
+                return Slot(self.variables, node.variable)
+            case tree.Element():
+                return Cell(self, self.variables[node.accessor], tuple(map(self.value, node.indices)), node.span, kind)
+            case tree.Field():
+                return Inside(self.place(node.base, kind), (values.field_number(node.base.type, node.name),))
+            case tree.Index():
+                base, index = self.place(node.base, kind), tuple(map(self.value, node.indices))
+                if all(0 <= at < extent for at, extent in zip(index, node.base.type.shape, strict=False)):
+                    return Inside(base, index)
+                base.load(node.base.type)
+                self.fault("out-of-bounds", node.span)
+                return Nowhere()
+        return Slot([self.value(node)], 0)
+
+    def Element(self, node):
+        return self.place(node).load(node.type)
+
+    def Index(self, node):
+        with self.any_order():
+            return self.place(node).load(node.type)
+
+    Field = Element
+
+    def Whole(self, node):
+        return self.variables[node.accessor]
+
+    def Slice(self, node):
+        base, leading = self.value(node.base), tuple(map(self.value, node.leading))
+        begin, end = self.value(node.bounds)
+        inside = all(0 <= at < extent for at, extent in zip(leading, base.shape, strict=False))
+        if not (inside and 0 <= begin <= end <= base.shape[-1]):
+            self.fault("out-of-bounds", node.span)
+            begin = end = 0
+        return View(base.memory, (end - begin,), base.accessor, base.leading + leading, (base.begin or 0) + begin)
+
+    def Alloc(self, node):
+        stack, count = self.variables[node.stack], max(0, self.value(node.count))
+        with self.launch.lock:
+            begin = stack.take(count)
+        if begin is None:
+            begin = count = 0
+        stack.memory.cells.update({(begin + k,): values.zero(node.stack.element) for k in range(count)})
+        return View(stack.memory, (count,), node.stack, (), begin)
+
+    # Expressions
+
+    def Constant(self, node):
+        return node.value
+
+    def Name(self, node):
+        return self.variables[node.variable]
+
+    def Construct(self, node):
+        parts = {key: self.value(part) for key, part in node.parts}
+        order = [name for name, _ in node.type.fields] if hasattr(node.type, "fields") else sorted(parts)
+        return tuple(parts[key] for key in order)
+
+    def Cast(self, node):
+        return values.each(partial(scalars.cast, target=values.element_of(node.type)), self.value(node.operand))
+
+    def operate(self, op, type_, span, *operands):
+        type_ = stored_as(values.element_of(type_))
+
+        def one(*numbers):
+            if op in ("div", "mod", "round_up") and type_.is_integer and numbers[1] == 0:
+                self.fault("division-by-zero", span)
+            return scalars.apply(op, type_, *numbers)
+
+        return values.each(one, *operands)
+
+    def Chain(self, node):
+        result = self.value(node.first)
+        for link in node.links:
+            result = self.operate(link.op, link.type, link.span, result, self.value(link.operand))
+        return result
+
+    def Logical(self, node):
+        return (all if node.op == "and" else any)(map(self.value, node.operands))
+
+    def Conditional(self, node):
+        return self.value(node.then if self.value(node.condition) else node.otherwise)
+
+    def Builtin(self, node):
+        operands, source = list(map(self.value, node.operands)), values.element_of(node.operands[0].type)
+
+        def do(op, *given):
+            return self.operate(op, source, node.span, *given)
+
+        if node.name == "bitcast":
+            return values.each(partial(scalars.bitcast, source=source, target=values.element_of(node.type)), *operands)
+        if node.name == "cross":
+            a, b = operands
+            return do("sub", do("mul", a[1:] + a[:1], b[2:] + b[:2]), do("mul", a[2:] + a[:2], b[1:] + b[:1]))
+        if node.name in ("dot", "norm"):
+            total = reduce(partial(do, "add"), do("mul", operands[0], operands[-1]))
+            return total if node.name == "dot" else do("sqrt", total)
+        return do(node.name, *operands)
+
+    def Length(self, node):
+        return self.value(node.view).shape[0]
+
+    def Position(self, node):
+        return getattr(self, node.kind)[node.axis]
+
+    def steps(self, ranges):
+        if not ranges:
+            yield
+            return
+        first = ranges[0]
+        begin, end, step = self.value(first.begin), self.value(first.end), self.value(first.step) if first.step else 1
+        for self.variables[first.variable] in range(begin, end, step) if step else ():
+            self.trip()
+            yield from self.steps(ranges[1:])
+            self.trip()
+
+    def Fold(self, node):
+        total = values.each(lambda _: scalars.identity(node.op, values.element_of(node.type)), values.zero(node.type))
+        with self.any_order():
+            for _ in self.steps(node.ranges):
+                total = self.operate(node.op, node.type, node.span, total, self.value(node.value))
+        return total
+
+    def call(self, function, given):
+        self.variables.update(zip(function.parameters, given, strict=True))
+        for parameter in reversed(function.parameters):
+            for axis, dim in reversed(list(enumerate(getattr(parameter, "dims", ())))):
+                if isinstance(dim, tree.Name) and dim.variable in function.symbols:
+                    self.variables[dim.variable] = self.variables[parameter].shape[axis]
+        self.block(function.body)
+        return self.result
+
+    def Call(self, node):
+        given, copies = [], []
+        for parameter, argument in zip(node.function.parameters, node.arguments, strict=True):
+            if getattr(parameter, "mutable", False):
+                with self.any_order():
+                    copies.append((self.place(argument), parameter))
+                    given.append(copies[-1][0].load(parameter.type))
+            else:
+                given.append(self.value(argument))
+        result = self.call(node.function, given)
+        for place, parameter in copies:
+            place.store(self.variables[parameter], parameter.type)
+        return result
+
+    def Atomic(self, node):
+        with self.any_order():
+            place, operands = self.place(node.target, "atomic"), list(map(self.value, node.operands))
+            with self.launch.lock:
+                old = place.load(node.type)
+                if node.op == "exchange" or (node.op == "cas" and old == operands[0]):
+                    place.store(operands[-1], node.type)
+                elif node.op not in ("load", "cas"):
+                    place.store(scalars.apply(node.op, node.type, old, *operands), node.type)
+        return old
+
+    def Collective(self, node):
+        self.group.offers[self.local_id] = self.value(node.operand)
+        self.Barrier(node)
+        members = [at for at in self.group.local_ids if node.op != "scan" or at <= self.local_id]
+        op = "add" if node.op == "scan" else node.op
+        result = reduce(partial(scalars.apply, op, node.type), [self.group.offers[at] for at in members])
+        self.Barrier(node)
+        return result
+
+    def Push(self, node):
+        stack, value = self.variables[node.stack], self.value(node.value)
+        with self.launch.lock:
+            at = stack.take(1)
+        if at is not None:
+            stack.memory.cells[at,] = value
+        return at is not None
+
+    # Statements
+
+    def Let(self, node):
+        self.variables[node.variable] = self.value(node.value) if node.value else values.zero(node.variable.type)
+
+    def LetView(self, node):
+        self.variables[node.accessor] = self.value(node.view)
+
+    def Local(self, node):
+        shape = tuple(map(self.value, node.accessor.dims))
+        memory = self.group.local_arrays.setdefault(node, Memory(node.accessor.name, shape, {}))
+        self.variables[node.accessor] = View(memory, shape, node.accessor)
+
+    def Assign(self, node):
+        type_ = node.target.type
+        with self.any_order():
+            place = self.place(node.target)
+            if node.op:
+                place.store(self.operate(node.op, type_, node.span, place.load(type_), self.value(node.value)), type_)
+            else:
+                place.store(self.value(node.value), type_)
+
+    def Contribute(self, node):
+        root, type_ = node.target, node.target.type
+        while not isinstance(root, tree.Element):
+            root = root.base
+        op = self.variables[root.accessor].accessor.reduction.op
+        with self.any_order():
+            place, term = self.place(node.target, "reduce"), self.value(node.value)
+            with self.launch.lock:
+                pair = place.load(type_), term
+                new = self.operate(op, type_, node.span, *pair) if isinstance(op, str) else self.call(op, pair)
+                place.store(new, type_)
+
+    def If(self, node):
+        return self.block(next((body for test, body in node.arms if self.value(test)), node.otherwise))
+
+    def loop(self, trips, body):
+        for _ in trips:
+            jump = self.block(body)
+            if jump and jump.kind != "continue":
+                return jump if jump.kind == "return" else None
+        return None
+
+    def For(self, node):
+        return self.loop(self.steps([node.range]), node.body)
+
+    def While(self, node):
+        def trips():
+            while self.value(node.condition):
+                self.trip()
+                yield
+                self.trip()
+
+        return self.loop(trips(), node.body)
+
+    def Jump(self, node):
+        if node.value:
+            self.result = self.value(node.value)
+        return node
+
+    def Invoke(self, node):
+        self.Call(node)
+
+    def Discard(self, node):
+        self.value(node.value)
+
+    def Assert(self, node):
+        if not self.value(node.condition):
+            self.fault("assert", node.span)
+
+    def Print(self, node):
+        for item in node.items:
+            if not isinstance(item, str):
+                self.value(item)
+
+    def Barrier(self, node):
+        self.barriers += 1
+        self.group.barrier.wait(timeout=120)

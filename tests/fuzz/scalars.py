@@ -1,0 +1,115 @@
+"""The language's table of arithmetic on Python numbers. It shares nothing with krn's own constant folding."""
+
+import math
+import operator
+from ctypes import c_float
+from fractions import Fraction
+
+import numpy as np
+
+from krn.dsl.layout import dtype_of
+from krn.dsl.types import stored_as
+
+COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_COMMON = {name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs")}
+_INTEGER = _COMMON | {
+    "div": lambda a, b: a // b if b else 0,
+    "mod": lambda a, b: a % b if b else 0,
+    "round_up": lambda a, b: -(-a // b) * b if b else 0,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+    "min": min,
+    "max": max,
+}
+_FLOAT = _COMMON | {
+    "div": np.divide,
+    "min": np.fmin,
+    "max": np.fmax,
+    "round": np.rint,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "erf": math.erf,
+}
+
+
+def wrap(value, type_):
+    if type_.kind == "bool":
+        return bool(value & 1)
+    value &= (1 << type_.bits) - 1
+    return value - (1 << type_.bits) if type_.kind == "signed" and value >> type_.bits - 1 else value
+
+
+def rounded(value, type_):
+    """For + - * / and sqrt, rounding to f64 and then to f32 is the same as rounding once."""
+    return c_float(value).value if type_.bits == 32 else float(value)
+
+
+def _nearest(exact, type_):
+    if abs(exact) >= 2**1024 - 2**970:
+        return math.inf if exact > 0 else -math.inf
+    wide = float(exact)
+    if type_.bits == 32 and wide != exact and not np.float64(wide).view(np.uint64) & 1:
+        wide = math.nextafter(wide, math.inf if exact > wide else -math.inf)  # An odd last bit breaks a false tie.
+    return rounded(wide, type_)
+
+
+def cast(value, target):
+    target = stored_as(target)
+    if target.kind == "bool":
+        return value != 0
+    if target.is_float:
+        return rounded(value, target) if isinstance(value, float) else _nearest(int(value), target)
+    if isinstance(value, float):
+        return 0 if math.isnan(value) else int(min(max(value, target.lowest), target.highest))
+    return wrap(value, target)
+
+
+def bitcast(value, source, target):
+    return np.array(value, dtype_of(source)).view(dtype_of(target)).item()
+
+
+def identity(op, type_):
+    return cast({"add": 0, "min": math.inf, "max": -math.inf}[op], type_)
+
+
+def apply(op, type_, *operands):
+    """`type_` is that of the operands, or of a shift's left one."""
+    if op in COMPARISONS:
+        return COMPARISONS[op](*operands)
+    if op == "clamp":
+        return apply("min", type_, apply("max", type_, *operands[:2]), operands[2])
+    if type_.kind == "float":
+        return _float(op, type_, operands)
+    if op in _INTEGER:
+        return wrap(_INTEGER[op](*map(int, operands)), type_)
+    first, last = operands[0], operands[-1]
+    match op:
+        case "shl":
+            return wrap(first << last, type_) if 0 <= last < type_.bits else 0
+        case "shr":
+            return first >> last if 0 <= last < type_.bits else -(first < 0)
+        case "mulhi":
+            return first * last >> type_.bits
+    digits = format(first % (1 << type_.bits), f"0{type_.bits}b")
+    return {"popcount": digits.count("1"), "clz": (digits + "1").index("1")}[op]
+
+
+def _float(op, type_, operands):
+    if op in _COMMON:
+        return rounded(_COMMON[op](*operands), type_)
+    if op in ("isnan", "isinf"):
+        return getattr(math, op)(*operands)
+    if op == "fma":
+        return _fma(*operands, type_)
+    with np.errstate(all="ignore"):
+        return rounded((_FLOAT.get(op) or getattr(np, op))(*operands), type_)
+
+
+def _fma(a, b, c, type_):
+    if not (math.isfinite(a) and math.isfinite(b)):
+        return a * b + c
+    if not math.isfinite(c):
+        return c
+    exact = Fraction(a) * Fraction(b) + Fraction(c)
+    return _nearest(exact, type_) if exact else a * b + c

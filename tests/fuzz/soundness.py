@@ -1,0 +1,48 @@
+"""Holds the compiler's analysis to what the interpreter did."""
+
+from itertools import product
+
+from fuzz.findings import require
+
+
+def check_proofs(instance, known, launch):
+    """No check that the interpreter failed was proved to hold."""
+    sites = instance.signature.sites
+    unproved = {(sites[number].kind, sites[number].span) for number in instance.unproved(known)}
+    for item, faults in launch.faults.items():
+        detail = f"work-item {item} has {faults[0]}"
+        require(any((fault.kind, fault.span) in unproved for fault in faults), "unsound proof", detail)
+
+
+def random_part(launch, random):
+    def cut(axis, size):
+        begin, end = sorted(random.sample(range(axis.start, axis.stop + 1, size), 2))
+        return (begin, end) if random.random() < 0.7 else (axis.start, axis.stop)
+
+    return tuple(map(cut, launch.domain, launch.kernel.group or [1] * len(launch.domain)))
+
+
+def _inside(point, box):
+    return all(begin <= at < end for at, (begin, end) in zip(point, box, strict=True))
+
+
+def _elements(boxes):
+    return {point for box in boxes for point in product(*(range(*bounds) for bounds in box))}
+
+
+def check_footprints(instance, known, launch, part):
+    footprints = instance.footprints(known, part)
+    for name, memory in launch.buffers.items():
+        touches = [(at, t.kind) for at, all_ in memory.touches.items() for t in all_ if _inside(t.item, part)]
+        read, written = ({at for at, kind in touches if (kind == "read") == reads} for reads in (True, False))
+        require(name in footprints or not touches, "footprint missing", name)
+        if not (footprint := footprints.get(name)):
+            continue
+        detail = f"{name} of shape {memory.shape}, part {part}: {footprint}"
+        boxes = (*footprint.reads, *footprint.writes, *footprint.covered)
+        require(_elements(boxes) <= set(memory.cells), "footprint leaves its buffer", detail)
+        require(read <= _elements(footprint.reads), "read outside footprint", detail)
+        require(written <= _elements(footprint.writes), "write outside footprint", detail)
+        if not launch.faults:
+            require(_elements(footprint.covered) <= written, "covered but not written", detail)
+            require(_elements(box for _, box in footprint.certain_reads) <= read, "certain but not read", detail)

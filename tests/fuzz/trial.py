@@ -1,0 +1,93 @@
+"""All that is asked of one program."""
+
+import traceback
+from collections import Counter
+from contextlib import contextmanager
+from math import prod
+from pathlib import Path
+from random import Random
+
+import numpy as np
+
+import krn
+from fuzz import comparison, interpreter, soundness
+from fuzz.arguments import arguments
+from fuzz.findings import FindingError, require
+from krn.compiler.instance import Instance, check_module
+from krn.dsl.limits import deep_recursion
+from krn.dsl.loading import source_from_text
+from krn.dsl.module import check_source
+
+TARGETS = ("analysis", "cpu", "opencl", "cuda", "nvrtc")  # `nvrtc` only compiles
+LEVELS = ("off", "bounds", "full")
+
+
+def try_program(source, seed, targets, levels=LEVELS):
+    """Raises `FindingError`, or returns counts of what was tried."""
+    with _blaming("generator"):
+        module = check_source(source_from_text(source), Path())
+        typed = module.kernel("k", {}, {})
+        given = arguments(typed, seed)
+        launch = interpreter.run(typed, given)
+    with _blaming("analysis"):
+        try:
+            check_module(module)
+        except krn.CompileError as error:
+            may_be_certain = (
+                launch.faults or not prod(map(len, launch.domain)) or "race" in error.diagnostics[0].message
+            )
+            require(may_be_certain, "sound program refused", error)
+            return Counter(refused=1)
+    counts = Counter(programs=1, faulting=int(bool(launch.faults)), racing=int(launch.has_race()))
+    for target in targets:
+        if target == "analysis":
+            with _blaming(target), deep_recursion():
+                _try_analysis(Instance(typed), given, launch, Random(seed))
+        elif target == "nvrtc":
+            with _blaming(target):
+                compile_with_nvrtc(krn.compile(source, check=Random(seed).choice(levels)).k)
+        elif not _try_backend(source, given, launch, target, levels, in_buffers=seed % 2 or krn.size() > 1):
+            continue
+        counts[target] += 1
+    return counts
+
+
+def compile_with_nvrtc(kernel):
+    from krn.backends.cuda import nvrtc
+
+    assert nvrtc.compile_cuda(kernel.emit("cuda"))
+
+
+def _try_analysis(instance, given, launch, random):
+    known = {name: int(value) for name, value in given.items() if isinstance(value, int | np.integer)}
+    known = {name: value for name, value in known.items() if name not in launch.stacks}
+    soundness.check_proofs(instance, known, launch)
+    if all(launch.domain) and not launch.has_race():
+        for _ in range(3):
+            soundness.check_footprints(instance, known, launch, soundness.random_part(launch, random))
+
+
+def _try_backend(source, given, launch, backend, levels, in_buffers):
+    defined, first = comparison.levels_for(launch), None
+    levels = [level for level in defined if level in levels]
+    for level in levels:
+        with _blaming(backend, f"check={level}: "):
+            kernel = krn.compile(source, backend=backend, check=level).k
+            fault, outputs = comparison.launched(kernel, launch.kernel, given, in_buffers)
+            comparison.check_fault(fault, launch, level)
+            if "bounds" in defined and not (fault and (launch.looped_after_fault or not in_buffers)):
+                comparison.check_outputs(outputs, launch)
+                comparison.check_same_bits(outputs, first := first or outputs)
+    return bool(levels)
+
+
+@contextmanager
+def _blaming(target, preface=""):
+    try:
+        yield
+    except FindingError as error:
+        raise FindingError(f"{target}: {error.kind}", f"{preface}{error.detail}") from None
+    except Exception as error:
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        kind = f"{target}: {type(error).__name__} in {Path(last.filename).stem}.{last.name}"
+        raise FindingError(kind, preface + "".join(traceback.format_exception(error, limit=-5))[-3000:]) from None

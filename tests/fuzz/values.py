@@ -1,0 +1,51 @@
+"""The interpreter's values: a number, or a tuple along an array's first axis or of a struct's fields."""
+
+import numpy as np
+
+from krn.dsl.types import Array, Struct, stored_as
+
+
+def element_of(type_):
+    return type_.element if isinstance(type_, Array) else type_
+
+
+def zero(type_):
+    if isinstance(type_, Array):
+        return (zero(type_.indexed(1)),) * type_.shape[0]
+    if isinstance(type_, Struct):
+        return tuple(zero(field) for _, field in type_.fields)
+    return {"bool": False, "float": 0.0}.get(stored_as(type_).kind, 0)
+
+
+def from_numpy(item):
+    if isinstance(item, np.ndarray) and not item.ndim:
+        item = item[()]
+    if isinstance(item, np.ndarray | np.void):
+        return tuple(map(from_numpy, item))
+    return item.item() if isinstance(item, np.generic) else item
+
+
+def each(function, *operands):
+    """Apply element by element. A scalar goes with every element."""
+    for operand in operands:
+        if isinstance(operand, tuple):
+            rows = [other if isinstance(other, tuple) else (other,) * len(operand) for other in operands]
+            return tuple([each(function, *items) for items in zip(*rows, strict=True)])
+    return function(*operands)
+
+
+def part(value, path):
+    for key in path:
+        value = value[key]
+    return value
+
+
+def with_part(value, path, new):
+    if not path:
+        return new
+    at = path[0]
+    return (*value[:at], with_part(value[at], path[1:], new), *value[at + 1 :])
+
+
+def field_number(struct, name):
+    return [field for field, _ in struct.fields].index(name)
