@@ -32,3 +32,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'krn' has no attribute {name!r}")
     globals()[name] = getattr(import_module("krn.public"), name)
     return globals()[name]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """For `%load_ext krn`."""
+    import_module("krn.notebook").register(shell)

@@ -37,8 +37,12 @@ def host() -> Device:
     return devices_of("cpu")[0]
 
 
+def backend_of(device: Device) -> str:
+    return device.name.partition(":")[0]
+
+
 def is_cuda(device: Device) -> bool:
-    return device.name.startswith("cuda")
+    return backend_of(device) == "cuda"
 
 
 def _gpus(found: list[Device]) -> list[Device]:

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from krn.runtime.errors import UsageError
+
+if TYPE_CHECKING:
+    from krn.runtime.containers.base import Container
+    from krn.runtime.launching.launch import Launched
 
 # Launches and host accesses take turns. One launch already fills the processor, and a device's queue is one line.
 LOCK = threading.RLock()
@@ -26,11 +31,21 @@ class Counters:
 
 COUNTERS = Counters()
 
+
+@dataclass(frozen=True)
+class Step:
+    """Of a recording."""
+
+    run: Callable[[], object]
+    containers: tuple[Container, ...] | None = None  # all that it uses, if it may go on a tape
+    observe: Callable[[], Launched | None] | None = None  # runs a launch the long way, and returns it if it was plain
+
+
 # While a thread is inside `krn.record()`: the list that takes its steps in place of running them.
-RECORDING: dict[int, list[Any]] = {}
+RECORDING: dict[int, list[Step]] = {}
 
 
-def recorded_steps() -> list[Any] | None:
+def recorded_steps() -> list[Step] | None:
     return RECORDING.get(threading.get_ident())
 
 

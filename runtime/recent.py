@@ -14,7 +14,7 @@ class Recent(dict[Key, Item]):
         self._limit = limit
 
     def add(self, key: Key, item: Item) -> Item:
-        if len(self) >= self._limit:
+        if len(self) >= self._limit and key not in self:
             del self[next(iter(self))]
         self[key] = item
         return item

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from krn.backends.device import Allocation, Device, Stream
+from krn.backends.device import Allocation, Device, Region, Stream
 from krn.runtime.binding import dlpack
 from krn.runtime.binding.dlpack import Strided
 from krn.runtime.binding.values import MismatchError
 from krn.runtime.containers.base import Container
 from krn.runtime.devices import choose, devices_of
-from krn.runtime.memory.plane import Array, dense_strides, whole_region
+from krn.runtime.memory.plane import Array, dense_strides, host_empty, whole_region
 from krn.runtime.planning.boxes import Shape
 
 
@@ -39,24 +40,26 @@ class DeviceArray:
         return self.layout.as_numpy()
 
     @cached_property
-    def allocation(self) -> Allocation:
+    def region(self) -> Region:
         """From its lowest byte to its highest."""
-        low, high = np.lib.array_utils.byte_bounds(self.twin)
-        return Allocation(low, high - low, self.layout.owner)
+        (low, high), memory = np.lib.array_utils.byte_bounds(self.twin), self.layout.memory
+        if memory is None:
+            return whole_region(Allocation(low, high - low, self.layout.owner), high - low)
+        return Region(Allocation(memory, memory.size, self.layout.owner), low - dlpack.OPENCL_BASE, (high - low,))
 
     def to_host(self) -> tuple[Array, Array]:
-        """A copy of the allocation's bytes, and the array within them."""
-        data = np.empty(self.allocation.size, np.uint8)
+        """A copy of the region's bytes, and the array within them."""
+        data = host_empty(self.region.shape, np.dtype(np.uint8))
         if not self.twin.size:
             return data, np.empty(self.shape, self.dtype)
         self.device.wait()
-        self.device.download(whole_region(self.allocation, data.size), data)
+        self.device.download(self.region, data)
         offset = self.layout.address - np.lib.array_utils.byte_bounds(self.twin)[0]
         return data, np.ndarray(self.shape, self.dtype, data, offset, self.layout.strides)
 
     def from_host(self, data: Array) -> None:
         if self.twin.size:
-            self.device.upload(whole_region(self.allocation, data.size), data)
+            self.device.upload(self.region, data)
 
 
 Operand: TypeAlias = Array | DeviceArray | Container
@@ -77,6 +80,8 @@ def as_operand(given: Any, stream: Stream = None) -> Operand | None:
 
 
 def _foreign(given: Any, stream: Stream) -> Operand | None:
+    if isinstance(given, getattr(sys.modules.get("pyopencl.array"), "Array", ())):
+        return _from_pyopencl(given)
     if hasattr(given, "__dlpack__"):
         kind, number = given.__dlpack_device__()
         if kind in (dlpack.CPU, dlpack.CUDA_HOST):
@@ -86,6 +91,17 @@ def _foreign(given: Any, stream: Stream) -> Operand | None:
         return DeviceArray(choose(f"cuda:{number}"), dlpack.consume(given, stream=stream or dlpack.LEGACY_STREAM))
     interface = getattr(given, "__cuda_array_interface__", None)
     return None if interface is None else _from_cuda_interface(given, interface, stream)
+
+
+def _from_pyopencl(array: Any) -> DeviceArray:
+    from krn.backends.opencl.device import device_on
+
+    if array.queue is None:
+        raise MismatchError("this pyopencl array has no queue; pass its .with_queue(queue)")
+    array.finish()  # its events may come from other queues
+    address = dlpack.OPENCL_BASE + array.offset
+    layout = Strided(address, array.shape, array.strides, array.dtype, True, array, array.base_data)
+    return DeviceArray(device_on(array.queue), layout)
 
 
 def _from_cuda_interface(given: object, interface: dict[str, Any], stream: Stream) -> DeviceArray:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 from unicodedata import normalize
 
 import numpy as np
@@ -24,12 +25,10 @@ from krn.runtime.binding.values import MismatchError, pack, shown, to_value
 from krn.runtime.containers.base import Container
 from krn.runtime.containers.stack import Stack
 from krn.runtime.errors import suggestion
+from krn.runtime.kernels.checked import CheckedSource
 from krn.runtime.kernels.geometry import Geometry
 from krn.runtime.kernels.specialization import Specialization
 from krn.runtime.planning.boxes import Shape
-
-if TYPE_CHECKING:
-    from krn.dsl.module import Module
 
 _VALUE_KINDS = ("value", "const")
 _ALLOCATED_MODES = ("write", "reduce")
@@ -52,8 +51,8 @@ class Call:
 
 
 class Binder:
-    def __init__(self, module: Module, header: KernelHeader, identity: str) -> None:
-        self._module, self.header, self._identity = module, header, identity
+    def __init__(self, source: CheckedSource, header: KernelHeader) -> None:
+        self._source, self.header = source, header
         self._parameters = {parameter.name: parameter for parameter in header.parameters}
         names = [*self._parameters, *header.symbols, *header.type_parameters]
         self._names = {normalize("NFKC", name): name for name in names} | {name: name for name in names}
@@ -102,8 +101,6 @@ class Binder:
         return self._measure(given)[0]
 
     def specialize(self, given: Mapping[str, Any]) -> Specialization:
-        from krn.compiler.instance import Instance
-
         types = {name: self._type(name, given) for name in self.header.type_parameters}
         constants: dict[str, Value] = {}
         for name, parameter in self._parameters.items():
@@ -113,12 +110,13 @@ class Binder:
                 constants[name] = self._checked(name, generics.constant_from, parameter, given[name], types)
         key = repr((types, constants))  # as text, so that -0.0 is not 0.0 and a NaN is itself
         if key not in self._specializations:
-            instance = Instance(self._module.kernel(self.header.name, types, constants))
-            self._specializations[key] = Specialization(instance, f"{self._identity} {self.header.name} {key}")
+            make = partial(self._source.instance, self.header.name, types, constants)
+            identity = f"{self._source.identity} {self.header.name} {key}"
+            self._specializations[key] = Specialization(self._source, identity, make)
         return self._specializations[key]
 
     def _type(self, name: str, given: Mapping[str, Any]) -> Type:
-        declared = self._module.types
+        declared = self._source.types
         if name in given:
             named: Type = self._checked(name, generics.named_type, given[name], declared)
             return named

@@ -15,6 +15,7 @@ from krn.runtime.planning.boxes import Shape
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13  # DLDeviceType
 LEGACY_STREAM = 1  # how DLPack and the CUDA array interface spell CUDA's default stream
+OPENCL_BASE = 1 << 12
 _KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}  # DLDataTypeCode
 _READ_ONLY, _IS_COPIED = 1, 2
 
@@ -60,6 +61,7 @@ class Strided:
     dtype: np.dtype[Any]
     writable: bool
     owner: object
+    memory: Any = None  # an OpenCL buffer, whose first byte then has the address OPENCL_BASE
 
     def as_numpy(self) -> Array:
         """If the address is a device's, the result must only be handed on."""

@@ -9,18 +9,18 @@ import numpy as np
 
 from krn.backends.errors import LaunchError
 from krn.runtime.binding.arrays import DeviceArray, Operand
-from krn.runtime.containers.base import Container
 from krn.runtime.kernels.geometry import Geometry
 from krn.runtime.memory.plane import Array
 
 _MOST_WORK = 100_000  # for NumPy's exact test; past it, arrays count as overlapping
 
 
-def _addresses(operand: Operand) -> Array | None:
-    """An array that lies where the operand does, if anything else could."""
-    if isinstance(operand, Container):
-        return operand.exported_addresses()
-    return operand.twin if isinstance(operand, DeviceArray) else operand
+def _addresses(operand: Operand) -> tuple[object, Array | None]:
+    """The OpenCL buffer that the operand is in, if any, and an array that lies where it does, if another could."""
+    if isinstance(operand, np.ndarray):
+        return None, operand
+    layout = operand.layout if isinstance(operand, DeviceArray) else operand.exported_layout()
+    return (None, None) if layout is None else (layout.memory, layout.as_numpy())
 
 
 def _share_memory(first: Array, second: Array) -> bool:
@@ -59,8 +59,8 @@ def find_aliases(geometry: Geometry, operands: Mapping[str, Operand]) -> dict[st
             continue
         one, other = operands[first.name], operands[second.name]
         if one is not other:
-            here, there = _addresses(one), _addresses(other)
-            if here is None or there is None or not _share_memory(here, there):
+            (memory, here), (other_memory, there) = _addresses(one), _addresses(other)
+            if here is None or there is None or memory is not other_memory or not _share_memory(here, there):
                 continue
             if not _are_same(here, there):
                 raise LaunchError(
@@ -68,9 +68,7 @@ def find_aliases(geometry: Geometry, operands: Mapping[str, Operand]) -> dict[st
                     f"{(second if first.mode == 'read' else first).name} is written; pass a copy of one"
                 )
         is_plain = {first.mode, second.mode} <= {"read", "write", "readwrite"}
-        if not geometry.is_empty and not (
-            is_plain and geometry.instance.own_elements(geometry.values, first.name, second.name)
-        ):
+        if not geometry.is_empty and not (is_plain and geometry.own_elements(first.name, second.name)):
             raise LaunchError(
                 f"kernel {signature.name}: {first.name} and {second.name} are the same array, so they overlap, and "
                 "a work-item may touch what another writes; pass a second array"

@@ -12,6 +12,7 @@ import numpy as np
 
 from krn.backends.device import MemoryKind
 from krn.runtime import options
+from krn.runtime.binding.dlpack import Strided
 from krn.runtime.binding.dtypes import native, parse_dtype, type_name, type_of
 from krn.runtime.binding.values import MismatchError, pack, shown, to_value
 from krn.runtime.errors import UsageError
@@ -29,8 +30,8 @@ class Container:
     def require_alive(self) -> None:
         """Raise if a launch cannot use it now."""
 
-    def exported_addresses(self) -> Array | None:
-        """An array that lies where other libraries see its elements."""
+    def exported_layout(self) -> Strided | None:
+        """Where other libraries see its elements."""
         return None
 
 

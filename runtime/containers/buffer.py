@@ -14,6 +14,7 @@ import numpy as np
 
 from krn.backends.errors import LaunchError
 from krn.runtime import options
+from krn.runtime.binding.dlpack import Strided
 from krn.runtime.binding.dtypes import type_name
 from krn.runtime.callers import user_line
 from krn.runtime.containers import exports, npy
@@ -27,7 +28,7 @@ from krn.runtime.memory import access
 from krn.runtime.memory.plane import Array
 from krn.runtime.memory.store import Store
 from krn.runtime.planning.boxes import Shape, extents, slices, whole
-from krn.runtime.process import LOCK, recorded_steps, refuse_while_recording
+from krn.runtime.process import LOCK, Step, recorded_steps, refuse_while_recording
 from krn.runtime.ranks.team import Team
 
 
@@ -161,7 +162,7 @@ class Buffer(Container):
             self.fill_with(pattern)
         else:
             self.require_unfreed("write")
-            steps.append(partial(self.fill_with, pattern))
+            steps.append(Step(partial(self.fill_with, pattern), (self,)))
 
     def fill_with(self, pattern: bytes) -> None:
         with LOCK:
@@ -219,8 +220,8 @@ class Buffer(Container):
             self._freed_at = user_line()
             self.is_busy += 1
 
-    def exported_addresses(self) -> Array | None:
-        return None if self.store.exported is None else exports.layout_of(self.store).as_numpy()
+    def exported_layout(self) -> Strided | None:
+        return None if self.store.exported is None else exports.layout_of(self.store)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         """A copy, unless `copy` is False."""
@@ -235,6 +236,10 @@ class Buffer(Container):
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
     ) -> Any:
         return exports.capsule(self, stream, max_version, dl_device, copy)
+
+    def pyopencl(self) -> Any:
+        """A pyopencl array that shares its memory, on the queue that krn uses."""
+        return exports.opencl_array(self)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from krn.backends.device import Device
@@ -9,7 +10,7 @@ from krn.runtime import options
 from krn.runtime.binding import dlpack
 from krn.runtime.binding.dlpack import Strided
 from krn.runtime.containers.base import host_call
-from krn.runtime.devices import choose, host, is_cuda
+from krn.runtime.devices import backend_of, choose, host, is_cuda
 from krn.runtime.errors import ExportError
 from krn.runtime.memory import access
 from krn.runtime.memory.plane import dense_strides
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def device_for(store: Store) -> Device:
-    """Where it is already shared, or else where it lives. Others cannot reach OpenCL's memory, so that is the host."""
+    """Where it is already shared, or else where it lives. DLPack cannot reach OpenCL's memory, so that is the host."""
     device = store.exported or (store.device if store.chunks else choose(options.resolve().backend))
     return device if is_cuda(device) else host()
 
@@ -33,6 +34,8 @@ def layout_of(store: Store) -> Strided:
     assert store.exported is not None
     plane = access.resident(store, store.exported, written=True)
     strides = tuple(stride * store.dtype.itemsize for stride in dense_strides(store.shape))
+    if backend_of(store.exported) == "opencl":
+        return Strided(dlpack.OPENCL_BASE, store.shape, strides, store.dtype, True, plane.allocation, plane.handle)
     return Strided(plane.handle, store.shape, strides, store.dtype, True, plane.allocation)
 
 
@@ -44,8 +47,8 @@ def share(buffer: Buffer, device: Device) -> Strided:
         raise ExportError(
             f"a buffer that {store.team.size} ranks hold has no one address; use numpy() or local_parts()"
         )
-    if store.exported not in (None, device):
-        raise ExportError(f"the buffer is already shared from {device_for(store).name}; ask for a copy")
+    if store.exported is not None and store.exported is not device:
+        raise ExportError(f"the buffer is already shared from {store.exported.name}; ask for a copy")
     with host_call(store.team, "sharing a buffer's memory", reads=True):
         store.use_stream(None)
         store.untrack()
@@ -68,6 +71,25 @@ def capsule(buffer: Buffer, stream: Any, max_version: Any, wanted: Any, copy: bo
     if stream not in (None, -1, dlpack.LEGACY_STREAM):
         device.wait()
     return dlpack.produce(layout, own, max_version)
+
+
+def opencl_array(buffer: Buffer) -> Any:
+    device: Any = buffer.store.exported or buffer.store.device
+    if backend_of(device) != "opencl":
+        named = options.resolve().backend
+        device = choose(named if named.startswith("opencl") else "opencl")
+    from pyopencl.array import Array
+
+    layout = share(buffer, device)
+    # The memory goes back to a pool with its allocation. Views of the array refer to the allocator, so it holds that.
+    allocator = partial(_allocate_beside, layout.owner, device.queue.context)
+    return Array(device.queue, layout.shape, layout.dtype, allocator=allocator, data=layout.memory)
+
+
+def _allocate_beside(_: object, context: Any, size: int) -> Any:
+    import pyopencl as cl
+
+    return cl.Buffer(context, cl.mem_flags.READ_WRITE, size)
 
 
 def cuda_interface(buffer: Buffer) -> dict[str, Any]:

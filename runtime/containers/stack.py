@@ -17,7 +17,7 @@ from krn.runtime.memory.plane import Array, Plane
 from krn.runtime.memory.store import Store
 from krn.runtime.planning.boxes import whole
 from krn.runtime.planning.placement import Block
-from krn.runtime.process import LOCK, recorded_steps
+from krn.runtime.process import LOCK, Step, recorded_steps
 from krn.runtime.ranks.team import Team
 from krn.runtime.ranks.world import SOLO, team_of
 
@@ -61,7 +61,7 @@ class Stack(Container):
         if (steps := recorded_steps()) is None:
             self._clear()
         else:
-            steps.append(self._clear)
+            steps.append(Step(self._clear))
 
     def note_push(self) -> None:
         self._counts, self.may_have_refused = None, True

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # A ticket is the number of the team's call, above the number of the launch's geometry.
 GEOMETRY_BITS = 24
+SEALED = 1 << 63  # set in a record's ticket once its launch is over, where a replay will use that ticket again
 _MOST_PENDING = 256
 _WORD = 8
 
@@ -67,11 +68,11 @@ class Watch:
             self._unused[device] = _zeroed(device, 1)
         return self._unused[device]
 
-    def expect(self, geometry: Geometry) -> None:
-        """Call this before a launch that may fault."""
+    def expect(self, *geometries: Geometry) -> None:
+        """Call this before launches that may fault."""
         if len(self.pending) >= _MOST_PENDING:
             self.collect()
-        self.pending[geometry.number] = geometry
+        self.pending.update((geometry.number, geometry) for geometry in geometries)
 
     def wait(self) -> None:
         for device in {device for device, _ in self._records}:
@@ -86,7 +87,7 @@ class Watch:
             if (record := records.read_fault(_read(device, allocation, records.FAULT_WORDS))) is None:
                 continue
             _clear(device, allocation, records.FAULT_WORDS)
-            call, number = divmod(record.ticket, 1 << GEOMETRY_BITS)
+            call, number = divmod(record.ticket % SEALED, 1 << GEOMETRY_BITS)
             if self.found is None or call < self.found[0]:
                 self.found = call, report(self.pending[number], record, self._rank, device.name)
         self.pending.clear()

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from krn import backends, compiler, dsl
+from krn.runtime import kernels
 from krn.runtime.files import replacing
 from krn.runtime.tracing import log
 
@@ -39,17 +40,17 @@ def clear() -> None:
 
 
 @cache
-def _compiler_version() -> list[tuple[str, int, int]]:
-    """The files that make code. Their times and sizes change with any edit or upgrade, and cost little to read."""
+def _compiler_version() -> str:
+    """Of the files that make entries. Their times and sizes change with any edit or upgrade, and are quick to read."""
     files = []
-    for package in (dsl, compiler, backends):
+    for package in (dsl, compiler, backends, kernels):
         for directory, subdirectories, names in os.walk(package.__path__[0]):
             subdirectories[:] = sorted(set(subdirectories) - {"__pycache__"})
             for name in sorted(names):
                 with suppress(OSError):
                     status = os.stat(os.path.join(directory, name))
                     files.append((name, status.st_mtime_ns, status.st_size))
-    return files
+    return hashlib.sha256(ascii(files).encode()).hexdigest()
 
 
 def key_of(*facts: object) -> str:

@@ -19,6 +19,7 @@ from krn.runtime.planning.boxes import Shape, is_empty, volume
 from krn.runtime.recent import Recent
 
 if TYPE_CHECKING:
+    from krn.compiler.instance import Instance
     from krn.runtime.kernels.specialization import Specialization
 
 SMALL = 1 << 30  # see `ir.Kernel.small`
@@ -28,7 +29,7 @@ _numbers = count()
 
 class Geometry:
     def __init__(self, specialization: Specialization, values: dict[str, int]) -> None:
-        self.specialization, self.instance = specialization, specialization.instance
+        self.specialization = specialization
         self.signature = signature = specialization.signature
         self.values = values
         self.number = next(_numbers) % (1 << GEOMETRY_BITS)
@@ -39,6 +40,7 @@ class Geometry:
         # What the runtime has prepared for launches of this geometry, under keys of its own.
         self.plans: Recent[Any, Any] = Recent(_KEPT_PLANS)
         self.runs: Recent[Any, Any] = Recent(_KEPT_PLANS)
+        self._own_elements: dict[tuple[str, str], bool] = {}
         if not self.is_empty:
             self._validate_domain()
             for name, dims in signature.local_arrays:
@@ -69,10 +71,24 @@ class Geometry:
         if volume(self.domain) > MAX_WORK_ITEMS:
             raise self._error(f"the domain has {volume(self.domain)} work-items, but the limit is {MAX_WORK_ITEMS}")
 
+    @property
+    def instance(self) -> Instance:
+        return self.specialization.instance
+
+    def _ask(self, question: str, *arguments: object) -> Any:
+        return self.specialization.ask(question, self.values, *arguments)
+
     @cached_property
     def checked(self) -> frozenset[int]:
         """The sites that are not proved safe."""
-        return self.instance.unproved(self.values)
+        sites: frozenset[int] = self._ask("unproved")
+        return sites
+
+    def own_elements(self, first: str, second: str) -> bool:
+        """Whether each work-item touches only its own elements through both accessors."""
+        if (first, second) not in self._own_elements:
+            self._own_elements[first, second] = self._ask("own_elements", first, second)
+        return self._own_elements[first, second]
 
     @property
     def may_fault(self) -> bool:
@@ -89,7 +105,8 @@ class Geometry:
 
     @cached_property
     def whole_footprints(self) -> dict[str, Footprint]:
-        return self.footprints(self.domain)
+        footprints: dict[str, Footprint] = self._ask("footprints", self.domain)
+        return footprints
 
     @cached_property
     def digest(self) -> int:

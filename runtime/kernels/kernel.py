@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import keyword
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from copy import deepcopy
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -17,19 +18,24 @@ from krn.compiler.signature import Variant
 from krn.dsl.header import KernelHeader
 from krn.runtime.binding.arrays import DeviceArray
 from krn.runtime.binding.binder import Binder, Call
+from krn.runtime.containers.base import Container
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.stack import Stack
-from krn.runtime.devices import choose, is_cuda
+from krn.runtime.devices import backend_of, choose, is_cuda
 from krn.runtime.kernels.geometry import Geometry
-from krn.runtime.launching.launch import allocate_outputs, initial_bytes, launch, result_of
+from krn.runtime.kernels.specialization import Specialization
+from krn.runtime.launching.launch import Launched, launch
+from krn.runtime.launching.outputs import allocate_outputs, initial_bytes, result_of
 from krn.runtime.launching.setting import Setting
-from krn.runtime.launching.shortcuts import MISS, Shortcut, make_shortcut
 from krn.runtime.options import Options
-from krn.runtime.process import COUNTERS, LOCK, RECORDING, recorded_steps
+from krn.runtime.process import COUNTERS, LOCK, RECORDING, Step, recorded_steps
 from krn.runtime.recent import Recent
+from krn.runtime.repeating.forms import Form, arguments_of
+from krn.runtime.repeating.script import MISS
+from krn.runtime.repeating.shortcuts import is_plain, make_shortcut, states_of
 
 _TARGETS = {"cuda": "cuda", "opencl": "opencl", "llvm": "cpu"}
-_KEPT_SHORTCUTS = 48
+_KEPT_FORMS = 8
 _KEPT_VARIATIONS = 64
 
 
@@ -43,14 +49,16 @@ class Kernel:
         self.options, self.name = options, binder.header.name
         self.__name__, self.__doc__ = self.name, binder.header.doc
         self._binder, self._stream, self._axes = binder, stream, axes
-        self._shortcuts: list[Shortcut] = []  # the latest first
+        self._forms: Recent[object, Form] = Recent(_KEPT_FORMS)
+        self._repeats: tuple[Callable[..., Any], ...] = ()  # of the forms that have shortcuts
+        self._has_run = False
         self._variations: Recent[object, Kernel] = Recent(_KEPT_VARIATIONS)
 
     def __call__(self, /, *positional: Any, **keywords: Any) -> Any:
         with LOCK:
             if not RECORDING:
-                for shortcut in self._shortcuts:
-                    result = shortcut(positional, keywords)
+                for repeat in self._repeats:
+                    result = repeat(positional, keywords)
                     if result is not MISS:
                         return result
             return self._launch(positional, keywords)
@@ -59,17 +67,30 @@ class Kernel:
         given = self._binder.by_name(positional, keywords)
         call = self._binder.bind(given, self._stream)
         setting = self._setting(call)
-        outputs = allocate_outputs(call)
         if (steps := recorded_steps()) is not None:
+            outputs = allocate_outputs(call)
             steps += self._recorded(given, call)
             return result_of(outputs)
+        form = self._form(call, given, tuple(keywords)) if self._has_run else None
+        key = form and form.key_of(positional, keywords)
+        outputs = allocate_outputs(call)
+        before = states_of(call)
         COUNTERS.launches += 1
-        launched = launch(call, setting)
-        if launched is not None and launched.was_planned:
-            shortcut = make_shortcut(self.header, given, len(positional), tuple(keywords), launched)
-            if shortcut is not None:
-                self._shortcuts = [shortcut, *self._shortcuts[: _KEPT_SHORTCUTS - 1]]
+        launched, self._has_run = launch(call, setting), True
+        if form and key is not None and launched and launched.was_planned:
+            self._add_shortcut(form, key, make_shortcut(form, launched, before))
         return result_of(outputs)
+
+    def _form(self, call: Call, given: dict[str, Any], keywords: tuple[str, ...]) -> Form | None:
+        if (arguments := arguments_of(self.header, call, given)) is None:
+            return None
+        key = arguments, keywords
+        return self._forms.get(key) or self._forms.add(key, Form(arguments, keywords, self._stream))
+
+    def _add_shortcut(self, form: Form, key: Hashable, shortcut: Callable[..., Any] | None) -> None:
+        if shortcut is not None:
+            form.shortcuts.add(key, shortcut)
+            self._repeats = tuple(own.repeat for own in reversed(self._forms.values()) if own.shortcuts)
 
     @property
     def device(self) -> Device:
@@ -78,19 +99,19 @@ class Kernel:
 
     def _setting(self, call: Call) -> Setting:
         device = self.device
-        theirs = {operand.device for operand in call.operands.values() if isinstance(operand, DeviceArray)}
-        if is_cuda(device) and theirs:
-            if len(theirs) > 1:
-                names = " and ".join(sorted(own.name for own in theirs))
-                raise LaunchError(f"kernel {self.name}: its arrays are on different devices, {names}")
-            device = theirs.pop()
+        arrays = (operand for operand in call.operands.values() if isinstance(operand, DeviceArray))
+        theirs = [array.device for array in arrays if backend_of(array.device) == backend_of(device)]
+        if is_cuda(device) and len(set(theirs)) > 1:
+            names = " and ".join(sorted({own.name for own in theirs}))
+            raise LaunchError(f"kernel {self.name}: its arrays are on different devices, {names}")
+        device = next(iter(theirs), device)
         axes = len(call.geometry.domain)
         if self._axes and max(self._axes) >= axes:
             raise LaunchError(f"kernel {self.name}: cannot split axis {max(self._axes)} of a domain with {axes} axes")
         stream = self._stream if is_cuda(device) else None  # the others have one order, which serves for any stream
         return Setting(device, self.options.kernel_check, self.options.fast_math, stream, self._axes)
 
-    def _recorded(self, given: dict[str, Any], call: Call) -> list[Callable[[], object]]:
+    def _recorded(self, given: dict[str, Any], call: Call) -> list[Step]:
         for name, operand in call.operands.items():
             if isinstance(operand, np.ndarray):
                 raise LaunchError(f"kernel {self.name}: only buffers can be recorded, but {name} is on the host")
@@ -98,11 +119,27 @@ class Kernel:
         outputs: dict[str, Any] = {
             own.name: call.operands[own.name] for own in accessors if given.get(own.name) is None
         }
-        frozen = {name: value for name, value in (given | call.values).items() if name not in outputs}
-        if outputs and any(isinstance(call.operands[own.name], Stack) and own.mode != "push" for own in accessors):
-            return [partial(self._replay_into, frozen, outputs)]
-        resets = [partial(outputs[own.name].fill_with, initial_bytes(own)) for own in accessors if own.name in outputs]
-        return [*resets, partial(self, **frozen, **outputs)]
+        frozen = {name: value if name in call.operands else deepcopy(value) for name, value in given.items()}
+        frozen = {name: value for name, value in frozen.items() if name not in outputs}
+        stacks = [own for own in accessors if isinstance(call.operands[own.name], Stack)]
+        if outputs and any(own.mode != "push" for own in stacks):
+            return [Step(partial(self._replay_into, frozen, outputs))]
+        resets = [
+            Step(partial(outputs[own.name].fill_with, initial_bytes(own)), (outputs[own.name],))
+            for own in accessors
+            if own.name in outputs
+        ]
+        arguments = frozen | outputs
+        containers = tuple(operand for operand in call.operands.values() if isinstance(operand, Container))
+        observe = partial(self._observe, arguments)
+        return [*resets, Step(partial(self, **arguments), None if stacks else containers, observe)]
+
+    def _observe(self, given: dict[str, Any]) -> Launched | None:
+        call = self._binder.bind(given, self._stream)
+        before = states_of(call)
+        COUNTERS.launches += 1
+        launched = launch(call, self._setting(call))
+        return launched if launched and is_plain(launched, before) else None
 
     def _replay_into(self, given: dict[str, Any], outputs: dict[str, Buffer]) -> None:
         """The outputs' shapes may follow a stack's size, so they get new memory each time."""
@@ -124,12 +161,17 @@ class Kernel:
         with LOCK:
             return self._binder.describe(self._binder.by_name(positional, keywords))
 
+    def specialize(self, /, **types_and_constants: Any) -> Specialization:
+        """The kernel with its type parameters and `const` parameters fixed. Arrays may stand for types."""
+        with LOCK:
+            return self._binder.specialize(self._binder.by_name((), types_and_constants))
+
     def emit(self, target: str, /, **types_and_constants: Any) -> str:
         """The source for "cuda", "opencl" or "llvm". It holds the checks that some shapes would need."""
         if target not in _TARGETS:
             raise LaunchError(f"emit: the target must be one of {', '.join(_TARGETS)}, not {target!r}")
         with LOCK:
-            instance = self._binder.specialize(self._binder.by_name((), types_and_constants)).instance
+            instance = self.specialize(**types_and_constants).instance
             check = self.options.kernel_check
             checked = frozenset() if check == "off" else instance.unproved(None)
             kernel, _ = instance.build(Variant(checked, full=check == "full", fast_math=self.options.fast_math))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections.abc import Iterator
 from functools import cached_property
@@ -12,12 +11,14 @@ from unicodedata import normalize
 
 from krn.backends.device import Device
 from krn.dsl.layout import dtype_of
+from krn.dsl.loading import read_source, source_from_text
 from krn.dsl.source import Source
 from krn.runtime import options as settings
 from krn.runtime.binding.binder import Binder
 from krn.runtime.callers import user_line
 from krn.runtime.devices import choose
 from krn.runtime.errors import UnknownNameError, UsageError, suggestion
+from krn.runtime.kernels.checked import CheckedSource
 from krn.runtime.kernels.kernel import Kernel
 from krn.runtime.process import LOCK
 from krn.runtime.ranks.world import set_default_comm
@@ -30,17 +31,10 @@ class Module:
     """
 
     def __init__(self, source: Source, directory: Path, options: settings.Options) -> None:
-        from krn.compiler.instance import check_module
-        from krn.dsl.module import check_source
-
         with LOCK:
-            checked = check_source(source, directory)
-            check_module(checked)
-        identity = hashlib.sha256(ascii([(own.name, own.text) for own in checked.sources]).encode()).hexdigest()
+            checked = CheckedSource(source, directory)
         self.__name, self.__options = source.name, options
-        self.__kernels = {
-            name: Kernel(Binder(checked, header, identity), options) for name, header in checked.kernels.items()
-        }
+        self.__kernels = {name: Kernel(Binder(checked, header), options) for name, header in checked.kernels.items()}
         self.__members: dict[str, Any] = {name: dtype_of(own) for name, own in checked.types.items()} | self.__kernels
         # Python spells each identifier in one normal form, which need not be the source's.
         vars(self).update({normalize("NFKC", name): member for name, member in self.__members.items()} | self.__members)
@@ -83,8 +77,6 @@ def _options(arguments: dict[str, Any]) -> settings.Options:
 
 def compile(source: str, /, **options: Any) -> Module:
     """Check a source text. Its imports are relative to the Python file that calls this, if there is one."""
-    from krn.dsl.loading import source_from_text
-
     if not isinstance(source, str):
         raise UsageError(f"krn.compile takes source text, not {type(source).__name__}; krn.load takes a path")
     file, line = user_line()
@@ -94,8 +86,6 @@ def compile(source: str, /, **options: Any) -> Module:
 
 def load(path: str | os.PathLike[str], /, **options: Any) -> Module:
     """Check a .krn file."""
-    from krn.dsl.loading import read_source
-
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"krn.load takes a path, not {type(path).__name__}")
     return Module(read_source(Path(path)), Path(path).parent, _options(options))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from krn.backends.device import Artifact, Device, Program
 from krn.compiler.arguments import Arguments, block_of
@@ -13,6 +13,7 @@ from krn.compiler.formula import Values
 from krn.compiler.signature import Signature, ValueParameter, Variant
 from krn.dsl.types import Struct
 from krn.runtime.kernels import cache
+from krn.runtime.kernels.checked import CheckedSource
 from krn.runtime.kernels.geometry import Geometry
 from krn.runtime.process import COUNTERS
 from krn.runtime.ranks.world import watch_exit
@@ -22,7 +23,8 @@ from krn.runtime.tracing import log, span
 if TYPE_CHECKING:
     from krn.compiler.instance import Instance
 
-_KEPT_GEOMETRIES = 64
+_KEPT_GEOMETRIES = 256
+_REMEMBERED_ANSWERS = 16
 
 
 @dataclass(frozen=True)
@@ -43,15 +45,31 @@ def _spelled(variant: Variant) -> list[object]:
 
 
 class Specialization:
-    def __init__(self, instance: Instance, identity: str) -> None:
+    def __init__(self, source: CheckedSource, identity: str, make: Callable[[], Instance]) -> None:
         """`identity` stands for the sources, the kernel, its types and its constants, alike in every process."""
-        self.instance, self.identity = instance, identity
-        self.signature: Signature = instance.signature
+        self.identity, self._source, self._make = identity, source, make
+        self.signature: Signature = source.remembered((identity,), lambda: self.instance.signature)
+        self._questions = 0
         self.has_warned = False  # that a launch cannot be split
         self._geometry_names = sorted(self.signature.shaping | set(self.signature.symbols))
         self._geometries: Recent[tuple[int, ...], Geometry] = Recent(_KEPT_GEOMETRIES)
         self._compiled: dict[tuple[Device, Variant], Compiled] = {}
         self._helpers: dict[tuple[str, str], Specialization] = {}
+
+    @cached_property
+    def instance(self) -> Instance:
+        return self._make()
+
+    def ask(self, question: str, *arguments: object) -> Any:
+        """Call a method of the instance. The first answers go through the disk cache, so a rerun needs no analysis."""
+
+        def answer() -> object:
+            return getattr(self.instance, question)(*arguments)
+
+        self._questions += 1
+        if self._questions > _REMEMBERED_ANSWERS:
+            return answer()
+        return self._source.remembered((self.identity, question, arguments), answer)
 
     @cached_property
     def value_block(self) -> Struct:
@@ -65,15 +83,12 @@ class Specialization:
             return known
         return self._geometries.add(key, Geometry(self, dict(zip(self._geometry_names, key, strict=True))))
 
-    def inspector(self, accessor: str) -> Specialization:
-        return self._helper("inspector", accessor, self.instance.inspector)
-
-    def merger(self, accessor: str) -> Specialization:
-        return self._helper("merger", accessor, self.instance.merger)
-
-    def _helper(self, kind: str, accessor: str, make: Callable[[str], Instance]) -> Specialization:
+    def helper(self, kind: Literal["inspector", "merger"], accessor: str) -> Specialization:
+        """The kernel that finds an accessor's window, or that folds with its function."""
         if (kind, accessor) not in self._helpers:
-            self._helpers[kind, accessor] = Specialization(make(accessor), f"{self.identity} {kind} {accessor}")
+            self._helpers[kind, accessor] = Specialization(
+                self._source, f"{self.identity} {kind} {accessor}", lambda: getattr(self.instance, kind)(accessor)
+            )
         return self._helpers[kind, accessor]
 
     def compiled(self, device: Device, variant: Variant) -> Compiled:

@@ -54,6 +54,10 @@ class Execution:
     def may_fault(self) -> bool:
         return self.full or (self.setting.check != "off" and self.call.geometry.may_fault)
 
+    @property
+    def ticket(self) -> int:
+        return self.team.calls << GEOMETRY_BITS | self.call.geometry.number
+
     def run(self, plan: LaunchPlan) -> None:
         """All that can be refused is prepared before any buffer changes."""
         device, stream = self.setting.device, self.setting.stream
@@ -190,7 +194,7 @@ class Execution:
             device.wait()
         if self.may_fault:
             self.watch.expect(geometry)
-        ticket = pack_ticket(self.team.calls << GEOMETRY_BITS | geometry.number)
+        ticket = pack_ticket(self.ticket)
         handles = [self.pointers[name].handle for name in runs[0].arguments.pointers]
         for run in runs:
             with span("kernel", geometry.signature.name, device=device.name) as traced:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -54,7 +55,8 @@ def inspect(execution: Execution, split: Split) -> Inspection:
 
 def _window(outer: Execution, accessor: AccessorParameter, split: Split) -> Box:
     call = outer.call
-    geometry = call.geometry.specialization.inspector(accessor.name).geometry(call.values | call.geometry.values)  # type: ignore[arg-type]
+    values: dict[str, Any] = call.values | call.geometry.values
+    geometry = call.geometry.specialization.helper("inspector", accessor.name).geometry(values)
     axes = len(accessor.dims)
     begin, end = np.full(axes, I64.highest, np.int64), np.full(axes, I64.lowest, np.int64)
     operands = {name: call.operands[name] for name in accessor.window_inputs} | {_BEGIN: begin, _END: end}

@@ -1,4 +1,4 @@
-"""A launch from beginning to end. `shortcuts` repeats the common ones with less work, and to the same effect."""
+"""A launch from beginning to end. `repeating` does the common ones again with less work, and to the same effect."""
 
 from __future__ import annotations
 
@@ -12,12 +12,10 @@ from zlib import crc32
 import numpy as np
 
 from krn.compiler.signature import AccessorParameter
-from krn.dsl.layout import dtype_of, size_of
-from krn.runtime.binding.arrays import DeviceArray
+from krn.dsl.layout import dtype_of
 from krn.runtime.binding.binder import Call
-from krn.runtime.binding.values import pack
 from krn.runtime.callers import user_stack_level
-from krn.runtime.containers.base import Container, checksum
+from krn.runtime.containers.base import checksum
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.collection import Collection
 from krn.runtime.containers.stack import Stack
@@ -29,11 +27,10 @@ from krn.runtime.launching.inspection import inspect
 from krn.runtime.launching.operands import add_operands, team_for
 from krn.runtime.launching.reductions import combine, fold_with
 from krn.runtime.launching.setting import Setting
-from krn.runtime.memory import access
-from krn.runtime.memory.plane import Array, host_zeros
-from krn.runtime.memory.store import Store
-from krn.runtime.planning.boxes import Shape, without
+from krn.runtime.memory.plane import Array
+from krn.runtime.planning.boxes import without
 from krn.runtime.planning.launches import LaunchPlan, PrivatePlan, plan_launch, with_windows
+from krn.runtime.planning.placement import Placement
 from krn.runtime.planning.splits import choose_split
 from krn.runtime.ranks.team import Team
 from krn.runtime.ranks.world import SOLO
@@ -43,42 +40,8 @@ from krn.runtime.ranks.world import SOLO
 class Launched:
     execution: Execution
     plan: LaunchPlan
+    placements: tuple[Placement, ...]  # from which it was planned
     was_planned: bool  # before this launch, so that it is likely to come again
-
-
-def initial_bytes(accessor: AccessorParameter) -> bytes:
-    """Of each element of an omitted output."""
-    return bytes(size_of(accessor.element)) if accessor.identity is None else pack(accessor.identity, accessor.element)
-
-
-def new_array(shape: Shape, dtype: np.dtype[Any], pattern: bytes) -> Array:
-    array = host_zeros(shape, dtype)
-    if any(pattern):
-        array[...] = np.frombuffer(pattern, dtype)[0]
-    return array
-
-
-def new_buffer(shape: Shape, dtype: np.dtype[Any], pattern: bytes, team: Team, name: str) -> Buffer:
-    store = Store(shape, dtype, team)
-    access.fill(store, pattern)
-    return Buffer(store, name)
-
-
-def allocate_outputs(call: Call) -> list[Array | Buffer]:
-    """Adds the omitted outputs to the call."""
-    team = team_for(call)
-    as_buffers = any(isinstance(operand, Container | DeviceArray) for operand in call.operands.values())
-    outputs: list[Array | Buffer] = []
-    for accessor in call.omitted:
-        form = call.geometry.shapes[accessor.name], dtype_of(accessor.element), initial_bytes(accessor)
-        outputs.append(new_buffer(*form, team, accessor.name) if as_buffers else new_array(*form))
-        call.operands[accessor.name] = outputs[-1]
-    return outputs
-
-
-def result_of(outputs: Sequence[Array | Buffer]) -> Any:
-    values = [output[()] if isinstance(output, np.ndarray) and not output.ndim else output for output in outputs]
-    return tuple(values) if len(values) > 1 else values[0] if values else None
 
 
 def describe_launch(detail: tuple[Geometry, bytes, tuple[int, ...]]) -> str:
@@ -121,6 +84,7 @@ def launch(call: Call, setting: Setting) -> Launched | None:
     for store, _ in execution.stores if full else ():
         if store.placement.has_holes:
             store.track()
+    placements = tuple(store.placement for store, _ in execution.stores)
     plan, was_planned = _plan(execution)
     if plan.split.unsplit is not None:
         _warn_once(call.geometry, team, plan.split.unsplit)
@@ -136,7 +100,7 @@ def launch(call: Call, setting: Setting) -> Launched | None:
         setting.device.wait()
     if has_host_arrays or (team is SOLO and setting.device is host()):
         team.settle()
-    return Launched(execution, plan, was_planned)
+    return Launched(execution, plan, placements, was_planned)
 
 
 def _reads_unwritten(call: Call) -> bool:
@@ -188,7 +152,7 @@ def _warn_once(geometry: Geometry, team: Team, reason: str) -> None:
 
 def _merge(call: Call, accessor: AccessorParameter, setting: Setting, total: Array, parts: Sequence[Array]) -> None:
     """Fold with the user's function."""
-    merger = call.geometry.specialization.merger(accessor.name)
+    merger = call.geometry.specialization.helper("merger", accessor.name)
     operands: dict[str, Any] = {"parts": np.array(parts, total.dtype), "total": total.reshape(1)}
     geometry = merger.geometry(dict.fromkeys(merger.signature.symbols, len(parts)))
     launch(Call(geometry, {}, operands, {}), replace(setting, stream=None, axes=None))

@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from krn.backends.device import Allocation, Device
-from krn.compiler.arguments import FAULTS
 from krn.compiler.records import NONE_REFUSED, STACK_CURSOR, STACK_REFUSED_AT, STACK_WORDS
-from krn.compiler.signature import Variant
-from krn.runtime.binding.binder import Binder
 from krn.runtime.containers.stack import Stack
 from krn.runtime.devices import host
-from krn.runtime.launching.runs import pack_ticket, prepare
+from krn.runtime.launching.helpers import helper_launch
 from krn.runtime.launching.setting import Setting
 from krn.runtime.memory import access
 from krn.runtime.memory.exchange import carry_out
@@ -24,24 +18,6 @@ from krn.runtime.memory.plane import Plane
 from krn.runtime.memory.store import DATA, Store
 from krn.runtime.planning.moves import plan_handover
 from krn.runtime.planning.placement import Layout
-from krn.runtime.ranks.world import SOLO
-
-if TYPE_CHECKING:
-    from krn.runtime.kernels.geometry import Geometry
-
-_SETTLE = f"""kernel settle_stack(counters: readwrite i64[{STACK_WORDS}]) {{
-    counters[{STACK_CURSOR}] = min(counters[{STACK_CURSOR}], counters[{STACK_REFUSED_AT}]);
-    counters[{STACK_REFUSED_AT}] = {NONE_REFUSED};
-}}"""
-
-
-@cache
-def _settle_kernel() -> Geometry:
-    from krn.dsl.loading import source_from_text
-    from krn.dsl.module import check_source
-
-    module = check_source(source_from_text(_SETTLE), Path())
-    return Binder(module, module.kernels["settle_stack"], _SETTLE).describe({})
 
 
 def _settle(counters: Allocation, device: Device) -> None:
@@ -50,11 +26,8 @@ def _settle(counters: Allocation, device: Device) -> None:
         words = np.ndarray(STACK_WORDS, np.int64, counters.host)
         words[STACK_CURSOR] = min(words[STACK_CURSOR], words[STACK_REFUSED_AT])
         words[STACK_REFUSED_AT] = NONE_REFUSED
-        return
-    run = prepare(_settle_kernel(), device, Variant(), {}, ())
-    pointers = {"counters": counters, FAULTS: SOLO.watch.record(device, None)}
-    handles = [pointers[name].handle for name in run.arguments.pointers]
-    run.launcher(pack_ticket(1) + run.fixed + run.padding, handles, None)
+    else:
+        helper_launch("settle_stack", device, counters)()
 
 
 def prepare_to_push(stack: Stack, setting: Setting) -> tuple[Allocation, Allocation]:

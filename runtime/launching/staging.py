@@ -51,8 +51,9 @@ def stage(
     """With `full`, scratch memory is indexed as the array is, so the array must be dense."""
     is_written = any(accessor.mode != "read" for accessor in accessors)
     if isinstance(array, DeviceArray):
-        if array.device is device and (address := _address_in_place(array.twin, accessors, full)) is not None:
-            return Staged(array.allocation, address, in_place=True)
+        address = _address_in_place(array.twin, accessors, full)
+        if address is not None and array.device is device and not array.region.offset:
+            return Staged(array.region.allocation, address, in_place=True)
         data, copy = array.to_host()
         inner = stage(geometry, copy, accessors, device, full)
 
@@ -68,13 +69,13 @@ def stage(
         return Staged(borrowed, address, in_place=True)
     dtype, box = dtype_of(accessors[0].element), whole(array.shape)
     plane = Plane.allocate(device, array.shape, box, dtype.itemsize)
-    if array.size and (device is host() or not _is_overwritten(geometry, accessors)):
+    if array.size and (device is host() or not is_overwritten(geometry, accessors)):
         plane.write(box, as_raw(np.asarray(array, dtype)))
     copy_out = (lambda: _copy_out(plane, array, dtype)) if is_written and array.size else None
     return Staged(plane.allocation, dense_address(array.shape), write_back=copy_out)
 
 
-def _is_overwritten(geometry: Geometry, accessors: Sequence[AccessorParameter]) -> bool:
+def is_overwritten(geometry: Geometry, accessors: Sequence[AccessorParameter]) -> bool:
     name = accessors[0].name
     if [accessor.mode for accessor in accessors] != ["write"] or geometry.may_fault:
         return False

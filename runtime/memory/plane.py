@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from math import prod
 from typing import Any, TypeAlias
 
@@ -179,8 +179,11 @@ def mark_written(marks: Plane, box: Box) -> None:
     marks.fill(box, b"\1" * marks.dtype.itemsize)
 
 
-def host_zeros(shape: Shape, dtype: np.dtype[Any]) -> Array:
+def _host_array(make: Callable[..., Array], shape: Shape, dtype: np.dtype[Any]) -> Array:
     try:
-        return np.zeros(shape, dtype)
+        return make(shape, dtype)
     except (MemoryError, ValueError) as error:
-        raise BackendError(f"the host has no memory for an array of shape {shape} and type {dtype}") from error
+        raise BackendError(f"out of memory: the host has no room for shape {shape} of {dtype}") from error
+
+
+host_zeros, host_empty = partial(_host_array, np.zeros), partial(_host_array, np.empty)

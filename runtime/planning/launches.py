@@ -89,7 +89,7 @@ def _home_along(use: Use, footprints: Sequence[Footprints | None]) -> Layout | N
 
 def plan_launch(geometry: Geometry, uses: Sequence[Use], split: Split, rank: int, memory: str) -> LaunchPlan:
     plans = tuple(
-        _plan_private(use, split) or _plan_shared(geometry, use, split, home, memory)
+        plan_private(use, split) or _plan_shared(geometry, use, split, home, memory)
         for use, home in zip(uses, split.homes, strict=True)
     )
     part = split.parts[rank]
@@ -105,7 +105,7 @@ def plan_launch(geometry: Geometry, uses: Sequence[Use], split: Split, rank: int
     return LaunchPlan(split, plans, early, without([part], early))
 
 
-def _plan_private(use: Use, split: Split) -> PrivatePlan | None:
+def plan_private(use: Use, split: Split) -> PrivatePlan | None:
     if not use.is_reduced or len(split.parts) == 1:
         return None
     writes = [(rank, box) for rank, own in enumerate(split.footprints) if own for box in use.writes(own)]
@@ -131,14 +131,17 @@ def _plan_shared(geometry: Geometry, use: Use, split: Split, home: Layout | None
 
 
 def _origins(use: Use, footprints: Footprints, block: Box) -> dict[str, Shape]:
-    """An accessor that does not wrap sees one end of a circular block. For the far end, the block starts below 0."""
+    """An accessor that does not wrap sees one end of a circular block. For the far end, the block starts below 0.
+
+    One that wraps reaches both ends, but is fastest in the one that it sees directly, so that is the longer one.
+    """
     shape = use.placement.shape
     origins = {}
     for accessor in use.accessors:
         room = accessor_room(accessor, footprints[accessor.name], shape) or block
         origins[accessor.name] = tuple(
-            begin - extent if room[axis][0] < begin and axis not in circular_axes(accessor) else begin
-            for axis, ((begin, _), extent) in enumerate(zip(block, shape, strict=True))
+            begin - extent * (begin + end > 2 * extent if axis in circular_axes(accessor) else room[axis][0] < begin)
+            for axis, ((begin, end), extent) in enumerate(zip(block, shape, strict=True))
         )
     return origins
 

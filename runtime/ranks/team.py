@@ -20,11 +20,12 @@ from zlib import crc32
 import numpy as np
 from numpy.typing import NDArray
 
-from krn.backends.device import Allocation, Device
+from krn.backends.device import Device
 from krn.runtime.callers import user_line
 from krn.runtime.errors import DivergenceError
 from krn.runtime.faults.fault import KernelFault
 from krn.runtime.faults.watch import Watch
+from krn.runtime.memory.plane import host_empty
 from krn.runtime.ranks.history import REMEMBERED_CALLS, Call, Status, first_difference, positions
 from krn.runtime.recent import Recent
 from krn.runtime.tracing import span
@@ -50,20 +51,21 @@ class Team:
         self.size: int = 1 if comm is None else comm.Get_size()
         self.watch = Watch(self.rank)
         self.calls = 0
+        self.settled_at = 0  # the number of the last call that looked for faults
         self.divergence: DivergenceError | None = None
         self.deadline: tuple[float, Callable[[], object]] | None = None  # what to do if a wait lasts until then
         self.windows: Recent[object, Any] = Recent(_KEPT_WINDOWS)  # the inspector's results, alike on all ranks
         self._digest = 0
         self._history: deque[Call] = deque(maxlen=REMEMBERED_CALLS)
         self._store_numbers = count()
-        self._staging: dict[Device, Allocation] = {}
+        self._staging: dict[Device, Bytes] = {}
         self._statuses: list[Any] = []  # requests that are still being sent
 
     def next_store_number(self) -> int:
         return next(self._store_numbers)
 
-    def note(self, label: str | Callable[[Any], str], key: object = 0, detail: object = None) -> None:
-        """Enter a collective call. A text label is hashed; `key` is integers that must agree too."""
+    def note(self, label: str | Callable[[Any], str], key: object = 0, detail: object = None) -> int:
+        """Enter a collective call, and return its number. A text label is hashed; `key` is integers that must agree."""
         self.calls += 1
         if self.size > 1:
             if self.divergence is not None:
@@ -71,10 +73,12 @@ class Team:
             text = crc32(label.encode(errors="replace")) if isinstance(label, str) else 0
             self._digest = digest = hash((self._digest, text, key))
             self._history.append((digest, label, detail))
+        return self.calls
 
     def settle(self) -> None:
         """Raise a pending fault, on every rank: that of the earliest launch, and there of the lowest work-item."""
         self.watch.collect()
+        self.settled_at = self.calls
         found, self.watch.found = self.watch.found, None
         if self.size > 1:
             reports = self.share(b"" if found is None else json.dumps([found[0], found[1].to_dict()]).encode())
@@ -88,10 +92,10 @@ class Team:
     def staging(self, device: Device, size: int) -> Bytes:
         """Pinned memory for messages. One exchange ends before the next begins, so all share it."""
         if device not in self._staging or self._staging[device].size < size:
-            self._staging[device] = device.allocate(1 << size.bit_length(), "host")
-        memory = self._staging[device].host
-        assert memory is not None
-        return memory
+            pinned = getattr(device, "pinned", None)
+            room = 1 << size.bit_length()
+            self._staging[device] = pinned(room) if pinned else host_empty((room,), np.dtype(np.uint8))
+        return self._staging[device]
 
     def post(self, sends: Messages, receives: Messages) -> list[Any]:
         comm, tag = self.comm, self._digest % _STATUS_TAG

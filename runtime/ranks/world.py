@@ -118,10 +118,18 @@ def size() -> int:
 
 
 def sync() -> None:
-    """Wait for all launches, and raise a pending fault. Collective over each communicator that has had a buffer."""
+    """Wait for all launches, and raise a pending fault.
+
+    Collective over the default communicator, and over each other one that has had a call since it was last read from.
+    """
     with LOCK:
         refuse_while_recording("krn.sync()")
-        for team in (*([team for team in _teams if team.calls] or [team_of()]), SOLO):
+        teams = [team for team in _teams if team.calls > team.settled_at]
+        default = _comm_in_force()
+        teams += [team for team in _teams if team.calls and team.user_comm == default]
+        if not any(team.calls for team in _teams):
+            teams.append(team_of())
+        for team in (*filter(teams.__contains__, _teams), SOLO):
             team.note("krn.sync()")
             team.watch.wait()
             team.settle()
@@ -138,6 +146,8 @@ def _finish() -> None:
         return
     teams, _teams[:] = list(_teams), []
     status = ending.exit_status()
+    if status and _is_started() and not any(team.size == launched().size for team in teams) and launched().size > 1:
+        ending.abort(f"sys.exit({status})", status)  # the others have no way to learn of it
     for team in (*teams, SOLO):
         if status:
             team.deadline = time.monotonic() + _LAST_WAIT_SECONDS, partial(ending.abort, f"sys.exit({status})", status)

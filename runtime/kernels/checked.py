@@ -1,0 +1,60 @@
+"""A source that has no mistakes. If the disk cache knows that, it is parsed only when new code must be made."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from krn.dsl.header import KernelHeader
+from krn.dsl.limits import deep_recursion
+from krn.dsl.source import Source
+from krn.dsl.types import Id, Struct, Type, Value
+from krn.runtime.kernels import cache
+from krn.runtime.kernels.encoding import decode, encode
+
+if TYPE_CHECKING:
+    from krn.compiler.instance import Instance
+    from krn.dsl.module import Module
+
+
+class CheckedSource:
+    kernels: dict[str, KernelHeader]
+    types: dict[str, Struct | Id]
+
+    def __init__(self, source: Source, directory: Path) -> None:
+        """Raises `CompileError`."""
+        self._source, self._directory = source, directory
+        # Only the parser knows which files are imported, and they must be read now, before they can change.
+        self.sources = self._module.sources if "import" in source.text else (source,)
+        self.identity = hashlib.sha256(ascii([(own.name, own.text) for own in self.sources]).encode()).hexdigest()
+        self.kernels, self.types = self.remembered((self.identity,), self._check)
+
+    @cached_property
+    def _module(self) -> Module:
+        from krn.dsl.module import check_source
+
+        return check_source(self._source, self._directory)
+
+    def _check(self) -> object:
+        from krn.compiler.instance import check_module
+
+        check_module(self._module)
+        return self._module.kernels, self._module.types
+
+    def instance(self, kernel: str, types: Mapping[str, Type], constants: Mapping[str, Value]) -> Instance:
+        from krn.compiler.instance import Instance
+
+        return Instance(self._module.kernel(kernel, types, constants))
+
+    def remembered(self, question: tuple[object, ...], answer: Callable[[], object]) -> Any:
+        """From the disk cache, or else put there. The question's repr must name all that the answer depends on."""
+        key = cache.key_of(*question)
+        with deep_recursion():
+            if (entry := cache.load(key)) is not None:
+                return decode(entry[0], self.sources)
+            found = answer()
+            cache.save(key, encode(found, self.sources))
+        return found

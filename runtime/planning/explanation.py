@@ -1,0 +1,135 @@
+"""What a launch would do on any number of ranks, worked out in one process and without memory.
+
+It shows a step of a time loop: each buffer lies where this launch would leave it, and no rank has a halo yet.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from krn.compiler.signature import Box
+from krn.dsl.layout import dtype_of
+from krn.runtime.planning.boxes import Boxes, Shape, clip, disjoint, volume
+from krn.runtime.planning.directory import Directory
+from krn.runtime.planning.grids import default_layout
+from krn.runtime.planning.launches import SharedPlan, plan_launch, plan_private
+from krn.runtime.planning.moves import receives_of
+from krn.runtime.planning.placement import Layout, Placement
+from krn.runtime.planning.splits import Split, choose_split, grid_of
+from krn.runtime.planning.uses import Use
+
+if TYPE_CHECKING:
+    from krn.runtime.kernels.geometry import Geometry
+
+
+@dataclass(frozen=True)
+class Message:
+    buffer: str
+    source: int
+    target: int
+    box: Box
+    bytes: int
+
+
+@dataclass(frozen=True)
+class BufferUse:
+    """Each tuple has an item for each rank."""
+
+    name: str
+    shape: Shape
+    home: Layout  # what it owns
+    reads: tuple[Boxes, ...]
+    writes: tuple[Boxes, ...]
+    held: Layout  # what it allocates; across a `wrap` border this runs on past the end
+    is_combined: bool  # ranks reduce into copies of their own, which are then sent to the owners
+    depends_on_data: bool  # a real launch narrows these boxes to the windows that it finds
+
+
+@dataclass(frozen=True)
+class Explanation:
+    parts: Layout  # of the domain; None for a rank without work
+    grid: Shape  # the number of parts along each axis
+    unsplit: str | None  # why one rank runs it all
+    buffers: tuple[BufferUse, ...]  # stacks that are pushed to never move, and are left out
+    transfers: tuple[Message, ...]
+
+    @property
+    def bytes_moved(self) -> int:
+        return sum(message.bytes for message in self.transfers)
+
+
+def explain(
+    geometry: Geometry, ranks: int, axes: tuple[int, ...] | None = None, only_rank: int | None = None
+) -> Explanation:
+    """With `only_rank`, the transfers are the halos in that rank's own plan."""
+    rank = only_rank or 0
+    uses = []
+    for accessor in geometry.signature.accessors:
+        if accessor.mode != "push":
+            shape = geometry.shapes[accessor.name]
+            unwritten = Placement.unwritten(shape, dtype_of(accessor.element), rank, ranks)
+            uses.append(Use((accessor,), _at_home(unwritten, default_layout(shape, ranks))))
+    if geometry.is_empty:
+        split = Split((None,) * ranks, (None,) * ranks, (None,) * len(uses))
+    else:
+        split = choose_split(geometry, uses, ranks, axes, find_races=False)
+    uses = [
+        use if home is None else Use(use.accessors, _at_home(use.placement, home))
+        for use, home in zip(uses, split.homes, strict=True)
+    ]
+    if only_rank is None:
+        transfers = [message for use in uses for message in _all_messages(geometry, use, split)]
+    else:
+        transfers = _own_messages(geometry, uses, split, rank)
+    buffers = tuple(_buffer_use(use, split) for use in uses)
+    return Explanation(split.parts, grid_of(split.parts), split.unsplit, buffers, tuple(transfers))
+
+
+def _at_home(placement: Placement, home: Layout) -> Placement:
+    owners = tuple(sorted((box, rank) for rank, box in enumerate(home) if box is not None))
+    return placement.but(home=home, directory=Directory(owners, ((),) * len(home)))
+
+
+def _message(use: Use, source: int, target: int, box: Box) -> Message:
+    return Message(use.name, source, target, box, volume(box) * use.placement.dtype.itemsize)
+
+
+def _all_messages(geometry: Geometry, use: Use, split: Split) -> list[Message]:
+    directory = use.placement.directory
+    if (private := plan_private(use, split)) is not None:
+        return [
+            _message(use, source, target, common)
+            for source, copy in enumerate(private.boxes)
+            for target, home in enumerate(use.placement.home or ())
+            if source != target and copy is not None and home is not None
+            for common in clip([copy], home)
+        ]
+    return [
+        _message(use, source, target, box)
+        for target, own in enumerate(split.footprints)
+        if own
+        for source, box in receives_of(directory, use.needs(own, geometry.may_fault), target)
+    ]
+
+
+def _own_messages(geometry: Geometry, uses: list[Use], split: Split, rank: int) -> list[Message]:
+    messages = []
+    for use, own in zip(uses, plan_launch(geometry, uses, split, rank, "cpu").uses, strict=True):
+        if isinstance(own, SharedPlan):
+            messages += [_message(use, rank, peer, box) for peer, box in own.moves.sends]
+            messages += [_message(use, peer, rank, box) for peer, box in own.moves.receives]
+    return messages
+
+
+def _buffer_use(use: Use, split: Split) -> BufferUse:
+    return BufferUse(
+        use.name,
+        use.placement.shape,
+        use.placement.home or (),
+        reads=tuple(disjoint(use.reads(own)) if own else () for own in split.footprints),
+        writes=tuple(use.writes(own) if own else () for own in split.footprints),
+        held=tuple(use.room(own) if own else None for own in split.footprints),
+        is_combined=plan_private(use, split) is not None,
+        depends_on_data=use.has_window,
+    )

@@ -1,0 +1,108 @@
+"""One round of a recording as bare calls of a device, which is good while its buffers stay where they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any
+from weakref import ref
+
+from krn.compiler.arguments import FAULTS
+from krn.compiler.records import FAULT_OWNER
+from krn.compiler.signature import Box
+from krn.runtime.containers.base import Container
+from krn.runtime.containers.buffer import Buffer
+from krn.runtime.containers.collection import Collection
+from krn.runtime.devices import host
+from krn.runtime.launching.helpers import helper_launch
+from krn.runtime.launching.launch import Launched
+from krn.runtime.launching.runs import pack_ticket
+from krn.runtime.memory.store import DATA, Store
+from krn.runtime.planning.launches import SharedPlan
+from krn.runtime.process import COUNTERS
+from krn.runtime.ranks.world import SOLO
+from krn.runtime.repeating.shortcuts import fault_words
+
+Action = Callable[[], object]
+
+
+def state_of(containers: Sequence[Container]) -> list[object]:
+    """All that a tape relies on. It holds no memory, so that `free` still releases it."""
+    state: list[object] = []
+    for container in containers:
+        assert isinstance(container, Buffer | Collection)
+        store = container.store if isinstance(container, Buffer) else container.as_store()
+        state += [ref(store), store.placement, store.stream, getattr(container, "is_busy", 0)]
+        state += [ref(chunk[DATA].allocation) for chunk in store.chunks]
+    return state
+
+
+def _fill(store: Store, block: int, box: Box, pattern: bytes) -> None:
+    store.chunks[block][DATA].fill(box, pattern)
+
+
+def actions_of(launched: Launched) -> list[Action] | None:
+    """Of a plain launch that has just run. None if it did more than fill memory and call its program."""
+    execution = launched.execution
+    if execution.team is not SOLO or execution.setting.stream is not None:
+        return None
+    actions: list[Action] = []
+    for (store, _), plan in zip(execution.stores, launched.plan.uses, strict=True):
+        assert isinstance(plan, SharedPlan)
+        moves, block = plan.moves, plan.moves.target or 0
+        if moves.is_new or moves.copies or len(moves.kept) < len(moves.during.blocks):
+            return None
+        for pattern, box in moves.fills:
+            if store.kind != "device" or store.chunks[block][DATA].region(box).strides:
+                return None
+            actions.append(partial(_fill, store, block, box, pattern))
+    for run in execution.late:
+        handles = [execution.pointers[name].handle for name in run.arguments.pointers]
+        arguments = pack_ticket(execution.ticket) + run.fixed + execution.call.packed_values() + run.padding
+        actions.append(partial(run.launcher, arguments, handles, None))
+    return actions
+
+
+class Tape:
+    def __init__(self, containers: Sequence[Container], launches: Sequence[Launched], actions: list[Action]) -> None:
+        """There is at least one launch, and all are on one device."""
+        self._containers, self._state = containers, state_of(containers)
+        self._actions, self._launches = actions, len(launches)
+        self._may_fault = {own.execution.call.geometry for own in launches if own.execution.may_fault}
+        self._device: Any = launches[0].execution.setting.device
+        self._record = launches[0].execution.pointers[FAULTS]
+        if self._may_fault and self._device is not host():
+            actions.append(helper_launch("seal_fault", self._device, self._record))
+            actions[-1]()
+
+    def is_current(self) -> bool:
+        return state_of(self._containers) == self._state
+
+    def play(self, rounds: int) -> None:
+        SOLO.watch.expect(*self._may_fault)
+        SOLO.calls += 1
+        if self._device is host():
+            self._play_on_host(rounds)
+            return
+        COUNTERS.launches += rounds * self._launches
+        self._play_on_device(rounds)
+
+    def _play_on_host(self, rounds: int) -> None:
+        record, actions = fault_words(self._record.host), self._actions
+        for _ in range(rounds):
+            COUNTERS.launches += self._launches
+            for action in actions:
+                action()
+            if record[FAULT_OWNER]:
+                SOLO.settle()
+
+    @cached_property
+    def _play_on_device(self) -> Callable[[int], None]:
+        actions, graph = self._actions, getattr(self._device, "graph", None)
+        return (graph and graph(partial(_run, actions, 1))) or partial(_run, actions)
+
+
+def _run(actions: Sequence[Action], rounds: int) -> None:
+    for _ in range(rounds):
+        for action in actions:
+            action()
