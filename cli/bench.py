@@ -1,0 +1,122 @@
+"""`krn bench`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import krn
+from krn.cli import flags
+from krn.cli.assignments import load_kernels, select_one
+from krn.cli.inputs import Fill, Inputs, Random
+from krn.cli.output import counted, in_bytes, remark, say, say_json, say_table, working
+from krn.dsl.layout import dtype_of, size_of
+from krn.runtime.planning.boxes import disjoint, total_volume
+from krn.runtime.ranks.world import team_of
+
+if TYPE_CHECKING:
+    from krn.runtime.kernels.geometry import Geometry
+
+_BATCH_SECONDS = 0.005  # long enough to hide the wait at a batch's end
+_LEAST_BATCHES = 3
+
+
+def command(
+    file: flags.SourceFile,
+    words: flags.Words = None,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to go on timing.")] = 0.5,
+    split: flags.Split = None,
+    backend: flags.Backend = None,
+    check: flags.Check = None,
+    check_target: flags.CheckTarget = None,
+    fast_math: flags.FastMath = False,
+    form: flags.Format = flags.Form.text,
+) -> None:
+    """Time a kernel, and show the bandwidth that it reaches. Arrays that are left out are made up."""
+    with working(form):
+        ranks = krn.size()
+        kernels = load_kernels(file, fast_math, backend=backend, check=check, check_target=check_target)
+        inputs = Inputs(*select_one(file, kernels, words or []))
+        kernel = inputs.kernel if split is None else inputs.kernel.on(split=sorted(split))
+        for name, type_name in inputs.assume_types().items():
+            remark(f"note: {name} is {type_name}")
+        _make_up_arrays(inputs)
+        batches, launches = _time(_launcher(kernel, inputs.arguments()), seconds)
+        moved, middle = bytes_touched(inputs.geometry), median(batches)
+    if form is flags.Form.json:
+        facts = {"kernel": kernel.name, "device": kernel.device.name, "ranks": ranks, "launches": launches}
+        times = {"median_seconds": middle, "fastest_seconds": min(batches), "slowest_seconds": max(batches)}
+        say_json({"status": "ok", **facts, **times, "bytes": moved, "bytes_per_second": moved / middle})
+        return
+    say(f"{kernel.name} on {kernel.device.name} ({kernel.device.description}), {counted(ranks, 'rank')}")
+    spread = f"from {_duration(min(batches))} to {_duration(max(batches))}, over {launches} launches"
+    say_table(
+        [
+            ("median", _duration(middle), spread),
+            ("bandwidth", f"{moved / middle / 1e9:.4g} GB/s", f"a launch reads and writes {in_bytes(moved)}"),
+        ],
+        indent="  ",
+    )
+
+
+def _make_up_arrays(inputs: Inputs) -> None:
+    """Integers may be indices, and only 0 is one for any shape."""
+    for own in inputs.geometry.signature.accessors:
+        if own.mode in ("read", "readwrite", "atomic") and inputs.is_omitted(own.name):
+            is_data = dtype_of(own.element).kind in "fb" or size_of(own.element) == 1
+            inputs.recipes[own.name] = Random() if is_data else Fill(0)
+            remark(f"note: {own.name} is {'random' if is_data else 'all zeros'}")
+
+
+def _launcher(kernel: krn.Kernel, arguments: dict[str, Any]) -> Callable[[], None]:
+    stacks = [own for own in arguments.values() if isinstance(own, krn.Stack)]
+
+    def launch() -> None:
+        for stack in stacks:
+            stack.clear()
+        kernel(**arguments)
+
+    return launch
+
+
+def _time(launch: Callable[[], None], seconds: float) -> tuple[list[float], int]:
+    """The time of one launch in each batch, and the number of launches."""
+
+    def batch(launches: int) -> float:
+        began = time.perf_counter()
+        for _ in range(launches):
+            launch()
+        krn.sync()
+        # The slowest rank's, so that all ranks make the same number of launches.
+        return max(map(float, team_of().share(repr(time.perf_counter() - began).encode())))
+
+    batch(2)  # compiles, and brings the data to the device
+    size = 1
+    while (elapsed := batch(size)) < _BATCH_SECONDS:
+        size *= 2
+    batches = [elapsed]
+    while len(batches) < _LEAST_BATCHES or sum(batches) < seconds:
+        batches.append(batch(size))
+    return [elapsed / size for elapsed in batches], size * len(batches)
+
+
+def bytes_touched(geometry: Geometry) -> int:
+    """Each element of the footprint counts once if it is read, and once if it is written."""
+    if geometry.is_empty:
+        return 0
+    footprints = geometry.whole_footprints
+    return sum(
+        size_of(own.element) * total_volume(disjoint(boxes))
+        for own in geometry.signature.accessors
+        if own.mode != "push"
+        for boxes in (footprints[own.name].reads, footprints[own.name].writes)
+    )
+
+
+def _duration(seconds: float) -> str:
+    unit, scale = ("us", 1e-6) if seconds < 1e-3 else ("ms", 1e-3) if seconds < 1 else ("s", 1)
+    return f"{seconds / scale:.4g} {unit}"

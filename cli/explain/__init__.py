@@ -1,0 +1,70 @@
+"""`krn explain`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from krn.cli import flags
+from krn.cli.assignments import load_kernels, select
+from krn.cli.explain import drawing, facts, text
+from krn.cli.inputs import Inputs
+from krn.cli.output import say, say_json, working
+from krn.runtime.errors import UsageError
+from krn.runtime.files import replacing
+from krn.runtime.planning.explanation import explain
+
+
+def command(
+    file: flags.SourceFile,
+    words: flags.Words = None,
+    ranks: Annotated[int, typer.Option(metavar="N", min=1, help="Show the split over this many ranks.")] = 1,
+    split: flags.Split = None,
+    svg: Annotated[Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Draw the parts and halos.")] = None,
+    form: flags.Format = flags.Form.text,
+) -> None:
+    """Show footprints, which accesses are proved or checked, the split and the bytes moved. Runs nothing."""
+    with working(form):
+        chosen = select(file, load_kernels(file), words or [])
+        axes = None if split is None else tuple(sorted(split))
+        explained = [_explain(Inputs(kernel, texts), ranks, axes) for kernel, texts in chosen]
+        if (ranks > 1 or svg) and all(own["missing"] for own, _ in explained):
+            missing = explained[0][0]["missing"]
+            raise UsageError(f"a split needs {', '.join(missing)}; pass arrays, or values as in {missing[0]}=1000")
+        if svg:
+            rows = {own["kernel"]: panels for own, panels in explained if panels}
+            if not rows:
+                raise UsageError("there is nothing to draw, because the domain is empty")
+            svg.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(svg) as temporary:
+                temporary.write_text(drawing.as_svg(rows), "utf-8")
+    if form is flags.Form.json:
+        say_json({"status": "ok", "kernels": [own for own, _ in explained]})
+        return
+    for index, (own, _) in enumerate(explained):
+        if index:
+            say("\n")
+        text.show(own)
+
+
+def _explain(inputs: Inputs, ranks: int, axes: tuple[int, ...] | None) -> tuple[dict[str, Any], list[drawing.Panel]]:
+    kernel, assumed = inputs.kernel, inputs.assume_types()
+    missing = inputs.missing_sizes()
+    found: dict[str, Any] = {"kernel": kernel.name, "file": kernel.header.span.source.name, "missing": missing}
+    if missing:
+        return found | {"values": assumed, "checks": facts.checks(inputs.specialization, None)}, []
+    geometry = inputs.geometry
+    if axes and not 0 <= axes[0] <= axes[-1] < len(geometry.domain):
+        raise UsageError(f"--split: the domain of {kernel.name} has the axes 0..{len(geometry.domain)}")
+    found |= {
+        "values": assumed | geometry.values,
+        "domain": geometry.domain,
+        "group": geometry.signature.group,
+        "footprints": facts.footprints(geometry),
+        "checks": facts.checks(inputs.specialization, geometry.values),
+    }
+    if geometry.is_empty:
+        return found, []
+    explanation = explain(geometry, ranks, axes)
+    found["split"] = facts.split(explanation) if ranks > 1 else None
+    return found, drawing.panels(geometry.domain, explanation)

@@ -1,0 +1,67 @@
+"""All that `krn explain` knows of one kernel, as plain data: this is its JSON, and the text is made from it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from krn.compiler.formula import Values
+from krn.runtime.planning.boxes import coalesce, disjoint
+from krn.runtime.planning.explanation import Explanation
+
+if TYPE_CHECKING:
+    from krn.runtime.kernels.geometry import Geometry
+    from krn.runtime.kernels.specialization import Specialization
+
+
+def checks(specialization: Specialization, values: Values | None) -> list[dict[str, Any]]:
+    """Without values, what holds for every launch."""
+    sites = sorted(
+        specialization.instance.explain(values),
+        key=lambda found: (found[0].span.source.name, found[0].span.line, found[0].span.column),
+    )
+    return [
+        {
+            "file": site.span.source.name,
+            "line": site.span.line,
+            "column": site.span.column,
+            "text": site.span.text,
+            "kind": site.kind,
+            "proved": proved,
+            "reason": reason,
+        }
+        for site, proved, reason in sites
+    ]
+
+
+def footprints(geometry: Geometry) -> dict[str, dict[str, Any]]:
+    found = {}
+    for own in geometry.signature.accessors:
+        footprint = None if geometry.is_empty or own.mode == "push" else geometry.whole_footprints[own.name]
+        found[own.name] = {
+            "mode": own.mode,
+            "type": str(own.element),
+            "shape": None if own.mode == "push" else geometry.shapes[own.name],
+            "reads": coalesce(disjoint(footprint.reads)) if footprint else (),
+            "writes": coalesce(disjoint(footprint.writes)) if footprint else (),
+            "window_from": own.window_inputs,
+        }
+    return found
+
+
+def split(explanation: Explanation) -> dict[str, Any]:
+    parts: list[dict[str, Any]] = [{"items": part, "bytes_received": 0, "receives": []} for part in explanation.parts]
+    buffers = {own.name: {"bytes_moved": 0, "combined": own.is_combined} for own in explanation.buffers}
+    for own in explanation.transfers:
+        parts[own.target]["receives"].append(
+            {"name": own.buffer, "box": own.box, "from": own.source, "bytes": own.bytes}
+        )
+        parts[own.target]["bytes_received"] += own.bytes
+        buffers[own.buffer]["bytes_moved"] += own.bytes
+    return {
+        "ranks": len(parts),
+        "grid": explanation.grid,
+        "unsplit": explanation.unsplit,
+        "bytes_moved": explanation.bytes_moved,
+        "buffers": buffers,
+        "parts": parts,
+    }

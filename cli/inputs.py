@@ -1,0 +1,219 @@
+"""Turns the values on a command line into a launch's shapes, and then into its buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+
+import krn
+from krn.cli import images
+from krn.cli.assignments import literal
+from krn.compiler.signature import AccessorParameter
+from krn.dsl.layout import dtype_of
+from krn.runtime.binding.values import MismatchError
+from krn.runtime.containers import npy
+from krn.runtime.containers.base import element_bytes, elements
+from krn.runtime.errors import UsageError
+from krn.runtime.kernels.geometry import Geometry
+from krn.runtime.kernels.specialization import Specialization
+from krn.runtime.launching.outputs import initial_bytes
+from krn.runtime.memory.plane import Array
+
+_LIKELY_TYPES = ("f32", "f64", "i32", "i64", "u32", "u64", "bool")
+
+
+@dataclass(frozen=True)
+class Fill:
+    value: Any
+
+
+@dataclass(frozen=True)
+class Random:
+    """Floats in 0..1, integers in 0..256 (0..128 for an i8), and any bools. The same on each run."""
+
+
+class Inputs:
+    """Arrays in .npy files are mapped, so that a rank reads only its part, and `explain` only the header."""
+
+    def __init__(self, kernel: krn.Kernel, texts: Mapping[str, str]) -> None:
+        self.kernel = kernel
+        self.files: dict[str, Path] = {}
+        self.given: dict[str, Any] = {}  # values, types, symbols and the arrays of files
+        self.recipes: dict[str, Any] = {}  # of accessors without a file: a Fill, a Random, a capacity or a literal
+        self._pictures: dict[str, Array] = {}
+        kinds = {parameter.name: parameter.kind for parameter in kernel.header.parameters}
+        for name, text in texts.items():
+            if name in kernel.header.type_parameters:
+                self.given[name] = text
+            elif kinds.get(name, "value") in ("value", "const"):
+                self.given[name] = self._value(name, text)
+            else:
+                self._add_accessor(name, text)
+        self._type_by_pictures()
+
+    def _error(self, name: str, text: str) -> UsageError:
+        declared = next((own.declaration for own in self.kernel.header.parameters if own.name == name), name)
+        return UsageError(f"kernel {self.kernel.name}: `{declared}`: {text}")
+
+    def _value(self, name: str, text: str) -> Any:
+        if (value := literal(text)) is not None:
+            return value
+        if not text.lower().endswith(".npy"):
+            raise self._error(name, f"expected a number, a list, a JSON object or a .npy file, got {text!r}")
+        self._read(name, text)
+        return np.array(self.given[name])
+
+    def _add_accessor(self, name: str, text: str) -> None:
+        if text == "random":
+            self.recipes[name] = Random()
+        elif text.startswith("fill:"):
+            if (value := literal(text.removeprefix("fill:"))) is None:
+                raise self._error(name, f"expected a number after `fill:`, got {text!r}")
+            self.recipes[name] = Fill(value)
+        elif (value := literal(text)) is not None and not Path(text).is_file():
+            self.recipes[name] = value
+        else:
+            self._read(name, text)
+
+    def _read(self, name: str, text: str) -> None:
+        path = self.files[name] = Path(text).expanduser()
+        try:
+            with path.open("rb") as file:
+                start = file.read(len(np.lib.format.MAGIC_PREFIX))
+            if start.startswith(b"PK"):
+                raise ValueError("it is an archive, such as np.savez writes; save each array with np.save")
+            if start == np.lib.format.MAGIC_PREFIX or path.suffix.lower() == ".npy":
+                self.given[name] = npy.mapped(path)
+            else:
+                self._pictures[name] = images.read(path)
+        except (OSError, ValueError, EOFError, SyntaxError, TokenError) as error:
+            reason = str(getattr(error, "strerror", None) or error)
+            if "Python objects" in reason:
+                reason = "it holds pickled Python objects, and loading those could run any code"
+            raise self._error(name, f"cannot read {text}: {reason}") from None
+
+    def _open_types(self) -> list[str]:
+        """The type parameters that are neither named nor given by a .npy file."""
+        header = self.kernel.header
+        claimed = {own.base for own in header.parameters if isinstance(self.given.get(own.name), np.ndarray)}
+        return [name for name in header.type_parameters if name not in self.given and name not in claimed]
+
+    def _type_by_pictures(self) -> None:
+        """An image gives an open type parameter its own type, or f32 if a float on the command line has it too."""
+        parameters = self.kernel.header.parameters
+        for name in self._open_types():
+            users = [own.name for own in parameters if own.base == name]
+            if picture := next((user for user in users if user in self._pictures), None):
+                has_float = any(isinstance(self.given.get(user), float) for user in users)
+                self.given[name] = "f32" if has_float else self._pictures[picture].dtype
+
+    def assume_types(self) -> dict[str, str]:
+        """Gives the open type parameters the first likely type that the kernel and its arguments are right for."""
+        names = self._open_types()
+        for type_name in _LIKELY_TYPES if names else ():
+            assumed = dict.fromkeys(names, type_name)
+            with suppress(krn.CompileError):
+                self.kernel.specialize(**self.given, **assumed)
+                self.given |= assumed
+                return assumed
+        return {}
+
+    @cached_property
+    def specialization(self) -> Specialization:
+        """Once it is known what each accessor takes, images and lists become arrays."""
+        if any(own.base in self._open_types() and own.name in self.recipes for own in self.kernel.header.parameters):
+            self.assume_types()
+        specialization = self.kernel.specialize(**self.given)
+        for accessor in specialization.signature.accessors:
+            name, recipe = accessor.name, self.recipes.get(accessor.name)
+            if accessor.mode == "push":
+                if name in self.files or not isinstance(recipe, int | None):
+                    raise self._error(name, f"expected the stack's capacity, as in {name}=1000")
+            elif name in self._pictures:
+                try:
+                    self.given[name] = images.fitted(self._pictures[name], accessor)
+                except ValueError as error:
+                    raise self._error(name, f"cannot use {self.files[name]}: {error}") from None
+            elif not isinstance(recipe, Fill | Random | None):
+                self._add_literal(accessor, self.recipes.pop(name))
+        return specialization
+
+    def missing_sizes(self) -> list[str]:
+        """The shape symbols and integer parameters that `geometry` would need."""
+        signature = self.specialization.signature
+        accessors = (own for own in signature.accessors if own.name in self.given or own.mode == "push")
+        known = {*self.given, *(dim for own in accessors for dim in own.dims)}
+        return [name for name in dict.fromkeys((*signature.symbols, *sorted(signature.shaping))) if name not in known]
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        stacks = self._stacks
+        return self.kernel.describe(**self.given, **stacks)
+
+    def _add_literal(self, accessor: AccessorParameter, value: Any) -> None:
+        if accessor.dims and not isinstance(value, list):
+            hint = f"; to fill it with one value, write {accessor.name}=fill:{value}" * isinstance(value, int | float)
+            raise self._error(accessor.name, f"expected a .npy file, an image or a list, got {value}{hint}")
+        try:
+            self.given[accessor.name] = elements(value, dtype_of(accessor.element))
+        except MismatchError as error:
+            raise self._error(accessor.name, str(error)) from None
+
+    @cached_property
+    def _stacks(self) -> dict[str, krn.Stack]:
+        return {
+            own.name: krn.Stack(dtype_of(own.element), self.recipes.get(own.name, 0), name=own.name)
+            for own in self.specialization.signature.accessors
+            if own.mode == "push"
+        }
+
+    @property
+    def has_float_picture(self) -> bool:
+        return any(self.given[name].dtype.kind == "f" for name in self._pictures)
+
+    def is_omitted(self, name: str) -> bool:
+        return name not in self.given and name not in self.recipes
+
+    def arguments(self) -> dict[str, Any]:
+        """All that the launch takes. Each accessor has a new buffer or stack, so no input is ever changed."""
+        geometry = self.geometry
+        for own in self.kernel.header.parameters:
+            if self.is_omitted(own.name) and own.kind not in ("write", "reduce"):
+                forms = {"value": "VALUE", "push": "CAPACITY"}.get(own.kind, f"FILE or {own.name}=fill:0")
+                raise self._error(own.name, f"the argument is missing; pass {own.name}={forms}")
+        buffers = {own.name: self._buffer(own) for own in geometry.signature.accessors if own.mode != "push"}
+        return self.given | buffers | self._stacks
+
+    def _buffer(self, accessor: AccessorParameter) -> krn.Buffer:
+        name, recipe = accessor.name, self.recipes.get(accessor.name)
+        shape, dtype = self.geometry.shapes[name], dtype_of(accessor.element)
+        if name in self.given:
+            return krn.buffer(self.given[name], name=name)
+        if isinstance(recipe, Random):
+            return krn.buffer(_random(shape, dtype, np.random.default_rng(list(name.encode()))), name=name)
+        buffer = krn.empty(shape, dtype, name=name)
+        try:
+            buffer.fill_with(element_bytes(recipe.value, dtype) if recipe else initial_bytes(accessor))
+        except MismatchError as error:
+            raise self._error(name, str(error)) from None
+        return buffer
+
+
+def _random(shape: tuple[int, ...], dtype: np.dtype[Any], generator: np.random.Generator) -> Array:
+    if dtype.names:
+        records = np.zeros(shape, dtype)
+        for field in dtype.names:
+            records[field] = _random(records[field].shape, records[field].dtype, generator)
+        return records
+    if dtype.kind == "f":
+        return np.asarray(generator.random(shape, dtype))
+    return np.asarray(
+        generator.integers(2 if dtype.kind == "b" else min(256, np.iinfo(dtype).max + 1), size=shape, dtype=dtype)
+    )

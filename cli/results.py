@@ -1,0 +1,90 @@
+"""Saves what `krn run` has written, and sums it up."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import isfinite, prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import krn
+from krn.cli import images
+from krn.runtime.containers.npy import together
+from krn.runtime.errors import UsageError
+from krn.runtime.ranks.world import team_of
+
+SHOWN_UP_TO = 256  # elements
+
+
+@dataclass(frozen=True)
+class Destination:
+    folder: Path
+    files: Mapping[str, list[str]]  # for each output
+
+    def prepare(self, inputs: Mapping[str, Path]) -> None:
+        """Finds out before a long run whether it can be saved."""
+        for path in (self.folder / file for files in self.files.values() for file in files):
+            if path.is_dir():
+                raise UsageError(f"cannot write {path}: it is a folder")
+            for name, source in inputs.items():
+                if path.exists() and path.samefile(source):
+                    raise UsageError(f"saving {path} would change the input {name}; choose another folder for -o")
+        with self._staging():
+            pass
+
+    @contextmanager
+    def _staging(self) -> Iterator[Path]:
+        """A hidden folder that all ranks write to, and that is gone however the block ends."""
+        made: list[str] = []
+
+        def make() -> str:
+            if krn.rank() == 0:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                made.append(tempfile.mkdtemp(".part", ".krn-", self.folder))
+            return "".join(map(os.path.basename, made))
+
+        before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        try:
+            yield self.folder / together(team_of(), f"cannot write to {self.folder}", make)[0]
+        finally:
+            for folder in made:
+                shutil.rmtree(folder, ignore_errors=True)
+            signal.signal(signal.SIGTERM, before)
+
+    def save(self, buffers: Mapping[str, krn.Buffer], floats_are_levels: bool) -> None:
+        """No file takes its place until all are written, so a folder never mixes two runs."""
+        with self._staging() as staging:
+            for name, (array_file, *pictures) in self.files.items():
+                buffers[name].write_npy(staging / array_file)
+                for picture in pictures:
+                    if (array := buffers[name].numpy(root=0)) is not None:
+                        images.write_png(array, staging / picture, floats_are_levels)
+            if krn.rank() == 0:
+                for path in list(staging.iterdir()):
+                    path.replace(self.folder / path.name)
+
+
+def summary(output: krn.Buffer, element: str, files: list[Path]) -> dict[str, Any]:
+    """Collective."""
+    described: dict[str, Any] = {"type": element, "shape": list(output.shape), "files": list(map(str, files))}
+    return described | ({"value": _plain(output.numpy()[()])} if prod(output.shape) <= SHOWN_UP_TO else {})
+
+
+def _plain(value: Any) -> Any:
+    """As JSON can hold it, which has no number for a NaN or an infinity."""
+    if isinstance(value, np.ndarray):
+        return [_plain(item) for item in value]
+    if value.dtype.names:
+        return {name: _plain(value[name]) for name in value.dtype.names}
+    if value.dtype.kind == "f":
+        return float(str(value)) if isfinite(value) else str(value)  # an f32 with the digits that it needs
+    return value.item()
