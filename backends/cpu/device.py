@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from krn.backends.cpu.target import Target, host_target
+from krn.backends.cpu.target import CACHE_LINE, Target, host_target
 from krn.backends.device import Allocation, Artifact, Device, Launcher, MemoryKind, Program, Region, Stream
 from krn.backends.errors import BackendError, LaunchError
 
@@ -25,8 +25,6 @@ MAX_GROUP_SIZE = 4096
 MAX_LOCAL_BYTES = 16 << 20
 MAX_THREADS = 1024
 MAX_WORK_ITEMS = 1 << 62
-
-_LINE = 64
 
 
 class CpuProgram(Program):
@@ -113,11 +111,11 @@ class CpuDevice(Device):
     def allocate(self, size: int, kind: MemoryKind = "device") -> Allocation:
         try:
             # NumPy asks the system for huge pages for a large block.
-            block = np.empty(size + _LINE, np.uint8)
+            block = np.empty(size + CACHE_LINE, np.uint8)
         except (MemoryError, ValueError, OverflowError):
             raise BackendError(f"cpu: out of memory: could not allocate {size} bytes") from None
         address = _address(block)
-        skip = -address % _LINE
+        skip = -address % CACHE_LINE
         return Allocation(address + skip, size, block, block[skip : skip + size])
 
     def borrow(self, array: NDArray[Any]) -> Allocation | None:

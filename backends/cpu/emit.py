@@ -8,7 +8,7 @@ from krn.backends.cpu.llvm.state import State
 from krn.backends.cpu.llvm.storage import PADDING, Scratch, Storage
 from krn.backends.cpu.llvm.vectors import Value, Vectors
 from krn.backends.cpu.llvm.writer import Writer
-from krn.backends.cpu.schedule.plan import Plan
+from krn.backends.cpu.schedule.plan import FIRST, LAST, THREADS, Plan
 from krn.backends.cpu.schedule.scheduler import schedule
 from krn.backends.cpu.target import Target, host_target
 from krn.compiler import build, ir
@@ -64,14 +64,17 @@ class _Module:
         """The pointers pass through a call, since only a parameter can be marked as having no alias."""
         plan, state = self.plan, self.begin()
         out, control = state.out, Control(state, "stop")
-        state.define(plan.threads, Value(I64, "%threads"))
+        state.define(THREADS, Value(I64, "%threads"))
+        if output := plan.output:
+            pointer = f"%buffer{self.kernel.buffers.index(output.place.memory)}"
+            state.define(output.address, Value(I64, out.value(f"ptrtoint ptr {pointer} to i64")))
         control.block(plan.setup)
         out.enter("claim")
         claimed = out.call("{ i64, i64 }", "krn_claim", ("ptr", "%worker"))
         first, last = (out.value(f"extractvalue {{ i64, i64 }} {claimed}, {field}") for field in (0, 1))
         out.go_on_if(out.value(f"icmp ne i64 {first}, {last}"), "finish")
-        state.define(plan.first, Value(I64, first, 0, (0, I64.highest - 1)))
-        state.define(plan.last, Value(I64, last, 0, (1, I64.highest)))
+        state.define(FIRST, Value(I64, first, 0, (0, I64.highest - 1)))
+        state.define(LAST, Value(I64, last, 0, (1, I64.highest)))
         control.block(plan.run)
         out.jump("claim")
         out.start("finish")
@@ -102,7 +105,7 @@ class _Module:
     def entry(self, scratch: list[Scratch]) -> str:
         state = self.begin()
         out = state.out
-        state.define(self.plan.threads, Value(I64, "%threads"))
+        state.define(THREADS, Value(I64, "%threads"))
         arguments = ["ptr %block", _THREAD_PARAMETERS]
         for number in range(len(self.kernel.buffers)):
             at = out.value(f"getelementptr ptr, ptr %pointers, i64 {number}")

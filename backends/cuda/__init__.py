@@ -1,0 +1,1 @@
+"""The CUDA back end: NVRTC compiles, and pycuda drives the device."""

@@ -40,14 +40,22 @@ class _Copy(NamedTuple):
     block: int
     plane: int
     box: Box
-    index: tuple[Any, ...]  # of the box in the plane's array, if it has one
-    staged: Array
+    staged: Any  # an array, or a memoryview where there is a `span`
+    span: slice | None  # of the plane's bytes, where both sides are contiguous host memory
 
 
 class _Side(NamedTuple):
-    messages: list[tuple[int, Array]]  # with their peers
+    messages: list[tuple[int, Any]]  # with their peers
     copies: list[_Copy]
     counted: int  # bytes of elements
+
+
+def _copy(stores: Sequence[Store], store: int, block: int, plane: int, box: Box, staged: Array) -> _Copy:
+    held = stores[store].chunks[block][plane]
+    if held.array is None or (region := held.region(box)).strides or not staged.flags.c_contiguous:
+        return _Copy(store, block, plane, box, staged, None)
+    span = slice(region.offset, region.offset + staged.nbytes)
+    return _Copy(store, block, plane, box, staged.reshape(-1).view(np.uint8).data, span)
 
 
 def _messages(stores: Sequence[Store], plans: Sequence[Moves], sending: bool) -> dict[int, list[list[_Parcel]]]:
@@ -87,7 +95,7 @@ class Exchange:
         outgoing, incoming = (_by_round(_messages(stores, plans, sending)) for sending in (True, False))
         rounds = [(sent or {}, received or {}) for sent, received in zip_longest(outgoing, incoming)]
         staging = team.staging(device, max(_staged_size(sent) + _staged_size(received) for sent, received in rounds))
-        self._rounds = [
+        *self._earlier, self._last = [
             (
                 self._lay_out(stores, plans, sent, staging, sending=True),
                 self._lay_out(stores, plans, received, staging[_staged_size(sent) :], sending=False),
@@ -95,8 +103,8 @@ class Exchange:
             for sent, received in rounds
         ]
 
-    @staticmethod
     def _lay_out(
+        self,
         stores: Sequence[Store],
         plans: Sequence[Moves],
         messages: dict[int, list[_Parcel]],
@@ -113,37 +121,34 @@ class Exchange:
                 moves = plans[store]
                 held = sources(moves.during.blocks, box, "cpu") if sending else [(moves.target or 0, box)]
                 for block, piece in held:
-                    index = stores[store].chunks[block][plane].index(piece)
-                    side.copies.append(_Copy(store, block, plane, piece, index, staged[(*slices(piece, box), ...)]))
-            side.messages.append((peer, staging[begin:end]))
+                    side.copies.append(_copy(stores, store, block, plane, piece, staged[(*slices(piece, box), ...)]))
+            side.messages.append((peer, self._team.message(staging[begin:end])))
         return side
 
-    def start(self, stores: Sequence[Store]) -> list[Any]:
+    def start(self, stores: Sequence[Store], sides: tuple[_Side, _Side] | None = None) -> list[Any]:
         """Everything to be sent has been read when this returns. The last round is left under way."""
-        requests: list[Any] | None = None
-        for number, (sent, received) in enumerate(self._rounds):
-            if requests is not None:
-                self.finish(stores, requests, number - 1)
-            for store, block, plane, box, index, staged in sent.copies:
-                source = stores[store].chunks[block][plane]
-                if source.array is None:
-                    source.read(box, staged)
-                else:
-                    staged[...] = source.array[index]
-            requests = self._team.post(sent.messages, received.messages)
-            COUNTERS.bytes_sent += sent.counted
-        return requests or []
-
-    def finish(self, stores: Sequence[Store], requests: list[Any], round_number: int = -1) -> None:
-        sent, received = self._rounds[round_number]
-        self._team.wait(requests, sent.messages, received.messages)
-        for store, block, plane, box, index, staged in received.copies:
-            target = stores[store].chunks[block][plane]
-            if target.array is None:
-                target.write(box, staged)
+        if sides is None:
+            for sides in self._earlier:
+                self.finish(stores, self.start(stores, sides), sides)
+            sides = self._last
+        (sends, copies, counted), received = sides
+        for store, block, plane, box, staged, span in copies:
+            if span is None:
+                stores[store].chunks[block][plane].read(box, staged)
             else:
-                target.array[index] = staged
-        COUNTERS.bytes_received += received.counted
+                staged[:] = stores[store].chunks[block][plane].bytes[span]
+        COUNTERS.bytes_sent += counted
+        return self._team.post(sends, received[0])
+
+    def finish(self, stores: Sequence[Store], requests: list[Any], sides: tuple[_Side, _Side] | None = None) -> None:
+        sent, (receives, copies, counted) = sides or self._last
+        self._team.wait(requests, sent[0], receives)
+        for store, block, plane, box, staged, span in copies:
+            if span is None:
+                stores[store].chunks[block][plane].write(box, staged)
+            else:
+                stores[store].chunks[block][plane].bytes[span] = staged
+        COUNTERS.bytes_received += counted
 
 
 def carry_out(store: Store, moves: Moves, device: Device) -> None:

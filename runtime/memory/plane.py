@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from math import prod
 from typing import Any, TypeAlias
 
@@ -57,10 +57,29 @@ def whole_region(allocation: Allocation, size: int) -> Region:
     return Region(allocation, 0, (size,))
 
 
+@lru_cache(maxsize=1024)
+def _index(shape: Shape, block: Box, box: Box) -> tuple[Any, ...]:
+    starts = ((begin - own) % extent for (begin, _), (own, _), extent in zip(box, block, shape, strict=True))
+    return (*(slice(start, start + n) for start, n in zip(starts, extents(box), strict=True)), ...)
+
+
+@lru_cache(maxsize=1024)
+def _bytes_of(shape: Shape, block: Box, box: Box, itemsize: int, merge: bool) -> tuple[int, Shape, Shape]:
+    """The offset, shape and strides of a `Region`."""
+    strides = [stride * itemsize for stride in dense_strides(extents(block))]
+    offset = sum(axis.start * stride for axis, stride in zip(_index(shape, block, box), strides, strict=False))
+    counts = list(extents(box))
+    run = itemsize * (counts.pop() if counts else 1)
+    while merge and counts and strides[len(counts) - 1] == run:
+        run *= counts.pop()
+    outer = [(count, stride) for count, stride in zip(counts, strides, strict=False) if count > 1]
+    return offset, (*(n for n, _ in outer), run), tuple(stride for _, stride in outer)
+
+
 class Plane:
     """One allocation, indexed by boxes of the buffer. The arrays that go in and out have its `raw_dtype`."""
 
-    __slots__ = ("allocation", "array", "box", "counted", "device", "dtype", "handle", "shape")
+    __slots__ = ("allocation", "array", "box", "bytes", "counted", "device", "dtype", "handle", "shape")
 
     def __init__(
         self, device: Device, allocation: Allocation, shape: Shape, box: Box, itemsize: int, counted: bool = True
@@ -69,9 +88,11 @@ class Plane:
         self.shape, self.box, self.dtype = shape, box, raw_dtype(itemsize)
         self.counted = counted  # whether its bytes are elements, for `krn.stats`
         self.array: Array | None = None  # on the CPU only, where nothing has to be waited for
+        self.bytes: Any = None  # the same memory
         if device is host():
             assert allocation.host is not None
             self.array = np.ndarray(extents(box), self.dtype, allocation.host)
+            self.bytes = allocation.host.data
 
     @staticmethod
     def allocate(
@@ -79,24 +100,13 @@ class Plane:
     ) -> Plane:
         return Plane(device, device.allocate(volume(box) * itemsize, kind), shape, box, itemsize, counted)
 
-    def _starts(self, box: Box) -> list[int]:
-        return [(begin - own) % extent for (begin, _), (own, _), extent in zip(box, self.box, self.shape, strict=True)]
-
     def index(self, box: Box) -> tuple[Any, ...]:
         """Of a box in `array`. The result is a view even if there are no axes."""
-        return (*(slice(start, start + n) for start, n in zip(self._starts(box), extents(box), strict=True)), ...)
+        return _index(self.shape, self.box, box)
 
     def region(self, box: Box, merge: bool = True) -> Region:
         """With `merge`, axes that lie end to end become one."""
-        itemsize = self.dtype.itemsize
-        strides = [stride * itemsize for stride in dense_strides(extents(self.box))]
-        offset = sum(start * stride for start, stride in zip(self._starts(box), strides, strict=True))
-        counts = list(extents(box))
-        run = itemsize * (counts.pop() if counts else 1)
-        while merge and counts and strides[len(counts) - 1] == run:
-            run *= counts.pop()
-        outer = [(count, stride) for count, stride in zip(counts, strides, strict=False) if count > 1]
-        return Region(self.allocation, offset, (*(n for n, _ in outer), run), tuple(stride for _, stride in outer))
+        return Region(self.allocation, *_bytes_of(self.shape, self.box, box, self.dtype.itemsize, merge))
 
     def read(self, box: Box, out: Array) -> None:
         if self.array is not None:

@@ -31,12 +31,12 @@ from krn.runtime.recent import Recent
 from krn.runtime.tracing import span
 
 Bytes: TypeAlias = NDArray[np.uint8]
-Messages: TypeAlias = Sequence[tuple[int, Bytes]]
+Messages: TypeAlias = Sequence[tuple[int, Any]]  # each one's peer, and what `Team.message` made of it
 
 PATIENCE = 2.0  # seconds of waiting before ranks compare their calls
 _STATUS_TAG = 32767  # the largest that every MPI allows; the hash takes those below
 _KEPT_WINDOWS = 64
-_EAGER_SPINS = 200
+_EAGER_SPINS = range(100)
 _BUSY_SECONDS = 0.05  # then a waiting rank sleeps between looks
 _GRACE_SECONDS = 5.0  # for a program that catches a DivergenceError
 _ENVELOPE = struct.Struct("qq112s")  # the hash, and the size and the start of a payload
@@ -97,16 +97,29 @@ class Team:
             self._staging[device] = pinned(room) if pinned else host_empty((room,), np.dtype(np.uint8))
         return self._staging[device]
 
+    @staticmethod
+    def message(data: Bytes) -> Any:
+        """In the form that mpi4py takes fastest."""
+        from mpi4py import MPI
+
+        return [MPI.buffer(data), MPI.BYTE]
+
     def post(self, sends: Messages, receives: Messages) -> list[Any]:
         comm, tag = self.comm, self._digest % _STATUS_TAG
-        requests = [comm.Irecv(data, peer, tag) for peer, data in receives]
+        requests = []
+        for peer, data in receives:
+            requests.append(comm.Irecv(data, peer, tag))
         for peer, data in sends:
             requests.append(comm.Isend(data, peer, tag))
         return requests
 
     def wait(self, requests: list[Any], sends: Messages, receives: Messages) -> None:
         """For what `post` gave."""
-        if requests and not requests[0].Testall(requests):
+        if requests:
+            done = requests[0].Testall
+            for _ in _EAGER_SPINS:
+                if done(requests):
+                    return
             self._wait(requests, [peer for peer, _ in (*receives, *sends)])
 
     def share(self, payload: bytes) -> list[bytes]:
@@ -143,7 +156,7 @@ class Team:
     def _wait(self, requests: list[Any], peers: Sequence[int] | None) -> None:
         """`peers` has one for each request; a collective has None."""
         done = requests[0].Testall
-        for _ in range(_EAGER_SPINS):
+        for _ in _EAGER_SPINS:
             if done(requests):
                 return
         start = time.monotonic()

@@ -5,21 +5,24 @@ import math
 import os
 import sys
 import tempfile
+from pathlib import Path
 
 from fuzz.campaign import Campaign
 from fuzz.trial import LEVELS, TARGETS
 
 parser = argparse.ArgumentParser("python -m fuzz", description=__doc__)
 parser.add_argument("--targets", nargs="+", choices=TARGETS, default=["analysis", "cpu"])
-parser.add_argument("--levels", nargs="+", choices=LEVELS, default=LEVELS)
+parser.add_argument("--levels", nargs="+", choices=LEVELS, default=(), help="by default, one or two for each program")
 parser.add_argument("--seed", type=int, default=0, help="the first one")
 parser.add_argument("--count", type=int, default=1000)
 parser.add_argument("--seconds", type=float, default=math.inf, help="start no program after this long")
 parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="worker processes; 0 for none, as under mpiexec")
 parser.add_argument("--shown", type=int, default=1, help="how many programs to print for each kind of finding")
 parser.add_argument("--shrink", action=argparse.BooleanOptionalAction, default=True)
+parser.add_argument("--file", type=Path, help="try this program alone, with the arguments of --seed")
+options = parser.parse_args()
 
-campaign = Campaign(parser.parse_args())
+campaign = Campaign(options)
 with tempfile.TemporaryDirectory(prefix="krn-fuzz-") as cache:
     os.environ.update(KRN_CACHE_DIR=cache, POCL_KERNEL_CACHE="0")
     campaign.run()

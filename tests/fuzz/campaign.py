@@ -38,7 +38,7 @@ class Worker:
 class Campaign:
     def __init__(self, options):
         self.options = options
-        self.seeds = iter(range(options.seed, options.seed + options.count))
+        self.seeds = iter(range(options.seed, options.seed + (1 if options.file else options.count)))
         self.deadline = time.monotonic() + options.seconds
         self.counts, self.findings = Counter(), {}
         self.lock = threading.Lock()
@@ -55,7 +55,7 @@ class Campaign:
         for seed in self.seeds:
             if time.monotonic() > self.deadline:
                 return
-            program = generator.program(seed)
+            program = pieces.text("$", options.file.read_text("utf-8")) if options.file else generator.program(seed)
             try:
                 counts = attempt(pieces.source_of(program), seed, options.targets, options.levels)
             except FindingError as finding:
@@ -70,8 +70,9 @@ class Campaign:
 
     def shrink(self, attempt, program, seed, finding):
         targets = [each for each in self.options.targets if finding.kind.startswith(each)] or self.options.targets
-        levels = [each for each in self.options.levels if finding.detail.startswith(f"check={each}")]
-        levels = self.options.levels if not levels or "levels differ" in finding.kind else levels
+        levels = [each for each in trial.LEVELS if finding.detail.startswith(f"check={each}")]
+        if not levels or "levels differ" in finding.kind:
+            levels = self.options.levels
 
         def still_fails(source):
             nonlocal finding

@@ -44,7 +44,7 @@ def statement(template, *parts):
 def source_of(program):
     lines, depth = [], 0
     for line in str(program).splitlines():
-        lines.append("    " * (depth - line.startswith("}")) + line)
+        lines.append("    " * (depth - line.startswith("}")) + line.strip())
         depth += line.count("{") - line.count("}")
     return "\n".join(lines) + "\n"
 

@@ -22,8 +22,8 @@ TARGETS = ("analysis", "cpu", "opencl", "cuda", "nvrtc")  # `nvrtc` only compile
 LEVELS = ("off", "bounds", "full")
 
 
-def try_program(source, seed, targets, levels=LEVELS):
-    """Raises `FindingError`, or returns counts of what was tried."""
+def try_program(source, seed, targets, levels=()):
+    """Raises `FindingError`, or returns counts of what was tried. Without `levels`, the seed picks them."""
     with _blaming("generator"):
         module = check_source(source_from_text(source), Path())
         typed = module.kernel("k", {}, {})
@@ -39,23 +39,26 @@ def try_program(source, seed, targets, levels=LEVELS):
             require(may_be_certain, "sound program refused", error)
             return Counter(refused=1)
     counts = Counter(programs=1, faulting=int(bool(launch.faults)), racing=int(launch.has_race()))
+    if not levels:
+        defined = comparison.levels_for(launch)
+        levels = Random(seed).sample(defined, min(len(defined), 1 + ("loose" in source)))
     for target in targets:
         if target == "analysis":
             with _blaming(target), deep_recursion():
                 _try_analysis(Instance(typed), given, launch, Random(seed))
         elif target == "nvrtc":
             with _blaming(target):
-                compile_with_nvrtc(krn.compile(source, check=Random(seed).choice(levels)).k)
+                compile_with_nvrtc(krn.compile(source, check=levels[0]).k)
         elif not _try_backend(source, given, launch, target, levels, in_buffers=seed % 2 or krn.size() > 1):
             continue
         counts[target] += 1
     return counts
 
 
-def compile_with_nvrtc(kernel):
+def compile_with_nvrtc(kernel, **types_and_constants):
     from krn.backends.cuda import nvrtc
 
-    assert nvrtc.compile_cuda(kernel.emit("cuda"))
+    assert nvrtc.compile_cuda(kernel.emit("cuda", **types_and_constants))
 
 
 def _try_analysis(instance, given, launch, random):

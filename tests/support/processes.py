@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from support.machine import missing, require_program
+from support.machine import ROOT, missing, require_program
 
 # Open MPI refuses root and more ranks than cores, and would pin the jobs of parallel tests to the same cores.
 OPEN_MPI_SETTINGS = {
@@ -25,6 +25,11 @@ def mpiexec(ranks):
     if importlib.util.find_spec("mpi4py") is None:
         missing("mpi4py is not installed")
     return [require_program("mpiexec"), "-n", str(ranks)]
+
+
+def importing_support():
+    """The environment in which another Python finds this package."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))}
 
 
 def run(command, *, cwd=None, env=None, timeout=180):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Set
 
+from krn.backends.cpu.schedule.plan import Lanes, usual_body
 from krn.compiler import build, ir
 from krn.compiler.traverse import blocks_of, expressions_of, subexpressions, variables_in, walk
 from krn.dsl.types import F64
@@ -26,8 +27,12 @@ def own_cost(block: ir.Block) -> int:
     return sum(map(_statement_cost, walk(block)))
 
 
-def launch_cost(block: ir.Block, scalars: Set[ir.Var]) -> ir.Expr:
-    """As an f64, with the loop counts that follow from the scalars."""
+def item_cost(kernel: ir.Kernel) -> ir.Expr:
+    """As an f64, with the loop counts that follow from the kernel's scalars."""
+    return _launch_cost(usual_body(kernel), set(kernel.scalars))
+
+
+def _launch_cost(block: ir.Block, scalars: Set[ir.Var]) -> ir.Expr:
     fixed, loops = _split_cost(block, scalars)
     terms = [build.const(fixed + 1, F64), *loops]
     while len(terms) > 1:  # in pairs, to keep the expression shallow
@@ -40,7 +45,8 @@ def _split_cost(block: ir.Block, scalars: Set[ir.Var]) -> tuple[int, list[ir.Exp
     for statement in block:
         fixed += _statement_cost(statement)
         if isinstance(statement, ir.For | ir.Loop):
-            loops.append(build.mul(_trips(statement, scalars), launch_cost(statement.body, scalars)))
+            vectors = build.mul(_trips(statement, scalars), 1 / min(statement.width, 8) if isinstance(statement, Lanes) else 1)
+            loops.append(build.mul(vectors, _launch_cost(statement.body, scalars)))
         elif not (isinstance(statement, ir.If) and statement.rare):
             for inner in blocks_of(statement):
                 inner_fixed, inner_loops = _split_cost(inner, scalars)

@@ -7,8 +7,10 @@ from dataclasses import replace
 from math import prod
 
 from krn.backends.cpu.schedule.carried import Carried
-from krn.backends.cpu.schedule.cost import launch_cost
+from krn.backends.cpu.schedule.cost import item_cost
 from krn.backends.cpu.schedule.plan import (
+    FIRST,
+    LAST,
     Lanes,
     Plan,
     extent_of,
@@ -21,7 +23,8 @@ from krn.backends.cpu.schedule.plan import (
     unravel,
 )
 from krn.backends.cpu.schedule.reductions import Totals
-from krn.backends.cpu.schedule.widths import Widths
+from krn.backends.cpu.schedule.widths import Widths, choose_widths
+from krn.backends.cpu.target import Target
 from krn.compiler import build, ir
 from krn.compiler.traverse import (
     exits_of,
@@ -36,9 +39,10 @@ from krn.dsl.types import BOOL, F64
 _SUM_LANES = 8  # the same on every processor, since it fixes the order of a float sum
 
 
-def plan_groups(kernel: ir.Kernel, widths: Widths) -> Plan:
+def plan_groups(kernel: ir.Kernel, target: Target) -> Plan:
     assert kernel.group
-    first, last, number = index("first"), index("last"), index("group")
+    along, number = kernel.axes[_lane_axis(kernel.group)], index("group")
+    widths = choose_widths((ir.Let(along.var, along.local_id), *kernel.body), along.local_id, target)
     counts = [quotient(extent_of(axis), size) for axis, size in zip(kernel.axes, kernel.group, strict=True)]
     block: list[ir.Statement] = []
     ids: list[ir.Statement] = []
@@ -49,9 +53,9 @@ def plan_groups(kernel: ir.Kernel, widths: Widths) -> Plan:
     splitter = _Splitter(kernel, widths, tuple(ids))
     block += splitter.block(kernel.body)
     tasks = build.product(counts)
-    per_task = build.mul(launch_cost(kernel.body, set(kernel.scalars)), max(1, prod(kernel.group) // widths.masked))
+    per_task = build.mul(item_cost(kernel), max(1, prod(kernel.group) // widths.masked))
     cost = build.mul(build.cast(tasks, F64), per_task)
-    plan = Plan(kernel, tasks, cost, index("threads"), first, last, (ir.For(number, first, last, tuple(block)),))
+    plan = Plan(kernel, tasks, cost, (ir.For(number, FIRST, LAST, tuple(block)),))
     return splitter.totals.added_to(plan)
 
 

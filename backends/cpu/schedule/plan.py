@@ -5,15 +5,21 @@ Here a local array belongs to a thread. Its size may depend on the kernel's scal
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from krn.backends.cpu.schedule.outputs import Output
 from krn.compiler import build, ir
-from krn.dsl.types import I64, U64, ElementType, Scalar
+from krn.dsl.types import F64, I64, U64, ElementType, Scalar
 
 
 @dataclass(frozen=True)
 class Lanes(ir.For):
-    """A loop whose iterations run `width` at a time, one in each lane. It assigns and exits to nothing outside itself."""
+    """A loop whose iterations run `width` at a time, one in each lane.
+
+    Without a `fold` it assigns and exits to nothing outside itself. With one, each lane has totals of its own, which are
+    combined in pairs at the end; whatever else reaches outside is a fault's path, which one lane takes for all.
+    """
 
     lane: ir.Var = field(kw_only=True)
     width: int = field(kw_only=True)  # a power of two, at most 64
@@ -26,16 +32,48 @@ class Plan:
     kernel: ir.Kernel
     tasks: ir.Expr  # how many pieces the launch has
     cost: ir.Expr  # a guess at its cycles, as an f64
-    threads: ir.Var
-    first: ir.Var
-    last: ir.Var
-    run: ir.Block  # the tasks from `first` up to `last`
+    run: ir.Block  # the tasks from `FIRST` up to `LAST`
     setup: ir.Block = ()  # before a thread's first task
     finish: ir.Block = ()  # after its last, one thread at a time
+    output: Output | None = None
 
 
 def index(name: str) -> ir.Var:
     return ir.Var(name, I64)
+
+
+FIRST, LAST, THREADS = index("first"), index("last"), index("threads")
+
+
+def either(condition: ir.Expr, a: Plan, b: Plan) -> Plan:
+    """The condition is of the kernel's scalars. Only `b` has an output."""
+    tasks, cost = build.select(condition, a.tasks, b.tasks), build.select(condition, a.cost, b.cost)
+    finish = (ir.If(condition, a.finish, b.finish),) if a.finish or b.finish else ()
+    return Plan(b.kernel, tasks, cost, (ir.If(condition, a.run, b.run),), a.setup + b.setup, finish, b.output)
+
+
+class Tiling:
+    """A task for each tile, in row-major order. An axis without a size takes one step at a time."""
+
+    def __init__(self, kernel: ir.Kernel, sizes: Mapping[ir.Var, int]) -> None:
+        self._kernel = kernel
+        self._task = index("task")
+        self._axes = sorted(kernel.axes, key=lambda axis: axis.var in sizes)
+        self._counts = [pieces(extent_of(axis), sizes.get(axis.var, 1)) for axis in self._axes]
+        self._opening: list[ir.Statement] = []
+        self.bounds: dict[ir.Var, tuple[ir.Var, ir.Var]] = {}
+        for axis, number in zip(self._axes, unravel(self._opening, self._task, self._counts), strict=True):
+            if size := sizes.get(axis.var):
+                begin = let(self._opening, "begin", build.add(axis.part_begin, build.mul(number, size)))
+                end = build.add(begin, build.op("min", build.sub(axis.part_end, begin), size))
+                self.bounds[axis.var] = begin, let(self._opening, "end", end)
+            else:
+                self._opening.append(ir.Let(axis.var, build.add(axis.part_begin, number)))
+
+    def plan(self, tile: ir.Block, cost_of_item: ir.Expr) -> Plan:
+        cost = build.mul(build.cast(build.product(map(extent_of, self._axes)), F64), cost_of_item)
+        run = ir.For(self._task, FIRST, LAST, (*self._opening, *tile))
+        return Plan(self._kernel, build.product(self._counts), cost, (run,))
 
 
 def let(block: list[ir.Statement], name: str, value: ir.Expr) -> ir.Var:
@@ -83,3 +121,16 @@ def unravel(block: list[ir.Statement], number: ir.Expr, extents: list[ir.Expr]) 
 
 def extent_of(axis: ir.Axis) -> ir.Expr:
     return build.sub(axis.part_end, axis.part_begin)
+
+
+def fixed_extent(axis: ir.Axis) -> int | None:
+    """Of the whole domain, if no launch can change it."""
+    return build.integer_value(build.sub(axis.end, axis.begin))
+
+
+def clamp(value: ir.Expr, low: ir.Expr, high: ir.Expr) -> ir.Expr:
+    return build.op("min", build.op("max", value, low), high)
+
+
+def usual_body(kernel: ir.Kernel) -> ir.Block:
+    return kernel.interior.body if kernel.interior else kernel.body

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from krn.backends.cpu.schedule.plan import Lanes, Plan, index, let, load, store, thread_array
+from krn.backends.cpu.schedule.plan import THREADS, Lanes, Plan, index, let, load, store, thread_array
 from krn.compiler import build, ir
 from krn.compiler.traverse import accesses_in, assigned_in, clone, rewrite
 from krn.dsl import arithmetic
@@ -20,7 +20,7 @@ class Totals:
 
     def __init__(self, accumulators: tuple[ir.Accumulator, ...], lane: ir.Var, width: int) -> None:
         self._accumulators = accumulators
-        self._lane = lane
+        self.lane = lane
         self._width = width
         totals = [total for accumulator in accumulators for total in accumulator.totals]
         self._of_lanes = {total: thread_array(total.name, total.type, width) for total in totals}
@@ -29,7 +29,7 @@ class Totals:
     def around(self, body: ir.Block) -> ir.Block:
         """The body of a `Lanes` loop, with the totals that it updates."""
         assigned = assigned_in(body) if self._of_lanes else set()
-        places = {total: ir.Place(array, (self._lane,)) for total, array in self._of_lanes.items() if total in assigned}
+        places = {total: ir.Place(array, (self.lane,)) for total, array in self._of_lanes.items() if total in assigned}
         loads = (ir.Load(total, place) for total, place in places.items())
         return (*loads, *body, *(ir.Store(place, total) for total, place in places.items()))
 
@@ -43,13 +43,13 @@ class Totals:
             own = [self._of_thread[total] for total in accumulator.totals]
             arrays = [self._of_lanes[total] for total in accumulator.totals]
             setup += map(ir.Let, own, accumulator.identity)
-            resets += [store(array, self._lane, value=v) for array, v in zip(arrays, accumulator.identity, strict=True)]
-            folds += _merged(accumulator, own, [ir.Place(array, (self._lane,)) for array in arrays])
+            resets += [store(array, self.lane, value=v) for array, v in zip(arrays, accumulator.identity, strict=True)]
+            folds += _merged(accumulator, own, [ir.Place(array, (self.lane,)) for array in arrays])
             finish += _merged(accumulator, own, list(accumulator.places))
             finish += map(ir.Store, accumulator.places, own)
         count = build.const(self._width)
-        reset = Lanes(index("lane"), build.ZERO, count, tuple(resets), lane=self._lane, width=self._width, whole=True)
-        run = (reset, *plan.run, ir.For(self._lane, build.ZERO, count, tuple(folds)))
+        reset = Lanes(index("lane"), build.ZERO, count, tuple(resets), lane=self.lane, width=self._width, whole=True)
+        run = (reset, *plan.run, ir.For(self.lane, build.ZERO, count, tuple(folds)))
         return replace(plan, setup=tuple(setup), run=run, finish=tuple(finish))
 
 
@@ -93,7 +93,7 @@ def _copy_pays(buffer: ir.Memory, plan: Plan) -> ir.Expr:
     for extent in buffer.extents:
         count = build.mul(count, build.cast(extent, F64))
     is_small = build.op("le", count, _MAX_COPY_BYTES // size_of(buffer.element))
-    return build.op("and", is_small, build.op("le", build.mul(count, build.cast(plan.threads, F64)), plan.cost))
+    return build.op("and", is_small, build.op("le", build.mul(count, build.cast(THREADS, F64)), plan.cost))
 
 
 def _for_each_element(array: ir.Memory, at: tuple[ir.Var, ...], body: ir.Block) -> ir.Block:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from dataclasses import dataclass
 
 from krn.backends.cpu.schedule.cost import own_cost
+from krn.backends.cpu.schedule.indexing import Indexing, Pattern, buffer_accesses, weighted
 from krn.backends.cpu.target import Target
 from krn.compiler import ir
-from krn.compiler.traverse import MemoryAccess, blocks_of, expressions_of, subexpressions
+from krn.compiler.traverse import MemoryAccess, expressions_of, subexpressions
 from krn.dsl.types import BOOL, I64
 
 MAX_WIDTH = 64
@@ -21,8 +23,13 @@ class Widths:
     whole: int | None  # where all have one, if that gets code of its own
     bits: int  # of the values that matter most
 
+    @property
+    def widest(self) -> int:
+        return self.whole or self.masked
 
-def choose_widths(body: ir.Block, target: Target) -> Widths:
+
+def choose_widths(body: ir.Block, var: ir.Var, target: Target) -> Widths:
+    """`var` steps from lane to lane."""
     bits = _dominant_bits(body)
     register = 8 * target.vector_bytes // bits
     masked = max(4, register if target.has_mask_registers else min(register, target.vector_bytes // 4))
@@ -35,22 +42,11 @@ def choose_widths(body: ir.Block, target: Target) -> Widths:
 def _dominant_bits(body: ir.Block) -> int:
     """The widest size that a fair share of the work has. Arithmetic on indices is mostly scalar, and does not count."""
     uses: Counter[int] = Counter()
-
-    def count(block: ir.Block, weight: int) -> None:
-        for statement in block:
-            types = [
-                node.type
-                for expr in expressions_of(statement)
-                for node in subexpressions(expr)
-                if isinstance(node, ir.Op) and node.type not in (I64, BOOL)
-            ]
-            if isinstance(statement, MemoryAccess):
-                types.append(statement.var.type if isinstance(statement, ir.Load | ir.Atomic) else statement.value.type)
-            for type_ in types:
-                uses[type_.bits] += weight
-            if not (isinstance(statement, ir.If) and statement.rare):
-                for inner in blocks_of(statement):
-                    count(inner, weight * (8 if isinstance(statement, ir.For | ir.Loop) else 1))
-
-    count(body, 1)
+    for statement, weight in weighted(body):
+        nodes = (node for expr in expressions_of(statement) for node in subexpressions(expr))
+        types = [node.type for node in nodes if isinstance(node, ir.Op) and node.type not in (I64, BOOL)]
+        if isinstance(statement, MemoryAccess):
+            types.append(statement.var.type if isinstance(statement, ir.Load | ir.Atomic) else statement.value.type)
+        for type_ in types:
+            uses[type_.bits] += weight
     return max((bits for bits, weight in uses.items() if 4 * weight >= uses.total()), default=32)

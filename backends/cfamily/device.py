@@ -1,0 +1,224 @@
+"""All of a device that does not depend on its driver: pooled memory, and transfers of strided regions."""
+
+from __future__ import annotations
+
+import struct
+import threading
+import weakref
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import gcd, prod
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from krn.backends.cfamily.pool import Pool
+from krn.backends.device import Allocation, Device, MemoryKind, Program, Region
+from krn.backends.errors import BackendError
+from krn.dsl.layout import round_up
+
+if TYPE_CHECKING:
+    from krn.compiler import ir
+
+_POOLED_SHARE = 8  # at most an eighth of the device's memory lies idle
+_STAGING_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Limits:
+    threads: int  # in a group
+    local_bytes: int
+    parameter_bytes: int
+    memory_bytes: int
+    processors: int
+
+
+class Lease:
+    """Whatever refers to this keeps a block of memory."""
+
+
+def _merged(*regions: Region) -> tuple[list[int], list[list[int]]]:
+    """The shape, and each region's strides, with as few axes as they allow. The last axis counts bytes."""
+    shape, all_strides = [regions[0].shape[-1]], [[1] for _ in regions]
+    for axis in reversed(range(len(regions[0].shape) - 1)):
+        extent, pairs = regions[0].shape[axis], list(zip(regions, all_strides, strict=True))
+        if extent == 1 or all(region.strides[axis] == shape[0] * strides[0] for region, strides in pairs):
+            shape[0] *= extent
+            continue
+        shape.insert(0, extent)
+        for region, strides in pairs:
+            strides.insert(0, region.strides[axis])
+    return shape, all_strides
+
+
+def _slabs(region: Region) -> Iterator[Region]:
+    """The region in order, in pieces that fit the staging memory or are contiguous."""
+    if prod(region.shape) <= _STAGING_BYTES or len(region.shape) == 1:
+        yield region
+        return
+    (rows, *inner), stride = region.shape, region.strides[0]
+    step = _STAGING_BYTES // prod(inner)
+    for row in range(0, rows, step or 1):
+        offset = region.offset + row * stride
+        if step:
+            yield replace(region, offset=offset, shape=(min(step, rows - row), *inner))
+        else:
+            yield from _slabs(Region(region.allocation, offset, tuple(inner), region.strides[1:]))
+
+
+class DriverDevice(Device):
+    granule: int  # sizes are rounded up to this
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # for what takes several driver calls
+        self._movers: dict[tuple[Callable[[int, int], ir.Kernel], int, int], Program] = {}
+        self._scratch: Allocation | None = None
+
+    # What a driver provides
+
+    @property
+    @abstractmethod
+    def limits(self) -> Limits: ...
+
+    @abstractmethod
+    def reserve(self, size: int, kind: MemoryKind) -> Any | None:
+        """A new block, or None if there is no room."""
+
+    @abstractmethod
+    def free(self, blocks: list[Any]) -> None:
+        """Once the work given so far has ended. The garbage collector calls this, from any thread."""
+
+    @abstractmethod
+    def allocation(self, block: Any, size: int, kind: MemoryKind, lease: Lease) -> Allocation: ...
+
+    @abstractmethod
+    def write(self, target: Allocation, offset: int, data: NDArray[np.uint8]) -> None: ...
+
+    @abstractmethod
+    def read(self, source: Allocation, offset: int, data: NDArray[np.uint8]) -> None: ...
+
+    @abstractmethod
+    def pinned(self, size: int) -> NDArray[np.uint8]:
+        """Host memory that transfers are fastest with, for good."""
+
+    @abstractmethod
+    def copied_directly(self, source: Region, target: Region, size: int) -> bool:
+        """Copy contiguous bytes, if the driver has a call for it."""
+
+    @abstractmethod
+    def filled_directly(self, target: Region, size: int, pattern: bytes) -> bool: ...
+
+    @abstractmethod
+    def misalignment(self, allocation: Allocation) -> int:
+        """Congruent to its address, modulo 8."""
+
+    # Memory
+
+    @cached_property
+    def _pool(self) -> Pool:
+        return Pool(self.limits.memory_bytes // _POOLED_SHARE, self.free)
+
+    def allocate(self, size: int, kind: MemoryKind = "device") -> Allocation:
+        room = round_up(max(size, 1), self.granule)
+        block = self._pool.take(room) if kind == "device" else None
+        if block is None:
+            block = self.reserve(room, kind)
+        if block is None:
+            self._pool.empty()
+            block = self.reserve(room, kind)
+        if block is None:
+            raise BackendError(
+                f"out of memory: {self.name} ({self.description}) has no room for {size:,} bytes of {kind} memory. "
+                "Free buffers that are no longer needed, or split the work over more ranks."
+            )
+        lease = Lease()
+        # The host may touch the other kinds at once, so they cannot be handed out while a launch still uses them.
+        if kind == "device":
+            weakref.finalize(lease, self._pool.give, room, block).atexit = False
+        else:
+            weakref.finalize(lease, self.free, [block]).atexit = False
+        return self.allocation(block, size, kind, lease)
+
+    def scratch(self, size: int) -> Allocation:
+        """For launches that follow one another while `lock` is held."""
+        if self._scratch is None or self._scratch.size < size:
+            self._scratch = self.allocate(size)
+        return self._scratch
+
+    # Transfers
+
+    @cached_property
+    def _staging(self) -> NDArray[np.uint8]:
+        return self.pinned(_STAGING_BYTES)
+
+    def _pieces(self, region: Region, data: NDArray[Any]) -> Iterator[tuple[Region, Region | None, NDArray[np.uint8]]]:
+        """Each slab, with its bytes of `data`. One that is strided comes with a dense twin on the device."""
+        rest = data.reshape(-1).view(np.uint8)
+        if not rest.size:
+            return
+        shape, (strides,) = _merged(region)
+        for slab in _slabs(Region(region.allocation, region.offset, tuple(shape), tuple(strides[:-1]))):
+            size, twin = prod(slab.shape), None
+            if len(slab.shape) > 1:
+                dense = tuple(prod(slab.shape[axis:]) for axis in range(1, len(slab.shape)))
+                twin = Region(self.allocate(size), 0, slab.shape, dense)
+            yield slab, twin, rest[:size]
+            rest = rest[size:]
+
+    def upload(self, target: Region, data: NDArray[Any]) -> None:
+        for slab, twin, piece in self._pieces(target, data):
+            if twin is None:
+                self.write(slab.allocation, slab.offset, piece)
+                continue
+            with self.lock:
+                self._staging[: piece.size] = piece
+                self.write(twin.allocation, 0, self._staging[: piece.size])
+            self.copy(twin, slab)
+
+    def download(self, source: Region, data: NDArray[Any]) -> None:
+        for slab, twin, piece in self._pieces(source, data):
+            if twin is None:
+                self.read(slab.allocation, slab.offset, piece)
+                continue
+            self.copy(slab, twin)
+            with self.lock:
+                self.read(twin.allocation, 0, self._staging[: piece.size])
+                piece[:] = self._staging[: piece.size]
+
+    def _mover(self, make: Callable[[int, int], ir.Kernel], count: int, word: int) -> Program:
+        key = (make, count, word)
+        if key not in self._movers:
+            self._movers[key] = self.load(self.compile(make(count, word)))
+        return self._movers[key]
+
+    def copy(self, source: Region, target: Region) -> None:
+        shape, all_strides = _merged(source, target)
+        if not prod(shape) or (len(shape) == 1 and self.copied_directly(source, target, shape[0])):
+            return
+        from krn.backends.cfamily.movers import copy_kernel
+
+        steps = [
+            n for side, strides in zip((source, target), all_strides, strict=True) for n in (side.offset, *strides[:-1])
+        ]
+        word = gcd(8, shape[-1], *steps, self.misalignment(source.allocation), self.misalignment(target.allocation))
+        shape[-1] //= word
+        values = [*(bound for extent in shape for bound in (0, extent)), *(step // word for step in steps)]
+        launch = self._mover(copy_kernel, len(shape), word).launcher(tuple(shape), 0)
+        launch(struct.pack(f"<{len(values)}q", *values), [source.allocation.handle, target.allocation.handle], None)
+
+    def fill(self, target: Region, pattern: bytes) -> None:
+        size = prod(target.shape)
+        if not size:
+            return
+        pattern = pattern[: (pattern * 2).index(pattern, 1)]  # its shortest period
+        if self.filled_directly(target, size, pattern):
+            return
+        from krn.backends.cfamily.movers import fill_kernel
+
+        word = gcd(8, len(pattern), target.offset, self.misalignment(target.allocation))
+        block = struct.pack("<3q", 0, size // word, target.offset // word) + pattern + bytes(-len(pattern) % 8)
+        launch = self._mover(fill_kernel, len(pattern) // word, word).launcher((size // word,), 0)
+        launch(block, [target.allocation.handle], None)

@@ -1,0 +1,71 @@
+"""What scheduling hands to the printer: functions that say what one thread does, in the IR and a little more."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+
+from krn.backends.cfamily.grid import Grid, grid_struct
+from krn.compiler import build, ir
+from krn.compiler.intervals import Interval
+from krn.dsl.types import BOOL, U32, U64, Scalar
+
+WARP = 32
+THREAD, BLOCK, BLOCKS = (ir.Var(name, U32) for name in ("thread", "block", "blocks"))
+ALIGNED = ir.Var("aligned", BOOL)  # whether each buffer with a `Wide` access starts at a multiple of 16 bytes
+SCRATCH = ir.Memory("scratch", ir.Space.BUFFER, U64, (build.const(1 << 30),), (build.ONE,))  # an extra pointer
+
+
+@cache
+def grid_fields(axes: int) -> Mapping[str, ir.Var]:
+    return {name: ir.Var(name, type_) for name, type_ in grid_struct(axes).fields if isinstance(type_, Scalar)}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Wide(ir.Memory):
+    """One aligned access to `lanes` adjacent values of type `element`.
+
+    Adjacent loads or stores stand for it. Their indices are those of its start in `base`, and their path is the lane.
+    """
+
+    base: ir.Memory
+    lanes: int
+
+
+def underlying(memory: ir.Memory) -> ir.Memory:
+    return memory.base if isinstance(memory, Wide) else memory
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shuffle(ir.Collective):
+    """The value of the thread whose number differs by the bits of `distance`. All `lanes` adjacent threads run it."""
+
+    lanes: int
+    distance: int
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One function that the host can launch."""
+
+    suffix: str  # of its name
+    grid: Grid
+    body: ir.Block
+    limits: Mapping[ir.Var, Interval] = field(default_factory=dict)
+    least_blocks: int = 1  # that must fit on one multiprocessor
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A launch runs the first entry that suits it, or else the last; then `finish`, if it took several blocks."""
+
+    kernel: ir.Kernel
+    entries: tuple[Entry, ...]
+    finish: Entry | None
+    fields: Mapping[ir.Var, str]  # the variables that stand for fields of the argument block
+    scratch_bytes: int
+
+    @property
+    def functions(self) -> tuple[Entry, ...]:
+        return (*self.entries, self.finish) if self.finish else self.entries

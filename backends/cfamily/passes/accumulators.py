@@ -1,0 +1,99 @@
+"""Merges the threads' accumulators: within each block, and then in a second launch of one block. No atomics."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import isqrt
+
+from krn.backends.cfamily.entry import BLOCK, BLOCKS, SCRATCH, THREAD, Entry, grid_fields
+from krn.backends.cfamily.grid import Grid
+from krn.backends.cfamily.unit import unsigned
+from krn.compiler import build, ir
+from krn.compiler.intervals import launch_limits
+from krn.compiler.traverse import clone
+from krn.dsl.types import I64, U64
+
+_SCRATCH_WORDS = 1 << 22  # fewer blocks run if they would need more
+
+
+def started(kernel: ir.Kernel, totals: Sequence[ir.Var]) -> ir.Block:
+    """Defines a set of totals, for all accumulators in order."""
+    identities = (value for accumulator in kernel.accumulators for value in accumulator.identity)
+    return tuple(ir.Let(total, value) for total, value in zip(totals, identities, strict=True))
+
+
+def totals_of(kernel: ir.Kernel) -> list[ir.Var]:
+    return [total for accumulator in kernel.accumulators for total in accumulator.totals]
+
+
+def merged(kernel: ir.Kernel, values: Sequence[ir.Expr]) -> ir.Block:
+    """Merges a set of totals into the kernel's own."""
+    others = (other for accumulator in kernel.accumulators for other in accumulator.others)
+    definitions = (ir.Let(other, value) for other, value in zip(others, values, strict=True))
+    return clone((*definitions, *(statement for each in kernel.accumulators for statement in each.merge)))
+
+
+class Merging:
+    """Scratch memory has a row of words for each block's result, and then one for each thread."""
+
+    def __init__(self, kernel: ir.Kernel, threads: int, most_blocks: int) -> None:
+        """`threads` is the most that any entry has."""
+        self.kernel, self.totals = kernel, totals_of(kernel)
+        row = len(self.totals)
+        self.most_blocks = max(1, min(most_blocks, _SCRATCH_WORDS // (row * (threads + 1))))
+        self.scratch_bytes = 8 * row * (threads + 1) * self.most_blocks
+
+    def around(self, entry: Entry) -> Entry:
+        last = ir.If(build.op("eq", BLOCKS, 1), self._results(), self._store(build.cast(BLOCK, I64)))
+        start = started(self.kernel, self.totals)
+        return replace(entry, body=(*start, *entry.body, *self._within_block(entry.grid.threads, (last,))))
+
+    def finish(self, threads: int) -> Entry:
+        partials = grid_fields(len(self.kernel.axes))["partials"]
+        rows = self._merge_rows(build.cast(THREAD, I64), build.cast(partials, I64), threads)
+        body = (*started(self.kernel, self.totals), rows, *self._within_block(threads, self._results()))
+        limits = {THREAD: (0, threads - 1), BLOCK: (0, 0), partials: (0, self.most_blocks)}
+        return Entry("finish", Grid(threads, (), ()), body, launch_limits(self.kernel) | limits)
+
+    def _word(self, row: ir.Expr, number: int) -> ir.Place:
+        return ir.Place(SCRATCH, (build.add(build.mul(row, len(self.totals)), number),))
+
+    def _store(self, row: ir.Expr) -> ir.Block:
+        bits = (build.bitcast(total, unsigned(total.type)) if total.type.is_float else total for total in self.totals)
+        return tuple(ir.Store(self._word(row, number), build.cast(each, U64)) for number, each in enumerate(bits))
+
+    def _merge_rows(self, begin: ir.Expr, end: ir.Expr, step: int) -> ir.For:
+        turn = ir.Var("turn", I64)
+        row = build.add(begin, build.mul(turn, step))
+        loads = [ir.Load(ir.Var("word", U64), self._word(row, number)) for number in range(len(self.totals))]
+        values = [
+            build.bitcast(build.cast(load.var, unsigned(total.type)), total.type)
+            if total.type.is_float
+            else build.cast(load.var, total.type)
+            for load, total in zip(loads, self.totals, strict=True)
+        ]
+        turns = build.op("div", build.add(build.sub(end, begin), step - 1), step)
+        return ir.For(turn, build.ZERO, turns, (*loads, *merged(self.kernel, values)))
+
+    def _within_block(self, threads: int, then: ir.Block) -> ir.Block:
+        """Merges all of the block's totals in thread 0, which goes on with `then`."""
+        if threads == 1:
+            return then
+        first = build.add(build.mul(build.cast(BLOCK, I64), threads), self.most_blocks)
+        own, run = build.add(first, build.cast(THREAD, I64)), isqrt(threads)
+        columns = (self._merge_rows(build.add(own, run), build.add(first, threads), run), *self._store(own))
+        return (
+            *self._store(own),
+            ir.Barrier(),
+            ir.If(build.op("lt", THREAD, run), columns),
+            ir.Barrier(),
+            ir.If(build.op("eq", THREAD, 0), (self._merge_rows(build.add(first, 1), build.add(first, run), 1), *then)),
+        )
+
+    def _results(self) -> ir.Block:
+        places = [place for accumulator in self.kernel.accumulators for place in accumulator.places]
+        pairs = list(zip(places, self.totals, strict=True))
+        loads = [ir.Load(ir.Var("old", total.type), place) for place, total in pairs]
+        stores = (ir.Store(place, total) for place, total in pairs)
+        return (*loads, *merged(self.kernel, [load.var for load in loads]), *stores)

@@ -1,0 +1,86 @@
+"""Gives each block its own copy of a small `reduce` buffer, in local memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from krn.backends.cfamily.entry import THREAD, Entry
+from krn.compiler import build, ir
+from krn.compiler.traverse import rewrite, walk
+from krn.dsl import arithmetic
+from krn.dsl.layout import size_of
+from krn.dsl.types import I64, Scalar
+
+_LOCAL_BYTES = 16 * 1024  # for all of a kernel's bins
+
+
+@dataclass(frozen=True)
+class Bins:
+    buffer: ir.Memory
+    copy: ir.Memory
+    op: str
+    identity: ir.Const
+    count: ir.Expr  # of the buffer's elements
+    fit: ir.Expr  # whether the copy has room for them, and so is used
+
+
+def bins_of(kernel: ir.Kernel) -> list[Bins]:
+    reductions = {each.place.memory: each.op for each in walk(kernel.body) if isinstance(each, ir.Reduce)}
+    if kernel.locals:  # they may need all the room
+        return []
+    found = []
+    for buffer, op in reductions.items():
+        element, count = buffer.element, build.product(buffer.extents)
+        # Short types have no atomics of their own, in local memory either.
+        if isinstance(element, Scalar) and element.bits >= 32:
+            room = _LOCAL_BYTES // len(reductions) // size_of(element)
+            fit = build.op("le", count, room)
+            extents = (build.const(max(1, min(room, build.integer_value(count) or room))),)
+            copy = ir.Memory(f"{buffer.name}_bins", ir.Space.LOCAL, element, extents, (build.ONE,))
+            identity = build.const(-0.0 if op == "add" else arithmetic.identity(op, element), element)
+            found += [Bins(buffer, copy, op, identity, count, fit)] * (fit != ir.FALSE)
+    return found
+
+
+def with_bins(entry: Entry, all_bins: list[Bins]) -> Entry:
+    threads = entry.grid.threads
+    by_buffer = {bins.buffer: bins for bins in all_bins}
+
+    def redirected(statement: ir.Statement) -> ir.Block:
+        if not isinstance(statement, ir.Reduce) or statement.place.memory not in by_buffer:
+            return (statement,)
+        bins = by_buffer[statement.place.memory]
+        place = replace(statement.place, memory=bins.copy)
+        place = replace(place, indices=(build.row_major(place.indices, bins.buffer.extents),))
+        update: ir.Block = (replace(statement, place=place),)
+        if threads == 1:
+            old = ir.Var("old", statement.value.type)
+            update = (ir.Load(old, place), ir.Store(place, build.op(statement.op, old, statement.value)))
+        return (ir.If(bins.fit, update, (statement,)),)
+
+    barrier = (ir.Barrier(),) * (threads > 1)
+    cleared = (_each_bin(bins, threads, _cleared) for bins in all_bins)
+    flushed = (_each_bin(bins, threads, _flushed) for bins in all_bins)
+    return replace(entry, body=(*cleared, *barrier, *rewrite(entry.body, redirected), *barrier, *flushed))
+
+
+def _each_bin(bins: Bins, threads: int, action: Callable[[Bins, ir.Var], ir.Block]) -> ir.Statement:
+    turn, number = ir.Var("turn", I64), ir.Var("bin", I64)
+    count = build.select(bins.fit, bins.count, 0)
+    first = ir.Let(number, build.add(build.mul(turn, threads), build.cast(THREAD, I64)))
+    body = (first, ir.If(build.op("lt", number, count), action(bins, number)))
+    return ir.For(turn, build.ZERO, build.op("div", build.add(count, threads - 1), threads), body)
+
+
+def _cleared(bins: Bins, number: ir.Var) -> ir.Block:
+    return (ir.Store(ir.Place(bins.copy, (number,)), bins.identity),)
+
+
+def _flushed(bins: Bins, number: ir.Var) -> ir.Block:
+    """A bin that nothing changed is skipped, since this rank may not hold its element."""
+    value, extents = ir.Var("value", bins.identity.type), bins.buffer.extents
+    indices = [build.op("div", number, stride) for stride in build.dense_strides(extents)]
+    indices[1:] = [build.op("mod", index, extent) for index, extent in zip(indices[1:], extents[1:], strict=True)]
+    place = ir.Place(bins.buffer, tuple(indices), when=build.op("ne", value, bins.identity))
+    return (ir.Load(value, ir.Place(bins.copy, (number,))), ir.Reduce(bins.op, place, value))

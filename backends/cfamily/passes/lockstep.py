@@ -1,0 +1,223 @@
+"""Runs several work-items in one thread, statement by statement, so that their loads are shared and in flight at once.
+
+A work-item that is not active still computes, since expressions are total. It touches no memory.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
+from typing import Any
+
+from krn.backends.cfamily.passes.addresses import Addresses, buffer_accesses, cost, is_fixed
+from krn.backends.cfamily.passes.vectors import Access, Vectors
+from krn.compiler import build, ir
+from krn.compiler.traverse import (
+    MemoryAccess,
+    accesses_in,
+    blocks_of,
+    clone,
+    exits_of,
+    map_expressions,
+    place_expressions,
+    rewrite_expressions,
+    substitute,
+    variables_in,
+    walk,
+)
+
+_CHEAP_BRANCH = 24  # one that costs no more is run by all, under a mask
+
+
+@dataclass(frozen=True)
+class Item:
+    values: Mapping[ir.Var, ir.Expr]  # for the body's outer variables
+    active: ir.Expr = ir.TRUE
+
+
+@dataclass
+class _Run:
+    """The statements of one block, while their accesses can still be joined."""
+
+    shared: dict[Hashable, ir.Var]  # the values and loads that are at hand
+    statements: list[ir.Statement | Access] = field(default_factory=list)
+    loads: dict[ir.Var, Access] = field(default_factory=dict)
+    lines: defaultdict[Hashable, list[Access]] = field(default_factory=lambda: defaultdict(list))
+    stores: list[Access] = field(default_factory=list)  # held back
+    writes: int = 0  # how often memory has changed
+
+
+class Lockstep:
+    """With `some_active`, the code runs only where at least one of the items is."""
+
+    def __init__(
+        self,
+        items: Sequence[Item],
+        aliased: bool,
+        some_active: bool = False,
+        multiples: Mapping[ir.Var, int] | None = None,
+        outer: Collection[ir.Var] = (),
+    ) -> None:
+        self.items, self.aliased, self.some_active = items, aliased, some_active
+        self.active = [item.active for item in items]
+        self.vectors = Vectors(multiples or {}, outer, self._any_of)
+        self.addresses = Addresses()
+        self.same: dict[ir.Var, ir.Expr] = {}  # what stands for a variable that was not needed
+        self.own: set[ir.Var] = set()  # variables that do not matter while their item is not active
+        self.load_count = 0
+
+    def copies(self, block: ir.Block) -> list[ir.Block]:
+        return [clone(block, item.values) for item in self.items]
+
+    def run(self, block: ir.Block) -> ir.Block:
+        return self.merged(self.copies(block))
+
+    def merged(self, copies: Sequence[ir.Block], masks: Sequence[ir.Expr] | None = None) -> ir.Block:
+        """Each item's copy of a block, as one. Later blocks may use its variables."""
+        run = _Run({})
+        self._block(run, copies, masks or self.active)
+        self._flush(run)
+        loads = {access: block for line in run.lines.values() for access, block in self.vectors.loads(line).items()}
+        blocks = (loads.get(each, ()) if isinstance(each, Access) else (each,) for each in run.statements)
+        return tuple(statement for block in blocks for statement in block)
+
+    def _any_of(self, masks: Collection[ir.Expr]) -> ir.Expr:
+        if self.some_active and all(mask in masks for mask in self.active):
+            return ir.TRUE
+        return reduce(partial(build.op, "or"), masks)
+
+    def _resolved(self, expr: ir.Expr) -> ir.Expr:
+        return substitute(expr, self.same)
+
+    def _block(self, run: _Run, copies: Sequence[ir.Block], masks: Sequence[ir.Expr]) -> None:
+        for originals in zip(*copies, strict=True):
+            statements: list[Any] = [map_expressions(statement, self._resolved) for statement in originals]
+            first = statements[0]
+            if isinstance(first, ir.Line):
+                run.statements.append(first)
+            elif isinstance(first, ir.Store) and first.place.memory.space != ir.Space.PRIVATE:
+                self._stores(run, statements, masks)
+            elif isinstance(first, ir.If) and _is_cheap(first):
+                self._branches(run, statements, masks)
+            elif isinstance(first, ir.For) and self._in_step(statements, masks):
+                self._loop(run, statements, masks)
+            else:
+                for statement, mask in zip(statements, masks, strict=True):
+                    self._statement(run, statement, mask)
+
+    def _statement(self, run: _Run, statement: ir.Statement, mask: ir.Expr) -> None:
+        match statement:
+            case ir.Let():
+                self._let(run, statement)
+            case ir.Assign(var, value):
+                unmasked = var in self.own and mask in self.active
+                run.statements.append(statement if unmasked else ir.Assign(var, build.select(mask, value, var)))
+            case ir.Load() if statement.place.memory.space != ir.Space.PRIVATE:
+                self._load(run, statement, mask)
+            case ir.Allocate():
+                run.statements.append(statement)
+            case ir.Load() | ir.Store() | ir.Atomic() | ir.Reduce():
+                self._before(run, (statement,))
+                place = replace(statement.place, when=build.op("and", mask, statement.place.when))
+                run.statements.append(replace(statement, place=place))
+            case _:
+                block = rewrite_expressions((statement,), self._resolved)
+                self._before(run, block)
+                for access in buffer_accesses(block):
+                    terms = self.addresses.of(access.place).column.terms
+                    self.vectors.scattered += any(var in terms for var in self.vectors.multiples)
+                run.statements.append(ir.If(mask, block))
+
+    def _let(self, run: _Run, let: ir.Let) -> ir.Var:
+        if is_fixed(let.var, let.value) and (known := run.shared.setdefault(let.value, let.var)) is not let.var:
+            self.same[let.var] = known
+            return known
+        self.own.add(let.var)
+        self.addresses.learn(let)
+        run.statements.append(let)
+        return let.var
+
+    def _frozen(self, run: _Run, name: str, expr: ir.Expr) -> ir.Expr:
+        return expr if is_fixed(expr) else self._let(run, ir.Let(ir.Var(name, expr.type), expr))
+
+    def _may_change(self, memory: ir.Memory) -> bool:
+        return memory.writable or (self.aliased and memory.space == ir.Space.BUFFER)
+
+    def _before(self, run: _Run, block: ir.Block) -> None:
+        """Keeps the block's accesses in order with those that are held back or moved up."""
+        memories = (access.place.memory for access in accesses_in(block))
+        if any(memory.space != ir.Space.PRIVATE and self._may_change(memory) for memory in memories):
+            self._flush(run)
+            run.writes += 1
+
+    def _load(self, run: _Run, load: ir.Load, mask: ir.Expr) -> None:
+        place, address = load.place, self.addresses.of(load.place)
+        if self._may_change(place.memory):
+            self._flush(run)
+        state = run.writes if self._may_change(place.memory) else None
+        key = (place.memory, place.path, place.when, state)
+        if not is_fixed(*place_expressions(place)):
+            key = (place.memory, place.path, load.var, state)
+        # A load that is moved up needs its masks there.
+        elif mask not in self.active:
+            key = (place.memory, place.path, build.op("and", mask, place.when), state)
+        if (known := run.shared.setdefault((key, address), load.var)) is not load.var:
+            self.same[load.var] = known
+            run.loads[known].masks[mask] = None
+            return
+        self.load_count += 1
+        access = run.loads[load.var] = Access(place, address, load.var, {mask: None})
+        run.lines[key, address.line].append(access)
+        run.statements.append(access)
+
+    def _stores(self, run: _Run, stores: Sequence[ir.Store], masks: Sequence[ir.Expr]) -> None:
+        """They are held back, since the next may go between them."""
+        address = self.addresses.of(stores[0].place)
+        if run.stores:
+            held = run.stores[0]
+            is_neighbour = held.place.memory is stores[0].place.memory and held.address.line == address.line
+            if not is_neighbour or any(each.address == address for each in run.stores):
+                self._flush(run)
+        for store, mask in zip(stores, masks, strict=True):
+            value = self._frozen(run, "value", store.value)
+            run.stores.append(Access(store.place, self.addresses.of(store.place), value, {mask: None}))
+        if not is_fixed(*(expr for store in stores for expr in place_expressions(store.place))):
+            self._flush(run)
+
+    def _flush(self, run: _Run) -> None:
+        lines: defaultdict[Hashable, list[Access]] = defaultdict(list)
+        for store in run.stores:
+            lines[store.address.line, store.place.path, store.place.when].append(store)
+        for line in lines.values():
+            # Work-items that store to one element do so under masks that exclude one another.
+            distinct = len({store.offset for store in line}) == len(line)
+            for group in [line] if distinct else [[store] for store in line]:
+                run.statements += self.vectors.stores(group)
+        run.writes += bool(run.stores)
+        run.stores = []
+
+    def _branches(self, run: _Run, branches: Sequence[ir.If], masks: Sequence[ir.Expr]) -> None:
+        holds = [self._let(run, ir.Let(ir.Var("holds", each.condition.type), each.condition)) for each in branches]
+        for side, conditions in enumerate((holds, list(map(build.negate, holds)))):
+            inner = [build.op("and", mask, condition) for mask, condition in zip(masks, conditions, strict=True)]
+            self._block(run, [blocks_of(each)[side] for each in branches], inner)
+
+    def _in_step(self, loops: Sequence[ir.For], masks: Sequence[ir.Expr]) -> bool:
+        same_range = len({(loop.begin, loop.end) for loop in loops}) == 1
+        # An item that is not active may have any bounds.
+        is_safe = self._any_of(masks) == ir.TRUE or not variables_in(loops[0].begin, loops[0].end) & self.own
+        return same_range and is_safe and not exits_of(loops[0].body)
+
+    def _loop(self, run: _Run, loops: Sequence[ir.For], masks: Sequence[ir.Expr]) -> None:
+        first = loops[0]
+        self._before(run, first.body)
+        self.same |= {loop.var: first.var for loop in loops[1:]}
+        run.statements.append(ir.For(first.var, first.begin, first.end, self.merged([x.body for x in loops], masks)))
+
+
+def _is_cheap(branch: ir.If) -> bool:
+    plain = ir.Let | ir.Assign | ir.Line | ir.If | MemoryAccess
+    is_plain = all(isinstance(each, plain) and not getattr(each, "rare", False) for each in walk((branch,)))
+    return is_plain and cost((branch,)) <= _CHEAP_BRANCH

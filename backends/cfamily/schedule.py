@@ -1,0 +1,76 @@
+"""Chooses how a kernel's work-items map to threads, and runs the passes that do it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import prod
+
+from krn.backends.cfamily.entry import Entry, Schedule
+from krn.backends.cfamily.grid import Grid
+from krn.backends.cfamily.passes import tiles
+from krn.backends.cfamily.passes.accumulators import Merging
+from krn.backends.cfamily.passes.bins import bins_of, with_bins
+from krn.compiler import ir
+from krn.compiler.passes.narrow import narrow_block
+from krn.compiler.passes.simplify import simplify_block
+from krn.compiler.traverse import MemoryAccess, rewrite
+
+_THREADS = 256
+_MOST_BLOCKS = 4096  # where blocks keep totals or bins
+_SERIAL_BITS = 16
+
+
+@dataclass(frozen=True)
+class Machine:
+    shuffles: bool = False
+    serial: bool = False  # a processor: few threads, and no gain from adjacent ones working together
+
+
+def schedule(kernel: ir.Kernel, machine: Machine) -> Schedule:
+    finish_threads = 1 if machine.serial or not kernel.axes else _THREADS
+    threads = max(finish_threads, prod(kernel.group or ()))
+    merging = Merging(kernel, threads, _MOST_BLOCKS) if kernel.accumulators else None
+    bins = bins_of(kernel) if kernel.axes else []
+    entries = _entries(kernel, machine, merging.most_blocks if merging else _MOST_BLOCKS * bool(bins))
+    if bins:
+        entries = [with_bins(entry, bins) for entry in entries]
+    if merging:
+        entries = list(map(merging.around, entries))
+    fields = {scalar: replace(scalar) for scalar in kernel.scalars}
+    finish = _finished(kernel, merging.finish(finish_threads), fields) if merging and kernel.axes else None
+    return Schedule(
+        kernel,
+        tuple(_finished(kernel, entry, fields) for entry in entries),
+        finish,
+        {field: scalar.name for scalar, field in fields.items()},
+        merging.scratch_bytes if merging else 0,
+    )
+
+
+def _entries(kernel: ir.Kernel, machine: Machine, most_blocks: int) -> list[Entry]:
+    axes = len(kernel.axes)
+    if not axes:
+        return [tiles.single(kernel)]
+    if kernel.group:
+        return [tiles.block_for_each_group(kernel, kernel.group, most_blocks)]
+    if machine.serial:
+        bits = [*[0] * (axes - 1), _SERIAL_BITS]
+        return [tiles.loops_in_one_thread(kernel, Grid(1, [1] * axes, bits, serial=True, most_blocks=most_blocks))]
+    bits = [7] if axes == 1 else [*[0] * (axes - 2), 2, 5]
+    return [tiles.item_for_each_thread(kernel, Grid(128, [1] * axes, bits, fixed=axes == 1, most_blocks=most_blocks))]
+
+
+def _with_strides(statement: ir.Statement) -> ir.Block:
+    """The printer multiplies and adds these itself, as it knows that the results fit."""
+    if not isinstance(statement, MemoryAccess):
+        return (statement,)
+    place = statement.place
+    return (replace(statement, place=replace(place, indices=(*place.indices, *place.memory.strides))),)
+
+
+def _finished(kernel: ir.Kernel, entry: Entry, fields: Mapping[ir.Var, ir.Var]) -> Entry:
+    limits = {**entry.limits, **{field: entry.limits[var] for var, field in fields.items() if var in entry.limits}}
+    body = rewrite(simplify_block(entry.body), _with_strides)
+    body = narrow_block((*(ir.Let(scalar, field) for scalar, field in fields.items()), *body), limits, kernel.small)
+    return replace(entry, body=simplify_block(body), limits=limits)

@@ -1,0 +1,93 @@
+"""What a file declares ahead of its kernels: structs, tables, and the helper functions that were asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from krn.backends.cfamily.dialect import Dialect
+from krn.backends.cfamily.names import Names, ascii_name
+from krn.compiler import ir
+from krn.dsl.layout import layout_of
+from krn.dsl.types import BOOL, SCALARS, Array, Scalar, Struct, Type, stored_as
+
+
+@cache
+def template(name: str) -> jinja2.Template:
+    text = (Path(__file__).parent / "templates" / f"{name}.j2").read_text()
+    return jinja2.Template(
+        text, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
+    )
+
+
+def unsigned(type_: Scalar, least_bits: int = 8) -> Scalar:
+    return SCALARS[f"u{max(type_.bits, least_bits)}"]
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    declaration: str
+    offset: int
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str  # with the word `struct`
+    members: dict[str, Member]
+    size: int
+
+
+@dataclass
+class Unit:
+    dialect: Dialect
+    fast_math: bool
+    records: dict[Struct, Record] = field(default_factory=dict)
+    tables: dict[ir.Memory, str] = field(default_factory=dict)
+    helpers: dict[str, str] = field(default_factory=dict)
+    features: set[str] = field(default_factory=set)  # that a device may lack: "f64", "atomics64"
+    names: Names = field(default_factory=Names)
+
+    def global_name(self, wish: str) -> str:
+        return f"krn_{self.names.fresh(wish)}"
+
+    def scalar(self, type_: Scalar) -> str:
+        if type_.name == "f64":
+            self.features.add("f64")
+        return type_.name
+
+    def stored(self, type_: Type) -> str:
+        """The C type of an element in memory."""
+        if isinstance(type_, Struct):
+            return self.record(type_).name
+        if isinstance(type_, Array):
+            return self.stored(type_.element)
+        return "u8" if type_ == BOOL else self.scalar(stored_as(type_))
+
+    def record(self, struct: Struct) -> Record:
+        if struct not in self.records:
+            names, members, layout = Names(), {}, layout_of(struct)
+            for (field_name, type_), offset in zip(struct.fields, layout.offsets, strict=True):
+                name = names.fresh(field_name)
+                shape = "".join(f"[{extent}]" for extent in type_.shape) if isinstance(type_, Array) else ""
+                members[field_name] = Member(name, f"{self.stored(type_)} {name}{shape}", offset)
+            self.records[struct] = Record(f"struct {self.global_name(struct.name)}", members, layout.size)
+        return self.records[struct]
+
+    def table(self, memory: ir.Memory) -> str:
+        if memory not in self.tables:
+            self.tables[memory] = self.global_name(f"table_{ascii_name(memory.name)}")
+        return self.tables[memory]
+
+    def helper(self, macro: str, name: str, type_: Scalar, **values: Any) -> str:
+        """Define a function from the prelude's macro, once, and give its name."""
+        name = f"krn_{name}_{self.scalar(type_)}"
+        if name not in self.helpers:
+            render: Callable[..., str] = getattr(template("prelude").module, macro)
+            self.helpers[name] = render(self.dialect, name, type_, **values).strip()
+        return name

@@ -1,0 +1,53 @@
+"""Stores that begin on a cache line, and pass the cache by when the output is too large to stay in it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from krn.backends.cpu.schedule.indexing import Indexing, Pattern
+from krn.backends.cpu.target import CACHE_LINE, Target
+from krn.compiler import build, ir
+from krn.compiler.passes.flatten import flat_index
+from krn.compiler.traverse import accesses_in
+from krn.dsl.layout import size_of
+from krn.dsl.types import F64, I64
+
+_STREAMED_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Output:
+    """A store that every work-item makes, with the lanes side by side."""
+
+    place: ir.Place  # in terms of the kernel's scalars and axes
+    address: ir.Var  # of its buffer
+    streamed: frozenset[ir.Memory]  # the buffers that are written so, and never read
+    streams: ir.Expr  # whether this launch is large enough
+
+    @property
+    def per_line(self) -> int:
+        return CACHE_LINE // size_of(self.place.memory.element)
+
+    def to_next_line(self) -> ir.Expr:
+        """In elements."""
+        first = build.op("div", self.address, size_of(self.place.memory.element))
+        return build.op("and", build.op("neg", build.add(first, flat_index(self.place))), self.per_line - 1)
+
+
+def find_output(kernel: ir.Kernel, body: ir.Block, indexing: Indexing, target: Target) -> Output | None:
+    known = {*kernel.scalars, *(axis.var for axis in kernel.axes)}
+    places = [
+        place
+        for store in body
+        if isinstance(store, ir.Store) and store.place.memory.space == ir.Space.BUFFER
+        if indexing.pattern(store.place) == Pattern.CONTIGUOUS and (place := indexing.closed(store.place, known))
+    ]
+    if not places:
+        return None
+    read = {access.place.memory for access in accesses_in(body) if not isinstance(access, ir.Store)}
+    streamed = [place for place in places if place.memory not in read and target.is_x86 and not kernel.aliased]
+    written: ir.Expr = build.const(sum(size_of(place.memory.element) for place in streamed), F64)
+    for axis in kernel.axes:
+        written = build.mul(written, build.cast(build.sub(axis.part_end, axis.part_begin), F64))
+    streams = build.op("ge", written, _STREAMED_BYTES) if streamed else ir.FALSE
+    return Output((streamed or places)[0], ir.Var("address", I64), frozenset(each.memory for each in streamed), streams)

@@ -1,0 +1,52 @@
+"""A device's primary context, which PyTorch and CuPy share."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+from pycuda import driver
+
+from krn.backends.errors import BackendError
+
+
+class Context:
+    """Current inside `with`, on any thread. Outside it the thread's own context is left as it was."""
+
+    def __init__(self, device: Any, name: str) -> None:
+        self.name = name
+        try:
+            self.primary = device.retain_primary_context()
+        except driver.Error as error:
+            raise self.failure(error) from error
+        # pycuda tears down its objects noisily, or not at all, on any thread but the one that made the context.
+        # So all that is in `kept` at exit, and the context, are left to the driver.
+        self.kept: dict[int, Any] = {}
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def keep(self, resource: Any) -> Any:
+        self.kept[id(resource)] = resource
+        return resource
+
+    def failure(self, error: BaseException) -> BackendError:
+        return BackendError(f"{self.name}: {error}")
+
+    def __enter__(self) -> None:
+        try:
+            self.primary.push()
+        except driver.Error as error:
+            raise self.failure(error) from error
+
+    def __exit__(self, _: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        driver.Context.pop()
+        if isinstance(error, driver.Error):
+            raise self.failure(error) from error
+
+    def call(self, function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
+        """A function of cuda-bindings, for the little that pycuda lacks."""
+        status, *results = function(*arguments)
+        if status:
+            raise BackendError(f"{self.name}: {function.__name__} failed: {status.name}")
+        return results[0] if results else None

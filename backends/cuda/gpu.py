@@ -1,0 +1,193 @@
+"""One CUDA device, through pycuda."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from cuda.bindings import driver as bindings
+from numpy.typing import NDArray
+from pycuda import driver
+
+from krn.backends.cfamily.device import DriverDevice, Lease, Limits
+from krn.backends.cfamily.program import GridProgram, check_limits
+from krn.backends.cuda import nvrtc
+from krn.backends.cuda.context import Context
+from krn.backends.cuda.function import CudaFunction
+from krn.backends.cuda.streams import Streams
+from krn.backends.device import Allocation, Artifact, MemoryKind, Program, Region, Stream
+
+if TYPE_CHECKING:
+    from krn.compiler import ir
+
+_PARAMETER_BYTES = 32764
+_LARGEST_SIZE = 1 << 62  # pycuda cannot even pass a size near 2^64 to the driver
+
+
+@dataclass(frozen=True)
+class _Block:
+    resource: Any  # pycuda's
+    address: int  # on the device
+    host_address: int = 0
+    managed_bytes: int = 0
+
+
+class CudaDevice(DriverDevice):
+    granule = 512
+    is_gpu = True
+
+    def __init__(self, ordinal: int) -> None:
+        super().__init__()
+        self.ordinal = ordinal
+        self._device = driver.Device(ordinal)
+        self._architecture = "sm_{}{}".format(*self._device.compute_capability())
+        self._managed_bytes = 0
+        self._process = os.getpid()
+        self.name = f"cuda:{ordinal}"
+        self.description = self._device.name()
+        self.fingerprint = f"cuda {self._architecture} nvrtc {nvrtc.version()}"
+
+    def attribute(self, name: str) -> int:
+        return int(self._device.get_attribute(getattr(driver.device_attribute, name)))
+
+    @cached_property
+    def limits(self) -> Limits:
+        return Limits(
+            threads=self.attribute("MAX_THREADS_PER_BLOCK"),
+            local_bytes=self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            parameter_bytes=_PARAMETER_BYTES,
+            memory_bytes=self._device.total_memory(),
+            processors=self.attribute("MULTIPROCESSOR_COUNT"),
+        )
+
+    @cached_property
+    def streams(self) -> Streams:
+        with self.lock:  # of two threads that get here, both must end up with one context
+            made: Streams = vars(self).get("streams") or Streams(Context(self._device, self.name))
+            vars(self)["streams"] = made
+        return made
+
+    @cached_property
+    def context(self) -> Context:
+        return self.streams.context
+
+    def compile(self, kernel: ir.Kernel) -> Artifact:
+        from krn.backends.cuda.emit import generated
+
+        source = generated(kernel)
+        check_limits(self, source.info)
+        return Artifact(nvrtc.compile_cuda(source.text, self._architecture, kernel.fast_math), source.info)
+
+    def load(self, artifact: Artifact) -> Program:
+        with self.context:
+            module = self.context.keep(driver.module_from_buffer(artifact.code))
+        return GridProgram(self, artifact.info, partial(CudaFunction, self, module, artifact.info))
+
+    def wait(self) -> None:
+        with self.context:
+            driver.Context.synchronize()
+            self.streams.drop_finished()
+
+    # Arrays of other libraries
+
+    def holds(self, address: int) -> bool:
+        attribute = bindings.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        status, ordinal = bindings.cuPointerGetAttribute(attribute, address)
+        return not status and int(ordinal) == self.ordinal
+
+    def keep_alive(self, objects: object, stream: Stream) -> None:
+        """Until the work given so far to the stream has ended."""
+        with self.context:
+            self.streams.hold(objects, stream or 0)
+
+    # Memory
+
+    def reserve(self, size: int, kind: MemoryKind) -> _Block | None:
+        with self.context:
+            try:
+                block = self._new_block(size, kind) if size < _LARGEST_SIZE else None
+            except driver.MemoryError:
+                return None
+        if block:
+            self.context.keep(block)
+            self._managed_bytes += block.managed_bytes
+        return block
+
+    def _new_block(self, size: int, kind: MemoryKind) -> _Block | None:
+        if kind == "device":
+            memory = driver.mem_alloc(size)
+            return _Block(memory, int(memory))
+        if kind == "host":
+            flags = driver.host_alloc_flags.PORTABLE | driver.host_alloc_flags.DEVICEMAP
+            array = driver.pagelocked_empty(size, np.uint8, mem_flags=flags)
+            return _Block(array.base, array.base.get_device_pointer(), array.ctypes.data)
+        # The driver would grant more than there is, and pages that nothing has touched yet still count as free.
+        if self._managed_bytes + size > driver.mem_get_info()[0]:
+            return None
+        array = driver.managed_empty(size, np.uint8, mem_flags=driver.mem_attach_flags.GLOBAL)
+        return _Block(array.base, array.ctypes.data, array.ctypes.data, size)
+
+    def free(self, blocks: list[_Block]) -> None:
+        if not blocks or os.getpid() != self._process:  # a forked child cannot use the driver
+            return
+        with self.context:
+            driver.Context.synchronize()
+            for block in blocks:
+                block.resource.free()
+                self._managed_bytes -= block.managed_bytes
+                del self.context.kept[id(block)]
+
+    def allocation(self, block: _Block, size: int, kind: MemoryKind, lease: Lease) -> Allocation:
+        if kind == "device":
+            return Allocation(block.address, size, lease)
+        memory: Any = (ctypes.c_uint8 * max(size, 1)).from_address(block.host_address)
+        memory.lease = lease
+        return Allocation(block.address, size, lease, np.frombuffer(memory, np.uint8, size))
+
+    def pinned(self, size: int) -> NDArray[np.uint8]:
+        host = self.allocate(size, "host").host
+        assert host is not None
+        return host
+
+    def misalignment(self, allocation: Allocation) -> int:
+        return int(allocation.handle)
+
+    def write(self, target: Allocation, offset: int, data: NDArray[np.uint8]) -> None:
+        if target.host is not None:
+            self.wait()
+            target.host[offset : offset + data.size] = data
+            return
+        with self.context:
+            self.streams.join()
+            driver.memcpy_htod(target.handle + offset, data)
+
+    def read(self, source: Allocation, offset: int, data: NDArray[np.uint8]) -> None:
+        if source.host is not None:
+            self.wait()
+            data[:] = source.host[offset : offset + data.size]
+            return
+        with self.context:
+            self.streams.join()
+            driver.memcpy_dtoh(data, source.handle + offset)
+
+    def copied_directly(self, source: Region, target: Region, size: int) -> bool:
+        if source.allocation.host is not None or target.allocation.host is not None:
+            return False
+        with self.context:
+            self.streams.join()
+            driver.memcpy_dtod(target.allocation.handle + target.offset, source.allocation.handle + source.offset, size)
+        return True
+
+    def filled_directly(self, target: Region, size: int, pattern: bytes) -> bool:
+        address, width = target.allocation.handle + target.offset, len(pattern)
+        # pycuda counts in 32 bits.
+        if width not in (1, 2, 4) or address % width or size >> 32 or target.allocation.host is not None:
+            return False
+        with self.context:
+            self.streams.join()
+            getattr(driver, f"memset_d{8 * width}")(address, int.from_bytes(pattern, "little"), size // width)
+        return True

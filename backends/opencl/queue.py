@@ -1,0 +1,206 @@
+"""One OpenCL device, with its context and an in-order queue."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from krn.backends.cfamily.device import DriverDevice, Lease, Limits
+from krn.backends.cfamily.program import GridProgram, check_limits
+from krn.backends.device import Allocation, Artifact, MemoryKind, Program, Region
+from krn.backends.errors import BackendError
+from krn.backends.opencl.function import OpenCLFunction
+
+if TYPE_CHECKING:
+    from krn.compiler import ir
+
+_FEATURES = {"f64": ("cl_khr_fp64", "f64"), "atomics64": ("cl_khr_int64_base_atomics", "64-bit atomics")}
+_NO_ROOM = ("MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_RESOURCES", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")
+_SVM_ALIGNMENT = 128
+_FILL_WIDTHS = (1, 2, 4, 8, 16)
+
+
+@dataclass(frozen=True)
+class _Errors:
+    """Inside `with`, the driver's errors become ours."""
+
+    name: str
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if isinstance(error, cl.Error):
+            raise BackendError(f"{self.name}: {error}") from error
+
+
+def _is_svm(allocation: Allocation) -> bool:
+    return isinstance(allocation.handle, cl.SVMPointer)
+
+
+class OpenCLDevice(DriverDevice):
+    granule = 4  # atomics on short types touch their whole word
+
+    def __init__(self, number: int, device: Any) -> None:
+        super().__init__()
+        self.device = device
+        self.name = f"opencl:{number}"
+        self.description = device.name.strip()
+        self.errors = _Errors(self.name)
+        # Oclgrind claims every type, and is no reason for `auto` to leave the CPU back end.
+        self.is_gpu = bool(device.type & cl.device_type.GPU) and not device.type & cl.device_type.CPU
+        self.serial = os.environ.get("KRN_OPENCL_SCHEDULE", "gpu" if self.is_gpu else "cpu") == "cpu"
+        self.fingerprint = f"opencl {self.description} {device.driver_version} {'cpu' if self.serial else 'gpu'}"
+        self._process = os.getpid()
+
+    @cached_property
+    def limits(self) -> Limits:
+        return Limits(
+            threads=min(self.device.max_work_group_size, self.device.max_work_item_sizes[0]),
+            local_bytes=self.device.local_mem_size,
+            parameter_bytes=self.device.max_parameter_size,
+            memory_bytes=self.device.global_mem_size,
+            processors=self.device.max_compute_units,
+        )
+
+    @cached_property
+    def queue(self) -> Any:
+        with self.lock, self.errors:  # of two threads that get here, both must end up with one context
+            if "queue" not in vars(self):
+                vars(self)["queue"] = cl.CommandQueue(cl.Context([self.device]))
+                atexit.register(self._finish_at_exit)
+        return vars(self)["queue"]
+
+    def _finish_at_exit(self) -> None:
+        """PoCL crashes if the process ends while it is still compiling or running a kernel."""
+        if os.getpid() == self._process:
+            with suppress(cl.Error):
+                self.queue.finish()
+
+    def compile(self, kernel: ir.Kernel) -> Artifact:
+        """The artifact is source text: drivers keep their own caches of what they build."""
+        from krn.backends.opencl.emit import generated
+
+        source = generated(kernel, self.serial)
+        return Artifact(source.text.encode(), source.info)
+
+    def load(self, artifact: Artifact) -> Program:
+        info = artifact.info
+        check_limits(self, info)
+        for extension, what in map(_FEATURES.__getitem__, info["features"]):
+            if extension not in self.device.extensions.split():
+                raise BackendError(
+                    f"kernel {info['name']} needs {what}, but {self.name} ({self.description}) lacks {extension}. "
+                    "Choose another device or back end."
+                )
+        options = ["-w"]
+        if info["fast_math"]:
+            options.append("-cl-denorms-are-zero")
+        elif self.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        # `cl.Program` would go through a cache of pickles, and warn of whatever the compiler says.
+        with self.errors:
+            built = cl._cl._Program(self.queue.context, artifact.code.decode())
+            try:
+                built._build(options=" ".join(options).encode(), devices=[self.device])
+            except cl.Error as error:
+                log = built.get_build_info(self.device, cl.program_build_info.LOG)
+                raise BackendError(f"{self.name} could not build kernel {info['name']}: {error}\n{log}") from error
+        return GridProgram(self, info, partial(OpenCLFunction, self, built, info))
+
+    def wait(self) -> None:
+        if "queue" in vars(self):
+            with self.errors:
+                self.queue.finish()
+
+    def adopt(self, array: Any) -> Allocation | None:
+        """A pyopencl array's memory, if kernels can use it in place."""
+        if array.context != self.queue.context or array.offset or array.base_data is None:
+            return None
+        return Allocation(array.base_data, array.base_data.size, array)
+
+    # Memory
+
+    def reserve(self, size: int, kind: MemoryKind) -> Any | None:
+        if size > self.device.global_mem_size:
+            return None
+        with self.errors:
+            try:
+                return self._shared_block(size) if kind == "shared" else self._buffer(size, kind)
+            except cl.Error as error:
+                if error.code in (getattr(cl.status_code, name) for name in _NO_ROOM):
+                    return None
+                raise
+
+    def _buffer(self, size: int, kind: MemoryKind) -> Any:
+        flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if kind == "host" else 0)
+        buffer = cl.Buffer(self.queue.context, flags, size)
+        # Drivers put off allocating until the first use, and so would fail in the middle of other work.
+        cl.enqueue_fill_buffer(self.queue, buffer, np.uint32(0), 0, 4)
+        return buffer
+
+    def _shared_block(self, size: int) -> Any:
+        if self.device.platform._get_cl_version() < (2, 0) or not self.device.svm_capabilities:
+            raise BackendError(f'{self.name} ({self.description}) has no shared virtual memory: use memory="host"')
+        return cl.SVMAllocation(self.queue.context, size, _SVM_ALIGNMENT, cl.svm_mem_flags.READ_WRITE)
+
+    def free(self, blocks: list[Any]) -> None:
+        if blocks and os.getpid() == self._process:  # a forked child cannot use the driver
+            with self.errors:
+                self.queue.finish()
+                for block in blocks:
+                    block.release()
+
+    def allocation(self, block: Any, size: int, kind: MemoryKind, lease: Lease) -> Allocation:
+        """The host may touch OpenCL's memory only while kernels may not, so none of it has a `host` view."""
+        return Allocation(block, size, lease)
+
+    def pinned(self, size: int) -> NDArray[np.uint8]:
+        flags = cl.map_flags.READ | cl.map_flags.WRITE
+        with self.errors:
+            mapped: NDArray[np.uint8]
+            mapped, _ = cl.enqueue_map_buffer(self.queue, self._buffer(size, "host"), flags, 0, (size,), np.uint8)
+        return mapped
+
+    def misalignment(self, allocation: Allocation) -> int:
+        return 0
+
+    def write(self, target: Allocation, offset: int, data: NDArray[np.uint8]) -> None:
+        with self.errors:
+            if _is_svm(target):
+                cl.enqueue_copy(self.queue, cl.SVM(target.handle.buf[offset : offset + data.size]), data)
+            else:
+                cl.enqueue_copy(self.queue, target.handle, data, dst_offset=offset)
+
+    def read(self, source: Allocation, offset: int, data: NDArray[np.uint8]) -> None:
+        with self.errors:
+            if _is_svm(source):
+                cl.enqueue_copy(self.queue, data, cl.SVM(source.handle.buf[offset : offset + data.size]))
+            else:
+                cl.enqueue_copy(self.queue, data, source.handle, src_offset=offset)
+
+    def copied_directly(self, source: Region, target: Region, size: int) -> bool:
+        if _is_svm(source.allocation) or _is_svm(target.allocation):
+            return False
+        with self.errors:
+            buffers = (target.allocation.handle, source.allocation.handle)
+            cl.enqueue_copy(self.queue, *buffers, byte_count=size, src_offset=source.offset, dst_offset=target.offset)
+        return True
+
+    def filled_directly(self, target: Region, size: int, pattern: bytes) -> bool:
+        # NVIDIA's driver has filled wrongly from 2 GiB on.
+        too_far = (target.offset + size) >> 31
+        if _is_svm(target.allocation) or len(pattern) not in _FILL_WIDTHS or target.offset % len(pattern) or too_far:
+            return False
+        with self.errors:
+            cl.enqueue_fill_buffer(self.queue, target.allocation.handle, pattern, target.offset, size)
+        return True

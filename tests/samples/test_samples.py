@@ -1,0 +1,69 @@
+"""Each sample checks its own result. Here it must also be clean under `full`, and the same on any number of ranks."""
+
+import runpy
+import sys
+
+import numpy as np
+import pytest
+
+from support.machine import ROOT
+from support.processes import mpiexec, output_of
+
+SAMPLES = sorted(path.parent.name for path in ROOT.glob("samples/*/main.py") if path.parent.name != "torch_op")
+# Where the sample's own size would take long on ranks that share a core, or under `full`.
+SMALLER = {"photon_transport": {"count": 500}, "lattice_boltzmann": {"steps": 60}, "conjugate_gradients": {"side": 12}}
+ALL_IN_ONE_JOB = """
+import runpy, numpy as np, krn
+for name in {names}:
+    result = runpy.run_path(f"{root}/samples/{{name}}/main.py")["main"](**{smaller}.get(name, {{}}))
+    if krn.rank() == 0:
+        np.save(name, result)
+"""
+
+
+def sample(name):
+    return runpy.run_path(str(ROOT / "samples" / name / "main.py"))
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_it_checks_itself(backend, name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    sample(name)["main"]()
+    assert capsys.readouterr().out.startswith(f"{name}: ")
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_it_is_clean_under_full(backend, name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KRN_CHECK", "full")
+    sample(name)["main"](**SMALLER.get(name, {}))
+    assert capsys.readouterr().out.startswith(f"{name}: ")
+
+
+def results_on(ranks, folder, names=SAMPLES):
+    script = ALL_IN_ONE_JOB.format(names=names, root=ROOT.as_posix(), smaller=SMALLER)
+    output = output_of([*mpiexec(ranks), sys.executable, "-c", script], cwd=folder, timeout=400)
+    assert "UnsplitWarning" not in output
+    return {name: np.load(folder / f"{name}.npy") for name in names}
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    return results_on(1, tmp_path_factory.mktemp("alone"))
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_every_sample_gives_its_one_rank_answer(ranks, alone, tmp_path):
+    for name, result in results_on(ranks, tmp_path).items():
+        np.testing.assert_allclose(result, alone[name], rtol=sample(name).get("RANK_TOLERANCE", 0), err_msg=name)
+
+
+def test_the_wave_has_the_same_bits_on_three_ranks(backend, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert results_on(3, tmp_path, ["wave"])["wave"].tobytes() == sample("wave")["main"]().tobytes()
+
+
+def test_a_checkpoint_restarts_on_another_number_of_ranks(tmp_path):
+    for ranks, steps in ((2, "0 to 50"), (3, "50 to 100")):
+        command = [*mpiexec(ranks), sys.executable, ROOT / "samples/checkpoint/main.py"]
+        assert f"steps {steps} have the same bits" in output_of(command, cwd=tmp_path)
