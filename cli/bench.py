@@ -14,8 +14,8 @@ from krn.cli import flags
 from krn.cli.assignments import load_kernels, select_one
 from krn.cli.inputs import Fill, Inputs, Random
 from krn.cli.output import counted, in_bytes, remark, say, say_json, say_table, working
+from krn.compiler.boxes import disjoint, total_volume
 from krn.dsl.layout import dtype_of, size_of
-from krn.runtime.planning.boxes import disjoint, total_volume
 from krn.runtime.ranks.world import team_of
 
 if TYPE_CHECKING:

@@ -2,54 +2,107 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from krn.compiler import companions, ir, pipeline
+from krn.compiler.analysis.answers import Analysis
+from krn.compiler.analysis.mistakes import certain_faults, certain_races, missed_barriers
+from krn.compiler.analysis.shaping import shaping_scalars
 from krn.compiler.arguments import Arguments
 from krn.compiler.checks.full import full_sites
-from krn.compiler.formula import Values, evaluate
+from krn.compiler.formula import Values
 from krn.compiler.lowering.kernel import lower
-from krn.compiler.signature import Box, Footprint, Site, ValueParameter, Variant
-from krn.compiler.traverse import walk
+from krn.compiler.signature import Box, Footprint, Site, Variant
 from krn.dsl import tree
-from krn.dsl.limits import deep_recursion
+from krn.dsl.errors import CompileError, Diagnostic
+from krn.dsl.limits import MAX_DIAGNOSTICS, deep_recursion
 from krn.dsl.module import Module
-from krn.dsl.types import Scalar
 
 
-def check_module(module: Module) -> None:
-    pass
+def check_module(module: Module) -> dict[str, Instance]:
+    """Raises `CompileError` for what the type checker cannot see. Returns the kernels that are not generic."""
+    instances, mistakes = {}, list[Diagnostic]()
+    for name, header in module.kernels.items():
+        # A generic kernel is wrong if all that are tried of its instances have the same mistake.
+        shared: list[Diagnostic] | None = None
+        for kernel in module.trials(name):
+            try:
+                instance = Instance(kernel)
+            except CompileError as error:
+                shared = [each for each in error.diagnostics if shared is None or each in shared]
+            else:
+                shared = []
+                if not header.type_parameters and all(each.kind != "const" for each in header.parameters):
+                    instances[name] = instance
+            if not shared:
+                break
+        mistakes += shared or []
+    if mistakes:
+        raise CompileError(list(dict.fromkeys(mistakes))[:MAX_DIAGNOSTICS])
+    return instances
 
 
 class Instance:
+    """`values` has a launch's shape symbols and shaping integers. None stands for all where those are within ±2^30."""
+
     def __init__(self, kernel: tree.Kernel) -> None:
+        """Raises `CompileError`."""
         self._tree = kernel
         with deep_recursion():
             lowered, signature = lower(kernel)
             self._kernel = pipeline.prepare(lowered)
+            self._own_sites = signature.sites
             stacks = [accessor.name for accessor in signature.accessors if accessor.mode == "push"]
             self._full_sites = full_sites(self._kernel, signature.sites, stacks)
-        values = [p for p in signature.parameters if isinstance(p, ValueParameter)]
-        shaping = {p.name for p in values if isinstance(p.type, Scalar) and p.type.is_integer} | set(signature.symbols)
-        self.signature = replace(signature, sites=tuple(self._full_sites.sites), shaping=frozenset(shaping))
+            shaping = shaping_scalars(self._kernel, signature)
+            self.signature = replace(signature, sites=tuple(self._full_sites.sites), shaping=shaping)
+            self._analysis = Analysis(self._kernel, self.signature)
+            mistakes = [
+                *missed_barriers(lowered),
+                *certain_faults(self._analysis.model, signature.sites),
+                *certain_races(self._kernel, self._analysis.model, signature.sites, stacks),
+            ]
+        if mistakes:
+            raise CompileError(sorted(dict.fromkeys(mistakes), key=lambda each: (each.line, each.column)))
 
-    def unproved(self, values: Values) -> frozenset[int]:
-        return frozenset(each.site for each in walk(self._kernel.body) if isinstance(each, ir.Require))
+    def unproved(self, values: Values | None) -> frozenset[int]:
+        """The sites that need a check."""
+        with deep_recursion():
+            return frozenset(proof.site for proof in self._analysis.failed_proofs(values))
 
     def footprints(self, values: Values, part: Box, windows: Mapping[str, Box] | None = None) -> dict[str, Footprint]:
-        result = {}
-        for accessor in self.signature.accessors:
-            if accessor.mode != "push":
-                whole = (tuple((0, evaluate(dim, values)) for dim in accessor.dims),)
-                result[accessor.name] = Footprint(whole * (accessor.mode != "write"), whole * (accessor.mode != "read"))
-        return result
+        """`windows` has what an inspector found for this part."""
+        with deep_recursion():
+            return self._analysis.footprints(values, part, windows or {})
 
     def own_elements(self, values: Values, first: str, second: str) -> bool:
-        return False
+        """Whether one array may be passed for both accessors."""
+        with deep_recursion():
+            return self._analysis.own_elements(values, first, second)
 
-    def explain(self, values: Values) -> list[tuple[Site, bool, str]]:
-        return []
+    def explain(self, values: Values | None) -> list[tuple[Site, bool, str]]:
+        """Each requirement in the source, whether it is proved, and why."""
+        verdicts: dict[tuple[object, ...], tuple[Site, bool, str]] = {}
+        for site, is_proved, reason in self._verdicts(values):
+            key = site.span, site.kind, site.name  # a function's sites come once for each call
+            if key not in verdicts or (verdicts[key][1] and not is_proved):
+                verdicts[key] = site, is_proved, reason
+        return list(verdicts.values())
+
+    def _verdicts(self, values: Values | None) -> Iterator[tuple[Site, bool, str]]:
+        in_general = self.unproved(None)
+        with deep_recursion():
+            failed = {proof.site: proof for proof in self._analysis.failed_proofs(values)}
+        for number, site in enumerate(self._own_sites):
+            if (proof := failed.get(number)) is None:
+                yield site, True, "holds for these sizes" if number in in_general else "holds for all sizes"
+            elif proof.is_on_data:
+                yield site, False, "depends on data, or on a value that the analysis does not follow"
+            elif proof.is_exact:
+                yield site, False, f"can fail for {'some' if values is None else 'these'} sizes"
+            else:
+                yield site, False, "is not affine, or its guard is not"
 
     def inspector(self, accessor: str) -> Instance:
         inputs = next(each.window_inputs for each in self.signature.accessors if each.name == accessor)

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from krn.compiler import ir
+from krn.compiler.signature import SMALL
 from krn.dsl.types import Scalar
 
 Interval: TypeAlias = tuple[int, int]  # both ends are included
-SMALL = 1 << 30  # see `ir.Kernel.small`
 
 
 def whole(type_: Scalar) -> Interval:

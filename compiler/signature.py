@@ -10,6 +10,7 @@ from krn.dsl.source import Span
 from krn.dsl.tree import Border, Mode
 from krn.dsl.types import ElementType, Scalar, Type, Value
 
+SMALL = 1 << 30  # see `ir.Kernel.small`
 Box: TypeAlias = tuple[tuple[int, int], ...]  # begin and end for each axis
 FaultKind: TypeAlias = Literal["out-of-bounds", "outside-window", "division-by-zero", "assert", "uninitialized", "race"]
 

@@ -32,6 +32,12 @@ def variation(block: ir.Block, seeds: Iterable[ir.Var | ir.Memory]) -> Variation
     return Variation(frozenset(sweep.varying), frozenset(sweep.labels), tuple(sweep.barriers))
 
 
+def item_variation(kernel: ir.Kernel) -> Variation:
+    """Between the work-items of one group."""
+    seeds = [var for axis in kernel.axes for var in (axis.var, axis.local_id)]
+    return variation(kernel.body, seeds + [total for each in kernel.accumulators for total in each.totals])
+
+
 def _uses(expr: ir.Expr, varying: set[ir.Var | ir.Memory] | frozenset[ir.Var | ir.Memory]) -> bool:
     return any(isinstance(node, ir.Var) and node in varying for node in subexpressions(expr))
 

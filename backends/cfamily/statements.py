@@ -13,7 +13,7 @@ from krn.backends.cfamily.expressions import Binding, Code, Expressions, choice,
 from krn.backends.cfamily.names import Names, comment
 from krn.backends.cfamily.unit import unsigned
 from krn.compiler import build, ir
-from krn.compiler.intervals import SMALL
+from krn.compiler.signature import SMALL
 from krn.compiler.traverse import MemoryAccess, assigned_in, place_expressions, variables_in
 from krn.dsl.source import Source
 from krn.dsl.types import BOOL, I32, Array, Scalar, Struct, Type

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from krn.compiler.boxes import describe, whole
 from krn.compiler.signature import Box
-from krn.runtime.planning.boxes import describe, whole
 from krn.runtime.planning.explanation import Explanation
 from krn.runtime.planning.placement import Layout
 from krn.runtime.planning.splits import grid_of

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from krn.compiler.boxes import coalesce, disjoint
 from krn.compiler.formula import Values
-from krn.runtime.planning.boxes import coalesce, disjoint
 from krn.runtime.planning.explanation import Explanation
 
 if TYPE_CHECKING:

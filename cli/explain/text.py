@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from krn.cli.output import counted, in_bytes, say, say_table
-from krn.runtime.planning.boxes import describe, volume
+from krn.compiler.boxes import describe, volume
 
 _RANKS_SHOWN = 16
 _BOXES_SHOWN = 4

@@ -1,1 +1,1 @@
-"""What each work-item touches: proofs, footprints and certain mistakes, from one set of relations."""
+"""Which elements each work-item touches, and what follows from that: proofs, footprints and certain mistakes."""

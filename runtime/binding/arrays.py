@@ -10,13 +10,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from krn.backends.device import Allocation, Device, Region, Stream
+from krn.compiler.boxes import Shape
 from krn.runtime.binding import dlpack
 from krn.runtime.binding.dlpack import Strided
 from krn.runtime.binding.values import MismatchError
 from krn.runtime.containers.base import Container
 from krn.runtime.devices import choose, devices_of
 from krn.runtime.memory.plane import Array, dense_strides, host_empty, whole_region
-from krn.runtime.planning.boxes import Shape
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,7 @@ import numpy as np
 
 from krn.backends.device import Stream
 from krn.backends.errors import LaunchError
+from krn.compiler.boxes import Shape
 from krn.compiler.formula import describe
 from krn.compiler.signature import AccessorParameter
 from krn.dsl.header import KernelHeader
@@ -28,7 +29,6 @@ from krn.runtime.errors import suggestion
 from krn.runtime.kernels.checked import CheckedSource
 from krn.runtime.kernels.geometry import Geometry
 from krn.runtime.kernels.specialization import Specialization
-from krn.runtime.planning.boxes import Shape
 
 _VALUE_KINDS = ("value", "const")
 _ALLOCATED_MODES = ("write", "reduce")
@@ -144,8 +144,11 @@ class Binder:
         shapes: dict[str, Shape] = {}
         for accessor in signature.accessors:
             if accessor.name in given:
-                shapes[accessor.name] = self._checked(accessor.name, _shape_of, given[accessor.name], accessor)
-                for axis, (dim, extent) in enumerate(zip(accessor.dims, shapes[accessor.name], strict=True)):
+                shape = self._checked(accessor.name, _shape_of, given[accessor.name], accessor)
+                if accessor.mode == "push":
+                    continue
+                shapes[accessor.name] = shape
+                for axis, (dim, extent) in enumerate(zip(accessor.dims, shape, strict=True)):
                     if isinstance(dim, str) and dim not in known and dim not in self._parameters:
                         known[dim], origins[dim] = extent, f"from axis {axis} of {accessor.name}"
         for name in (*signature.symbols, *sorted(signature.shaping)):

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from krn.compiler.boxes import Shape
 from krn.runtime.binding.values import MismatchError
 from krn.runtime.memory.plane import Array, dense_strides
-from krn.runtime.planning.boxes import Shape
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13  # DLDeviceType
 LEGACY_STREAM = 1  # how DLPack and the CUDA array interface spell CUDA's default stream

@@ -13,6 +13,7 @@ from zlib import crc32
 import numpy as np
 
 from krn.backends.errors import LaunchError
+from krn.compiler.boxes import Shape, extents, slices, whole
 from krn.runtime import options
 from krn.runtime.binding.dlpack import Strided
 from krn.runtime.binding.dtypes import type_name
@@ -27,7 +28,6 @@ from krn.runtime.faults.fault import KernelFault
 from krn.runtime.memory import access
 from krn.runtime.memory.plane import Array
 from krn.runtime.memory.store import Store
-from krn.runtime.planning.boxes import Shape, extents, slices, whole
 from krn.runtime.process import LOCK, Step, recorded_steps, refuse_while_recording
 from krn.runtime.ranks.team import Team
 

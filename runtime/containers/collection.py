@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from krn.compiler.boxes import Shape, whole
 from krn.dsl.layout import dtype_of
 from krn.dsl.types import RANGE
 from krn.runtime.binding.dtypes import type_name
@@ -16,7 +17,6 @@ from krn.runtime.errors import BadIndexError, UsageError
 from krn.runtime.memory import access
 from krn.runtime.memory.plane import Array
 from krn.runtime.memory.store import Store
-from krn.runtime.planning.boxes import Shape, whole
 from krn.runtime.process import LOCK, refuse_while_recording
 from krn.runtime.ranks.world import SOLO
 

@@ -11,6 +11,7 @@ from zlib import crc32
 import numpy as np
 
 from krn.backends.errors import BackendError
+from krn.compiler.boxes import Shape, describe, extents, find_overlap, is_empty, slices, whole, without
 from krn.compiler.signature import Box
 from krn.runtime.binding.arrays import DeviceArray, as_operand
 from krn.runtime.binding.dtypes import native, type_name
@@ -23,7 +24,6 @@ from krn.runtime.errors import UsageError
 from krn.runtime.memory import access
 from krn.runtime.memory.plane import Array
 from krn.runtime.memory.store import Store
-from krn.runtime.planning.boxes import Shape, describe, extents, find_overlap, is_empty, slices, whole, without
 from krn.runtime.process import LOCK, recorded_steps
 from krn.runtime.ranks.world import team_of
 

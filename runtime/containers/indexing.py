@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from krn.compiler.boxes import Shape, extents
 from krn.compiler.signature import Box
 from krn.runtime.binding.values import shown
 from krn.runtime.errors import BadIndexError
-from krn.runtime.planning.boxes import Shape, extents
 
 
 @dataclass(frozen=True)

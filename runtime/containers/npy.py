@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from krn.compiler.boxes import Shape, extents, slabs
 from krn.compiler.signature import Box
 from krn.runtime.binding.values import MismatchError
 from krn.runtime.errors import UsageError
@@ -17,7 +18,6 @@ from krn.runtime.files import create_beside
 from krn.runtime.memory import access
 from krn.runtime.memory.plane import SLAB_BYTES, Array, dense_strides
 from krn.runtime.memory.store import Store
-from krn.runtime.planning.boxes import Shape, extents, slabs
 from krn.runtime.ranks.team import Team
 
 

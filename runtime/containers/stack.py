@@ -10,12 +10,12 @@ import numpy as np
 
 from krn.backends.device import Device
 from krn.compiler import records
+from krn.compiler.boxes import whole
 from krn.runtime.binding.dtypes import type_name
 from krn.runtime.containers.base import Container, checked_count, checked_dtype, checked_memory, host_call
 from krn.runtime.memory import access
 from krn.runtime.memory.plane import Array, Plane
 from krn.runtime.memory.store import Store
-from krn.runtime.planning.boxes import whole
 from krn.runtime.planning.placement import Block
 from krn.runtime.process import LOCK, Step, recorded_steps
 from krn.runtime.ranks.team import Team

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from krn.compiler.boxes import Shape
 from krn.runtime.containers.base import about, elements
 from krn.runtime.containers.indexing import Selection, expanded
 from krn.runtime.errors import BadIndexError, UsageError
 from krn.runtime.faults.fault import KernelFault
 from krn.runtime.faults.reports import element_text, outside_label
 from krn.runtime.memory.plane import Array
-from krn.runtime.planning.boxes import Shape
 
 if TYPE_CHECKING:
     from krn.runtime.containers.buffer import Buffer

@@ -27,6 +27,7 @@ class CheckedSource:
     def __init__(self, source: Source, directory: Path) -> None:
         """Raises `CompileError`."""
         self._source, self._directory = source, directory
+        self._instances: dict[str, Instance] = {}
         # Only the parser knows which files are imported, and they must be read now, before they can change.
         self.sources = self._module.sources if "import" in source.text else (source,)
         self.identity = hashlib.sha256(ascii([(own.name, own.text) for own in self.sources]).encode()).hexdigest()
@@ -41,13 +42,13 @@ class CheckedSource:
     def _check(self) -> object:
         from krn.compiler.instance import check_module
 
-        check_module(self._module)
+        self._instances = check_module(self._module)
         return self._module.kernels, self._module.types
 
     def instance(self, kernel: str, types: Mapping[str, Type], constants: Mapping[str, Value]) -> Instance:
         from krn.compiler.instance import Instance
 
-        return Instance(self._module.kernel(kernel, types, constants))
+        return self._instances.get(kernel) or Instance(self._module.kernel(kernel, types, constants))
 
     def remembered(self, question: tuple[object, ...], answer: Callable[[], object]) -> Any:
         """From the disk cache, or else put there. The question's repr must name all that the answer depends on."""

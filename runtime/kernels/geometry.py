@@ -10,19 +10,18 @@ from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
 from krn.backends.errors import LaunchError
+from krn.compiler.boxes import Shape, is_empty, volume
 from krn.compiler.formula import Formula, describe, evaluate
 from krn.compiler.records import MAX_WORK_ITEMS
-from krn.compiler.signature import Box, Footprint
+from krn.compiler.signature import SMALL, Box, Footprint
 from krn.dsl.types import I64
 from krn.runtime.faults.watch import GEOMETRY_BITS
-from krn.runtime.planning.boxes import Shape, is_empty, volume
 from krn.runtime.recent import Recent
 
 if TYPE_CHECKING:
     from krn.compiler.instance import Instance
     from krn.runtime.kernels.specialization import Specialization
 
-SMALL = 1 << 30  # see `ir.Kernel.small`
 _KEPT_PLANS = 64
 _numbers = count()
 
@@ -33,7 +32,7 @@ class Geometry:
         self.signature = signature = specialization.signature
         self.values = values
         self.number = next(_numbers) % (1 << GEOMETRY_BITS)
-        self.shapes = {accessor.name: self._shape(accessor.name, accessor.dims) for accessor in signature.accessors}
+        self.shapes = {own.name: self._shape(own.name, own.dims) for own in signature.accessors if own.mode != "push"}
         self.domain: Box = tuple((self._value(begin), self._value(end)) for begin, end in signature.domain)
         self.group: Shape = signature.group or (1,) * len(self.domain)
         self.is_empty = is_empty(self.domain)

@@ -167,14 +167,14 @@ class Kernel:
             return self._binder.specialize(self._binder.by_name((), types_and_constants))
 
     def emit(self, target: str, /, **types_and_constants: Any) -> str:
-        """The source for "cuda", "opencl" or "llvm". It holds the checks that some shapes would need."""
+        """The source for "cuda", "opencl" or "llvm". It serves all sizes up to 2^30, with the checks they need."""
         if target not in _TARGETS:
             raise LaunchError(f"emit: the target must be one of {', '.join(_TARGETS)}, not {target!r}")
         with LOCK:
             instance = self.specialize(**types_and_constants).instance
             check = self.options.kernel_check
             checked = frozenset() if check == "off" else instance.unproved(None)
-            kernel, _ = instance.build(Variant(checked, full=check == "full", fast_math=self.options.fast_math))
+            kernel, _ = instance.build(Variant(checked, check == "full", small=True, fast_math=self.options.fast_math))
             source: str = import_module(f"krn.backends.{_TARGETS[target]}.emit").emit(kernel)
         return source
 

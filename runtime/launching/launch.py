@@ -11,6 +11,7 @@ from zlib import crc32
 
 import numpy as np
 
+from krn.compiler.boxes import without
 from krn.compiler.signature import AccessorParameter
 from krn.dsl.layout import dtype_of
 from krn.runtime.binding.binder import Call
@@ -28,7 +29,6 @@ from krn.runtime.launching.operands import add_operands, team_for
 from krn.runtime.launching.reductions import combine, fold_with
 from krn.runtime.launching.setting import Setting
 from krn.runtime.memory.plane import Array
-from krn.runtime.planning.boxes import without
 from krn.runtime.planning.launches import LaunchPlan, PrivatePlan, plan_launch, with_windows
 from krn.runtime.planning.placement import Placement
 from krn.runtime.planning.splits import choose_split

@@ -8,6 +8,7 @@ from functools import partial
 
 from krn.backends.errors import LaunchError
 from krn.compiler import arguments
+from krn.compiler.boxes import whole
 from krn.runtime.binding.arrays import DeviceArray, Operand
 from krn.runtime.binding.binder import Call
 from krn.runtime.binding.dtypes import native
@@ -22,7 +23,6 @@ from krn.runtime.launching.staging import Staged, stage
 from krn.runtime.memory import access
 from krn.runtime.memory.plane import Array
 from krn.runtime.memory.store import Store
-from krn.runtime.planning.boxes import whole
 from krn.runtime.ranks.team import Team
 from krn.runtime.ranks.world import SOLO
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from krn.compiler.boxes import Shape
 from krn.compiler.signature import AccessorParameter
 from krn.dsl.layout import dtype_of, size_of
 from krn.runtime.binding.arrays import DeviceArray
@@ -18,7 +19,6 @@ from krn.runtime.launching.operands import team_for
 from krn.runtime.memory import access
 from krn.runtime.memory.plane import Array, host_zeros
 from krn.runtime.memory.store import Store
-from krn.runtime.planning.boxes import Shape
 from krn.runtime.ranks.team import Team
 
 

@@ -9,13 +9,13 @@ from typing import TypeAlias
 import numpy as np
 
 from krn.backends.device import Device
+from krn.compiler.boxes import extents, hull, intersect, slabs, slices, volume
 from krn.compiler.signature import Box
 from krn.runtime.memory import access
 from krn.runtime.memory import plane as planes
 from krn.runtime.memory.exchange import carry_out
 from krn.runtime.memory.plane import Array, Plane, as_raw, mark_written
 from krn.runtime.memory.store import DATA, MARKS, Store
-from krn.runtime.planning.boxes import extents, hull, intersect, slabs, slices, volume
 from krn.runtime.planning.moves import Demand, plan
 from krn.runtime.planning.placement import Layout
 from krn.runtime.process import COUNTERS

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from krn.backends.device import Device, Launcher
 from krn.compiler import arguments
+from krn.compiler.boxes import Shape, extents, whole
 from krn.compiler.formula import evaluate
-from krn.compiler.signature import Addressing, Box, Variant
+from krn.compiler.signature import SMALL, Addressing, Box, Variant
 from krn.dsl.layout import size_of
-from krn.runtime.kernels.geometry import SMALL, Geometry
+from krn.runtime.kernels.geometry import Geometry
 from krn.runtime.memory.plane import dense_strides
-from krn.runtime.planning.boxes import Shape, extents, whole
 
 pack_ticket = struct.Struct("Q").pack
 

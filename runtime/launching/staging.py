@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from krn.backends.device import Allocation, Device
+from krn.compiler.boxes import whole, without
 from krn.compiler.signature import AccessorParameter
 from krn.dsl.layout import dtype_of, layout_of
 from krn.runtime.binding.arrays import DeviceArray
@@ -16,7 +17,6 @@ from krn.runtime.devices import host
 from krn.runtime.kernels.geometry import Geometry
 from krn.runtime.launching.runs import Address, dense_address
 from krn.runtime.memory.plane import Array, Plane, as_raw, dense_strides, host_zeros
-from krn.runtime.planning.boxes import whole, without
 
 
 @dataclass(frozen=True)

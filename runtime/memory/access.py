@@ -7,12 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from krn.backends.device import Device
-from krn.compiler.signature import Box
-from krn.runtime.memory import plane as planes
-from krn.runtime.memory.exchange import carry_out
-from krn.runtime.memory.plane import Array, Plane, as_raw, mark_written
-from krn.runtime.memory.store import DATA, MARKS, Store
-from krn.runtime.planning.boxes import (
+from krn.compiler.boxes import (
     Boxes,
     coalesce,
     extents,
@@ -24,6 +19,11 @@ from krn.runtime.planning.boxes import (
     whole,
     without,
 )
+from krn.compiler.signature import Box
+from krn.runtime.memory import plane as planes
+from krn.runtime.memory.exchange import carry_out
+from krn.runtime.memory.plane import Array, Plane, as_raw, mark_written
+from krn.runtime.memory.store import DATA, MARKS, Store
 from krn.runtime.planning.directory import EVERYONE
 from krn.runtime.planning.grids import default_layout
 from krn.runtime.planning.moves import Demand, filled, plan, plan_handover, plan_residence, room_for

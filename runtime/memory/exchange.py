@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from krn.backends.device import Device
+from krn.compiler.boxes import extents, slabs, slices, volume
 from krn.compiler.signature import Box
 from krn.dsl.layout import round_up
 from krn.runtime.memory import plane as planes
 from krn.runtime.memory.plane import Array
 from krn.runtime.memory.store import DATA, Store
-from krn.runtime.planning.boxes import extents, slabs, slices, volume
 from krn.runtime.planning.moves import Moves, sources
 from krn.runtime.process import COUNTERS
 from krn.runtime.ranks.team import Team

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from krn.backends.device import Allocation, Device, MemoryKind, Region
 from krn.backends.errors import BackendError
+from krn.compiler.boxes import Boxes, Shape, clip, extents, slabs, volume, whole
 from krn.compiler.signature import Box
 from krn.runtime.devices import host
-from krn.runtime.planning.boxes import Boxes, Shape, clip, extents, slabs, volume, whole
 from krn.runtime.planning.placement import pieces
 from krn.runtime.process import COUNTERS
 from krn.runtime.tracing import span

@@ -9,10 +9,10 @@ from weakref import WeakSet
 import numpy as np
 
 from krn.backends.device import Device, MemoryKind, Stream
+from krn.compiler.boxes import Shape, disjoint, slices, total_volume
 from krn.compiler.signature import Box
 from krn.runtime.devices import host
 from krn.runtime.memory.plane import Array, Plane, mark_written, marks_dtype, new_marks, raw_dtype
-from krn.runtime.planning.boxes import Shape, disjoint, slices, total_volume
 from krn.runtime.planning.moves import Moves, sources
 from krn.runtime.planning.placement import Placement, pieces
 from krn.runtime.ranks.team import Team

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from math import ceil, floor
 
+from krn.compiler.boxes import Boxes, Shape, hull, is_empty, total_volume, volume, whole, with_axis
 from krn.compiler.signature import Box
-from krn.runtime.planning.boxes import Boxes, Shape, hull, is_empty, total_volume, volume, whole, with_axis
 from krn.runtime.planning.placement import Layout
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
+from krn.compiler.boxes import Boxes, clip, coalesce, disjoint, intersect, without
 from krn.compiler.signature import Box
-from krn.runtime.planning.boxes import Boxes, clip, coalesce, disjoint, intersect, without
 
 EVERYONE = -1
 # A rank, EVERYONE, or the bytes of the one element that fills a box, which each rank can make for itself.

@@ -8,9 +8,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from krn.compiler.boxes import Boxes, Shape, clip, disjoint, volume
 from krn.compiler.signature import Box
 from krn.dsl.layout import dtype_of
-from krn.runtime.planning.boxes import Boxes, Shape, clip, disjoint, volume
 from krn.runtime.planning.directory import Directory
 from krn.runtime.planning.grids import default_layout
 from krn.runtime.planning.launches import SharedPlan, plan_launch, plan_private

@@ -7,8 +7,8 @@ from functools import lru_cache
 from itertools import product
 from math import prod
 
+from krn.compiler.boxes import Shape, extents, is_empty, whole
 from krn.compiler.signature import Box
-from krn.runtime.planning.boxes import Shape, extents, is_empty, whole
 from krn.runtime.planning.placement import Layout
 
 _TOLERATED_IMBALANCE = 1.34

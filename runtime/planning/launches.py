@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, TypeAlias
 
-from krn.compiler.signature import Box
-from krn.runtime.planning.boxes import (
+from krn.compiler.boxes import (
     Boxes,
     Shape,
     coalesce,
@@ -19,6 +18,7 @@ from krn.runtime.planning.boxes import (
     with_axis,
     without,
 )
+from krn.compiler.signature import Box
 from krn.runtime.planning.directory import EVERYONE
 from krn.runtime.planning.moves import Demand, Moves, plan, plan_handover, room_for
 from krn.runtime.planning.placement import Layout, Placement

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from krn.compiler.signature import Box
-from krn.runtime.planning.boxes import (
+from krn.compiler.boxes import (
     Boxes,
     clip,
     coalesce,
@@ -19,6 +18,7 @@ from krn.runtime.planning.boxes import (
     whole,
     without,
 )
+from krn.compiler.signature import Box
 from krn.runtime.planning.directory import EVERYONE, Directory, Entry
 from krn.runtime.planning.placement import Block, Layout, Placement, cover, encloses, pieces
 

@@ -10,8 +10,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from krn.compiler.boxes import Boxes, Shape, runs, total_volume, whole
 from krn.compiler.signature import Box
-from krn.runtime.planning.boxes import Boxes, Shape, runs, total_volume, whole
 from krn.runtime.planning.directory import Directory
 
 Layout: TypeAlias = tuple[Box | None, ...]  # a box for each rank, or None; together they tile a buffer or a domain

@@ -9,10 +9,10 @@ from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING
 
+from krn.compiler.boxes import Shape, describe, disjoint, extents, find_overlap, total_volume, volume, without
 from krn.compiler.signature import Box
 from krn.runtime.planning import grids
 from krn.runtime.planning.alignment import Alignment, align
-from krn.runtime.planning.boxes import Shape, describe, disjoint, extents, find_overlap, total_volume, volume, without
 from krn.runtime.planning.placement import Layout
 from krn.runtime.planning.uses import Footprints, Use
 

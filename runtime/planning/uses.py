@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from krn.compiler.boxes import Boxes, Shape, disjoint, whole, without
 from krn.compiler.signature import AccessorParameter, Box, Footprint
-from krn.runtime.planning.boxes import Boxes, Shape, disjoint, whole, without
 from krn.runtime.planning.placement import Placement, cover, pieces
 
 Footprints: TypeAlias = Mapping[str, Footprint]

@@ -1,12 +1,12 @@
 """Reads the expectations that each program of the corpus has in its comments.
 
-    // run: gather(src=[5, 6], at=[1, 0])     a launch; outputs may be left out, and a stack is given as its capacity
-    // check: full                            the level, if not `bounds`
-    // want: out=[6, 5]                       contents afterwards, to the bit; a stack's in sorted order
-    // near: out=[6.0, 5.0]                   or within rounding errors
-    // fault: kind="assert", at="assert(x"    fields of the `KernelFault`, and the text at its position
-    // prints: 1 2                            a line of output
-    let x = y;  // error: unknown name        a diagnostic on this line, whose message or hint holds the text
+// run: gather(src=[5, 6], at=[1, 0])     a launch; outputs may be left out, and a stack is given as its capacity
+// check: full                            the level, if not `bounds`
+// want: out=[6, 5]                       contents afterwards, to the bit; a stack's in sorted order
+// near: out=[6.0, 5.0]                   or within rounding errors
+// fault: kind="assert", at="assert(x"    fields of the `KernelFault`, and the text at its position
+// prints: 1 2                            a line of output
+let x = y;  // error: unknown name        a diagnostic on this line, whose message or hint holds the text
 """
 
 import math
@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-
 from fuzz.interpreter import evaluate
+
 from krn.dsl import tree
 from krn.dsl.layout import dtype_of
 from krn.dsl.loading import read_source

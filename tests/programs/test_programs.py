@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-
-import krn
 from fuzz import comparison, interpreter, values
 from fuzz.trial import compile_with_nvrtc
-from krn.dsl.layout import dtype_of
 from programs.corpus import FOLDER, PROGRAMS, errors_in, runs_in
+
+import krn
+from krn.dsl.layout import dtype_of
 
 RUNS = [run for path in PROGRAMS for run in runs_in(path)]
 ONE_RUN_A_KERNEL = list({(run.path, run.kernel): run for run in RUNS}.values())

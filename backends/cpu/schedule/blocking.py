@@ -67,7 +67,9 @@ class _Blocking:
         return totals.added_to(self.tiling.plan(tile, per_item))
 
     def lanes(self, var: ir.Var, count: ir.Expr, body: ir.Block, width: int, whole: bool = False) -> Lanes:
-        return Lanes(var, build.ZERO, count, body, lane=index("lane"), width=width, whole=whole, mask_bits=8 * self.size)
+        return Lanes(
+            var, build.ZERO, count, body, lane=index("lane"), width=width, whole=whole, mask_bits=8 * self.size
+        )
 
     def or_zeros(self, exists: ir.Expr, operands: Operands, places: list[ir.Place]) -> ir.Block:
         """Stores values, and zeros past the tile's edge, where old bytes could be slow denormals."""
@@ -79,7 +81,9 @@ class _Blocking:
     def start(self) -> ir.Statement:
         found, row, column = self.found, index("row"), index("column")
         at = (ir.Let(found.row.var, build.add(self.top, row)), ir.Let(found.column.var, build.add(self.left, column)))
-        exists = build.op("and", build.op("lt", found.row.var, self.bottom), build.op("lt", found.column.var, self.right))
+        exists = build.op(
+            "and", build.op("lt", found.row.var, self.bottom), build.op("lt", found.column.var, self.right)
+        )
         initial = Operands(remove_dead_code(found.before, found.totals), found.totals)
         body = (*at, *self.or_zeros(exists, initial, [ir.Place(tile, (row, column)) for tile in self.tiles]))
         columns = self.lanes(column, build.mul(self.panels, self.width), body, self.register, whole=True)
@@ -90,7 +94,11 @@ class _Blocking:
         var, operands = found.column.var, found.of_column
         at = ir.Let(var, build.add(build.add(self.left, build.mul(panel, self.width)), column))
         places = [ir.Place(self.packed[value], (panel, step, column)) for value in operands.values]
-        body = (at, ir.Let(found.step, build.add(first, step)), *self.or_zeros(build.op("lt", var, self.right), operands, places))
+        body = (
+            at,
+            ir.Let(found.step, build.add(first, step)),
+            *self.or_zeros(build.op("lt", var, self.right), operands, places),
+        )
         loop: ir.Statement = self.lanes(column, build.const(self.width), body, self.register, whole=True)
         # The inner loop is the one that goes on in memory.
         indexing = Indexing(operands.body, var)
@@ -128,10 +136,15 @@ class _Blocking:
         body = list(found.before)
         for total, tile in zip(found.totals, self.tiles, strict=True):
             result = ir.Var(total.name, total.type)
-            body += ir.Load(result, ir.Place(tile, (build.sub(row, self.top), build.sub(column, self.left)))), ir.Assign(total, result)
+            body += (
+                ir.Load(result, ir.Place(tile, (build.sub(row, self.top), build.sub(column, self.left)))),
+                ir.Assign(total, result),
+            )
         block = (*body, *found.after)
         widths = choose_widths(block, column, self.target)
         totals = Totals(self.kernel.accumulators, index("lane"), widths.masked)
         block = totals.around(block)
-        lanes = Lanes(column, self.left, self.right, block, lane=totals.lane, width=widths.masked, mask_bits=widths.bits)
+        lanes = Lanes(
+            column, self.left, self.right, block, lane=totals.lane, width=widths.masked, mask_bits=widths.bits
+        )
         return totals, ir.For(row, self.top, self.bottom, (lanes,))

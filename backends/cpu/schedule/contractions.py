@@ -61,7 +61,9 @@ def find_contraction(kernel: ir.Kernel) -> Contraction | None:
     steps, inner = flat
     own = [defined_by(statement) for statement in before]
     totals = tuple(var for var in own if var and var in assigned_in(inner))
-    if not 0 < len(totals) <= _MAX_TOTALS or not assigned_in(before + inner) <= {*map(defined_by, walk(before + inner))}:
+    if not 0 < len(totals) <= _MAX_TOTALS or not assigned_in(before + inner) <= {
+        *map(defined_by, walk(before + inner))
+    }:
         return None
     *rows, column = kernel.axes
     for row in reversed(rows):
@@ -147,4 +149,6 @@ class _Sides:
     def operands(self) -> tuple[Operands, Operands]:
         block = (*self._before, *self._shared)
         of_row, of_column = (tuple(side.values()) for side in (self._of_row, self._of_column))
-        return Operands(remove_dead_code(block, of_row), of_row), Operands(remove_dead_code(block, of_column), of_column)
+        return Operands(remove_dead_code(block, of_row), of_row), Operands(
+            remove_dead_code(block, of_column), of_column
+        )

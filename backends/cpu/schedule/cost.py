@@ -45,7 +45,9 @@ def _split_cost(block: ir.Block, scalars: Set[ir.Var]) -> tuple[int, list[ir.Exp
     for statement in block:
         fixed += _statement_cost(statement)
         if isinstance(statement, ir.For | ir.Loop):
-            vectors = build.mul(_trips(statement, scalars), 1 / min(statement.width, 8) if isinstance(statement, Lanes) else 1)
+            vectors = build.mul(
+                _trips(statement, scalars), 1 / min(statement.width, 8) if isinstance(statement, Lanes) else 1
+            )
             loops.append(build.mul(vectors, _launch_cost(statement.body, scalars)))
         elif not (isinstance(statement, ir.If) and statement.rare):
             for inner in blocks_of(statement):

@@ -75,7 +75,10 @@ class Stretches:
         side = index("side")
         is_left = build.op("eq", side, 0)
         bounds = build.select(is_left, begin, reached), build.select(is_left, entry, end)
-        return (*block, ir.For(side, build.ZERO, build.const(2), (self.lanes(self.kernel.body, *bounds, self.widths.masked),)))
+        return (
+            *block,
+            ir.For(side, build.ZERO, build.const(2), (self.lanes(self.kernel.body, *bounds, self.widths.masked),)),
+        )
 
     def lanes(self, body: ir.Block, begin: ir.Expr, end: ir.Expr, width: int, whole: bool = False) -> Lanes:
         body, lane = self.totals.around(body), self.totals.lane

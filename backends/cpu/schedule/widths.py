@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from dataclasses import dataclass
 
 from krn.backends.cpu.schedule.cost import own_cost
-from krn.backends.cpu.schedule.indexing import Indexing, Pattern, buffer_accesses, weighted
+from krn.backends.cpu.schedule.indexing import weighted
 from krn.backends.cpu.target import Target
 from krn.compiler import ir
 from krn.compiler.traverse import MemoryAccess, expressions_of, subexpressions

@@ -1,0 +1,115 @@
+"""The mistakes that take an analysis to find: barriers that some miss, and faults and races that are certain."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+
+from krn.compiler import ir
+from krn.compiler.analysis.model import Access, Guard, Model, bearing_on
+from krn.compiler.analysis.sets import System, happens_in_all
+from krn.compiler.analysis.sharing import MAX_PAIRS, meeting, rival_pairs
+from krn.compiler.analysis.terms import (
+    ALWAYS,
+    Form,
+    all_of,
+    at_least,
+    bounds_of,
+    conjuncts,
+    is_exact,
+    is_fixed,
+    negation,
+    terms_of,
+)
+from krn.compiler.checks.faults import trust
+from krn.compiler.signature import Site
+from krn.compiler.traverse import has_barrier
+from krn.compiler.uniformity import item_variation
+from krn.dsl.errors import Diagnostic
+
+_LARGE = 1 << 28
+_LEAVING = {
+    "out-of-bounds": ("is out of bounds", "narrow the domain, guard the access, or give a `read` accessor a `border`"),
+    "outside-window": ("is outside its window", "widen the window after `@`, or leave it out to have it inferred"),
+}
+
+
+def missed_barriers(kernel: ir.Kernel) -> Iterator[Diagnostic]:
+    if not has_barrier(kernel.body):
+        return
+    for barrier in item_variation(trust(kernel)).divergent_barriers:
+        what = "this barrier" if isinstance(barrier, ir.Barrier) else "this group operation, which is a barrier"
+        yield Diagnostic(
+            f"some work-items of a group may miss {what}",
+            barrier.span or kernel.span,
+            "each condition, loop bound and early exit around it must be the same for the whole group",
+        )
+
+
+def _launches(model: Model, large: Iterable[Form] = ()) -> str:
+    """Those that are valid and have work."""
+    extents = (extent for own in model.extents.values() for extent in own if is_fixed(extent))
+    system = System((*model.domain, *map(at_least, extents), *(at_least(form, _LARGE) for form in large)))
+    for axis in model.axes:
+        system.constraints.append(f"{system.form(axis.end - axis.begin)} = {axis.size} * {system.fresh()}")
+    return system.text()
+
+
+def certain_faults(model: Model, sites: Sequence[Site]) -> Iterator[Diagnostic]:
+    failures: dict[int, dict[str, None]] = {}
+    for obligation in model.obligations:
+        guard = obligation.guard
+        condition = all_of(part for part in conjuncts(obligation.condition) if is_exact(part))
+        if sites[obligation.site].kind in _LEAVING and condition != ALWAYS and _is_exact(guard):
+            failures.setdefault(obligation.site, {})[System((*model.domain, *guard, negation(condition))).text()] = None
+    reported = set()
+    for number, cases in failures.items():
+        site = sites[number]
+        if site.span not in reported and happens_in_all(_launches(model), list(cases)):
+            reported.add(site.span)
+            what, hint = _LEAVING[site.kind]
+            yield Diagnostic(f"this access to `{site.name}` {what} in every launch that has work", site.span, hint)
+
+
+def _is_exact(guard: Guard) -> bool:
+    return is_exact(*guard) and bearing_on(guard, ()) == guard
+
+
+def certain_races(
+    kernel: ir.Kernel, model: Model, sites: Sequence[Site], stacks: Iterable[str]
+) -> Iterator[Diagnostic]:
+    uses: dict[ir.Memory, list[Access]] = {memory: [] for memory in model.extents if memory.name not in set(stacks)}
+    for access in model.accesses:
+        forms = (*access.indices, *(step for step in access.path if not isinstance(step, str)))
+        is_known = all(variable.is_exact for variable in terms_of(forms)) and _is_exact(access.guard)
+        if access.memory in uses and access.kind in ("load", "store") and access.memory.writable and is_known:
+            uses[access.memory].append(access)
+    lengths = (*model.symbols, *(axis.end - axis.begin for axis in model.axes))
+    growing = [length for length in lengths if bounds_of(length)[1] >= _LARGE]
+    for memory, accesses in uses.items():
+        for first, second in islice(rival_pairs(model, accesses), MAX_PAIRS):
+            system = meeting(model, first, second, None, across_groups=has_barrier(kernel.body))
+            if _add_same_scalar(system, first, second) and happens_in_all(_launches(model, growing), [system.text()]):
+                yield _race(memory.name, first, second, sites)
+                break
+
+
+def _add_same_scalar(system: System, first: Access, second: Access) -> bool:
+    for a, b in zip(first.path, second.path, strict=False):
+        if not isinstance(a, str) and not isinstance(b, str):
+            system.constraints.append(f"{system.form(a, 0)} = {system.form(b, 1)}")
+        elif a != b:
+            return False
+    return True
+
+
+def _race(name: str, first: Access, second: Access, sites: Sequence[Site]) -> Diagnostic:
+    store, other = (second, first) if second.kind == "store" else (first, second)
+    if other.kind == "store" or other.indices == store.indices:
+        what = f"several work-items store to the same element of `{name}`"
+        hint = f"to combine their values, declare `{name}` as `reduce`; else give each work-item its own element"
+    else:
+        span = sites[other.site].span
+        what = f"one work-item stores the element of `{name}` that another reads as `{span.text}` on line {span.line}"
+        hint = "read from one buffer and write to a second buffer, or combine values with `reduce`"
+    return Diagnostic(f"this is a data race: {what}", sites[store.site].span, hint)

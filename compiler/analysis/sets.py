@@ -1,0 +1,99 @@
+"""States conditions as isl sets, and bounds the work that isl may spend on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from krn.compiler.analysis.terms import AllOf, AtLeastZero, Condition, Form, Launch, Role, Variable
+from krn.compiler.signature import SMALL
+
+Answer = TypeVar("Answer")
+_MAX_OPERATIONS = 300_000
+_KEPT_ANSWERS = 4096
+
+
+class System:
+    """Constraints on one work-item, or on several `copy`s. With a launch, what it fixes is written as numbers."""
+
+    def __init__(self, conditions: Iterable[Condition] = (), launch: Launch | None = None) -> None:
+        self.launch = launch
+        self.constraints: list[str] = []
+        self._parameters: list[str] = []
+        self._existential: list[str] = []
+        self._names: dict[tuple[Variable, int], str] = {}
+        self.require(conditions)
+
+    def require(self, conditions: Iterable[Condition], copy: int = 0) -> None:
+        for condition in conditions:
+            self.constraints.append(self._condition(condition, copy))
+
+    def fresh(self) -> str:
+        self._existential.append(f"v{len(self._existential)}")
+        return self._existential[-1]
+
+    def form(self, form: Form, copy: int = 0) -> str:
+        form = self.launch.applied(form) if self.launch else form
+        terms = (f"{factor:+}*{self._name(variable, copy)}" for variable, factor in form.terms.items())
+        return " ".join([str(form.constant), *terms])
+
+    def _condition(self, condition: Condition, copy: int) -> str:
+        if isinstance(condition, AtLeastZero):
+            return f"{self.form(condition.form, copy)} >= 0"
+        word, empty = (" and ", "true") if isinstance(condition, AllOf) else (" or ", "false")
+        return f"({word.join([self._condition(part, copy) for part in condition.parts]) or empty})"
+
+    def _name(self, variable: Variable, copy: int) -> str:
+        key = (variable, 0 if variable.compute else copy)
+        if key not in self._names:
+            if variable.role == Role.PARAMETER:
+                self._parameters.append(f"p{variable.number}")
+            name = self._names[key] = self._parameters[-1] if variable.role == Role.PARAMETER else self.fresh()
+            if variable.role in (Role.PARAMETER, Role.UNKNOWN):
+                # Wide bounds only slow isl down, and would hide what holds for every large launch.
+                low, high = variable.bounds
+                self.constraints += [f"{name} >= {low}"] * (abs(low) < SMALL)
+                self.constraints += [f"{name} <= {high}"] * (abs(high) < SMALL)
+            self.require([variable.definition], copy)
+        return self._names[key]
+
+    def text(self, outputs: Sequence[Form] = ()) -> str:
+        """The set of the values of `outputs`."""
+        equations = [f"o{axis} = {self.form(form)}" for axis, form in enumerate(outputs)]
+        body = " and ".join(self.constraints + equations) or "true"
+        if self._existential:
+            body = f"exists ({', '.join(self._existential)} : {body})"
+        point = ", ".join(f"o{axis}" for axis in range(len(outputs)))
+        return f"[{', '.join(self._parameters)}] -> {{ [{point}] : {body} }}"
+
+
+def ask(question: Callable[..., Answer], *texts: str) -> Answer | None:
+    """Applies a function to sets. None if that is too much work."""
+    import islpy
+
+    # With a context of its own, each question has the same budget, whatever was asked before and in any thread.
+    context = islpy.Context()
+    context.set_max_operations(_MAX_OPERATIONS)
+    try:
+        return question(*(islpy.Set.read_from_str(context, text) for text in texts))
+    except islpy.Error:
+        return None
+
+
+@lru_cache(maxsize=_KEPT_ANSWERS)
+def is_surely_empty(text: str) -> bool:
+    return bool(ask(lambda points: points.is_empty(), text))
+
+
+def happens_in_all(launches: str, cases: Sequence[str]) -> bool:
+    """Whether there are such launches, and each is surely one of the cases."""
+
+    def question(rest: Any, *others: Any) -> bool:
+        if rest.is_empty():
+            return False
+        for other in others:
+            rest = rest.subtract(other)
+        return bool(rest.is_empty())
+
+    return bool(ask(question, launches, *cases))

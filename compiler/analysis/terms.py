@@ -1,0 +1,183 @@
+"""The analysis's language: integer variables, linear forms of them, and conditions on those."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum
+from math import gcd
+from typing import TypeAlias
+
+from krn.compiler.formula import Values
+from krn.compiler.intervals import Interval
+from krn.compiler.linear import Linear
+
+
+class Role(Enum):
+    PARAMETER = "parameter"  # one value in each launch
+    FREE = "free"  # takes each value that the guard allows: a position in the domain, or a loop's counter
+    DEFINED = "defined"  # its definition has exactly one solution
+    UNKNOWN = "unknown"  # takes some value that its definition allows
+
+
+@dataclass(frozen=True)
+class AtLeastZero:
+    form: Form
+
+
+@dataclass(frozen=True)
+class AllOf:
+    parts: tuple[Condition, ...]
+
+
+@dataclass(frozen=True)
+class AnyOf:
+    parts: tuple[Condition, ...]
+
+
+Condition: TypeAlias = AtLeastZero | AllOf | AnyOf
+ALWAYS, NEVER = AllOf(()), AnyOf(())
+
+
+@dataclass(eq=False)
+class Variable:
+    """Its definition has a solution in `bounds` whatever its inputs are, so stating it never excludes a work-item."""
+
+    number: int  # greater than those of its inputs
+    role: Role
+    bounds: Interval
+    inputs: tuple[Variable, ...] = ()
+    definition: Condition = ALWAYS
+    compute: Callable[[Launch], int] | None = None  # if it has one value in each launch
+    name: str | None = None  # of a kernel's scalar
+    is_exact: bool = True  # no unknown goes into it
+    is_data: bool = False  # an unknown goes into it that the launch's integers would not make affine
+    weight: int = 1  # of its definition with those of its inputs
+
+    def __hash__(self) -> int:
+        return self.number
+
+    @property
+    def form(self) -> Form:
+        return Linear({self: 1})
+
+
+Form: TypeAlias = Linear[Variable]
+
+
+def number(value: int) -> Form:
+    return Linear({}, value)
+
+
+def is_fixed(*forms: Form) -> bool:
+    return all(variable.compute for form in forms for variable in form.terms)
+
+
+def newest(form: Form) -> Variable:
+    return max(form.terms, key=lambda variable: variable.number)
+
+
+def bounds_of(form: Form, known: Callable[[Variable], Interval] = lambda variable: variable.bounds) -> Interval:
+    low = high = form.constant
+    for variable, factor in form.terms.items():
+        first, last = known(variable)
+        low += factor * (first if factor > 0 else last)
+        high += factor * (last if factor > 0 else first)
+    return low, high
+
+
+def at_least(a: Form, b: Form | int = 0) -> Condition:
+    form = a - b
+    low, high = bounds_of(form)
+    if low >= 0 or high < 0:
+        return ALWAYS if low >= 0 else NEVER
+    common = gcd(*form.terms.values())
+    return AtLeastZero(Linear({term: factor // common for term, factor in form.terms.items()}, form.constant // common))
+
+
+def equal(a: Form, b: Form) -> Condition:
+    return all_of([at_least(a, b), at_least(b, a)])
+
+
+def conjuncts(condition: Condition) -> tuple[Condition, ...]:
+    return condition.parts if isinstance(condition, AllOf) else (condition,)
+
+
+def all_of(conditions: Iterable[Condition]) -> Condition:
+    parts = tuple(dict.fromkeys(part for condition in conditions for part in conjuncts(condition)))
+    return NEVER if NEVER in parts else parts[0] if len(parts) == 1 else AllOf(parts)
+
+
+def any_of(conditions: Iterable[Condition]) -> Condition:
+    parts = tuple(
+        dict.fromkeys(part for own in conditions for part in (own.parts if isinstance(own, AnyOf) else [own]))
+    )
+    return ALWAYS if ALWAYS in parts else parts[0] if len(parts) == 1 else AnyOf(parts)
+
+
+def negation(condition: Condition) -> Condition:
+    if isinstance(condition, AtLeastZero):
+        return AtLeastZero(condition.form * -1 - 1)
+    return (any_of if isinstance(condition, AllOf) else all_of)(map(negation, condition.parts))
+
+
+def either(condition: Condition, then: Condition, otherwise: Condition) -> Condition:
+    return any_of([all_of([condition, then]), all_of([negation(condition), otherwise])])
+
+
+def forms_in(*conditions: Condition) -> Iterator[Form]:
+    for condition in conditions:
+        if isinstance(condition, AtLeastZero):
+            yield condition.form
+        else:
+            yield from forms_in(*condition.parts)
+
+
+def terms_of(forms: Iterable[Form]) -> tuple[Variable, ...]:
+    return tuple(dict.fromkeys(variable for form in forms for variable in form.terms))
+
+
+def reach(forms: Iterable[Form]) -> set[Variable]:
+    """The variables of some forms, with all that go into them."""
+    found, pending = set[Variable](), list(terms_of(forms))
+    while pending:
+        if (variable := pending.pop()) not in found:
+            found.add(variable)
+            pending += variable.inputs
+    return found
+
+
+def is_exact(*conditions: Condition) -> bool:
+    return all(variable.is_exact for variable in terms_of(forms_in(*conditions)))
+
+
+def decide(condition: Condition, known: Callable[[Variable], Interval]) -> bool | None:
+    """Whether it holds for all values in the intervals, or for none."""
+    if isinstance(condition, AtLeastZero):
+        low, high = bounds_of(condition.form, known)
+        return True if low >= 0 else False if high < 0 else None
+    answers = {decide(part, known) for part in condition.parts}
+    decisive = isinstance(condition, AnyOf)
+    return decisive if decisive in answers else None if None in answers else not decisive
+
+
+class Launch:
+    """The values of the variables that are fixed in one launch."""
+
+    def __init__(self, values: Values) -> None:
+        self.values = values
+        self._computed: dict[Variable, Interval] = {}
+
+    def bounds(self, variable: Variable) -> Interval:
+        if variable.compute is None:
+            return variable.bounds
+        if variable not in self._computed:
+            self._computed[variable] = (value := variable.compute(self), value)
+        return self._computed[variable]
+
+    def value(self, form: Form) -> int:
+        return bounds_of(form, self.bounds)[0]
+
+    def applied(self, form: Form) -> Form:
+        fixed = Linear({variable: factor for variable, factor in form.terms.items() if variable.compute})
+        return form - fixed + self.value(fixed)
