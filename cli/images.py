@@ -69,7 +69,7 @@ def _with_low_bytes(path: Path, high: Array) -> Array:
         for index, tile in enumerate(image.tile):
             other = _layout(tile)[:-1] + _OTHER_ORDER[_layout(tile)[-1]]
             image.tile[index] = tile._replace(args=(other, *tile.args[1:]) if isinstance(tile.args, tuple) else other)
-        return high.astype(np.uint16) << 8 | _samples(image)
+        return np.asarray(high.astype(np.uint16) << 8 | _samples(image))
 
 
 def fitted(samples: Array, accessor: AccessorParameter) -> Array:

@@ -19,7 +19,8 @@ def const(value: Number, type_: Scalar = I64) -> ir.Const:
     return ir.Const(arithmetic.convert(value, type_), type_)
 
 
-ZERO, ONE = const(0), const(1)
+ZERO: ir.Expr = const(0)
+ONE: ir.Expr = const(1)
 
 
 def op(name: str, *args: ir.Expr | int | float, type_: Scalar | None = None) -> ir.Expr:
@@ -39,7 +40,7 @@ def sub(a: ir.Expr, b: ir.Expr | int) -> ir.Expr:
     return op("sub", a, b)
 
 
-def mul(a: ir.Expr, b: ir.Expr | int) -> ir.Expr:
+def mul(a: ir.Expr, b: ir.Expr | int | float) -> ir.Expr:
     return op("mul", a, b)
 
 

@@ -190,6 +190,7 @@ class Fold:
     op: Literal["add", "min", "max"]
     totals: tuple[Var, ...]
     across: bool = False
+    length: Expr | None = None  # with `across`: the number of iterations, if it follows from the kernel's scalars
 
 
 @dataclass(frozen=True)

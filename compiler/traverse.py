@@ -138,6 +138,16 @@ def walk(block: ir.Block) -> Iterator[ir.Statement]:
             pending += reversed(inner)
 
 
+def usual_statements(block: ir.Block) -> list[ir.Statement]:
+    """At any depth, but for those on a fault's path."""
+    found: list[ir.Statement] = []
+    for statement in block:
+        found.append(statement)
+        for inner in blocks_of(statement)[isinstance(statement, ir.If) and statement.rare :]:
+            found += usual_statements(inner)
+    return found
+
+
 def accesses_in(block: ir.Block) -> Iterator[MemoryAccess]:
     return (statement for statement in walk(block) if isinstance(statement, MemoryAccess))
 

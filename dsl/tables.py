@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 from functools import cache
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 _STORED = Path(__file__).with_name("grammar.json")
 
@@ -39,7 +39,7 @@ def generate() -> Tables:
     grammar = Lark(_STORED.with_suffix(".lark").read_text("utf-8"), parser="lalr", lexer="basic", keep_all_tokens=True)
     table = grammar.parse_interactive().parser_state.parse_conf
     # lark's own numbers change from run to run.
-    order, rules, states = [table.start_state], [], []
+    order, rules, states = [table.start_state], list[Any](), []
     for state in order:
         actions = {}
         for symbol, (_, target) in sorted(table.states[state].items()):

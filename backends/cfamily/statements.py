@@ -136,7 +136,9 @@ class Statements:
             yield f"{vector} {name} = {literal([f'({scalar})0'] * memory.lanes)};"
             yield self.guarded(first.place, f"{name} = {value};")
         for load in accesses:
-            assert isinstance(load, ir.Load) and isinstance(lane := load.place.path[0], ir.Const)
+            assert isinstance(load, ir.Load)
+            lane = load.place.path[0]
+            assert isinstance(lane, ir.Const)
             lane_name = f"{name}.{_LANES[int(lane.value)]}" if memory.lanes > 1 else name
             self.expressions.names[load.var] = lane_name
 

@@ -16,13 +16,15 @@ from krn.compiler import ir
 from krn.dsl.layout import layout_of
 from krn.dsl.types import BOOL, SCALARS, Array, Scalar, Struct, Type, stored_as
 
+_ENVIRONMENT = jinja2.Environment(
+    trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
+)
+
 
 @cache
 def template(name: str) -> jinja2.Template:
     text = (Path(__file__).parent / "templates" / f"{name}.j2").read_text()
-    return jinja2.Template(
-        text, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
-    )
+    return _ENVIRONMENT.from_string(text)
 
 
 def unsigned(type_: Scalar, least_bits: int = 8) -> Scalar:

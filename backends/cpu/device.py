@@ -119,7 +119,7 @@ class CpuDevice(Device):
         return Allocation(address + skip, size, block, block[skip : skip + size])
 
     def borrow(self, array: NDArray[Any]) -> Allocation | None:
-        """`host` and `size` cover the bytes from the first element on, which is all of them if no stride is negative."""
+        """`host` and `size` cover the bytes from the first element on: all of them if no stride is negative."""
         if array.flags.c_contiguous:
             return Allocation(_address(array), array.nbytes, array, array.reshape(-1).view(np.uint8))
         reach = sum((extent - 1) * max(stride, 0) for extent, stride in zip(array.shape, array.strides, strict=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from typing import Any
 
 from krn.backends.device import Device
 from krn.backends.errors import BackendError
@@ -10,6 +11,7 @@ from krn.backends.opencl.pocl import own_cache
 
 _NO_DEVICE = "there is no OpenCL device: install your GPU's OpenCL driver, or PoCL (apt install pocl-opencl-icd)"
 _found: list[Device] = []
+_guests: dict[Any, Device] = {}
 _lock = threading.Lock()
 
 
@@ -19,6 +21,20 @@ def devices() -> list[Device]:
         if not _found:
             _found.extend(_find())
     return list(_found)
+
+
+def device_on(queue: Any) -> Device:
+    """For another library's arrays: OpenCL's memory belongs to a context, and its order to a queue."""
+    import pyopencl as cl
+
+    from krn.backends.opencl.queue import OpenCLDevice
+
+    if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
+        raise BackendError("a pyopencl array's queue must run its work in order; pass its .with_queue(other)")
+    with _lock:
+        if queue not in _guests:
+            _guests[queue] = OpenCLDevice(f"opencl:queue{len(_guests)}", queue.device, queue)
+        return _guests[queue]
 
 
 def _find() -> list[Device]:
@@ -37,4 +53,4 @@ def _find() -> list[Device]:
     if not found:
         raise BackendError(_NO_DEVICE)
     found.sort(key=lambda device: not device.type & cl.device_type.GPU)
-    return [OpenCLDevice(number, device) for number, device in enumerate(found)]
+    return [OpenCLDevice(f"opencl:{number}", device) for number, device in enumerate(found)]

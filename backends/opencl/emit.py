@@ -7,6 +7,7 @@ from krn.backends.cfamily.schedule import Machine, schedule
 from krn.backends.cfamily.source import Generated, generate
 from krn.compiler import ir
 
+_NATIVE = ("exp", "exp2", "log", "log2", "sin", "cos", "rsqrt")
 _TYPES = {
     "i8": "char", "i16": "short", "i32": "int", "i64": "long",
     "u8": "uchar", "u16": "ushort", "u32": "uint", "u64": "ulong",
@@ -24,7 +25,7 @@ OPENCL = Dialect(
         "popcount": "popcount({0})", "clz": "clz({0})", "mulhi": "mul_hi({0}, {1})",
         **{f"bitcast:{name}": f"as_{_TYPES[name]}({{0}})" for name in ("f32", "f64", "u32", "u64")},
     },
-    fast_operations={f"{op}:f32": f"native_{op}({{0}})" for op in ("exp", "exp2", "log", "log2", "sin", "cos", "rsqrt")},
+    fast_operations={f"{op}:f32": f"native_{op}({{0}})" for op in _NATIVE},
     float_suffix="",
     infinity="as_float(0x7f800000u)",
     nan="as_float(0x7fc00000u)",

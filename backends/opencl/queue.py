@@ -50,10 +50,10 @@ def _is_svm(allocation: Allocation) -> bool:
 class OpenCLDevice(DriverDevice):
     granule = 4  # atomics on short types touch their whole word
 
-    def __init__(self, number: int, device: Any) -> None:
+    def __init__(self, name: str, device: Any, queue: Any = None) -> None:
+        """With a `queue`, all work goes to it, in its context."""
         super().__init__()
-        self.device = device
-        self.name = f"opencl:{number}"
+        self.device, self.name, self._given_queue = device, name, queue
         self.description = device.name.strip()
         self.errors = _Errors(self.name)
         # Oclgrind claims every type, and is no reason for `auto` to leave the CPU back end.
@@ -76,7 +76,7 @@ class OpenCLDevice(DriverDevice):
     def queue(self) -> Any:
         with self.lock, self.errors:  # of two threads that get here, both must end up with one context
             if "queue" not in vars(self):
-                vars(self)["queue"] = cl.CommandQueue(cl.Context([self.device]))
+                vars(self)["queue"] = self._given_queue or cl.CommandQueue(cl.Context([self.device]))
                 atexit.register(self._finish_at_exit)
         return vars(self)["queue"]
 
@@ -121,12 +121,6 @@ class OpenCLDevice(DriverDevice):
         if "queue" in vars(self):
             with self.errors:
                 self.queue.finish()
-
-    def adopt(self, array: Any) -> Allocation | None:
-        """A pyopencl array's memory, if kernels can use it in place."""
-        if array.context != self.queue.context or array.offset or array.base_data is None:
-            return None
-        return Allocation(array.base_data, array.base_data.size, array)
 
     # Memory
 

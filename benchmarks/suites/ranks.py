@@ -1,4 +1,4 @@
-"""A step of the wave, beside a hand-written mpi4py halo exchange around the same kernel; `weak` grows with the ranks."""
+"""A wave step, beside a hand-written mpi4py halo exchange around the same kernel; `weak` grows with the ranks."""
 
 from benchmarks.harness.report import cores
 from benchmarks.harness.suite import Peer, Suite

@@ -71,7 +71,7 @@ class Document:
             candidates = self.members(bracket - 1, steps)  # a constructor's argument
         else:
             definition = outline.look_up(name, at)
-            return definition and (self, definition)
+            return (self, definition) if definition else None
         return next((found for found in candidates if found[1].name == name), None)
 
     def members(self, at: int, steps: int = _MOST_STEPS) -> list[Found]:

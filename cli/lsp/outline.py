@@ -90,7 +90,7 @@ class Outline:
 
     def doc(self, definition: Definition) -> str:
         """The comments just above a definition, or else the one that ends its line."""
-        line, texts = definition.declaration.line, []
+        line, texts = definition.declaration.line, list[str]()
         by_line = {comment.span.end_line: comment for comment in self.comments}
         while definition.top_level and (comment := by_line.get(line - 1)) and self._starts_line(comment):
             texts.insert(0, comment.text)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from krn.compiler.analysis.sets import ask
@@ -42,7 +43,7 @@ def _cover(points: Any, cuts: int) -> Cover:
     if best[0][1] or not cuts:
         return best
     for axis, edges in _cuts(box):
-        pieces = [_within(points, axis, *bounds) for bounds in zip(edges, edges[1:], strict=False)]
+        pieces = [_within(points, axis, *bounds) for bounds in pairwise(edges)]
         found = tuple(each for piece in pieces for each in _cover(piece, 0))
         if all(is_full for _, is_full in found):
             return found

@@ -106,12 +106,12 @@ class Footprints:
 
 def _mapped(box: Box, shape: Shape, borders: Sequence[Border]) -> Iterator[Box]:
     """The elements that these indices lead to."""
-    rules = borders or [None] * len(shape)
+    rules = borders or ["zero"] * len(shape)
     return product(*(_mapped_axis(*bounds, n, rule) for bounds, n, rule in zip(box, shape, rules, strict=True)))
 
 
 def _mapped_axis(begin: int, end: int, extent: int, rule: Border) -> list[tuple[int, int]]:
-    if rule in (None, "zero") or extent <= 0 or 0 <= begin < end <= extent:
+    if rule == "zero" or extent <= 0 or 0 <= begin < end <= extent:
         begin, end = max(begin, 0), min(end, extent)
         return [(begin, end)] * (begin < end)
     if rule == "clamp" or extent == 1:

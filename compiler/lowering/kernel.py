@@ -183,8 +183,8 @@ class _KernelLowering(StatementLowering):
             element=accessor.element,
             dims=tuple(map(formula_of, self.views[accessor].extents)),
             borders=accessor.borders,
-            reduce_op=reduction and (reduction.op if isinstance(reduction.op, str) else "function"),
-            identity=reduction and reduction.identity,
+            reduce_op=(reduction.op if isinstance(reduction.op, str) else "function") if reduction else None,
+            identity=reduction.identity if reduction else None,
             window_inputs=self.window_inputs.get(accessor, ()),
             span=accessor.span,
         )

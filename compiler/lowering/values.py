@@ -178,10 +178,7 @@ class Variables(Holder):
                 value = initial(fields) if initial else build.const(0, scalar)
                 self.cells[fields] = out.let(part_name(name, fields), value, mutable=True)
         if initial:
-            each_scalar(out, type_, lambda path: _indices(path) and self._start(path, initial(path)))
-
-    def _start(self, path: Path, value: ir.Expr) -> None:
-        self.write(path, value, ir.TRUE)
+            each_scalar(out, type_, lambda path: self.write(path, initial(path), ir.TRUE) if _indices(path) else None)
 
     def read(self, path: Path, when: ir.Expr) -> ir.Expr:
         cell = self.cells[_fields(path)]

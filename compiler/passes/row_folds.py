@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from krn.compiler import ir
-from krn.compiler.linear import Definitions
+from krn.compiler.linear import Definitions, expression
 from krn.compiler.traverse import accesses_in, rewrite, walk
 from krn.compiler.uniformity import variation
 
@@ -39,6 +39,10 @@ def mark_row_folds(kernel: ir.Kernel) -> ir.Kernel:
         if not isinstance(loop, ir.For) or not loop.fold:
             return (loop,)
         is_innermost = not any(isinstance(inner, ir.For | ir.Loop) for inner in walk(loop.body))
-        return (replace(loop, fold=replace(loop.fold, across=is_innermost and walks_own_rows(loop))),)
+        if not (is_innermost and walks_own_rows(loop)):
+            return (loop,)
+        trips = definitions.form(loop.end) - definitions.form(loop.begin)
+        length = expression(trips) if definitions.is_fixed(*trips.terms) else None
+        return (replace(loop, fold=replace(loop.fold, across=True, length=length)),)
 
     return replace(kernel, body=rewrite(kernel.body, marked))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ from zlib import crc32
 import numpy as np
 
 from krn.backends.device import MemoryKind
+from krn.compiler.boxes import Shape
 from krn.runtime import options
 from krn.runtime.binding.dlpack import Strided
 from krn.runtime.binding.dtypes import native, parse_dtype, type_name, type_of
@@ -23,9 +25,13 @@ from krn.runtime.ranks.team import Team
 MEMORY_KINDS: tuple[MemoryKind, ...] = ("device", "host", "shared")
 
 
-class Container:
+class Container(ABC):
     dtype: np.dtype[Any]
     team: Team | None = None  # the ranks that share it; a collection is each rank's own
+
+    @property
+    @abstractmethod
+    def shape(self) -> Shape: ...
 
     def require_alive(self) -> None:
         """Raise if a launch cannot use it now."""

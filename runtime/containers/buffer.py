@@ -129,7 +129,7 @@ class Buffer(Container):
         return int(self.item())
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.numpy())
+        yield from self.numpy()
 
     def __getitem__(self, index: Any) -> Any:
         selection = select(index, self.shape)

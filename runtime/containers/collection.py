@@ -60,7 +60,7 @@ class Collection(Container):
         if data.ndim != 1:
             raise UsageError(f"extend: expected one axis, got shape {data.shape}")
         first = self._add(data.astype(self.dtype).tobytes())
-        record: np.void = np.array((first, first + len(data)), dtype_of(RANGE))[()]
+        record: np.void = np.array([(first, first + len(data))], dtype_of(RANGE))[0]
         return record
 
     def numpy(self) -> Array:

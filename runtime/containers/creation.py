@@ -11,7 +11,7 @@ from zlib import crc32
 import numpy as np
 
 from krn.backends.errors import BackendError
-from krn.compiler.boxes import Shape, describe, extents, find_overlap, is_empty, slices, whole, without
+from krn.compiler.boxes import Shape, describe, extents, find_overlap, is_empty, whole, without
 from krn.compiler.signature import Box
 from krn.runtime.binding.arrays import DeviceArray, as_operand
 from krn.runtime.binding.dtypes import native, type_name
@@ -22,7 +22,7 @@ from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.indexing import select
 from krn.runtime.errors import UsageError
 from krn.runtime.memory import access
-from krn.runtime.memory.plane import Array
+from krn.runtime.memory.plane import Array, view_of
 from krn.runtime.memory.store import Store
 from krn.runtime.process import LOCK, recorded_steps
 from krn.runtime.ranks.world import team_of
@@ -145,7 +145,7 @@ def from_parts(
         parts = tuple(None if is_empty(box) else box for box in regions)
         _require_tiling(call, made.shape, parts)
         made.store.placement = made.store.placement.but(home=parts, settled=True)
-        access.write_parts(made.store, parts, lambda box: own[0][(*slices(box, regions[team.rank]), ...)])
+        access.write_parts(made.store, parts, lambda box: view_of(own[0], box, regions[team.rank]))
     return made
 
 

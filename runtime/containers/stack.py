@@ -10,7 +10,7 @@ import numpy as np
 
 from krn.backends.device import Device
 from krn.compiler import records
-from krn.compiler.boxes import whole
+from krn.compiler.boxes import Shape, whole
 from krn.runtime.binding.dtypes import type_name
 from krn.runtime.containers.base import Container, checked_count, checked_dtype, checked_memory, host_call
 from krn.runtime.memory import access
@@ -48,6 +48,11 @@ class Stack(Container):
             self.slots = Store((self.capacity,), self.dtype, SOLO, kind)
             self.counters = Store((), np.dtype(f"V{len(_cleared())}"), SOLO, counted=False)
             self._clear()
+
+    @property
+    def shape(self) -> Shape:
+        """As a `read` accessor sees it."""
+        return (self.size,)
 
     def _clear(self) -> None:
         with LOCK:

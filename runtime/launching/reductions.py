@@ -9,12 +9,12 @@ from typing import TypeAlias
 import numpy as np
 
 from krn.backends.device import Device
-from krn.compiler.boxes import extents, hull, intersect, slabs, slices, volume
+from krn.compiler.boxes import extents, hull, intersect, slabs, volume
 from krn.compiler.signature import Box
 from krn.runtime.memory import access
 from krn.runtime.memory import plane as planes
 from krn.runtime.memory.exchange import carry_out
-from krn.runtime.memory.plane import Array, Plane, as_raw, mark_written
+from krn.runtime.memory.plane import Array, Plane, as_raw, mark_written, view_of
 from krn.runtime.memory.store import DATA, MARKS, Store
 from krn.runtime.planning.moves import Demand, plan
 from krn.runtime.planning.placement import Layout
@@ -68,7 +68,7 @@ def _combine_everywhere(store: Store, boxes: Layout, around: Box, copy: Plane | 
             by_box.setdefault(box, []).append(np.frombuffer(payload, store.dtype).reshape(extents(box)))
     total = access.read_everywhere(store, around).view(store.dtype)
     for box, parts in by_box.items():
-        fold(total[(*slices(box, around), ...)], parts)
+        fold(view_of(total, box, around), parts)
     access.write_replicas(store, around, total)
 
 

@@ -69,6 +69,7 @@ def _prepare(geometry: Geometry, device: Device, checks: Variant, addresses: Map
     for axis, (begin, end) in enumerate(part):
         numbers |= {arguments.part_begin(axis): begin, arguments.part_end(axis): end}
     for name, address in addresses.items():
+        numbers[arguments.capacity(name)] = address.elements
         numbers |= {arguments.origin(name, axis): origin for axis, origin in enumerate(address.origin)}
         numbers |= {arguments.stride(name, axis): stride for axis, stride in enumerate(address.strides)}
     block, values = compiled.arguments.block, geometry.specialization.value_block

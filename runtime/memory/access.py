@@ -14,7 +14,6 @@ from krn.compiler.boxes import (
     intersect,
     is_empty,
     slabs,
-    slices,
     volume,
     whole,
     without,
@@ -22,7 +21,7 @@ from krn.compiler.boxes import (
 from krn.compiler.signature import Box
 from krn.runtime.memory import plane as planes
 from krn.runtime.memory.exchange import carry_out
-from krn.runtime.memory.plane import Array, Plane, as_raw, mark_written
+from krn.runtime.memory.plane import Array, Plane, as_raw, mark_written, view_of
 from krn.runtime.memory.store import DATA, MARKS, Store
 from krn.runtime.planning.directory import EVERYONE
 from krn.runtime.planning.grids import default_layout
@@ -43,10 +42,6 @@ def home_of(store: Store) -> Layout:
     return store.placement.home or default_layout(store.shape, store.team.size)
 
 
-def _within(array: Array, piece: Box, box: Box) -> Array:
-    return array[(*slices(piece, box), ...)]
-
-
 def read_local(store: Store, box: Box, plane: int = DATA) -> Array:
     """What this rank has of a box, as raw elements. This one is not collective."""
     store.use_stream(None)
@@ -55,7 +50,7 @@ def read_local(store: Store, box: Box, plane: int = DATA) -> Array:
     for piece, holder in store.placement.directory.entries_in(box):
         if isinstance(holder, bytes):
             pattern = holder if plane == DATA else b"\1" * out.itemsize
-            _within(out, piece, box)[...] = np.frombuffer(pattern, out.dtype)[0]
+            view_of(out, piece, box)[...] = np.frombuffer(pattern, out.dtype)[0]
     store.read_local(box, out, plane)
     return out
 
@@ -83,7 +78,7 @@ def read(store: Store, box: Box, root: int | None = None, plane: int = DATA) -> 
             COUNTERS.bytes_received += 0 if out is None else gathered.size - mine.size
         if out is not None:
             for slab, staged in _unpacked([slab for _, slab in batch], gathered, dtype):
-                _within(out, slab, box)[...] = staged
+                view_of(out, slab, box)[...] = staged
     return out
 
 
@@ -162,8 +157,8 @@ def write(store: Store, box: Box, data: Array, stored: Array | None = None) -> N
     home = home_of(store)
     store.placement = store.placement.but(home=home)
     parts = tuple(None if part is None else intersect(part, box) for part in home)
-    own_marks = None if marks is None else lambda piece: _within(marks, piece, box)
-    write_parts(store, parts, lambda piece: _within(data, piece, box), own_marks)
+    own_marks = None if marks is None else lambda piece: view_of(marks, piece, box)
+    write_parts(store, parts, lambda piece: view_of(data, piece, box), own_marks)
 
 
 def write_replicas(store: Store, box: Box, data: Array) -> None:
@@ -173,7 +168,7 @@ def write_replicas(store: Store, box: Box, data: Array) -> None:
     demand = Demand(((),) * placement.ranks, ((box,),) * placement.ranks, device.name, room_for(placement, box))
     moves = plan(placement, demand, [(box, EVERYONE if placement.ranks > 1 else 0)])
     carry_out(store, moves, device)
-    _write_chunk(store, store.chunks[moves.target or 0], box, lambda piece: _within(data, piece, box), None)
+    _write_chunk(store, store.chunks[moves.target or 0], box, lambda piece: view_of(data, piece, box), None)
     store.finish(moves)
     note_change(store)
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from krn.backends.device import Device
-from krn.compiler.boxes import extents, slabs, slices, volume
+from krn.compiler.boxes import extents, slabs, volume
 from krn.compiler.signature import Box
 from krn.dsl.layout import round_up
 from krn.runtime.memory import plane as planes
-from krn.runtime.memory.plane import Array
+from krn.runtime.memory.plane import Array, view_of
 from krn.runtime.memory.store import DATA, Store
 from krn.runtime.planning.moves import Moves, sources
 from krn.runtime.process import COUNTERS
@@ -121,7 +121,7 @@ class Exchange:
                 moves = plans[store]
                 held = sources(moves.during.blocks, box, "cpu") if sending else [(moves.target or 0, box)]
                 for block, piece in held:
-                    side.copies.append(_copy(stores, store, block, plane, piece, staged[(*slices(piece, box), ...)]))
+                    side.copies.append(_copy(stores, store, block, plane, piece, view_of(staged, piece, box)))
             side.messages.append((peer, self._team.message(staging[begin:end])))
         return side
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from krn.backends.device import Allocation, Device, MemoryKind, Region
 from krn.backends.errors import BackendError
-from krn.compiler.boxes import Boxes, Shape, clip, extents, slabs, volume, whole
+from krn.compiler.boxes import Boxes, Shape, clip, extents, slabs, slices, volume, whole
 from krn.compiler.signature import Box
 from krn.runtime.devices import host
 from krn.runtime.planning.placement import pieces
@@ -51,6 +51,12 @@ def marks_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def dense_strides(shape: Shape) -> Shape:
     """In elements."""
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def view_of(array: Array, piece: Box, box: Box) -> Array:
+    """A piece of an array that holds `box`. It is a view even with no axes."""
+    index: tuple[Any, ...] = (*slices(piece, box), ...)
+    return np.asarray(array[index])
 
 
 def whole_region(allocation: Allocation, size: int) -> Region:

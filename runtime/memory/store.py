@@ -9,10 +9,10 @@ from weakref import WeakSet
 import numpy as np
 
 from krn.backends.device import Device, MemoryKind, Stream
-from krn.compiler.boxes import Shape, disjoint, slices, total_volume
+from krn.compiler.boxes import Shape, disjoint, total_volume
 from krn.compiler.signature import Box
 from krn.runtime.devices import host
-from krn.runtime.memory.plane import Array, Plane, mark_written, marks_dtype, new_marks, raw_dtype
+from krn.runtime.memory.plane import Array, Plane, mark_written, marks_dtype, new_marks, raw_dtype, view_of
 from krn.runtime.planning.moves import Moves, sources
 from krn.runtime.planning.placement import Placement, pieces
 from krn.runtime.ranks.team import Team
@@ -112,7 +112,7 @@ class Store:
     def read_local(self, box: Box, out: Array, plane: int = DATA) -> None:
         """Copy out what this rank holds of a box."""
         for index, piece in sources(self.placement.blocks, box, host().name):
-            self.chunks[index][plane].read(piece, out[(*slices(piece, box), ...)])
+            self.chunks[index][plane].read(piece, view_of(out, piece, box))
 
 
 def bytes_held() -> int:

@@ -103,10 +103,9 @@ def align(domain: Box, group: Shape, shape: Shape, touched: Callable[[Box], Boxe
             scale = Fraction(max(next_low - low, next_high - high, key=abs), distance)
             if scale and buffer_axis not in links:
                 own_low = min(scale * first, scale * (first + size))
-                slack = max(high - low - abs(scale) * size, 0)
-                offset = min(
-                    max(Fraction(0), low - own_low), low - own_low + slack
-                )  # a stencil's centre, if it has one
+                slack = max(high - low - abs(scale) * size, Fraction(0))
+                # A stencil's centre, if it has one.
+                offset = min(max(Fraction(0), low - own_low), low - own_low + slack)
                 links[buffer_axis] = Link(axis, buffer_axis, scale, offset)
                 break
     anchor = tuple(begin for begin, _ in everything[0])

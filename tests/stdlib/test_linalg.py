@@ -35,7 +35,8 @@ def test_products_of_any_shape(backend):
 @pytest.mark.parametrize("size", [1, 2, 4])
 def test_elimination_pivots(backend, size):
     mod = krn.compile(f"""import std.linalg; const D = {size};
-    kernel k(m: read f64[N, D, D], v: read f64[N, D], det: write f64[N], inverse: write f64[N, D, D], x: write f64[N, D])
+    kernel k(m: read f64[N, D, D], v: read f64[N, D], det: write f64[N],
+             inverse: write f64[N, D, D], x: write f64[N, D])
         over (i in 0..N) {{
         det[i] = linalg.determinant(m[i]);
         inverse[i] = linalg.inverse(m[i]);

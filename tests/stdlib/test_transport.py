@@ -34,7 +34,8 @@ def run_to_the_end(beam, total):
 
 def test_the_table_holds_the_cross_sections(sample):
     probe = krn.compile(f"""import "{SAMPLE.as_posix()}/photon_transport.krn" as transport;
-    kernel k(material: transport.Material, reals: read f64[R], energy: read f64[N], sigma: write f64[N]) over (i in 0..N) {{
+    kernel k(material: transport.Material, reals: read f64[R], energy: read f64[N], sigma: write f64[N])
+        over (i in 0..N) {{
         sigma[i] = transport.cross_section(material, reals, energy[i]);
     }}""")
     beam, (energies, barns, *_) = sample.Beam(1, 1.0), np.transpose(CLOSED_FORMS)

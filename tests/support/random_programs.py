@@ -23,7 +23,8 @@ SOURCE = "".join(
         a[y, x] = (a[y, x] + k) % 1009; }
     kernel shift(d: i64, u: read i64[H, W], v: write i64[H, W]) over (y in 0..H - d, x in 0..W) {
         v[y + d, W - 1 - x] = u[y, x]; }
-    kernel spread(u: read i64[H, W], v: write i64[H, W]) over (y in 0..(H + 1) / 2, x in 0..W) { v[2 * y, x] = u[y, x]; }
+    kernel spread(u: read i64[H, W], v: write i64[H, W]) over (y in 0..(H + 1) / 2, x in 0..W) {
+        v[2 * y, x] = u[y, x]; }
     kernel guarded(u: read i64[H, W], v: write i64[H, W]) over (y in 0..round_up(H, 2), x in 0..round_up(W, 4))
         group (2, 4) { if y < H && x < W && u[y, x] % 3 == 0 { v[y, x] = u[y, x]; } }
     kernel gather(u: read i64[H, W], v: write i64[H, W]) over (y in 0..H, x in 0..W) { v[y, x] = u[u[y, x] % H, x]; }

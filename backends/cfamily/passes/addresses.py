@@ -9,10 +9,10 @@ from krn.compiler import build, ir
 from krn.compiler.linear import Linear, linear
 from krn.compiler.traverse import (
     MemoryAccess,
-    blocks_of,
     expressions_of,
     subexpressions,
     substitute,
+    usual_statements,
     variables_in,
     walk,
 )
@@ -76,16 +76,6 @@ def written_out(block: ir.Block, known: Iterable[ir.Var]) -> dict[ir.Var, ir.Exp
             if variables_in(value) <= given and len(list(subexpressions(value))) <= _MOST_NODES:
                 definitions[statement.var] = value
     return definitions
-
-
-def usual_statements(block: ir.Block) -> list[ir.Statement]:
-    """At any depth, but for those on a fault's path."""
-    found: list[ir.Statement] = []
-    for statement in block:
-        found.append(statement)
-        for inner in blocks_of(statement)[isinstance(statement, ir.If) and statement.rare :]:
-            found += usual_statements(inner)
-    return found
 
 
 def buffer_accesses(block: ir.Block) -> list[MemoryAccess]:

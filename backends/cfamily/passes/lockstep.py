@@ -199,8 +199,9 @@ class Lockstep:
         run.stores = []
 
     def _branches(self, run: _Run, branches: Sequence[ir.If], masks: Sequence[ir.Expr]) -> None:
+        holds: list[ir.Expr]
         holds = [self._let(run, ir.Let(ir.Var("holds", each.condition.type), each.condition)) for each in branches]
-        for side, conditions in enumerate((holds, list(map(build.negate, holds)))):
+        for side, conditions in enumerate(([*holds], [*map(build.negate, holds)])):
             inner = [build.op("and", mask, condition) for mask, condition in zip(masks, conditions, strict=True)]
             self._block(run, [blocks_of(each)[side] for each in branches], inner)
 

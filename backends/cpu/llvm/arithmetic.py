@@ -73,7 +73,7 @@ class Arithmetic:
             case "isinf":
                 return self.binary("fcmp oeq", type_, self.on_floats("abs", type_, [a]), self.number(inf, type_))
             case "min" | "max":
-                # The test for NaN goes away if `a` is a constant. Unlike minnum's, a zero's sign is the same everywhere.
+                # The test for NaN goes away if `a` is a constant. Unlike minnum's, a zero's sign never varies.
                 a, b = (a, b) if b.startswith("%") else (b, a)
                 better = self.select(self.binary("fcmp olt" if name == "min" else "fcmp ogt", type_, b, a), type_, b, a)
                 return self.select(self.binary("fcmp uno", type_, a, a), type_, b, better)

@@ -16,9 +16,10 @@ from krn.backends.cpu.llvm.vectors import Mask, Value, Vectors, constant, scalar
 from krn.backends.cpu.schedule.cost import own_cost
 from krn.backends.cpu.schedule.plan import Lanes
 from krn.compiler import build, ir
+from krn.compiler.passes.dealing import distances
 from krn.compiler.traverse import exits_of, walk
 from krn.compiler.uniformity import variation
-from krn.dsl.types import I32, I64
+from krn.dsl.types import BOOL, I32, I64
 
 _FUEL = 1 << 21  # about how many cycles pass between two questions whether to stop
 _MAX_UNBRANCHED_COST = 12
@@ -237,12 +238,15 @@ class Control:
         step = int(loop.width > 1)
         slot, done = out.slot("i64"), out.name("lanes.done")
         out.do(f"store i64 {begin.text}, ptr {slot}")
+        lanes = state.lanes = Vectors(out, outside.target, loop.width, loop.mask_bits)
+        seeds = (loop.var, loop.lane, *(total.own for total in loop.totals))
+        state.variation = variation(loop.body, seeds) if step else UNIFORM
+        for total in loop.totals:
+            state.define(total.own, state.evaluate(total.start))
         out.go_on_if(out.value(f"icmp slt i64 {begin.text}, {end.text}"), done)
         with self.repeated(carries_mask=False, polled_cost=None):
             first = out.value(f"load i64, ptr {slot}")
             left = out.value(f"sub i64 {end.text}, {first}")
-            lanes = state.lanes = Vectors(out, outside.target, loop.width, loop.mask_bits)
-            state.variation = variation(loop.body, (loop.var, loop.lane)) if step else UNIFORM
             state.define(loop.lane, Value(I64, "0", step, (0, loop.width - 1)))
             state.define(loop.var, Value(I64, first, step, known))
             if step and not loop.whole:
@@ -250,10 +254,23 @@ class Control:
                 within = operate(lanes, "lt", Value(I32, "0", 1), lanes.low_half(Value(I64, count)))
                 state.mask = lanes.kept(lanes.mask(within.text))
             self.block(loop.body)
-            state.lanes, state.variation, state.mask = outside, UNIFORM, None
+            state.mask = None
             out.do(f"store i64 {out.value(f'add i64 {first}, {loop.width}')}, ptr {slot}")
             out.go_on_if(out.value(f"icmp ugt i64 {left}, {loop.width}"), done)
         out.start(done)
+        for total in loop.totals:
+            state.define(total.combined, self.combined(total.op, state.evaluate(total.own)))
+        state.lanes, state.variation = outside, UNIFORM
+
+    def combined(self, op: str, value: Value) -> Value:
+        lanes = self.lanes
+        if value.type == BOOL:
+            return Value(BOOL, lanes.any(lanes.mask(value.text)))
+        for distance in distances(lanes.width):
+            picks = (lane ^ distance for lane in range(lanes.width))
+            other = lanes.shuffle(lanes.type_of(value.type), value.text, "poison", picks)
+            value = operate(lanes, op, value, Value(value.type, other, None))
+        return lanes.lane(value, "0")
 
 
 def _only_exit(block: ir.Block) -> ir.Label | None:

@@ -128,7 +128,7 @@ class _Blocking:
             loads = tuple(ir.Load(var, ir.Place(self.packed[var], (row, step))) for var in found.of_row.values)
             body += clone(loads + found.update, dict(zip(found.totals, own, strict=True)))
         loop = ir.For(step, build.ZERO, count, tuple(body))
-        whole = (*map(ir.Load, places, places.values()), loop, *map(ir.Store, places.values(), places))
+        whole: ir.Block = (*map(ir.Load, places, places.values()), loop, *map(ir.Store, places.values(), places))
         return self.lanes(column, build.const(self.width), whole, self.width, whole=True)
 
     def end(self) -> tuple[Totals, ir.Statement]:

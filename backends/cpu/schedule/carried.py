@@ -49,11 +49,8 @@ class Carried:
         segments = list(_segments(kernel.body))
         users: dict[ir.Var | ir.Memory, set[int]] = defaultdict(set)
         for number, segment in enumerate(segments):
-            for used in (
-                *used_in(segment),
-                *assigned_in(segment),
-                *(each.place.memory for each in accesses_in(segment)),
-            ):
+            memories = {each.place.memory for each in accesses_in(segment)}
+            for used in used_in(segment) | assigned_in(segment) | memories:
                 users[used].add(number)
         everywhere = {*ids, *kernel.scalars, *(axis.group_id for axis in kernel.axes)}
         everywhere |= {loop.var for loop in walk(kernel.body) if isinstance(loop, ir.For) and has_barrier(loop.body)}

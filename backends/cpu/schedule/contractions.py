@@ -8,6 +8,7 @@ from krn.backends.cpu.schedule.cost import own_cost
 from krn.backends.cpu.schedule.plan import fixed_extent, index, unravel
 from krn.compiler import build, ir
 from krn.compiler.passes.dead_code import remove_dead_code
+from krn.compiler.passes.dealing import is_across
 from krn.compiler.traverse import (
     accesses_in,
     assigned_in,
@@ -79,8 +80,8 @@ def _is_long(count: int | None) -> bool:
 
 
 def _only_computes(block: ir.Block) -> bool:
-    is_across = any(isinstance(each, ir.For) and each.fold and each.fold.across for each in walk(block))
-    return not is_across and not exits_of(block) and all(isinstance(each, ir.Load) for each in accesses_in(block))
+    only_loads = all(isinstance(each, ir.Load) for each in accesses_in(block))
+    return only_loads and not exits_of(block) and not any(map(is_across, walk(block)))
 
 
 def _flattened(loop: ir.For, step: ir.Var, scalars: set[ir.Var]) -> tuple[ir.Expr, ir.Block] | None:

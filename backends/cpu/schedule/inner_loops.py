@@ -9,6 +9,7 @@ from krn.backends.cpu.schedule.plan import Lanes, index
 from krn.backends.cpu.schedule.widths import choose_widths
 from krn.backends.cpu.target import Target
 from krn.compiler import build, ir
+from krn.compiler.passes.dealing import dealt, dealt_in_order, is_across
 from krn.compiler.traverse import (
     MemoryAccess,
     accesses_in,
@@ -37,7 +38,7 @@ class InnerLoops:
         """Whether a launch runs its work-items one at a time, with lanes in their loops."""
         body, axes = self._kernel.body, self._kernel.axes
         loops = [loop for loop in walk(body) if isinstance(loop, ir.For)]
-        chosen = [loop for loop in loops if _is_across(loop)]
+        chosen = [loop for loop in loops if is_across(loop)]
         if not axes:
             return ir.TRUE
         if not chosen:
@@ -59,17 +60,24 @@ class InnerLoops:
 
     def _trips(self, loop: ir.For) -> ir.Expr | None:
         """If all work-items have the same."""
+        if loop.fold:
+            return loop.fold.length
         return build.sub(loop.end, loop.begin) if variables_in(loop.begin, loop.end) <= self._scalars else None
 
     def _block(self, block: ir.Block) -> ir.Block:
-        return tuple(map(self._statement, block))
+        return tuple(new for old in block for new in (self._dealt(old) if is_across(old) else (self._statement(old),)))
+
+    def _dealt(self, loop: ir.For) -> ir.Block:
+        assert loop.fold
+        bits = max(32, *(total.type.bits for total in loop.fold.totals))
+        width = _RAGGED_LANES if loop.fold.length is None else _DEALT_BITS // bits
+        if (parts := dealt(loop)) is None:
+            return dealt_in_order(loop, width)
+        lane = index("lane")
+        lanes = Lanes(loop.var, loop.begin, loop.end, parts.body, lane=lane, width=width, mask_bits=bits)
+        return (replace(lanes, totals=parts.totals), *parts.after)
 
     def _statement(self, loop: ir.Statement) -> ir.Statement:
-        if isinstance(loop, ir.For) and loop.fold and _is_across(loop):
-            bits = max(total.type.bits for total in loop.fold.totals)
-            width = _RAGGED_LANES if self._trips(loop) is None else _DEALT_BITS // max(bits, 32)
-            lane = index("lane")
-            return Lanes(loop.var, loop.begin, loop.end, loop.body, loop.fold, lane=lane, width=width, mask_bits=bits)
         if isinstance(loop, ir.For) and self._is_independent(loop):
             widths = choose_widths(loop.body, loop.var, self._target)
             lane, width = index("lane"), widths.masked
@@ -84,7 +92,7 @@ class InnerLoops:
             return False
         accesses = list(accesses_in(body))
         stores = [access for access in accesses if not isinstance(access, ir.Load)]
-        if not stores or any(isinstance(each, ir.For) and _is_across(each) for each in walk(body)):
+        if not stores or any(map(is_across, walk(body))):
             return False
         indexing = Indexing(body, loop.var)
 
@@ -103,7 +111,3 @@ class InnerLoops:
     def _crosses(self, loop: ir.For, items: Indexing) -> bool:
         stores = [access for access, _ in buffer_accesses(loop.body) if not isinstance(access, ir.Load)]
         return all(items.pattern(store.place) not in (Pattern.CONTIGUOUS, Pattern.NEAR) for store in stores)
-
-
-def _is_across(loop: ir.For) -> bool:
-    return bool(loop.fold and loop.fold.across)

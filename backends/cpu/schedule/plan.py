@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from krn.backends.cpu.schedule.outputs import Output
 from krn.compiler import build, ir
+from krn.compiler.passes.dealing import LaneTotal
 from krn.dsl.types import F64, I64, U64, ElementType, Scalar
 
 
@@ -17,13 +18,13 @@ from krn.dsl.types import F64, I64, U64, ElementType, Scalar
 class Lanes(ir.For):
     """A loop whose iterations run `width` at a time, one in each lane.
 
-    Without a `fold` it assigns and exits to nothing outside itself. With one, each lane has totals of its own, which are
-    combined in pairs at the end; whatever else reaches outside is a fault's path, which one lane takes for all.
+    It assigns and exits to nothing outside itself, except that it defines and combines its `totals`.
     """
 
     lane: ir.Var = field(kw_only=True)
     width: int = field(kw_only=True)  # a power of two, at most 64
     whole: bool = field(kw_only=True, default=False)  # the count is a multiple of the width
+    totals: tuple[LaneTotal, ...] = field(kw_only=True, default=())
     mask_bits: int = field(kw_only=True, default=32)  # the size of the values that most branches choose between
 
 

@@ -16,7 +16,7 @@ _WIDTH = 8
 
 
 class Totals:
-    """Each lane's totals run through one claim of tasks, and then join the thread's. That bounds a float sum's error."""
+    """Each lane's totals run through one claim of tasks, then join the thread's. That bounds a float sum's error."""
 
     def __init__(self, accumulators: tuple[ir.Accumulator, ...], lane: ir.Var, width: int) -> None:
         self._accumulators = accumulators

@@ -19,7 +19,7 @@ _HEIGHT = 32  # where nothing is staged
 
 
 def plan_tiles(stretches: Stretches, cross: ir.Axis) -> Plan:
-    """A load that is contiguous along `cross` is first copied to a small array, whose rows do not collide in the cache."""
+    """A load that is contiguous along `cross` is copied to a small array, whose rows do not collide in the cache."""
     kernel, along = stretches.kernel, stretches.along
     loads = _crossing_loads(kernel, along, cross)
     size = sum(size_of(load.var.type) for load in loads)
