@@ -51,6 +51,8 @@ class Artifact:
 
 
 class Program(ABC):
+    is_replayable = True  # a launch copies nothing from the host, so a device can record it
+
     @abstractmethod
     def launcher(self, extents: tuple[int, ...], dynamic_local_bytes: int) -> Launcher:
         """Prepare launches of parts with these extents, none 0. A device's limit that is passed is a `LaunchError`."""

@@ -162,7 +162,7 @@ class Inputs:
             hint = f"; to fill it with one value, write {accessor.name}=fill:{value}" * isinstance(value, int | float)
             raise self._error(accessor.name, f"expected a .npy file, an image or a list, got {value}{hint}")
         try:
-            self.given[accessor.name] = elements(value, dtype_of(accessor.element))
+            self.given[accessor.name] = elements(value, dtype := dtype_of(accessor.element)).astype(dtype)
         except MismatchError as error:
             raise self._error(accessor.name, str(error)) from None
 

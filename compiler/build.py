@@ -67,6 +67,13 @@ def all_of(conditions: Iterable[ir.Expr]) -> ir.Expr:
     return result
 
 
+def any_of(conditions: Iterable[ir.Expr]) -> ir.Expr:
+    result: ir.Expr = ir.FALSE
+    for condition in conditions:
+        result = op("or", result, condition)
+    return result
+
+
 def total(terms: Iterable[ir.Expr]) -> ir.Expr:
     """The sum of i64 terms."""
     return reduce(add, terms, ZERO)

@@ -28,6 +28,8 @@ def histogram(
         edges = np.histogram_bin_edges(ends, bins, range)
     except (TypeError, ValueError) as error:
         raise UsageError(f"histogram: {error}") from None
+    if len(edges) < 2:
+        raise UsageError(f"histogram: bins needs at least two edges, but has {len(edges)}")
 
     kernels = call.kernels("histogram")
     kernel = kernels.even_bins if even else kernels.uneven_bins

@@ -42,13 +42,13 @@ class Grid:
     serial: bool = False  # one thread loops over the positions
     alignment: Sequence[int] = ()  # tiles start at multiples of these; none if they start with the part
     most_blocks: int = 0  # if not 0, a block goes on to further tiles
-    least_tiles: int = 0  # for this grid to be worth choosing
+    least_tiles: int = 0  # for this grid to be worth choosing; 0 if it always is
 
     def suits(self, extents: Sequence[int]) -> bool:
         """Whether there are enough tiles, and they are at least half full."""
         sizes = [items << bits for items, bits in zip(self.items, self.bits, strict=True)]
         padded = prod(map(round_up, extents, sizes))
-        return padded >= self.least_tiles * prod(sizes) and padded <= 2 * prod(extents)
+        return not self.least_tiles or self.least_tiles * prod(sizes) <= padded <= 2 * prod(extents)
 
     def _shape(self, positions: Sequence[int]) -> list[int]:
         if self.fixed:

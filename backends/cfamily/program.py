@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ def check_limits(device: DriverDevice, info: dict[str, Any]) -> None:
     """Those that would fail a build or a load, whatever the launch."""
     limits, name = device.limits, info["name"]
     for entry in info["entries"]:
-        threads = entry["grid"]["threads"]
+        threads = max(entry["grid"]["threads"], prod(info["group"] or ()))
         if threads > limits.threads:
             group = ", ".join(map(str, info["group"] or [threads]))
             raise LaunchError(
@@ -67,6 +68,7 @@ def _check_local_bytes(device: DriverDevice, name: str, size: int) -> None:
 class GridProgram(Program):
     def __init__(self, device: DriverDevice, info: dict[str, Any], load: Callable[[dict[str, Any]], Function]) -> None:
         self.device, self.info = device, info
+        self.is_replayable = not info["indirect"]
         self.functions = list(map(load, info["entries"]))
         self.finish = load(info["finish"]) if info["finish"] else None
 

@@ -8,9 +8,14 @@ from math import prod
 
 from krn.backends.cfamily.entry import Entry, Schedule
 from krn.backends.cfamily.grid import Grid
-from krn.backends.cfamily.passes import tiles
+from krn.backends.cfamily.passes import row_sums, tiles
 from krn.backends.cfamily.passes.accumulators import Merging
 from krn.backends.cfamily.passes.bins import bins_of, with_bins
+from krn.backends.cfamily.passes.coarse import coarsened
+from krn.backends.cfamily.passes.crossing import crossed
+from krn.backends.cfamily.passes.products import tiled_products
+from krn.backends.cfamily.passes.serial_groups import thread_for_each_group
+from krn.backends.cpu.schedule.contractions import find_contraction
 from krn.compiler import ir
 from krn.compiler.passes.narrow import narrow_block
 from krn.compiler.passes.simplify import simplify_block
@@ -24,12 +29,13 @@ _SERIAL_BITS = 16
 @dataclass(frozen=True)
 class Machine:
     shuffles: bool = False
+    least_tiles: int = 128  # for a schedule with larger tiles to pay
     serial: bool = False  # a processor: few threads, and no gain from adjacent ones working together
 
 
 def schedule(kernel: ir.Kernel, machine: Machine) -> Schedule:
     finish_threads = 1 if machine.serial or not kernel.axes else _THREADS
-    threads = max(finish_threads, prod(kernel.group or ()))
+    threads = 1 if machine.serial else max(finish_threads, prod(kernel.group or ()))
     merging = Merging(kernel, threads, _MOST_BLOCKS) if kernel.accumulators else None
     bins = bins_of(kernel) if kernel.axes else []
     entries = _entries(kernel, machine, merging.most_blocks if merging else _MOST_BLOCKS * bool(bins))
@@ -52,13 +58,26 @@ def _entries(kernel: ir.Kernel, machine: Machine, most_blocks: int) -> list[Entr
     axes = len(kernel.axes)
     if not axes:
         return [tiles.single(kernel)]
+    if kernel.group and machine.serial:
+        return [thread_for_each_group(kernel, kernel.group, most_blocks)]
     if kernel.group:
         return [tiles.block_for_each_group(kernel, kernel.group, most_blocks)]
     if machine.serial:
         bits = [*[0] * (axes - 1), _SERIAL_BITS]
         return [tiles.loops_in_one_thread(kernel, Grid(1, [1] * axes, bits, serial=True, most_blocks=most_blocks))]
+    faster: list[Entry | None] = []
+    if machine.shuffles and (lanes := row_sums.lanes_for(kernel)) > 1:
+        if entry := row_sums.threads_for_each_row(kernel, lanes, most_blocks):
+            return [entry]
+        kernel = row_sums.in_one_thread(kernel, lanes)
+    elif contraction := find_contraction(kernel):
+        faster += tiled_products(kernel, contraction, most_blocks, machine.least_tiles)
+    else:
+        settings = kernel, most_blocks, machine.least_tiles
+        faster.append(crossed(*settings) or coarsened(*settings))
     bits = [7] if axes == 1 else [*[0] * (axes - 2), 2, 5]
-    return [tiles.item_for_each_thread(kernel, Grid(128, [1] * axes, bits, fixed=axes == 1, most_blocks=most_blocks))]
+    plain = tiles.item_for_each_thread(kernel, Grid(128, [1] * axes, bits, fixed=axes == 1, most_blocks=most_blocks))
+    return [*filter(None, faster), plain]
 
 
 def _with_strides(statement: ir.Statement) -> ir.Block:

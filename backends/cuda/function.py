@@ -60,7 +60,7 @@ class CudaFunction(Function):
             with context:
                 if not stream:
                     streams.join()
-                    launch((blocks,), threads, parameters, dynamic_bytes, None)
+                    launch((blocks,), threads, parameters, dynamic_bytes, streams.own)
                     return
                 addresses = {pointer for number, pointer in enumerate(pointers) if number not in records}
                 with streams.on(stream, addresses) as twin:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from krn.backends.cfamily.program import GridProgram, check_limits
 from krn.backends.cuda import nvrtc
 from krn.backends.cuda.context import Context
 from krn.backends.cuda.function import CudaFunction
+from krn.backends.cuda.graphs import Graphs
 from krn.backends.cuda.streams import Streams
 from krn.backends.device import Allocation, Artifact, MemoryKind, Program, Region, Stream
 
@@ -91,6 +93,15 @@ class CudaDevice(DriverDevice):
         with self.context:
             driver.Context.synchronize()
             self.streams.drop_finished()
+
+    def graph(self, run_round: Callable[[], object], steps: int) -> Callable[[int], None]:
+        """Plays any number of rounds. Each is `steps` fills, and launches whose program `is_replayable`."""
+
+        def run() -> object:
+            run_round()
+            return self._scratch
+
+        return Graphs(self.streams, run, steps).play
 
     # Arrays of other libraries
 
@@ -189,5 +200,6 @@ class CudaDevice(DriverDevice):
             return False
         with self.context:
             self.streams.join()
-            getattr(driver, f"memset_d{8 * width}")(address, int.from_bytes(pattern, "little"), size // width)
+            memset = getattr(driver, f"memset_d{8 * width}_async")
+            memset(address, int.from_bytes(pattern, "little"), size // width, self.streams.own)
         return True

@@ -32,6 +32,7 @@ class Streams:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.busy: set[_Twin] = set()  # those that the default stream has not waited for
+        self.own: Any = None  # the pycuda stream that takes the default one's work, while that is being captured
         self.default_used = False  # since the last mark
         self._twins: dict[int, _Twin] = {}
         self._held: deque[tuple[Any, object]] = deque()
@@ -49,6 +50,22 @@ class Streams:
     def _mark(self) -> Any:
         """Follows krn's work on the default stream."""
         return self._new_event()
+
+    @cached_property
+    def _capturing(self) -> Any:
+        return self._new_stream()
+
+    def _new_stream(self) -> Any:
+        return self.context.keep(driver.Stream(bindings.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+
+    @contextmanager
+    def diverted(self) -> Iterator[int]:
+        """The default stream cannot be captured. Inside the block, its launches and fills go to one that can."""
+        self.own = self._capturing
+        try:
+            yield self.own.handle
+        finally:
+            self.own = None
 
     def _order(self, first: int, then: int) -> None:
         self.context.call(bindings.cuEventRecord, self._baton, first)
@@ -69,8 +86,7 @@ class Streams:
         """A pycuda stream, whose work inside the block takes its place in the order of `stream`."""
         with self._lock:
             if stream not in self._twins:
-                non_blocking = bindings.CUstream_flags.CU_STREAM_NON_BLOCKING.value
-                self._twins[stream] = _Twin(self.context.keep(driver.Stream(non_blocking)))
+                self._twins[stream] = _Twin(self._new_stream())
             twin, used = self._twins[stream], set(addresses)
             if self.default_used:
                 self.default_used = False

@@ -51,8 +51,12 @@ OPENCL = Dialect(
 )  # fmt: skip
 
 
-def generated(kernel: ir.Kernel, serial: bool = False) -> Generated:
-    return generate(schedule(kernel, Machine(serial=serial)), OPENCL)
+# `tiled` takes a GPU's largest tiles for launches of any size, so that small tests reach them.
+MACHINES = {"gpu": Machine(), "cpu": Machine(serial=True), "tiled": Machine(least_tiles=0)}
+
+
+def generated(kernel: ir.Kernel, machine: str = "gpu") -> Generated:
+    return generate(schedule(kernel, MACHINES[machine]), OPENCL)
 
 
 def emit(kernel: ir.Kernel) -> str:

@@ -58,8 +58,10 @@ class OpenCLDevice(DriverDevice):
         self.errors = _Errors(self.name)
         # Oclgrind claims every type, and is no reason for `auto` to leave the CPU back end.
         self.is_gpu = bool(device.type & cl.device_type.GPU) and not device.type & cl.device_type.CPU
-        self.serial = os.environ.get("KRN_OPENCL_SCHEDULE", "gpu" if self.is_gpu else "cpu") == "cpu"
-        self.fingerprint = f"opencl {self.description} {device.driver_version} {'cpu' if self.serial else 'gpu'}"
+        self.machine = os.environ.get("KRN_OPENCL_SCHEDULE") or ("gpu" if self.is_gpu else "cpu")
+        if self.machine not in ("cpu", "gpu", "tiled"):
+            raise BackendError(f"KRN_OPENCL_SCHEDULE must be cpu, gpu or tiled, not {self.machine!r}")
+        self.fingerprint = f"opencl {self.description} {device.driver_version} {self.machine}"
         self._process = os.getpid()
 
     @cached_property
@@ -90,7 +92,7 @@ class OpenCLDevice(DriverDevice):
         """The artifact is source text: drivers keep their own caches of what they build."""
         from krn.backends.opencl.emit import generated
 
-        source = generated(kernel, self.serial)
+        source = generated(kernel, self.machine)
         return Artifact(source.text.encode(), source.info)
 
     def load(self, artifact: Artifact) -> Program:

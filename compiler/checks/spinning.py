@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from krn.compiler import build, ir
-from krn.compiler.traverse import exits_of, has_barrier, map_blocks, walk
-from krn.compiler.uniformity import variation
+from krn.compiler.traverse import exits_of, expressions_of, has_barrier, map_blocks, used_in, walk
+from krn.compiler.uniformity import Variation, variation
 from krn.compiler.writer import Writer
 from krn.dsl.types import I32, U32
 
@@ -50,6 +50,7 @@ class _Stopper:
         self.faulted, self.poll, self.together = faulted, poll, together
         statements = list(walk(kernel.body))
         self.tainted = variation(kernel.body, (each.var for each in statements if isinstance(each, ir.Require)))
+        self.unsettled = _unsettled(kernel.body)
         self.communicates = has_barrier(kernel.body) or any(
             isinstance(each, ir.Atomic) and each.place.site is not None for each in statements
         )
@@ -66,13 +67,19 @@ class _Stopper:
             new = map_blocks(statement, self.block)
             if not (isinstance(statement, ir.For | ir.Loop) and isinstance(new, ir.For | ir.Loop)):
                 result.append(new)
-            elif self.may_have_faulted and _is_open_ended(statement):
+            elif self.may_have_faulted and _is_open_ended(statement) and self.may_be_misled(statement):
                 result += self.counted(statement, new)
             elif before and isinstance(new, ir.For) and any(map(self.tainted.varies, (new.begin, new.end))):
                 result += self.shortened(statement, new)
             else:
                 result.append(new)
         return tuple(result)
+
+    def may_be_misled(self, loop: ir.For | ir.Loop) -> bool:
+        exits = exits_of(loop.body)
+        if self.unsettled is None or not exits:
+            return True
+        return bool(exits & self.unsettled.divergent_labels) or any(map(self.unsettled.varies, expressions_of(loop)))
 
     def agreed(self, out: Writer, loop: ir.For | ir.Loop, stops: ir.Expr) -> ir.Expr:
         if not self.together(loop):
@@ -107,6 +114,16 @@ class _Stopper:
             out.emit(ir.If(self.agreed(out, original, stops), (ir.Exit(stopped),)))
         counted = replace(loop, body=out.draft.block + loop.body)
         return (ir.Let(laps, build.const(0, U32)), ir.Scope(stopped, (counted,)))
+
+
+def _unsettled(body: ir.Block) -> Variation | None:
+    """What a fault can change. None if that may be anything, as after a division by zero or a failed `assert`."""
+    statements = list(walk(body))
+    checks = {each.var for each in statements if isinstance(each, ir.Require)}
+    if not checks <= used_in(body):
+        return None
+    loaded = (each.var for each in statements if isinstance(each, ir.Load) and each.place.memory.writable)
+    return variation(body, (*checks, *loaded, *(each.var for each in statements if isinstance(each, ir.Collective))))
 
 
 def _is_open_ended(loop: ir.For | ir.Loop) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from krn.compiler import build, ir
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import (
@@ -21,20 +23,21 @@ _MAX_TRIPS_OVER_ARRAYS, _MAX_STATEMENTS_OVER_ARRAYS = 64, 2048
 
 
 def unroll(kernel: ir.Kernel) -> ir.Kernel:
-    return map_bodies(kernel, lambda block: rewrite(block, _unrolled))
+    # Kernels with groups get no gain from knowing a stencil, and `full` makes each copy of a local access long.
+    return map_bodies(kernel, lambda block: rewrite(block, partial(_unrolled, plain_too=not kernel.group)))
 
 
-def _unrolled(loop: ir.Statement) -> ir.Block:
+def _unrolled(loop: ir.Statement, plain_too: bool) -> ir.Block:
     if not isinstance(loop, ir.For):
         return (loop,)
     begin, end = build.integer_value(loop.begin), build.integer_value(loop.end)
-    if begin is None or end is None or not _is_worth_it(loop, end - begin):
+    if begin is None or end is None or not _is_worth_it(loop, end - begin, plain_too):
         return (loop,)
     copies = (clone(loop.body, {loop.var: build.const(k, loop.var.type)}) for k in range(begin, end))
     return simplify_block(tuple(statement for copy in copies for statement in copy))
 
 
-def _is_worth_it(loop: ir.For, trips: int) -> bool:
+def _is_worth_it(loop: ir.For, trips: int, plain_too: bool) -> bool:
     if trips <= 1:
         return True
     if trips > _MAX_TRIPS_OVER_ARRAYS:
@@ -44,7 +47,7 @@ def _is_worth_it(loop: ir.For, trips: int) -> bool:
         return statements <= _MAX_STATEMENTS_OVER_ARRAYS
     has_loop = any(isinstance(inner, ir.For | ir.Loop) for inner in walk(loop.body))
     is_plain = not (has_loop or exits_of(loop.body) or has_barrier(loop.body))
-    return is_plain and trips <= _MAX_TRIPS and statements <= _MAX_STATEMENTS
+    return plain_too and is_plain and trips <= _MAX_TRIPS and statements <= _MAX_STATEMENTS
 
 
 def _indexes_an_array(loop: ir.For) -> bool:

@@ -35,6 +35,7 @@ class Container(ABC):
 
     def require_alive(self) -> None:
         """Raise if a launch cannot use it now."""
+        return
 
     def exported_layout(self) -> Strided | None:
         """Where other libraries see its elements."""

@@ -47,6 +47,7 @@ class Run:
     fixed: bytes
     padding: bytes
     arguments: arguments.Arguments
+    is_replayable: bool
 
 
 def prepare(geometry: Geometry, device: Device, checks: Variant, addresses: Mapping[str, Address], part: Box) -> Run:
@@ -77,4 +78,5 @@ def _prepare(geometry: Geometry, device: Device, checks: Variant, addresses: Map
     fixed = struct.pack(f"{len(names)}q", *(numbers[name] for name in names))
     padding = bytes(size_of(block) - len(pack_ticket(0)) - len(fixed) - size_of(values))
     local_bytes = evaluate(compiled.arguments.dynamic_local_bytes, geometry.values)
-    return Run(compiled.program.launcher(extents(part), local_bytes), fixed, padding, compiled.arguments)
+    launcher = compiled.program.launcher(extents(part), local_bytes)
+    return Run(launcher, fixed, padding, compiled.arguments, compiled.program.is_replayable)

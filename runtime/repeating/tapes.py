@@ -13,7 +13,7 @@ from krn.compiler.signature import Box
 from krn.runtime.containers.base import Container
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.collection import Collection
-from krn.runtime.devices import host
+from krn.runtime.devices import host, is_cuda
 from krn.runtime.launching.helpers import helper_launch
 from krn.runtime.launching.launch import Launched
 from krn.runtime.launching.runs import pack_ticket
@@ -69,6 +69,7 @@ class Tape:
         self._containers, self._state = containers, state_of(containers)
         self._actions, self._launches = actions, len(launches)
         self._may_fault = {own.execution.call.geometry for own in launches if own.execution.may_fault}
+        self._is_replayable = all(run.is_replayable for own in launches for run in own.execution.late)
         self._device: Any = launches[0].execution.setting.device
         self._record = launches[0].execution.pointers[FAULTS]
         if self._may_fault and self._device is not host():
@@ -98,8 +99,10 @@ class Tape:
 
     @cached_property
     def _play_on_device(self) -> Callable[[int], None]:
-        actions, graph = self._actions, getattr(self._device, "graph", None)
-        return (graph and graph(partial(_run, actions, 1))) or partial(_run, actions)
+        if not (is_cuda(self._device) and self._is_replayable):
+            return partial(_run, self._actions)
+        play: Callable[[int], None] = self._device.graph(partial(_run, self._actions, 1), len(self._actions))
+        return play
 
 
 def _run(actions: Sequence[Action], rounds: int) -> None:

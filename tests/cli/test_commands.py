@@ -69,7 +69,7 @@ def test_explain_tells_proved_from_checked_without_sizes(cli):
 
 
 def test_explain_says_why_a_launch_is_not_split(cli):
-    source = "kernel k(next: atomic i32[1]) over (i in 0..N) { atomic_add(next[0], 1); }"
+    source = "kernel k(next: atomic i32[1], N: i64) over (i in 0..N) { atomic_add(next[0], 1); }"
     assert "next is an atomic accessor" in cli("explain k.krn N=9 --ranks 2", source=source).out
     assert "0 work-items" in cli("explain k.krn N=0 --ranks 2").out
 

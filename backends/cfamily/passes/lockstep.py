@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
 from typing import Any
 
 from krn.backends.cfamily.passes.addresses import Addresses, buffer_accesses, cost, is_fixed
@@ -86,7 +85,7 @@ class Lockstep:
     def _any_of(self, masks: Collection[ir.Expr]) -> ir.Expr:
         if self.some_active and all(mask in masks for mask in self.active):
             return ir.TRUE
-        return reduce(partial(build.op, "or"), masks)
+        return build.any_of(masks)
 
     def _resolved(self, expr: ir.Expr) -> ir.Expr:
         return substitute(expr, self.same)

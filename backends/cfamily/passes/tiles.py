@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from math import prod
 
 from krn.backends.cfamily.entry import BLOCK, BLOCKS, THREAD, Entry, grid_fields
@@ -79,6 +79,26 @@ class Tiling:
             self.limits[short], value = bounds, build.cast(short, I64)
         return self.let(var.name, value)
 
+    def corner(self) -> dict[ir.Var, ir.Expr]:
+        """The tile's first work-item."""
+        return self.at([self.coordinate(axis, build.ZERO) for axis in range(len(self.kernel.axes))])
+
+    def moved(self, corner: Mapping[ir.Var, ir.Expr], offsets: Mapping[ir.Axis, ir.Expr]) -> dict[ir.Var, ir.Expr]:
+        return {axis.var: build.add(corner[axis.var], offsets.get(axis, 0)) for axis in self.kernel.axes}
+
+    def nearest(self, corner: Mapping[ir.Var, ir.Expr], offsets: Mapping[ir.Axis, ir.Expr]) -> dict[ir.Var, ir.Expr]:
+        """As `moved`, but never past the part. What that work-item loads can be loaded without a test."""
+        room = {axis: build.sub(build.sub(axis.part_end, 1), corner[axis.var]) for axis in offsets}
+        return self.moved(corner, {axis: build.op("min", offset, room[axis]) for axis, offset in offsets.items()})
+
+    def group_id(self, number: int) -> ir.Var:
+        """Where a tile is a group."""
+        axis = self.kernel.axes[number]
+        earlier = build.op("div", build.sub(axis.part_begin, axis.begin), self.grid.items[number])
+        group_id = self.let(axis.group_id.name, build.add(earlier, self.numbers[number]))
+        self.limits[group_id] = self.limits[axis.group_id]
+        return group_id
+
     def at(self, coordinates: Sequence[ir.Expr]) -> dict[ir.Var, ir.Expr]:
         return {axis.var: value for axis, value in zip(self.kernel.axes, coordinates, strict=True)}
 
@@ -93,6 +113,13 @@ class Tiling:
             first = ir.Let(self.tile, build.add(BLOCK, build.mul(turn, BLOCKS)))
             body = (ir.For(turn, build.const(0, U32), turns, (first, *self.statements)),)
         return Entry(suffix, self.grid, body, self.limits, least_blocks)
+
+
+def square_grid(
+    kernel: ir.Kernel, axes: Collection[ir.Axis], side: int, threads: int, most_blocks: int, least_tiles: int
+) -> Grid:
+    items = [side if axis in axes else 1 for axis in kernel.axes]
+    return Grid(threads, items, [0] * len(items), fixed=True, most_blocks=most_blocks, least_tiles=least_tiles)
 
 
 def single(kernel: ir.Kernel) -> Entry:
@@ -131,9 +158,7 @@ def block_for_each_group(kernel: ir.Kernel, group: tuple[int, ...], most_blocks:
         place = build.op("mod", place, group[number]) if number else place
         local_id = values[axis.local_id] = tiling.let(axis.local_id.name, build.cast(place, I64))
         values[axis.var] = tiling.coordinate(number, local_id)
-        earlier = build.op("div", build.sub(axis.part_begin, axis.begin), group[number])
-        group_id = values[axis.group_id] = tiling.let(axis.group_id.name, build.add(earlier, tiling.numbers[number]))
-        tiling.limits[group_id] = tiling.limits[axis.group_id]
+        values[axis.group_id] = tiling.group_id(number)
     tiling.statements += clone(kernel.body, values)
     if most_blocks and kernel.locals:
         tiling.statements.append(ir.Barrier())  # the block's next group uses the same local arrays

@@ -50,7 +50,7 @@ def plan_groups(kernel: ir.Kernel, target: Target) -> Plan:
         origin = let(block, "origin", build.add(axis.part_begin, build.mul(offset, size)))
         block.append(ir.Let(axis.group_id, quotient(build.sub(origin, axis.begin), size)))
         ids.append(ir.Let(axis.var, build.add(origin, axis.local_id)))
-    splitter = _Splitter(kernel, widths, tuple(ids))
+    splitter = Splitter(kernel, widths, tuple(ids), kernel.accumulators)
     block += splitter.block(kernel.body)
     tasks = build.product(counts)
     per_task = build.mul(item_cost(kernel), max(1, prod(kernel.group) // widths.masked))
@@ -59,10 +59,13 @@ def plan_groups(kernel: ir.Kernel, target: Target) -> Plan:
     return splitter.totals.added_to(plan)
 
 
-class _Splitter:
+class Splitter:
     """Control flow that holds a barrier runs once for the group. It takes the first work-item's conditions."""
 
-    def __init__(self, kernel: ir.Kernel, widths: Widths, ids: ir.Block) -> None:
+    def __init__(
+        self, kernel: ir.Kernel, widths: Widths, ids: ir.Block, accumulators: tuple[ir.Accumulator, ...]
+    ) -> None:
+        """`ids` defines the axes' variables. Each lane gets totals of its own for `accumulators`."""
         assert kernel.group
         self.axes, self.group, self.bits = kernel.axes, kernel.group, widths.bits
         self.lane = index("lane")
@@ -70,7 +73,7 @@ class _Splitter:
         size = self.group[self.along]
         widest = widths.whole if widths.whole and size % widths.whole == 0 else widths.masked
         self.width = min(widest, 1 << (size - 1).bit_length())
-        self.totals = Totals(kernel.accumulators, self.lane, self.width)
+        self.totals = Totals(accumulators, self.lane, self.width)
         # The lanes' axis goes last, so that a vector's items are adjacent in the arrays that carry values.
         self.order = [axis for axis in range(len(self.group)) if axis != self.along] + [self.along]
         slot = index("slot")

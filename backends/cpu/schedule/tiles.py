@@ -21,7 +21,7 @@ _HEIGHT = 32  # where nothing is staged
 def plan_tiles(stretches: Stretches, cross: ir.Axis) -> Plan:
     """A load that is contiguous along `cross` is copied to a small array, whose rows do not collide in the cache."""
     kernel, along = stretches.kernel, stretches.along
-    loads = _crossing_loads(kernel, along, cross)
+    loads = crossing_loads(kernel, along, cross)
     size = sum(size_of(load.var.type) for load in loads)
     height = max(1, _STAGED_BYTES // size // _HEIGHT) * _HEIGHT if loads else _HEIGHT
     tiling = Tiling(kernel, {cross.var: height, along.var: _LENGTH})
@@ -45,7 +45,7 @@ def plan_tiles(stretches: Stretches, cross: ir.Axis) -> Plan:
     return stretches.totals.added_to(replace(tiling.plan(tuple(block), per_item), output=stretches.output))
 
 
-def _crossing_loads(kernel: ir.Kernel, along: ir.Axis, cross: ir.Axis) -> list[ir.Load]:
+def crossing_loads(kernel: ir.Kernel, along: ir.Axis, cross: ir.Axis) -> list[ir.Load]:
     if kernel.interior or kernel.aliased:
         return []
     lanes, across = Indexing(kernel.body, along.var), Indexing(kernel.body, cross.var)

@@ -69,7 +69,7 @@ kernel k(x: read f32[M], place: read f32[N], y: write f32[N]) over (i in 0..N) {
 case("in a sum", (6,), (N,), """
 kernel k(ends: read i32[R + 1], x: read f32[M], y: write f32[R]) over (r in 0..R) {
     y[r] = sum(x[j] for j in ends[r]..ends[r + 1]);  // here
-}""", x=ones(), ends=planted(np.int32([0, 3, 3, 9, 30, 31, 40, N]), 7, N + 1))  # fmt: skip
+}""", x=ones(), y=ones(7), ends=planted(np.int32([0, 3, 3, 9, 30, 31, 40, N]), 7, N + 1))  # fmt: skip
 
 case("in a loop with a step", (1,), (N,), """
 kernel k(x: read f32[M], last: i64, y: write f32[N]) over (i in 0..N) {
@@ -106,7 +106,7 @@ kernel k(pairs: readwrite Pair[M], at: read i32[N]) over (i in 0..N) {
     pairs[at[i]].weight = 2.0;  // here
 }""", pairs=np.zeros(N, np.dtype([("key", "i4"), ("weight", "f8")], align=True)), at=indices(4, N))  # fmt: skip
 
-case("a row as a fixed array", (2,), (N,), """
+case("a row as a fixed array", (2,), (N, 0), """
 kernel k(pos: read f32[M, 3], at: read i32[N], y: write f32[N]) over (i in 0..N) {
     y[i] = norm(pos[at[i]]);  // here
 }""", pos=ones(N, 3), at=indices(2, N))  # fmt: skip
