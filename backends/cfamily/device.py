@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import struct
 import threading
 import weakref
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from krn.backends.cfamily.grid import Machine
 from krn.backends.cfamily.pool import Pool
 from krn.backends.device import Allocation, Device, MemoryKind, Program, Region
 from krn.backends.errors import BackendError
@@ -71,11 +73,18 @@ def _slabs(region: Region) -> Iterator[Region]:
 
 class DriverDevice(Device):
     granule: int  # sizes are rounded up to this
+    compiler: str  # its name and version, and the processor that it compiles for
 
-    def __init__(self) -> None:
+    def __init__(self, machine: Machine) -> None:
+        # For tests: a GPU's largest tiles at any size, on any device.
+        self.machine = Machine(machine.shuffles, least_tiles=0) if os.environ.get("KRN_ALWAYS_TILE") else machine
         self.lock = threading.RLock()  # for what takes several driver calls
         self._movers: dict[tuple[Callable[[int, int], ir.Kernel], int, int], Program] = {}
         self._scratch: Allocation | None = None
+
+    @property
+    def fingerprint(self) -> str:  # type: ignore[override]
+        return f"{self.compiler} {self.machine}"
 
     # What a driver provides
 

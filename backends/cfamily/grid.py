@@ -13,6 +13,13 @@ from krn.dsl.types import I64, U32, Struct, Type
 _SERIAL_TILES_BITS = 6  # a serial grid aims at 2^6 tiles, so that uneven work evens out
 
 
+@dataclass(frozen=True)
+class Machine:
+    shuffles: bool = False
+    least_tiles: int = 128  # for a schedule with larger tiles to pay
+    serial: bool = False  # a processor: few threads, and no gain from adjacent ones working together
+
+
 def grid_struct(axes: int) -> Struct:
     """What a launch tells its blocks. `magic` and `shift` divide by `tiles`; a tile has `2^bits` threads."""
     fields: list[tuple[str, Type]] = [("tiles", U32), ("partials", U32)]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 
 from krn.backends.cfamily.entry import Entry, Schedule
-from krn.backends.cfamily.grid import Grid
+from krn.backends.cfamily.grid import Grid, Machine
 from krn.backends.cfamily.passes import row_sums, tiles
 from krn.backends.cfamily.passes.accumulators import Merging
 from krn.backends.cfamily.passes.bins import bins_of, with_bins
@@ -24,13 +24,6 @@ from krn.compiler.traverse import MemoryAccess, rewrite
 _THREADS = 256
 _MOST_BLOCKS = 4096  # where blocks keep totals or bins
 _SERIAL_BITS = 16
-
-
-@dataclass(frozen=True)
-class Machine:
-    shuffles: bool = False
-    least_tiles: int = 128  # for a schedule with larger tiles to pay
-    serial: bool = False  # a processor: few threads, and no gain from adjacent ones working together
 
 
 def schedule(kernel: ir.Kernel, machine: Machine) -> Schedule:

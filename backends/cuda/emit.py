@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from krn.backends.cfamily.dialect import Dialect
-from krn.backends.cfamily.schedule import Machine, schedule
+from krn.backends.cfamily.grid import Machine
+from krn.backends.cfamily.schedule import schedule
 from krn.backends.cfamily.source import Generated, generate
 from krn.compiler import ir
 
 _ATOMIC_NAMES = {"add": "Add", "and": "And", "or": "Or", "xor": "Xor", "exchange": "Exch"}
+GPU = Machine(shuffles=True)
 
 CUDA = Dialect(
     name="cuda",
@@ -58,8 +60,8 @@ CUDA = Dialect(
 )  # fmt: skip
 
 
-def generated(kernel: ir.Kernel) -> Generated:
-    return generate(schedule(kernel, Machine(shuffles=True)), CUDA)
+def generated(kernel: ir.Kernel, machine: Machine = GPU) -> Generated:
+    return generate(schedule(kernel, machine), CUDA)
 
 
 def emit(kernel: ir.Kernel) -> str:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from pycuda import driver
 
 from krn.backends.cfamily.device import DriverDevice, Lease, Limits
+from krn.backends.cfamily.grid import Machine
 from krn.backends.cfamily.program import GridProgram, check_limits
 from krn.backends.cuda import nvrtc
 from krn.backends.cuda.context import Context
@@ -43,7 +44,7 @@ class CudaDevice(DriverDevice):
     is_gpu = True
 
     def __init__(self, ordinal: int) -> None:
-        super().__init__()
+        super().__init__(Machine(shuffles=True))
         self.ordinal = ordinal
         self._device = driver.Device(ordinal)
         self._architecture = "sm_{}{}".format(*self._device.compute_capability())
@@ -51,7 +52,7 @@ class CudaDevice(DriverDevice):
         self._process = os.getpid()
         self.name = f"cuda:{ordinal}"
         self.description = self._device.name()
-        self.fingerprint = f"cuda {self._architecture} nvrtc {nvrtc.version()}"
+        self.compiler = f"cuda {self._architecture} nvrtc {nvrtc.version()}"
 
     def attribute(self, name: str) -> int:
         return int(self._device.get_attribute(getattr(driver.device_attribute, name)))
@@ -80,7 +81,7 @@ class CudaDevice(DriverDevice):
     def compile(self, kernel: ir.Kernel) -> Artifact:
         from krn.backends.cuda.emit import generated
 
-        source = generated(kernel)
+        source = generated(kernel, self.machine)
         check_limits(self, source.info)
         return Artifact(nvrtc.compile_cuda(source.text, self._architecture, kernel.fast_math), source.info)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from krn.backends.cfamily.dialect import Dialect
-from krn.backends.cfamily.schedule import Machine, schedule
+from krn.backends.cfamily.grid import Machine
+from krn.backends.cfamily.schedule import schedule
 from krn.backends.cfamily.source import Generated, generate
 from krn.compiler import ir
 
@@ -13,6 +14,7 @@ _TYPES = {
     "u8": "uchar", "u16": "ushort", "u32": "uint", "u64": "ulong",
     "f32": "float", "f64": "double",
 }  # fmt: skip
+GPU = Machine()
 
 OPENCL = Dialect(
     name="opencl",
@@ -51,12 +53,8 @@ OPENCL = Dialect(
 )  # fmt: skip
 
 
-# `tiled` takes a GPU's largest tiles for launches of any size, so that small tests reach them.
-MACHINES = {"gpu": Machine(), "cpu": Machine(serial=True), "tiled": Machine(least_tiles=0)}
-
-
-def generated(kernel: ir.Kernel, machine: str = "gpu") -> Generated:
-    return generate(schedule(kernel, MACHINES[machine]), OPENCL)
+def generated(kernel: ir.Kernel, machine: Machine = GPU) -> Generated:
+    return generate(schedule(kernel, machine), OPENCL)
 
 
 def emit(kernel: ir.Kernel) -> str:

@@ -15,6 +15,7 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from krn.backends.cfamily.device import DriverDevice, Lease, Limits
+from krn.backends.cfamily.grid import Machine
 from krn.backends.cfamily.program import GridProgram, check_limits
 from krn.backends.device import Allocation, Artifact, MemoryKind, Program, Region
 from krn.backends.errors import BackendError
@@ -52,16 +53,13 @@ class OpenCLDevice(DriverDevice):
 
     def __init__(self, name: str, device: Any, queue: Any = None) -> None:
         """With a `queue`, all work goes to it, in its context."""
-        super().__init__()
         self.device, self.name, self._given_queue = device, name, queue
         self.description = device.name.strip()
         self.errors = _Errors(self.name)
         # Oclgrind claims every type, and is no reason for `auto` to leave the CPU back end.
         self.is_gpu = bool(device.type & cl.device_type.GPU) and not device.type & cl.device_type.CPU
-        self.machine = os.environ.get("KRN_OPENCL_SCHEDULE") or ("gpu" if self.is_gpu else "cpu")
-        if self.machine not in ("cpu", "gpu", "tiled"):
-            raise BackendError(f"KRN_OPENCL_SCHEDULE must be cpu, gpu or tiled, not {self.machine!r}")
-        self.fingerprint = f"opencl {self.description} {device.driver_version} {self.machine}"
+        super().__init__(Machine(serial=not self.is_gpu))
+        self.compiler = f"opencl {self.description} {device.driver_version}"
         self._process = os.getpid()
 
     @cached_property

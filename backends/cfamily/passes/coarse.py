@@ -22,6 +22,8 @@ from krn.dsl.types import I64
 _MOST_COST = 4000  # of all of a thread's work-items together
 _MOST_LOADS = 128  # likewise, since each takes a register
 _MOST_ROWS = 4
+_LINE_BITS, _PLANE_BITS = 8, (2, 5)  # a block has 2^bits threads along its last axes
+_RESIDENT_THREADS = 512  # on a multiprocessor, which limits each one's registers
 
 
 def coarsened(kernel: ir.Kernel, most_blocks: int, least_tiles: int) -> Entry | None:
@@ -45,7 +47,7 @@ def coarsened(kernel: ir.Kernel, most_blocks: int, least_tiles: int) -> Entry | 
         items[next(axis for axis, count in enumerate(items) if count > 1)] //= 2
     if prod(items) == 1:
         return None
-    bits = [7 if loops else 8] if not last else [*[0] * (last - 1), 3, 5]
+    bits = [_LINE_BITS - bool(loops)] if not last else [*[0] * (last - 1), *_PLANE_BITS]
     alignment = [*[1] * last, items[last]]
     grid = Grid(1 << sum(bits), items, bits, True, False, alignment, most_blocks, least_tiles)
     return _Coarsening(kernel, body, grid).entry(vectors=not loops)
@@ -95,7 +97,7 @@ class _Coarsening:
             if lockstep.vectors.joined > 2 * lockstep.vectors.scattered:
                 block = (ir.If(build.all_of([ALIGNED, *lockstep.vectors.conditions]), adjacent, block),)
         tiling.statements += block
-        return tiling.entry("coarse")
+        return tiling.entry("coarse", _RESIDENT_THREADS // tiling.grid.threads)
 
     def in_interior(self, number: int, coordinate: ir.Expr) -> ir.Expr:
         if not self.kernel.interior:

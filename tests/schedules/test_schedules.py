@@ -1,0 +1,139 @@
+"""Each schedule against NumPy, on shapes that are aligned, odd, and past one tile."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from scipy import ndimage, sparse
+
+import krn
+from krn.runtime.devices import choose
+
+SOURCE = Path(__file__).with_name("kernels.krn")
+LENGTHS = [1, 1023, 4096]
+PLANES = [(1, 3), (37, 131), (36, 264)]
+rng = np.random.default_rng(0)
+
+
+@pytest.fixture
+def load(backend, monkeypatch):
+    """OpenCL and CUDA take a GPU's largest tiles, which they otherwise keep for large launches."""
+    if backend != "cpu":
+        device = choose(backend)
+        monkeypatch.setattr(device, "machine", replace(device.machine, least_tiles=0, serial=False))
+    return lambda **options: krn.load(SOURCE, **options)
+
+
+def small(*shape, dtype="f4"):
+    return rng.integers(0, 9, shape).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "f8"])
+def test_streams_from_any_start(load, dtype):
+    stream = load().stream
+    for length, first in [(1, 0), (5000, 0), (5001, 3), (4096, 16)]:
+        x, y = small(length, dtype=dtype), small(length, dtype=dtype)
+        expected = np.concatenate([y[:first], (y + 2 * x)[first:]])
+        stream(x, y, first)
+        assert_array_equal(y, expected)
+
+
+def test_lines(load):
+    mod = load()
+    for n in LENGTHS:
+        x, p, at = small(n), small(n, 3), rng.integers(0, n, n + 2, "i4")
+        assert_array_equal(mod.shifted(x), np.roll(x, 1) + 3 * np.roll(x, -2))
+        assert_array_equal(mod.widened(x.astype("u1")), (x, x < 4))
+        assert_array_equal(mod.vectors(p), np.cross(p, [1, 2, 3]))
+        assert_array_equal(mod.gather(x, at), x[at])
+        assert_array_equal(mod.pairs(x, x[:33]), np.abs(x[:, None] - x[:33]).sum(1))
+
+
+def test_one_array_for_two_accessors(load):
+    x = small(3000)
+    expected = 3 * x
+    load().stream(x, x, 0)
+    assert_array_equal(x, expected)
+
+
+def test_the_lowest_work_item_of_a_thread_reports_its_fault(load):
+    at = np.zeros(4096, "i4")
+    at[[1029, 1030, 4095]] = 5, 6, 7
+    with pytest.raises(krn.KernelFault) as caught:
+        load().gather(small(5), at)
+    assert (caught.value.item, caught.value.index, caught.value.count) == ((1029,), (5,), 3)
+
+
+def test_reductions(load):
+    mod = load()
+    for shape in PLANES:
+        x = small(*shape, dtype="i4")
+        total, bins, both = mod.totals(x)
+        assert (total, both.item()) == (x[x != 3].sum(), (x.min(), x.max()))
+        assert_array_equal(bins, np.bincount(x.ravel(), minlength=9))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
+def test_planes(load, dtype):
+    mod = load()
+    for shape in PLANES:
+        u, up = small(*shape, dtype=dtype), small(*shape, dtype=dtype)
+        expected = ndimage.correlate(u, [[0, 1, 0], [1, 0, 1], [0, 1, 0]], mode="nearest") - up
+        mod.wave(u, up)
+        assert_array_equal(up, expected)
+        assert_array_equal(mod.transpose(u), u.T)
+
+
+def test_stencils_and_crossings(load):
+    mod, weights = load(), small(3, 5)
+    for shape in PLANES:
+        a, u = small(*shape), small(7, *shape)
+        assert_array_equal(mod.blur(a, weights), ndimage.correlate(a, weights, mode="constant"))
+        assert_array_equal(mod.by_columns(a), a + 1)
+        inner = u[:-2, 1:-1, 1:-1] + u[2:, 1:-1, 1:-1] + u[1:-1, :-2, 1:-1] + u[1:-1, 1:-1, 2:] - u[1:-1, 1:-1, 1:-1]
+        v = np.zeros_like(u)
+        v[1:-1, 1:-1, 1:-1] = inner
+        assert_array_equal(mod.heat(u), v)
+    a = small(2, 70, 70)
+    b, total = mod.symmetric(a)
+    assert_array_equal(b, a + a.transpose(0, 2, 1))
+    assert total == a.sum()
+
+
+@pytest.mark.parametrize("dtype", ["i2", "f4", "f8"])
+def test_products(load, dtype):
+    mod = load()
+    for m, k, n in [(1, 1, 1), (5, 0, 7), (130, 8, 67), (33, 45, 260)]:
+        a, b, c = small(m, k, dtype=dtype), small(k, n, dtype=dtype), small(m, n, dtype=dtype)
+        expected, y = c + a @ b, c[:, 0].copy()
+        mod.matmul(a, b, c)
+        mod.gemv(a, b[:, 0].copy(), y)
+        assert_array_equal(c, expected)
+        assert_array_equal(y, expected[:, 0])
+
+
+def test_a_batch_of_other_contractions(load):
+    a, b = small(2, 19, 131), small(70, 19)
+    assert_array_equal(load().nearest(a, b), (a[:, :, :, None] + b.T[:, None, :]).min(1))
+
+
+def test_row_sums_keep_their_bits_at_every_check_level(load):
+    matrix = sparse.random_array((70, 300), density=0.06, format="csr", dtype="f4", rng=rng)
+    x, a = rng.random(300, "f4"), rng.random((21, 77), "f4")
+    results = [
+        np.concatenate([mod.spmv(matrix.indptr, matrix.indices, matrix.data, x, N=70), *mod.two_sums(a)])
+        for mod in (load(check=level) for level in ("off", "bounds", "full"))
+    ]
+    expected = np.concatenate([matrix @ x, a.max(1), (a.max(1)[:, None] - a).sum(1)])
+    np.testing.assert_allclose(results[0], expected, rtol=1e-5)
+    assert results[0].tobytes() == results[1].tobytes() == results[2].tobytes()
+
+
+def test_a_fault_in_a_row_sum_is_the_first_of_its_row(load):
+    columns = np.zeros(60, "i4")
+    columns[[33, 38, 41]] = 7, 8, 9
+    with pytest.raises(krn.KernelFault) as caught:
+        load().spmv(np.int32([0, 20, 60]), columns, small(60), small(4), N=2)
+    assert (caught.value.item, caught.value.index, caught.value.count) == ((1,), (7,), 1)
