@@ -1,0 +1,1 @@
+"""Kernels as a library for C and C++ programs."""

@@ -1,0 +1,80 @@
+/* The CPU as a device. The object file has the kernels and their thread pool. */
+
+#include <pthread.h>
+#include <sched.h>
+#include <unistd.h>
+
+void KRN_LINKED(krn_reset)(void);
+void KRN_LINKED(krn_set_threads)(int64_t count);
+int32_t KRN_LINKED(krn_launch)(const void *kernel, void *block, void **pointers, void *interrupted, void *context);
+
+static void krn_start_pool(void) {
+    KRN_LINKED(krn_reset)();
+    pthread_atfork(NULL, NULL, KRN_LINKED(krn_reset));
+}
+
+static long krn_cores(void) {
+#ifdef CPU_COUNT
+    cpu_set_t allowed;
+    if (!sched_getaffinity(0, sizeof allowed, &allowed)) return CPU_COUNT(&allowed);
+#endif
+    return sysconf(_SC_NPROCESSORS_ONLN);
+}
+
+static int krn_open(krn_context *ctx, void *queue) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    const char *asked = getenv("KRN_THREADS");
+    char *end = NULL;
+    const long threads = asked && *asked ? strtol(asked, &end, 10) : krn_cores();
+    strcpy(ctx->device_name, "cpu");
+    if (queue) return krn_fail(ctx, KRN_BAD_ARGUMENT, "this library runs on the cpu, so its queue must be NULL");
+    if (!(KRN_PROCESSOR_SUITS))
+        return krn_fail(ctx, KRN_DEVICE_ERROR, "this library was built for the processor %s, and this one lacks some "
+                        "of its instructions; run krn build again with another --cpu", KRN_PROCESSOR);
+    if (end && (*end || threads < 1))
+        return krn_fail(ctx, KRN_DEVICE_ERROR, "KRN_THREADS must be a whole number from 1, not '%s'", asked);
+    pthread_once(&once, krn_start_pool);
+    KRN_LINKED(krn_set_threads)(krn_size(KRN_MIN, threads, KRN_MAX_THREADS));
+    return KRN_OK;
+}
+
+static void krn_close(krn_context *ctx) { (void)ctx; }
+
+static void *krn_queue(krn_context *ctx) { return (void)ctx, NULL; }
+
+static int krn_allocate(krn_context *ctx, size_t bytes, void **memory) {
+    return posix_memalign(memory, 64, bytes) ? krn_no_room(ctx, bytes) : KRN_OK;
+}
+
+static void krn_release(krn_context *ctx, void *memory) { (void)ctx, free(memory); }
+
+static int krn_locate(krn_context *ctx, void *memory, krn_place *place) {
+    *place = (krn_place){NULL, (uintptr_t)memory, UINT64_MAX};
+    return krn_wait(ctx);
+}
+
+static int krn_write(krn_context *ctx, void *memory, const void *data, size_t bytes) {
+    memcpy(memory, data, bytes);
+    return krn_wait(ctx);
+}
+
+static int krn_read(krn_context *ctx, void *data, void *memory, size_t bytes) {
+    return krn_write(ctx, data, memory, bytes);
+}
+
+static int krn_zero(krn_context *ctx, void *memory, size_t bytes) {
+    memset(memory, 0, bytes);
+    return krn_wait(ctx);
+}
+
+static int krn_wait(krn_context *ctx) { return (void)ctx, KRN_OK; }
+
+static int krn_run(krn_context *ctx, const krn_call *call, const krn_variant *variant, void **pointers) {
+    const krn_kernel *kernel = call->kernel;
+    const int64_t local_bytes = krn_size(KRN_ADD, variant->code->local_bytes, call->dynamic_local_bytes);
+    KRN_TRY(krn_within(ctx, kernel, kernel->group_size, KRN_MAX_GROUP_SIZE, "work-items in a group"));
+    KRN_TRY(krn_within(ctx, kernel, local_bytes, KRN_MAX_LOCAL_BYTES, "bytes of local memory"));
+    if (!KRN_LINKED(krn_launch)(variant->code->plan_and_work, call->block, pointers, NULL, NULL)) return KRN_OK;
+    return krn_fail(ctx, KRN_DEVICE_ERROR, "cpu: out of memory for the local and private arrays of kernel %s",
+                    kernel->name);
+}

@@ -1,0 +1,103 @@
+/* CUDA's current device. It must be the current one in every call. */
+
+#include <cuda_runtime_api.h>
+
+extern const void *const KRN_LINKED(krn_functions)[];
+
+struct krn_device {
+    cudaStream_t stream;
+    int threads, local_bytes, processors;
+    struct {
+        int resident_blocks; /* 0 until loaded */
+        int64_t dynamic_bytes;
+    } entries[KRN_ENTRIES];
+};
+
+static int krn_cuda(krn_context *ctx, cudaError_t error) {
+    if (error == cudaSuccess) return KRN_OK;
+    cudaGetLastError(); /* or the program would find it there again */
+    return krn_fail(ctx, KRN_DEVICE_ERROR, "%s: %s", ctx->device_name, cudaGetErrorString(error));
+}
+#define KRN_CUDA(call) KRN_TRY(krn_cuda(ctx, call))
+
+static int krn_open(krn_context *ctx, void *queue) {
+    int ordinal;
+    strcpy(ctx->device_name, "cuda");
+    KRN_CUDA(cudaGetDevice(&ordinal));
+    snprintf(ctx->device_name, sizeof ctx->device_name, "cuda:%d", ordinal);
+    struct krn_device *device = ctx->device = calloc(1, sizeof *device);
+    if (!device) return krn_no_room(ctx, sizeof *device);
+    device->stream = queue;
+    KRN_CUDA(cudaDeviceGetAttribute(&device->threads, cudaDevAttrMaxThreadsPerBlock, ordinal));
+    KRN_CUDA(cudaDeviceGetAttribute(&device->local_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal));
+    return krn_cuda(ctx, cudaDeviceGetAttribute(&device->processors, cudaDevAttrMultiProcessorCount, ordinal));
+}
+
+static void krn_close(krn_context *ctx) { free(ctx->device); }
+
+static void *krn_queue(krn_context *ctx) { return ctx->device->stream; }
+
+static int krn_allocate(krn_context *ctx, size_t bytes, void **memory) {
+    const cudaError_t error = cudaMalloc(memory, bytes);
+    const int status = krn_cuda(ctx, error);
+    return error == cudaErrorMemoryAllocation ? krn_no_room(ctx, bytes) : status;
+}
+
+static void krn_release(krn_context *ctx, void *memory) {
+    cudaStreamSynchronize(ctx->device->stream);
+    cudaFree(memory);
+}
+
+static int krn_locate(krn_context *ctx, void *memory, krn_place *place) {
+    *place = (krn_place){NULL, (uintptr_t)memory, UINT64_MAX};
+    return (void)ctx, KRN_OK;
+}
+
+static int krn_write(krn_context *ctx, void *memory, const void *data, size_t bytes) {
+    KRN_CUDA(cudaMemcpyAsync(memory, data, bytes, cudaMemcpyDefault, ctx->device->stream));
+    return krn_wait(ctx);
+}
+
+static int krn_read(krn_context *ctx, void *data, void *memory, size_t bytes) {
+    return krn_write(ctx, data, memory, bytes);
+}
+
+static int krn_zero(krn_context *ctx, void *memory, size_t bytes) {
+    return krn_cuda(ctx, cudaMemsetAsync(memory, 0, bytes, ctx->device->stream));
+}
+
+static int krn_wait(krn_context *ctx) { return krn_cuda(ctx, cudaStreamSynchronize(ctx->device->stream)); }
+
+static krn_limits krn_limits_of(krn_context *ctx) {
+    return (krn_limits){ctx->device->threads, ctx->device->local_bytes, 4096, 0};
+}
+
+static int krn_prepare(krn_context *ctx, const krn_dispatch *dispatch, int64_t *most_tiles, int64_t *resident) {
+    const krn_entry *entry = dispatch->entry;
+    const void *function = KRN_LINKED(krn_functions)[entry->number];
+    struct krn_device *device = ctx->device;
+    int *blocks = &device->entries[entry->number].resident_blocks;
+    if (!*blocks && entry->has_dynamic_memory) {
+        struct cudaFuncAttributes attributes;
+        KRN_CUDA(cudaFuncGetAttributes(&attributes, function));
+        const int most = device->local_bytes - (int)attributes.sharedSizeBytes;
+        KRN_CUDA(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
+    }
+    if (!*blocks || device->entries[entry->number].dynamic_bytes != dispatch->dynamic_bytes) {
+        const size_t bytes = (size_t)dispatch->dynamic_bytes;
+        KRN_CUDA(cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function, (int)entry->threads, bytes));
+        device->entries[entry->number].dynamic_bytes = dispatch->dynamic_bytes;
+    }
+    *most_tiles = INT32_MAX;
+    *resident = krn_size(KRN_MAX, *blocks, 1) * device->processors;
+    return KRN_OK;
+}
+
+static int krn_enqueue(krn_context *ctx, const krn_dispatch *dispatch, int64_t blocks, krn_grid *grid) {
+    void *arguments[KRN_MOST_POINTERS + 3] = {dispatch->code->is_indirect ? (void *)&ctx->block : dispatch->call->block};
+    for (int k = 0; k < dispatch->pointer_count; k++) arguments[1 + k] = &dispatch->pointers[k];
+    arguments[1 + dispatch->pointer_count] = grid;
+    const dim3 all = {(unsigned)blocks, 1, 1}, each = {(unsigned)dispatch->entry->threads, 1, 1};
+    return krn_cuda(ctx, cudaLaunchKernel(KRN_LINKED(krn_functions)[dispatch->entry->number], all, each, arguments,
+                                          (size_t)dispatch->dynamic_bytes, ctx->device->stream));
+}

@@ -1,0 +1,187 @@
+/* What the host code knows of kernels, launches and a context. The generated tables fill these in. */
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define KRN_PENDING 256
+#define KRN_MESSAGE_BYTES 16384
+#define KRN_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
+#define KRN_PUT(block, offset, value) memcpy((unsigned char *)(block) + (offset), &(value), sizeof(value))
+#define KRN_TRY(call) do { const int krn_status = (call); if (krn_status != KRN_OK) return krn_status; } while (0)
+
+enum { KRN_OK, KRN_MISMATCH, KRN_BAD_ARGUMENT, KRN_FAULT, KRN_DEVICE_ERROR };
+
+/* Types are one letter each: bool, signed, unsigned (u64), f32 and f64 are b, i, u, f and d. */
+typedef struct {
+    const char *kind, *name, *did, *message;
+    const char *excerpt; /* up to the caret's label */
+    int gutter;
+    int axes;
+    bool is_slice;
+    const char *evidence; /* each integer's type */
+} krn_site;
+
+typedef struct {
+    const char *text; /* before the value */
+    char type;        /* 0 ends the line */
+} krn_printed;
+
+typedef struct {
+    const char *name;
+    int axes;
+    int64_t element_bytes, alignment;
+    bool is_written;
+    uint64_t may_be; /* a bit for each earlier accessor that may be the same array */
+} krn_accessor;
+
+typedef struct {
+    enum { KRN_DATA, KRN_COUNTERS, KRN_HISTORY, KRN_FAULTS, KRN_PRINTS } role;
+    int accessor;
+    int64_t history_bytes; /* for each element */
+} krn_pointer;
+
+/* One device function, and how it cuts the domain into tiles. */
+typedef struct {
+    const char *name;
+    int number; /* in the library */
+    int64_t threads, items[KRN_AXES];
+    int bits[KRN_AXES];
+    bool is_fixed, is_serial;
+    int64_t alignment[KRN_AXES], most_blocks, least_tiles, local_bytes, leading_bytes;
+    bool has_dynamic_memory;
+} krn_entry;
+
+/* A variant's code for one kind of device. */
+typedef struct {
+    int number; /* in the library */
+    int64_t local_bytes;
+    void (*plan_and_work[2])(void); /* cpu */
+    const krn_entry *entries, *finish;
+    int entry_count;
+    int64_t scratch_bytes, parameter_bytes;
+    bool is_indirect;          /* the argument block is too large to pass by value */
+    const char *const *source; /* opencl: its lines, then NULL */
+    bool needs_f64, needs_atomics64;
+} krn_code;
+
+typedef struct {
+    bool is_small;   /* only for sizes and shaping integers within KRN_SMALL */
+    bool is_aliased; /* also for one array passed twice */
+    bool may_fault;
+    int pointer_count;
+    const krn_pointer *pointers;
+    krn_code code[2]; /* opencl: for a GPU, and for a processor */
+} krn_variant;
+
+typedef struct {
+    const char *name;
+    int axes;
+    int64_t group[KRN_AXES], group_size;
+    size_t block_bytes, ticket_at, bounds_at;
+    int accessor_count;
+    const krn_accessor *accessors;
+    const krn_site *sites;
+    const krn_printed *const *prints;
+    const krn_variant *variants; /* the first that fits runs; the last fits all launches */
+} krn_kernel;
+
+typedef struct {
+    void *memory;
+    int64_t shape[KRN_AXES];
+    int64_t *size, *dropped; /* a stack's */
+    int64_t elements;
+    void *counters, *history;
+} krn_argument;
+
+typedef struct {
+    const char *name;
+    int64_t value;
+    bool is_length;
+} krn_integer;
+
+typedef struct {
+    const krn_kernel *kernel;
+    void *block;
+    krn_argument *arguments;
+    int64_t domain[KRN_AXES][2];
+    const krn_integer *integers; /* that the proofs depend on; a NULL name ends them */
+    int64_t dynamic_local_bytes;
+} krn_call;
+
+typedef struct {
+    const krn_kernel *kernel;
+    int64_t domain[KRN_AXES][2];
+} krn_launched;
+
+typedef struct {
+    char text[KRN_MESSAGE_BYTES];
+    size_t length;
+} krn_text;
+
+typedef struct {
+    int broken; /* why creating it failed */
+    char device_name[32];
+    struct krn_device *device;
+    void *faults, *prints, *scratch, *block;
+    size_t scratch_bytes, block_bytes;
+    uint64_t launches;
+    int pending_count; /* launches that may have faulted since the record was read */
+    krn_launched pending[KRN_PENDING];
+    krn_text message, fault;
+} krn_context;
+
+__attribute__((format(printf, 2, 0))) static void krn_add_list(krn_text *to, const char *format, va_list values) {
+    const size_t room = sizeof to->text - to->length;
+    const int wanted = vsnprintf(to->text + to->length, room, format, values);
+    if (wanted > 0) to->length += (size_t)wanted < room ? (size_t)wanted : room - 1;
+}
+
+__attribute__((format(printf, 2, 3))) static void krn_add(krn_text *to, const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    krn_add_list(to, format, values);
+    va_end(values);
+}
+
+__attribute__((format(printf, 3, 4))) static int krn_fail(krn_context *ctx, int status, const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    ctx->message.length = 0;
+    krn_add_list(&ctx->message, format, values);
+    va_end(values);
+    return status;
+}
+
+static int krn_no_room(krn_context *ctx, size_t bytes) {
+    return krn_fail(ctx, KRN_DEVICE_ERROR, "out of memory: %s has no room for %zu bytes", ctx->device_name, bytes);
+}
+
+static int krn_within(krn_context *ctx, const krn_kernel *kernel, int64_t amount, int64_t limit, const char *what) {
+    if (amount <= limit) return KRN_OK;
+    return krn_fail(ctx, KRN_BAD_ARGUMENT, "kernel %s needs %" PRId64 " %s, but the limit on %s is %" PRId64,
+                    kernel->name, amount, what, ctx->device_name, limit);
+}
+
+/* Where an argument lies: `offset` bytes into `base`, with `size` bytes to go if the device can tell. */
+typedef struct {
+    const void *base;
+    uint64_t offset, size;
+} krn_place;
+
+/* Each target defines these. Work takes effect in the order given; a read and a write have ended on return. */
+static int krn_open(krn_context *ctx, void *queue);
+static void krn_close(krn_context *ctx);
+static void *krn_queue(krn_context *ctx);
+static int krn_allocate(krn_context *ctx, size_t bytes, void **memory);
+static void krn_release(krn_context *ctx, void *memory);
+static int krn_locate(krn_context *ctx, void *memory, krn_place *place);
+static int krn_write(krn_context *ctx, void *memory, const void *data, size_t bytes);
+static int krn_read(krn_context *ctx, void *data, void *memory, size_t bytes);
+static int krn_zero(krn_context *ctx, void *memory, size_t bytes);
+static int krn_wait(krn_context *ctx);
+/* `pointers` has room for one more. */
+static int krn_run(krn_context *ctx, const krn_call *call, const krn_variant *variant, void **pointers);
