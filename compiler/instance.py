@@ -76,7 +76,7 @@ class Instance:
         with deep_recursion():
             return self._analysis.footprints(values, part, windows or {})
 
-    def own_elements(self, values: Values, first: str, second: str) -> bool:
+    def own_elements(self, values: Values | None, first: str, second: str) -> bool:
         """Whether one array may be passed for both accessors."""
         with deep_recursion():
             return self._analysis.own_elements(values, first, second)

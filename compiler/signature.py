@@ -11,6 +11,7 @@ from krn.dsl.tree import Border, Mode
 from krn.dsl.types import ElementType, Scalar, Type, Value
 
 SMALL = 1 << 30  # see `ir.Kernel.small`
+PAST_TENSE = {"read": "read", "write": "wrote", None: "touched"}  # of a site's access
 Box: TypeAlias = tuple[tuple[int, int], ...]  # begin and end for each axis
 FaultKind: TypeAlias = Literal["out-of-bounds", "outside-window", "division-by-zero", "assert", "uninitialized", "race"]
 

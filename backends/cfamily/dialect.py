@@ -33,3 +33,4 @@ class Dialect:
     shuffles: bool  # whether the threads of a warp can exchange values
     parameter_bytes: int  # that every device takes
     static_local_bytes: int | None  # past this, arrays of fixed size must lie in dynamic local memory
+    line_directives: bool = False

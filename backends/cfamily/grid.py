@@ -10,7 +10,9 @@ from math import prod
 from krn.dsl.layout import round_up
 from krn.dsl.types import I64, U32, Struct, Type
 
-_SERIAL_TILES_BITS = 6  # a serial grid aims at 2^6 tiles, so that uneven work evens out
+SERIAL_TILES_BITS = 6  # a serial grid aims at 2^6 tiles, so that uneven work evens out
+# OpenCL does not say how many threads a compute unit holds. This is a few times any, so that the last turn is short.
+THREADS_FOR_EACH_UNIT = 6144
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Grid:
             return list(self.bits)
         left = sum(self.bits)
         if self.serial:
-            left = min(left, max(0, _bits_for(prod(positions)) - _SERIAL_TILES_BITS))
+            left = min(left, max(0, _bits_for(prod(positions)) - SERIAL_TILES_BITS))
         shape = [0] * len(positions)
         for limits in (self.bits, [left] * len(shape)):
             for axis in reversed(range(len(shape))):

@@ -6,7 +6,9 @@ import re
 import unicodedata
 from collections import Counter
 
-_WORDS = """
+from krn.dsl.source import Span
+
+_KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class
     co_await co_return co_yield compl concept const const_cast consteval constexpr constinit continue decltype default
     delete do double dynamic_cast else enum explicit export extern false float for friend goto if import inline int
@@ -14,6 +16,9 @@ _WORDS = """
     reinterpret_cast requires restrict return short signed sizeof static static_assert static_cast struct switch
     template this thread_local throw true try typedef typeid typename typeof typeof_unqual union unsigned using virtual
     void volatile while xor xor_eq
+"""
+KEYWORDS = _KEYWORDS.split()
+_WORDS = """
     complex constant generic global half imaginary kernel kernel_exec local pipe quad read_only read_write uchar uint
     ulong uniform ushort vec_step write_only
     blockDim blockIdx dim3 gridDim threadIdx warpSize
@@ -25,7 +30,7 @@ _MATH = """
     acos asin atan atan2 ceil copysign cos cosh erf exp exp2 expm1 fabs floor fma fmax fmin fmod hypot log log10 log1p
     log2 pow rint rsqrt sin sinh sqrt tan tanh trunc
 """
-_RESERVED = frozenset([*_WORDS.split(), *_MATH.split(), *(f"{name}f" for name in _MATH.split())])
+_RESERVED = frozenset([*KEYWORDS, *_WORDS.split(), *_MATH.split(), *(f"{name}f" for name in _MATH.split())])
 # Families that the dialects' headers own. Capitals may be a macro, and each driver has its own.
 _TAKEN = re.compile(
     r"[A-Z][A-Z0-9_]{2,}|(krn|cl|cles|CL|CLK|as|convert|get|make|native|atom|atomic|pocl|cuda|nv)_.*|(atomic|cuda)[A-Z].*"
@@ -47,6 +52,19 @@ def ascii_name(name: str) -> str:
     text = "".join(map(_spelled, unicodedata.normalize("NFKD", name)))
     text = re.sub("_+", "_", text[:_LONGEST]).strip("_")
     return text if text[:1].isalpha() else f"v{text}"
+
+
+_ESCAPES = {ord("\n"): "\\n", ord("\\"): "\\\\", ord('"'): '\\"', ord("?"): "\\?"}
+
+
+def string(text: str | None) -> str:
+    """A literal. Octal escapes end after three digits, whatever follows."""
+    data = (text or "").encode("utf-8", "surrogateescape")
+    return '"{}"'.format("".join(_ESCAPES.get(b) or (chr(b) if 32 <= b < 127 else f"\\{b:03o}") for b in data))
+
+
+def directive(span: Span) -> str:
+    return f"#line {span.line} {string(span.source.name)}"
 
 
 def comment(text: str) -> str:

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache, reduce
+from functools import reduce
 from itertools import groupby
 from math import isfinite, prod
 
 from krn.backends.cfamily import cooperation
 from krn.backends.cfamily.entry import THREAD, WARP, Shuffle, Wide, underlying
 from krn.backends.cfamily.expressions import Binding, Code, Expressions, choice, infix
-from krn.backends.cfamily.names import Names, comment
+from krn.backends.cfamily.names import Names, comment, directive
 from krn.backends.cfamily.unit import unsigned
 from krn.compiler import build, ir
 from krn.compiler.signature import SMALL
 from krn.compiler.traverse import MemoryAccess, assigned_in, place_expressions, variables_in
-from krn.dsl.source import Source
 from krn.dsl.types import BOOL, I32, Array, Scalar, Struct, Type
 
 Lines = Iterator[str]
@@ -29,11 +28,6 @@ def holds_bits(table: ir.Memory) -> bool:
 
 def constant_size(memory: ir.Memory) -> int:
     return max(1, prod(build.integer_value(extent) or 0 for extent in memory.extents))
-
-
-@lru_cache(maxsize=8)
-def _lines_of(source: Source) -> list[str]:
-    return source.text.split("\n")
 
 
 def _wide_access(statement: ir.Statement) -> Wide | None:
@@ -215,9 +209,11 @@ class Statements:
             case ir.Collective(var):
                 yield self.define(var, self.collective(statement))
             case ir.Line(span):
-                text = comment(f"{span.line}: {_lines_of(span.source)[span.line - 1].strip()}")
+                text = comment(f"{span.line}: {span.source.line(span.line).strip()}")
                 if text != self.last_comment:
                     yield text
+                    if self.unit.dialect.line_directives:
+                        yield directive(span)
                 self.last_comment = text
             case ir.Require():
                 raise AssertionError("the checks pass replaces each Require")

@@ -22,8 +22,8 @@ _ENVIRONMENT = jinja2.Environment(
 
 
 @cache
-def template(name: str) -> jinja2.Template:
-    text = (Path(__file__).parent / "templates" / f"{name}.j2").read_text()
+def template(name: str, package: Path = Path(__file__).parent) -> jinja2.Template:
+    text = (package / "templates" / f"{name}.j2").read_text()
     return _ENVIRONMENT.from_string(text)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -30,16 +31,22 @@ def _new_machine(target: Target) -> Any:
 _machine = cache(_new_machine)
 
 
-def compile_object(text: str, target: Target, optimise: bool = True) -> bytes:
-    with _compiling:
-        machine = _machine(target)
-        with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-            module.triple = target.triple
-            module.data_layout = str(machine.target_data)
-            module.verify()
-            if optimise:
-                _optimise(module, machine)
-            return bytes(machine.emit_object(module))
+def compile_object(text: str, target: Target, optimise: bool = True, linked: Sequence[str] = ()) -> bytes:
+    """Each of the `linked` modules is optimised alone, and then joins the first."""
+    with _compiling, llvm.create_context() as context, _parsed(text, context, target, optimise) as module:
+        for other in linked:
+            module.link_in(_parsed(other, context, target, True))
+        return bytes(_machine(target).emit_object(module))
+
+
+def _parsed(text: str, context: Any, target: Target, optimise: bool) -> Any:
+    machine, module = _machine(target), llvm.parse_assembly(text, context)
+    module.triple = target.triple
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    if optimise:
+        _optimise(module, machine)
+    return module
 
 
 def _optimise(module: Any, machine: Any) -> None:

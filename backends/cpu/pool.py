@@ -15,10 +15,15 @@ OUT_OF_MEMORY = 2  # a status of `launch`
 _FOR_KERNELS = ("krn_claim", "krn_poll", "krn_lock", "krn_unlock")
 
 
+def pool_text(target: Target) -> str:
+    text = Path(__file__).with_name("pool.ll").read_text("utf-8")
+    return text.replace("$PAUSE", "pause" if target.is_x86 else "isb")
+
+
 @cache
 def pool_object(target: Target) -> bytes:
-    text = "".join(Path(__file__).with_name(name).read_text("utf-8") for name in ("pool.ll", "python.ll"))
-    return native.compile_object(text.replace("$PAUSE", "pause" if target.is_x86 else "isb"), target, optimise=False)
+    text = pool_text(target) + Path(__file__).with_name("python.ll").read_text("utf-8")
+    return native.compile_object(text, target, optimise=False)
 
 
 class Pool:

@@ -7,15 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import pyopencl as cl
 
+from krn.backends.cfamily.grid import THREADS_FOR_EACH_UNIT
 from krn.backends.cfamily.program import Function
 from krn.backends.device import Stream
 from krn.backends.errors import LaunchError
 
 if TYPE_CHECKING:
     from krn.backends.opencl.queue import OpenCLDevice
-
-# OpenCL does not say how many threads a compute unit holds. This is a few times any, so that the last turn is short.
-_THREADS_FOR_EACH_UNIT = 6144
 
 
 class OpenCLFunction(Function):
@@ -28,7 +26,7 @@ class OpenCLFunction(Function):
             self.kernel = cl.Kernel(built, info["name"])
 
     def resident_blocks(self, dynamic_bytes: int) -> int:
-        return self.device.limits.processors * max(1, _THREADS_FOR_EACH_UNIT // self.grid.threads)
+        return self.device.limits.processors * max(1, THREADS_FOR_EACH_UNIT // self.grid.threads)
 
     def runner(self, dynamic_bytes: int) -> Callable[[int, bytes, Any, Sequence[Any], Stream], None]:
         device, kernel, threads = self.device, self.kernel, self.grid.threads

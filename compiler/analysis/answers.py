@@ -76,6 +76,8 @@ class Analysis:
             found[name] = replace(found[name], writes=((),))
         return found
 
-    def own_elements(self, values: Values, first: str, second: str) -> bool:
+    def own_elements(self, values: Values | None, first: str, second: str) -> bool:
+        if values is None:
+            return keep_to_own_elements(self._general.model, (first, second), None)
         study = self._study(values, self._general.can_improve_accesses)
         return keep_to_own_elements(study.model, (first, second), Launch(values))

@@ -44,7 +44,7 @@ def meeting(model: Model, first: Access, second: Access, launch: Launch | None, 
     return system
 
 
-def keep_to_own_elements(model: Model, names: Sequence[str], launch: Launch) -> bool:
+def keep_to_own_elements(model: Model, names: Sequence[str], launch: Launch | None) -> bool:
     """Whether no work-item touches what another one changes, if these accessors are one array."""
     accesses = [access for access in model.accesses if access.memory in model.extents and access.memory.name in names]
     for access in accesses:

@@ -52,7 +52,7 @@ class Call:
 
 class Binder:
     def __init__(self, source: CheckedSource, header: KernelHeader) -> None:
-        self._source, self.header = source, header
+        self.source, self.header = source, header
         self._parameters = {parameter.name: parameter for parameter in header.parameters}
         names = [*self._parameters, *header.symbols, *header.type_parameters]
         self._names = {normalize("NFKC", name): name for name in names} | {name: name for name in names}
@@ -110,13 +110,13 @@ class Binder:
                 constants[name] = self._checked(name, generics.constant_from, parameter, given[name], types)
         key = repr((types, constants))  # as text, so that -0.0 is not 0.0 and a NaN is itself
         if key not in self._specializations:
-            make = partial(self._source.instance, self.header.name, types, constants)
-            identity = f"{self._source.identity} {self.header.name} {key}"
-            self._specializations[key] = Specialization(self._source, identity, make)
+            make = partial(self.source.instance, self.header.name, types, constants)
+            identity = f"{self.source.identity} {self.header.name} {key}"
+            self._specializations[key] = Specialization(self.source, identity, make)
         return self._specializations[key]
 
     def _type(self, name: str, given: Mapping[str, Any]) -> Type:
-        declared = self._source.types
+        declared = self.source.types
         if name in given:
             named: Type = self._checked(name, generics.named_type, given[name], declared)
             return named

@@ -6,14 +6,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from krn.compiler.records import FaultRecord
-from krn.compiler.signature import Box, Signature, Site
+from krn.compiler.signature import PAST_TENSE, Box, Signature, Site
 from krn.dsl.errors import excerpt
 from krn.runtime.faults.fault import KernelFault, Point
 
 if TYPE_CHECKING:
     from krn.runtime.kernels.geometry import Geometry
-
-_DID = {"read": "read", "write": "wrote", None: "touched"}
 
 
 def work_item(number: int, domain: Box) -> Point:
@@ -65,7 +63,7 @@ def report(geometry: Geometry, record: FaultRecord, rank: int, device: str) -> K
 
 def _explain(site: Site, index: Point, shape: Point, rest: Point) -> tuple[str, str]:
     """What the kernel did, and the label for the caret."""
-    did = f"{_DID[site.access]} {element_text(site.name, index)}"
+    did = f"{PAST_TENSE[site.access]} {element_text(site.name, index)}"
     if site.is_slice:
         did = f"took the span {element_text(site.name, (*index[:-1], f'{index[-1]}..{rest[0]}'))}"
     match site.kind:
@@ -91,11 +89,11 @@ def _with_other_party(fault: KernelFault, signature: Signature, domain: Box, ite
     element = element_text(fault.name, fault.index or ())
     return replace(
         fault,
-        message=f"kernel {fault.kernel} has a race on {element}: work-item {fault.item} {_DID[fault.access]} it "
-        f"and work-item {other} {_DID[site.access]} it",
+        message=f"kernel {fault.kernel} has a race on {element}: work-item {fault.item} {PAST_TENSE[fault.access]} it "
+        f"and work-item {other} {PAST_TENSE[site.access]} it",
         other_item=other,
         other_access=site.access,
         other_line=site.span.line,
         other_column=site.span.column,
-        excerpt=f"{fault.excerpt}\n{excerpt(site.span, f'work-item {other} {_DID[site.access]} it here')}",
+        excerpt=f"{fault.excerpt}\n{excerpt(site.span, f'work-item {other} {PAST_TENSE[site.access]} it here')}",
     )

@@ -9,8 +9,8 @@ import numpy as np
 
 from krn.backends.device import Allocation, Device, Stream
 from krn.compiler import records
+from krn.compiler.printing import format_line
 from krn.runtime.faults.fault import KernelFault
-from krn.runtime.faults.printing import format_line
 from krn.runtime.faults.reports import report
 from krn.runtime.memory.plane import whole_region
 

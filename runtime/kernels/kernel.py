@@ -22,6 +22,7 @@ from krn.runtime.containers.base import Container
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.stack import Stack
 from krn.runtime.devices import backend_of, choose, is_cuda
+from krn.runtime.kernels.checked import CheckedSource
 from krn.runtime.kernels.geometry import Geometry
 from krn.runtime.kernels.specialization import Specialization
 from krn.runtime.launching.launch import Launched, launch
@@ -155,6 +156,10 @@ class Kernel:
             self._axes if split is None else _axes(split),
         )
         return self._variations.get(key) or self._variations.add(key, Kernel(self._binder, self.options, *key))
+
+    @property
+    def source(self) -> CheckedSource:
+        return self._binder.source
 
     def describe(self, /, *positional: Any, **keywords: Any) -> Geometry:
         """What a launch would be, without running it. An array needs only a shape and a dtype, and may be left out."""

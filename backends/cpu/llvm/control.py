@@ -65,8 +65,8 @@ class Control:
                     self.scope(statement)
                 case ir.Exit(label):
                     self.exit(label)
-                case ir.Line():
-                    pass
+                case ir.Line(span):
+                    self.out.mark(span)
                 case ir.Barrier() | ir.Collective() | ir.Require():
                     raise AssertionError(f"{type(statement).__name__} in a schedule")
                 case _:

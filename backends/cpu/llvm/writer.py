@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from urllib.parse import quote
 
+from krn.dsl.source import Span
+
+LINE_MARK = "; line"  # a comment with the line's number, and its file's name, quoted as in a URL
 UNLIKELY = ', !prof !{!"branch_weights", i32 1, i32 100000}'
 
 
@@ -30,6 +35,9 @@ class Writer:
 
     def do(self, instruction: str) -> None:
         self._lines.append(f"  {instruction}")
+
+    def mark(self, span: Span) -> None:
+        self.do(f"{LINE_MARK} {span.line} {quote(os.fsencode(span.source.name))}")
 
     def value(self, instruction: str) -> str:
         name = self.name("%v")
