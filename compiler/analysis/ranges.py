@@ -83,15 +83,19 @@ class Region:
         def bounds(variable: Variable) -> Interval:
             return known.get(variable) or launch.bounds(variable)
 
+        def given_bounds(variable: Variable) -> Interval:
+            """A limit picks among a free variable's values, but only assumes something of any other's."""
+            return bounds(variable) if variable.role == Role.FREE else launch.bounds(variable)
+
         for variable, factor, rest in self._limits:
             low, high = known[variable] = _limited(known[variable], factor, bounds_of(rest, bounds)[1])
             if low > high:
                 return None
         undecided = []
         for condition in self._loose:
-            if (holds := decide(condition, bounds)) is False:
+            if decide(condition, bounds) is False:
                 return None
-            undecided += [condition] * (holds is None)
+            undecided += [condition] * (not decide(condition, given_bounds))
         ranges = [bounds_of(index, bounds) for index in self.indices]
         for axis, sign, rest in self._index_limits:
             ranges[axis] = _limited(ranges[axis], sign, bounds_of(rest, bounds)[1])

@@ -57,7 +57,7 @@ def evaluate(expression, variables):
     return Item(Launch(None, variables), ()).value(expression)
 
 
-def run(kernel, arguments):
+def run(kernel, arguments, part=None):
     """`arguments` has an array for each accessor, a capacity for each stack, and each value and shape symbol."""
     launch = Launch(kernel, {})
     for name in (*kernel.parameters, *kernel.symbols):
@@ -69,12 +69,14 @@ def run(kernel, arguments):
         else:
             launch.bindings[name] = View(Memory.of(name.name, given), given.shape, name)
     launch.domain = [range(*(evaluate(bound, launch.bindings) for bound in (r.begin, r.end))) for r in kernel.domain]
+    part = launch.domain if part is None else [range(*bounds) for bounds in part]
     if kernel.group is None:
-        for position in itertools.product(*launch.domain):
+        for position in itertools.product(*part):
             Item(launch, position).run()
         return launch
-    counts = [len(axis) // size for axis, size in zip(launch.domain, kernel.group, strict=True)]
-    for group_id in itertools.product(*map(range, counts)):
+    axes = zip(part, launch.domain, kernel.group, strict=True)
+    numbers = [[(at - whole.start) // size for at in own[::size]] for own, whole, size in axes]
+    for group_id in itertools.product(*numbers):
         Group(launch, group_id).run()
     return launch
 

@@ -2,6 +2,9 @@
 
 from itertools import product
 
+import numpy as np
+
+from fuzz import interpreter
 from fuzz.findings import require
 
 
@@ -30,7 +33,23 @@ def _elements(boxes):
     return {point for box in boxes for point in product(*(range(*bounds) for bounds in box))}
 
 
-def check_footprints(instance, known, launch, part):
+def _matter(name, elements, covered, kernel, given, part):
+    """Whether other values there change the part's results. The compiler drops a load whose value does not."""
+    changed = given[name].copy()
+    for at in elements:
+        changed[at] = np.ones((), changed.dtype) if changed[at] == np.zeros((), changed.dtype) else 0
+    results = []
+    for array in (given[name], changed):
+        launch = interpreter.run(kernel, given | {name: array}, part)
+        for at in elements - covered:
+            del launch.buffers[name].cells[at]
+        memories = [*launch.buffers.values(), *(stack.memory for stack in launch.stacks.values())]
+        ordered = [memory.cells for memory in memories if not kernel.group or memory.name not in launch.stacks]
+        results.append(repr((ordered, sorted(launch.faults))))
+    return results[0] != results[1]
+
+
+def check_footprints(instance, known, given, launch, part):
     footprints = instance.footprints(known, part)
     for name, memory in launch.buffers.items():
         touches = [(at, t.kind) for at, all_ in memory.touches.items() for t in all_ if _inside(t.item, part)]
@@ -41,7 +60,9 @@ def check_footprints(instance, known, launch, part):
         detail = f"{name} of shape {memory.shape}, part {part}: {footprint}"
         boxes = (*footprint.reads, *footprint.writes, *footprint.covered)
         require(_elements(boxes) <= set(memory.cells), "footprint leaves its buffer", detail)
-        require(read <= _elements(footprint.reads), "read outside footprint", detail)
+        if left_out := read - _elements(footprint.reads):
+            matter = _matter(name, left_out, _elements(footprint.covered), launch.kernel, given, part)
+            require(not matter, "read outside footprint", detail)
         require(written <= _elements(footprint.writes), "write outside footprint", detail)
         if not launch.faults:
             require(_elements(footprint.covered) <= written, "covered but not written", detail)

@@ -67,7 +67,7 @@ def _try_analysis(instance, given, launch, random):
     soundness.check_proofs(instance, known, launch)
     if all(launch.domain) and not launch.has_race():
         for _ in range(3):
-            soundness.check_footprints(instance, known, launch, soundness.random_part(launch, random))
+            soundness.check_footprints(instance, known, given, launch, soundness.random_part(launch, random))
 
 
 def _try_backend(source, given, launch, backend, levels, in_buffers):

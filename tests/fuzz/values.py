@@ -25,6 +25,15 @@ def from_numpy(item):
     return item.item() if isinstance(item, np.generic) else item
 
 
+def to_numpy(elements, dtype):
+    def listed(value, own):
+        if own.shape:
+            return [listed(item, np.dtype((own.base, own.shape[1:]))) for item in value]
+        return tuple(listed(item, own[k]) for k, item in enumerate(value)) if own.names else value
+
+    return np.array([listed(element, dtype) for element in elements], dtype)
+
+
 def each(function, *operands):
     """Apply element by element. A scalar goes with every element."""
     for operand in operands:

@@ -64,12 +64,12 @@ def test_the_reference_interpreter_agrees(run):
         reported = {"item": item, "count": len(launch.faults), "kind": launch.faults[item][0].kind}
         assert reported == reported | {key: run.fault[key] for key in reported if key in run.fault}
     outputs = {
-        name: np.array(list(memory.cells.values()), arguments[name].dtype).reshape(memory.shape)
+        name: values.to_numpy(memory.cells.values(), arguments[name].dtype).reshape(memory.shape)
         for name, memory in launch.buffers.items()
     }
     for accessor in filter(lambda each: each.name in launch.stacks, typed.parameters):
         slots = list(launch.stacks[accessor.name].memory.cells.values())
-        outputs[accessor.name] = np.array(slots, dtype_of(accessor.element))
+        outputs[accessor.name] = values.to_numpy(slots, dtype_of(accessor.element))
     assert_outputs(run, outputs, launch.stacks)
 
 

@@ -1,0 +1,128 @@
+"""An exported kernel gives the bits, the fault report and the printed lines that it gives from Python."""
+
+import os
+from ctypes import c_int64 as i64
+from pathlib import Path
+
+import numpy as np
+import pytest
+from fuzz import comparison
+from programs.corpus import PROGRAMS, runs_in
+
+import krn
+from support.exported import BAD_ARGUMENT, FAULT, OK, Library
+
+KERNELS = {}
+for _run in (run for path in PROGRAMS for run in runs_in(path)):
+    KERNELS.setdefault((_run.path, _run.kernel, _run.check), []).append(_run)
+# Each case takes a C compiler's time, so KRN_TEST_ALL=1 asks for more than a sample.
+CASES = list(KERNELS.values())[:: 1 if os.environ.get("KRN_TEST_ALL") else 7]
+SCHEDULES = Path(__file__).parents[1] / "schedules" / "kernels.krn"
+
+
+@pytest.mark.parametrize("runs", CASES, ids=lambda runs: str(runs[0]))
+def test_the_corpus(runs, backend, tmp_path, capfd):
+    first, (_, fixed, _) = runs[0], runs[0].prepared()
+    kernel = krn.load(first.path, check=first.check)[first.kernel]
+    signature = kernel.specialize(**fixed).signature
+    words = [f"--with={name}={value}" for name, value in fixed.items()]
+    with Library(first.path, backend, tmp_path, first.kernel, *words, "--check", first.check) as library:
+        for typed, own, arguments in (run.prepared() for run in runs):
+            if own != fixed:
+                continue
+            capfd.readouterr()
+            fault, expected = comparison.launched(kernel, typed, arguments | fixed, in_buffers=False)
+            printed = capfd.readouterr().out
+            status, found = library.run(signature, arguments, *library.functions)
+            assert capfd.readouterr().out == printed
+            assert status == (FAULT if fault else OK), library.error
+            if fault and fault.kind == "race":  # either party may come first
+                assert library.error.startswith(f"fault[race]: kernel {first.kernel} has a race on {fault.name}")
+            elif fault:
+                assert library.error == str(fault)
+            for accessor in signature.accessors if not fault else ():
+                items = [list(map(repr, each[accessor.name].reshape(-1))) for each in (found, expected)]
+                order = sorted if accessor.mode == "push" else list
+                assert order(items[0]) == order(items[1]), accessor.name
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("wave", {"H": 517, "W": 1028}),
+        ("transpose", {"H": 700, "W": 901}),
+        ("matmul", {"M": 1500, "K": 9, "N": 1400}),
+        ("gemv", {"M": 333, "K": 1000}),
+    ],
+)
+def test_large_launches_give_the_same_bits(name, sizes, backend, tmp_path):
+    kernel = krn.load(SCHEDULES)[name]
+    geometry, rng = kernel.describe(T="f32", **sizes), np.random.default_rng(0)
+    arrays = {own: rng.random(shape, np.float32) for own, shape in geometry.shapes.items()}
+    with Library(SCHEDULES, backend, tmp_path, name, "--with", "T=f32") as library:
+        status, found = library.run(geometry.signature, arrays | sizes)
+    kernel(**arrays)
+    assert status == OK
+    assert [found[own].tobytes() == array.tobytes() for own, array in arrays.items()] == [True] * len(arrays)
+
+
+def test_floats_print_as_in_python(backend, tmp_path, capfd):
+    path = tmp_path / "k.krn"
+    path.write_text('kernel show(x: read f64[N]) over (i in 0..N) { print("100%s", x[i], f32(x[i])); }')
+    rng = np.random.default_rng(0)
+    edges = [0.0, -0.0, 1.0, 100.0, 0.1, 1e-4, 1e-5, 1e15, 1e16, 123456.75, 5e-324, np.inf, -np.inf, np.nan]
+    x = np.concatenate([edges, rng.normal(size=200) * 10.0 ** rng.integers(-20, 20, 200)])
+    kernel = krn.load(path).show
+    kernel(x)
+    printed = capfd.readouterr().out
+    with Library(path, backend, tmp_path) as library:
+        library.run(kernel.specialize().signature, {"x": x, "N": len(x)})
+    assert capfd.readouterr().out == printed
+
+
+def test_bad_arguments_are_refused_and_the_context_goes_on(backend, tmp_path):
+    path = tmp_path / "k.krn"
+    path.write_text("""
+        kernel double(x: read i32[N], y: write i32[N]) over (i in 0..N) { y[i] = 2 * x[i]; }
+        kernel shift(x: read i32[N] border wrap, y: write i32[N]) over (i in 0..N) { y[i] = x[i + 1]; }
+        kernel grouped(y: write i32[N], n: i64) over (i in 0..N) group (4) {
+            local a: i32[n];
+            a[local_id(0)] = 1;
+            barrier();
+            y[i] = a[0];
+        }
+    """)
+
+    data = np.arange(8, dtype="i4")
+    with Library(path, backend, tmp_path) as library:
+        x = library.uploaded(data)
+        for name, arguments, cause in [
+            ("double", (x, x, i64(-1)), "N is a length, but is -1"),
+            ("double", (None, x, i64(8)), "x is NULL"),
+            ("double", (x, x, i64(1 << 62)), "x is larger than any memory"),
+            ("shift", (x, x, i64(8)), "x and y overlap"),
+            ("grouped", (x, i64(4), i64(6)), "not a multiple of the group's 4"),
+            ("grouped", (x, i64(-4), i64(8)), "n in local array a is a length"),
+            ("grouped", (x, i64(1 << 62), i64(8)), "bytes of local memory, but the limit"),
+            *[("double", (x, x, i64(100)), "x must have 400 bytes")] * (backend == "opencl"),
+        ]:
+            assert library.call(f"launch_{name}", *arguments) == BAD_ARGUMENT
+            assert cause in library.error
+        assert library.call("launch_double", None, None, i64(0)) == OK
+        assert library.call("launch_double", x, x, i64(8)) == OK
+        assert library.call("sync") == OK
+        assert library.downloaded(x, data).tolist() == list(2 * data)
+
+
+def test_the_earliest_fault_of_many_launches_is_reported_once(backend, tmp_path):
+
+    path = tmp_path / "k.krn"
+    path.write_text("kernel put(y: write i32[9], at: i64, n: i64) over (i in n..n + 1) { y[at] = 1; }")
+    with Library(path, backend, tmp_path) as library:
+        y = library.uploaded(np.zeros(9, "i4"))
+        for n in range(600):
+            assert library.call("launch_put", y, i64({300: 1 << 40, 301: 9, 599: -1}.get(n, 0)), i64(n)) == OK
+        assert library.call("sync") == FAULT
+        assert f"wrote y[{1 << 40}]" in library.error
+        assert "work-item (300,)" in library.error
+        assert library.call("sync") == OK

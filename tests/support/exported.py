@@ -1,0 +1,107 @@
+"""Builds an exported library, and calls it through ctypes as a C program would."""
+
+import ctypes
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from krn.cli.main import main
+from krn.compiler.signature import ValueParameter
+from krn.dsl.layout import dtype_of
+from krn.dsl.types import Array
+from support.machine import find_program, require_program
+from support.processes import output_of
+
+OK, MISMATCH, BAD_ARGUMENT, FAULT, DEVICE_ERROR = range(5)
+STRICT = ["-Wall", "-Wextra", "-Werror"]
+
+
+def build(*words, status=0):
+    with pytest.raises(SystemExit) as leaving:
+        main(["build", *map(str, words)])
+    assert (leaving.value.code or 0) == status
+
+
+def nvcc():
+    return find_program("nvcc") or pytest.skip("nvcc is not installed")
+
+
+def shared_library(folder, target):
+    flags, path = ["-O1", "-fPIC", "-std=c99", *STRICT], folder / "libsim.so"
+    if target == "cuda":
+        options = ["-arch=native", "--fmad=false", "-shared", "-Xcompiler", ",".join(["-fPIC", *STRICT])]
+        output_of([nvcc(), *options, "sim.c", "sim_kernels.cu", "-o", path], cwd=folder)
+    else:
+        rest = ["sim_kernels.o", "-pthread", "-lm"] if target == "cpu" else ["sim_kernels.c", "-l:libOpenCL.so.1"]
+        output_of([require_program("cc"), *flags, "-shared", "sim.c", *rest, "-o", path], cwd=folder)
+    return path
+
+
+class Stack(ctypes.Structure):
+    _fields_ = [("items", ctypes.c_void_p), *((name, ctypes.c_int64) for name in ("capacity", "size", "dropped"))]
+
+
+class Library:
+    def __init__(self, source, target, folder, *words):
+        build(source, *words, "--target", target, "--name", "sim", "-o", folder)
+        self.functions = re.findall(r"sim_launch_\w+", Path(folder, "sim.h").read_text())
+        self.c, self.context = ctypes.CDLL(shared_library(folder, target)), ctypes.c_void_p()
+        self.c.sim_error.restype = ctypes.c_char_p
+        assert self.c.sim_create(ctypes.byref(self.context), None) == OK, self.error
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.c.sim_destroy(self.context)
+
+    @property
+    def error(self):
+        return self.c.sim_error(self.context).decode()
+
+    def call(self, name, *arguments):
+        return self.c[f"sim_{name}"](self.context, *arguments)
+
+    def uploaded(self, array):
+        memory, size = ctypes.c_void_p(), ctypes.c_size_t(array.nbytes)
+        assert self.call("allocate", size, ctypes.byref(memory)) == OK, self.error
+        assert self.call("upload", memory, array.tobytes(), size) == OK, self.error
+        return memory
+
+    def downloaded(self, memory, like):
+        array = np.empty(like.shape, like.dtype)
+        assert self.call("download", ctypes.c_void_p(array.ctypes.data), memory, ctypes.c_size_t(array.nbytes)) == OK
+        return array
+
+    def run(self, signature, given, function=None):
+        """The status after a sync, and each accessor's contents. A stack is given as its capacity."""
+        arguments, arrays = {}, {}
+        for own in signature.parameters:
+            if isinstance(own, ValueParameter):
+                arguments[own.name] = _by_value(given[own.name], own.type)
+            elif own.mode == "push":
+                arrays[own.name] = np.zeros(given[own.name], dtype_of(own.element))
+                arguments[own.name] = ctypes.pointer(Stack(self.uploaded(arrays[own.name]), given[own.name]))
+            else:
+                arrays[own.name] = given[own.name]
+                arguments[own.name] = self.uploaded(given[own.name])
+        symbols = [ctypes.c_int64(given[name]) for name in signature.symbols]
+        launch = self.c[function or f"sim_launch_{signature.name}"]
+        status = launch(self.context, *arguments.values(), *symbols) or self.call("sync")
+        outputs = {}
+        for name, like in arrays.items():
+            memory = arguments[name]
+            if hasattr(memory, "contents"):
+                memory, like = ctypes.c_void_p(memory.contents.items), like[: memory.contents.size]
+            outputs[name] = self.downloaded(memory, like)
+            self.call("free", memory)
+        return status, outputs
+
+
+def _by_value(value, type_):
+    data = np.array(value, dtype_of(type_).base).tobytes()
+    if isinstance(type_, Array):
+        return data
+    return np.ctypeslib.as_ctypes_type(dtype_of(type_)).from_buffer_copy(data)
