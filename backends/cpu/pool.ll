@@ -36,6 +36,8 @@ declare i32 @pthread_mutex_unlock(ptr)
 declare i32 @pthread_cond_init(ptr, ptr)
 declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
+declare void @llvm.x86.sse2.pause()
+declare void @llvm.aarch64.isb(i32)
 declare i32 @sched_yield()
 declare i32 @usleep(i32)
 declare i32 @gettimeofday(ptr, ptr)
@@ -68,7 +70,7 @@ yield:
   call i32 @sched_yield()
   ret void
 pause:
-  call void asm sideeffect "$PAUSE", ""()
+  call void $PAUSE
   ret void
 }
 

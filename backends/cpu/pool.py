@@ -17,7 +17,7 @@ _FOR_KERNELS = ("krn_claim", "krn_poll", "krn_lock", "krn_unlock")
 
 def pool_text(target: Target) -> str:
     text = Path(__file__).with_name("pool.ll").read_text("utf-8")
-    return text.replace("$PAUSE", "pause" if target.is_x86 else "isb")
+    return text.replace("$PAUSE", "@llvm.x86.sse2.pause()" if target.is_x86 else "@llvm.aarch64.isb(i32 15)")
 
 
 @cache

@@ -51,6 +51,8 @@ def _matter(name, elements, covered, kernel, given, part):
 
 def check_footprints(instance, known, given, launch, part):
     footprints = instance.footprints(known, part)
+    # A kernel loads a window's bounds at its start, and the interpreter only where it needs them.
+    window_inputs = {name for accessor in instance.signature.accessors for name in accessor.window_inputs}
     for name, memory in launch.buffers.items():
         touches = [(at, t.kind) for at, all_ in memory.touches.items() for t in all_ if _inside(t.item, part)]
         read, written = ({at for at, kind in touches if (kind == "read") == reads} for reads in (True, False))
@@ -66,4 +68,5 @@ def check_footprints(instance, known, given, launch, part):
         require(written <= _elements(footprint.writes), "write outside footprint", detail)
         if not launch.faults:
             require(_elements(footprint.covered) <= written, "covered but not written", detail)
-            require(_elements(box for _, box in footprint.certain_reads) <= read, "certain but not read", detail)
+            certain = _elements(box for _, box in footprint.certain_reads)
+            require(certain <= read or name in window_inputs, "certain but not read", detail)

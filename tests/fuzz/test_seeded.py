@@ -1,0 +1,22 @@
+"""A short, fixed run of the fuzzer. `python -m fuzz`, in tests/, makes long ones."""
+
+import pytest
+
+from fuzz import generator, pieces, trial
+
+
+def tried(seeds, target):
+    return sum(trial.try_program(pieces.source_of(generator.program(seed)), seed, [target])[target] for seed in seeds)
+
+
+@pytest.mark.parametrize("first", [0, 100])
+def test_the_analysis_is_sound(first):
+    assert tried(range(first, first + 60), "analysis") > 50
+
+
+def test_back_ends_agree_with_the_interpreter(backend):
+    assert tried(range(1000, 1060 if backend == "cpu" else 1020), backend) > 15
+
+
+def test_nvrtc_compiles_random_programs(nvrtc):
+    assert tried(range(2000, 2020), "nvrtc") > 15

@@ -1,0 +1,126 @@
+"""Other libraries' arrays go in and out without a copy, and their work keeps its order with ours."""
+
+import gc
+import runpy
+
+import numpy as np
+import pytest
+
+import krn
+from support.machine import ROOT, require_backend
+
+SOURCE = """
+kernel twice(x: read f32[N], y: write f32[N]) over (i in 0..N) { y[i] = 2.0 * x[i]; }
+kernel number(a: write f32[H, W]) over (y in 0..H, x in 0..W) { a[y, x] = f32(y * W + x); }
+kernel total(x: read f32[N], s: reduce(+) f64) over (i in 0..N) { s += f64(x[i]); }
+"""
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+class OnlyCudaInterface:
+    def __init__(self, array):
+        self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__
+
+
+def copied_bytes():
+    return krn.stats()["bytes_to_device"] + krn.stats()["bytes_from_device"]
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def place(request):
+    require_backend(request.param)
+    return request.param
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def cuda():
+    require_backend("cuda")
+    return krn.compile(SOURCE, backend="cuda")
+
+
+def test_dlpack_both_ways():
+    mod, x, y = krn.compile(SOURCE), np.arange(5, dtype="f4"), np.zeros(10, "f4")
+    x.flags.writeable = False  # as JAX's are
+    mod.twice(OnlyDLPack(x), OnlyDLPack(y[::2]))
+    assert y[::2].tolist() == [0, 2, 4, 6, 8]
+    with pytest.raises(krn.LaunchError, match="read-only"):
+        mod.twice(y[:5], OnlyDLPack(x))
+    buffer = krn.zeros(5, "f32")
+    shared = np.from_dlpack(buffer)
+    mod.twice(x, buffer)
+    del buffer
+    gc.collect()
+    assert shared.tolist() == [0, 2, 4, 6, 8]
+
+
+def test_pyopencl_arrays():
+    require_backend("opencl")
+    import pyopencl as cl
+    from pyopencl import array
+
+    queue = cl.CommandQueue(cl.create_some_context(interactive=False))
+    x, before = array.arange(queue, 6, dtype=np.float32), copied_bytes()
+    y = array.zeros_like(x)
+    krn.compile(SOURCE, backend="opencl").twice(x[1:] + 1, y[1:])
+    assert (y.get().tolist(), copied_bytes()) == ([0, 4, 6, 8, 10, 12], before)
+
+
+def test_tensors_are_used_in_place(torch, place):
+    mod, a = krn.compile(SOURCE, backend=place), torch.zeros(4, 6, device=place)
+    address, before = a.data_ptr(), copied_bytes()
+    mod.number(a.T[1::2])
+    assert (a.data_ptr(), copied_bytes()) == (address, before)
+    assert torch.equal(a.T[1::2].cpu(), torch.arange(12.0).reshape(3, 4))
+    assert not a.T[::2].any()
+
+
+def test_a_tensor_shares_a_buffers_memory(torch, place):
+    mod, buffer = krn.compile(SOURCE, backend=place), krn.zeros((2, 3), "f32")
+    mod.number(buffer)
+    before, tensor = copied_bytes(), torch.from_dlpack(buffer)
+    assert (tensor.device.type, tensor.data_ptr()) == (place, torch.from_dlpack(buffer).data_ptr())
+    assert copied_bytes() == before
+    tensor += 1
+    assert buffer.numpy().tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_order_with_long_pytorch_operations(cuda, torch, own_stream):
+    stream = torch.cuda.Stream() if own_stream else torch.cuda.default_stream()
+    twice, n = cuda.twice.on(stream=stream) if own_stream else cuda.twice, 4096
+    with torch.cuda.stream(stream):
+        ones, y = torch.ones(n, n, device="cuda"), torch.zeros(n * n, device="cuda")
+        for scale in (1, 2, 3):
+            x = ones * scale
+            for _ in range(10):
+                x = x @ ones / n
+            twice(x.reshape(-1), y)
+            del x  # PyTorch may now hand its memory out again
+            z = y.reshape(n, n) @ ones / n
+            assert z.min().item() == z.max().item() == 2 * scale
+
+
+def test_cupy_both_ways(cuda):
+    cupy = pytest.importorskip("cupy")
+    x, y, before = cupy.arange(1000, dtype="f4"), cupy.zeros(1000, "f4"), copied_bytes()
+    cuda.twice(x, OnlyCudaInterface(y))
+    result = cuda.twice(y[::-1])
+    shared = cupy.asarray(result)
+    assert shared.data.ptr == result.__cuda_array_interface__["data"][0] == cupy.from_dlpack(result).data.ptr
+    assert copied_bytes() == before
+    assert bool((shared == 4 * x[::-1]).all())
+    assert cuda.total(x).item() == 499500
+
+
+def test_the_custom_operator_passes_opcheck(torch, place, capsys):
+    runpy.run_path(str(ROOT / "samples/torch_op/main.py"))["main"](place)
+    assert capsys.readouterr().out.startswith(f"torch_op: on {place}")
