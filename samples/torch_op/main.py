@@ -1,18 +1,21 @@
 """A forward and a backward kernel as a PyTorch operator, for tensors on the CPU or on CUDA."""
 
+from functools import cache
 from pathlib import Path
 
 import torch
 
 import krn
 
-SOURCE = Path(__file__).with_name("swish.krn")
-MODULES = {device: krn.load(SOURCE, backend=device) for device in ("cpu", "cuda")}
+
+@cache
+def module_for(device: str) -> krn.Module:
+    return krn.load(Path(__file__).with_name("swish.krn"), backend=device)
 
 
 def launch(name: str, *inputs: torch.Tensor) -> torch.Tensor:
     out = inputs[0].new_empty(inputs[0].shape)
-    kernel = MODULES[out.device.type][name]
+    kernel = module_for(out.device.type)[name]
     if out.is_cuda:
         kernel = kernel.on(stream=torch.cuda.current_stream(out.device))
     kernel(*(tensor.detach().reshape(-1) for tensor in (*inputs, out)))

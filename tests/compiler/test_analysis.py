@@ -30,7 +30,7 @@ def test_a_five_point_stencil_has_no_corners():
     head, domain = "u: read f32[N, N] border clamp, v: write f32[N, N]", "(y in 0..N, x in 0..N)"
     found = geometry("v[y, x] = u[y - 1, x] + u[y + 1, x] + u[y, x - 1] + u[y, x + 1];", head, domain)
     footprints = found.footprints(((4, 8), (4, 8)))
-    assert sum((y1 - y0) * (x1 - x0) for (y0, y1), (x0, x1) in footprints["u"].reads) == 16 + 4 * 4
+    assert len({(y, x) for ys, xs in footprints["u"].reads for y in range(*ys) for x in range(*xs)}) == 16 + 4 * 4
     assert footprints["v"].covered == (((4, 8), (4, 8)),)
 
 

@@ -90,7 +90,7 @@ class Indices:
         c = self.c
         if c.chance(0.7):
             return text(
-                f"$ {c.pick('+', '-')} $", index, self.affine(scope, 0) if c.chance(0.3) else c.pick(1, 1, 2, 5)
+                f"i64($) {c.pick('+', '-')} $", index, self.affine(scope, 0) if c.chance(0.3) else c.pick(1, 1, 2, 5)
             )
         return text(f"{c.scalar(INTEGERS)}($)" if c.chance(0.5, "wraps") else "$", self.affine(scope, depth))
 

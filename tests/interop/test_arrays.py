@@ -70,8 +70,11 @@ def test_pyopencl_arrays():
     queue = cl.CommandQueue(cl.create_some_context(interactive=False))
     x, before = array.arange(queue, 6, dtype=np.float32), copied_bytes()
     y = array.zeros_like(x)
-    krn.compile(SOURCE, backend="opencl").twice(x[1:] + 1, y[1:])
-    assert (y.get().tolist(), copied_bytes()) == ([0, 4, 6, 8, 10, 12], before)
+    twice = krn.compile(SOURCE, backend="opencl").twice
+    twice(x + 1, y)
+    assert (y.get().tolist(), copied_bytes()) == ([2, 4, 6, 8, 10, 12], before)
+    twice(x[:2], y[4:])
+    assert y.get().tolist() == [2, 4, 6, 8, 0, 2]
 
 
 def test_tensors_are_used_in_place(torch, place):
