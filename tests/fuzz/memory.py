@@ -78,6 +78,7 @@ def bordered(rule, index, extent):
     """The index that a border reads, or None for a zero."""
     if 0 <= index < extent:
         return index
+    index -= (index >= 1 << 63) << 64  # an index counts as an i64
     if rule == "mirror":
         index %= max(1, 2 * extent - 2)
         return min(index, 2 * extent - 2 - index)
