@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from krn.compiler.boxes import Shape
+from krn.dsl.arithmetic import wrap
+from krn.dsl.types import I64
 from krn.runtime.binding.values import MismatchError
 from krn.runtime.memory.plane import Array, dense_strides
 
@@ -100,7 +102,9 @@ def consume(producer: Any, **options: object) -> Strided:
     # JAX's arrays never change, though its capsules do not say so.
     writable = not (flags or 0) & (_READ_ONLY | _IS_COPIED) and not type(producer).__module__.startswith("jax")
     address = (tensor.data or 0) + tensor.byte_offset
-    return Strided(address, shape, tuple(stride * dtype.itemsize for stride in strides), dtype, writable, capsule)
+    # CuPy divides a negative stride by the element's size as if it were unsigned.
+    steps = tuple(wrap(stride * dtype.itemsize, I64) for stride in strides)
+    return Strided(address, shape, steps, dtype, writable, capsule)
 
 
 def produce(array: Strided, device: tuple[int, int], max_version: tuple[int, int] | None) -> object:

@@ -22,8 +22,8 @@ from krn.compiler.traverse import (
 )
 from krn.dsl.types import I64, U64
 
-_THREADS = 128
-_RAGGED_LANES = 8  # rows whose lengths differ are mostly short
+_THREADS = 256
+_RAGGED_LANES = 4  # rows whose lengths differ are mostly short
 
 
 def lanes_for(kernel: ir.Kernel) -> int:
