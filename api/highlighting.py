@@ -10,8 +10,7 @@ from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation
 
 from krn.dsl.checker.calls import BUILTIN_NAMES
 from krn.dsl.tokens import FUTURE_TYPES, KEYWORDS
-from krn.dsl.tree import Border, Mode
-from krn.dsl.types import SCALARS
+from krn.dsl.types import SCALARS, Border, Mode
 
 _NAME = r"[^\W\d](?:\w|[^\0-\x7f\s])*"
 

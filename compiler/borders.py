@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from krn.compiler import build, ir
 from krn.compiler.writer import Writer
-from krn.dsl.tree import Border
+from krn.dsl.types import Border
 
 
 def bordered_index(out: Writer, rule: Border, index: ir.Expr, extent: ir.Expr) -> tuple[ir.Expr, ir.Expr]:

@@ -12,8 +12,7 @@ from enum import Enum
 from typing import Literal, TypeAlias
 
 from krn.dsl.source import Span
-from krn.dsl.tree import Border
-from krn.dsl.types import BOOL, ElementType, Number, Scalar, Struct
+from krn.dsl.types import BOOL, Border, ElementType, Number, Scalar, Struct
 
 # Expressions
 

@@ -7,8 +7,7 @@ from typing import Literal, TypeAlias
 
 from krn.compiler.formula import Formula
 from krn.dsl.source import Span
-from krn.dsl.tree import Border, Mode
-from krn.dsl.types import ElementType, Scalar, Type, Value
+from krn.dsl.types import Border, ElementType, Mode, Scalar, Type, Value
 
 SMALL = 1 << 30  # see `ir.Kernel.small`
 PAST_TENSE = {"read": "read", "write": "wrote", None: "touched"}  # of a site's access

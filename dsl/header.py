@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from krn.dsl.source import Span
-from krn.dsl.tree import Mode
-from krn.dsl.types import Type
+from krn.dsl.types import Mode, Type
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from krn.dsl.errors import CompileError
 from krn.dsl.header import KernelHeader, ParameterHeader
 from krn.dsl.limits import deep_recursion
 from krn.dsl.source import Source, Span
-from krn.dsl.types import Id, Struct, Type, Value
+from krn.dsl.types import Id, Mode, Struct, Type, Value
 
 _TRIALS = 3
 
@@ -111,7 +111,7 @@ def _header(node: syntax.Routine, scope: Scope, lines: list[str], comments: Mapp
         parameters.append(
             ParameterHeader(
                 name,
-                "const" if name in fixed else cast(tree.Mode, kind),
+                "const" if name in fixed else cast(Mode, kind),
                 base if base in generics else checker.base_type(parameter.type),
                 " ".join(" ".join(_lines_of(parameter.span, lines)).split()),
             )

@@ -10,11 +10,9 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from krn.dsl.source import Span
-from krn.dsl.types import ElementType, Id, Type, Value
+from krn.dsl.types import Border, ElementType, Id, Mode, Type, Value
 
 # A `local` array has the mode "local": it allows loads, stores and atomics.
-Mode: TypeAlias = Literal["read", "write", "readwrite", "reduce", "atomic", "push", "local"]
-Border: TypeAlias = Literal["clamp", "wrap", "mirror", "zero"]
 
 
 @dataclass(frozen=True, eq=False)

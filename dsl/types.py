@@ -75,6 +75,8 @@ class Array:
 
 Type: TypeAlias = Scalar | Id | Struct | Array
 ElementType: TypeAlias = Scalar | Id | Struct
+Mode: TypeAlias = Literal["read", "write", "readwrite", "reduce", "atomic", "push", "local"]
+Border: TypeAlias = Literal["clamp", "wrap", "mirror", "zero"]
 Number: TypeAlias = bool | int | float
 # An array is a tuple along its first axis, and a struct a tuple of its fields.
 Value: TypeAlias = "Number | tuple[Value, ...]"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal, get_args
 
-from krn.dsl.tree import Border
+from krn.dsl.types import Border
 from krn.runtime.errors import UsageError
 from krn.stdlib.call import Array, Call
 

@@ -68,6 +68,7 @@ class _Module:
         if output := plan.output:
             pointer = f"%buffer{self.kernel.buffers.index(output.place.memory)}"
             state.define(output.address, Value(I64, out.value(f"ptrtoint ptr {pointer} to i64")))
+            state.storage.streams = dict.fromkeys(output.streamed, state.evaluate(output.streams).text)
         control.block(plan.setup)
         out.enter("claim")
         claimed = out.call("{ i64, i64 }", "krn_claim", ("ptr", "%worker"))
@@ -83,6 +84,8 @@ class _Module:
             Control(state, None).block(plan.finish)
             out.call("void", "krn_unlock", ("ptr", "%worker"))
         out.enter("stop")
+        if state.storage.streams:
+            out.call("void", "llvm.x86.sse.sfence")
         out.do("ret void")
         header = f"define internal void @run({self.run_parameters(state.storage.scratch)}) {self.attributes()}"
         return out.definition(header), self.entry(state.storage.scratch)

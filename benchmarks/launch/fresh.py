@@ -11,7 +11,9 @@ from benchmarks.harness.timing import summarize
 def _seconds(setup, statement, cache):
     script = f"{setup}\nimport time\nstart = time.perf_counter()\n{statement}\nprint(time.perf_counter() - start)"
     caches = dict.fromkeys(("KRN_CACHE_DIR", "NUMBA_CACHE_DIR"), cache)
-    return float(subprocess.check_output([sys.executable, "-c", script], env=os.environ | caches))
+    # An installed package has its bytecode, and a checkout gets it from the run that comes first.
+    environment = os.environ | caches | {"PYTHONDONTWRITEBYTECODE": ""}
+    return float(subprocess.check_output([sys.executable, "-c", script], env=environment))
 
 
 def in_new_processes(setup, statement, settings, *, warm):
@@ -19,8 +21,7 @@ def in_new_processes(setup, statement, settings, *, warm):
 
     def measure():
         with tempfile.TemporaryDirectory() as folder:
-            if warm:
-                _seconds(setup, statement, folder)
+            _seconds(setup, statement, folder)
             repeats = range(1 if settings.small else 5)
             return summarize([_seconds(setup, statement, folder if warm else f"{folder}/{k}") for k in repeats])
 

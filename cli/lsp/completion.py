@@ -11,8 +11,7 @@ from krn.cli.lsp.document import Document
 from krn.cli.lsp.outline import STANDARD_LIBRARY, Definition, Outline, Position, holds, start_of, text_of
 from krn.dsl.checker.calls import BUILTIN_NAMES
 from krn.dsl.tokens import KEYWORDS, SOFT_KEYWORDS
-from krn.dsl.tree import Border, Mode
-from krn.dsl.types import SCALARS
+from krn.dsl.types import SCALARS, Border, Mode
 
 _KINDS = {
     "fn": Kind.Function, "struct": Kind.Struct, "id": Kind.Class, "const": Kind.Constant, "import": Kind.Module,

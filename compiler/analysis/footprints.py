@@ -17,7 +17,7 @@ from krn.compiler.boxes import Shape, coalesce, intersect
 from krn.compiler.intervals import Interval
 from krn.compiler.signature import Box, Footprint
 from krn.dsl.layout import scalars_in
-from krn.dsl.tree import Border
+from krn.dsl.types import Border
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,7 @@ from krn.compiler.lowering.values import Ref, Stored
 from krn.compiler.signature import Site
 from krn.compiler.writer import Writer
 from krn.dsl.source import Span
-from krn.dsl.tree import Border
-from krn.dsl.types import I64, Array, Type
+from krn.dsl.types import I64, Array, Border, Type
 
 Access = Literal["read", "write"]
 Window = tuple[tuple[ir.Expr, ir.Expr] | None, ...]

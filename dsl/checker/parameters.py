@@ -15,7 +15,7 @@ from krn.dsl.checker.untyped import Operand
 from krn.dsl.limits import MAX_AXES
 from krn.dsl.mistakes import counted, did_you_mean, mistake
 from krn.dsl.tokens import RESERVED
-from krn.dsl.types import I64, Array, Id, Scalar, Type, Value
+from krn.dsl.types import I64, Array, Border, Id, Mode, Scalar, Type, Value
 
 _REDUCE_OPS = ("+", "*", "&", "|", "^", "min", "max")
 _REDUCE_HINT = "write `reduce(+)`, with one of + * & | ^ min max, or `reduce(f, identity)`"
@@ -91,7 +91,7 @@ def _accessor(checker: Expressions, node: syntax.Parameter, clause: syntax.Claus
         raise mistake(f"unknown mode `{mode}`", clause.name.span, hint)
     if clause.arguments and mode != "reduce":
         raise mistake(f"the mode `{mode}` takes no arguments", clause.span)
-    accessor = memory(checker, node.name, cast(tree.Mode, mode), node.type)
+    accessor = memory(checker, node.name, cast(Mode, mode), node.type)
     if checker.body.kind == "fn" and (extra := node.window or node.border):
         raise mistake(f"a function's parameter has no {extra.kind}", extra.span, "it keeps that of its argument")
     if mode == "reduce":
@@ -101,7 +101,7 @@ def _accessor(checker: Expressions, node: syntax.Parameter, clause: syntax.Claus
     return accessor
 
 
-def memory(checker: Expressions, name: syntax.Name, mode: tree.Mode, node: syntax.Type) -> tree.Accessor:
+def memory(checker: Expressions, name: syntax.Name, mode: Mode, node: syntax.Type) -> tree.Accessor:
     element = checker.base_type(node)
     if isinstance(element, Array):
         raise mistake(f"the elements of an accessor cannot be {element}", node.span, "give it more axes")
@@ -163,10 +163,10 @@ def parts_of(value: tree.Expr) -> list[tree.Expr]:
     return found
 
 
-def _borders(accessor: tree.Accessor, clause: syntax.Clause) -> tuple[tree.Border, ...]:
+def _borders(accessor: tree.Accessor, clause: syntax.Clause) -> tuple[Border, ...]:
     if accessor.mode != "read":
         raise mistake(f"only a `read` accessor has a border, and this is `{accessor.mode}`", clause.span)
-    rules, known = [rule.span.text for rule in clause.arguments], get_args(tree.Border)
+    rules, known = [rule.span.text for rule in clause.arguments], get_args(Border)
     for rule, node in zip(rules, clause.arguments, strict=True):
         if rule not in known:
             hint = did_you_mean(rule, known, f"the rules are {', '.join(known)}")
@@ -175,7 +175,7 @@ def _borders(accessor: tree.Accessor, clause: syntax.Clause) -> tuple[tree.Borde
     if not axes or len(rules) not in (1, axes):
         message = f"`{accessor.name}` has {counted(axes, 'axis', 'axes')}, but {counted(len(rules), 'border rule')}"
         raise mistake(message, clause.span)
-    return cast(tuple[tree.Border, ...], tuple(rules * (axes // len(rules))))
+    return cast(tuple[Border, ...], tuple(rules * (axes // len(rules))))
 
 
 def _reduction(checker: Expressions, accessor: tree.Accessor, clause: syntax.Clause) -> tree.Reduction:

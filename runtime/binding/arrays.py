@@ -68,7 +68,7 @@ Operand: TypeAlias = Array | DeviceArray | Container
 def as_operand(given: Any, stream: Stream = None) -> Operand | None:
     """None if it is no array. Nothing is copied. Work on `stream` will come after the work that the array waits for."""
     if isinstance(given, np.ndarray):
-        if isinstance(given, np.ma.MaskedArray):
+        if type(given) is not np.ndarray and isinstance(given, np.ma.MaskedArray):  # np.ma is slow to load
             raise MismatchError("a kernel would ignore the mask of a masked array; pass its .filled() or its .data")
         return np.asarray(given)
     if isinstance(given, Container | DeviceArray):

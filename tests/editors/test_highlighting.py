@@ -10,7 +10,7 @@ from pygments.token import Comment, Error, Keyword, Name, Number, String
 
 from krn.dsl.checker.calls import BUILTIN_NAMES
 from krn.dsl.tokens import RESERVED
-from krn.dsl.tree import Border
+from krn.dsl.types import Border
 from krn.highlighting import KrnLexer
 from support.machine import ROOT
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from krn.backends.cpu.llvm.vectors import Mask, Value, Vectors, stored_type
 from krn.backends.cpu.llvm.writer import suffix
+from krn.backends.cpu.target import CACHE_LINE
 from krn.dsl.types import BOOL, Scalar
 
 _MAX_SHUFFLED_STRIDE = 4
@@ -20,6 +21,7 @@ class Address:
     stride: int | None
     offsets: Value | None = None
     padded: bool = False  # the thread owns the memory of every lane, active or not
+    streams: str | None = None  # an i1: whether whole lines should pass the cache by
 
     @property
     def size(self) -> int:
@@ -144,13 +146,26 @@ class Accesses:
 
     def store_whole(self, address: Address, text: str) -> None:
         type_, last = self.lanes.of(stored_type(address.type)), self.lanes.width - 1
-        if address.stride == 1:
+        if address.stride == 1 and address.streams and self.lanes.width * address.size >= CACHE_LINE:
+            self.store_lines(address, type_, text)
+        elif address.stride == 1:
             self.out.do(f"store {type_} {text}, ptr {address.base}, align {address.size}")
         elif address.stride == -1:
             reverse = self.lanes.shuffle(type_, text, "poison", range(last, -1, -1))
             self.out.do(f"store {type_} {reverse}, ptr {self.moved(address, -last)}, align {address.size}")
         else:
             self.store_some(address, text, None)
+
+    def store_lines(self, address: Address, type_: str, text: str) -> None:
+        """A streamed line is not read first. It is volatile so that LLVM does not merge it with the plain store."""
+        out, plain, done = self.out, self.out.name("cached"), self.out.name("stored")
+        offset = out.value(f"and i64 {out.value(f'ptrtoint ptr {address.base} to i64')}, {CACHE_LINE - 1}")
+        out.go_on_if(out.value(f"and i1 {address.streams}, {out.value(f'icmp eq i64 {offset}, 0')}"), plain)
+        out.do(f"store volatile {type_} {text}, ptr {address.base}, align {CACHE_LINE}, !nontemporal !{{i32 1}}")
+        out.jump(done)
+        out.start(plain)
+        out.do(f"store {type_} {text}, ptr {address.base}, align {address.size}")
+        out.enter(done)
 
     def store_some(self, address: Address, text: str, mask: Mask | None) -> None:
         type_ = self.lanes.of(stored_type(address.type))

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from krn.backends.cpu.llvm.blending import with_overwrites
 from krn.backends.cpu.llvm.operations import operate
 from krn.backends.cpu.llvm.state import UNIFORM, State
 from krn.backends.cpu.llvm.vectors import Mask, Value, Vectors, constant, scalar_type
@@ -49,7 +50,7 @@ class Control:
         return self.state.lanes
 
     def block(self, block: ir.Block) -> None:
-        for statement in block:
+        for statement in with_overwrites(block):
             match statement:
                 case Lanes():
                     self.lanes_loop(statement)

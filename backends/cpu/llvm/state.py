@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from krn.backends.cpu.llvm.accesses import Accesses, Address
+from krn.backends.cpu.llvm.blending import Overwrite
 from krn.backends.cpu.llvm.operations import operate
 from krn.backends.cpu.llvm.storage import Storage
 from krn.backends.cpu.llvm.updates import Updates
@@ -37,7 +38,6 @@ class State:
         self.lanes = lanes
         self.mask: Mask | None = None
         self.variation = UNIFORM
-        self.unblended: set[int] = set()  # the identities of assignments whose idle lanes never read the variable
         self._limits = limits
         self._variables: dict[ir.Var, Value | _Cell] = {}
 
@@ -93,7 +93,7 @@ class State:
             case ir.Let(var, value):
                 self.define(var, self.evaluate(value))
             case ir.Assign(var, value):
-                self.assign(var, self.evaluate(value), id(statement) not in self.unblended)
+                self.assign(var, self.evaluate(value), not isinstance(statement, Overwrite))
             case ir.Allocate(memory):
                 self.storage.allocate(memory, self.lanes.width if memory in self.variation.varying else 1)
             case ir.Load(var, place):

@@ -31,6 +31,7 @@ class Storage:
         self.out = out
         self.kernel = kernel
         self.scratch: list[Scratch] = []
+        self.streams: dict[ir.Memory, str] = {}  # see `Address`
         self._stack_bytes = 0
         self._pointers = {memory: f"%buffer{number}" for number, memory in enumerate(kernel.buffers)}
         self._lanes: dict[ir.Memory, int] = {}  # a private array that varies has each element's lanes side by side
@@ -88,7 +89,7 @@ class Storage:
                 scattered.append((position, scale))
         if not scattered:
             is_own = memory.space in (ir.Space.LOCAL, ir.Space.PRIVATE)
-            return Address(type_, base, stride, padded=is_own and place.when == ir.TRUE)
+            return Address(type_, base, stride, None, is_own and place.when == ir.TRUE, self.streams.get(memory))
         # An active lane's index is inside its axis, so each term fits if the whole memory does.
         fixed = build.integer_value(_bytes_of(memory))
         is_short = fixed is not None and memory.space != ir.Space.BUFFER and fixed * copies < 1 << 31

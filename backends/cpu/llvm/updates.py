@@ -29,7 +29,7 @@ class Updates:
             return self.add_together(address, operands[0], mask, shared)
         if address.stride == 1 and not shared:
             return self.in_place(op, address, operands, mask)
-        return self.each_lane(address, operands, mask, lambda at, values: self.one(op, at, values, shared))
+        return self.each_lane(address, operands, mask, shared, lambda at, values: self.one(op, at, values, shared))
 
     def reduce(self, op: str, address: Address, value: Value, mask: Mask | None, shared: bool) -> None:
         if address.stride == 0 and self.lanes.width > 1:
@@ -114,7 +114,9 @@ class Updates:
         self.out.start(done)
         return old
 
-    def each_lane(self, address: Address, operands: Sequence[Value], mask: Mask | None, update: _Update) -> Value:
+    def each_lane(
+        self, address: Address, operands: Sequence[Value], mask: Mask | None, shared: bool, update: _Update
+    ) -> Value:
         element, lanes, out = stored_type(address.type), self.lanes, self.out
         results = out.slot(lanes.of(element))
         out.do(f"store {lanes.of(element)} zeroinitializer, ptr {results}")
@@ -129,7 +131,7 @@ class Updates:
             old = self.accesses.to_stored(update(Address(address.type, at, 0), values), wide=False)
             out.do(f"store {element} {old}, ptr {out.value(f'getelementptr {element}, ptr {results}, i64 {number}')}")
 
-        if mask is None and lanes.width <= _MAX_UNROLLED_LANES:
+        if mask is None and (lanes.width <= _MAX_UNROLLED_LANES or not shared):
             for number in map(str, range(lanes.width)):
                 visit(number, [value if value.is_uniform else lanes.lane(value, number) for value in columns])
         else:

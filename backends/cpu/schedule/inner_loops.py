@@ -25,7 +25,7 @@ from krn.dsl.types import I64
 # These fix the order of a float sum, so they are the same for every processor and every variant of a kernel.
 _MIN_DEALT_TRIPS = 24
 _DEALT_BITS = 1024
-_RAGGED_LANES = 8  # rows whose lengths differ are mostly short
+_RAGGED_BITS = 512  # rows whose lengths differ are mostly short
 
 
 class InnerLoops:
@@ -70,7 +70,7 @@ class InnerLoops:
     def _dealt(self, loop: ir.For) -> ir.Block:
         assert loop.fold
         bits = max(32, *(total.type.bits for total in loop.fold.totals))
-        width = _RAGGED_LANES if loop.fold.length is None else _DEALT_BITS // bits
+        width = (_RAGGED_BITS if loop.fold.length is None else _DEALT_BITS) // bits
         if (parts := dealt(loop)) is None:
             return dealt_in_order(loop, width)
         lane = index("lane")
