@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from krn.backends.cpu.llvm.vectors import Mask, Value, Vectors, stored_type
 from krn.backends.cpu.llvm.writer import suffix
+from krn.backends.cpu.schedule import prefetching
 from krn.backends.cpu.target import CACHE_LINE
 from krn.dsl.types import BOOL, Scalar
 
@@ -74,6 +75,11 @@ class Accesses:
         else:
             text = self.load_some(address, mask)
         return self.from_stored(address.type, text, wide=True)
+
+    def prefetch(self, address: Address) -> None:
+        for offset in range(0, self.lanes.width * address.size, CACHE_LINE):
+            at = self.out.value(f"getelementptr i8, ptr {address.base}, i64 {prefetching.DISTANCE + offset}")
+            self.out.call("void", "llvm.prefetch.p0", ("ptr", at), ("i32", "0"), ("i32", "3"), ("i32", "1"))
 
     def masks_loads(self, address: Address) -> bool:
         target = self.lanes.target

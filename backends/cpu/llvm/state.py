@@ -11,6 +11,7 @@ from krn.backends.cpu.llvm.operations import operate
 from krn.backends.cpu.llvm.storage import Storage
 from krn.backends.cpu.llvm.updates import Updates
 from krn.backends.cpu.llvm.vectors import Mask, Value, Vectors, constant, scalar_type
+from krn.backends.cpu.schedule.prefetching import Prefetch
 from krn.compiler import ir
 from krn.compiler.intervals import Interval
 from krn.compiler.traverse import MemoryAccess
@@ -96,6 +97,8 @@ class State:
                 self.assign(var, self.evaluate(value), not isinstance(statement, Overwrite))
             case ir.Allocate(memory):
                 self.storage.allocate(memory, self.lanes.width if memory in self.variation.varying else 1)
+            case Prefetch(_, place):
+                Accesses(self.lanes).prefetch(self.storage.address(place, self.lanes, self.evaluate))
             case ir.Load(var, place):
                 self.define(var, self._result(place, Accesses(self.lanes).load, is_load=True))
             case ir.Store(place, value):

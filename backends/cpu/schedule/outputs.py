@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from krn.backends.cpu.schedule.indexing import Indexing, Pattern
+from krn.backends.cpu.schedule.indexing import Indexing, Pattern, weighted
 from krn.backends.cpu.target import CACHE_LINE, Target
 from krn.compiler import build, ir
 from krn.compiler.passes.flatten import flat_index
-from krn.compiler.traverse import accesses_in
+from krn.compiler.traverse import MemoryAccess, accesses_in
 from krn.dsl.layout import size_of
 from krn.dsl.types import F64, I64
 
 _STREAMED_BYTES = 32 << 20
+_DENSE = {Pattern.FIXED, Pattern.CONTIGUOUS, Pattern.NEAR}
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,11 @@ def find_output(kernel: ir.Kernel, body: ir.Block, indexing: Indexing, target: T
     ]
     if not places:
         return None
+    accesses = [access for access, _ in weighted(body) if isinstance(access, MemoryAccess)]
     read = {access.place.memory for access in accesses_in(body) if not isinstance(access, ir.Store)}
-    streamed = [place for place in places if place.memory not in read and target.is_x86 and not kernel.aliased]
+    # A gather waits for the streamed stores before it, which made a transpose three times slower.
+    may_stream = target.is_x86 and not kernel.aliased and {indexing.pattern(each.place) for each in accesses} <= _DENSE
+    streamed = [place for place in places if place.memory not in read and may_stream]
     written: ir.Expr = build.const(sum(size_of(place.memory.element) for place in streamed), F64)
     for axis in kernel.axes:
         written = build.mul(written, build.cast(build.sub(axis.part_end, axis.part_begin), F64))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from krn.backends.cpu.schedule.outputs import Output
-from krn.backends.cpu.schedule.plan import Lanes, clamp, extent_of, index, let
+from krn.backends.cpu.schedule.plan import Lanes, clamp, extent_of, index, let, usual_body
+from krn.backends.cpu.schedule.prefetching import with_prefetches
 from krn.backends.cpu.schedule.reductions import Totals
 from krn.backends.cpu.schedule.widths import Widths
 from krn.compiler import build, ir
@@ -68,7 +69,8 @@ class Stretches:
         # A border's body is slow, so it gets no vector that the interior's can take.
         for each in dict.fromkeys((width, self.widths.masked) if interior else (width,)):
             tail = let(block, "tail", build.sub(high, build.op("and", build.sub(high, reached), each - 1)))
-            block.append(self.lanes(interior.body if interior else self.kernel.body, reached, tail, each, whole=True))
+            body = with_prefetches(self.kernel, usual_body(self.kernel), self.along.var)
+            block.append(self.lanes(body, reached, tail, each, whole=True))
             reached = tail
         if not (interior or self.output):
             return (*block, self.lanes(self.kernel.body, reached, end, self.widths.masked))
