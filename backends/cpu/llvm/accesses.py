@@ -77,8 +77,11 @@ class Accesses:
         return self.from_stored(address.type, text, wide=True)
 
     def prefetch(self, address: Address) -> None:
-        for offset in range(0, self.lanes.width * address.size, CACHE_LINE):
-            at = self.out.value(f"getelementptr i8, ptr {address.base}, i64 {prefetching.DISTANCE + offset}")
+        if not address.stride or not 0 < address.stride * address.size <= CACHE_LINE * 2:
+            return
+        span = self.lanes.width * address.stride * address.size
+        for offset in range(0, span, CACHE_LINE):
+            at = self.out.value(f"getelementptr i8, ptr {address.base}, i64 {max(prefetching.DISTANCE, span) + offset}")
             self.out.call("void", "llvm.prefetch.p0", ("ptr", at), ("i32", "0"), ("i32", "3"), ("i32", "1"))
 
     def masks_loads(self, address: Address) -> bool:

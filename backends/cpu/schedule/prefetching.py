@@ -9,11 +9,12 @@ from krn.compiler import ir
 from krn.compiler.linear import linear
 
 DISTANCE = 1024  # bytes
+_REGULAR = (Pattern.CONTIGUOUS, Pattern.NEAR, Pattern.RECORDS)
 
 
 @dataclass(frozen=True)
 class Prefetch(ir.Load):
-    """Of what lies `DISTANCE` past the lanes' elements. It defines nothing, and cannot fault."""
+    """Of a later vector's elements, at least `DISTANCE` further on. It defines nothing, and cannot fault."""
 
 
 def with_prefetches(kernel: ir.Kernel, body: ir.Block, var: ir.Var) -> ir.Block:
@@ -23,7 +24,7 @@ def with_prefetches(kernel: ir.Kernel, body: ir.Block, var: ir.Var) -> ir.Block:
     for load in body:
         if not isinstance(load, ir.Load) or load.place.memory.space != ir.Space.BUFFER:
             continue
-        if indexing.pattern(load.place) == Pattern.CONTIGUOUS and (place := indexing.closed(load.place, known)):
+        if indexing.pattern(load.place) in _REGULAR and (place := indexing.closed(load.place, known)):
             offsets = [linear(index).constant for index in place.indices]
             if place.memory not in leaders or offsets > leaders[place.memory][0]:
                 leaders[place.memory] = offsets, Prefetch(ir.Var("ahead", load.var.type), place)

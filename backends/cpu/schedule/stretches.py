@@ -46,7 +46,8 @@ class Stretches:
         begin = let(block, "begin", build.select(build.op("gt", first, 0), position(first), along.part_begin))
         end = let(block, "end", position(last))
         if not self.widths.whole:
-            return (*block, self.lanes(self.kernel.body, begin, end, self.widths.masked))
+            body = with_prefetches(self.kernel, self.kernel.body, along.var)
+            return (*block, self.lanes(body, begin, end, self.widths.masked))
         low, high = self.inside(block, begin, end)
         skipped = build.op("and", build.sub(build.add(along.part_begin, phase), low), build.sub(period, 1))
         entry = let(block, "entry", build.add(low, build.op("min", skipped, build.sub(high, low))))

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from krn.backends.cpu.schedule.cost import own_cost
-from krn.backends.cpu.schedule.indexing import weighted
+from krn.backends.cpu.schedule.indexing import Indexing, Pattern, buffer_accesses, weighted
 from krn.backends.cpu.target import Target
 from krn.compiler import ir
 from krn.compiler.traverse import MemoryAccess, expressions_of, subexpressions
@@ -33,9 +33,19 @@ def choose_widths(body: ir.Block, var: ir.Var, target: Target) -> Widths:
     register = 8 * target.vector_bytes // bits
     masked = max(4, register if target.has_mask_registers else min(register, target.vector_bytes // 4))
     cost = own_cost(body)
+    if _has_shared_counter(body, var):
+        # Each vector takes the counter's line from another core, which costs as much as hundreds of operations.
+        return Widths(min(MAX_WIDTH, masked * (8 if cost < 200 else 2)), None, bits)
     if cost > _MAX_COPIED_COST:
         return Widths(masked, None, bits)
     return Widths(masked, max(masked, min(MAX_WIDTH, register * (2 if cost < 200 else 1))), bits)
+
+
+def _has_shared_counter(body: ir.Block, var: ir.Var) -> bool:
+    """Whether the lanes add to one integer in a buffer, as pushing onto a stack does."""
+    atomics = [each for each, _ in buffer_accesses(body) if isinstance(each, ir.Atomic) and each.op == "add"]
+    counters = [each.place for each in atomics if each.var.type.is_integer]
+    return bool(counters) and Pattern.FIXED in map(Indexing(body, var).pattern, counters)
 
 
 def _dominant_bits(body: ir.Block) -> int:
