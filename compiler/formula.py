@@ -58,6 +58,17 @@ def _operands(formula: tuple[Any, ...]) -> tuple[Formula, ...]:
     return formula[3:] if formula[0] == "typed" else formula[1:]
 
 
+def divides_by_zero(formula: Formula, values: Values) -> bool:
+    if not isinstance(formula, tuple):
+        return False
+    operands = _operands(formula)
+    if formula[0] == "select":
+        operands = operands[0], operands[1 if evaluate(operands[0], values) else 2]
+    elif formula[:2] in (("typed", "div"), ("typed", "mod")) and not evaluate(operands[1], values):
+        return True
+    return any(divides_by_zero(operand, values) for operand in operands)
+
+
 def names_in(formula: Formula) -> frozenset[str]:
     if isinstance(formula, tuple):
         return frozenset().union(*map(names_in, _operands(formula)))

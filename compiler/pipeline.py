@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial, reduce
 
 from krn.compiler import arguments, ir
+from krn.compiler.checks.barriers import keep_barriers
 from krn.compiler.checks.faults import insert_checks, trust
 from krn.compiler.checks.full import FullSites, instrument, outranking_sites
 from krn.compiler.passes.addressing import address
@@ -53,6 +54,7 @@ def specialize(
         partial(trust, checked=variant.checked),
         simplify,
         partial(instrument, sites=sites, tracked=variant.tracked) if variant.full else None,
+        keep_barriers,
         partial(insert_checks, outranking=outranking_sites(sites, variant.tracked)),
         partial(address, signature=signature, variant=variant),
         place_dynamic_locals,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from krn.compiler.records import FaultRecord
-from krn.compiler.signature import PAST_TENSE, Box, Signature, Site
+from krn.compiler.signature import PAST_TENSE, AccessorParameter, Box, Signature, Site
 from krn.dsl.errors import excerpt
 from krn.runtime.faults.fault import KernelFault, Point
 
@@ -59,6 +59,24 @@ def report(geometry: Geometry, record: FaultRecord, rank: int, device: str) -> K
         excerpt=excerpt(site.span, label),
     )
     return _with_other_party(fault, signature, geometry.domain, *rest[:2]) if site.kind == "race" else fault
+
+
+def unwritten_total(signature: Signature, accessor: AccessorParameter) -> KernelFault:
+    span = accessor.span
+    return KernelFault(
+        kind="uninitialized",
+        message=f"kernel {signature.name} reduces onto {accessor.name}, which has never been written",
+        kernel=signature.name,
+        name=accessor.name,
+        access="read",
+        index=(),
+        shape=(),
+        file=span.source.name,
+        line=span.line,
+        column=span.column,
+        excerpt=excerpt(span, "its old value counts"),
+        notes=("make it with krn.zeros or krn.full, or leave the argument out",),
+    )
 
 
 def _explain(site: Site, index: Point, shape: Point, rest: Point) -> tuple[str, str]:

@@ -11,7 +11,7 @@ from zlib import crc32
 
 from krn.backends.errors import LaunchError
 from krn.compiler.boxes import Shape, is_empty, volume
-from krn.compiler.formula import Formula, describe, evaluate
+from krn.compiler.formula import Formula, describe, divides_by_zero, evaluate
 from krn.compiler.records import MAX_WORK_ITEMS
 from krn.compiler.signature import SMALL, Box, Footprint
 from krn.dsl.types import I64
@@ -49,6 +49,8 @@ class Geometry:
         return LaunchError(f"kernel {self.signature.name}: {text}")
 
     def _value(self, formula: Formula) -> int:
+        if divides_by_zero(formula, self.values):
+            raise self._error(f"{describe(formula)} divides by zero")
         value = evaluate(formula, self.values)
         if not I64.lowest <= value <= I64.highest:
             raise self._error(f"{describe(formula)} is {value}, which does not fit an i64")

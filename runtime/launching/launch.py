@@ -11,7 +11,7 @@ from zlib import crc32
 
 import numpy as np
 
-from krn.compiler.boxes import without
+from krn.compiler.boxes import intersect, without
 from krn.compiler.signature import AccessorParameter
 from krn.dsl.layout import dtype_of
 from krn.runtime.binding.binder import Call
@@ -22,6 +22,7 @@ from krn.runtime.containers.collection import Collection
 from krn.runtime.containers.stack import Stack
 from krn.runtime.devices import host
 from krn.runtime.errors import UnsplitWarning
+from krn.runtime.faults.reports import unwritten_total
 from krn.runtime.kernels.geometry import Geometry
 from krn.runtime.launching.execution import Execution
 from krn.runtime.launching.inspection import inspect
@@ -78,6 +79,8 @@ def launch(call: Call, setting: Setting) -> Launched | None:
     has_host_arrays = any(isinstance(operand, np.ndarray) for operand in call.operands.values())
     if call.geometry.is_empty:
         return None
+    if setting.check != "off":
+        _require_written_totals(call, team)
     full = setting.check == "full" or (setting.check == "bounds" and _reads_unwritten(call))
     execution = Execution(call, setting, team, team.watch, full)
     afterwards = add_operands(execution)
@@ -104,13 +107,30 @@ def launch(call: Call, setting: Setting) -> Launched | None:
 
 
 def _reads_unwritten(call: Call) -> bool:
-    """Whether that is certain. The launch then runs with all checks, which find the work-item and the element."""
-    for name, operand in call.operands.items():
+    """Whether some load must, or all that an accessor may load is. All checks then find the work-item and element."""
+    for accessor in call.geometry.signature.accessors:
+        operand = call.operands[accessor.name]
         if isinstance(operand, Buffer) and operand.store.placement.has_holes:
-            reads = [box for _, box in call.geometry.whole_footprints[name].certain_reads]
-            if reads and without(reads, operand.store.placement.directory.written):
+            footprint, written = (
+                call.geometry.whole_footprints[accessor.name],
+                operand.store.placement.directory.written,
+            )
+            if without([box for _, box in footprint.certain_reads], written):
+                return True
+            loaded = () if accessor.mode in ("write", "readwrite") else footprint.reads + footprint.writes
+            if loaded and all(intersect(box, other) is None for box in loaded for other in written):
                 return True
     return False
+
+
+def _require_written_totals(call: Call, team: Team) -> None:
+    """A `reduce` without axes adds to its old value outside any work-item, where a kernel has no checks."""
+    for accessor in call.geometry.signature.accessors:
+        operand = call.operands[accessor.name]
+        is_total = accessor.mode == "reduce" and not accessor.dims
+        if is_total and isinstance(operand, Buffer) and not operand.store.placement.directory.written:
+            team.settle()
+            raise unwritten_total(call.geometry.signature, accessor)
 
 
 def _plan(execution: Execution) -> tuple[LaunchPlan, bool]:
