@@ -13,12 +13,14 @@ __all__ = ["prepare", "start"]
 
 HEAD = "kernel k(x: read f32[N] border clamp, y: write f32[N]) over (i in 0..N) {\n"
 SCRIPT = """
-import json, resource, sys, time, numpy as np, krn
+import json, sys, time, numpy as np, krn
+# getrusage would give the parent's peak, where that is higher.
+peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 x = np.ones(99, np.float32)
 krn.compile("kernel k(x: read f32[N], y: write f32[N]) over (i in 0..N) { y[i] = x[i]; }").k(x)
-before, start = resource.getrusage(0).ru_maxrss, time.perf_counter()
+before, start = peak(), time.perf_counter()
 y = krn.compile(sys.stdin.read()).k(x)
-print(json.dumps([time.perf_counter() - start, resource.getrusage(0).ru_maxrss - before, float(y[50])]))
+print(json.dumps([time.perf_counter() - start, peak() - before, float(y[50])]))
 """
 
 

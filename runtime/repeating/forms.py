@@ -31,7 +31,6 @@ from krn.runtime.repeating.script import Script, as_tuple
 Kind: TypeAlias = Literal[
     "omitted", "fixed", "number", "compound", "numpy", "foreign", "cuda interface", "buffer", "collection"
 ]  # fmt: skip
-ARRAY_KINDS = ("numpy", "foreign", "cuda interface")
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 _KEPT_SHORTCUTS = 256
 _WIDEST_ALIGNMENT = 8

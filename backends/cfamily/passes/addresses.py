@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from krn.compiler import build, ir
@@ -11,7 +10,6 @@ from krn.compiler.traverse import (
     MemoryAccess,
     expressions_of,
     subexpressions,
-    substitute,
     usual_statements,
     variables_in,
     walk,
@@ -64,18 +62,6 @@ class Addresses:
         """Whether adjacent values of the variable touch elements that are close."""
         address = self.of(place)
         return 0 < abs(address.column.coefficient(var)) <= 4 and not any(var in row.terms for row, _ in address.rows)
-
-
-def written_out(block: ir.Block, known: Iterable[ir.Var]) -> dict[ir.Var, ir.Expr]:
-    """The block's variables that follow from `known` alone, as expressions of those."""
-    given = set(known)
-    definitions: dict[ir.Var, ir.Expr] = {}
-    for statement in walk(block):
-        if isinstance(statement, ir.Let) and not statement.var.mutable:
-            value = substitute(statement.value, definitions)
-            if variables_in(value) <= given and len(list(subexpressions(value))) <= _MOST_NODES:
-                definitions[statement.var] = value
-    return definitions
 
 
 def buffer_accesses(block: ir.Block) -> list[MemoryAccess]:
