@@ -48,7 +48,7 @@ def command(
     name = _library_name(file, name)
     chosen = select(file, load_kernels(file, fast_math, check=check), [*(words or []), *(fixed or [])])
     source, options = chosen[0][0].source, chosen[0][0].options
-    kernels = tuple(_exported(kernel, texts) for kernel, texts in chosen)
+    kernels = tuple(_exported(kernel, texts, target) for kernel, texts in chosen)
     declarations = {kernel.name: _declaration(kernel, texts) for kernel, texts in chosen}
     types = tuple(source.types.values())
     files = files_of(Library(name, str(target), cpu, fast_math, kernels, declarations, types))
@@ -77,7 +77,7 @@ def _fixed_names(kernel: krn.Kernel) -> list[str]:
     return [*kernel.header.type_parameters, *(own.name for own in kernel.header.parameters if own.kind == "const")]
 
 
-def _exported(kernel: krn.Kernel, texts: dict[str, str]) -> "Exported":
+def _exported(kernel: krn.Kernel, texts: dict[str, str], target: Target) -> "Exported":
     from krn.backends.export.variants import exported
 
     header, needed = kernel.header, _fixed_names(kernel)
@@ -85,7 +85,7 @@ def _exported(kernel: krn.Kernel, texts: dict[str, str]) -> "Exported":
         example = "f32" if missing[0] in header.type_parameters else "VALUE"
         raise UsageError(f"kernel {kernel.name} needs {', '.join(missing)} fixed, as in --with {missing[0]}={example}")
     instance = kernel.specialize(**Inputs(kernel, {name: texts[name] for name in needed}).given).instance
-    return exported(instance, header.doc, kernel.options.check, kernel.options.fast_math)
+    return exported(instance, header.doc, kernel.options.check, kernel.options.fast_math, target == Target.cpu)
 
 
 def _declaration(kernel: krn.Kernel, texts: dict[str, str]) -> str:

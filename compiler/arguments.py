@@ -59,6 +59,7 @@ class Arguments:
     pointers: tuple[str, ...]  # an accessor's is under its own name
     dynamic_local_bytes: Formula = 0  # for each group
     history_bytes: tuple[tuple[str, int], ...] = ()  # the accessors that have a history, and its size for an element
+    fused_axes: int = 0  # the last ones, whose work-items the part of the axis before them must count too
 
 
 def addressing_fields(accessor: AccessorParameter, addressing: Addressing) -> tuple[list[int], list[int]]:

@@ -11,6 +11,7 @@ from krn.compiler.checks.barriers import keep_barriers
 from krn.compiler.checks.faults import insert_checks, trust
 from krn.compiler.checks.full import FullSites, instrument, outranking_sites
 from krn.compiler.passes.addressing import address
+from krn.compiler.passes.fusing import fuse_axes
 from krn.compiler.passes.interior import split_interior
 from krn.compiler.passes.local_layout import dynamic_local_bytes, place_dynamic_locals
 from krn.compiler.passes.promote import freeze_variables, promote_arrays
@@ -61,10 +62,12 @@ def specialize(
         expand_trips,
         simplify,
         None if variant.full else split_interior,
+        partial(fuse_axes, count=variant.short_axes),
     ]
     kernel = replace(kernel, aliased=variant.aliased, small=variant.small, fast_math=variant.fast_math)
     kernel = _run([step for step in passes if step], kernel)
     buffers = {memory.name: memory for memory in kernel.buffers}
     histories = ((accessor.name, buffers.get(arguments.history(accessor.name))) for accessor in signature.accessors)
     history_bytes = tuple((name, size_of(history.element)) for name, history in histories if history)
-    return kernel, arguments.Arguments(kernel.block, tuple(buffers), dynamic_local_bytes(kernel), history_bytes)
+    local_bytes, fused_axes = dynamic_local_bytes(kernel), len(signature.domain) - len(kernel.axes)
+    return kernel, arguments.Arguments(kernel.block, tuple(buffers), local_bytes, history_bytes, fused_axes)

@@ -108,4 +108,5 @@ class Variant:
     addressing: tuple[tuple[str, Addressing], ...] = ()  # of the accessors that are not dense
     aliased: bool = False
     small: bool = False  # see `ir.Kernel`
+    short_axes: int = 0  # see `short_rows`
     fast_math: bool = False

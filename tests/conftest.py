@@ -4,6 +4,7 @@ import os
 import sys
 import tempfile
 import textwrap
+from collections import Counter
 
 import pytest
 
@@ -20,6 +21,13 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="krn-test-cache-", ignore_cleanup_errors=True)
     config.add_cleanup(cache.cleanup)
     os.environ.update(KRN_CACHE_DIR=cache.name, KRN_BACKEND="cpu")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason to skip, where pytest would print one for each test."""
+    reasons = Counter(report.longrepr[-1] for report in terminalreporter.stats.get("skipped", []))
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"{count} x {reason}")
 
 
 @pytest.fixture(scope="session", params=machine.chosen_backends())

@@ -171,7 +171,8 @@ class OpenCLDevice(DriverDevice):
     def write(self, target: Allocation, offset: int, data: NDArray[np.uint8]) -> None:
         with self.errors:
             if _is_svm(target):
-                cl.enqueue_copy(self.queue, cl.SVM(target.handle.buf[offset : offset + data.size]), data)
+                source = np.require(data, requirements="W")  # pyopencl asks for that even of a source
+                cl.enqueue_copy(self.queue, cl.SVM(target.handle.buf[offset : offset + data.size]), source)
             else:
                 cl.enqueue_copy(self.queue, target.handle, data, dst_offset=offset)
 

@@ -7,6 +7,7 @@ from functools import reduce
 
 from krn.compiler import build, ir
 from krn.compiler.linear import Definitions, Linear, expression
+from krn.compiler.passes.promote import frozen
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import rewrite_expressions, size, transform, walk
 from krn.dsl.types import I64
@@ -28,7 +29,8 @@ def split_interior(kernel: ir.Kernel) -> ir.Kernel:
         (_tightest("max", box.begins[axis.var], axis.begin), _tightest("min", box.ends[axis.var], axis.end))
         for axis in kernel.axes
     )
-    return replace(kernel, interior=ir.Interior(bounds, simplify_block(body)))
+    # An index that only a border would have changed is then plainly affine.
+    return replace(kernel, interior=ir.Interior(bounds, simplify_block(frozen(simplify_block(body)))))
 
 
 def _tightest(op: str, forms: list[Form], default: ir.Expr) -> ir.Expr:

@@ -52,14 +52,14 @@ def _promoted(block: ir.Block) -> ir.Block:
 
 def freeze_variables(kernel: ir.Kernel) -> ir.Kernel:
     """A variable that only its own block assigns becomes an immutable one for each value."""
-    return map_bodies(kernel, _frozen)
+    return map_bodies(kernel, frozen)
 
 
 def _assignments(statements: ir.Block) -> Counter[ir.Var]:
     return Counter(statement.var for statement in statements if isinstance(statement, ir.Assign))
 
 
-def _frozen(body: ir.Block) -> ir.Block:
+def frozen(body: ir.Block) -> ir.Block:
     everywhere = _assignments(tuple(walk(body)))
     current: dict[ir.Var, ir.Expr] = {}
 

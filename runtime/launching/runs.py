@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,13 +11,17 @@ from typing import NamedTuple
 
 from krn.backends.device import Device, Launcher
 from krn.compiler import arguments
-from krn.compiler.boxes import Shape, extents, whole
+from krn.compiler.boxes import Shape, extents, volume, whole
 from krn.compiler.formula import evaluate
+from krn.compiler.short_rows import short_axes
 from krn.compiler.signature import SMALL, Addressing, Box, Variant
 from krn.dsl.layout import size_of
+from krn.runtime.devices import host
 from krn.runtime.kernels.geometry import Geometry
 from krn.runtime.memory.plane import dense_strides
 
+# A smaller launch does not repay a variant of its own. Tests ask for it at any size.
+_FUSED_FROM = 0 if os.environ.get("KRN_ALWAYS_TILE") else 1 << 15
 pack_ticket = struct.Struct("Q").pack
 
 
@@ -64,11 +69,14 @@ def _prepare(geometry: Geometry, device: Device, checks: Variant, addresses: Map
             sorted((name, own.addressing) for name, own in addresses.items() if own.addressing != "dense")
         ),
         small=geometry.small and all(own.elements <= SMALL for own in addresses.values()),
+        short_axes=short_axes(geometry.domain, part) if device is host() and volume(part) >= _FUSED_FROM else 0,
     )
     compiled = geometry.specialization.compiled(device, variant)
     numbers = dict(geometry.values)
+    last = len(part) - 1 - compiled.arguments.fused_axes
     for axis, (begin, end) in enumerate(part):
-        numbers |= {arguments.part_begin(axis): begin, arguments.part_end(axis): end}
+        scale = volume(part[axis + 1 :]) if axis == last else 1
+        numbers |= {arguments.part_begin(axis): begin * scale, arguments.part_end(axis): end * scale}
     for name, address in addresses.items():
         numbers[arguments.capacity(name)] = address.elements
         numbers |= {arguments.origin(name, axis): origin for axis, origin in enumerate(address.origin)}

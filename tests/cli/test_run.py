@@ -179,7 +179,7 @@ def test_the_other_exit_statuses(cli):
     assert "k.krn:1:" in cli("run k.krn k", source="kernel k() { nothing; }", status=1).err
     assert "none.krn" in cli("run none.krn k", status=2).err
     assert "cpu:7" in cli("run k.krn x=[1] at=[0] --backend cpu:7", source=GATHER, status=4).err
-    assert "memory" in cli("run k.krn x=[1] at=fill:0 N=200000000000000", status=4).err
+    assert "memory" in cli("run k.krn x=[1] at=fill:0 N=100000000000000", status=4).err
 
 
 def test_a_failure_while_saving_leaves_the_old_results(cli, pond, monkeypatch):

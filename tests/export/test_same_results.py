@@ -52,6 +52,7 @@ def test_the_corpus(runs, backend, tmp_path, capfd):
         ("wave", {"H": 517, "W": 1028}),
         ("transpose", {"H": 700, "W": 901}),
         ("matmul", {"M": 1500, "K": 9, "N": 1400}),
+        ("small_products", {"N": 9001}),
         ("gemv", {"M": 333, "K": 1000}),
     ],
 )

@@ -70,3 +70,17 @@ def test_a_fault_among_queued_launches_names_its_own(backend):
     fault = fault_of(launches)
     assert (fault.kernel, fault.name, fault.index, fault.item) == ("second", "z", (7,), (2,))
     assert mod.first(good).numpy().tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("check", ["bounds", "full"])
+def test_barriers_are_kept_where_only_some_of_a_group_may_read_their_count(backend, check):
+    source = """
+        kernel k(n: read i64[M] @ [i - 8..i + 8], j: i64, y: write i64[N]) over (i in 0..N) group (8) {
+            var total = 0;
+            for turn in 0..n[j] { total += group_sum(i); }
+            y[i] = total;
+        }
+    """
+    with pytest.raises(krn.KernelFault) as caught:
+        krn.compile(source, check=check).k(np.full(16, 3), j=4, N=16)
+    assert (caught.value.kind, caught.value.item, caught.value.count) == ("outside-window", (13,), 3)

@@ -137,3 +137,19 @@ def test_a_fault_in_a_row_sum_is_the_first_of_its_row(load):
     with pytest.raises(krn.KernelFault) as caught:
         load().spmv(np.int32([0, 20, 60]), columns, small(60), small(4), N=2)
     assert (caught.value.item, caught.value.index, caught.value.count) == ((1,), (7,), 1)
+
+
+def test_short_last_axes(load):
+    mod = load()
+    for shape in [(90, 131, 3), (2, 20001, 1), (70, 17, 31)]:
+        a, gain = small(*shape), small(shape[2])
+        padded = np.pad(a, ((1, 0), (0, 2), (0, 0)), "edge")
+        assert_array_equal(mod.channels(a, gain), gain * (padded[:-1, :-2] + padded[1:, 2:]) + np.indices(shape)[1])
+    a, b = small(9001, 2, 3), small(9001, 3, 2)
+    assert_array_equal(mod.small_products(a, b)[1:], (a @ b)[1:])
+
+
+@pytest.mark.parametrize("shape", PLANES)
+def test_periodic_borders(load, shape):
+    a = small(*shape, dtype="u1")
+    assert_array_equal(load().periodic(a), ndimage.convolve(a, np.ones((3, 3), "u1"), mode="wrap"))

@@ -11,6 +11,8 @@ from krn.compiler import build, ir
 from krn.compiler.traverse import substitute
 
 _MIN_ALIGNED_VECTORS = 16  # a shorter row loses more by its masked start than it gains
+_BORDER_WIDTH = 4  # a border is thin, and each lane gathers
+_Bounds = tuple[ir.Expr, ir.Expr]
 
 
 class Stretches:
@@ -51,7 +53,11 @@ class Stretches:
         low, high = self.inside(block, begin, end)
         skipped = build.op("and", build.sub(build.add(along.part_begin, phase), low), build.sub(period, 1))
         entry = let(block, "entry", build.add(low, build.op("min", skipped, build.sub(high, low))))
-        return (*block, *self.middle_and_ends(begin, entry, high, end, self.widths.whole))
+        block += self.middle_and_ends(low, entry, high, self.widths.whole)
+        if self.kernel.interior:
+            width = min(self.widths.masked, _BORDER_WIDTH)
+            block.append(self.both_sides(self.kernel.body, (begin, low), (high, end), width))
+        return tuple(block)
 
     def inside(self, block: list[ir.Statement], begin: ir.Expr, end: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
         """The part of a stretch that the interior's body may run."""
@@ -65,23 +71,17 @@ class Stretches:
         low = let(block, "low", build.select(row_is_inside, clamp(first, begin, end), end))
         return low, let(block, "high", clamp(last, low, end))
 
-    def middle_and_ends(self, begin: ir.Expr, entry: ir.Expr, high: ir.Expr, end: ir.Expr, width: int) -> ir.Block:
-        interior, block, reached = self.kernel.interior, list[ir.Statement](), entry
-        # A border's body is slow, so it gets no vector that the interior's can take.
-        for each in dict.fromkeys((width, self.widths.masked) if interior else (width,)):
-            tail = let(block, "tail", build.sub(high, build.op("and", build.sub(high, reached), each - 1)))
-            body = with_prefetches(self.kernel, usual_body(self.kernel), self.along.var)
-            block.append(self.lanes(body, reached, tail, each, whole=True))
-            reached = tail
-        if not (interior or self.output):
-            return (*block, self.lanes(self.kernel.body, reached, end, self.widths.masked))
+    def middle_and_ends(self, low: ir.Expr, entry: ir.Expr, high: ir.Expr, width: int) -> ir.Block:
+        body, block = usual_body(self.kernel), list[ir.Statement]()
+        tail = let(block, "tail", build.sub(high, build.op("and", build.sub(high, entry), width - 1)))
+        block.append(self.lanes(with_prefetches(self.kernel, body, self.along.var), entry, tail, width, whole=True))
+        return (*block, self.both_sides(body, (low, entry), (tail, high), self.widths.masked))
+
+    def both_sides(self, body: ir.Block, left: _Bounds, right: _Bounds, width: int) -> ir.For:
+        """With one copy of the body."""
         side = index("side")
-        is_left = build.op("eq", side, 0)
-        bounds = build.select(is_left, begin, reached), build.select(is_left, entry, end)
-        return (
-            *block,
-            ir.For(side, build.ZERO, build.const(2), (self.lanes(self.kernel.body, *bounds, self.widths.masked),)),
-        )
+        begin, end = (build.select(build.op("eq", side, 0), *bounds) for bounds in zip(left, right, strict=True))
+        return ir.For(side, build.ZERO, build.const(2), (self.lanes(body, begin, end, width),))
 
     def lanes(self, body: ir.Block, begin: ir.Expr, end: ir.Expr, width: int, whole: bool = False) -> Lanes:
         body, lane = self.totals.around(body), self.totals.lane

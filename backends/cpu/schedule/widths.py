@@ -13,6 +13,7 @@ from krn.compiler.traverse import MemoryAccess, expressions_of, subexpressions
 from krn.dsl.types import BOOL, I64
 
 MAX_WIDTH = 64
+_ROWS_AT_ONCE = 4  # more would evict one another, where their distance is a power of two
 _MAX_COPIED_COST = 1500  # a longer body is compiled once only
 
 
@@ -36,6 +37,8 @@ def choose_widths(body: ir.Block, var: ir.Var, target: Target) -> Widths:
     if _has_shared_counter(body, var):
         # Each vector takes the counter's line from another core, which costs as much as hundreds of operations.
         return Widths(min(MAX_WIDTH, masked * (8 if cost < 200 else 2)), None, bits)
+    if _walks_own_rows(body, var):
+        return Widths(min(masked, _ROWS_AT_ONCE), None, bits)
     if cost > _MAX_COPIED_COST:
         return Widths(masked, None, bits)
     return Widths(masked, max(masked, min(MAX_WIDTH, register * (2 if cost < 200 else 1))), bits)
@@ -46,6 +49,12 @@ def _has_shared_counter(body: ir.Block, var: ir.Var) -> bool:
     atomics = [each for each, _ in buffer_accesses(body) if isinstance(each, ir.Atomic) and each.op == "add"]
     counters = [each.place for each in atomics if each.var.type.is_integer]
     return bool(counters) and Pattern.FIXED in map(Indexing(body, var).pattern, counters)
+
+
+def _walks_own_rows(body: ir.Block, var: ir.Var) -> bool:
+    """Whether a loop stores along a row in each lane."""
+    stores = [each.place for each, weight in buffer_accesses(body) if weight > 1 and isinstance(each, ir.Store)]
+    return bool(stores) and Pattern.ROWS in map(Indexing(body, var).pattern, stores)
 
 
 def _dominant_bits(body: ir.Block) -> int:
