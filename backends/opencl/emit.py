@@ -25,8 +25,6 @@ OPENCL = Dialect(
     operations={
         "min": "min({0}, {1})", "max": "max({0}, {1})",
         "popcount": "popcount({0})", "clz": "clz({0})", "mulhi": "mul_hi({0}, {1})",
-        # PoCL's is wrong for the least denormals.
-        "log1p": "(fabs({0}) < 1e-30f ? ({0}) : log1p({0}))",
         **{f"bitcast:{name}": f"as_{_TYPES[name]}({{0}})" for name in ("f32", "f64", "u32", "u64")},
     },
     fast_operations={f"{op}:f32": f"native_{op}({{0}})" for op in _NATIVE},

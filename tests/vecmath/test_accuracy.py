@@ -85,7 +85,9 @@ def ulp_errors(result, exact):
         got, wanted = np.clip(result.astype(np.longdouble), -beyond, beyond), np.clip(exact, -beyond, beyond)
         exponent = np.clip(np.frexp(np.maximum(abs(wanted), info.tiny))[1], None, info.maxexp)
         errors = abs(got - wanted) / np.ldexp(np.longdouble(1), exponent - 1 - info.nmant)
-    wrong = np.isnan(result) | (np.signbit(result) != np.signbit(exact)) | (np.isinf(exact) & ~np.isinf(result))
+    # Zero may stand for a denormal of either sign, within the limit: PoCL's log1p does that.
+    has_wrong_sign = (np.signbit(result) != np.signbit(exact)) & ((result != 0) | (exact == 0))
+    wrong = np.isnan(result) | has_wrong_sign | (np.isinf(exact) & ~np.isinf(result))
     return np.where(np.isnan(exact), np.where(np.isnan(result), 0, np.inf), np.where(wrong, np.inf, errors))
 
 
