@@ -82,6 +82,19 @@ class _Box:
         self.ends[var].append(length - high)
         return True
 
+    def unwrapped(self, index: ir.Expr, period: ir.Expr) -> ir.Expr | None:
+        """`(i + N - 1) % N` is `i - 1` away from the edges, if `i` runs to about `N`."""
+        length = self.definitions.form(period)
+        for turns in (0, 1) if length.terms and self.kernel.small else ():
+            inner = build.sub(index, build.mul(period, turns))
+            if offsets := self.offsets(self.definitions.form(inner)):
+                var, low, high = offsets
+                distances = low, high, length - self.definitions.form(self.axes[var].end)
+                is_near = not any(own.terms or abs(own.constant) > _EDGE for own in distances)
+                if is_near and self.keeps_inside(inner, period):
+                    return inner
+        return None
+
     def is_above(self, a: ir.Expr, b: ir.Expr, op: str) -> bool | None:
         """Which of two values is the greater away from the edges, if they cross only near one."""
         difference = self.definitions.form(a) - self.definitions.form(b)
@@ -119,6 +132,8 @@ class _Box:
                 index, build.add(last, 1)
             ):
                 return index
+            case ir.Op("mod", (index, period)) if inner := self.unwrapped(index, period):
+                return inner
             case ir.Op("min" | "max" as op, (a, b)) if (above := self.is_above(a, b, op)) is not None:
                 return a if above == (op == "max") else b
             case ir.Op(op, (a, b)) if op in _WHEN_ABOVE and (above := self.is_above(a, b, op)) is not None:

@@ -153,3 +153,5 @@ def test_short_last_axes(load):
 def test_periodic_borders(load, shape):
     a = small(*shape, dtype="u1")
     assert_array_equal(load().periodic(a), ndimage.convolve(a, np.ones((3, 3), "u1"), mode="wrap"))
+    rolled = [np.roll(a, shift, (0, 1)) for shift in ((-1, 0), (0, 2), (1, -1))]
+    assert_array_equal(load().by_remainder(a), np.stack(rolled, axis=-1))

@@ -178,13 +178,20 @@ class Accesses:
 
     def store_some(self, address: Address, text: str, mask: Mask | None) -> None:
         type_ = self.lanes.of(stored_type(address.type))
-        if address.stride == 1:
-            name, where = "store", ("ptr", address.base)
-        else:
+        active = (self.lanes.bools, self.lanes.active(mask))
+        name, where, stride = "store", ("ptr", address.base), address.stride or 0
+        if 1 < stride <= _MAX_SHUFFLED_STRIDE and self.lanes.target.has_mask_registers:
+            (type_, text), active = self.spread(type_, text, stride), self.spread(*active, stride)
+        elif stride != 1:
             name, where = "scatter", (self.lanes.of("ptr"), self.pointers(address))
         function = f"llvm.masked.{name}.{suffix(type_)}.{suffix(where[0])}"
-        active = (self.lanes.bools, self.lanes.active(mask))
         self.out.call("void", function, (type_, text), where, ("i32", str(address.size)), active)
+
+    def spread(self, type_: str, text: str, stride: int) -> tuple[str, str]:
+        """The type and value of a vector that has zeros between the lanes."""
+        width = self.lanes.width
+        picks = [width if place % stride else place // stride for place in range(width * stride)]
+        return type_.replace(str(width), str(len(picks)), 1), self.lanes.shuffle(type_, text, "zeroinitializer", picks)
 
     def last_active(self, value: Value, mask: Mask | None) -> Value:
         last = self.lanes.width - 1
