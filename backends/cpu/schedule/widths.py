@@ -37,11 +37,15 @@ def choose_widths(body: ir.Block, var: ir.Var, target: Target) -> Widths:
     if _has_shared_counter(body, var):
         # Each vector takes the counter's line from another core, which costs as much as hundreds of operations.
         return Widths(min(MAX_WIDTH, masked * (8 if cost < 200 else 2)), None, bits)
-    if _walks_own_rows(body, var):
+    if Pattern.ROWS in _patterns_in_loops(body, var, ir.Store):
         return Widths(min(masked, _ROWS_AT_ONCE), None, bits)
     if cost > _MAX_COPIED_COST:
         return Widths(masked, None, bits)
-    return Widths(masked, max(masked, min(MAX_WIDTH, register * (2 if cost < 200 else 1))), bits)
+    # A short loop waits for each step's sum, and for each row's page, unless it has more to do beside them.
+    vectors = (
+        4 if cost < 30 and Pattern.CONTIGUOUS in _patterns_in_loops(body, var, ir.Load) else 2 if cost < 200 else 1
+    )
+    return Widths(masked, max(masked, min(MAX_WIDTH, register * vectors)), bits)
 
 
 def _has_shared_counter(body: ir.Block, var: ir.Var) -> bool:
@@ -51,10 +55,9 @@ def _has_shared_counter(body: ir.Block, var: ir.Var) -> bool:
     return bool(counters) and Pattern.FIXED in map(Indexing(body, var).pattern, counters)
 
 
-def _walks_own_rows(body: ir.Block, var: ir.Var) -> bool:
-    """Whether a loop stores along a row in each lane."""
-    stores = [each.place for each, weight in buffer_accesses(body) if weight > 1 and isinstance(each, ir.Store)]
-    return bool(stores) and Pattern.ROWS in map(Indexing(body, var).pattern, stores)
+def _patterns_in_loops(body: ir.Block, var: ir.Var, kind: type[ir.Load | ir.Store]) -> set[Pattern]:
+    places = [each.place for each, weight in buffer_accesses(body) if weight > 1 and isinstance(each, kind)]
+    return set(map(Indexing(body, var).pattern, places)) if places else set()
 
 
 def _dominant_bits(body: ir.Block) -> int:
