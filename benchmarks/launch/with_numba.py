@@ -1,5 +1,6 @@
-"""Numba. A launch this small is faster without threads, so it has none."""
+"""Numba. A launch this small is faster without threads, so it has them only with BENCHMARK_PARALLEL set."""
 
+import os
 from functools import partial
 
 import numba
@@ -15,9 +16,9 @@ IMPORTS = "import numba\nfrom benchmarks.kernels.with_numba import wave"
 LAUNCH = "numba.njit(parallel=True, fastmath=True, cache=True)(wave.py_func)(np.float32(0.25), u, up)"
 
 
-@numba.njit(fastmath=True)
+@numba.njit(fastmath=True, parallel="BENCHMARK_PARALLEL" in os.environ)
 def saxpy(a, x, y):
-    for i in range(len(x)):
+    for i in numba.prange(len(x)):
         y[i] += a * x[i]
 
 

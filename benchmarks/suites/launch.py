@@ -19,6 +19,7 @@ SUITE = Suite(
         Peer(
             "numba", "benchmarks.launch.with_numba", cases=("arrays", "buffers", "first-cold", "first-cached", "import")
         ),
+        Peer("numba-parallel", "benchmarks.launch.with_numba", {"BENCHMARK_PARALLEL": "1"}, cases=("arrays",)),
         Peer("numpy", "benchmarks.launch.with_numpy", cases=("import",)),
     ),
     conclude=conclude,

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cache, partial
 from math import ceil, floor
 
 from krn.compiler.boxes import Boxes, Shape, hull, is_empty, total_volume, volume, whole, with_axis
@@ -37,6 +38,8 @@ class Alignment:
         """The parts that leave each element with its owner."""
         linked = {link.buffer_axis for link in self.links}
         parts: list[Box | None] = []
+        # Many ranks share each cut, and fractions are slow.
+        cuts = [(link, cache(partial(self._in_domain, link))) for link in self.links]
         for box in home:
             if box is None or any(
                 axis not in linked and not begin <= self.anchor[axis] < end for axis, (begin, end) in enumerate(box)
@@ -44,20 +47,19 @@ class Alignment:
                 parts.append(None)
                 continue
             part = self.domain
-            for link in self.links:
-                part = with_axis(
-                    part, link.domain_axis, *sorted(self._in_domain(link, c) for c in box[link.buffer_axis])
-                )
+            for link, in_domain in cuts:
+                part = with_axis(part, link.domain_axis, *sorted(map(in_domain, box[link.buffer_axis])))
             parts.append(None if is_empty(part) else part)
         return _if_tiling(parts, self.domain)
 
     def home_under(self, parts: Layout) -> Layout | None:
         """The owners that these parts would leave in place."""
         home: list[Box | None] = []
+        cuts = [(link, cache(partial(self._in_buffer, link))) for link in self.links]
         for part in parts:
             box = whole(self.shape)
-            for link in self.links if part is not None else ():
-                ends = sorted(self._in_buffer(link, t) for t in (part or ())[link.domain_axis])
+            for link, in_buffer in cuts if part is not None else ():
+                ends = sorted(map(in_buffer, (part or ())[link.domain_axis]))
                 box = with_axis(box, link.buffer_axis, *ends)
             home.append(None if part is None or is_empty(box) else box)
         return _if_tiling(home, whole(self.shape))

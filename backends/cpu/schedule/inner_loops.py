@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from krn.backends.cpu.schedule.indexing import Indexing, Pattern, buffer_accesses
 from krn.backends.cpu.schedule.plan import Lanes, index
+from krn.backends.cpu.schedule.prefetching import with_each_prefetched
 from krn.backends.cpu.schedule.widths import choose_widths
 from krn.backends.cpu.target import Target
 from krn.compiler import build, ir
@@ -74,7 +75,8 @@ class InnerLoops:
         if (parts := dealt(loop)) is None:
             return dealt_in_order(loop, width)
         lane = index("lane")
-        lanes = Lanes(loop.var, loop.begin, loop.end, parts.body, lane=lane, width=width, mask_bits=bits)
+        body = with_each_prefetched(parts.body, loop.var)
+        lanes = Lanes(loop.var, loop.begin, loop.end, body, lane=lane, width=width, mask_bits=bits)
         return (replace(lanes, totals=parts.totals), *parts.after)
 
     def _statement(self, loop: ir.Statement) -> ir.Statement:

@@ -29,3 +29,14 @@ def with_prefetches(kernel: ir.Kernel, body: ir.Block, var: ir.Var) -> ir.Block:
             if place.memory not in leaders or offsets > leaders[place.memory][0]:
                 leaders[place.memory] = offsets, Prefetch(ir.Var("ahead", load.var.type), place)
     return (*(prefetch for _, prefetch in leaders.values()), *body)
+
+
+def with_each_prefetched(body: ir.Block, var: ir.Var) -> ir.Block:
+    """For a loop along a work-item's own row, whose loads each have their own lines."""
+    indexing, block = Indexing(body, var), list[ir.Statement]()
+    for statement in body:
+        match statement:
+            case ir.Load(loaded, place) if indexing.pattern(place) == Pattern.CONTIGUOUS:
+                block.append(Prefetch(ir.Var("ahead", loaded.type), place))
+        block.append(statement)
+    return tuple(block)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from krn.backends.cpu.schedule.cost import item_cost
 from krn.backends.cpu.schedule.indexing import Indexing, Pattern
 from krn.backends.cpu.schedule.plan import Lanes, Plan, Tiling, index, thread_array
+from krn.backends.cpu.schedule.prefetching import with_each_prefetched
 from krn.backends.cpu.schedule.stretches import Stretches
 from krn.backends.cpu.target import CACHE_LINE
 from krn.compiler import build, ir
@@ -34,7 +35,8 @@ def plan_tiles(stretches: Stretches, cross: ir.Axis) -> Plan:
         per_line = CACHE_LINE // size_of(load.var.type)
         stage = thread_array(load.var.name, load.var.type, _LENGTH + stretches.overhang, height + per_line)
         place = ir.Place(stage, (build.sub(along.var, left), build.sub(cross.var, top)))
-        copy = Lanes(cross.var, top, bottom, (load, ir.Store(place, load.var)), lane=index("lane"), width=per_line)
+        moves = with_each_prefetched((load, ir.Store(place, load.var)), cross.var)
+        copy = Lanes(cross.var, top, bottom, moves, lane=index("lane"), width=per_line)
         block.append(ir.For(along.var, left, reach, (copy,)))
         staged[load.var] = ir.Load(load.var, place)
     body = tuple(staged.get(each.var, each) if isinstance(each, ir.Load) else each for each in kernel.body)
