@@ -155,3 +155,11 @@ def test_periodic_borders(load, shape):
     assert_array_equal(load().periodic(a), ndimage.convolve(a, np.ones((3, 3), "u1"), mode="wrap"))
     rolled = [np.roll(a, shift, (0, 1)) for shift in ((-1, 0), (0, 2), (1, -1))]
     assert_array_equal(load().by_remainder(a), np.stack(rolled, axis=-1))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "f8"])
+def test_transposes_on_the_cpu(dtype):
+    transpose = krn.load(SOURCE).transpose
+    for shape in [(15, 16), (16, 17), (129, 65), (64, 513), *[(2051, 2049)] * (dtype == "f8")]:
+        a = small(*shape, dtype=dtype)
+        assert_array_equal(transpose(a), a.T)

@@ -77,11 +77,12 @@ class Accesses:
         return self.from_stored(address.type, text, wide=True)
 
     def prefetch(self, address: Address) -> None:
-        if not address.stride or not 0 < address.stride * address.size <= CACHE_LINE * 2:
+        if address.stride is None or not 0 <= address.stride * address.size <= CACHE_LINE * 2:
             return
         span = self.lanes.width * address.stride * address.size
-        for offset in range(0, span, CACHE_LINE):
-            at = self.out.value(f"getelementptr i8, ptr {address.base}, i64 {max(prefetching.DISTANCE, span) + offset}")
+        ahead = max(prefetching.DISTANCE, span) if span else 0
+        for offset in range(0, span or 1, CACHE_LINE):
+            at = self.out.value(f"getelementptr i8, ptr {address.base}, i64 {ahead + offset}")
             self.out.call("void", "llvm.prefetch.p0", ("ptr", at), ("i32", "0"), ("i32", "3"), ("i32", "1"))
 
     def masks_loads(self, address: Address) -> bool:

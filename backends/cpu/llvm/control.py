@@ -12,10 +12,12 @@ from dataclasses import dataclass, replace
 
 from krn.backends.cpu.llvm.blending import with_overwrites
 from krn.backends.cpu.llvm.operations import operate
+from krn.backends.cpu.llvm.squares import transpose
 from krn.backends.cpu.llvm.state import UNIFORM, State
 from krn.backends.cpu.llvm.vectors import Mask, Value, Vectors, constant, scalar_type
 from krn.backends.cpu.schedule.cost import own_cost
 from krn.backends.cpu.schedule.plan import Lanes
+from krn.backends.cpu.schedule.tiles import Square
 from krn.compiler import build, ir
 from krn.compiler.passes.dealing import distances
 from krn.compiler.traverse import exits_of, walk
@@ -54,6 +56,8 @@ class Control:
             match statement:
                 case Lanes():
                     self.lanes_loop(statement)
+                case Square():
+                    transpose(self.state, statement)
                 case ir.If():
                     self.branch(statement)
                 case ir.For():

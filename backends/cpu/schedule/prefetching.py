@@ -14,7 +14,10 @@ _REGULAR = (Pattern.CONTIGUOUS, Pattern.NEAR, Pattern.RECORDS)
 
 @dataclass(frozen=True)
 class Prefetch(ir.Load):
-    """Of a later vector's elements, at least `DISTANCE` further on. It defines nothing, and cannot fault."""
+    """Of a later vector's elements, at least `DISTANCE` further on; at a fixed place, of that one.
+
+    It defines nothing, and cannot fault.
+    """
 
 
 def with_prefetches(kernel: ir.Kernel, body: ir.Block, var: ir.Var) -> ir.Block:

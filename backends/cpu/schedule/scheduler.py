@@ -44,4 +44,4 @@ def _plan_lanes_of_items(kernel: ir.Kernel, target: Target) -> Plan:
     (along, cross), body = choose_axes(kernel), usual_body(kernel)
     output = find_output(kernel, body, Indexing(body, along.var), target)
     stretches = Stretches(kernel, along, choose_widths(body, along.var, target), output)
-    return plan_tiles(stretches, cross) if cross else plan_rows(stretches)
+    return plan_tiles(stretches, cross, target) if cross else plan_rows(stretches)

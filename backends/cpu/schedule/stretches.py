@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from krn.backends.cpu.schedule.outputs import Output
 from krn.backends.cpu.schedule.plan import Lanes, clamp, extent_of, index, let, usual_body
-from krn.backends.cpu.schedule.prefetching import with_prefetches
+from krn.backends.cpu.schedule.prefetching import Prefetch, with_prefetches
 from krn.backends.cpu.schedule.reductions import Totals
 from krn.backends.cpu.schedule.widths import Widths
 from krn.compiler import build, ir
-from krn.compiler.traverse import substitute
+from krn.compiler.traverse import map_place, substitute
 
 _MIN_ALIGNED_VECTORS = 16  # a shorter row loses more by its masked start than it gains
 _BORDER_WIDTH = 4  # a border is thin, and each lane gathers
@@ -53,6 +55,7 @@ class Stretches:
         low, high = self.inside(block, begin, end)
         skipped = build.op("and", build.sub(build.add(along.part_begin, phase), low), build.sub(period, 1))
         entry = let(block, "entry", build.add(low, build.op("min", skipped, build.sub(high, low))))
+        block += self.next_ends(begin, end)
         block += self.middle_and_ends(low, entry, high, self.widths.whole)
         if self.kernel.interior:
             width = min(self.widths.masked, _BORDER_WIDTH)
@@ -70,6 +73,19 @@ class Stretches:
         )
         low = let(block, "low", build.select(row_is_inside, clamp(first, begin, end), end))
         return low, let(block, "high", clamp(last, low, end))
+
+    def next_ends(self, begin: ir.Expr, end: ir.Expr) -> ir.Block:
+        """A row's first and last lines are only partly stored, so they must be read even where the rest streams."""
+        outer = [axis.var for axis in self.kernel.axes if axis is not self.along]
+        if not (self.output and self.output.streamed and outer):
+            return ()
+        places = (
+            map_place(
+                self.output.place, partial(substitute, values={self.along.var: at, outer[-1]: build.add(outer[-1], 2)})
+            )
+            for at in (begin, end)
+        )
+        return (ir.If(self.output.streams, tuple(Prefetch(index("ahead"), place) for place in places)),)
 
     def middle_and_ends(self, low: ir.Expr, entry: ir.Expr, high: ir.Expr, width: int) -> ir.Block:
         body, block = usual_body(self.kernel), list[ir.Statement]()

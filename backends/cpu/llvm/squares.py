@@ -1,0 +1,36 @@
+"""Transposes a square of elements in registers."""
+
+from __future__ import annotations
+
+from krn.backends.cpu.llvm.accesses import Accesses, Address
+from krn.backends.cpu.llvm.state import State
+from krn.backends.cpu.llvm.vectors import Vectors, stored_type
+from krn.backends.cpu.schedule.tiles import Square
+from krn.compiler import build, ir
+
+
+def transpose(state: State, square: Square) -> None:
+    """Where there is one lane."""
+    (inner,), side = square.body, square.side
+    assert isinstance(inner, ir.For)
+    load, store = inner.body
+    assert isinstance(load, ir.Load) and isinstance(store, ir.Store)
+    lanes = Vectors(state.out, state.lanes.target, side, 32)
+    accesses, type_ = Accesses(lanes), lanes.of(stored_type(load.var.type))
+
+    def line(place: ir.Place, row: int, column: int) -> Address:
+        state.define(square.var, state.evaluate(build.add(square.begin, row)))
+        state.define(inner.var, state.evaluate(build.add(inner.begin, column)))
+        return Address(load.var.type, state.storage.address(place, state.lanes, state.evaluate).base, 1)
+
+    rows = []
+    for row in range(side):
+        accesses.prefetch(address := line(load.place, row, 0))
+        rows.append(accesses.load_whole(address))
+    # Each round interleaves the upper rows with the lower ones, which rotates the bits of an element's number by one.
+    half = side // 2
+    picks = [[start + lane // 2 + lane % 2 * side for lane in range(side)] for start in (0, half)]
+    for _ in range(half.bit_length()):
+        rows = [lanes.shuffle(type_, rows[row], rows[row + half], own) for row in range(half) for own in picks]
+    for column, text in enumerate(rows):
+        accesses.store_whole(line(store.place, 0, column), text)
