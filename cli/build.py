@@ -32,8 +32,10 @@ def cmake_dir() -> Path:
 
 def command(
     file: flags.SourceFile,
-    target: Annotated[Target, typer.Option(help="Where the kernels will run.")],
-    out: Annotated[Path, typer.Option("-o", "--out", metavar="DIR", help="The folder for the library's files.")],
+    target: Annotated[Target, typer.Option(help="Where the kernels will run.")] = Target.cpu,
+    out: Annotated[
+        Path, typer.Option("-o", "--out", metavar="DIR", help="The folder for the library's files.")
+    ] = Path(),
     words: Annotated[list[str] | None, typer.Argument(metavar="[KERNEL]", help="By default, every kernel.")] = None,
     fixed: flags.With = None,
     check: flags.Check = None,
