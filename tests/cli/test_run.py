@@ -210,3 +210,16 @@ def test_a_terminal_shows_progress_and_ctrl_c_leaves_no_output(pond, tmp_path):
             process.kill()
             os.close(terminal)
     assert files_in(tmp_path / "out") == []
+
+
+def test_an_interrupted_run_leaves_the_old_output(cli, monkeypatch):
+    cli("run k.krn x=[1] at=[0] -o out", source=GATHER)
+    before = {path: path.read_bytes() for path in Path("out").iterdir()}
+
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "replace", interrupted)
+    monkeypatch.setattr("os.replace", interrupted)
+    cli("run k.krn x=[2,3] at=[0,1] -o out", status=130)
+    assert {path: path.read_bytes() for path in Path("out").iterdir()} == before
