@@ -11,7 +11,7 @@ from krn.compiler.lowering import operators, values, views
 from krn.compiler.lowering.services import Stack
 from krn.compiler.lowering.values import Path, Ref, Registers, Stored
 from krn.compiler.lowering.views import Access, View
-from krn.compiler.traverse import subexpressions, substitute, walk
+from krn.compiler.traverse import subexpressions, substitute
 from krn.compiler.writer import Writer
 from krn.dsl import arithmetic, tree
 from krn.dsl.types import BOOL, I64, Array, Struct
@@ -169,7 +169,7 @@ class ExpressionLowering(ABC):
         """Whether it is safe, and cheaper than a branch, to evaluate something that may not be needed."""
         if self.in_header:
             return True
-        definitions = [statement.value for statement in walk(block) if isinstance(statement, ir.Let)]
+        definitions = [statement.value for statement in block if isinstance(statement, ir.Let)]
         ops = [node for expr in (*definitions, *results) for node in subexpressions(expr) if isinstance(node, ir.Op)]
         is_cheap = len(ops) <= _MAX_SPECULATED_NODES and not any(op.name in _COSTLY for op in ops)
         return is_cheap and len(definitions) == len(block)

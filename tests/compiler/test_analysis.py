@@ -1,5 +1,6 @@
 """What is proved, and the exact boxes of footprints."""
 
+import numpy as np
 import pytest
 
 import krn
@@ -43,3 +44,17 @@ def test_a_periodic_border_reaches_only_the_far_end():
 def test_a_guard_that_fails_somewhere_covers_nothing_there(guard):
     footprints = geometry(f"if {guard} {{ y[i] = 1.0; }}").footprints(((0, 1),))
     assert footprints["y"].covered == ()
+
+
+@pytest.mark.parametrize("loads", range(4))
+@pytest.mark.parametrize("clamps", range(4))
+def test_an_arm_that_is_not_taken_cannot_fault(loads, clamps):
+    taken = " + ".join(["1.0", *(f"edged[i + {k}]" for k in range(loads))])
+    index = "clamp(" * clamps + "i + far" + ", far, 2 * far)" * clamps
+    source = f"""
+        kernel k(edged: read f32[N] border zero, x: read f32[N], far: i64, y: write f32[N]) over (i in 0..N) {{
+            y[i] = edged[0] == 0.0 ? {taken} : (0 <= i && i + 1 <= N ? x[i + far] : x[{index} - 1]);
+        }}
+    """
+    zeros = np.zeros(3, "f4")
+    assert krn.compile(source).k(zeros, zeros, 100).tolist() == [1, 1, 1]
