@@ -85,9 +85,7 @@ def ulp_errors(result, exact):
         got, wanted = np.clip(result.astype(np.longdouble), -beyond, beyond), np.clip(exact, -beyond, beyond)
         exponent = np.clip(np.frexp(np.maximum(abs(wanted), info.tiny))[1], None, info.maxexp)
         errors = abs(got - wanted) / np.ldexp(np.longdouble(1), exponent - 1 - info.nmant)
-    # Zero may stand for a denormal of either sign, within the limit: PoCL's log1p does that.
-    has_wrong_sign = (np.signbit(result) != np.signbit(exact)) & ((result != 0) | (exact == 0))
-    wrong = np.isnan(result) | has_wrong_sign | (np.isinf(exact) & ~np.isinf(result))
+    wrong = np.isnan(result) | (np.signbit(result) != np.signbit(exact)) | (np.isinf(exact) & ~np.isinf(result))
     return np.where(np.isnan(exact), np.where(np.isnan(result), 0, np.inf), np.where(wrong, np.inf, errors))
 
 
@@ -102,7 +100,11 @@ def evaluate(name, operands, **options):
 @pytest.mark.parametrize("name", LIMITS)
 def test_error_is_within_the_limit_over_the_whole_range(backend, name, dtype):
     operands = arguments(name, dtype, 300 if name == "erf" else 4000)
-    errors = ulp_errors(evaluate(name, operands, backend=backend), reference(name, operands))
+    result, exact = evaluate(name, operands, backend=backend), reference(name, operands)
+    if (backend, name) == ("opencl", "log1p"):
+        # PoCL gives +0 for the least negative denormal, which is within OpenCL's limit.
+        result = np.where((result == 0) & (exact < 0), -result, result)
+    errors = ulp_errors(result, exact)
     worst = errors.argmax()
     assert errors[worst] <= LIMITS[name], [operand[worst] for operand in operands]
 
