@@ -13,7 +13,7 @@ def bordered_index(out: Writer, rule: Border, index: ir.Expr, extent: ir.Expr) -
     if rule == "zero":
         return index, inside
     if rule == "clamp":
-        return build.op("min", build.op("max", index, 0), build.sub(extent, 1)), ir.TRUE
+        return build.clamp(index, 0, build.sub(extent, 1)), ir.TRUE
     # Division is slow, so only what is past the edge pays for it.
     mapped = out.let("wrapped" if rule == "wrap" else "mirrored", index, mutable=True)
     with out.when(build.negate(inside)):

@@ -90,6 +90,10 @@ def row_major(indices: Sequence[ir.Expr], extents: Sequence[ir.Expr]) -> ir.Expr
     return number
 
 
+def clamp(value: ir.Expr, low: ir.Expr | int, high: ir.Expr) -> ir.Expr:
+    return op("min", op("max", value, low), high)
+
+
 def item_number(axes: Sequence[ir.Axis]) -> ir.Expr:
     """Row-major, in the whole domain."""
     return row_major([sub(axis.var, axis.begin) for axis in axes], [sub(axis.end, axis.begin) for axis in axes])

@@ -80,7 +80,7 @@ def _scalar_builtin(out: Writer, name: str, args: Sequence[ir.Expr], type_: Scal
         case "bitcast":
             return build.bitcast(args[0], type_)
         case "clamp":
-            return build.op("min", build.op("max", args[0], args[1]), args[2])
+            return build.clamp(*args)
         case "abs" if type_.kind == "unsigned":
             return args[0]
         case "round_up":

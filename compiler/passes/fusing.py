@@ -43,7 +43,7 @@ class _Fusion:
         if self.harms_a_loop(interior.body if interior else kernel.body):
             return None
         if interior:
-            within = (build.op("min", build.op("max", own, outer.begin), outer.end) for own in interior.bounds[-2])
+            within = (build.clamp(own, outer.begin, outer.end) for own in interior.bounds[-2])
             begin, end = (build.mul(bound, self.length) for bound in within)
             interior = ir.Interior((*interior.bounds[:-2], (begin, end)), self.body(interior.body))
         begin, end = build.mul(outer.begin, self.length), build.mul(outer.end, self.length)

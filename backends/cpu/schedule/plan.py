@@ -129,9 +129,5 @@ def fixed_extent(axis: ir.Axis) -> int | None:
     return build.integer_value(build.sub(axis.end, axis.begin))
 
 
-def clamp(value: ir.Expr, low: ir.Expr, high: ir.Expr) -> ir.Expr:
-    return build.op("min", build.op("max", value, low), high)
-
-
 def usual_body(kernel: ir.Kernel) -> ir.Block:
     return kernel.interior.body if kernel.interior else kernel.body

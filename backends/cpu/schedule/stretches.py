@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from krn.backends.cpu.schedule.outputs import Output
-from krn.backends.cpu.schedule.plan import Lanes, clamp, extent_of, index, let, usual_body
+from krn.backends.cpu.schedule.plan import Lanes, extent_of, index, let, usual_body
 from krn.backends.cpu.schedule.prefetching import Prefetch, with_prefetches
 from krn.backends.cpu.schedule.reductions import Totals
 from krn.backends.cpu.schedule.widths import Widths
@@ -71,8 +71,8 @@ class Stretches:
         row_is_inside = build.all_of(
             build.op("and", build.op("le", low, var), build.op("lt", var, high)) for var, (low, high) in bounds.items()
         )
-        low = let(block, "low", build.select(row_is_inside, clamp(first, begin, end), end))
-        return low, let(block, "high", clamp(last, low, end))
+        low = let(block, "low", build.select(row_is_inside, build.clamp(first, begin, end), end))
+        return low, let(block, "high", build.clamp(last, low, end))
 
     def next_ends(self, begin: ir.Expr, end: ir.Expr) -> ir.Block:
         """A row's first and last lines are only partly stored, so they must be read even where the rest streams."""
