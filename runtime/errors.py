@@ -15,6 +15,10 @@ class BadIndexError(UsageError, IndexError):
     """An index that does not fit its buffer."""
 
 
+class WrongTypeError(UsageError, TypeError):
+    """A buffer cannot stand for a number, or cannot be pickled."""
+
+
 class ExportError(UsageError, BufferError):
     """A buffer cannot share its memory in the way that was asked."""
 
@@ -26,7 +30,7 @@ class UnknownNameError(LaunchError, AttributeError, KeyError):
 
 
 class DivergenceError(KrnError):
-    """Ranks made different collective calls."""
+    """Ranks made different collective calls, or passed different data."""
 
 
 class UnsplitWarning(UserWarning):

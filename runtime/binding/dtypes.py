@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
@@ -13,6 +14,10 @@ from krn.dsl.types import RANGE, SCALARS, Array, ElementType, Struct, Type
 from krn.runtime.binding.values import MismatchError
 
 _SCALARS = {(dtype_of(scalar).kind, scalar.bits // 8): scalar for scalar in SCALARS.values()}
+# Not "float" or "int", which are narrower in C, nor "i4", beside which krn's "i8" would be taken for NumPy's.
+_NUMPY_NAMES = re.compile(
+    r"(u?int|float|complex)[0-9]+|[<>=|][biufc][0-9]+|u?(byte|short|intc|intp|longlong)|half|c?single|c?double|bool_"
+)
 
 
 @lru_cache(maxsize=256)
@@ -42,12 +47,16 @@ def declared_type(dtype: np.dtype[Any], declared: Iterable[ElementType]) -> Elem
 
 
 def parse_dtype(given: object) -> np.dtype[Any]:
-    """A string is a krn type name, so "u8" is one byte."""
+    """A string is a krn type name, so "u8" is one byte, or a name of NumPy's that cannot be taken for another type."""
     if isinstance(given, str):
-        if given not in SCALARS and given != RANGE.name:
-            raise MismatchError(f"{given!r} is not a krn type; use one of {', '.join(SCALARS)}, or a NumPy dtype")
-        return dtype_of(SCALARS.get(given, RANGE))
-    if isinstance(given, np.dtype | type | list):
+        if given in SCALARS or given == RANGE.name:
+            return dtype_of(SCALARS.get(given, RANGE))
+        if not _NUMPY_NAMES.fullmatch(given):
+            raise MismatchError(
+                f"{given!r} is not a krn type; use one of {', '.join(SCALARS)}, a NumPy dtype, or a name of NumPy's "
+                "that says how many bits it has, such as 'float32'"
+            )
+    if isinstance(given, np.dtype | type | list | str):
         try:
             return native(np.dtype(given))
         except (TypeError, ValueError):

@@ -6,8 +6,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
-from zlib import crc32
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,9 +16,10 @@ from krn.runtime import options
 from krn.runtime.binding.dlpack import Strided
 from krn.runtime.binding.dtypes import native, parse_dtype, type_name, type_of
 from krn.runtime.binding.values import MismatchError, pack, shown, to_value
-from krn.runtime.errors import UsageError
+from krn.runtime.errors import UsageError, WrongTypeError
 from krn.runtime.memory.plane import Array
 from krn.runtime.process import LOCK, refuse_while_recording
+from krn.runtime.ranks.checksums import checksum
 from krn.runtime.ranks.team import Team
 
 MEMORY_KINDS: tuple[MemoryKind, ...] = ("device", "host", "shared")
@@ -32,6 +32,23 @@ class Container(ABC):
     @property
     @abstractmethod
     def shape(self) -> Shape: ...
+
+    @abstractmethod
+    def copy(self) -> Self:
+        """An independent one with the same contents."""
+
+    def __copy__(self) -> Self:
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.copy()
+
+    def require_one_rank_to_pickle(self) -> None:
+        if self.team is not None and self.team.size > 1:
+            raise WrongTypeError(
+                f"cannot pickle a {type(self).__name__.lower()} that {self.team.size} ranks hold; "
+                "pickle its .numpy(), or save a buffer with write_npy"
+            )
 
     def require_alive(self) -> None:
         """Raise if a launch cannot use it now."""
@@ -53,16 +70,18 @@ def host_call(team: Team, label: str, key: int = 0, reads: bool = False) -> Iter
         yield
 
 
-def data_key(team: Team, data: Array) -> int:
-    """What ranks compare of the data that they pass. Only `full` pays for that."""
-    return checksum(data) if team.size > 1 and options.resolve().check == "full" else 0
+def data_key(team: Team, data: Array, dtype: np.dtype[Any] | None = None) -> int:
+    """What ranks compare of the data that they pass, which is to be stored as `dtype`."""
+    if team.size == 1 or options.resolve().check == "off":
+        return 0
+    return hash((data.shape, checksum(data, dtype)))
 
 
-def checksum(data: Array) -> int:
-    """Of the values alone, not of their layout or of a struct's padding."""
-    if data.dtype.names:
-        return hash(tuple(checksum(data[name]) for name in data.dtype.names))
-    return crc32(np.ascontiguousarray(data, native(data.dtype)).reshape(-1).view(np.uint8).data)
+def read_only(values: Any) -> Any:
+    """For a copy that indexing gives, where a store would be lost. A record must come from an array that is so."""
+    if isinstance(values, np.ndarray):
+        values.flags.writeable = False
+    return values
 
 
 @contextmanager

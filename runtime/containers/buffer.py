@@ -2,34 +2,41 @@
 
 from __future__ import annotations
 
+import operator
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from math import prod
+from numbers import Number
 from typing import Any
 from zlib import crc32
 
 import numpy as np
 
+from krn.backends.device import MemoryKind
 from krn.backends.errors import LaunchError
-from krn.compiler.boxes import Shape, extents, slices, whole
+from krn.compiler.boxes import Shape, extents, intersect, slices, whole
+from krn.compiler.signature import Box
 from krn.runtime import options
 from krn.runtime.binding.dlpack import Strided
-from krn.runtime.binding.dtypes import type_name
+from krn.runtime.binding.dtypes import native, type_name
 from krn.runtime.callers import user_line
 from krn.runtime.containers import exports, npy
-from krn.runtime.containers.base import Container, about, data_key, element_bytes, elements, host_call
+from krn.runtime.containers.base import Container, about, data_key, element_bytes, elements, host_call, read_only
 from krn.runtime.containers.indexing import select
 from krn.runtime.containers.view import MODES, HostView
 from krn.runtime.devices import host
-from krn.runtime.errors import UsageError
+from krn.runtime.errors import UsageError, WrongTypeError
 from krn.runtime.faults.fault import KernelFault
 from krn.runtime.memory import access
 from krn.runtime.memory.plane import Array
 from krn.runtime.memory.store import Store
 from krn.runtime.process import LOCK, Step, recorded_steps, refuse_while_recording
 from krn.runtime.ranks.team import Team
+from krn.runtime.ranks.world import SOLO
+
+_COMPARABLE = (Number, np.generic, np.ndarray, list, tuple, Container)
 
 
 class Buffer(Container):
@@ -43,6 +50,7 @@ class Buffer(Container):
     def __init__(self, store: Store, name: str | None = None) -> None:
         self.store, self.team, self.dtype, self.name = store, store.team, store.placement.dtype, name
         self.is_busy = 0  # freed, or open for writing in this many host views: then no launch may use it
+        self._views: list[HostView] = []  # those
         self._made_at = user_line()
         self._freed_at: tuple[str, int] | None = None
 
@@ -122,20 +130,71 @@ class Buffer(Container):
         data = self.numpy().reshape(())
         return data[()] if self.dtype.names else data.item()
 
+    def _value(self, use: str) -> Any:
+        if self.size != 1:
+            raise WrongTypeError(
+                f"{use} needs a buffer of one element, but {self.label} has shape {self.shape}; use its .numpy()"
+            )
+        return self.item()
+
+    def _number(self, use: str) -> Any:
+        if self.dtype.names:
+            raise WrongTypeError(f"{use} needs a number, but {self.label} holds structs; take a field of its .item()")
+        return self._value(use)
+
+    def __bool__(self) -> bool:
+        return bool(self._number("bool()"))
+
     def __float__(self) -> float:
-        return float(self.item())
+        return float(self._number("float()"))
 
     def __int__(self) -> int:
-        return int(self.item())
+        return int(self._number("int()"))
+
+    def _compare(self, compare: Callable[[Any, Any], Any], other: object) -> Any:
+        if not isinstance(other, _COMPARABLE):
+            return NotImplemented
+        if other is self and compare in (operator.eq, operator.ne) and (self.size != 1 or self.dtype.kind != "f"):
+            return compare is operator.eq  # weak containers find their keys so, and only a NaN would say otherwise
+        own, theirs = (each._compared() if isinstance(each, Buffer) else each for each in (self, other))
+        with np.errstate(over="ignore"):
+            result = compare(own, theirs)
+        return bool(result) if isinstance(result, np.bool_) else result
+
+    def _compared(self) -> Any:
+        """As in NumPy, an f32 that was set to 0.1 equals 0.1."""
+        value = self._value("a comparison")
+        return self.dtype.type(value) if self.dtype.kind == "f" else value
+
+    def __eq__(self, other: object) -> Any:
+        return self._compare(operator.eq, other)
+
+    def __ne__(self, other: object) -> Any:
+        return self._compare(operator.ne, other)
+
+    def __lt__(self, other: object) -> Any:
+        return self._compare(operator.lt, other)
+
+    def __le__(self, other: object) -> Any:
+        return self._compare(operator.le, other)
+
+    def __gt__(self, other: object) -> Any:
+        return self._compare(operator.gt, other)
+
+    def __ge__(self, other: object) -> Any:
+        return self._compare(operator.ge, other)
+
+    __hash__ = object.__hash__
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self.numpy()
+        yield from read_only(self.numpy())
 
     def __getitem__(self, index: Any) -> Any:
+        """A read-only copy."""
         selection = select(index, self.shape)
         with self._call(f"read{list(selection.box)}", reads=True):
-            found = access.read_everywhere(self.store, selection.box).view(self.dtype)[selection.inner]
-        return found if selection.is_dense else found.copy()
+            found = read_only(access.read_everywhere(self.store, selection.box).view(self.dtype))[selection.inner]
+        return found if selection.is_dense else read_only(found.copy())
 
     def __setitem__(self, index: Any, value: Any) -> None:
         selection = select(index, self.shape)
@@ -146,14 +205,25 @@ class Buffer(Container):
         except ValueError:
             raise UsageError(f"cannot write shape {given.shape} to a region of shape {selection.shape}") from None
         label = f"write{list(selection.box)}"
-        with self._call(label, data_key(self.team, given), reads=not selection.is_dense):
+        key = hash((selection.steps, data_key(self.team, given, self.dtype)))
+        with self._call(label, key, reads=not selection.is_dense):
             if selection.is_dense:
-                access.write(self.store, selection.box, data.reshape(extents(selection.box)))
+                self._write(selection.box, data.reshape(extents(selection.box)))
                 return
             merged = access.read_everywhere(self.store, selection.box).view(self.dtype)
             stored = np.zeros(merged.shape, bool)
             merged[selection.inner], stored[selection.inner] = data, True
-            access.write(self.store, selection.box, merged, stored)
+            self._write(selection.box, merged, stored)
+
+    def _write(self, box: Box, data: Array, stored: Array | None = None) -> None:
+        access.write(self.store, box, data, stored)
+        self._refresh(self._views, box)
+
+    def _refresh(self, views: list[HostView], changed: Box) -> None:
+        """A view writes back all of its box, so it must take in what others store there while it is open."""
+        for view in views:
+            if (box := intersect(view.box, changed)) is not None:
+                view.take_in(box, access.read_everywhere(self.store, box).view(self.dtype))
 
     def fill(self, value: Any) -> None:
         with about("fill"):
@@ -169,6 +239,8 @@ class Buffer(Container):
             self.require_unfreed("write")
             self.team.note(f"buffer {self.store.number}.fill(...)", crc32(pattern))
             access.fill(self.store, pattern)
+            if self._views:
+                self._refresh(self._views, whole(self.shape))
 
     def host(self, mode: str = "readwrite", index: Any = ...) -> AbstractContextManager[HostView]:
         """`with b.host("read", index=np.s_[1:3]) as view:` gives a view of that region, indexed from 0."""
@@ -182,17 +254,39 @@ class Buffer(Container):
         selection, began_at = select(index, self.shape), "{}:{}".format(*user_line())
         with self._call(f"host({mode!r}, {list(selection.box)})", reads=True):
             data = access.read_everywhere(self.store, selection.box).view(self.dtype)
-        view = HostView(self, mode, selection, data, options.resolve().checks_host)
-        writes = mode != "read"
-        self.is_busy += writes
+            view = HostView(self, mode, selection, data, options.resolve().checks_host)
+            if mode != "read":
+                self._views.append(view)
+                self.is_busy += 1
         try:
             yield view
         finally:
             view.closed_at = began_at
-            self.is_busy -= writes
-            if writes and self._freed_at is None:
-                with self._call("host(...) ends", data_key(self.team, data[view.stored])):
-                    access.write(self.store, selection.box, data, view.stored)
+            if mode != "read":
+                self._write_back(view, data)
+
+    def _write_back(self, view: HostView, data: Array) -> None:
+        with LOCK:
+            self._views.remove(view)
+            self.is_busy -= 1
+            if self._freed_at is None:
+                is_marked = self.store.placement.has_holes or self.store.placement.tracked
+                key = hash((data_key(self.team, data), is_marked and bool(view.stored.all())))
+                with self._call("host(...) ends", key):
+                    if self.store.exported is not None:  # another library's stores pass unseen
+                        self._refresh([view], view.box)
+                    self._write(view.box, data, view.stored)
+
+    def copy(self) -> Buffer:
+        """An independent buffer, copied where the data lies."""
+        self.require_unfreed("read")
+        with self._call("copy()"):
+            access.adopt_outside_writes(self.store)
+            return Buffer(self.store.copy(), self.name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.require_one_rank_to_pickle()
+        return _unpickled, (self.numpy(), self.name, self.store.kind)
 
     def local_parts(self) -> list[tuple[tuple[slice, ...], Array]]:
         """The parts that this rank owns, each as its slices and a copy. All ranks' parts cover each element once."""
@@ -244,3 +338,11 @@ class Buffer(Container):
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         return exports.cuda_interface(self)
+
+
+def _unpickled(data: Array, name: str | None, memory: MemoryKind) -> Buffer:
+    """It belongs to this process alone, as the pickled one did."""
+    with LOCK:
+        store = Store(data.shape, native(data.dtype), SOLO, memory)
+        access.write(store, whole(data.shape), data)
+    return Buffer(store, name)

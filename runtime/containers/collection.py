@@ -12,12 +12,13 @@ from krn.dsl.layout import dtype_of
 from krn.dsl.types import RANGE
 from krn.runtime.binding.dtypes import type_name
 from krn.runtime.binding.values import shown
-from krn.runtime.containers.base import Container, about, checked_dtype, element_bytes, elements
+from krn.runtime.containers.base import Container, about, checked_dtype, element_bytes, elements, read_only
 from krn.runtime.errors import BadIndexError, UsageError
 from krn.runtime.memory import access
-from krn.runtime.memory.plane import Array
+from krn.runtime.memory.plane import Array, converted
 from krn.runtime.memory.store import Store
 from krn.runtime.process import LOCK, refuse_while_recording
+from krn.runtime.ranks.checksums import checksum
 from krn.runtime.ranks.world import SOLO
 
 
@@ -26,6 +27,7 @@ class Collection(Container):
         self.dtype, self.name = checked_dtype("krn.Collection", dtype), name
         self._bytes = bytearray()
         self._store: Store | None = None  # a snapshot for kernels, until the next change
+        self._checksum: int | None = None  # likewise
 
     def __len__(self) -> int:
         return len(self._bytes) // self.dtype.itemsize
@@ -43,7 +45,7 @@ class Collection(Container):
             refuse_while_recording("changing a collection")
             first = len(self)
             self._bytes += data
-            self._store = None
+            self._store = self._checksum = None
             return first
 
     def append(self, item: Any) -> int:
@@ -59,7 +61,7 @@ class Collection(Container):
             data = elements(items if hasattr(items, "__array__") else list(items), self.dtype)
         if data.ndim != 1:
             raise UsageError(f"extend: expected one axis, got shape {data.shape}")
-        first = self._add(data.astype(self.dtype).tobytes())
+        first = self._add(converted(data, self.dtype).tobytes())
         record: np.void = np.array([(first, first + len(data))], dtype_of(RANGE))[0]
         return record
 
@@ -71,18 +73,29 @@ class Collection(Container):
         return np.asarray(self.numpy(), dtype)
 
     def __getitem__(self, index: Any) -> Any:
-        """Also takes a `range` that `extend` returned."""
+        """A read-only copy. Also takes a `range` that `extend` returned."""
         if isinstance(index, np.void):
             index = slice(index["begin"], index["end"])
         try:
-            return np.frombuffer(self._bytes, self.dtype)[index].copy()
+            return read_only(np.array(np.frombuffer(self._bytes, self.dtype)[index]))[()]
         except IndexError as error:
             message = str(error)
         raise BadIndexError(f"a collection of {len(self)} items: {message}")
 
     def replace(self, items: Array) -> None:
         """With what a kernel has written."""
-        self._bytes, self._store = bytearray(items.tobytes()), None
+        self._bytes, self._store, self._checksum = bytearray(items.tobytes()), None, None
+
+    def checksum(self) -> int:
+        if self._checksum is None:
+            self._checksum = checksum(np.frombuffer(self._bytes, self.dtype))
+        return self._checksum
+
+    def copy(self) -> Collection:
+        return _collection_of(self.dtype, self.name, self._bytes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _collection_of, (self.dtype, self.name, self._bytes)
 
     def as_store(self) -> Store:
         if self._store is None:
@@ -93,3 +106,9 @@ class Collection(Container):
 
     def __repr__(self) -> str:
         return f"<krn.Collection of {len(self)} {type_name(self.dtype)}>"
+
+
+def _collection_of(dtype: np.dtype[Any], name: str | None, data: bytearray) -> Collection:
+    made = Collection(dtype, name=name)
+    made._bytes += data
+    return made

@@ -24,6 +24,7 @@ from krn.runtime.errors import UsageError
 from krn.runtime.memory import access
 from krn.runtime.memory.plane import Array, view_of
 from krn.runtime.memory.store import Store
+from krn.runtime.planning.directory import BLANK
 from krn.runtime.process import LOCK, recorded_steps
 from krn.runtime.ranks.world import team_of
 
@@ -53,8 +54,10 @@ def _new(call: str, shape: Any, dtype: np.dtype[Any], name: object, comm: Any, m
 
 
 def empty(shape: Any, dtype: Any, *, name: str | None = None, comm: Any = None, memory: str = "device") -> Buffer:
-    """A buffer whose elements have not been written. `dtype` is a krn type name or a NumPy type."""
-    return _new("krn.empty", shape, checked_dtype("krn.empty", dtype), name, comm, memory)
+    """A buffer whose elements have not been written. Where reading one is no fault, it gives zero."""
+    made = _new("krn.empty", shape, checked_dtype("krn.empty", dtype), name, comm, memory)
+    access.fill(made.store, BLANK)
+    return made
 
 
 def zeros(shape: Any, dtype: Any, *, name: str | None = None, comm: Any = None, memory: str = "device") -> Buffer:

@@ -53,7 +53,7 @@ def share(buffer: Buffer, device: Device) -> Strided:
         store.use_stream(None)
         store.untrack()
         access.resident(store, device, written=True)
-        store.exported, store.placement = device, store.placement.but(exported=True)
+        store.exported, store.placement = device, store.placement.but(exported=device.name)
         return layout_of(store)
 
 

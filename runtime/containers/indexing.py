@@ -24,9 +24,13 @@ class Selection:
         return tuple(np.broadcast_to(False, extents(self.box))[self.inner].shape)
 
     @property
+    def steps(self) -> tuple[int, ...]:
+        return tuple(item.step for item in self.inner if isinstance(item, slice))
+
+    @property
     def is_dense(self) -> bool:
         """Whether it takes all of the box, in order."""
-        return all(not isinstance(item, slice) or item.step == 1 for item in self.inner)
+        return all(step == 1 for step in self.steps)
 
 
 def expanded(index: Any, shape: Shape) -> list[Any]:

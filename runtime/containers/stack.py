@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from krn.backends.device import Device
+from krn.backends.device import Device, MemoryKind
 from krn.compiler import records
 from krn.compiler.boxes import Shape, whole
 from krn.runtime.binding.dtypes import type_name
@@ -24,8 +24,9 @@ from krn.runtime.ranks.world import SOLO, team_of
 _COUNTS = struct.Struct("qq")  # a rank's size, and the slots that it refused
 
 
-def _cleared() -> bytes:
+def _counters(size: int = 0, dropped: int = 0) -> bytes:
     counters = np.zeros(records.STACK_WORDS, np.int64)
+    counters[records.STACK_CURSOR], counters[records.STACK_DROPPED] = size, dropped
     counters[records.STACK_REFUSED_AT] = records.NONE_REFUSED
     return counters.tobytes()
 
@@ -46,7 +47,7 @@ class Stack(Container):
             self.team.note(f"krn.Stack({type_name(self.dtype)}, {self.capacity})")
             self.number = self.team.next_store_number()
             self.slots = Store((self.capacity,), self.dtype, SOLO, kind)
-            self.counters = Store((), np.dtype(f"V{len(_cleared())}"), SOLO, counted=False)
+            self.counters = Store((), np.dtype(f"V{len(_counters())}"), SOLO, counted=False)
             self._clear()
 
     @property
@@ -57,7 +58,7 @@ class Stack(Container):
     def _clear(self) -> None:
         with LOCK:
             self.team.note(f"stack {self.number}.clear()")
-            access.fill(self.counters, _cleared())
+            access.fill(self.counters, _counters())
             self._counts: list[tuple[int, ...]] | None = [(0, 0)] * self.team.size
             self.may_have_refused = False  # in the last launch; the counters must then be settled before the next
 
@@ -108,6 +109,19 @@ class Stack(Container):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype)
 
+    def copy(self) -> Stack:
+        """An independent stack, copied where the items lie."""
+        with host_call(self.team, f"stack {self.number}.copy()"):
+            made = Stack(self.dtype, self.capacity, name=self.name, comm=self.team)
+            made.slots, made.counters = self.slots.copy(), self.counters.copy()
+            made._counts, made.may_have_refused = self._counts, self.may_have_refused
+        return made
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.require_one_rank_to_pickle()
+        with LOCK:
+            return _unpickled, (self.numpy(), self.dropped, self.capacity, self.name, self.slots.kind)
+
     def as_store(self, device: Device, written: bool) -> Store:
         """All ranks' items, in the order of the ranks, as one buffer that lies in the stack's own memory."""
         sizes = self.sizes()
@@ -127,3 +141,12 @@ class Stack(Container):
 
     def __repr__(self) -> str:
         return f"<krn.Stack of {type_name(self.dtype)}, capacity {self.capacity}>"
+
+
+def _unpickled(items: Array, dropped: int, capacity: int, name: str | None, memory: MemoryKind) -> Stack:
+    with LOCK:
+        made = Stack(items.dtype, capacity, name=name, comm=SOLO, memory=memory)
+        access.write(made.slots, whole(items.shape), items)
+        access.fill(made.counters, _counters(len(items), dropped))
+        made._counts = [(len(items), dropped)]
+    return made

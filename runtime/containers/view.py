@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from krn.compiler.boxes import Shape
+from krn.compiler.signature import Box
 from krn.runtime.containers.base import about, elements
 from krn.runtime.containers.indexing import Selection, expanded
 from krn.runtime.errors import BadIndexError, UsageError
 from krn.runtime.faults.fault import KernelFault
 from krn.runtime.faults.reports import element_text, outside_label
-from krn.runtime.memory.plane import Array
+from krn.runtime.memory.plane import Array, as_raw, view_of
 
 if TYPE_CHECKING:
     from krn.runtime.containers.buffer import Buffer
@@ -27,11 +28,16 @@ class HostView:
     def __init__(self, buffer: Buffer, mode: str, selection: Selection, data: Array, checked: bool) -> None:
         """`data` is all of the selection's box."""
         self._buffer, self._mode, self._checked = buffer, mode, checked
-        self._array = data[(*selection.inner, ...)]
+        self._inner = (*selection.inner, ...)
+        self._array = data[self._inner]
         self._array.flags.writeable = mode != "read" or not checked
         self.stored = np.zeros(data.shape if mode != "read" else (), bool)  # the elements of the box that it may change
-        self._stored = self.stored[(*selection.inner, ...)] if mode != "read" else None
+        self._stored = self.stored[self._inner] if mode != "read" else None
         self.closed_at: str | None = None
+        self.box, self._data = selection.box, data
+        # Its own stores: those made by index, and whatever else differs from the buffer's contents.
+        self._assigned = np.zeros(self.stored.shape, bool)
+        self._contents = as_raw(data).copy().view(data.dtype) if mode != "read" else data
 
     @property
     def shape(self) -> Shape:
@@ -76,10 +82,18 @@ class HostView:
         except (IndexError, KeyError, TypeError, ValueError) as error:
             raise (BadIndexError if isinstance(error, IndexError) else UsageError)(str(error)) from None
         self._mark(index)
+        if self._stored is not None and not _names_fields(index):
+            self._assigned[self._inner][index] = True
+
+    def take_in(self, box: Box, contents: Array) -> None:
+        """Show what a part of the buffer now holds, but for this view's own stores."""
+        data, old, assigned = (view_of(own, box, self.box) for own in (self._data, self._contents, self._assigned))
+        _merge(data, old, contents, assigned)
+        old[...] = contents
 
     def _mark(self, index: Any) -> None:
         if self._stored is not None:
-            self._stored[... if isinstance(index, str) else index] = True
+            self._stored[... if _names_fields(index) else index] = True
 
     def _check(self, index: Any, access: str | None) -> None:
         if not self._checked:
@@ -116,6 +130,18 @@ class HostView:
 
     def __repr__(self) -> str:
         return f"<krn {self._mode} view of {self._buffer.label}, shape {self.shape}>"
+
+
+def _names_fields(index: Any) -> bool:
+    return isinstance(index[0] if isinstance(index, list) and index else index, str)
+
+
+def _merge(data: Array, old: Array, new: Array, kept: Array) -> None:
+    """Give `data` each scalar of `new` where it still has the bits of `old`."""
+    for name in data.dtype.names or ():
+        _merge(data[name], old[name], new[name], kept.reshape(kept.shape + (1,) * data.dtype[name].ndim))
+    if not data.dtype.names:
+        np.copyto(data, new, where=(as_raw(data) == as_raw(old)) & ~kept)
 
 
 def _reach(item: Any, extent: int) -> int:

@@ -214,5 +214,7 @@ class Execution:
             for box in plan.writes:
                 mark_written(store.chunks[plan.moves.target][MARKS], box)
         store.finish(plan.moves)
+        if plan.writes_all and not self.full:
+            store.untrack()
         if plan.is_written:
             access.note_change(store)

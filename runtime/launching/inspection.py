@@ -12,7 +12,6 @@ from krn.compiler.signature import AccessorParameter, Box
 from krn.dsl.types import I64
 from krn.runtime.binding.arrays import Operand
 from krn.runtime.binding.binder import Call
-from krn.runtime.containers.base import checksum
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.collection import Collection
 from krn.runtime.faults.watch import Watch
@@ -20,6 +19,7 @@ from krn.runtime.launching.execution import Execution
 from krn.runtime.launching.operands import add_operands
 from krn.runtime.planning.launches import Windows, plan_launch
 from krn.runtime.planning.splits import Split
+from krn.runtime.ranks.checksums import checksum
 
 _BEGIN, _END = "window.begin", "window.end"
 
@@ -33,7 +33,9 @@ def _state(operand: Operand) -> object:
     """What changes when the contents do, alike on all ranks; None if there is no telling."""
     if isinstance(operand, Buffer):
         return operand.store.number, operand.store.version
-    return checksum(np.asarray(operand)) if isinstance(operand, np.ndarray | Collection) else None
+    if isinstance(operand, Collection):
+        return operand.checksum()
+    return checksum(operand) if isinstance(operand, np.ndarray) else None
 
 
 def inspect(execution: Execution, split: Split) -> Inspection:

@@ -16,14 +16,13 @@ from krn.compiler.signature import AccessorParameter
 from krn.dsl.layout import dtype_of
 from krn.runtime.binding.binder import Call
 from krn.runtime.callers import user_stack_level
-from krn.runtime.containers.base import checksum
 from krn.runtime.containers.buffer import Buffer
-from krn.runtime.containers.collection import Collection
 from krn.runtime.containers.stack import Stack
 from krn.runtime.devices import host
 from krn.runtime.errors import UnsplitWarning
 from krn.runtime.faults.reports import unwritten_total
 from krn.runtime.kernels.geometry import Geometry
+from krn.runtime.launching.agreement import comparisons
 from krn.runtime.launching.execution import Execution
 from krn.runtime.launching.inspection import inspect
 from krn.runtime.launching.operands import add_operands, team_for
@@ -67,9 +66,8 @@ def _note(team: Team, call: Call, setting: Setting) -> None:
     numbers = tuple(operand.store.number if isinstance(operand, Buffer) else operand.number for operand in shared)
     packed = call.packed_values()
     key = crc32(packed, setting_key(call.geometry, setting))
-    if setting.check == "full":
-        key = hash((key, *(checksum(np.asarray(own)) for own in operands if isinstance(own, np.ndarray | Collection))))
-    team.note(describe_launch, (key, numbers), (call.geometry, packed, numbers))
+    checksums = (of(call.operands[name]) for name, of in comparisons(call, setting).items())
+    team.note(describe_launch, (key, numbers, *checksums), (call.geometry, packed, numbers))
 
 
 def launch(call: Call, setting: Setting) -> Launched | None:

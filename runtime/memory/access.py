@@ -21,15 +21,16 @@ from krn.compiler.boxes import (
 from krn.compiler.signature import Box
 from krn.runtime.memory import plane as planes
 from krn.runtime.memory.exchange import carry_out
-from krn.runtime.memory.plane import Array, Plane, as_raw, mark_written, view_of
+from krn.runtime.memory.plane import Array, Plane, as_raw, converted, mark_written, view_of
 from krn.runtime.memory.store import DATA, MARKS, Store
-from krn.runtime.planning.directory import EVERYONE
+from krn.runtime.planning.directory import BLANK, EVERYONE
 from krn.runtime.planning.grids import default_layout
 from krn.runtime.planning.moves import Demand, filled, plan, plan_handover, plan_residence, room_for
-from krn.runtime.planning.placement import Layout
+from krn.runtime.planning.placement import Layout, Placement
 from krn.runtime.process import COUNTERS
 
 _FRAGMENTS_PER_RANK = 24
+_FRAGMENTS_PER_COPY = 64  # more than the pieces of a halo
 _SLABS_PER_GATHER = 16
 
 
@@ -48,7 +49,7 @@ def read_local(store: Store, box: Box, plane: int = DATA) -> Array:
     adopt_outside_writes(store)
     out = host_array(box, store.plane_dtypes[plane])
     for piece, holder in store.placement.directory.entries_in(box):
-        if isinstance(holder, bytes):
+        if isinstance(holder, bytes) and holder != BLANK:
             pattern = holder if plane == DATA else b"\1" * out.itemsize
             view_of(out, piece, box)[...] = np.frombuffer(pattern, out.dtype)[0]
     store.read_local(box, out, plane)
@@ -132,7 +133,7 @@ def _write_chunk(
     store: Store, chunk: list[Plane], box: Box, source: Callable[[Box], Array], marks: Callable[[Box], Array] | None
 ) -> None:
     for slab in slabs(box, 8 * planes.SLAB_BYTES // store.dtype.itemsize):
-        chunk[DATA].write(slab, as_raw(np.asarray(source(slab), store.dtype)))
+        chunk[DATA].write(slab, as_raw(converted(source(slab), store.dtype)))
     if marks is not None:
         chunk[MARKS].write(box, marks(box))
     elif store.placement.tracked:
@@ -143,6 +144,8 @@ def write(store: Store, box: Box, data: Array, stored: Array | None = None) -> N
     """Every rank has all the data, and keeps its part. Where `stored` is false, `data` has the old contents."""
     if is_empty(box):
         return
+    store.use_stream(None)
+    adopt_outside_writes(store)
     marks: Array | None = None
     if stored is not None and not stored.all() and (store.placement.has_holes or store.placement.tracked):
         store.track()
@@ -153,7 +156,8 @@ def write(store: Store, box: Box, data: Array, stored: Array | None = None) -> N
     if not store.shape and marks is None:
         write_replicas(store, box, data)
         return
-    tidy(store, store.device)
+    if box != whole(store.shape) and _is_fragmented(store.placement):
+        _bring_home(store, (whole(store.shape),), store.device)
     home = home_of(store)
     store.placement = store.placement.but(home=home)
     parts = tuple(None if part is None else intersect(part, box) for part in home)
@@ -184,12 +188,27 @@ def fill(store: Store, pattern: bytes) -> None:
 def tidy(store: Store, device: Device) -> None:
     """Once many small writes have cut up a filled buffer, give all of it memory, so that the pieces join again."""
     owners = store.placement.directory.owners
-    if len(owners) > _FRAGMENTS_PER_RANK * store.team.size:
-        fills: Boxes = tuple(box for box, holder in owners if isinstance(holder, bytes))
-        if fills:
-            moves = plan_handover(store.placement, fills, home_of(store), device.name)
-            carry_out(store, moves, device)
-            store.finish(moves)
+    if len(owners) > _FRAGMENTS_PER_RANK * store.team.size and (
+        fills := tuple(box for box, holder in owners if isinstance(holder, bytes))
+    ):
+        _bring_home(store, fills, device)
+
+
+def _is_fragmented(placement: Placement) -> bool:
+    """The same on all ranks. Each write takes longer with the number of boxes that describe a buffer."""
+    directory = placement.directory
+    copies = directory.copies if placement.ranks > 1 else [block.valid for block in placement.blocks]
+    return len(directory.owners) > _FRAGMENTS_PER_RANK * placement.ranks or any(
+        len(boxes) > _FRAGMENTS_PER_COPY for boxes in copies
+    )
+
+
+def _bring_home(store: Store, boxes: Boxes, device: Device) -> None:
+    if store.placement.has_holes:  # the directory is about to forget them
+        store.track()
+    moves = plan_handover(store.placement, boxes, home_of(store), device.name)
+    carry_out(store, moves, device)
+    store.finish(moves)
 
 
 def resident(store: Store, device: Device, written: bool) -> Plane:
@@ -208,6 +227,8 @@ def note_change(store: Store) -> None:
     """Memory that another library sees must show a change at once."""
     store.version += 1
     if store.exported is not None:
+        if len(store.chunks) > 1:
+            store.use_stream(None)  # the copy must come after the launch
         resident(store, store.exported, written=True)
 
 

@@ -48,6 +48,23 @@ def marks_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return raw_dtype(scalars(dtype))
 
 
+@cache
+def has_padding(dtype: np.dtype[Any]) -> bool:
+    fields = [dtype[name] for name in dtype.names or ()]
+    return bool(fields) and (
+        sum(field.itemsize for field in fields) < dtype.itemsize or any(has_padding(field.base) for field in fields)
+    )
+
+
+def converted(array: Array, dtype: np.dtype[Any]) -> Array:
+    """As `numpy.asarray`, which leaves old memory in the padding of the structs that it makes."""
+    if array.dtype == dtype or not has_padding(dtype):
+        return np.asarray(array, dtype)
+    result = host_zeros(array.shape, dtype)
+    result[...] = array
+    return result
+
+
 def dense_strides(shape: Shape) -> Shape:
     """In elements."""
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
@@ -144,6 +161,9 @@ class Plane:
                 dense.fill(slab, pattern)
                 self.copy_from(dense, slab)
 
+    def clear(self) -> None:
+        self.device.fill(whole_region(self.allocation, volume(self.box) * self.dtype.itemsize), b"\0")
+
     def copy_from(self, source: Plane, box: Box) -> None:
         if source.array is not None:
             self.write(box, source.array[source.index(box)])
@@ -185,7 +205,7 @@ def _release_pages(array: Array) -> None:
 def new_marks(data: Plane, dtype: np.dtype[Any], written: Iterable[Box]) -> Plane:
     size = marks_dtype(dtype).itemsize
     marks = Plane.allocate(data.device, data.shape, data.box, size, counted=False)
-    data.device.fill(whole_region(marks.allocation, volume(data.box) * size), b"\0")
+    marks.clear()
     for box in written:
         mark_written(marks, box)
     return marks

@@ -9,10 +9,11 @@ from weakref import WeakSet
 import numpy as np
 
 from krn.backends.device import Device, MemoryKind, Stream
-from krn.compiler.boxes import Shape, disjoint, total_volume
+from krn.compiler.boxes import Shape, clip, disjoint, total_volume
 from krn.compiler.signature import Box
 from krn.runtime.devices import host
-from krn.runtime.memory.plane import Array, Plane, mark_written, marks_dtype, new_marks, raw_dtype, view_of
+from krn.runtime.memory.plane import Array, Plane, has_padding, mark_written, marks_dtype, new_marks, raw_dtype, view_of
+from krn.runtime.planning.directory import BLANK
 from krn.runtime.planning.moves import Moves, sources
 from krn.runtime.planning.placement import Placement, pieces
 from krn.runtime.ranks.team import Team
@@ -68,8 +69,11 @@ class Store:
     def track(self) -> None:
         """Start to keep marks. Until now, whatever the directory has counts as written."""
         if not self.placement.tracked:
-            blocks = zip(self.chunks, self.placement.blocks, strict=True)
-            self.chunks = [[data, new_marks(data, self.dtype, block.valid)] for (data,), block in blocks]
+            written, chunks = self.placement.directory.written, []
+            for (data,), block in zip(self.chunks, self.placement.blocks, strict=True):
+                marked = (piece for box in block.valid for piece in clip(written, box))
+                chunks.append([data, new_marks(data, self.dtype, marked)])
+            self.chunks = chunks
             self.placement = self.placement.but(tracked=True)
 
     def untrack(self) -> None:
@@ -79,11 +83,27 @@ class Store:
 
     def allocate_for(self, moves: Moves, device: Device) -> list[Plane] | None:
         """The step that can fail, kept apart so that a failure changes nothing."""
-        if not moves.is_new:
-            return None
-        box = moves.during.blocks[-1].box
+        return self._new_chunk(device, moves.during.blocks[-1].box) if moves.is_new else None
+
+    def _new_chunk(self, device: Device, box: Box) -> list[Plane]:
         data = Plane.allocate(device, self.shape, box, self.dtype.itemsize, self.kind, self.counted)
+        if has_padding(self.dtype):  # kernels store only the fields, and files get the bytes between them too
+            data.clear()
         return [data, new_marks(data, self.dtype, ())] if self.placement.tracked else [data]
+
+    def copy(self) -> Store:
+        """Each block is copied within its own memory."""
+        self.use_stream(None)
+        copy = Store(self.shape, self.dtype, self.team, self.kind, self.counted)
+        for chunk, block in zip(self.chunks, self.placement.blocks, strict=True):
+            if block.valid:
+                copy.chunks.append(self._new_chunk(chunk[DATA].device, block.box))
+                for plane, source in zip(copy.chunks[-1], chunk, strict=True):
+                    for box in block.valid:
+                        plane.copy_from(source, box)
+        blocks = tuple(block for block in self.placement.blocks if block.valid)
+        copy.placement = self.placement.but(blocks=blocks, exported=None)
+        return copy
 
     def begin(self, moves: Moves, new: list[Plane] | None) -> None:
         """Do the part of a plan that needs no other rank."""
@@ -101,8 +121,8 @@ class Store:
             for plane, source in zip(target, self.chunks[index], strict=True):
                 plane.copy_from(source, box)
         for pattern, box in moves.fills:
-            target[DATA].fill(box, pattern)
-            if self.placement.tracked:
+            target[DATA].fill(box, pattern or bytes(self.dtype.itemsize))
+            if self.placement.tracked and pattern != BLANK:
                 mark_written(target[MARKS], box)
 
     def finish(self, moves: Moves) -> None:

@@ -14,11 +14,12 @@ EVERYONE = -1
 # A rank, EVERYONE, or the bytes of the one element that fills a box, which each rank can make for itself.
 Holder: TypeAlias = int | bytes
 Entry: TypeAlias = tuple[Box, Holder]
+BLANK = b""  # fills a box with zeros that do not count as written
 
 
 @dataclass(frozen=True)
 class Directory:
-    owners: tuple[Entry, ...]  # disjoint; what they leave out has never been written
+    owners: tuple[Entry, ...]  # disjoint; what they leave out is unwritten, and may hold anything
     copies: tuple[Boxes, ...]  # for each rank: what it has fetched since that was last written. These may overlap.
 
     @staticmethod
@@ -27,7 +28,7 @@ class Directory:
 
     @cached_property
     def written(self) -> Boxes:
-        return coalesce(box for box, _ in self.owners)
+        return coalesce(box for box, holder in self.owners if holder != BLANK)
 
     def owned_by(self, rank: int) -> Boxes:
         return tuple(box for box, holder in self.owners if holder == rank)

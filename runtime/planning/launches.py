@@ -13,6 +13,7 @@ from krn.compiler.boxes import (
     coalesce,
     find_overlap,
     meet,
+    total_volume,
     volume,
     whole,
     with_axis,
@@ -44,6 +45,7 @@ class SharedPlan:
     origins: Mapping[str, Shape]  # for each accessor: the index of the target block's first element
     writes: Boxes  # this rank's
     is_written: bool
+    writes_all: bool  # whether the ranks' writes together span the buffer
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +129,8 @@ def _plan_shared(geometry: Geometry, use: Use, split: Split, home: Layout | None
     mine = split.footprints[start.rank]
     moves = plan(start, Demand(needs, writes, memory, room_for(start, use.room(mine)) if mine else None))
     origins = {} if mine is None or moves.target is None else _origins(use, mine, moves.during.blocks[moves.target].box)
-    return SharedPlan(before, handover, moves, origins, writes[start.rank], use.is_written)
+    writes_all = sum(map(total_volume, writes)) == volume(whole(start.shape))
+    return SharedPlan(before, handover, moves, origins, writes[start.rank], use.is_written, writes_all)
 
 
 def _origins(use: Use, footprints: Footprints, block: Box) -> dict[str, Shape]:

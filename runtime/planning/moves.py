@@ -143,7 +143,11 @@ def plan(placement: Placement, demand: Demand, entries: Sequence[Entry] | None =
     for index, block in enumerate(blocks):
         own = demand.writes[rank] if index == target else ()
         blocks[index] = block._replace(valid=coalesce([*without(block.valid, changed), *own]))
-    kept = tuple(index for index, block in enumerate(blocks) if block.valid or index == target or not changed)
+    kept = tuple(
+        index
+        for index, block in enumerate(blocks)
+        if block.valid or index == target or not changed or block.memory == placement.exported
+    )
     after = placement.but(
         directory=directory.after_reads(demand.needs).after_writes(entries),
         blocks=tuple(blocks[index] for index in kept),

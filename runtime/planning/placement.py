@@ -36,7 +36,7 @@ class Placement:
     home: Layout | None = None  # the parts that launches try to leave in place
     settled: bool = False  # a launch or the user chose `home`; until then the first launch may choose another
     tracked: bool = False  # blocks have marks that say which scalars have been written
-    exported: bool = False  # another library sees one block, and may change it
+    exported: str | None = None  # the memory whose block another library sees, and may change; that block stays
     blocks: tuple[Block, ...] = ()
 
     @property

@@ -52,6 +52,7 @@ def first_difference(one: Status, other: Status) -> str | None:
             lines += [f"  rank {status.rank}: {text}" for status, text in zip((first, second), texts, strict=True)]
             if texts[0] == texts[1] and when == "at":
                 lines.append("  the calls look alike, so their data or their kernels' sources differ")
+                lines.append("  all ranks must pass the same values; krn.from_parts takes each rank's own")
             return "\n".join(lines + positions(first, second))
     return None
 

@@ -160,7 +160,7 @@ class Form:
                 return [f"{s}.dtype", f"{s}.capacity", f"{s}.team"]
             case "collection":
                 script.add(f"{s} = {a}.as_store()")
-                self.variables.append(s)
+                self.variables += [a, s]
                 return [f"{s}.placement"]
             case "numpy":
                 script.add(f"{p}, f{number} = {script.name(peek)}({script.name(MEMORY)}, id({a}))")

@@ -23,6 +23,7 @@ from krn.runtime.containers.collection import Collection
 from krn.runtime.containers.stack import Stack
 from krn.runtime.devices import host
 from krn.runtime.faults.watch import GEOMETRY_BITS
+from krn.runtime.launching.agreement import comparisons
 from krn.runtime.launching.launch import Launched, describe_launch, setting_key
 from krn.runtime.launching.outputs import initial_bytes, new_array, new_buffer
 from krn.runtime.launching.runs import Run
@@ -56,9 +57,9 @@ def is_plain(launched: Launched, before: States) -> bool:
     if execution.team.size > 1 and any(use.has_window for use in execution.uses):
         return False
     for (store, _), placement, own in zip(execution.stores, launched.placements, plan.uses, strict=True):
-        if store not in before or before[store] != (placement, setting.stream) or placement.tracked:
+        if store not in before or before[store] != (placement, setting.stream):
             return False
-        if not isinstance(own, SharedPlan) or own.handover is not None:
+        if not isinstance(own, SharedPlan) or own.handover is not None or (placement.tracked and own.is_written):
             return False
         if placement.exported and (execution.arrays or len(own.moves.during.blocks) > 1):
             return False
@@ -174,9 +175,11 @@ class _Writer:
         buffers = [own.name for own in self.accessors if isinstance(self.call.operands[own.name], Buffer | Stack)]
         key = f"{script.name(crc32)}(values, {script.name(setting_key(self.geometry, self.execution.setting))})"
         detail = f"({script.name(self.geometry)}, values, numbers)"
+        compared = comparisons(self.call, self.execution.setting).items()
+        checksums = "".join(f", {script.name(of)}(a{self.numbers[name]})" for name, of in compared)
         script.add(
             f"numbers = {as_tuple([f's{self.numbers[name]}.number' for name in buffers])}",
-            f"calls = {self.team}.note({script.name(describe_launch)}, ({key}, numbers), {detail})",
+            f"calls = {self.team}.note({script.name(describe_launch)}, ({key}, numbers{checksums}), {detail})",
         )
 
     def _begin(self) -> None:
