@@ -11,6 +11,7 @@ from typing import Any
 from krn.backends.device import Device
 from krn.backends.errors import BackendError
 from krn.runtime.errors import UsageError
+from krn.runtime.ranks.cores import share_of_cores
 from krn.runtime.ranks.launcher import launched
 from krn.runtime.tracing import log
 
@@ -49,23 +50,12 @@ def _gpus(found: list[Device]) -> list[Device]:
     return [device for device in found if getattr(device, "is_gpu", False)]
 
 
-def _share_of_cores() -> int:
-    """The cores that this process may use, less those that are better left to its neighbours."""
-    on_node = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else on_node
-    job = launched()
-    if job.launcher in ("Open MPI", "Slurm") or "HYDRA_USER_PROVIDED_BINDING" in os.environ:
-        # These bind ranks to cores, so `allowed` may already be a share.
-        return max(1, min(allowed, on_node // job.local_size))
-    return max(1, allowed // job.local_size)
-
-
 def _set_threads(cpu: Any) -> None:
     asked = os.environ.get("KRN_THREADS", "").strip()
     if asked and not (asked.isdecimal() and int(asked) > 0):
         raise UsageError(f"KRN_THREADS must be a positive integer, not {asked!r}")
     if asked or launched().local_size > 1:
-        threads = int(asked or _share_of_cores())
+        threads = int(asked or share_of_cores(launched()))
         cpu.set_threads(threads)
         log().info("uses %d CPU thread%s", threads, "s" * (threads > 1))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import struct
 import threading
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from krn.backends.cpu.cores import usable_cores
 from krn.backends.cpu.target import CACHE_LINE, Target, host_target
 from krn.backends.device import Allocation, Artifact, Device, Launcher, MemoryKind, Program, Region, Stream
 from krn.backends.errors import BackendError, LaunchError
@@ -154,7 +154,7 @@ class _Threads:
     """The process's one pool, loaded with the first program."""
 
     def __init__(self) -> None:
-        self.count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self.count = usable_cores()
         self._pool: Pool | None = None
         self._lock = threading.Lock()
 

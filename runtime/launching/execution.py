@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from krn.backends.device import Allocation
 from krn.compiler import arguments
@@ -27,7 +26,6 @@ from krn.runtime.ranks.team import Team
 from krn.runtime.tracing import span
 
 Accessors = tuple[AccessorParameter, ...]
-_exchanges: WeakKeyDictionary[LaunchPlan, dict[Team, Exchange]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -175,10 +173,10 @@ class Execution:
             call(self.late)
             return
         stores = [store for store, _ in shared]
-        known = _exchanges.setdefault(plan, {})
-        if self.team not in known:
-            known[self.team] = Exchange(self.team, self.setting.device, stores, [own.moves for _, own in shared])
-        self.exchange = exchange = known[self.team]
+        known = self.team.exchanges
+        if plan not in known:
+            known[plan] = Exchange(self.team, self.setting.device, stores, [own.moves for _, own in shared])
+        self.exchange = exchange = known[plan]
         with span("message", "send halos"):
             exchange.start(stores)
         call(self.early)

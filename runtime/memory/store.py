@@ -36,6 +36,8 @@ class Store:
         self.exported: Device | None = None  # where another library sees the elements, and may change them
         self.lent = False  # its first block is memory that belongs to something else
         _live.add(self)
+        if team.size > 1:
+            team.users.add(self)
 
     @property
     def shape(self) -> Shape:
@@ -58,6 +60,7 @@ class Store:
     def release(self) -> None:
         self.placement = Placement.unwritten(self.shape, self.dtype, self.team.rank, self.team.size)
         self.chunks, self.exported = [], None
+        self.team.users.discard(self)
 
     def use_stream(self, stream: Stream) -> None:
         """Streams are not ordered with each other, so the work on the last one must end first."""

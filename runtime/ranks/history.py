@@ -19,11 +19,12 @@ class Status:
     count: int  # of all its calls
     calls: list[tuple[int, str]]  # the last of them, each with the running hash
     where: str  # the line of Python that it waits in
+    team: int  # its serial number
 
     @staticmethod
-    def of(rank: int, count: int, history: deque[Call], where: str) -> Status:
+    def of(rank: int, count: int, history: deque[Call], where: str, team: int) -> Status:
         calls = [(digest, label if isinstance(label, str) else label(detail)) for digest, label, detail in history]
-        return Status(rank, count, calls, where)
+        return Status(rank, count, calls, where, team)
 
     def encode(self) -> bytes:
         return json.dumps(asdict(self)).encode()

@@ -24,6 +24,7 @@ class Route:
     def __init__(self, team: Team, sends: Sequence[tuple[int, Bytes]], receives: Sequence[tuple[int, Bytes]]) -> None:
         """There is at least one message."""
         self._team, self._requests = team, list[Any]()
+        team.routes.add(self)
         while _retired:
             _retired.pop().Free()
         self._requests += [team.comm.Recv_init(data, peer, _tag(data)) for peer, data in receives]
@@ -32,6 +33,11 @@ class Route:
         self._outgoing = [_stamp(data) for _, data in sends]
         self._incoming = [(peer, _stamp(data)) for peer, data in receives]
         self._start, self._is_done = self._requests[0].Startall, self._requests[0].Testall
+
+    def close(self) -> None:
+        """MPI keeps a freed communicator for as long as it has requests."""
+        while self._requests:
+            self._requests.pop().Free()
 
     def __del__(self, retire: Any = _retired.extend) -> None:
         retire(self._requests)

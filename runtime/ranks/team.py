@@ -14,7 +14,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import accumulate, count
-from typing import Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from weakref import WeakKeyDictionary, WeakSet
 from zlib import crc32
 
 import numpy as np
@@ -26,12 +27,19 @@ from krn.runtime.errors import DivergenceError
 from krn.runtime.faults.fault import KernelFault
 from krn.runtime.faults.watch import Watch
 from krn.runtime.memory.plane import host_empty
+from krn.runtime.ranks import stalls
 from krn.runtime.ranks.history import REMEMBERED_CALLS, Call, Status, first_difference, positions
 from krn.runtime.recent import Recent
 from krn.runtime.tracing import span
 
+if TYPE_CHECKING:
+    from krn.runtime.memory.exchange import Exchange
+    from krn.runtime.planning.launches import LaunchPlan
+    from krn.runtime.ranks.route import Route
+
 Bytes: TypeAlias = NDArray[np.uint8]
 
+THE_END = "the end of the program"  # the last call of each team
 PATIENCE = 2.0  # seconds of waiting before ranks compare their calls
 _STATUS_TAG = 32767  # the largest that every MPI allows
 DATA_TAGS = _UNUSED_TAG = _STATUS_TAG - 1  # data takes those below
@@ -45,8 +53,9 @@ _ENVELOPE = struct.Struct("qq112s")  # the hash, and the size and the start of a
 class Team:
     """`comm` is for krn alone; `user_comm` is what it is a duplicate of. A team of one needs neither."""
 
-    def __init__(self, comm: Any = None, user_comm: Any = None) -> None:
+    def __init__(self, comm: Any = None, user_comm: Any = None, serial: int = 0) -> None:
         self.comm, self.user_comm = comm, user_comm
+        self.serial = serial  # tells its statuses from those of a closed team, whose context MPI has used again
         self.rank: int = 0 if comm is None else comm.Get_rank()
         self.size: int = 1 if comm is None else comm.Get_size()
         self.watch = Watch(self.rank)
@@ -55,11 +64,23 @@ class Team:
         self.divergence: DivergenceError | None = None
         self.deadline: tuple[float, Callable[[], object]] | None = None  # what to do if a wait lasts until then
         self.windows: Recent[object, Any] = Recent(_KEPT_WINDOWS)  # the inspector's results, alike on all ranks
+        self.exchanges: WeakKeyDictionary[LaunchPlan, Exchange] = WeakKeyDictionary()
+        self.routes: WeakSet[Route] = WeakSet()
+        self.users: WeakSet[object] = WeakSet()  # the stores and stacks that may still need `comm`
         self.digest = 0
         self._history: deque[Call] = deque(maxlen=REMEMBERED_CALLS)
         self._store_numbers = count()
         self._staging: dict[Device, Bytes] = {}
         self._statuses: list[Any] = []  # requests that are still being sent
+
+    def close(self) -> None:
+        """Give the duplicate back to MPI, which has only some thousands."""
+        self.received_statuses()
+        for route in self.routes:
+            route.close()
+        self.exchanges.clear()
+        self._staging.clear()
+        self.comm.Free()
 
     def next_store_number(self) -> int:
         return next(self._store_numbers)
@@ -75,12 +96,12 @@ class Team:
             self._history.append((digest, label, detail))
         return self.calls
 
-    def settle(self) -> None:
+    def settle(self, together: bool = True) -> None:
         """Raise a pending fault, on every rank: that of the earliest launch, and there of the lowest work-item."""
         self.watch.collect()
         self.settled_at = self.calls
         found, self.watch.found = self.watch.found, None
-        if self.size > 1:
+        if self.size > 1 and together:
             reports = self.share(b"" if found is None else json.dumps([found[0], found[1].to_dict()]).encode())
             faults = [(call, KernelFault.from_dict(fields)) for call, fields in map(json.loads, filter(None, reports))]
             found = min(faults, key=lambda fault: (fault[0], fault[1].item), default=None)
@@ -140,6 +161,7 @@ class Team:
                 return
         start = time.monotonic()
         ahead: dict[int, tuple[float, Status]] | None = None
+        is_quiet = True
         with span("message", "wait"):
             while not done(requests):
                 now = time.monotonic()
@@ -155,10 +177,16 @@ class Team:
                         ahead = {}
                         self._send_status(late)
                     self._read_statuses(late, ahead)
+                if is_quiet and now - start > stalls.STALL_SECONDS:
+                    is_quiet = False
+                    if (label := self._status().call(self.calls)[1]) != THE_END:
+                        stalls.report_stall(label)
 
     def _status(self) -> Status:
         file, line = user_line()
-        return Status.of(self.rank, self.calls, self._history, "" if file == __file__ else f"{file}:{line}")
+        return Status.of(
+            self.rank, self.calls, self._history, "" if file == __file__ else f"{file}:{line}", self.serial
+        )
 
     def _send_status(self, late: set[int]) -> None:
         """If all ranks are stuck and their calls differ, then those of two neighbours in a ring do."""
@@ -187,7 +215,7 @@ class Team:
             data = bytearray(probed.Get_count())
             self.comm.Recv(data, probed.Get_source(), _STATUS_TAG)
             statuses.append(Status.decode(bytes(data)))
-        return statuses
+        return [status for status in statuses if status.team == self.serial]
 
     @staticmethod
     def _new_probe() -> Any:
