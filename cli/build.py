@@ -14,6 +14,7 @@ from krn.cli import flags
 from krn.cli.assignments import load_kernels, select
 from krn.cli.inputs import Inputs
 from krn.cli.output import remark
+from krn.cli.targets import protect
 from krn.runtime.errors import UsageError
 from krn.runtime.files import replacing
 
@@ -54,6 +55,8 @@ def command(
     declarations = {kernel.name: _declaration(kernel, texts) for kernel, texts in chosen}
     types = tuple(source.types.values())
     files = files_of(Library(name, str(target), cpu, fast_math, kernels, declarations, types))
+    used = dict(pair for kernel, texts in chosen for pair in _fixed_inputs(kernel, texts).paths.items())
+    protect(used, [*(out / file_name for file_name in files), *filter(None, [depfile])], "-o or --depfile")
     out.mkdir(parents=True, exist_ok=True)
     _keep_users_files(out, files)
     for file_name, contents in files.items():
@@ -79,6 +82,10 @@ def _fixed_names(kernel: krn.Kernel) -> list[str]:
     return [*kernel.header.type_parameters, *(own.name for own in kernel.header.parameters if own.kind == "const")]
 
 
+def _fixed_inputs(kernel: krn.Kernel, texts: dict[str, str]) -> Inputs:
+    return Inputs(kernel, {name: texts[name] for name in _fixed_names(kernel)})
+
+
 def _exported(kernel: krn.Kernel, texts: dict[str, str], target: Target) -> "Exported":
     from krn.backends.export.variants import exported
 
@@ -86,7 +93,7 @@ def _exported(kernel: krn.Kernel, texts: dict[str, str], target: Target) -> "Exp
     if missing := [name for name in needed if name not in texts]:
         example = "f32" if missing[0] in header.type_parameters else "VALUE"
         raise UsageError(f"kernel {kernel.name} needs {', '.join(missing)} fixed, as in --with {missing[0]}={example}")
-    instance = kernel.specialize(**Inputs(kernel, {name: texts[name] for name in needed}).given).instance
+    instance = kernel.specialize(**_fixed_inputs(kernel, texts).given).instance
     return exported(instance, header.doc, kernel.options.check, kernel.options.fast_math, target == Target.cpu)
 
 
@@ -100,7 +107,7 @@ def _keep_users_files(out: Path, files: dict[str, bytes]) -> None:
     """A project's own CMakeLists.txt stays, since ours only serves installing. Any other clash is an error."""
     for name in list(files):
         path = out / name
-        if path.suffix == ".o" or not path.exists() or _GENERATED in path.read_bytes()[:400]:
+        if path.suffix == ".o" or not path.is_file() or _GENERATED in path.read_bytes()[:400]:
             continue
         if name != "CMakeLists.txt":
             raise UsageError(f"{path} is not krn's, so it is left alone; choose another folder with -o, or --name")

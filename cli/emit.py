@@ -10,6 +10,7 @@ from krn.cli import flags
 from krn.cli.assignments import load_kernels, select
 from krn.cli.inputs import Inputs
 from krn.cli.output import remark, say
+from krn.cli.targets import protect
 from krn.runtime.files import replacing
 
 Target = StrEnum("Target", ["cuda", "opencl", "llvm"])
@@ -29,16 +30,19 @@ def command(
     fast_math: flags.FastMath = False,
 ) -> None:
     """Print the generated source. Needs no GPU."""
-    sources = {}
+    sources, used = {}, dict[str, Path]()
     for kernel, texts in select(file, load_kernels(file, fast_math, check=check), [*(words or []), *(fixed or [])]):
         inputs = Inputs(kernel, texts)
         for name, type_name in inputs.assume_types().items():
             remark(f"note: {kernel.name} is shown with {name}={type_name}; choose another type with --with {name}=TYPE")
         sources[kernel.name] = kernel.emit(str(target), **inputs.given)
+        used |= inputs.paths
     if out is None:
         say("\n".join(sources.values()).rstrip())
         return
+    files = {out / f"{name}.{_SUFFIXES[target]}": source for name, source in sources.items()}
+    protect(used, files, "-o")
     out.mkdir(parents=True, exist_ok=True)
-    for name, source in sources.items():
-        with replacing(out / f"{name}.{_SUFFIXES[target]}") as temporary:
+    for path, source in files.items():
+        with replacing(path) as temporary:
             temporary.write_text(source, "utf-8")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import shutil
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -63,9 +62,8 @@ def _format(path: Path, only_check: bool, show_diff: bool) -> int:
     if path == _STDIN:
         typer.echo(new, nl=False)
     elif new != old:
-        with replacing(path.resolve()) as temporary:
+        with replacing(path) as temporary:
             temporary.write_bytes(new)
-            shutil.copymode(path, temporary)
         typer.echo(f"formatted {path}")
     return 0
 

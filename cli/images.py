@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import struct
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +16,9 @@ from krn.compiler.signature import AccessorParameter
 from krn.dsl.layout import dtype_of
 from krn.runtime.memory.plane import Array
 
+PNG = b"\x89PNG"
+READINGS = ("labels", "colours")  # as in `labels:mask.png`
+_PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0  # a TIFF tag, and one of its values
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601
 _LEVELS = (np.dtype(np.uint8), np.dtype(np.uint16))  # the integer types whose whole range is black to white
 _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
@@ -28,20 +33,58 @@ def pillow() -> ModuleType:
     return Image
 
 
-def read(path: Path) -> Array:
-    """Rows, columns and channels, upright and at the file's own depth: grey or RGB, with alpha if it has that."""
+@dataclass(frozen=True)
+class Picture:
+    samples: Array  # rows, columns and channels, upright and at the file's own depth: grey or RGB, perhaps with alpha
+    indices: Array | None  # into its palette, if it has one
+    reading: str  # one of READINGS, if the user chose
+
+
+def read(path: Path, reading: str) -> Picture:
     try:
         image = pillow().open(path)
     except pillow().UnidentifiedImageError:
-        raise ValueError("it is neither a .npy file nor an image") from None
+        raise ValueError("it is neither a .npy file nor an image that Pillow reads") from None
     with image:
         if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":  # a camera's JPEG with its preview
             raise ValueError(f"it holds {image.n_frames} frames; save one, or all of them as a .npy file")
         layouts = {_layout(tile) for tile in image.tile}
+        is_inverted = image.format == "TIFF" and image.tag_v2.get(_PHOTOMETRIC) == _WHITE_IS_ZERO
+        transparent = _transparent_colour(path) if image.format == "PNG" else None
         samples = _samples(image)
-        if samples.dtype == np.uint8 and any(";16" in layout and layout[-1] in _OTHER_ORDER for layout in layouts):
-            return _with_low_bytes(path, samples)
-        return samples
+        indices = np.asarray(_upright(image).getchannel(0)) if image.mode in ("P", "PA") else None
+    if samples.dtype == np.uint8 and any(";16" in layout and layout[-1] in _OTHER_ORDER for layout in layouts):
+        samples = _with_low_bytes(path, samples)
+    if is_inverted and samples.dtype == np.uint16:  # Pillow inverts only up to 8 bits
+        samples = ~samples
+    if transparent is not None:
+        colour = samples[..., : len(transparent)]
+        samples = np.dstack([colour, (colour != transparent).any(2).astype(colour.dtype) * _white(colour)])
+    if reading == "labels" and indices is None:
+        raise ValueError("it has no palette, so it has no labels other than its levels; leave out `labels:`")
+    return Picture(samples, indices, reading)
+
+
+def _transparent_colour(path: Path) -> list[int] | None:
+    """That of a grey or RGB PNG, on the scale of its samples. Pillow matches it only at some depths."""
+    with path.open("rb") as file:
+        depth, colour_type = file.read(33)[24:26]  # the signature and the first chunk
+        while colour_type in (0, 2) and len(head := file.read(8)) == 8 and head[4:] != b"IDAT":
+            body = file.read(int.from_bytes(head[:4]) + 4)[:-4]
+            if head[4:] == b"tRNS":
+                levels = struct.unpack_from(">3H" if colour_type else ">H", body)
+                return [level % 2**depth * (1 if depth == 16 else 255 // (2**depth - 1)) for level in levels]
+    return None
+
+
+def _white(samples: Array) -> int:
+    return int(np.iinfo(samples.dtype).max) if samples.dtype in _LEVELS else 1
+
+
+def _upright(image: Any) -> Any:
+    from PIL import ImageOps
+
+    return ImageOps.exif_transpose(image)
 
 
 def _layout(tile: Any) -> str:
@@ -50,10 +93,8 @@ def _layout(tile: Any) -> str:
 
 
 def _samples(image: Any) -> Array:
-    from PIL import ImageOps
-
     is_16_bits = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
-    image = ImageOps.exif_transpose(image)
+    image = _upright(image)
     if image.mode[0] not in "IF":
         is_grey = image.mode in ("1", "L", "LA", "La")
         image = image.convert(("L" if is_grey else "RGB") + "A" * image.has_transparency_data)
@@ -72,17 +113,52 @@ def _with_low_bytes(path: Path, high: Array) -> Array:
         return np.asarray(high.astype(np.uint16) << 8 | _samples(image))
 
 
-def fitted(samples: Array, accessor: AccessorParameter) -> Array:
+def fitted(picture: Picture, accessor: AccessorParameter) -> Array:
     """An image with the axes, the channels and the element type that an accessor declares."""
-    dtype, dims = dtype_of(accessor.element), accessor.dims
+    samples, dtype, dims = picture.samples, dtype_of(accessor.element), accessor.dims
     if dtype.names or not 1 <= len(dims) <= 3:
         raise ValueError("an image needs an accessor of numbers, as [H, W], [H, W, C] or [N]")
-    channels = 1 if len(dims) == 2 else dims[2] if len(dims) == 3 and isinstance(dims[2], int) else samples.shape[2]
+    own = 1 if picture.reading == "labels" else samples.shape[2]
+    channels = 1 if len(dims) == 2 else dims[2] if len(dims) == 3 and isinstance(dims[2], int) else own
     if not 1 <= channels <= 4:
         raise ValueError(f"an image has 1 to 4 channels, not {channels}")
-    white = np.iinfo(samples.dtype).max if samples.dtype in _LEVELS else 1
-    values = _in_type(_with_channels(samples, channels, white), white, dtype)
+    if picture.reading == "labels" and channels > 1:
+        raise ValueError(f"labels have one channel, not {channels}")
+    if picture.indices is not None and channels == 1 and _takes_labels(picture, dtype, accessor.name):
+        values = _as_numbers(picture.indices[..., None], dtype)
+    else:
+        if channels % 2 and picture.reading != "colours":
+            _require_opaque(samples, accessor.name)
+        values = _in_type(_with_channels(samples, channels, _white(samples)), _white(samples), dtype)
     return values.reshape(-1) if len(dims) == 1 else values[..., 0] if len(dims) == 2 else values
+
+
+def _takes_labels(picture: Picture, dtype: np.dtype[Any], name: str) -> bool:
+    """Whether one channel of this type means a palette's indices, and not the brightness of its colours."""
+    if picture.reading or dtype.kind == "f":
+        return picture.reading == "labels"
+    assert picture.indices is not None
+    colour = picture.samples[..., :3]
+    is_grey = bool((colour == colour[..., :1]).all())
+    holds_levels = dtype in _LEVELS or dtype.kind == "b"
+    if is_grey == holds_levels:  # a grey picture that an optimiser has given a palette, or labels in colours
+        return not is_grey
+    brightness = _in_type(_with_channels(colour, 1, 255), 255, dtype if holds_levels else np.dtype(np.int64))
+    if np.array_equal(brightness[..., 0], picture.indices.astype(brightness.dtype)):
+        return True
+    raise ValueError(
+        "it has a palette, so its pixels may mean their indices, as labels do, or the brightness of their colours; "
+        f"write {name}=labels:FILE or {name}=colours:FILE"
+    )
+
+
+def _require_opaque(samples: Array, name: str) -> None:
+    """What lies under clear pixels is arbitrary, and often the same black as the ink."""
+    if samples.shape[2] % 2 == 0 and (clear := np.count_nonzero(samples[..., -1] != _white(samples))):
+        raise ValueError(
+            f"its alpha channel makes {clear} of its pixels transparent, but the accessor has no channel for alpha; "
+            f"declare 2 or 4 channels, flatten the image onto a background, or write {name}=colours:FILE to drop alpha"
+        )
 
 
 def _with_channels(samples: Array, channels: int, white: int) -> Array:
@@ -108,10 +184,13 @@ def _in_type(values: Array, white: int, dtype: np.dtype[Any]) -> Array:
         return np.asarray(values > white / 2)
     if dtype.kind == "f":
         return np.divide(values, white, dtype=np.float64).astype(dtype)
-    scaled = np.rint(values * (np.iinfo(dtype).max / white if dtype in _LEVELS else 1.0))
-    if not (scaled.min() >= np.iinfo(dtype).min and scaled.max() <= np.iinfo(dtype).max):
-        raise ValueError(f"its values, from {values.min()} to {values.max()}, do not fit {dtype}")
-    return np.asarray(scaled, dtype)
+    return _as_numbers(np.rint(values * (np.iinfo(dtype).max / white if dtype in _LEVELS else 1.0)), dtype)
+
+
+def _as_numbers(values: Array, dtype: np.dtype[Any]) -> Array:
+    if dtype.kind in "iu" and not (values.min() >= np.iinfo(dtype).min and values.max() <= np.iinfo(dtype).max):
+        raise ValueError(f"its values, from {values.min():.0f} to {values.max():.0f}, do not fit {dtype}")
+    return np.asarray(values, dtype)
 
 
 def is_picture(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:

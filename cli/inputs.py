@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ import numpy as np
 import krn
 from krn.cli import images
 from krn.cli.assignments import literal
+from krn.cli.targets import sources_of
 from krn.compiler.signature import AccessorParameter
 from krn.dsl.layout import dtype_of
 from krn.runtime.binding.values import MismatchError
@@ -47,7 +47,7 @@ class Inputs:
         self.files: dict[str, Path] = {}
         self.given: dict[str, Any] = {}  # values, types, symbols and the arrays of files
         self.recipes: dict[str, Any] = {}  # of accessors without a file: a Fill, a Random, a capacity or a literal
-        self._pictures: dict[str, Array] = {}
+        self._pictures: dict[str, images.Picture] = {}
         kinds = {parameter.name: parameter.kind for parameter in kernel.header.parameters}
         for name, text in texts.items():
             if name in kernel.header.type_parameters:
@@ -68,6 +68,8 @@ class Inputs:
         if not text.lower().endswith(".npy"):
             raise self._error(name, f"expected a number, a list, a JSON object or a .npy file, got {text!r}")
         self._read(name, text)
+        if name not in self.given:
+            raise self._error(name, f"expected a .npy file, but {text} is an image")
         return np.array(self.given[name])
 
     def _add_accessor(self, name: str, text: str) -> None:
@@ -83,21 +85,23 @@ class Inputs:
             self._read(name, text)
 
     def _read(self, name: str, text: str) -> None:
-        path = self.files[name] = Path(text).expanduser()
+        reading, _, rest = text.partition(":")
+        if reading not in images.READINGS or Path(text).exists():
+            reading, rest = "", text
+        path = self.files[name] = Path(rest).expanduser()
         try:
-            with path.open("rb") as file:
-                start = file.read(len(np.lib.format.MAGIC_PREFIX))
-            if start.startswith(b"PK"):
-                raise ValueError("it is an archive, such as np.savez writes; save each array with np.save")
-            if start == np.lib.format.MAGIC_PREFIX or path.suffix.lower() == ".npy":
-                self.given[name] = npy.mapped(path)
+            start = npy.first_bytes(path)
+            if reading or start.startswith(images.PNG) or not _is_for_numpy(path, start):
+                self._pictures[name] = images.read(path, reading)
             else:
-                self._pictures[name] = images.read(path)
-        except (OSError, ValueError, EOFError, SyntaxError, TokenError) as error:
-            reason = str(getattr(error, "strerror", None) or error)
-            if "Python objects" in reason:
-                reason = "it holds pickled Python objects, and loading those could run any code"
-            raise self._error(name, f"cannot read {text}: {reason}") from None
+                self.given[name] = npy.mapped(path)
+        except (OSError, ValueError, EOFError, SyntaxError) as error:
+            raise self._error(name, f"cannot read {rest}: {getattr(error, 'strerror', None) or error}") from None
+
+    @property
+    def paths(self) -> dict[str, Path]:
+        """All the files that the launch is made from, under words for each."""
+        return sources_of(self.kernel) | {f"the input {name}": path for name, path in self.files.items()}
 
     def _open_types(self) -> list[str]:
         """The type parameters that are neither named nor given by a .npy file."""
@@ -112,7 +116,7 @@ class Inputs:
             users = [own.name for own in parameters if own.base == name]
             if picture := next((user for user in users if user in self._pictures), None):
                 has_float = any(isinstance(self.given.get(user), float) for user in users)
-                self.given[name] = "f32" if has_float else self._pictures[picture].dtype
+                self.given[name] = "f32" if has_float else self._pictures[picture].samples.dtype
 
     def assume_types(self) -> dict[str, str]:
         """Gives the open type parameters the first likely type that the kernel and its arguments are right for."""
@@ -194,6 +198,8 @@ class Inputs:
     def _buffer(self, accessor: AccessorParameter) -> krn.Buffer:
         name, recipe = accessor.name, self.recipes.get(accessor.name)
         shape, dtype = self.geometry.shapes[name], dtype_of(accessor.element)
+        if name in self.files and name not in self._pictures:
+            return krn.read_npy(self.files[name], name=name)
         if name in self.given:
             return krn.buffer(self.given[name], name=name)
         if isinstance(recipe, Random):
@@ -204,6 +210,10 @@ class Inputs:
         except MismatchError as error:
             raise self._error(name, str(error)) from None
         return buffer
+
+
+def _is_for_numpy(path: Path, start: bytes) -> bool:
+    return start.startswith(npy.MAGIC) or path.suffix.lower() == ".npy" or npy.other_format(start) is not None
 
 
 def _random(shape: tuple[int, ...], dtype: np.dtype[Any], generator: np.random.Generator) -> Array:

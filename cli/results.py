@@ -8,8 +8,9 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from math import isfinite, prod
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,9 @@ import numpy as np
 
 import krn
 from krn.cli import images
-from krn.runtime.containers.npy import together
-from krn.runtime.errors import UsageError
+from krn.cli.targets import protect
+from krn.runtime.files import replacing
+from krn.runtime.ranks.steps import together
 from krn.runtime.ranks.world import team_of
 
 SHOWN_UP_TO = 256  # elements
@@ -32,12 +34,7 @@ class Destination:
 
     def prepare(self, inputs: Mapping[str, Path]) -> None:
         """Finds out before a long run whether it can be saved."""
-        for path in (self.folder / file for files in self.files.values() for file in files):
-            if path.is_dir():
-                raise UsageError(f"cannot write {path}: it is a folder")
-            for name, source in inputs.items():
-                if path.exists() and path.samefile(source):
-                    raise UsageError(f"saving {path} would change the input {name}; choose another folder for -o")
+        protect(inputs, [self.folder / file for files in self.files.values() for file in files], "-o")
         with self._staging():
             pass
 
@@ -68,9 +65,15 @@ class Destination:
                 for picture in pictures:
                     if (array := buffers[name].numpy(root=0)) is not None:
                         images.write_png(array, staging / picture, floats_are_levels)
-            if krn.rank() == 0:
-                for path in list(staging.iterdir()):
-                    path.replace(self.folder / path.name)
+            together(team_of(), f"cannot write to {self.folder}", partial(self._publish, staging))
+
+    def _publish(self, staging: Path) -> None:
+        with ExitStack() as replacements:
+            for path in list(staging.iterdir()) if krn.rank() == 0 else ():
+                temporary = replacements.enter_context(replacing(self.folder / path.name))
+                if temporary.exists():
+                    shutil.copymode(temporary, path)
+                shutil.move(path, temporary)
 
 
 def summary(output: krn.Buffer, element: str, files: list[Path]) -> dict[str, Any]:

@@ -70,7 +70,7 @@ def command(
                         f"note: {own.name} is saved without a picture, which needs numbers as [H, W] or [H, W, 1..4]"
                     )
         if out is not None:
-            Destination(out, files).prepare(inputs.files)
+            Destination(out, files).prepare(inputs.paths)
 
         resets = {
             own.name: initial_bytes(own) for own in written if own.mode == "reduce" and inputs.is_omitted(own.name)

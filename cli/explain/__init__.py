@@ -10,6 +10,7 @@ from krn.cli.assignments import load_kernels, select
 from krn.cli.explain import drawing, facts, text
 from krn.cli.inputs import Inputs
 from krn.cli.output import say, say_json, working
+from krn.cli.targets import protect
 from krn.runtime.errors import UsageError
 from krn.runtime.files import replacing
 from krn.runtime.planning.explanation import explain
@@ -27,7 +28,8 @@ def command(
     with working(form):
         chosen = select(file, load_kernels(file), words or [])
         axes = None if split is None else tuple(sorted(split))
-        explained = [_explain(Inputs(kernel, texts), ranks, axes) for kernel, texts in chosen]
+        launches = [Inputs(kernel, texts) for kernel, texts in chosen]
+        explained = [_explain(inputs, ranks, axes) for inputs in launches]
         if (ranks > 1 or svg) and all(own["missing"] for own, _ in explained):
             missing = explained[0][0]["missing"]
             raise UsageError(f"a split needs {', '.join(missing)}; pass arrays, or values as in {missing[0]}=1000")
@@ -35,6 +37,7 @@ def command(
             rows = {own["kernel"]: panels for own, panels in explained if panels}
             if not rows:
                 raise UsageError("there is nothing to draw, because the domain is empty")
+            protect(dict(pair for inputs in launches for pair in inputs.paths.items()), [svg], "--svg")
             svg.parent.mkdir(parents=True, exist_ok=True)
             with replacing(svg) as temporary:
                 temporary.write_text(drawing.as_svg(rows), "utf-8")

@@ -26,10 +26,12 @@ from krn.runtime.memory.plane import Array, view_of
 from krn.runtime.memory.store import Store
 from krn.runtime.planning.directory import BLANK
 from krn.runtime.process import LOCK, recorded_steps
+from krn.runtime.ranks.steps import together
 from krn.runtime.ranks.world import team_of
 
 MAX_AXES = 6
 _MAX_BYTES = 1 << 62
+_COMPARED_ELEMENTS = 1024
 
 
 def _checked_shape(call: str, shape: Any) -> Shape:
@@ -113,10 +115,10 @@ def read_npy(
     with LOCK:
         team = team_of(comm)
         team.note(f"krn.read_npy({str(source)!r})")
-        npy.together(
-            team, f"cannot read {source} as a .npy file", lambda: opened.append(_host_array(npy.mapped(source)))
-        )
-        made = _new("krn.read_npy", opened[0].shape, native(opened[0].dtype), name, team, memory)
+        together(team, f"cannot read {source} as a .npy file", lambda: opened.append(_host_array(npy.mapped(source))))
+        # Each node may have its own file of this name. Its first elements tell, without reading the others' parts.
+        key = data_key(team, opened[0].ravel("K")[:_COMPARED_ELEMENTS])
+        made = _new("krn.read_npy", opened[0].shape, native(opened[0].dtype), name, team, memory, key)
         access.write(made.store, whole(made.shape), opened[0])
     return made
 
@@ -140,7 +142,7 @@ def from_parts(
     with LOCK:
         team = team_of(comm)
         team.note(f"{call}(...)")
-        boxes, kinds = zip(*map(json.loads, npy.together(team, call, describe_part)), strict=True)
+        boxes, kinds = zip(*map(json.loads, together(team, call, describe_part)), strict=True)
         if len(set(kinds)) > 1:
             raise UsageError(f"{call}: the ranks disagree: {' and '.join(sorted(set(kinds)))}")
         made = _new(call, shape, native(own[0].dtype), name, team, memory)

@@ -3,22 +3,38 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+import struct
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
+from math import prod
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
+from typing import BinaryIO
 
 import numpy as np
 
-from krn.compiler.boxes import Shape, extents, slabs
-from krn.compiler.signature import Box
-from krn.runtime.binding.values import MismatchError
+from krn.compiler.boxes import Shape, extents, slabs, whole
+from krn.runtime.containers.pages import Piece, write_pieces
 from krn.runtime.errors import UsageError
-from krn.runtime.files import create_beside
+from krn.runtime.files import is_stream, replacing
 from krn.runtime.memory import access
-from krn.runtime.memory.plane import SLAB_BYTES, Array, dense_strides
+from krn.runtime.memory import plane as planes
+from krn.runtime.memory.plane import Array, dense_strides
 from krn.runtime.memory.store import Store
-from krn.runtime.ranks.team import Team
+from krn.runtime.ranks.steps import together
+
+MAGIC = np.lib.format.MAGIC_PREFIX
+_LONGEST_HEADER = 1 << 22  # enough for the largest struct; NumPy's own limit is passed by 600 fields
+_OTHER_FORMATS = {
+    b"PK": "it is an archive, such as np.savez and torch.save write; save each array with np.save",
+    b"\x1f\x8b": "it is compressed with gzip; unpack it",
+    b"\x89HDF": "it is an HDF5 file",
+    b"MATLAB": "it is a MATLAB file",
+    b"\x89PNG": "it is a PNG image",
+    b"\x80": "it is a pickle, and loading that could run any code; save the array with np.save",
+    b"version https://git-lfs": "it is a Git LFS pointer; run `git lfs pull`",
+}
 
 
 def checked_path(call: str, path: object) -> Path:
@@ -27,62 +43,92 @@ def checked_path(call: str, path: object) -> Path:
     return Path(path)
 
 
-def together(team: Team, subject: str, step: Callable[[], str | None]) -> list[str]:
-    """Each rank's result of a step that it takes by itself. If the step fails on any rank, it fails on all."""
-    try:
-        outcome = f"+{step() or ''}"
-    except (OSError, ValueError, EOFError, SyntaxError, TokenError, MismatchError) as error:
-        outcome = f"-{getattr(error, 'strerror', None) or error}"
-    outcomes = [os.fsdecode(own) for own in team.share(os.fsencode(outcome))]
-    for rank, own in enumerate(outcomes):
-        if own.startswith("-"):
-            raise UsageError(f"{subject}: {own[1:]}{f' (on rank {rank})' if team.size > 1 else ''}")
-    return [own[1:] for own in outcomes]
+def other_format(start: bytes) -> str | None:
+    """What is wrong with a file that begins so, if it is of a kind that is often taken for a .npy file."""
+    return next((reason for prefix, reason in _OTHER_FORMATS.items() if start.startswith(prefix)), None)
+
+
+def first_bytes(path: Path) -> bytes:
+    if is_stream(path):
+        raise ValueError("it is a pipe or a device, which cannot be read in parts; save it as a file")
+    with path.open("rb") as file:
+        return file.read(32)
 
 
 def mapped(path: Path) -> Array:
-    """Only the pages that are touched are read. An array of pickled objects is refused."""
-    return np.lib.format.open_memmap(path, mode="r")
+    """Only the pages that are touched are read. Raises `OSError`, or a `ValueError` that says what is wrong."""
+    if not (start := first_bytes(path)).startswith(MAGIC):
+        raise ValueError(other_format(start) or ("np.save did not write it" if start else "it is empty"))
+    try:
+        return np.lib.format.open_memmap(path, mode="r", max_header_size=_LONGEST_HEADER)
+    except (ValueError, TypeError, OverflowError, EOFError, SyntaxError, TokenError, RecursionError) as error:
+        if "Python objects" in str(error):
+            raise ValueError("it holds pickled Python objects, and loading those could run any code") from None
+        if "mmap" in str(error) or "EOF: reading" in str(error):
+            raise ValueError(f"it is cut short, after {path.stat().st_size} bytes") from None
+        raise ValueError(f"its header is damaged: {str(error)[:200]}") from None
+
+
+def _header(shape: Shape, dtype: np.dtype[np.generic]) -> bytes:
+    """In the oldest version of the format that can hold it."""
+    text = repr({"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}).encode()
+    version = 3 if not text.isascii() else 2 if len(text) > 65000 else 1
+    length = struct.Struct("<H" if version == 1 else "<I")
+    text += b" " * (-(len(MAGIC) + 2 + length.size + len(text) + 1) % np.lib.format.ARRAY_ALIGN) + b"\n"
+    return MAGIC + bytes([version, 0]) + length.pack(len(text)) + text
 
 
 def write(store: Store, path: Path) -> None:
-    team, subject = store.team, f"cannot write {path}"
-    target = Path(os.path.realpath(path))
-    made: list[Path] = []
+    team, subject, header = store.team, f"cannot write {path}", _header(store.shape, store.dtype)
+    with ExitStack() as finish:
 
-    def create() -> str | None:
-        if team.rank != 0:
-            return None
-        made.append(create_beside(target))
-        header: Any = np.lib.format.open_memmap(made[0], "w+", store.dtype, store.shape)
-        return f"{header.offset} {made[0].name}"
+        def create() -> str | None:
+            if team.rank != 0 or is_stream(path):
+                return None
+            temporary = finish.enter_context(replacing(path))
+            temporary.write_bytes(header)
+            os.truncate(temporary, len(header) + prod(store.shape) * store.dtype.itemsize)
+            return temporary.name
 
-    def write_parts() -> None:
-        with open(target.with_name(name), "r+b") as file:
-            for part in access.owned_parts(store):
-                for slab in slabs(part, SLAB_BYTES // store.dtype.itemsize):
-                    _write_box(file, int(offset), store.shape, slab, access.read_local(store, slab))
-            file.flush()
-            os.fsync(file.fileno())
+        if name := together(team, subject, create)[0]:
+            write_pieces(team, subject, Path(os.path.realpath(path)).with_name(name), _pieces(store, len(header)))
+        else:
+            _stream(store, subject, header, path)
+        together(team, subject, finish.close)
 
-    def publish() -> None:
-        for temporary in made:
-            temporary.replace(target)
+
+def _pieces(store: Store, start: int) -> Iterator[Piece]:
+    """One for each run of this rank's elements that is contiguous in the file."""
+    strides = dense_strides(store.shape)
+    for part in access.owned_parts(store):
+        for box in slabs(part, planes.SLAB_BYTES // store.dtype.itemsize):
+            data, sizes = access.read_local(store, box), extents(box)
+            outer = max((axis for axis, extent in enumerate(sizes) if extent != store.shape[axis]), default=0)
+            first = sum(begin * stride for (begin, _), stride in zip(box, strides, strict=True))
+            for index in np.ndindex(*sizes[:outer]):
+                offset = start + (first + sum(map(int.__mul__, index, strides))) * data.itemsize
+                yield offset, data[(*index, ...)].tobytes()
+
+
+def _stream(store: Store, subject: str, header: bytes, path: Path) -> None:
+    """A pipe takes the bytes in order, so they all go through the first rank."""
+    opened: list[BinaryIO] = []
+
+    def send(data: Array | None) -> None:
+        if data is not None:
+            opened[0].write(data.tobytes())
+
+    def begin() -> None:
+        if store.team.rank == 0:
+            opened.append(path.open("wb"))
+            opened[0].write(header)
 
     try:
-        offset, name = together(team, subject, create)[0].split(" ", 1)
-        together(team, subject, write_parts)
-        together(team, subject, publish)
+        together(store.team, subject, begin)
+        for slab in slabs(whole(store.shape), planes.SLAB_BYTES // store.dtype.itemsize):
+            together(store.team, subject, partial(send, access.read(store, slab, root=0)))
+        together(store.team, subject, lambda: opened[0].flush() if opened else None)
     finally:
-        for temporary in made:
-            temporary.unlink(missing_ok=True)
-
-
-def _write_box(file: Any, start: int, shape: Shape, box: Box, data: Array) -> None:
-    """One write for each run of elements that is contiguous in the file."""
-    outer = max((axis for axis, extent in enumerate(extents(box)) if extent != shape[axis]), default=0)
-    strides = dense_strides(shape)
-    first = sum(begin * stride for (begin, _), stride in zip(box, strides, strict=True))
-    for index in np.ndindex(*extents(box)[:outer]):
-        file.seek(start + (first + sum(map(int.__mul__, index, strides))) * data.itemsize)
-        file.write(data[(*index, ...)].tobytes())
+        for file in opened:
+            with suppress(OSError):  # it has been reported
+                file.close()

@@ -46,16 +46,18 @@ def test_a_photograph_is_blurred_as_scipy_does(cli, backend):
     np.testing.assert_array_equal(Image.open("out/blurred.png"), np.load("out/blurred.npy"))
 
 
-def save_deep_png(samples, path):
-    """Pillow writes no colour in 16 bits."""
+def save_deep_png(samples, path, depth=16, transparent=()):
+    """Pillow writes no colour in 16 bits, and no grey in 2 or 4."""
 
     def chunk(kind, body):
         return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
     height, width, channels = samples.shape
-    header = struct.pack(">IIBBBBB", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
-    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in samples))
-    Path(path).write_bytes(b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b""))
+    header = struct.pack(">IIBBBBB", width, height, depth, {1: 0, 2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
+    bits = samples[..., None] >> np.arange(depth)[::-1] & 1
+    rows = zlib.compress(b"".join(b"\0" + np.packbits(row).tobytes() for row in bits))
+    header = chunk(b"IHDR", header) + (chunk(b"tRNS", np.array(transparent, ">u2").tobytes()) if transparent else b"")
+    Path(path).write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", rows) + chunk(b"IEND", b""))
 
 
 def test_one_grey_picture_in_many_files_reads_the_same(copied):
@@ -92,9 +94,9 @@ def test_the_accessor_chooses_the_channels(copied):
     Image.fromarray(GREY).save("grey.png")
     np.testing.assert_array_equal(copied("own", "palette.png"), RGB)
     np.testing.assert_array_equal(copied("own", "alpha.png"), np.dstack([RGB, GREY]))
-    np.testing.assert_array_equal(copied("rgb", "alpha.png"), RGB)
+    np.testing.assert_array_equal(copied("rgb", "colours:alpha.png"), RGB)
     np.testing.assert_array_equal(copied("rgba", "grey.png"), np.dstack([GREY] * 3 + [np.full_like(GREY, 255)]))
-    np.testing.assert_allclose(copied("grey", "alpha.png"), Image.fromarray(RGB).convert("L"), atol=1)
+    np.testing.assert_allclose(copied("grey", "colours:alpha.png"), Image.fromarray(RGB).convert("L"), atol=1)
     np.testing.assert_array_equal(copied("flat", "grey.png"), GREY.ravel())
     np.testing.assert_array_equal(copied("grey", "grey.png", "T=i32"), GREY)
 
@@ -130,3 +132,57 @@ def test_pictures_of_outputs(cli, copied):
     copied("grey", "field.npy", "--png")
     np.testing.assert_array_equal(Image.open("out/b.png"), [[0, 128, 255], [0, 255, 0]])
     assert "without a picture" in cli("run k.krn flat a=[1,2] -o out --png").err
+
+
+LABELS = np.uint8([[0, 1, 2], [2, 2, 0]])
+
+
+def save_labels(path, palette, **settings):
+    image = Image.fromarray(LABELS).convert("P")
+    image.putpalette(palette)
+    image.save(path, **settings)
+
+
+@pytest.mark.parametrize("name", ["l.png", "l.tif", "l.bmp"])
+def test_a_palette_of_colours_holds_labels(cli, copied, name):
+    save_labels(name, [0, 0, 0, 128, 0, 0, 0, 128, 0], **({"transparency": 0} if name == "l.png" else {}))
+    np.testing.assert_array_equal(copied("grey", name, "T=i32"), LABELS)
+    for type_ in ("u8", "u16", "f32"):
+        np.testing.assert_array_equal(copied("grey", f"labels:{name}", f"T={type_}"), LABELS)
+    np.testing.assert_array_equal(copied("grey", f"colours:{name}"), np.array([0, 38, 75])[LABELS])
+    for type_ in ("u8", "bool"):
+        assert "a=labels:FILE" in cli(f"run k.krn grey a={name} T={type_}", status=2).err
+
+
+def test_a_palette_of_greys_holds_levels(cli, copied):
+    save_labels("levels.png", np.repeat([0, 100, 200], 3).tolist())
+    save_labels("both.png", np.repeat([0, 1, 2], 3).tolist())
+    np.testing.assert_array_equal(copied("grey", "levels.png"), 100 * LABELS)
+    np.testing.assert_array_equal(copied("grey", "both.png", "T=i32"), LABELS)
+    assert "a=labels:FILE" in cli("run k.krn grey a=levels.png T=i32", status=2).err
+
+
+@pytest.mark.parametrize(("channels", "depth"), [(1, 1), (1, 2), (1, 4), (1, 8), (1, 16), (3, 8), (3, 16)])
+def test_a_png_keeps_its_transparent_colour(copied, channels, depth):
+    white = 2**depth - 1
+    for clear in (0, 1, white):
+        samples = np.full((1, 4, channels), clear)
+        samples[0, 1:, -1] ^= [1, white, 1 << depth - 1]
+        save_deep_png(samples, "clear.png", depth, [clear] * channels)
+        expected = np.dstack([samples / white, [[0, 1, 1, 1]]])
+        np.testing.assert_allclose(copied("own", "clear.png", "T=f64"), expected)
+
+
+@pytest.mark.parametrize("settings", [{}, {"compression": "zlib"}], ids=str)
+def test_a_tiff_whose_white_is_zero(copied, settings):
+    for picture in (GREY, DEEP[..., 0]):
+        tifffile.imwrite("negative.tif", ~picture, photometric="miniswhite", **settings)
+        np.testing.assert_array_equal(copied("grey", "negative.tif"), picture, strict=True)
+
+
+def test_ink_on_a_clear_ground_is_not_read_as_black(cli):
+    ink = Image.fromarray(np.dstack([0 * RGB, GREY]))
+    for mode in ("RGBA", "LA"):
+        ink.convert(mode).save("ink.png")
+        for kernel in ("grey", "rgb"):
+            assert "alpha" in cli("run k.krn", kernel, "a=ink.png", source=COPIES, status=2).err
