@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from statistics import median
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -14,12 +14,8 @@ from krn.cli import flags
 from krn.cli.assignments import load_kernels, select_one
 from krn.cli.inputs import Fill, Inputs, Random
 from krn.cli.output import counted, in_bytes, remark, say, say_json, say_table, working
-from krn.compiler.boxes import disjoint, total_volume
 from krn.dsl.layout import dtype_of, size_of
 from krn.runtime.ranks.world import team_of
-
-if TYPE_CHECKING:
-    from krn.runtime.kernels.geometry import Geometry
 
 _BATCH_SECONDS = 0.005  # long enough to hide the wait at a batch's end
 _LEAST_BATCHES = 3
@@ -45,19 +41,24 @@ def command(
         for name, type_name in inputs.assume_types().items():
             remark(f"note: {name} is {type_name}")
         _make_up_arrays(inputs)
-        batches, launches = _time(_launcher(kernel, inputs.arguments()), seconds)
-        moved, middle = bytes_touched(inputs.geometry), median(batches)
+        arguments = inputs.arguments()
+        batches, launches = _time(_launcher(kernel, arguments), seconds)
+        from krn.cli.traffic import traffic  # it loads the compiler, which other commands start without
+
+        (moved, is_exact), middle = traffic(inputs.geometry, kernel.device, arguments), median(batches)
     if form is flags.Form.json:
         facts = {"kernel": kernel.name, "device": kernel.device.name, "ranks": ranks, "launches": launches}
         times = {"median_seconds": middle, "fastest_seconds": min(batches), "slowest_seconds": max(batches)}
-        say_json({"status": "ok", **facts, **times, "bytes": moved, "bytes_per_second": moved / middle})
+        amounts = {"bytes": moved, "bytes_are_exact": is_exact, "bytes_per_second": moved / middle}
+        say_json({"status": "ok", **facts, **times, **amounts})
         return
     say(f"{kernel.name} on {kernel.device.name} ({kernel.device.description}), {counted(ranks, 'rank')}")
     spread = f"from {_duration(min(batches))} to {_duration(max(batches))}, over {launches} launches"
+    amount = in_bytes(moved) if is_exact else f"at most {in_bytes(moved)}"
     say_table(
         [
             ("median", _duration(middle), spread),
-            ("bandwidth", f"{moved / middle / 1e9:.4g} GB/s", f"a launch reads and writes {in_bytes(moved)}"),
+            ("bandwidth", f"{moved / middle / 1e9:.4g} GB/s", f"a launch reads and writes {amount}"),
         ],
         indent="  ",
     )
@@ -102,19 +103,6 @@ def _time(launch: Callable[[], None], seconds: float) -> tuple[list[float], int]
     while len(batches) < _LEAST_BATCHES or sum(batches) < seconds:
         batches.append(batch(size))
     return [elapsed / size for elapsed in batches], size * len(batches)
-
-
-def bytes_touched(geometry: Geometry) -> int:
-    """Each element of the footprint counts once if it is read, and once if it is written."""
-    if geometry.is_empty:
-        return 0
-    footprints = geometry.whole_footprints
-    return sum(
-        size_of(own.element) * total_volume(disjoint(boxes))
-        for own in geometry.signature.accessors
-        if own.mode != "push"
-        for boxes in (footprints[own.name].reads, footprints[own.name].writes)
-    )
 
 
 def _duration(seconds: float) -> str:

@@ -284,6 +284,14 @@ class Buffer(Container):
             access.adopt_outside_writes(self.store)
             return Buffer(self.store.copy(), self.name)
 
+    def take_over(self, new: Buffer) -> None:
+        """Become a buffer that nobody else has. Shared memory stays in use for as long as the shape does."""
+        self.require_alive()
+        if self.store.exported is not None and new.shape == self.shape:
+            self[...] = new.numpy()
+        else:
+            self.store = new.store
+
     def __reduce__(self) -> tuple[Any, ...]:
         self.require_one_rank_to_pickle()
         return _unpickled, (self.numpy(), self.name, self.store.kind)

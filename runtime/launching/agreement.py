@@ -12,7 +12,7 @@ from krn.runtime.binding.binder import Call
 from krn.runtime.containers.collection import Collection
 from krn.runtime.launching.setting import Setting
 from krn.runtime.memory.plane import Array, view_of
-from krn.runtime.ranks.checksums import checksum
+from krn.runtime.ranks.checksums import checksum, checksum_for
 
 
 def comparisons(call: Call, setting: Setting) -> dict[str, Callable[..., int]]:
@@ -29,8 +29,10 @@ def comparisons(call: Call, setting: Setting) -> dict[str, Callable[..., int]]:
         elif isinstance(operand, np.ndarray):
             footprint = geometry.whole_footprints[accessor.name]
             loaded = disjoint(footprint.reads + (footprint.writes if accessor.mode in ("reduce", "atomic") else ()))
-            if loaded:
-                found[accessor.name] = checksum if loaded == (whole(operand.shape),) else partial(_of_boxes, loaded)
+            if loaded == (whole(operand.shape),):
+                found[accessor.name] = checksum_for(operand)
+            elif loaded:
+                found[accessor.name] = partial(_of_boxes, loaded)
     return found
 
 

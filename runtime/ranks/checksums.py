@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 from zlib import crc32
 
@@ -13,6 +14,7 @@ from krn.runtime.memory.plane import Array, view_of
 _SLAB_BYTES = 1 << 20  # stays in the cache for a second pass
 _SUMMED_FROM = 1 << 16  # bytes
 _ROW_WORDS = 1021  # a prime, so that these rows do not line up with the data's own
+_crc: Callable[[Any], int] = crc32
 
 
 def checksum(data: Array, dtype: np.dtype[Any] | None = None) -> int:
@@ -22,11 +24,17 @@ def checksum(data: Array, dtype: np.dtype[Any] | None = None) -> int:
     if dtype is None:
         dtype = data.dtype if data.dtype.isnative else data.dtype.newbyteorder("=")
     if data.size * dtype.itemsize < _SUMMED_FROM:
-        return crc32(np.ascontiguousarray(data, dtype))
+        return _crc(np.ascontiguousarray(data, dtype))
     crc, box = 0, whole(data.shape)
     for slab in slabs(box, _SLAB_BYTES // dtype.itemsize):
         crc = _continued(crc, np.ascontiguousarray(view_of(data, slab, box), dtype).reshape(-1).view(np.uint8))
     return crc
+
+
+def checksum_for(data: Array) -> Callable[[Array], int]:
+    """The quickest way to the checksums of arrays with this one's shape, strides and type."""
+    is_plain = data.flags.c_contiguous and data.dtype.isnative and not data.dtype.names
+    return _crc if is_plain and data.nbytes < _SUMMED_FROM else checksum
 
 
 def _continued(crc: int, data: Any) -> int:

@@ -249,3 +249,13 @@ def test_numpys_names_for_types():
     for name in ("float", "int", "i4", "f8", "int7", "<U3"):
         with pytest.raises(krn.UsageError, match=name):
             krn.zeros(2, name)
+
+
+def test_a_shared_output_of_a_recording_follows_its_replays():
+    mod, stack = krn.compile(SOURCE), krn.Stack("i64", 4)
+    mod.keep(2, stack)
+    with krn.record() as steps:
+        moved = mod.move(stack)
+    shared = np.from_dlpack(moved)
+    steps.replay()
+    assert shared.tolist() == [7, 7]

@@ -81,6 +81,23 @@ def test_bench_counts_the_bytes_that_a_launch_touches(cli, backend):
     assert "GB/s" in cli("bench", WAVE, "wave H=30 W=20 c=0.1 --seconds 0").out
 
 
+LOOKUPS = """
+kernel rows(t: read f32[1000, 8], at: read i64[N], y: write f32[N]) over (i in 0..N) {
+    y[i] = sum(t[at[i], d] for d in 0..8); }
+kernel edge(t: read f32[1000] border clamp, at: read i64[N], y: write f32[N]) over (i in 0..N) { y[i] = t[at[i] - 5]; }
+kernel count(by: u8, at: read i64[N], bins: reduce(+) u8[1000]) over (i in 0..N) { bins[at[i]] += by; }
+kernel odd(at: read i64[N], t: read f32[N], kept: push f32[]) over (i in 0..N) { if at[i] == 9 { kept.push(t[i]); } }
+"""
+
+
+@pytest.mark.parametrize(
+    ("words", "size"), [("rows", 2 * 32 + 3 * 4), ("edge", 2 * 4 + 3 * 4), ("count by=1", 2), ("odd kept=5", 4)]
+)
+def test_bench_counts_only_what_the_data_leads_to(cli, backend, words, size):
+    report = cli("bench k.krn", words, "at=[2,9,2] --seconds 0 --format json", source=LOOKUPS).json
+    assert (report["bytes"], report["bytes_are_exact"]) == (3 * 8 + size, True)
+
+
 def test_devices_lists_each_back_end(cli, backend):
     listed = cli("devices --format json").json
     assert {own["name"].split(":")[0] for own in listed} == {"cpu", "cuda", "opencl"}

@@ -1,0 +1,120 @@
+"""The bytes that a launch touches. Each element counts once if it is read, and once if it is written.
+
+A footprint is only a bound where indices or conditions come from data. There the kernel runs once more, and marks each
+element that it touches.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import krn
+from krn.backends.device import Device
+from krn.compiler import arguments, ir, records
+from krn.compiler.boxes import Boxes, disjoint, extents, total_volume, whole, without
+from krn.compiler.formula import evaluate
+from krn.compiler.signature import Variant
+from krn.compiler.traverse import map_bodies, rewrite
+from krn.dsl.layout import size_of
+from krn.dsl.types import U8
+from krn.runtime.binding.values import pack, to_value
+from krn.runtime.kernels.geometry import Geometry
+from krn.runtime.memory import access
+from krn.runtime.memory.store import Store
+from krn.runtime.ranks.world import SOLO, team_of
+
+_STATEMENTS = {"reads": (ir.Load, ir.Atomic), "writes": (ir.Store, ir.Atomic, ir.Reduce)}
+_MOST_GATHERED = 1 << 30  # bytes, on the one rank that runs the marking launch
+
+
+class Traffic(NamedTuple):
+    bytes: int
+    is_exact: bool  # else an upper bound
+
+
+def traffic(geometry: Geometry, device: Device, given: Mapping[str, Any]) -> Traffic:
+    """Collective. It may change the buffers as a launch does."""
+    counts, doubtful = {}, []
+    for key, touched, certain in _footprints(geometry):
+        counts[key] = total_volume(disjoint(touched))
+        if geometry.shapes[key[0]] and without(touched, certain):
+            doubtful.append(key)
+    held = sum(own.nbytes for own in given.values() if isinstance(own, krn.Buffer))
+    is_measured = bool(doubtful) and (krn.size() == 1 or held <= _MOST_GATHERED)
+    if is_measured:
+        stores = _on_first_rank(geometry, given)
+        found = _count(geometry, device, given, stores, doubtful) if krn.rank() == 0 else []
+        counts.update(
+            zip(doubtful, np.frombuffer(team_of().share(np.array(found, np.int64).tobytes())[0], np.int64), strict=True)
+        )
+    sizes = {own.name: size_of(own.element) for own in geometry.signature.accessors}
+    return Traffic(sum(sizes[name] * int(count) for (name, _), count in counts.items()), is_measured or not doubtful)
+
+
+def _footprints(geometry: Geometry) -> Iterator[tuple[tuple[str, str], Boxes, Boxes]]:
+    """For each buffer's reads and writes: at most these boxes, and at least these."""
+    for name in () if geometry.is_empty else geometry.shapes:
+        own = geometry.whole_footprints[name]
+        yield (name, "reads"), own.reads, tuple(box for _, box in own.certain_reads)
+        yield (name, "writes"), own.writes, own.covered
+
+
+def _on_first_rank(geometry: Geometry, given: Mapping[str, Any]) -> dict[str, Store]:
+    """What the kernel's pointers point to."""
+    stores: dict[str, Store] = {}
+    for own in geometry.signature.accessors:
+        operand = given[own.name]
+        if own.mode == "push":
+            stack = krn.Stack(operand.dtype, operand.capacity, comm=SOLO)
+            stores |= {own.name: stack.slots, arguments.counters(own.name): stack.counters}
+        elif krn.size() == 1:
+            stores[own.name] = operand.store
+        elif (data := operand.numpy(root=0)) is not None:
+            stores[own.name] = krn.buffer(data, comm=SOLO).store
+    for name, words in ((arguments.FAULTS, records.FAULT_WORDS), (arguments.PRINTS, records.PRINT_WORDS)):
+        stores[name] = krn.zeros(words, "u64", comm=SOLO).store
+    return stores
+
+
+def _count(
+    geometry: Geometry, device: Device, given: Mapping[str, Any], stores: dict[str, Store], keys: list[tuple[str, str]]
+) -> list[int]:
+    kernel, layout = geometry.instance.build(Variant(geometry.checked, small=geometry.small))
+    kernel = _marking(kernel, keys)
+    marks = {f"{name}.{kind}": krn.zeros(prod(geometry.shapes[name]), "u8", comm=SOLO).store for name, kind in keys}
+    planes = [access.resident((stores | marks)[own.name], device, written=own.writable) for own in kernel.buffers]
+    values = {**given, **geometry.values, arguments.TICKET: 1}
+    for axis, (begin, end) in enumerate(geometry.domain):
+        values |= {arguments.part_begin(axis): begin, arguments.part_end(axis): end}
+    values |= {arguments.capacity(name): own.capacity for name, own in given.items() if isinstance(own, krn.Stack)}
+    block = pack([to_value(values[name], type_) for name, type_ in layout.block.fields], layout.block)
+    local_bytes = evaluate(layout.dynamic_local_bytes, geometry.values)
+    program = device.load(device.compile(kernel))
+    program.launcher(extents(geometry.domain), local_bytes)(block, [plane.handle for plane in planes], None)
+    device.wait()
+    return [int(np.count_nonzero(access.read_local(own, whole(own.shape)))) for own in marks.values()]
+
+
+def _marking(kernel: ir.Kernel, keys: list[tuple[str, str]]) -> ir.Kernel:
+    """With one more buffer for each key, which has a byte for each element."""
+    marks = {
+        (own, kind): replace(own, name=f"{name}.{kind}", element=U8, writable=True)
+        for own in kernel.buffers
+        for name, kind in keys
+        if own.name == name
+    }
+
+    def mark(statement: ir.Statement) -> Iterator[ir.Statement]:
+        for (memory, kind), own in marks.items():
+            place = getattr(statement, "place", None)
+            if isinstance(statement, _STATEMENTS[kind]) and place is not None and place.memory is memory:
+                yield ir.Store(ir.Place(own, place.indices, when=place.when), ir.Const(1, U8))
+        yield replace(statement, fold=None) if isinstance(statement, ir.For) else statement  # a fold only reads
+
+    kernel = replace(kernel, buffers=(*kernel.buffers, *marks.values()))
+    return map_bodies(kernel, lambda block: rewrite(block, mark))
