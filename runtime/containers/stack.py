@@ -45,7 +45,7 @@ class Stack(Container):
         with LOCK:
             self.team = team_of(comm)
             self.team.note(f"krn.Stack({type_name(self.dtype)}, {self.capacity})")
-            self.team.users.add(self)
+            self.team.stacks.add(self)
             self.number = self.team.next_store_number()
             self.slots = Store((self.capacity,), self.dtype, SOLO, kind)
             self.counters = Store((), np.dtype(f"V{len(_counters())}"), SOLO, counted=False)

@@ -146,8 +146,7 @@ class Kernel:
         """The outputs' shapes may follow a stack's size, so they get new memory each time."""
         result = self(**given)
         for output, new in zip(outputs.values(), result if len(outputs) > 1 else [result], strict=True):
-            output.require_alive()
-            output.store = new.store
+            output.take_over(new)
 
     def on(self, *, stream: Any = None, split: int | Sequence[int] | None = None) -> Kernel:
         """The same kernel on a CUDA stream, or split between ranks on these axes. With no axes, one rank runs it."""

@@ -36,8 +36,6 @@ class Store:
         self.exported: Device | None = None  # where another library sees the elements, and may change them
         self.lent = False  # its first block is memory that belongs to something else
         _live.add(self)
-        if team.size > 1:
-            team.users.add(self)
 
     @property
     def shape(self) -> Shape:
@@ -60,7 +58,7 @@ class Store:
     def release(self) -> None:
         self.placement = Placement.unwritten(self.shape, self.dtype, self.team.rank, self.team.size)
         self.chunks, self.exported = [], None
-        self.team.users.discard(self)
+        _live.discard(self)
 
     def use_stream(self, stream: Stream) -> None:
         """Streams are not ordered with each other, so the work on the last one must end first."""
@@ -136,6 +134,10 @@ class Store:
         """Copy out what this rank holds of a box."""
         for index, piece in sources(self.placement.blocks, box, host().name):
             self.chunks[index][plane].read(piece, view_of(out, piece, box))
+
+
+def teams_in_use() -> set[Team]:
+    return {store.team for store in list(_live)}
 
 
 def bytes_held() -> int:

@@ -66,7 +66,7 @@ class Team:
         self.windows: Recent[object, Any] = Recent(_KEPT_WINDOWS)  # the inspector's results, alike on all ranks
         self.exchanges: WeakKeyDictionary[LaunchPlan, Exchange] = WeakKeyDictionary()
         self.routes: WeakSet[Route] = WeakSet()
-        self.users: WeakSet[object] = WeakSet()  # the stores and stacks that may still need `comm`
+        self.stacks: WeakSet[object] = WeakSet()  # they need `comm`, though their stores are each rank's own
         self.digest = 0
         self._history: deque[Call] = deque(maxlen=REMEMBERED_CALLS)
         self._store_numbers = count()

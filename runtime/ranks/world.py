@@ -15,6 +15,7 @@ from krn.dsl.errors import KrnError
 from krn.runtime import tracing
 from krn.runtime.errors import UsageError
 from krn.runtime.faults.fault import KernelFault
+from krn.runtime.memory.store import teams_in_use
 from krn.runtime.process import LOCK, refuse_while_recording
 from krn.runtime.ranks import ending
 from krn.runtime.ranks.launcher import launched, learn
@@ -129,7 +130,8 @@ def _orphan(comm: Any, key: int, team: Team) -> None:
 
 
 def _close_unused() -> None:
-    for team in [team for team in _orphans if not team.users]:
+    used = teams_in_use() if _orphans else set()
+    for team in [team for team in _orphans if team not in used and not team.stacks]:
         _orphans.remove(team)
         try:
             team.settle(together=False)
