@@ -20,25 +20,25 @@ def is_stream(path: Path) -> bool:
 
 
 @contextmanager
-def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
+def replacing(path: Path, mode: int | None = None) -> Iterator[Path]:
     """The file to write. If the block ends well, its contents become those of `path`, or of what that links to.
 
-    `mode` is for a new file. An old one keeps its permissions.
+    An old file keeps its permissions. With `mode` the file is krn's own, and nothing at `path` is kept or followed.
     """
-    if is_stream(path):
+    if mode is None and is_stream(path):
         with tempfile.TemporaryDirectory() as folder:
             yield (temporary := Path(folder, "contents"))
             with temporary.open("rb") as source, path.open("wb") as sink:
                 shutil.copyfileobj(source, sink)
         return
-    target = Path(os.path.realpath(path))
+    target = Path(os.path.realpath(path)) if mode is None else path
     temporary = target.with_name(f".{target.name[-50:]}.{os.urandom(6).hex()}.part")
     try:
-        old = target.stat()
+        old = target.stat() if mode is None else None
     except FileNotFoundError:
         old = None
     try:
-        temporary.touch(mode if old is None else 0o600, exist_ok=False)
+        temporary.touch((mode or 0o666) if old is None else 0o600, exist_ok=False)
     except OSError as error:
         error.filename = str(path)
         raise
