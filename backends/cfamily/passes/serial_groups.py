@@ -11,10 +11,8 @@ from dataclasses import replace
 from krn.backends.cfamily.entry import Entry
 from krn.backends.cfamily.grid import Grid
 from krn.backends.cfamily.passes.tiles import Tiling
-from krn.backends.cpu.schedule.groups import Splitter
-from krn.backends.cpu.schedule.plan import Lanes
-from krn.backends.cpu.schedule.widths import Widths
 from krn.compiler import build, ir
+from krn.compiler.groups.splitter import Splitter
 from krn.compiler.traverse import defined_by, map_blocks, map_expressions, substitute
 
 
@@ -23,7 +21,7 @@ def thread_for_each_group(kernel: ir.Kernel, group: tuple[int, ...], most_blocks
     corner = tiling.corner()
     group_ids = {axis.group_id: tiling.group_id(number) for number, axis in enumerate(kernel.axes)}
     ids = tuple(ir.Let(axis.var, build.add(corner[axis.var], axis.local_id)) for axis in kernel.axes)
-    body = Splitter(kernel, Widths(1, None, 32), ids, accumulators=()).block(kernel.body)
+    body = Splitter(kernel, ids).block(kernel.body)
     tiling.statements += _with_own_variables(body, group_ids)
     return tiling.entry()
 
@@ -33,9 +31,6 @@ def _with_own_variables(block: ir.Block, outer: Mapping[ir.Var, ir.Expr]) -> ir.
     current, result = dict(outer), list[ir.Statement]()
     for old in block:
         new = map_expressions(old, lambda expr: substitute(expr, current))
-        if isinstance(new, Lanes):
-            lane = ir.Let(new.lane, build.op("mod", build.sub(new.var, new.begin), new.width))
-            new = ir.For(new.var, new.begin, new.end, (lane, *new.body))
         if isinstance(new, ir.Let | ir.Assign | ir.Load | ir.Atomic | ir.For):
             if defined_by(new):
                 current[new.var] = replace(new.var)

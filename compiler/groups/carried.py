@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import prod
 
-from krn.backends.cpu.schedule.plan import load, store, thread_array
 from krn.compiler import build, ir
 from krn.compiler.traverse import (
     MemoryAccess,
@@ -23,9 +22,15 @@ from krn.compiler.traverse import (
     walk,
 )
 from krn.compiler.uniformity import variation
+from krn.dsl.types import ElementType
 
 _MAX_RECOMPUTED = 16
 _READ, _WRITTEN = build.ZERO, build.ONE
+
+
+def local_array(name: str, element: ElementType, *shape: ir.Expr | int) -> ir.Memory:
+    extents = tuple(build.const(extent) if isinstance(extent, int) else extent for extent in shape)
+    return ir.Memory(name, ir.Space.LOCAL, element, extents, build.dense_strides(extents))
 
 
 class Carried:
@@ -64,12 +69,12 @@ class Carried:
                 var = defined_by(statement)
                 if isinstance(statement, ir.Allocate) and users[statement.memory] - {number}:
                     memory = statement.memory
-                    self._private[memory] = thread_array(memory.name, memory.element, *memory.extents, self._size)
+                    self._private[memory] = local_array(memory.name, memory.element, *memory.extents, self._size)
                 elif var and not self._recomputes(statement, everywhere) and users[var] - {number}:
                     self.add(var, varies=var in self.variation.varying or (var.mutable and parts))
 
     def add(self, var: ir.Var, varies: bool) -> None:
-        self._arrays[var] = thread_array(var.name, var.type, self._size if varies else 2)
+        self._arrays[var] = local_array(var.name, var.type, self._size if varies else 2)
         if not varies:
             self._uniform.add(var)
 
@@ -110,7 +115,8 @@ class Carried:
         commits: list[ir.Statement] = []
         for var in (*new, *changed):
             if var in self._uniform:
-                commits.append(store(self._arrays[var], _READ, value=load(commits, self._arrays[var], _WRITTEN)))
+                written = ir.Load(replace(var, mutable=False), self._place(var, _WRITTEN))
+                commits += (written, ir.Store(self._place(var, _READ), written.var))
         return (*inputs, *(body if present == ir.TRUE else (ir.If(present, body),))), tuple(commits)
 
     def _saved(self, variables: list[ir.Var]) -> ir.Block:

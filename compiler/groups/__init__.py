@@ -1,0 +1,1 @@
+"""Work-groups on a processor, where one thread runs a whole group."""
