@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 if TYPE_CHECKING:
     from krn.compiler import ir
+    from krn.compiler.nest.scheduler import Scheduler
+    from krn.compiler.signature import Schedule, Sizes
 
 MemoryKind: TypeAlias = Literal["device", "host", "shared"]
 Stream: TypeAlias = int | None  # a CUDA stream's handle; None is the device's own order
@@ -68,7 +70,15 @@ class Device(ABC):
         return f"<krn device {self.name}: {self.description}>"
 
     @abstractmethod
-    def compile(self, kernel: ir.Kernel) -> Artifact: ...
+    def row_order(self, fold: ir.Fold) -> ir.Order:
+        """How a row fold's terms are interleaved. That fixes its bits, so all of a back end's devices agree."""
+
+    @abstractmethod
+    def schedule(self, kernel: ir.Kernel, sizes: Sizes) -> Scheduler:
+        """Runs the device's policy. The result has the steps, the nest that they give, and notes for `krn explain`."""
+
+    @abstractmethod
+    def compile(self, kernel: ir.Kernel, schedule: Schedule) -> Artifact: ...
 
     @abstractmethod
     def load(self, artifact: Artifact) -> Program: ...

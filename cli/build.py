@@ -51,7 +51,7 @@ def command(
     name = _library_name(file, name)
     chosen = select(file, load_kernels(file, fast_math, check=check), [*(words or []), *(fixed or [])])
     source, options = chosen[0][0].source, chosen[0][0].options
-    kernels = tuple(_exported(kernel, texts, target) for kernel, texts in chosen)
+    kernels = tuple(_exported(kernel, texts) for kernel, texts in chosen)
     declarations = {kernel.name: _declaration(kernel, texts) for kernel, texts in chosen}
     types = tuple(source.types.values())
     files = files_of(Library(name, str(target), cpu, fast_math, kernels, declarations, types))
@@ -86,7 +86,7 @@ def _fixed_inputs(kernel: krn.Kernel, texts: dict[str, str]) -> Inputs:
     return Inputs(kernel, {name: texts[name] for name in _fixed_names(kernel)})
 
 
-def _exported(kernel: krn.Kernel, texts: dict[str, str], target: Target) -> "Exported":
+def _exported(kernel: krn.Kernel, texts: dict[str, str]) -> "Exported":
     from krn.backends.export.variants import exported
 
     header, needed = kernel.header, _fixed_names(kernel)
@@ -94,7 +94,7 @@ def _exported(kernel: krn.Kernel, texts: dict[str, str], target: Target) -> "Exp
         example = "f32" if missing[0] in header.type_parameters else "VALUE"
         raise UsageError(f"kernel {kernel.name} needs {', '.join(missing)} fixed, as in --with {missing[0]}={example}")
     instance = kernel.specialize(**_fixed_inputs(kernel, texts).given).instance
-    return exported(instance, header.doc, kernel.options.check, kernel.options.fast_math, target == Target.cpu)
+    return exported(instance, header.doc, kernel.options.check, kernel.options.fast_math)
 
 
 def _declaration(kernel: krn.Kernel, texts: dict[str, str]) -> str:

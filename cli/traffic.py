@@ -18,7 +18,7 @@ from krn.backends.device import Device
 from krn.compiler import arguments, ir, records
 from krn.compiler.boxes import Boxes, disjoint, extents, total_volume, whole, without
 from krn.compiler.formula import evaluate
-from krn.compiler.signature import Variant
+from krn.compiler.signature import Sizes, Variant
 from krn.compiler.traverse import map_bodies, rewrite
 from krn.dsl.layout import size_of
 from krn.dsl.types import U8
@@ -94,7 +94,8 @@ def _count(
     values |= {arguments.capacity(name): own.capacity for name, own in given.items() if isinstance(own, krn.Stack)}
     block = pack([to_value(values[name], type_) for name, type_ in layout.block.fields], layout.block)
     local_bytes = evaluate(layout.dynamic_local_bytes, geometry.values)
-    program = device.load(device.compile(kernel))
+    sizes = Sizes.of(geometry.values, geometry.domain, geometry.domain)
+    program = device.load(device.compile(kernel, device.schedule(kernel, sizes).steps))
     program.launcher(extents(geometry.domain), local_bytes)(block, [plane.handle for plane in planes], None)
     device.wait()
     return [int(np.count_nonzero(access.read_local(own, whole(own.shape)))) for own in marks.values()]

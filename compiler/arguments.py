@@ -29,6 +29,11 @@ def origin(accessor: str, axis: int) -> str:
     return f"{accessor}.origin{axis}"
 
 
+def extent(accessor: str, axis: int) -> str:
+    """Of the box that the pointer reaches."""
+    return f"{accessor}.extent{axis}"
+
+
 def stride(accessor: str, axis: int) -> str:
     """In elements."""
     return f"{accessor}.stride{axis}"
@@ -59,16 +64,15 @@ class Arguments:
     pointers: tuple[str, ...]  # an accessor's is under its own name
     dynamic_local_bytes: Formula = 0  # for each group
     history_bytes: tuple[tuple[str, int], ...] = ()  # the accessors that have a history, and its size for an element
-    fused_axes: int = 0  # the last ones, whose work-items the part of the axis before them must count too
 
 
 def addressing_fields(accessor: AccessorParameter, addressing: Addressing) -> tuple[list[int], list[int]]:
-    """The axes that have an origin in the block, and those that have a stride."""
+    """The axes that have an origin and an extent in the block, and those that have a stride."""
     axes = list(range(len(accessor.dims)))
     if addressing == "part":
         axes = axes[: len(axes) - accessor.whole_axes]
         return axes, axes[:-1]
-    return (axes, axes) if addressing == "strided" else ([], [])
+    return ([], []) if addressing == "dense" else ([], axes[addressing == "columns" :])
 
 
 def block_of(signature: Signature, variant: Variant) -> Struct:
@@ -79,6 +83,7 @@ def block_of(signature: Signature, variant: Variant) -> Struct:
     for accessor in signature.accessors:
         origins, strides = addressing_fields(accessor, dict(variant.addressing).get(accessor.name, "dense"))
         fields += [(origin(accessor.name, axis), I64) for axis in origins]
+        fields += [(extent(accessor.name, axis), I64) for axis in origins]
         fields += [(stride(accessor.name, axis), I64) for axis in strides]
         if accessor.mode == "push":
             fields.append((capacity(accessor.name), I64))

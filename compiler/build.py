@@ -8,7 +8,7 @@ from math import isnan
 
 from krn.compiler import ir
 from krn.dsl import arithmetic
-from krn.dsl.types import BOOL, I64, Number, Scalar
+from krn.dsl.types import BOOL, I64, U64, Number, Scalar
 
 PREDICATES = frozenset({*arithmetic.COMPARISONS, "isnan", "isinf", "inside"})
 _COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor"})
@@ -102,6 +102,17 @@ def length(loop: ir.For) -> ir.Expr:
 def parts(count: ir.Expr, power_of_two: int) -> ir.Expr:
     """The quotient, rounded up in a way that cannot overflow."""
     return add(op("shr", sub(count, 1), power_of_two.bit_length() - 1), 1)
+
+
+def quotient(dividend: ir.Expr, divisor: ir.Expr | int) -> ir.Expr:
+    """Of counts, which are not negative."""
+    unsigned = divisor if isinstance(divisor, int) else cast(divisor, U64)
+    return cast(op("div", cast(dividend, U64), unsigned), I64)
+
+
+def pieces(count: ir.Expr, size: ir.Expr | int) -> ir.Expr:
+    """How many it takes to cover a count."""
+    return quotient(sub(add(count, size), 1), size)
 
 
 def item_number(axes: Sequence[ir.Axis]) -> ir.Expr:

@@ -177,19 +177,33 @@ class If:
 
 
 @dataclass(frozen=True)
-class Fold:
-    """Says that a loop is a `sum`, `min` or `max`: its body only reads memory, and updates `totals` with `op`.
+class Order:
+    """How a float fold combines its terms. Every accumulator starts from the identity.
 
-    Checks may add a fault's path to the body, so it may still assign other variables and store to private memory.
-    A float total must get the same bits in every variant of a kernel, so a back end keeps the loop's order unless
-    `across` is set. That depends on the source alone, and says that the loop walks along rows. Then a back end may
-    deal the iterations out to a fixed number of lanes, if it does so in every variant.
+    The terms of a run go to `lanes` accumulators in turn. Each lane then takes in the one half the count away, then a
+    quarter, and so on. A run has `runs[0]` terms; their results are combined in order, in groups of `runs[1]`.
     """
 
-    op: Literal["add", "min", "max"]
+    lanes: int = 1  # a power of two
+    runs: tuple[int, ...] = ()  # empty if all terms are one run
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Says that a loop only reads memory, and combines its terms into `totals` with `op`, in an order of krn's choice.
+
+    Checks may add a fault's path to the body, so it may still assign other variables and store to private memory.
+    A float total gets the same bits in every variant and schedule: all the rest follows from the source alone, and
+    `order` from that and the back end.
+    """
+
+    op: str  # add mul and or xor min max; or argmin and argmax, whose totals are the best value and its first position
     totals: tuple[Var, ...]
-    across: bool = False
-    length: Expr | None = None  # with `across`: the number of iterations, if it follows from the kernel's scalars
+    # A row's terms lie side by side in memory. A product's come from operands that other work-items share.
+    kind: Literal["plain", "row", "product"] = "plain"
+    ragged: bool = False  # its bounds come from data
+    aligned: bool = False  # runs begin at multiples of their length, so that work-items with other bounds share them
+    order: Order = Order()
 
 
 @dataclass(frozen=True)
@@ -302,14 +316,6 @@ class Accumulator:
 
 
 @dataclass(frozen=True)
-class Interior:
-    """A cheaper body, with the same effect for the work-items in a box that may be empty or reach past the domain."""
-
-    bounds: tuple[tuple[Expr, Expr], ...]  # begin and end for each axis, from the kernel's scalars
-    body: Block  # may define the same variables as the kernel's
-
-
-@dataclass(frozen=True)
 class Kernel:
     """A launch passes one block of bytes, laid out as `block`, and a pointer for each of `buffers`."""
 
@@ -324,7 +330,6 @@ class Kernel:
     sizes: tuple[Var, ...] = ()  # the scalars that are never negative: shape symbols and a part's strides
     locals: tuple[Memory, ...] = ()
     accumulators: tuple[Accumulator, ...] = ()
-    interior: Interior | None = None
     aliased: bool = False  # two buffers may be the same; each work-item then touches only its own elements of them
     small: bool = False  # shape symbols, domain bounds and every buffer's size in elements are within ±2^30
     fast_math: bool = False

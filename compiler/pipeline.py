@@ -11,12 +11,11 @@ from krn.compiler.checks.barriers import keep_barriers
 from krn.compiler.checks.faults import insert_checks, trust
 from krn.compiler.checks.full import FullSites, instrument, outranking_sites
 from krn.compiler.passes.addressing import address
-from krn.compiler.passes.fusing import fuse_axes
-from krn.compiler.passes.interior import split_interior
+from krn.compiler.passes.exact_folds import recognise_exact_folds
+from krn.compiler.passes.fold_kinds import classify_folds
 from krn.compiler.passes.late_fills import delay_fills
 from krn.compiler.passes.local_layout import dynamic_local_bytes, place_dynamic_locals
 from krn.compiler.passes.promote import freeze_variables, promote_arrays
-from krn.compiler.passes.row_folds import mark_row_folds
 from krn.compiler.passes.simplify import simplify
 from krn.compiler.passes.trips import expand_trips
 from krn.compiler.passes.unroll import unroll
@@ -36,7 +35,8 @@ _PREPARATION: list[Pass] = [
     promote_arrays,
     freeze_variables,
     simplify,
-    mark_row_folds,
+    recognise_exact_folds,
+    classify_folds,
 ]
 
 
@@ -63,13 +63,10 @@ def specialize(
         expand_trips,
         simplify,
         None if variant.full else delay_fills,
-        None if variant.full else split_interior,
-        partial(fuse_axes, count=variant.short_axes),
     ]
     kernel = replace(kernel, aliased=variant.aliased, small=variant.small, fast_math=variant.fast_math)
     kernel = _run([step for step in passes if step], kernel)
     buffers = {memory.name: memory for memory in kernel.buffers}
     histories = ((accessor.name, buffers.get(arguments.history(accessor.name))) for accessor in signature.accessors)
     history_bytes = tuple((name, size_of(history.element)) for name, history in histories if history)
-    local_bytes, fused_axes = dynamic_local_bytes(kernel), len(signature.domain) - len(kernel.axes)
-    return kernel, arguments.Arguments(kernel.block, tuple(buffers), local_bytes, history_bytes, fused_axes)
+    return kernel, arguments.Arguments(kernel.block, tuple(buffers), dynamic_local_bytes(kernel), history_bytes)

@@ -59,9 +59,6 @@ class _Printer:
         axes = ", ".join(f"{self.name(a.var)} in {self.expr(a.begin)}..{self.expr(a.end)}" for a in kernel.axes)
         yield f"kernel {kernel.name} over ({axes})" + (f" group {kernel.group}" if kernel.group else "")
         yield from self.block(kernel.body, "  ")
-        if kernel.interior:
-            yield "interior " + ", ".join(f"{self.expr(a)}..{self.expr(b)}" for a, b in kernel.interior.bounds)
-            yield from self.block(kernel.interior.body, "  ")
         for accumulator in kernel.accumulators:
             yield f"merge ({self.listed(accumulator.others)}) into ({self.listed(accumulator.totals)})"
             yield from self.block(accumulator.merge, "  ")
@@ -96,7 +93,7 @@ class _Printer:
             case ir.If():
                 return f"if{' rarely' * statement.rare} {self.expr(statement.condition)}"
             case ir.For(var, begin, end, _, fold):
-                note = f" folding {self.listed(fold.totals)}{' across' * fold.across}" if fold else ""
+                note = f" {fold.kind} fold of {self.listed(fold.totals)}" if fold else ""
                 return f"for {self.name(var)} in {self.expr(begin)}..{self.expr(end)}{note}"
             case ir.Loop():
                 return "loop"

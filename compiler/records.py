@@ -12,7 +12,8 @@ from krn.dsl.types import Scalar
 # out. Its work-items add themselves to COUNT and offer their site and evidence in pieces. Each word has the
 # complement of the work-item's row-major number above its piece, so an atomic max keeps the lowest work-item's in all.
 # The top bit puts a race before the reads of unwritten elements that it causes.
-FAULT_OWNER, FAULT_COUNT, FAULT_PIECES = 0, 1, 2
+# SUSPECT passes between the phases of one launch, and means nothing to the host; see `nest.faults`.
+FAULT_OWNER, FAULT_COUNT, FAULT_SUSPECT, FAULT_PIECES = 0, 1, 2, 3
 PIECE_BITS = 16
 PIECES_PER_VALUE = 64 // PIECE_BITS
 MAX_EVIDENCE = 24

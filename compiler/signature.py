@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from krn.compiler.formula import Formula
 from krn.dsl.source import Span
@@ -90,7 +91,7 @@ class Footprint:
     certain_reads: tuple[tuple[int, Box], ...] = ()
 
 
-Addressing: TypeAlias = Literal["dense", "part", "strided"]
+Addressing: TypeAlias = Literal["dense", "part", "strided", "columns"]
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,8 @@ class Variant:
 
     A "dense" accessor points at the whole row-major array. A "part" points at the element `origin` of a row-major box
     with its own strides, whose last stride is 1. On an axis with `border wrap` that box may run on past the end, and
-    holds element `i` at `(i - origin) % extent`. "strided" is as "part", with any last stride.
+    holds element `i` at `(i - origin) % extent`. "strided" is the whole array with any strides, and
+    "columns" has a first stride of 1.
     """
 
     checked: frozenset[int] = frozenset()  # sites
@@ -108,5 +110,37 @@ class Variant:
     addressing: tuple[tuple[str, Addressing], ...] = ()  # of the accessors that are not dense
     aliased: bool = False
     small: bool = False  # see `ir.Kernel`
-    short_axes: int = 0  # see `short_rows`
     fast_math: bool = False
+
+
+# Each step is its name and then its arguments; see `nest.scheduler`.
+Schedule: TypeAlias = tuple[tuple[Any, ...], ...]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What a schedule is chosen for. Without any, it is for large launches of the whole domain.
+
+    Numbers are rounded up to powers of two, so that launches of like sizes share a schedule.
+    """
+
+    scalars: tuple[tuple[str, int], ...] = ()  # shape symbols and shaping integers, where they are not negative
+    part: tuple[int, ...] = ()  # the extents of what this rank runs
+    split: tuple[int, ...] = ()  # the axes of which it runs only some
+
+    @staticmethod
+    def of(values: Mapping[str, int], domain: Box, part: Box) -> Sizes:
+        return Sizes(
+            tuple((name, _rounded(value)) for name, value in sorted(values.items()) if 0 <= value <= SMALL),
+            tuple(_rounded(end - begin) for begin, end in part),
+            tuple(axis for axis, bounds in enumerate(part) if bounds != domain[axis]),
+        )
+
+
+def _rounded(size: int) -> int:
+    return size and 1 << (size - 1).bit_length()
+
+
+def size_range(rounded: int) -> tuple[int, int]:
+    """The least and greatest size that round to this one."""
+    return rounded and rounded // 2 + 1, rounded

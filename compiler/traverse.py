@@ -148,6 +148,18 @@ def usual_statements(block: ir.Block) -> list[ir.Statement]:
     return found
 
 
+def without_lines(block: ir.Block) -> ir.Block:
+    return tuple(statement for statement in block if not isinstance(statement, ir.Line))
+
+
+def perfect_nest(loop: ir.For) -> list[ir.For]:
+    """The loop, and each that is all the body of the one before."""
+    match without_lines(loop.body):
+        case [ir.For() as inner]:
+            return [loop, *perfect_nest(inner)]
+    return [loop]
+
+
 def accesses_in(block: ir.Block) -> Iterator[MemoryAccess]:
     return (statement for statement in walk(block) if isinstance(statement, MemoryAccess))
 
@@ -228,11 +240,10 @@ def clone(block: ir.Block, values: Mapping[ir.Var, ir.Expr] | None = None) -> ir
 
 
 def map_bodies(kernel: ir.Kernel, function: Callable[[ir.Block], ir.Block]) -> ir.Kernel:
-    """Apply a pass to the body, the interior's body and each accumulator's `merge`."""
+    """Apply a pass to the body and each accumulator's `merge`."""
     return replace(
         kernel,
         body=function(kernel.body),
-        interior=kernel.interior and replace(kernel.interior, body=function(kernel.interior.body)),
         accumulators=tuple(replace(each, merge=function(each.merge)) for each in kernel.accumulators),
     )
 

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import combinations
-from typing import cast
 
 from krn.compiler import ir
 from krn.compiler.arguments import Arguments
 from krn.compiler.instance import Instance
-from krn.compiler.short_rows import short_axes
-from krn.compiler.signature import Box, Signature, Variant
+from krn.compiler.signature import Signature, Variant
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Exported:
     variants: tuple[Built, ...]
 
 
-def exported(instance: Instance, doc: str, check: str, fast_math: bool, on_cpu: bool) -> Exported:
+def exported(instance: Instance, doc: str, check: str, fast_math: bool) -> Exported:
     signature = instance.signature
     may_be_same = frozenset(
         (i, j)
@@ -40,14 +38,10 @@ def exported(instance: Instance, doc: str, check: str, fast_math: bool, on_cpu: 
         and instance.own_elements(None, a.name, b.name)
     )
 
-    # Only constants are known to be short. Each launch's own bounds decide whether it is small.
-    domain = tuple(own if all(isinstance(bound, int) for bound in own) else (1, 1) for own in signature.domain)
-    short = short_axes(cast("Box", domain), cast("Box", domain)) if on_cpu else 0
-
     def built(label: str, small: bool, aliased: bool) -> Built:
         sites = instance.unproved(None) if small else frozenset(range(len(signature.sites)))
         checked = frozenset() if check == "off" else sites
-        variant = Variant(checked, check == "full", aliased=aliased, small=small, short_axes=short, fast_math=fast_math)
+        variant = Variant(checked, check == "full", aliased=aliased, small=small, fast_math=fast_math)
         return Built(label, variant, *instance.build(variant))
 
     in_place = [built("in_place", True, True)] if may_be_same else []

@@ -16,14 +16,17 @@ Form = Linear[ir.Expr]
 Ranges = Mapping[ir.Var, Bounds]
 _NO_WRAP = (-(1 << 61), 1 << 61)
 _MAX_FACTOR = 1 << 16
-_AT_LEAST_ZERO = {"lt": (-1, -1), "le": (-1, 0), "gt": (1, -1), "ge": (1, 0)}  # `sign * (a - b) + offset`
+# A comparison of `a` and `b` says that `sign * (a - b) + offset` is not negative, for each of these.
+_AT_LEAST_ZERO = {"lt": [(-1, -1)], "le": [(-1, 0)], "gt": [(1, -1)], "ge": [(1, 0)], "eq": [(1, 0), (-1, 0)]}
 
 
 class Affine:
-    def __init__(self, kernel: ir.Kernel, block: ir.Block, fixed: Sequence[ir.Var] = ()) -> None:
+    def __init__(self, kernel: ir.Kernel, block: ir.Block, fixed: Sequence[Axis] = ()) -> None:
         """`fixed` has the axes that keep one value throughout a box."""
-        self.definitions = Definitions(block, (*kernel.scalars, *fixed))
+        self.definitions = Definitions(block, (*kernel.scalars, *(axis.var for axis in fixed)))
         self._limits = launch_limits(kernel)
+        for axis in fixed:
+            self._limits[axis.var] = interval(axis.begin, self._limits)[0], interval(axis.end, self._limits)[1]
         self._conditions = {
             each.var: each.value
             for each in walk(block)
@@ -51,13 +54,14 @@ class Affine:
             return None
         return (low, high) if all(within(interval(expression(f), self._limits), _NO_WRAP) for f in (low, high)) else None
 
-    def over_tiles(self, form: Form, axes: Sequence[Axis]) -> tuple[ir.Expr, ir.Expr] | None:
-        """As `extremes`, for the current tile."""
+    def over_tiles(self, form: Form, axes: Sequence[Axis], tiles: Ranges = {}) -> tuple[ir.Expr, ir.Expr] | None:
+        """As `extremes`, for the current tile. `tiles` stands in for some axes' own."""
         if self.extremes(form, {axis.var: (axis.begin, axis.end) for axis in axes}) is None:
             return None
         low = high = form
         for axis in axes:
-            factor, ends = form.coefficient(axis.var), (Form({axis.tile[0]: 1}), Form({axis.tile[1]: 1}, -1))
+            begin, end = tiles.get(axis.var, axis.tile)
+            factor, ends = form.coefficient(axis.var), (Form({begin: 1}), Form({end: 1}, -1))
             first, last = ends[:: 1 if factor > 0 else -1]
             low, high = low.without(axis.var) + first * factor, high.without(axis.var) + last * factor
         return expression(low), expression(high)
@@ -85,14 +89,16 @@ class Affine:
             case _:
                 yield condition
 
-    def may_hold_in_tile(self, conditions: Sequence[ir.Expr], axes: Sequence[Axis]) -> ir.Expr:
+    def may_hold_in_tile(self, conditions: Sequence[ir.Expr], axes: Sequence[Axis], tiles: Ranges = {}) -> ir.Expr:
         """False only if no point of the current tile meets all the conditions."""
         tests, ranges = [], {axis.var: (axis.begin, axis.end) for axis in axes}
         for conjunct in (each for condition in conditions for each in self.conjuncts(condition)):
-            if isinstance(conjunct, ir.Op) and conjunct.name in _AT_LEAST_ZERO and conjunct.args[0].type == I64:
-                (sign, offset), (a, b) = _AT_LEAST_ZERO[conjunct.name], map(self.definitions.form, conjunct.args)
+            if not isinstance(conjunct, ir.Op) or conjunct.args[0].type != I64:
+                continue
+            for sign, offset in _AT_LEAST_ZERO.get(conjunct.name, ()):
+                a, b = map(self.definitions.form, conjunct.args)
                 sides_fit = self.extremes(a, ranges) and self.extremes(b, ranges)
-                if sides_fit and (extremes := self.over_tiles((a - b) * sign + offset, axes)):
+                if sides_fit and (extremes := self.over_tiles((a - b) * sign + offset, axes, tiles)):
                     tests.append(build.op("ge", extremes[1], 0))
         return build.all_of(tests)
 

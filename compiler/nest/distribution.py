@@ -135,15 +135,17 @@ def _extracted(kernel: ir.Kernel, stage: Stage, position: int, loop: ir.For) -> 
     body = _out_of_guards(kernel, stage, body, loop.var.name)
     axes = used_axes(stage.axes, body)
     temporaries = {memory: temporary(memory.name, var.type, axes) for memory, var in zip(stand_ins, results, strict=True)}
-    first = Stage(loop.var.name, axes, _moved(body, temporaries))
+    first = Stage(loop.var.name, axes, retargeted(body, temporaries))
     rest = in_place_of(stage.body, position, restored(results, list(temporaries.values())))
     return [first, replace(stage, body=simplify_block(rest))]
 
 
-def _moved(block: ir.Block, temporaries: dict[Temporary, Temporary]) -> ir.Block:
+def retargeted(block: ir.Block, temporaries: dict[Temporary, Temporary]) -> ir.Block:
+    """With other temporaries to store to."""
+
     def moved(store: ir.Statement) -> ir.Block:
-        if isinstance(store, ir.Store) and isinstance(memory := store.place.memory, Temporary):
-            return (replace(store, place=temporaries.get(memory, memory).place),)
+        if isinstance(store, ir.Store) and isinstance(memory := store.place.memory, Temporary) and memory in temporaries:
+            return (replace(store, place=temporaries[memory].place),)
         return (store,)
 
     return rewrite(block, moved)

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from krn.compiler import build, ir
+from krn.compiler.intervals import Interval, interval, launch_limits
 from krn.compiler.signature import Sizes
 from krn.compiler.traverse import accesses_in, used_in
 from krn.dsl.types import I64, Scalar
@@ -42,6 +43,7 @@ class Axis:
     begin: ir.Expr  # of what this launch runs
     end: ir.Expr
     domain: Bounds  # of what all ranks run together
+    sources: tuple[int, ...] = ()  # the kernel's axes whose part decides `begin` and `end`
     ordered: bool = False  # its tiles must run one after another
     tile: tuple[ir.Var, ir.Var] = field(default_factory=_tile_bounds)  # a back end defines these; never empty
 
@@ -68,6 +70,10 @@ class Temporary(ir.Memory):
     @property
     def place(self) -> ir.Place:
         return ir.Place(self, tuple(axis.var for axis in self.axes))
+
+    def at(self, axis: Axis, index: ir.Expr) -> ir.Place:
+        """For a stage that has a loop where others have that axis."""
+        return ir.Place(self, tuple(index if own is axis else own.var for own in self.axes))
 
 
 def temporary(name: str, type_: Scalar, axes: Sequence[Axis]) -> Temporary:
@@ -153,6 +159,11 @@ def stages_in(*nodes: Node) -> Iterator[Stage]:
         yield from [node] if isinstance(node, Stage) else stages_in(*node.children)
 
 
+def loops_of(*nodes: Node) -> Iterator[Loop]:
+    for node in nodes:
+        yield from [] if isinstance(node, Stage) else [node, *loops_of(*node.children)]
+
+
 def used_axes(axes: Iterable[Axis], block: ir.Block) -> tuple[Axis, ...]:
     used = used_in(block)
     return tuple(axis for axis in axes if axis.var in used)
@@ -163,6 +174,16 @@ class Nest:
     kernel: ir.Kernel  # for its scalars, buffers and accumulators; its body is the unscheduled one
     phases: tuple[Loop, ...]
     sizes: Sizes | None = None  # while a schedule is being chosen: what its steps may assume
+
+    @property
+    def limits(self) -> dict[ir.Var, Interval]:
+        """What a launch guarantees of the scalars, the axes and their tiles."""
+        known = launch_limits(self.kernel)
+        for axis in (axis for loop in loops_of(*self.phases) for axis in loop.axes):
+            begin, end = interval(axis.begin, known)[0], interval(axis.end, known)[1]
+            known[axis.var] = known[axis.tile[0]] = (begin, max(begin, end - 1))
+            known[axis.tile[1]] = (begin, max(begin, end))
+        return known
 
     @property
     def stages(self) -> list[Stage]:
@@ -215,7 +236,10 @@ def _holds(node: Node, name: str) -> bool:
 
 
 def domain_axes(kernel: ir.Kernel) -> tuple[Axis, ...]:
-    return tuple(Axis(axis.var, axis.part_begin, axis.part_end, (axis.begin, axis.end)) for axis in kernel.axes)
+    return tuple(
+        Axis(axis.var, axis.part_begin, axis.part_end, (axis.begin, axis.end), sources=(number,))
+        for number, axis in enumerate(kernel.axes)
+    )
 
 
 def merged_inwards(loop: Loop) -> Loop:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import TypeGuard
 
 from krn.compiler import build, ir
-from krn.compiler.traverse import clone, map_blocks, size, usual_statements
+from krn.compiler.traverse import clone, map_blocks, perfect_nest, size, usual_statements
 from krn.dsl import arithmetic
 from krn.dsl.types import I64
 
@@ -67,10 +67,9 @@ def distances(lanes: int) -> Iterator[int]:
 
 def ranges_of(loop: ir.For) -> list[ir.For]:
     """The loops of a fold with several ranges, from the outermost."""
-    inner = [statement for statement in loop.body if not isinstance(statement, ir.Line)]
-    if loop.fold and len(inner) == 1 and is_fold(inner[0]) and fold_of(inner[0]).totals == loop.fold.totals:
-        return [loop, *ranges_of(inner[0])]
-    return [loop]
+    ranges = perfect_nest(loop)
+    totals = [own.fold and own.fold.totals for own in ranges]
+    return ranges[: next((at for at, own in enumerate(totals) if own != totals[0]), None)]
 
 
 def nested(ranges: Sequence[ir.For], body: ir.Block) -> ir.For:
@@ -114,11 +113,21 @@ def with_orders(block: ir.Block, of_row: Callable[[ir.Fold], ir.Order]) -> ir.Bl
         order = of_row(fold) if fold.kind == "row" else ir.Order(1, (PRODUCT_RUN if fold.kind == "product" else RUN,))
         run = max(order.lanes, order.runs[0] >> (terms - 1).bit_length())
         fold = replace(fold, order=replace(order, runs=(run, GROUP)))
+        if (count := build.integer_value(build.product(map(build.length, ranges)))) is not None:
+            fold = bounded(fold, count)
         for own in reversed(ranges):
             body = (replace(own, body=body, fold=fold),)
         return body[0]
 
     return tuple(map(ordered, block))
+
+
+def bounded(fold: ir.Fold, max_terms: int) -> ir.Fold:
+    """Without the levels and lanes that would hold only the identity."""
+    order = fold.order
+    if order.runs and (max_terms > order.runs[0] or fold.aligned):
+        return fold
+    return replace(fold, order=ir.Order(min(order.lanes, 1 << max(max_terms - 1, 0).bit_length())))
 
 
 def _updates(body: ir.Block, total: ir.Var) -> int:

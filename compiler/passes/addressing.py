@@ -23,12 +23,16 @@ def address(kernel: ir.Kernel, signature: Signature, variant: Variant) -> ir.Ker
             continue
         with_origin, with_stride = arguments.addressing_fields(accessor, addressing)
         own_origins = [ir.Var(arguments.origin(name, axis), I64) for axis in with_origin]
-        own_strides = [ir.Var(arguments.stride(name, axis), I64) for axis in with_stride]
-        scalars += own_origins + own_strides
-        sizes += own_strides if addressing == "part" else ()
+        own_extents = [ir.Var(arguments.extent(name, axis), I64) for axis in with_origin]
+        own_strides = {axis: ir.Var(arguments.stride(name, axis), I64) for axis in with_stride}
+        scalars += [*own_origins, *own_extents, *own_strides.values()]
+        sizes += [*own_extents, *(own_strides.values() if addressing == "part" else ())]
         for memory in filter(None, map(by_name.get, (name, arguments.marks(name), arguments.history(name)))):
             origins[memory] = list(own_origins)
-            final[memory] = replace(memory, strides=(*own_strides, *memory.strides[len(own_strides) :]), borders=())
+            packed = [build.ONE] * len(memory.strides) if addressing == "columns" else memory.strides
+            strides = tuple(own_strides.get(axis, stride) for axis, stride in enumerate(packed))
+            extents = (*own_extents, *memory.extents[len(own_extents) :])
+            final[memory] = replace(memory, extents=extents, strides=strides, borders=())
 
     def addressed(statement: ir.Statement) -> ir.Block:
         if not isinstance(statement, MemoryAccess) or statement.place.memory not in final:

@@ -65,6 +65,8 @@ def _live(block: ir.Block, own: set[_Storage | None], keep: Iterable[ir.Var]) ->
                 needs[target] += inputs
             elif not isinstance(statement, ir.Line):
                 pending.extend(inputs)
+            if isinstance(statement, ir.For) and statement.fold and statement.fold.op in ("argmin", "argmax"):
+                needs[statement.fold.totals[0]].append(statement.fold.totals[1])  # the position decides ties
             for inner in blocks_of(statement):
                 visit(inner, parent if isinstance(statement, ir.Loop) else [id(statement)])
 

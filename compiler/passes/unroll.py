@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from krn.compiler import build, ir
+from krn.compiler.passes.fold_kinds import product_ranges
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import (
     accesses_in,
@@ -24,14 +25,16 @@ _MAX_TRIPS_OVER_ARRAYS, _MAX_STATEMENTS_OVER_ARRAYS = 64, 2048
 
 def unroll(kernel: ir.Kernel) -> ir.Kernel:
     # Kernels with groups get no gain from knowing a stencil, and `full` makes each copy of a local access long.
-    return map_bodies(kernel, lambda block: rewrite(block, partial(_unrolled, plain_too=not kernel.group)))
+    unrolled = partial(_unrolled, plain_too=not kernel.group, rolled=product_ranges(kernel))
+    return map_bodies(kernel, lambda block: rewrite(block, unrolled))
 
 
-def _unrolled(loop: ir.Statement, plain_too: bool) -> ir.Block:
+def _unrolled(loop: ir.Statement, plain_too: bool, rolled: set[ir.Var]) -> ir.Block:
+    """The ranges of a product stay `rolled`: copies would multiply its operands."""
     if not isinstance(loop, ir.For):
         return (loop,)
     begin, end = build.integer_value(loop.begin), build.integer_value(loop.end)
-    if begin is None or end is None or not _is_worth_it(loop, end - begin, plain_too):
+    if begin is None or end is None or not _is_worth_it(loop, end - begin, plain_too and loop.var not in rolled):
         return (loop,)
     copies = (clone(loop.body, {loop.var: build.const(k, loop.var.type)}) for k in range(begin, end))
     return simplify_block(tuple(statement for copy in copies for statement in copy))

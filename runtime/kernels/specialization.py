@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from krn.backends.device import Artifact, Device, Program
 from krn.compiler.arguments import Arguments, block_of
 from krn.compiler.formula import Values
-from krn.compiler.signature import Signature, ValueParameter, Variant
+from krn.compiler.signature import Schedule, Signature, Sizes, ValueParameter, Variant
+from krn.dsl.limits import deep_recursion
 from krn.dsl.types import Struct
 from krn.runtime.kernels import cache
 from krn.runtime.kernels.checked import CheckedSource
@@ -21,6 +22,7 @@ from krn.runtime.recent import Recent
 from krn.runtime.tracing import log, span
 
 if TYPE_CHECKING:
+    from krn.compiler import ir
     from krn.compiler.instance import Instance
 
 _KEPT_GEOMETRIES = 256
@@ -53,7 +55,9 @@ class Specialization:
         self.has_warned = False  # that a launch cannot be split
         self._geometry_names = sorted(self.signature.shaping | set(self.signature.symbols))
         self._geometries: Recent[tuple[int, ...], Geometry] = Recent(_KEPT_GEOMETRIES)
-        self._compiled: dict[tuple[Device, Variant], Compiled] = {}
+        self._compiled: dict[tuple[Device, Variant, Schedule], Compiled] = {}
+        self._schedules: Recent[tuple[Device, Variant, Sizes], Schedule] = Recent(_KEPT_GEOMETRIES)
+        self._kernels: dict[Variant, tuple[ir.Kernel, Arguments]] = {}
         self._helpers: dict[tuple[str, str], Specialization] = {}
 
     @cached_property
@@ -91,23 +95,40 @@ class Specialization:
             )
         return self._helpers[kind, accessor]
 
-    def compiled(self, device: Device, variant: Variant) -> Compiled:
-        if (device, variant) not in self._compiled:
-            key = cache.key_of(self.identity, _spelled(variant), device.fingerprint)
+    def compiled(self, device: Device, variant: Variant, sizes: Sizes) -> Compiled:
+        """Sizes that get one schedule share their code."""
+        schedule = self._schedule(device, variant, sizes)
+        if (device, variant, schedule) not in self._compiled:
+            key = cache.key_of(self.identity, _spelled(variant), schedule, device.fingerprint)
             if (entry := cache.load(key)) is None:
-                entry = self._compile(device, variant)
+                entry = self._compile(device, variant, schedule)
                 cache.save(key, *entry)
             (info, layout), code = entry
             arguments = Arguments(block_of(self.signature, variant), *_as_tuples(layout))
-            self._compiled[device, variant] = Compiled(device.load(Artifact(code, info)), arguments)
+            self._compiled[device, variant, schedule] = Compiled(device.load(Artifact(code, info)), arguments)
             watch_exit()
-        return self._compiled[device, variant]
+        return self._compiled[device, variant, schedule]
 
-    def _compile(self, device: Device, variant: Variant) -> tuple[Any, bytes]:
+    def _built(self, variant: Variant) -> tuple[ir.Kernel, Arguments]:
+        if variant not in self._kernels:
+            self._kernels[variant] = self.instance.build(variant)
+        return self._kernels[variant]
+
+    def _schedule(self, device: Device, variant: Variant, sizes: Sizes) -> Schedule:
+        if (known := self._schedules.get((device, variant, sizes))) is not None:
+            return known
+        key = cache.key_of(self.identity, _spelled(variant), sizes, device.fingerprint)
+        if (entry := cache.load(key)) is None:
+            with span("schedule", self.signature.name, device=device.name), deep_recursion():
+                entry = device.schedule(self._built(variant)[0], sizes).steps, b""
+            cache.save(key, *entry)
+        return self._schedules.add((device, variant, sizes), _as_tuples(entry[0]))
+
+    def _compile(self, device: Device, variant: Variant, schedule: Schedule) -> tuple[Any, bytes]:
         log().debug("compiles %s for %s", self.signature.name, device.name)
-        with span("compile", self.signature.name, device=device.name):
-            kernel, arguments = self.instance.build(variant)
-            artifact = device.compile(kernel)
+        with span("compile", self.signature.name, device=device.name), deep_recursion():
+            kernel, arguments = self._built(variant)
+            artifact = device.compile(kernel, schedule)
         COUNTERS.compiles += 1
         layout = [getattr(arguments, field.name) for field in fields(arguments) if field.name != "block"]
         return [artifact.info, layout], artifact.code

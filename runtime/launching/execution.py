@@ -13,7 +13,7 @@ from krn.compiler.signature import AccessorParameter, Box, Variant
 from krn.runtime.binding.binder import Call
 from krn.runtime.binding.values import pack
 from krn.runtime.faults.watch import GEOMETRY_BITS, Watch
-from krn.runtime.launching.runs import Address, Run, block_address, dense_address, pack_ticket, prepare
+from krn.runtime.launching.runs import Address, Run, block_address, empty_address, pack_ticket, prepare
 from krn.runtime.launching.setting import Setting
 from krn.runtime.launching.staging import Staged
 from krn.runtime.memory import access
@@ -119,7 +119,7 @@ class Execution:
         addresses = {accessor.name: staged.address for staged, accessors in self.arrays for accessor in accessors}
         for (store, accessors), own in zip(self.stores, plan.uses, strict=True):
             for accessor in accessors:
-                address = dense_address(store.shape)._replace(elements=0)
+                address = empty_address(store.shape)
                 if isinstance(own, PrivatePlan):
                     if (box := own.boxes[self.team.rank]) is not None:
                         address = block_address(store.shape, box, tuple(begin for begin, _ in box))

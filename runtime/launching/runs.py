@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,17 +10,13 @@ from typing import NamedTuple
 
 from krn.backends.device import Device, Launcher
 from krn.compiler import arguments
-from krn.compiler.boxes import Shape, extents, volume, whole
+from krn.compiler.boxes import Shape, extents, whole
 from krn.compiler.formula import evaluate
-from krn.compiler.short_rows import short_axes
-from krn.compiler.signature import SMALL, Addressing, Box, Variant
+from krn.compiler.signature import SMALL, Addressing, Box, Sizes, Variant
 from krn.dsl.layout import size_of
-from krn.runtime.devices import host
 from krn.runtime.kernels.geometry import Geometry
 from krn.runtime.memory.plane import dense_strides
 
-# A smaller launch does not repay a variant of its own. Tests ask for it at any size.
-_FUSED_FROM = 0 if os.environ.get("KRN_ALWAYS_TILE") else 1 << 15
 pack_ticket = struct.Struct("Q").pack
 
 
@@ -32,16 +27,23 @@ class Address(NamedTuple):
     elements: int  # from the pointer to the end of the memory
     origin: Shape = ()
     strides: Shape = ()
+    extents: Shape = ()
 
 
 def dense_address(shape: Shape) -> Address:
     return Address("dense", prod(shape))
 
 
+def empty_address(shape: Shape) -> Address:
+    """Of a buffer of which the rank holds nothing."""
+    zeros = (0,) * len(shape)
+    return Address("part", 0, zeros, zeros, zeros)
+
+
 def block_address(shape: Shape, box: Box, origin: Shape) -> Address:
     if box == whole(shape):
         return dense_address(shape)
-    return Address("part", prod(extents(box)), origin, dense_strides(extents(box)))
+    return Address("part", prod(extents(box)), origin, dense_strides(extents(box)), extents(box))
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,17 +71,15 @@ def _prepare(geometry: Geometry, device: Device, checks: Variant, addresses: Map
             sorted((name, own.addressing) for name, own in addresses.items() if own.addressing != "dense")
         ),
         small=geometry.small and all(own.elements <= SMALL for own in addresses.values()),
-        short_axes=short_axes(geometry.domain, part) if device is host() and volume(part) >= _FUSED_FROM else 0,
     )
-    compiled = geometry.specialization.compiled(device, variant)
+    compiled = geometry.specialization.compiled(device, variant, Sizes.of(geometry.values, geometry.domain, part))
     numbers = dict(geometry.values)
-    last = len(part) - 1 - compiled.arguments.fused_axes
     for axis, (begin, end) in enumerate(part):
-        scale = volume(part[axis + 1 :]) if axis == last else 1
-        numbers |= {arguments.part_begin(axis): begin * scale, arguments.part_end(axis): end * scale}
+        numbers |= {arguments.part_begin(axis): begin, arguments.part_end(axis): end}
     for name, address in addresses.items():
         numbers[arguments.capacity(name)] = address.elements
         numbers |= {arguments.origin(name, axis): origin for axis, origin in enumerate(address.origin)}
+        numbers |= {arguments.extent(name, axis): extent for axis, extent in enumerate(address.extents)}
         numbers |= {arguments.stride(name, axis): stride for axis, stride in enumerate(address.strides)}
     block, values = compiled.arguments.block, geometry.specialization.value_block
     names = [name for name, _ in block.fields[1 : len(block.fields) - len(values.fields)]]

@@ -41,8 +41,9 @@ def _address_in_place(array: Array, accessors: Sequence[AccessorParameter], dens
     strides = tuple(stride // array.itemsize for stride in array.strides)
     elements = 1 + sum((extent - 1) * stride for extent, stride in zip(array.shape, strides, strict=True))
     packed = -1 - max(accessor.whole_axes for accessor in accessors)
-    is_part = strides[packed:] == dense_strides(array.shape)[packed:]
-    return Address("part" if is_part else "strided", elements, (0,) * array.ndim, strides)
+    if strides[packed:] == dense_strides(array.shape)[packed:]:
+        return Address("part", elements, (0,) * array.ndim, strides, array.shape)
+    return Address("columns" if strides[0] == 1 else "strided", elements, strides=strides)
 
 
 def stage(

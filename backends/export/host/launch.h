@@ -87,14 +87,14 @@ static int krn_settle(krn_context *ctx, const krn_argument *stack) {
     return KRN_OK;
 }
 
-static int krn_launch_variant(krn_context *ctx, const krn_call *call, const krn_variant *variant, int64_t (*part)[2]) {
+static int krn_launch_variant(krn_context *ctx, const krn_call *call, const krn_variant *variant) {
     const krn_kernel *kernel = call->kernel;
     void *pointers[KRN_MOST_POINTERS + 1];
     uint64_t ticket;
     bool prints = false;
     KRN_TRY(krn_ticket(ctx, call, variant->may_fault, &ticket));
     KRN_PUT(call->block, kernel->ticket_at, ticket);
-    memcpy((unsigned char *)call->block + kernel->bounds_at, part, (size_t)kernel->axes * sizeof *part);
+    memcpy((unsigned char *)call->block + kernel->bounds_at, call->domain, (size_t)kernel->axes * sizeof *call->domain);
     for (int k = 0; k < variant->pointer_count; k++) {
         KRN_TRY(krn_point(ctx, call, &variant->pointers[k], &pointers[k]));
         prints |= variant->pointers[k].role == KRN_PRINTS;
@@ -105,26 +105,13 @@ static int krn_launch_variant(krn_context *ctx, const krn_call *call, const krn_
     return prints ? krn_show_prints(ctx, kernel) : KRN_OK;
 }
 
-/* `part` gets the domain as the variant counts it. */
-static bool krn_fits(const krn_call *call, krn_survey survey, const krn_variant *variant, int64_t (*part)[2]) {
-    const int axes = call->kernel->axes, first_fused = axes - variant->fused_axes;
-    memcpy(part, call->domain, sizeof call->domain);
-    for (int axis = first_fused; axis < axes; axis++)
-        for (int side = 0; side < 2; side++) {
-            part[first_fused - 1][side] = krn_size(KRN_MUL, part[first_fused - 1][side], part[axis][1]);
-            krn_note_size(&survey, part[first_fused - 1][side]);
-        }
-    return variant->is_small <= survey.is_small && variant->is_aliased >= survey.is_aliased;
-}
-
 static int krn_launch(krn_context *ctx, const krn_call *call) {
     krn_survey survey;
     KRN_TRY(krn_survey_call(ctx, call, &survey));
     if (survey.is_empty) return KRN_OK;
     const krn_variant *variant = call->kernel->variants;
-    int64_t part[KRN_AXES][2];
-    while (!krn_fits(call, survey, variant, part)) variant++;
-    const int status = krn_launch_variant(ctx, call, variant, part);
+    while (variant->is_small > survey.is_small || variant->is_aliased < survey.is_aliased) variant++;
+    const int status = krn_launch_variant(ctx, call, variant);
     for (int k = 0; k < call->kernel->accessor_count; k++) {
         if (call->arguments[k].counters) krn_release(ctx, call->arguments[k].counters);
         if (call->arguments[k].history) krn_release(ctx, call->arguments[k].history);

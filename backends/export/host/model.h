@@ -72,7 +72,6 @@ typedef struct {
     bool is_small;   /* only for sizes and shaping integers within KRN_SMALL */
     bool is_aliased; /* also for one array passed twice */
     bool may_fault;
-    int fused_axes; /* the last ones, whose work-items the axis before them counts too */
     int pointer_count;
     const krn_pointer *pointers;
     krn_code code[2]; /* opencl: for a GPU, and for a processor */

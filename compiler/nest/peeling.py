@@ -1,4 +1,7 @@
-"""Finds the box of work-items that no border and no guard of the domain's edge concerns, and a body for it."""
+"""Loop peeling: the box of points that no border and no guard of the domain's edge concerns gets a body of its own.
+
+    b[i] = a[clamp(i - 1, 0, N - 1)]        where 1 <= i:  b[i] = a[i - 1]
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ from functools import reduce
 
 from krn.compiler import build, ir
 from krn.compiler.linear import Definitions, Linear, expression
+from krn.compiler.nest.model import Interior, Nest, Refused, Stage, unannotated
 from krn.compiler.passes.promote import frozen
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import rewrite_expressions, size, transform, walk
@@ -18,19 +22,21 @@ _EDGE = 64  # a guard that cuts off more than this is no matter of the edge
 _WHEN_ABOVE = {"gt": True, "ge": True, "ne": True, "lt": False, "le": False, "eq": False}
 
 
-def split_interior(kernel: ir.Kernel) -> ir.Kernel:
-    if kernel.group or not kernel.axes or size(kernel.body) > _MAX_STATEMENTS:
-        return kernel
-    box = _Box(kernel)
-    body = rewrite_expressions(kernel.body, lambda expr: transform(expr, box.simplified))
+def peel(nest: Nest, name: str) -> Nest:
+    stage = unannotated(nest.stage(name))
+    if nest.kernel.group or size(stage.body) > _MAX_STATEMENTS:
+        raise Refused("its body is too long to copy")
+    box = _Box(nest.kernel, stage)
+    body = rewrite_expressions(stage.body, lambda expr: transform(expr, box.simplified))
     if not any(box.begins.values()) and not any(box.ends.values()):
-        return kernel
+        raise Refused("it has no border")
     bounds = tuple(
-        (_tightest("max", box.begins[axis.var], axis.begin), _tightest("min", box.ends[axis.var], axis.end))
-        for axis in kernel.axes
+        (_tightest("max", box.begins[axis.var], axis.domain[0]), _tightest("min", box.ends[axis.var], axis.domain[1]))
+        for axis in stage.axes
     )
     # An index that only a border would have changed is then plainly affine.
-    return replace(kernel, interior=ir.Interior(bounds, simplify_block(frozen(simplify_block(body)))))
+    interior = Interior(bounds, simplify_block(frozen(simplify_block(body))))
+    return nest.replaced(stage, replace(stage, interior=interior))
 
 
 def _tightest(op: str, forms: list[Form], default: ir.Expr) -> ir.Expr:
@@ -44,14 +50,14 @@ def _tightest(op: str, forms: list[Form], default: ir.Expr) -> ir.Expr:
 class _Box:
     """Each simplification adds the bounds that make it true."""
 
-    def __init__(self, kernel: ir.Kernel) -> None:
+    def __init__(self, kernel: ir.Kernel, stage: Stage) -> None:
         self.kernel = kernel
-        self.definitions = Definitions(kernel.body, kernel.scalars)
-        self.axes = {axis.var: axis for axis in kernel.axes}
+        self.definitions = Definitions(stage.body, kernel.scalars)
+        self.axes = {axis.var: axis for axis in stage.axes}
         self.begins: dict[ir.Var, list[Form]] = {var: [] for var in self.axes}
         self.ends: dict[ir.Var, list[Form]] = {var: [] for var in self.axes}
         self.counters: dict[ir.Expr, tuple[Form, Form]] = {}  # first and last value
-        for loop in walk(kernel.body):
+        for loop in walk(stage.body):
             if isinstance(loop, ir.For) and loop.var.type == I64:
                 first, end = self.definitions.form(loop.begin), self.definitions.form(loop.end)
                 if self.definitions.is_fixed(*first.terms, *end.terms):
@@ -89,7 +95,7 @@ class _Box:
             inner = build.sub(index, build.mul(period, turns))
             if offsets := self.offsets(self.definitions.form(inner)):
                 var, low, high = offsets
-                distances = low, high, length - self.definitions.form(self.axes[var].end)
+                distances = low, high, length - self.definitions.form(self.axes[var].domain[1])
                 is_near = not any(own.terms or abs(own.constant) > _EDGE for own in distances)
                 if is_near and self.keeps_inside(inner, period):
                     return inner
@@ -108,7 +114,7 @@ class _Box:
             ):
                 continue
             var, low, high = offsets
-            begin, end = (self.definitions.form(bound) for bound in (self.axes[var].begin, self.axes[var].end))
+            begin, end = (self.definitions.form(bound) for bound in self.axes[var].domain)
             for above, bound, edge in ((True, low * -1, begin), (False, high * -1, end)):
                 distance = bound - edge
                 if distance.terms or abs(distance.constant) > _EDGE or not (end - begin).terms:

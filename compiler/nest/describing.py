@@ -1,0 +1,47 @@
+"""A scheduled nest in a few plain lines, for `krn explain` and for tests."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from krn.compiler.nest.model import WHOLE, Axis, Binding, Loop, Nest, Node, Stage
+
+_ROLES = {"vector": "lanes", "unroll": "copies", "thread": "threads"}
+
+
+def describe(nest: Nest) -> list[str]:
+    return [line for phase in nest.phases for line in _lines(phase, "")]
+
+
+def _lines(node: Node, indent: str) -> Iterator[str]:
+    if isinstance(node, Stage):
+        yield indent + _stage(node)
+    elif node.replays:
+        yield "only if a check has failed: the checks again, in order"
+    else:
+        kind = "in order" if any(axis.ordered for axis in node.axes) else "in parallel"
+        axes = ", ".join(_tiled(node, axis) for axis in node.axes)
+        yield indent + (f"{kind} over {axes}" if axes else "once")
+        for child in node.children:
+            yield from _lines(child, indent + "  ")
+
+
+def _tiled(loop: Loop, axis: Axis) -> str:
+    size = loop.tile(axis)
+    return axis.name if size == 1 else f"{axis.name} (whole)" if size == WHOLE else f"{axis.name} (tiles of {size})"
+
+
+def _stage(stage: Stage) -> str:
+    facts = []
+    if staging := stage.staging:
+        rows, columns = ", ".join(staging.rows), ", ".join(staging.columns)
+        facts.append(f"product over {staging.loop} of {rows} by {columns}, {staging.depth} steps at a time")
+    facts += map(_binding, stage.bindings)
+    facts += ["loads pass through transposed tiles"] * stage.transposes
+    facts += ["borders apart"] * bool(stage.interior)
+    axes = f" over {', '.join(axis.name for axis in stage.axes)}" if stage.axes else ""
+    return f"{stage.name}{axes}: {'; '.join(facts) or 'one point at a time'}"
+
+
+def _binding(binding: Binding) -> str:
+    return f"{binding.count or ''} {_ROLES[binding.role]} along {binding.axis}".lstrip()

@@ -1,0 +1,145 @@
+"""The unscheduled nest, from which every schedule starts.
+
+Its loops have unique names and its folds their order. An element that a loop updates is kept in a variable
+(scalar replacement), so that it is a sum like any other:
+
+    c[i, j] = 0;  for k { c[i, j] += a[i, k] * b[k, j]; }
+    var c = 0;    for k { c += a[i, k] * b[k, j]; }  c[i, j] = c;
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from krn.compiler import build, ir
+from krn.compiler.linear import expression
+from krn.compiler.nest.effects import Iterations, loaded, storage, writes_in, written
+from krn.compiler.nest.model import Loop, Nest, Stage, domain_axes
+from krn.compiler.nest.order import with_orders, without_folds
+from krn.compiler.passes.simplify import simplify_block
+from krn.compiler.traverse import (
+    exits_of,
+    has_barrier,
+    map_blocks,
+    perfect_nest,
+    rewrite,
+    rewrite_expressions,
+    substitute,
+    variables_in,
+    walk,
+)
+
+RowOrder = Callable[[ir.Fold], ir.Order]
+BODY = "body"  # the stage that does what the kernel is for
+
+
+def unscheduled(kernel: ir.Kernel, row_order: RowOrder) -> Nest:
+    body = with_orders(kernel.body, row_order)
+    if not kernel.group:
+        body = _Replacement(kernel, body).result()
+    merges = (replace(own, merge=without_folds(with_orders(own.merge, row_order))) for own in kernel.accumulators)
+    kernel = replace(kernel, body=with_unique_names(body, kernel), accumulators=tuple(merges))
+    axes = domain_axes(kernel)
+    return Nest(kernel, (Loop(axes, (Stage(BODY, axes, kernel.body),)),))
+
+
+def with_unique_names(body: ir.Block, kernel: ir.Kernel) -> ir.Block:
+    """A second loop `k` becomes `k'`, and a third `k''`."""
+    uses = Counter([BODY, "replay", *(axis.var.name for axis in kernel.axes)])
+    renamed: dict[ir.Var, ir.Var] = {}
+    for loop in walk(body):
+        if isinstance(loop, ir.For):
+            if count := uses[name := loop.var.name]:
+                renamed[loop.var] = replace(loop.var, name=name + ("'" * count if count < 4 else f"'{count}"))
+            uses[name] += 1
+
+    def named(loop: ir.Statement) -> ir.Block:
+        return (replace(loop, var=renamed.get(loop.var, loop.var)) if isinstance(loop, ir.For) else loop,)
+
+    return rewrite_expressions(rewrite(body, named), lambda expr: substitute(expr, renamed)) if renamed else body
+
+
+class _Replacement:
+    def __init__(self, kernel: ir.Kernel, body: ir.Block) -> None:
+        self._kernel, self._body = kernel, body
+
+    def result(self) -> ir.Block:
+        body = self._block(self._body)
+        return self._body if body == self._body else simplify_block(body)
+
+    def _block(self, block: ir.Block) -> ir.Block:
+        result: list[ir.Statement] = []
+        for statement in block:
+            after: list[ir.Statement] = []
+            while isinstance(statement, ir.For) and (found := self._updated_element(statement)):
+                statement = self._in_a_variable(statement, found, result, after)
+            result += (map_blocks(statement, self._block), *after)
+        return tuple(result)
+
+    def _updated_element(self, loop: ir.For) -> ir.Place | None:
+        """One that every iteration stores to, and beside which the loop touches nothing of that memory."""
+        stores = [each for each in perfect_nest(loop)[-1].body if isinstance(each, ir.Store)]
+        if not stores or exits_of(loop.body) or has_barrier(loop.body):
+            return None
+        iterations = Iterations(self._kernel, self._body, loop)
+        if not iterations.is_invariant(*(bound for own in perfect_nest(loop)[1:] for bound in (own.begin, own.end))):
+            return None
+        for place in (store.place for store in stores if store.place.memory.space == ir.Space.BUFFER):
+            forms = iterations.forms(place)
+            closed = replace(place, indices=tuple(map(expression, forms)))
+            is_one_element = all(
+                isinstance(other, ir.Load | ir.Store)
+                and other.place.memory is place.memory
+                and all(isinstance(step, str | ir.Const) for step in other.place.path)
+                and (other.place.when, iterations.forms(other.place)) == (ir.TRUE, forms)
+                for other in iterations.accesses_to(place.memory)
+            )
+            if is_one_element and iterations.is_invariant(*closed.indices):
+                return closed
+        return None
+
+    def _in_a_variable(
+        self, loop: ir.For, place: ir.Place, before: list[ir.Statement], after: list[ir.Statement]
+    ) -> ir.For:
+        def is_own(access: ir.Load | ir.Store) -> bool:
+            return access.place.memory is place.memory and access.place.path == place.path
+
+        type_ = next(each.value.type for each in walk(loop.body) if isinstance(each, ir.Store) and is_own(each))
+        var = ir.Var(place.memory.name, type_, mutable=True)
+
+        def replaced(access: ir.Statement) -> ir.Block:
+            if not isinstance(access, ir.Load | ir.Store) or not is_own(access):
+                return (access,)
+            return (ir.Let(access.var, var) if isinstance(access, ir.Load) else ir.Assign(var, access.value),)
+
+        if (at := self._last_store(before, place, loop)) is not None:
+            earlier = before[at]
+            assert isinstance(earlier, ir.Store)
+            before[at] = ir.Let(var, earlier.value)
+        else:
+            runs = build.all_of(build.op("lt", own.begin, own.end) for own in perfect_nest(loop))
+            before.append(ir.Let(ran := ir.Var("runs", runs.type), runs))
+            place, old = replace(place, when=ran), ir.Var(var.name, type_)
+            before += ir.Load(old, place), ir.Let(var, old)
+        after.append(ir.Store(place, var))
+        return replace(loop, body=rewrite(loop.body, replaced))
+
+    def _last_store(self, before: list[ir.Statement], place: ir.Place, loop: ir.For) -> int | None:
+        """Where the element was stored, if nothing has touched its memory since, and the loop surely follows."""
+        kernel, iterations = self._kernel, Iterations(self._kernel, self._body, loop)
+        for at in reversed(range(len(before))):
+            block = (before[at],)
+            if exits_of(block) or any(var.mutable for var in variables_in(*place.indices)):
+                return None
+            if storage(kernel, place.memory) in written(kernel, block) | loaded(kernel, block):
+                store = before[at]
+                if not isinstance(store, ir.Store) or writes_in(block) != [store] or store.place.when != ir.TRUE:
+                    return None
+                closed = replace(store.place, indices=tuple(map(expression, iterations.forms(store.place))))
+                if closed == place:
+                    return at
+                if closed != replace(place, path=closed.path):
+                    return None
+        return None

@@ -1,0 +1,259 @@
+"""The decisions that pay on every target. A policy begins with `normalise`, and then lays each phase out.
+
+- An axis that is only taken apart becomes two.
+- A loop that does not use all the axes of its stage is hoisted into a stage over those that it does use.
+- A loop around a product becomes an axis, or is cut into tiles where it carries a value.
+- Each product gets a stage in which it is the only loop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import combinations
+
+from krn.compiler import ir
+from krn.compiler.build import ONE, ZERO
+from krn.compiler.nest.collapsing import is_whole, reorder, unflatten
+from krn.compiler.nest.distribution import compute_root, distribute, parallelize
+from krn.compiler.nest.effects import carried_by, find_loop, has_effect, has_loop, in_place_of, loops_in, writes_in
+from krn.compiler.nest.model import Axis, Refused, Stage, stages_in
+from krn.compiler.nest.normal_form import BODY
+from krn.compiler.nest.order import fold_of, is_exact, is_fold, ranges_of
+from krn.compiler.nest.privatizing import bound, max_terms
+from krn.compiler.nest.scheduler import Scheduler
+from krn.compiler.nest.strides import Dependence, Stride, Strides, buffer_accesses
+from krn.compiler.nest.strip_mining import fission, strip_mine
+from krn.compiler.traverse import accesses_in, perfect_nest, rewrite, used_in, usual_statements
+
+MAX_WORKSPACE = 1 << 24  # elements that a temporary of a whole launch may have, beyond what the arguments take
+_MIN_TERMS = 4
+_MIN_HOISTED_WORK = 16
+_MAX_LOOPS = 12  # in a stage; more would take long to schedule
+
+
+@dataclass(frozen=True)
+class Sides:
+    """Of a product. The columns have the axis along which its results lie side by side."""
+
+    loop: str
+    rows: tuple[Axis, ...]
+    columns: tuple[Axis, ...]
+
+    @property
+    def names(self) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
+        """As `stage_operands` takes them."""
+        return self.loop, tuple(axis.name for axis in self.rows), tuple(axis.name for axis in self.columns)
+
+
+def normalise(scheduler: Scheduler, *, strip: int) -> None:
+    """`strip` is the size of the tiles of an ordered loop around a product."""
+    if scheduler.nest.kernel.group:
+        return
+    _unflatten_axes(scheduler)
+    _order_axes(scheduler)
+    if len(loops_in(scheduler.nest.stage(BODY).body)) > _MAX_LOOPS:
+        scheduler.note(f"loops stay as they are written: there are more than {_MAX_LOOPS}")
+        return
+    _hoist_loops(scheduler, BODY)
+    _expose_products(scheduler, BODY, strip)
+    for stage in scheduler.nest.stages:
+        _isolate_products(scheduler, stage.name)
+
+
+def _has_stage(scheduler: Scheduler, name: str) -> bool:
+    return any(stage.name == name for stage in scheduler.nest.stages)
+
+
+def _unflatten_axes(scheduler: Scheduler) -> None:
+    pending = [axis.name for axis in scheduler.nest.stage(BODY).axes]
+    while pending:
+        axis = scheduler.nest.stage(BODY).axis(pending.pop())
+        if scheduler.attempt(unflatten, BODY, axis.name, is_whole(scheduler.nest, axis)):
+            pending += f"{axis.name}.outer", f"{axis.name}.inner"
+
+
+def _order_axes(scheduler: Scheduler) -> None:
+    """Axes go in the order in which memory has them, however the domain was written."""
+    stage = scheduler.nest.stage(BODY)
+    if len(stage.axes) < 2:
+        return
+    distances = dict.fromkeys(stage.axes, 0)
+    for axis in stage.axes:
+        strides = Strides(stage.body, axis.var)
+        for access, _ in buffer_accesses(stage.body):
+            place = access.place
+            depths = range(len(place.indices))
+            from_unit = depths if place.memory.strides[:1] == (ONE,) and len(depths) > 1 else reversed(depths)
+            moving = [depth for depth, index in zip(from_unit, place.indices, strict=True) if strides.step(index) != ZERO]
+            if not isinstance(access, ir.Load) and moving:
+                distances[axis] += 2 * min(moving) + (strides.of(place) == Stride.ROW) + 1
+    # An axis that no store follows stays where it is.
+    placed = iter(sorted((axis for axis in stage.axes if distances[axis]), key=lambda axis: -distances[axis]))
+    order = tuple(next(placed) if distances[axis] else axis for axis in stage.axes)
+    if order != stage.axes:
+        scheduler.attempt(reorder, BODY, [axis.name for axis in order])
+
+
+def _hoist_loops(scheduler: Scheduler, name: str) -> None:
+    extents = scheduler.extents
+    for loop_name in [loop.var.name for loop in loops_in(scheduler.nest.stage(name).body)]:
+        stage, kernel = scheduler.nest.stage(name), scheduler.nest.kernel
+        loop = next((own for own in loops_in(stage.body) if own.var.name == loop_name), None)
+        if loop is None or writes_in((loop,)) or has_effect(kernel, (loop,)):
+            continue
+        used = _axes_of(stage, loop)
+        repeats = extents.points(tuple(axis for axis in stage.axes if axis not in used))
+        if repeats < 2 or extents.work(stage, (loop,)) < _MIN_HOISTED_WORK:
+            continue
+        with scheduler.together():
+            scheduler.apply(distribute, name, loop_name)
+            if len(scheduler.nest.stage(loop_name).axes) == len(stage.axes):
+                raise Refused("it depends on what comes before it")
+            continue
+        scheduler.note(f"loop {loop_name} is repeated by many work-items: {scheduler.refusal}")
+
+
+def _axes_of(stage: Stage, loop: ir.For) -> set[Axis]:
+    """Those that a loop's own statements depend on, whatever guards it."""
+    dependence = Dependence(_unguarded(stage.body), (axis.var for axis in stage.axes))
+    used = dependence.of(*used_in((loop,)))
+    return {axis for axis in stage.axes if axis.var in used}
+
+
+def _unguarded(block: ir.Block) -> ir.Block:
+    def opened(statement: ir.Statement) -> ir.Block:
+        is_guard = isinstance(statement, ir.If) and has_loop((statement,))
+        return (*statement.then, *statement.otherwise) if isinstance(statement, ir.If) and is_guard else (statement,)
+
+    return rewrite(block, opened)
+
+
+def _operand_uses(stage: Stage, loop: ir.For, seeds: list[ir.Var]) -> set[frozenset[ir.Var]]:
+    """For each load that moves with an innermost loop, which of the seeds it depends on."""
+    nest = perfect_nest(loop)
+    if has_loop(nest[-1].body):
+        return set()
+    # Out of their loops, counters do not take on what the bounds depend on.
+    opened = rewrite(_unguarded(stage.body), lambda each: each.body if isinstance(each, ir.For) else (each,))
+    counters = {own.var for own in nest}
+    dependence = Dependence(opened, (*seeds, *counters))
+    uses = (dependence.of_place(each.place) for each in accesses_in(nest[-1].body) if isinstance(each, ir.Load))
+    return {own - counters for own in uses if own & counters}
+
+
+def _two_sides(uses: set[frozenset[ir.Var]], seeds: list[ir.Var]) -> Iterator[tuple[set[ir.Var], set[ir.Var]]]:
+    for a, b in combinations(sorted(uses, key=lambda own: [seed in own for seed in seeds]), 2):
+        if a - b and b - a and not any(own & (a - b) and own & (b - a) for own in uses):
+            yield {*(a - b)}, {*(b - a)}
+
+
+def product_sides(scheduler: Scheduler, stage: Stage, loop: ir.For) -> Sides | None:
+    """If the loop combines values that depend on some of the stage's axes with values that depend on others."""
+    extents, seeds = scheduler.extents, [axis.var for axis in stage.axes]
+    terms = 1
+    for own in perfect_nest(loop):
+        terms *= extents.trips(stage, own)
+    if terms < _MIN_TERMS or not carried_by(scheduler.nest.kernel, loop) or writes_in((loop,)):
+        return None
+    found = [
+        tuple(tuple(axis for axis in stage.axes if axis.var in own) for own in pair)
+        for pair in _two_sides(_operand_uses(stage, loop, seeds), seeds)
+    ]
+    if not found:
+        return None
+    pair = max(found, key=lambda own: min(map(extents.points, own)))
+    rows, columns = sorted(pair, key=lambda axes: stage.axes.index(axes[-1]))
+    return Sides(loop.var.name, rows, columns)
+
+
+def products_in(scheduler: Scheduler, stage: Stage) -> list[Sides]:
+    return [sides for loop in loops_in(stage.body) if (sides := product_sides(scheduler, stage, loop))]
+
+
+def _surrounds_product(stage: Stage, loop: ir.For, outer: list[ir.Var]) -> bool:
+    """Whether a loop inside it would be a product, with its counter on one side."""
+    seeds = [*outer, loop.var]
+    for inner in loops_in(loop.body):
+        if any(loop.var in a | b for a, b in _two_sides(_operand_uses(stage, inner, seeds), seeds)):
+            return True
+    return any(_surrounds_product(stage, inner, seeds) for inner in loops_in(loop.body))
+
+
+def _expose_products(scheduler: Scheduler, name: str, strip: int) -> None:
+    for loop_name in [loop.var.name for loop in loops_in(scheduler.nest.stage(name).body)]:
+        if not _has_stage(scheduler, name):
+            return
+        stage = scheduler.nest.stage(name)
+        loop = next((own for own in loops_in(stage.body) if own.var.name == loop_name), None)
+        if loop is None or product_sides(scheduler, stage, loop):
+            continue
+        if not _surrounds_product(stage, loop, [axis.var for axis in stage.axes]):
+            continue
+        with scheduler.together():
+            own = _alone_in_a_stage(scheduler, name, loop_name)
+            if scheduler.attempt(parallelize, own, loop_name):
+                scheduler.attempt(compute_root, own)
+            else:
+                scheduler.apply(strip_mine, own, loop_name, strip)
+                scheduler.apply(fission, f"{loop_name}.steps", loop_name)
+                own = scheduler.nest.stage(f"{loop_name}.front").name
+            _hoist_loops(scheduler, own)
+            _expose_products(scheduler, own, strip)
+            continue
+        scheduler.note(f"the product inside loop {loop_name} is not tiled: {scheduler.refusal}")
+
+
+def _alone_in_a_stage(scheduler: Scheduler, name: str, loop_name: str) -> str:
+    """Gives a loop, and each before it, a stage of its own. Returns the name of the loop's."""
+    stage, kernel = scheduler.nest.stage(name), scheduler.nest.kernel
+    position, _ = find_loop(stage.body, loop_name)
+    rest = in_place_of(stage.body, position, ())
+    if not (has_loop(rest) or writes_in(rest) or has_effect(kernel, rest)):
+        return name
+    names = [loop.var.name for loop in loops_in(stage.body)]
+    for own in names[: names.index(loop_name) + 1]:
+        scheduler.apply(distribute, name, own)
+    return loop_name
+
+
+def _isolate_products(scheduler: Scheduler, name: str) -> None:
+    if not _has_stage(scheduler, name):
+        return
+    stage = scheduler.nest.stage(name)
+    names, products = [loop.var.name for loop in loops_in(stage.body)], products_in(scheduler, stage)
+    if not products or len(names) == 1:
+        return
+    with scheduler.together():
+        for own in names[:-1]:
+            scheduler.apply(distribute, name, own)
+        return
+    scheduler.note(f"the products of {name} do not get stages of their own: {scheduler.refusal}")
+
+
+def root_hoisted_stages(scheduler: Scheduler, *, min_rows: int) -> None:
+    """A stage over fewer axes than its phase gets a phase of its own, unless that is a row kernel.
+
+    In one, the stage's axes are the first, and have `min_rows` points. Then a row is still on chip for its next use.
+    """
+    for name in [stage.name for stage in scheduler.nest.stages]:
+        nest = scheduler.nest
+        stage, (phase, *inner) = nest.stage(name), nest.around(name)
+        if inner or len(stage.axes) == len(phase.axes) or scheduler.extents.points(stage.axes) > MAX_WORKSPACE:
+            continue
+        is_rows = stage.axes == phase.axes[: len(stage.axes)] and scheduler.extents.points(stage.axes) >= min_rows
+        if not is_rows or any(products_in(scheduler, other) for other in stages_in(phase)):
+            scheduler.attempt(compute_root, name)
+
+
+def bound_folds(scheduler: Scheduler) -> None:
+    """Drops the runs and lanes that these sizes leave empty. Few lengths are told apart, so that code is shared."""
+    for name in [stage.name for stage in scheduler.nest.stages]:
+        stage = scheduler.nest.stage(name)
+        folds = [each for each in usual_statements(stage.body) if is_fold(each)]
+        inner = {own.var for loop in folds for own in ranges_of(loop)[1:]}
+        for loop in (loop for loop in folds if loop.var not in inner and not is_exact(fold_of(loop))):
+            order, terms = fold_of(loop).order, max_terms(scheduler.extents, stage, loop)
+            limits = [limit for limit in (4, 16) if limit < order.lanes] + [*order.runs[:1]]
+            if limit := next((limit for limit in limits if terms <= limit), None):
+                scheduler.attempt(bound, name, loop.var.name, limit)
