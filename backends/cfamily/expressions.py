@@ -14,7 +14,7 @@ from krn.backends.cfamily.unit import Unit, unsigned
 from krn.compiler import build, ir
 from krn.compiler.intervals import Interval, floor_of, interval, unwrapped, whole, within
 from krn.dsl.layout import dtype_of
-from krn.dsl.types import BOOL, F32, I32, SCALARS, U32, U64, Scalar
+from krn.dsl.types import BOOL, F32, I16, I32, SCALARS, U16, U32, U64, Scalar
 
 
 class Binding(IntEnum):
@@ -35,6 +35,7 @@ _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": 
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%"}
 _BITS = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _WRAPPING = frozenset({"add", "sub", "mul", "neg"})
+_SIGN_BITS = (1 << 15, 1 << 31, 1 << 63)
 _LEAST_NORMAL = 2.0**-126  # in f32
 _MATH_NAMES = {"abs": "fabs", "min": "fmin", "max": "fmax", "round": "rint"}
 
@@ -79,6 +80,8 @@ class Expressions:
                 return self.cast(operand, expr.type)
             case ir.Op("bitcast", (operand,)):
                 return self.bitcast(self.code(operand), operand.type, expr.type)
+            case ir.Op("lt" | "le" | "gt" | "ge" as name, (a, b)) if a.type.is_integer:
+                return infix(name, self.sign_tested(a), self.sign_tested(b))
             case ir.Op(name, (a, b)) if name in _COMPARISONS:
                 return infix(name, self.code(a), self.code(b))
         operand_type = expr.args[0].type
@@ -175,6 +178,21 @@ class Expressions:
     def bounds(self, expr: ir.Expr) -> Interval:
         return interval(expr, self.known)
 
+    def opaque(self, type_: Scalar) -> str:
+        return self.unit.helper("opaque", "opaque", type_ if type_.bits >= 32 else I32)
+
+    def sign_tested(self, expr: ir.Expr) -> Code:
+        """For an operand whose sign bit an operation may look at.
+
+        NVIDIA's compilers turn every spelling of an absolute value into one instruction, and then take its result never
+        to be negative, though the least integer's is. They cannot if they do not see whose sign is tested.
+        """
+        low, high = self.bounds(expr)
+        has_sign_bit = low <= I32.lowest or high >= U32.highest or low == I16.lowest or high == U16.highest
+        if isinstance(expr, ir.Const) or not has_sign_bit:
+            return self.code(expr)
+        return self.call(self.opaque(expr.type), expr)
+
     def may_overflow(self, expr: ir.Op) -> bool:
         result = unwrapped(expr.name, expr.type, list(map(self.bounds, expr.args)))
         return expr.type not in (U32, U64) and not (result and within(result, whole(expr.type)))
@@ -196,13 +214,17 @@ class Expressions:
                 return self.converted(self.modular(expr), type_)
             case "neg":
                 return _prefix("-", self.code(a))
+            case "and" if (mask := build.integer_value(b)) and abs(mask) in _SIGN_BITS:
+                return infix(name, self.sign_tested(a), self.code(b))
             case "add" | "sub" | "mul" | "and" | "or" | "xor":
                 return infix(name, self.code(a), self.code(b))
             case "not":
                 flipped = _prefix("~", self.code(a))
                 return flipped if type_.bits >= 32 else self.converted(flipped, type_)
             case "abs":
-                return self.call(self.unit.helper("absolute", "abs", type_), a) if type_.is_signed else self.code(a)
+                if not type_.is_signed:
+                    return self.code(a)
+                return self.call(self.unit.helper("absolute", "abs", type_, opaque=self.opaque(type_)), a)
             case "inside":
                 return infix("lt", *(self.code(build.cast(side, unsigned(type_))) for side in (a, b)))
             case "div" | "mod":
@@ -212,7 +234,8 @@ class Expressions:
         if type_.bits < 32:
             return self.code(build.cast(_in_32_bits(expr), type_))
         operations = self.dialect.operations
-        return Code(operations.get(f"{name}:{type_}", operations.get(name, "")).format(*map(self.text, expr.args)))
+        texts = [self.sign_tested(arg).text if name in ("min", "max") else self.text(arg) for arg in expr.args]
+        return Code(operations.get(f"{name}:{type_}", operations.get(name, "")).format(*texts))
 
     def division(self, name: str, a: ir.Expr, b: ir.Expr) -> Code:
         if self.bounds(a)[0] >= 0 and self.bounds(b)[0] > 0:
@@ -226,6 +249,8 @@ class Expressions:
         if not within(self.bounds(count), (0, a.type.bits - 1)):
             return self.call(self.unit.helper(name, name, a.type), a, count)
         steps = self.code(build.cast(count, I32) if isinstance(count, ir.Const) else count)
+        if name == "shr" and 1 << self.bounds(count)[0] in _SIGN_BITS:
+            return infix(name, self.sign_tested(a), steps)
         if name == "shr" or a.type in (U32, U64):
             return infix(name, self.code(a), steps)
         return self.converted(infix(name, self.modular(a), steps), a.type)

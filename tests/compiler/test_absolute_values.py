@@ -1,0 +1,44 @@
+"""NVIDIA's assembler takes the result of PTX's integer `abs` never to be negative, so no spelling may lead to it."""
+
+import re
+
+import pytest
+
+import krn
+
+SPELLINGS = [
+    "x < 0 ? -x : x",
+    "x <= 0 ? 0 - x : x",
+    "abs(x)",
+    "max(x, -x)",
+    "-min(x, -x)",
+    "(x ^ (x >> TOP)) - (x >> TOP)",
+    "(x + (x >> TOP)) ^ (x >> TOP)",
+    "x * (x < 0 ? -1 : 1)",
+    "i64(x) >= 0 ? x : ~x + 1",
+    "S(min(U(x), 0 - U(x)))",
+    "U(x) >> TOP != 0 ? -x : x",
+    "x & (S(1) << TOP) != 0 ? -x : x",
+    "x - y < 0 ? y - x : x - y",
+]
+
+
+def ptx_of(source, architecture):
+    from cuda.bindings import nvrtc
+
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    (status,) = nvrtc.nvrtcCompileProgram(program, 1, [f"--gpu-architecture={architecture}".encode()])
+    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS
+    ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
+    nvrtc.nvrtcGetPTX(program, ptx)
+    nvrtc.nvrtcDestroyProgram(program)
+    return ptx.decode()
+
+
+@pytest.mark.parametrize("architecture", ["compute_90", "compute_120"])  # which have different optimisers
+@pytest.mark.parametrize("bits", [16, 32, 64])
+def test_no_spelling_becomes_the_instruction(nvrtc, bits, architecture):
+    lines = (f"{{ let x = a[{k}, 0]; let y = a[{k}, 1]; out[{k}] = {text}; }}" for k, text in enumerate(SPELLINGS))
+    source = f"const TOP = {bits - 1}; kernel k<S, U>(a: read S[N, 2], out: write S[N]) {{ {' '.join(lines)} }}"
+    ptx = ptx_of(krn.compile(source).k.emit("cuda", S=f"i{bits}", U=f"u{bits}"), architecture)
+    assert "st.global" in ptx and not re.findall(r"\babs\.s\d+", ptx)
