@@ -4,20 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from math import nan
 
 from krn.compiler import companions, ir, pipeline
 from krn.compiler.analysis.answers import Analysis
-from krn.compiler.analysis.mistakes import certain_faults, certain_races, missed_barriers
+from krn.compiler.analysis.mistakes import certain_faults, certain_races, missed_barriers, unprotected_updates
 from krn.compiler.analysis.shaping import shaping_scalars
+from krn.compiler.analysis.sharing import updates_follow_data
 from krn.compiler.arguments import Arguments
 from krn.compiler.checks.full import full_sites
 from krn.compiler.formula import Values
 from krn.compiler.lowering.kernel import lower
-from krn.compiler.signature import Box, Footprint, Site, Variant
+from krn.compiler.passes.updates import only_operators, updates_in
+from krn.compiler.signature import AccessorParameter, Box, Footprint, Site, ValueParameter, Variant
 from krn.dsl import tree
+from krn.dsl.arithmetic import identity
 from krn.dsl.errors import CompileError, Diagnostic
 from krn.dsl.limits import MAX_DIAGNOSTICS, deep_recursion
 from krn.dsl.module import Module
+from krn.dsl.types import Scalar
 
 
 def check_module(module: Module) -> dict[str, Instance]:
@@ -43,6 +48,14 @@ def check_module(module: Module) -> dict[str, Instance]:
     return instances
 
 
+def _as_reduction(parameter: ValueParameter | AccessorParameter, op: str) -> ValueParameter | AccessorParameter:
+    """Lets ranks update copies of their own. What none of them updates keeps its bits, be it -0.0 or NaN."""
+    if not isinstance(parameter, AccessorParameter) or not isinstance(element := parameter.element, Scalar):
+        return parameter
+    neutral = {"add": -0.0, "min": nan, "max": nan}.get(op, 1.0) if element.is_float else identity(op, element)
+    return replace(parameter, reduce_op=op, identity=neutral)
+
+
 class Instance:
     """`values` has a launch's shape symbols and shaping integers. None stands for all where those are within ±2^30."""
 
@@ -58,13 +71,32 @@ class Instance:
             shaping = shaping_scalars(self._kernel, signature)
             self.signature = replace(signature, sites=tuple(self._full_sites.sites), shaping=shaping)
             self._analysis = Analysis(self._kernel, self.signature)
+            self._note_updates()
             mistakes = [
                 *missed_barriers(lowered),
                 *certain_faults(self._analysis.model, signature.sites),
                 *certain_races(self._kernel, self._analysis.model, signature.sites, stacks),
             ]
+            mistakes = mistakes or list(unprotected_updates(self._analysis.model, signature.sites))
         if mistakes:
             raise CompileError(sorted(dict.fromkeys(mistakes), key=lambda each: (each.line, each.column)))
+
+    def _note_updates(self) -> None:
+        memories = list(updates_in(self._kernel.body))
+        scattered = [memory for memory in memories if updates_follow_data(self._analysis.model, memory)]
+        self._may_be_apart = {number: memory for number, memory in enumerate(memories) if memory not in scattered}
+        operators = {memory.name: op for memory, op in only_operators(self._kernel).items() if memory in scattered}
+        parameters = tuple(
+            _as_reduction(each, operators[each.name]) if each.name in operators else each
+            for each in self.signature.parameters
+        )
+        self.signature = replace(self.signature, parameters=parameters, may_be_apart=bool(self._may_be_apart))
+
+    def apart(self, values: Values | None) -> frozenset[int]:
+        """The memories in which no two work-items update one element, where the indices alone do not show it."""
+        with deep_recursion():
+            candidates = self._may_be_apart.items()
+            return frozenset(k for k, memory in candidates if self._analysis.updates_keep_apart(values, memory))
 
     def unproved(self, values: Values | None) -> frozenset[int]:
         """The sites that need a check."""

@@ -147,11 +147,26 @@ class Store:
 
 
 @dataclass(frozen=True)
+class Update(Store):
+    """A store of the old value combined with a term. It must be indivisible if another work-item updates the place.
+
+    It is gone before a back end sees the kernel.
+    """
+
+    op: str  # one of `UPDATE_OPERATORS`, or else a name for a user's function
+    term: Expr  # for a function: the old value, which an earlier `Load` of this block defines
+
+
+UPDATE_OPERATORS = frozenset({"add", "mul", "and", "or", "xor", "min", "max"})
+STRUCT_FUNCTION = "fn of structs"  # No device makes such an update indivisible, so work-items must not share it.
+
+
+@dataclass(frozen=True)
 class Atomic:
-    """On 32 or 64 bits of a buffer or a local array, with relaxed order. `var` takes the old value."""
+    """On a scalar of a buffer or a local array, with relaxed order. `var` takes the old value."""
 
     var: Var
-    op: str  # add min max and or xor exchange; cas(expected, value); load()
+    op: str  # add mul min max and or xor exchange; cas(expected, value); load(), of 32 or 64 bits
     place: Place
     operands: tuple[Expr, ...]
 

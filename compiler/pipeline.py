@@ -20,6 +20,7 @@ from krn.compiler.passes.row_folds import mark_row_folds
 from krn.compiler.passes.simplify import simplify
 from krn.compiler.passes.trips import expand_trips
 from krn.compiler.passes.unroll import unroll
+from krn.compiler.passes.updates import lower_updates, store_injective_updates
 from krn.compiler.signature import Signature, Variant
 from krn.dsl.layout import size_of
 
@@ -36,6 +37,7 @@ _PREPARATION: list[Pass] = [
     promote_arrays,
     freeze_variables,
     simplify,
+    store_injective_updates,
     mark_row_folds,
 ]
 
@@ -53,6 +55,7 @@ def specialize(
 ) -> tuple[ir.Kernel, arguments.Arguments]:
     """From a prepared kernel to one for a back end."""
     passes: list[Pass | None] = [
+        partial(lower_updates, apart=variant.apart),
         partial(trust, checked=variant.checked),
         simplify,
         partial(instrument, sites=sites, tracked=variant.tracked) if variant.full else None,

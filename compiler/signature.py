@@ -12,7 +12,9 @@ from krn.dsl.types import Border, ElementType, Mode, Scalar, Type, Value
 SMALL = 1 << 30  # see `ir.Kernel.small`
 PAST_TENSE = {"read": "read", "write": "wrote", None: "touched"}  # of a site's access
 Box: TypeAlias = tuple[tuple[int, int], ...]  # begin and end for each axis
-FaultKind: TypeAlias = Literal["out-of-bounds", "outside-window", "division-by-zero", "assert", "uninitialized", "race"]
+FaultKind: TypeAlias = Literal[
+    "out-of-bounds", "outside-window", "division-by-zero", "assert", "stack-full", "uninitialized", "race"
+]
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,9 @@ class AccessorParameter:
     element: ElementType
     dims: tuple[Formula, ...]  # a stack has one: the name of its capacity
     borders: tuple[Border, ...]
-    reduce_op: str | None  # add mul and or xor min max, or "function"
+    # add mul and or xor min max, or "function". A `readwrite` has one too, if data says where all its updates go and
+    # the kernel touches it in no other way.
+    reduce_op: str | None
     identity: Value | None
     window_inputs: tuple[str, ...]  # the accessors that its window's bounds are loaded from
     span: Span
@@ -73,6 +77,7 @@ class Signature:
     # The integer parameters and symbols that dimensions, the domain, proofs or footprints depend on. Launches that
     # agree in these can share all of those answers.
     shaping: frozenset[str]
+    may_be_apart: bool = False  # whether `Variant.apart` can hold anything
 
     @property
     def accessors(self) -> tuple[AccessorParameter, ...]:
@@ -110,3 +115,4 @@ class Variant:
     small: bool = False  # see `ir.Kernel`
     short_axes: int = 0  # see `short_rows`
     fast_math: bool = False
+    apart: frozenset[int] = frozenset()  # from `Instance.apart`: the memories whose updates need not be indivisible

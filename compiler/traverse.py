@@ -68,6 +68,8 @@ def expressions_of(statement: ir.Statement) -> tuple[ir.Expr, ...]:
             return (statement.value,)
         case ir.Load():
             return place_expressions(statement.place)
+        case ir.Update():
+            return (*place_expressions(statement.place), statement.value, statement.term)
         case ir.Store() | ir.Reduce():
             return (*place_expressions(statement.place), statement.value)
         case ir.Atomic():
@@ -91,6 +93,8 @@ def map_expressions(statement: ir.Statement, function: ExprRewrite) -> ir.Statem
             return replace(statement, value=function(statement.value))
         case ir.Load():
             return ir.Load(statement.var, map_place(statement.place, function))
+        case ir.Update(place, value, op, term):
+            return ir.Update(map_place(place, function), function(value), op, function(term))
         case ir.Store() | ir.Reduce():
             return replace(statement, place=map_place(statement.place, function), value=function(statement.value))
         case ir.Atomic(var, op, place, operands):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from math import prod
 
 from krn.compiler import build, ir
 from krn.compiler.signature import Site
@@ -14,6 +15,10 @@ from krn.dsl.types import BOOL, Scalar
 # Past these sizes an expression gets a name: it would be repeated, or grow too deep to recurse over.
 _SHARED_NODES = 7
 _MAX_NODES = 40
+
+
+def _has_minus(value: ir.Expr) -> bool:
+    return value.value < 0 if isinstance(value, ir.Const) else isinstance(value, ir.Op) and value.name == "neg"
 
 
 class Draft:
@@ -33,6 +38,7 @@ class Writer:
     def __init__(self) -> None:
         self.draft = Draft()
         self.sites: list[Site] = []
+        self.products: dict[ir.Expr, int] = {}  # the `product_sign` of float variables and constants
 
     def emit(self, *statements: ir.Statement) -> None:
         self.draft.items += statements
@@ -51,7 +57,20 @@ class Writer:
     def let(self, name: str, value: ir.Expr, mutable: bool = False) -> ir.Var:
         var = ir.Var(name, value.type, mutable)
         self.emit(ir.Let(var, value))
+        self.note_product(var, value)
         return var
+
+    def note_product(self, var: ir.Var, value: ir.Expr) -> None:
+        if var.type.is_float and (sign := self.product_sign(value)):
+            self.products[var] = sign
+
+    def product_sign(self, value: ir.Expr) -> int:
+        """1 for a product, -1 for one that is written with a minus, as `-a * b`, and 0 for all else."""
+        if not isinstance(value, ir.Op):
+            return self.products.get(value, 0)
+        if value.name == "mul":
+            return prod(self.product_sign(arg) or (-1 if _has_minus(arg) else 1) for arg in value.args)
+        return -self.product_sign(value.args[0]) if value.name == "neg" else 0
 
     def named(self, name: str, value: ir.Expr) -> ir.Expr:
         return self.let(name, value) if isinstance(value, ir.Op) else value

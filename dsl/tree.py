@@ -62,6 +62,7 @@ class Typed(Node):
 @dataclass(frozen=True, eq=False)
 class Constant(Typed):
     value: Value
+    is_product: bool = False  # the result of a `*`
 
 
 @dataclass(frozen=True, eq=False)
@@ -278,6 +279,8 @@ class Assign(Node):
     target: Expr  # a place
     value: Expr
     op: str | None = None
+    # In `a[j] = f(a[j], v)` without side effects, where `f` is `min`, `max` or a function: which argument is `a[j]`.
+    reread: int | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,7 +33,8 @@ def atomic(unit: Unit, op: str, type_: Scalar, space: ir.Space, address: str, op
     define = partial(unit.helper, name=f"atomic_{op}_{space.value}", type_=type_, word=word)
     define = partial(define, pointer=unit.dialect.pointers[space.value])
     if type_.bits < 32:
-        function = define("short_atomic", load=load, cas=cas, combined=_combined(unit, op, type_))
+        combined = "a == expected ? b : a" if op == "cas" else _combined(unit, op, type_)
+        function = define("short_atomic", load=load, cas=cas, combined=combined, compares=op == "cas")
     else:
         define = partial(define, from_bits=expressions.bitcast(Code("seen"), word, type_).text)
         to_bits = expressions.bitcast(Code("{}"), type_, word).text

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import cast
 
@@ -48,6 +48,7 @@ def exported(instance: Instance, doc: str, check: str, fast_math: bool, on_cpu: 
         sites = instance.unproved(None) if small else frozenset(range(len(signature.sites)))
         checked = frozenset() if check == "off" else sites
         variant = Variant(checked, check == "full", aliased=aliased, small=small, short_axes=short, fast_math=fast_math)
+        variant = replace(variant, apart=instance.apart(None)) if small else variant
         return Built(label, variant, *instance.build(variant))
 
     in_place = [built("in_place", True, True)] if may_be_same else []

@@ -35,6 +35,7 @@ from krn.dsl.types import Scalar
 _MAX_WEIGHT = 48  # isl takes exponential time over nested definitions
 _MAX_ATOMS = 32
 _MAX_TERMS = 24
+_FEW = 4
 _AFFINE_ONCE_FIXED = frozenset({"div", "mod", "shl", "shr", "and", "xor", "trips"})  # in their last operand
 
 
@@ -192,7 +193,8 @@ class Algebra:
         bounds = unwrapped(name, type_, [bounds_of(operand) for operand in operands])
         if name == "trips":
             bounds = (0, max(map(abs, bounds_of(operands[0] - operands[1]))))
-        if bounds is None or not within(bounds, whole(type_)):
+        fits = bounds is not None and within(bounds, whole(type_))
+        if bounds is None or not fits:
             bounds = whole(type_)
         variable = Variable(next(self._numbers), Role.UNKNOWN, bounds, terms_of(operands))
         variable.weight += sum(each.weight for each in variable.inputs)
@@ -201,6 +203,8 @@ class Algebra:
         elif is_fixed(*operands):
             variable.role = Role.PARAMETER
             variable.compute = lambda on: _evaluate(name, type_, list(map(on.value, operands)), types)
+            if name == "mul" and fits:
+                variable.witness = _room(variable.form, *operands)
         else:
             variable.is_exact = False
             variable.is_data = any(each.is_data for each in variable.inputs) or not _is_affine_once_fixed(
@@ -209,6 +213,8 @@ class Algebra:
             variable.definition = _limit(name, variable.form, operands[-1])
             if variable.is_data:
                 variable.inputs = tuple(v for v in terms_of(forms_in(variable.definition)) if v is not variable)
+            else:
+                variable.witness = _witness(name, type_, variable.form, operands[0], operands[-1])
         self._made[key] = variable.form
         return variable.form
 
@@ -225,6 +231,34 @@ def _limit(name: str, result: Form, right: Form) -> Condition:
         return ALWAYS
     highest = right - (name == "mod")
     return any_of([negation(at_least(highest)), all_of([at_least(result), at_least(highest, result)])])
+
+
+def _room(product: Form, a: Form, b: Form) -> Condition:
+    """What always holds of a product of sizes: a flat array has room for its first few rows."""
+    is_small = [negation(at_least(factor, _FEW)) for factor in (a, b)]
+    return any_of([*is_small, all_of([at_least(product, a * _FEW), at_least(product, b * _FEW)])])
+
+
+def _witness(name: str, type_: Scalar, result: Form, a: Form, b: Form) -> Condition | None:
+    """Cases in which the operation is affine. They suffice for the first few work-items, and so to show a race."""
+    if name in ("mul", "and") and is_fixed(a):
+        a, b = b, a
+    cases: list[list[Condition]] = []
+    if name in ("div", "mod"):
+        for quotient in (-1, 0, 1):
+            value = number(quotient) if name == "div" else a - b * quotient
+            cases.append([*between(a, b * quotient, b * (quotient + 1)), equal(result, value)])
+    elif name == "mul":
+        cases = [[equal(a, number(factor)), equal(result, b * factor)] for factor in range(_FEW)]
+    elif name == "and":
+        cases = [[equal(a, left), equal(result, value)] for left, value in ((number(0),) * 2, (number(-1), b), (b, b))]
+    elif name == "cast":
+        cases = [[equal(result, a)]]
+    # A launch's integers are within ±2^30, so that a few times one of them fits 64 bits.
+    fits = between(result, number(type_.lowest), number(type_.highest + 1))[
+        : 2 if type_.bits < 64 else not type_.lowest
+    ]
+    return all_of([any_of(map(all_of, cases)), *fits]) if cases else None
 
 
 def _evaluate(name: str, type_: Scalar, values: Sequence[int], types: Sequence[Scalar]) -> int:

@@ -10,7 +10,7 @@ from krn.compiler import ir
 from krn.compiler.analysis.footprints import Footprints
 from krn.compiler.analysis.model import Model
 from krn.compiler.analysis.proofs import Proof
-from krn.compiler.analysis.sharing import keep_to_own_elements
+from krn.compiler.analysis.sharing import keep_to_own_elements, updates_keep_apart
 from krn.compiler.analysis.terms import Launch, Role, forms_in, reach
 from krn.compiler.analysis.tracing import trace
 from krn.compiler.formula import Values
@@ -75,6 +75,14 @@ class Analysis:
             name = accumulator.places[0].memory.name
             found[name] = replace(found[name], writes=((),))
         return found
+
+    def updates_keep_apart(self, values: Values | None, memory: ir.Memory) -> bool:
+        if values is None:
+            return updates_keep_apart(self.model, memory, None)
+        study = self._study(values, wants_own=False)
+        if updates_keep_apart(study.model, memory, None):
+            return True
+        return updates_keep_apart(self._study(values, wants_own=True).model, memory, Launch(values))
 
     def own_elements(self, values: Values | None, first: str, second: str) -> bool:
         if values is None:

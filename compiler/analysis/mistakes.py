@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, product
 
 from krn.compiler import ir
-from krn.compiler.analysis.model import Access, Guard, Model, bearing_on
+from krn.compiler.analysis.model import MAX_CONDITIONS, Access, Guard, Model, bearing_on
 from krn.compiler.analysis.sets import System, happens_in_all
-from krn.compiler.analysis.sharing import MAX_PAIRS, meeting, rival_pairs
+from krn.compiler.analysis.sharing import MAX_PAIRS, are_plainly_apart, meeting, rival_pairs, updates_keep_apart
 from krn.compiler.analysis.terms import (
     ALWAYS,
     Form,
@@ -16,8 +16,10 @@ from krn.compiler.analysis.terms import (
     at_least,
     bounds_of,
     conjuncts,
+    forms_in,
     is_exact,
     is_fixed,
+    is_witnessed,
     negation,
     terms_of,
 )
@@ -28,6 +30,7 @@ from krn.compiler.uniformity import item_variation
 from krn.dsl.errors import Diagnostic
 
 _LARGE = 1 << 28
+_MAX_STENCIL_PAIRS = 8
 _LEAVING = {
     "out-of-bounds": ("is out of bounds", "narrow the domain, guard the access, or give a `read` accessor a `border`"),
     "outside-window": ("is outside its window", "widen the window after `@`, or leave it out to have it inferred"),
@@ -48,8 +51,11 @@ def missed_barriers(kernel: ir.Kernel) -> Iterator[Diagnostic]:
 
 def _launches(model: Model, large: Iterable[Form] = ()) -> str:
     """Those that are valid and have work."""
-    extents = (extent for own in model.extents.values() for extent in own if is_fixed(extent))
-    system = System((*model.domain, *map(at_least, extents), *(at_least(form, _LARGE) for form in large)))
+    extents = [extent for own in model.extents.values() for extent in own if is_fixed(extent)]
+    sizes = (*map(at_least, extents), *(at_least(form, _LARGE) for form in large))
+    system = System((*model.domain, *sizes), witnesses=True)
+    for extent in extents:
+        system.form(extent)  # brings in what is known of a product of sizes
     for axis in model.axes:
         system.constraints.append(f"{system.form(axis.end - axis.begin)} = {axis.size} * {system.fresh()}")
     return system.text()
@@ -81,17 +87,40 @@ def certain_races(
     uses: dict[ir.Memory, list[Access]] = {memory: [] for memory in model.extents if memory.name not in set(stacks)}
     for access in model.accesses:
         forms = (*access.indices, *(step for step in access.path if not isinstance(step, str)))
-        is_known = all(variable.is_exact for variable in terms_of(forms)) and _is_exact(access.guard)
+        is_known = len(access.guard) <= MAX_CONDITIONS and is_witnessed((*forms, *forms_in(*access.guard)))
         if access.memory in uses and access.kind in ("load", "store") and access.memory.writable and is_known:
             uses[access.memory].append(access)
     lengths = (*model.symbols, *(axis.end - axis.begin for axis in model.axes))
     growing = [length for length in lengths if bounds_of(length)[1] >= _LARGE]
     for memory, accesses in uses.items():
-        for first, second in islice(rival_pairs(model, accesses), MAX_PAIRS):
-            system = meeting(model, first, second, None, across_groups=has_barrier(kernel.body))
+        for first, second in _suspects(model, accesses):
+            system = meeting(model, first, second, None, across_groups=has_barrier(kernel.body), certainly=True)
             if _add_same_scalar(system, first, second) and happens_in_all(_launches(model, growing), [system.text()]):
                 yield _race(memory.name, first, second, sites)
                 break
+
+
+def _suspects(model: Model, accesses: Sequence[Access]) -> Iterator[tuple[Access, Access]]:
+    """Indices that are not affine, such as `(i + 1) % N`, take isl long. Of those, only a stencil's are tried."""
+
+    def is_affine(access: Access) -> bool:
+        forms = (*access.indices, *(step for step in access.path if not isinstance(step, str)))
+        return all(variable.is_exact for variable in terms_of(forms)) and is_exact(*access.guard)
+
+    yield from islice(rival_pairs(model, list(filter(is_affine, accesses))), MAX_PAIRS)
+    stores = [access for access in accesses if access.kind == "store"]
+    stored = {store.indices for store in stores}
+    loads = {access.indices: access for access in accesses if access.kind == "load" and access.indices not in stored}
+    pairs = (pair for pair in product(loads.values(), stores) if not all(map(is_affine, pair)))
+    yield from islice((pair for pair in pairs if not are_plainly_apart(model, *pair)), _MAX_STENCIL_PAIRS)
+
+
+def unprotected_updates(model: Model, sites: Sequence[Site]) -> Iterator[Diagnostic]:
+    for access in model.accesses:
+        if access.update == ir.STRUCT_FUNCTION and not updates_keep_apart(model, access.memory, None):
+            message = f"this may be a data race: several work-items can update the struct `{access.memory.name}`"
+            yield Diagnostic(message, sites[access.site].span, "declare it as `reduce(f, identity)`")
+            return
 
 
 def _add_same_scalar(system: System, first: Access, second: Access) -> bool:

@@ -10,7 +10,7 @@ from krn.compiler import ir
 from krn.compiler.analysis.terms import Condition, Form, Role, Variable, forms_in, reach
 
 Guard: TypeAlias = tuple[Condition, ...]  # all hold exactly when a work-item gets there
-_MAX_CONDITIONS = 40
+MAX_CONDITIONS = 40
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Access:
     path: tuple[str | Form, ...]
     guard: Guard
     may_follow_store: bool  # to the same memory, by the same work-item
+    update: str | None = None  # the operator, if it is an `ir.Update`
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,9 @@ def _unknowns(forms: Iterable[Form]) -> set[Variable]:
 def bearing_on(guard: Guard, forms: Iterable[Form]) -> Guard:
     """A weaker guard, without what is only about other unknowns."""
     wanted, kept = _unknowns(forms), []
-    for condition in reversed(guard[-4 * _MAX_CONDITIONS :]):
+    for condition in reversed(guard[-4 * MAX_CONDITIONS :]):
         own = _unknowns(forms_in(condition))
         if not own or own & wanted:
             kept.append(condition)
             wanted |= own
-    return tuple(reversed(kept[:_MAX_CONDITIONS]))
+    return tuple(reversed(kept[:MAX_CONDITIONS]))

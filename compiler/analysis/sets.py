@@ -15,10 +15,15 @@ _KEPT_ANSWERS = 4096
 
 
 class System:
-    """Constraints on one work-item, or on several `copy`s. With a launch, what it fixes is written as numbers."""
+    """Constraints on one work-item, or on several `copy`s. With a launch, what it fixes is written as numbers.
 
-    def __init__(self, conditions: Iterable[Condition] = (), launch: Launch | None = None) -> None:
-        self.launch = launch
+    With `witnesses`, each unknown is kept to the cases in which its value is known.
+    """
+
+    def __init__(
+        self, conditions: Iterable[Condition] = (), launch: Launch | None = None, witnesses: bool = False
+    ) -> None:
+        self.launch, self._witnesses = launch, witnesses
         self.constraints: list[str] = []
         self._parameters: list[str] = []
         self._existential: list[str] = []
@@ -55,7 +60,7 @@ class System:
                 low, high = variable.bounds
                 self.constraints += [f"{name} >= {low}"] * (abs(low) < SMALL)
                 self.constraints += [f"{name} <= {high}"] * (abs(high) < SMALL)
-            self.require([variable.definition], copy)
+            self.require([variable.witness if self._witnesses and variable.witness else variable.definition], copy)
         return self._names[key]
 
     def text(self, outputs: Sequence[Form] = ()) -> str:

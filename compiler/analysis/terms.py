@@ -53,6 +53,8 @@ class Variable:
     is_exact: bool = True  # no unknown goes into it
     is_data: bool = False  # an unknown goes into it that the launch's integers would not make affine
     weight: int = 1  # of its definition with those of its inputs
+    # For an unknown: some of the cases of its inputs, each with its true value. For a parameter: a further fact.
+    witness: Condition | None = None
 
     def __hash__(self) -> int:
         return self.number
@@ -149,6 +151,10 @@ def reach(forms: Iterable[Form]) -> set[Variable]:
 
 def is_exact(*conditions: Condition) -> bool:
     return all(variable.is_exact for variable in terms_of(forms_in(*conditions)))
+
+
+def is_witnessed(forms: Iterable[Form]) -> bool:
+    return all(variable.witness for variable in reach(forms) if variable.role == Role.UNKNOWN)
 
 
 def decide(condition: Condition, known: Callable[[Variable], Interval]) -> bool | None:

@@ -36,7 +36,7 @@ Value = Form | Condition
 _MAX_PATHS = 8  # that are told apart where they join
 _NEAREST_FACTS = 64
 _KINDS: dict[type, Literal["load", "store", "atomic", "reduce"]] = {
-    ir.Load: "load", ir.Store: "store", ir.Atomic: "atomic", ir.Reduce: "reduce",
+    ir.Load: "load", ir.Store: "store", ir.Update: "store", ir.Atomic: "atomic", ir.Reduce: "reduce",
 }  # fmt: skip
 
 
@@ -257,7 +257,8 @@ class _Tracer:
         steps = tuple(step if isinstance(step, str) else self.integer(step) for step in place.path)
         if place.site is not None and when != NEVER:
             kind, guard = _KINDS[type(statement)], path.guard + conjuncts(when)
-            self.accesses.append(Access(kind, memory, place.site, indices, steps, guard, memory in self.stored))
+            update = statement.op if isinstance(statement, ir.Update) else None
+            self.accesses.append(Access(kind, memory, place.site, indices, steps, guard, memory in self.stored, update))
         if not isinstance(statement, ir.Load):
             self.note_stores([memory])
         elif not memory.writable and not statement.var.type.is_float:

@@ -26,6 +26,7 @@ class FullSites:
     sites: list[Site]
     unwritten: dict[_Key, int] = field(default_factory=dict)
     race: dict[_Key, int] = field(default_factory=dict)
+    operators: dict[_Key, str] = field(default_factory=dict)  # of the updates
 
     def add(self, numbers: dict[_Key, int], key: _Key, site: Site, extra: int) -> None:
         if key not in numbers:
@@ -42,6 +43,8 @@ def full_sites(kernel: ir.Kernel, sites: Sequence[Site], stacks: Collection[str]
         is_stack = memory.space == ir.Space.BUFFER and memory.name in stacks
         if access.place.site is not None and memory.space in (ir.Space.BUFFER, ir.Space.LOCAL) and not is_stack:
             uses.setdefault(memory, []).append(access)
+            if isinstance(access, ir.Update):
+                found.operators[memory, access.place.site] = access.op
     definitions = Definitions(kernel.body, kernel.scalars)
     racing = [memory for memory, accesses in uses.items() if _may_race(kernel, accesses, definitions)]
     for memory, accesses in uses.items():
@@ -56,12 +59,12 @@ def full_sites(kernel: ir.Kernel, sites: Sequence[Site], stacks: Collection[str]
 
 
 def _reads(access: MemoryAccess) -> bool:
-    return not isinstance(access, ir.Store) and not (isinstance(access, ir.Atomic) and access.op == "exchange")
+    return type(access) is not ir.Store and not (isinstance(access, ir.Atomic) and access.op == "exchange")
 
 
 def _may_race(kernel: ir.Kernel, accesses: Sequence[MemoryAccess], definitions: Definitions) -> bool:
     kinds = {type(access) for access in accesses}
-    if ir.Store not in kinds and len(kinds) == 1:
+    if len(kinds) == 1 and kinds.isdisjoint((ir.Store, ir.Update)):
         return False
     # No two work-items meet if each domain variable is one of the indices, with the same offset in all accesses.
     columns = zip(*(access.place.indices for access in accesses), strict=True)
@@ -101,20 +104,34 @@ class _Instrumentation:
         self.marks = {m: shadow_of(m, arguments.marks(m.name), U8) for m in kernel.buffers if m.name in tracked}
         self.marks |= {memory: shadow_of(memory, f"{memory.name}_marks", U8) for memory in kernel.locals}
         self.histories: dict[ir.Memory, races.History] = {}
-        for memory in dict.fromkeys(memory for memory, _ in sites.race):
+        uses: dict[ir.Memory, set[int]] = {memory: set() for memory, _ in sites.race}
+        for access in accesses_in(kernel.body):
+            uses.get(access.place.memory, set()).add(self.use_of(access))
+        for memory, own_uses in uses.items():
+            if len(own_uses) < 2 and races.WRITE not in own_uses:
+                continue
             numbers = [number for (own, _), number in sites.race.items() if own is memory]
             if memory.space == ir.Space.LOCAL:
-                self.histories[memory] = races.LocalHistory(kernel, memory, numbers)
+                self.histories[memory] = races.LocalHistory(kernel, memory, numbers, own_uses)
             else:
                 phase = self.phase if has_barrier(kernel.body) else None
                 is_read = any(own is memory for own, _ in sites.unwritten)
-                self.histories[memory] = races.BufferHistory(kernel, memory, numbers, phase, is_read)
+                self.histories[memory] = races.BufferHistory(kernel, memory, numbers, own_uses, phase, is_read)
+
+    def use_of(self, access: MemoryAccess) -> int:
+        if isinstance(access, ir.Load | ir.Store):
+            return races.READ if isinstance(access, ir.Load) else races.WRITE
+        memory, operators = access.place.memory, self.sites.operators
+        if (op := operators.get((memory, access.place.site or 0))) is None:
+            return races.ATOMIC
+        distinct = list(dict.fromkeys(other for (own, _), other in operators.items() if own is memory))
+        return races.ATOMIC << min(distinct.index(op), len(ir.UPDATE_OPERATORS))
 
     def statement(self, statement: ir.Statement) -> ir.Block:
         out = Writer()
         if isinstance(statement, MemoryAccess) and statement.place.site is not None:
             key = statement.place.memory, statement.place.site
-            if key in self.sites.race:
+            if key in self.sites.race and key[0] in self.histories:
                 self.look_for_race(out, statement, self.sites.race[key])
             if key[0] in self.marks:
                 statement = self.follow_marks(out, statement, key)
@@ -128,10 +145,7 @@ class _Instrumentation:
         return out.draft.block
 
     def look_for_race(self, out: Writer, access: MemoryAccess, site: int) -> None:
-        place = access.place
-        use = (
-            races.READ if isinstance(access, ir.Load) else races.WRITE if isinstance(access, ir.Store) else races.ATOMIC
-        )
+        place, use = access.place, self.use_of(access)
         # After a fault, a work-item's indices may come from substituted zeros.
         with out.when(build.op("and", place.when, build.negate(FAULTED))):
             verdict = self.histories[place.memory].record(out, replace(place, when=ir.TRUE), use, site)

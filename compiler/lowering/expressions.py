@@ -64,7 +64,7 @@ class ExpressionLowering(ABC):
         out = self.out
         match node:
             case tree.Constant():
-                return values.constant(out, "table", node.type, node.value)
+                return self.constant(node)
             case tree.Name() if not node.variable.mutable:
                 return self.variables[node.variable]
             case tree.Name() | tree.Element() | tree.Index() | tree.Field():
@@ -93,6 +93,14 @@ class ExpressionLowering(ABC):
                 return returned
             case tree.Logical() | tree.Length() | tree.Position() | tree.Atomic() | tree.Collective() | tree.Push():
                 return values.single(out, self.always_scalar(node))
+
+    def constant(self, node: tree.Constant) -> Ref:
+        result = values.constant(self.out, "table", node.type, node.value)
+        for path in values.scalar_paths(node.type) if node.is_product else ():
+            product = result.read(path)
+            assert isinstance(product, ir.Const)
+            operators.note_constant_product(self.out, product)
+        return result
 
     def always_scalar(
         self, node: tree.Logical | tree.Length | tree.Position | tree.Atomic | tree.Collective | tree.Push

@@ -15,10 +15,20 @@ from krn.dsl.types import I64, Array, Scalar, Type
 
 def binary(out: Writer, op: str, a: ir.Expr, b: ir.Expr, span: Span) -> ir.Expr:
     if a.type.is_float and op in ("add", "sub"):
-        return _fused(op, a, b)
+        # A difference of two products is not fused, so that equal ones cancel.
+        signs = out.product_sign(a) * out.product_sign(b)
+        return build.op(op, a, b) if signs < 0 or (signs and op == "sub") else _fused(op, a, b)
     if a.type.is_integer and op in ("div", "mod"):
         b = _divisor(out, b, span)
-    return build.op(op, a, b)
+    result = build.op(op, a, b)
+    if op == "mul" and isinstance(result, ir.Const):
+        note_constant_product(out, result)
+    return result
+
+
+def note_constant_product(out: Writer, product: ir.Const) -> None:
+    if product.type.is_float:
+        out.products[product] = -1 if product.value < 0 else 1
 
 
 def _fused(op: str, a: ir.Expr, b: ir.Expr) -> ir.Expr:

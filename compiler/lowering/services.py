@@ -9,8 +9,10 @@ from krn.compiler import arguments, build, ir, records
 from krn.compiler.lowering import values
 from krn.compiler.lowering.values import Path, Ref, Stored
 from krn.compiler.lowering.views import View
+from krn.compiler.signature import Site
 from krn.compiler.writer import Writer
 from krn.dsl.layout import scalars_in
+from krn.dsl.source import Span
 from krn.dsl.types import F64, I64, U64, Scalar
 
 
@@ -47,6 +49,9 @@ class Stack:
         with out.when(fits):
             values.assign(out, self._slot(out, first), value)
         return fits
+
+    def require_room(self, out: Writer, fitted: ir.Expr, span: Span) -> None:
+        out.require(Site("stack-full", span, self.slots.name, "write"), fitted, self.slots.extents)
 
     def alloc(self, out: Writer, count: ir.Expr) -> View:
         first, fits = self._reserve(out, count)

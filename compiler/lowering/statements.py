@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from krn.compiler import build, ir
 from krn.compiler.lowering import operators, services, values
-from krn.compiler.lowering.expressions import ExpressionLowering, place_of
-from krn.compiler.lowering.values import Path, Ref, Registers
+from krn.compiler.lowering.expressions import ExpressionLowering, Located, place_of
+from krn.compiler.lowering.values import Path, Ref, Registers, Stored
 from krn.compiler.lowering.views import View
 from krn.compiler.signature import Site
+from krn.compiler.traverse import accesses_in
 from krn.dsl import tree
 from krn.dsl.errors import CompileError, Diagnostic
-from krn.dsl.types import Type
+from krn.dsl.types import Array, Struct, Type
 
 MAX_INLINED_STATEMENTS = 200_000
 _MAX_NESTED_ARMS = 8  # a longer `else if` chain is laid out flat
@@ -27,6 +28,7 @@ class _Targets:
     result: Ref | None = None
     broken: ir.Label | None = None
     continued: ir.Label | None = None
+    is_discarded: bool = False  # the result
 
 
 class StatementLowering(ExpressionLowering):
@@ -81,7 +83,7 @@ class StatementLowering(ExpressionLowering):
             case tree.Invoke():
                 self.call(node.function, node.arguments)
             case tree.Discard():
-                self.value(node.value)
+                self.result(node.value, is_discarded=True)
             case tree.Assert():
                 out.require(Site("assert", node.span, message=node.message), self.scalar(node.condition))
             case tree.Print():
@@ -92,6 +94,17 @@ class StatementLowering(ExpressionLowering):
                 self.prints.append(tuple(item if isinstance(item, str) else item.type for item in node.items))
             case tree.Barrier():
                 out.emit(ir.Barrier(node.span))
+
+    def result(self, node: tree.Expr, is_discarded: bool) -> Ref:
+        """A `push` must fit if its result is discarded, be it by the caller of a function that returns it."""
+        if isinstance(node, tree.Call):
+            returned = self.call(node.function, node.arguments, is_discarded)
+            assert returned
+            return returned
+        value = self.value(node)
+        if is_discarded and isinstance(node, tree.Push):
+            self.stacks[self.views[node.stack].memory].require_room(self.out, value.read(), node.span)
+        return value
 
     def bind(self, variable: tree.Variable, value: Ref | None) -> None:
         name, type_ = variable.name, variable.type
@@ -108,14 +121,55 @@ class StatementLowering(ExpressionLowering):
 
     def assign(self, node: tree.Assign) -> None:
         located = self.locate(node.target)
-        if node.op is None:
+        if node.op:
+            self.compound(node, node.op, located("read"))
+        elif node.reread is not None and isinstance(node.value, tree.Builtin):
+            operands = list(map(self.value, node.value.operands))
+            new = operators.builtin(self.out, node.value.name, operands, node.value.type, node.value.span)
+            self.update(located("write"), new, node.value.name, operands[1 - node.reread].broadcast)
+        elif node.reread is not None and isinstance(node.value, tree.Call):
+            self.update_by_function(node, node.value, located)
+        else:
             value = self.value(node.value)
             values.assign(self.out, located("write"), value)
-            return
-        target = located("read")
+
+    def compound(self, node: tree.Assign, op: str, target: Ref) -> None:
         old = self.copy(target)
-        new = operators.combined(self.out, node.op, old, self.value(node.value), node.target.type, node.span)
-        values.assign(self.out, target, new)
+        with self.out.into(self.out.gap()) as evaluation:
+            term = self.value(node.value)
+        new = operators.combined(self.out, op, old, term, node.target.type, node.span)
+        memory = _shared_memory(target)
+        # The old value is read first, so a store that the term makes to the same element must be overwritten.
+        stores = (each for each in accesses_in(evaluation.block) if type(each) is ir.Store)
+        if op not in (*ir.UPDATE_OPERATORS, "sub") or not memory or any(each.place.memory is memory for each in stores):
+            values.assign(self.out, target, new)
+        elif op == "sub":
+            self.update(target, new, "add", lambda path: build.op("neg", term.broadcast(path)))
+        else:
+            self.update(target, new, op, term.broadcast)
+
+    def update(self, target: Ref, new: Ref, op: str, term: Callable[[Path], ir.Expr]) -> None:
+        values.each_scalar(
+            self.out,
+            target.type,
+            lambda path: self.out.emit(ir.Update(place_of(target, path, "write"), new.read(path), op, term(path))),
+        )
+
+    def update_by_function(self, node: tree.Assign, call: tree.Call, located: Located) -> None:
+        """The old value is loaded last, so that only the function is repeated if another update comes between."""
+        arguments = [argument for argument in call.arguments if isinstance(argument, tree.Expr)]
+        passed = [self.locate(e)("read") if at == node.reread else self.value(e) for at, e in enumerate(arguments)]
+        assert node.reread is not None
+        target = located("write")
+        old = passed[node.reread] = self.copy(passed[node.reread])
+        new, memory = self.inline(call.function, passed), _shared_memory(target)
+        assert new and memory
+        if memory.space == ir.Space.BUFFER and not isinstance(target.type, Struct | Array):
+            self.update(target, new, f"fn {call.function.name}", old.read)
+        elif memory.space == ir.Space.BUFFER and not memory.extents and not target.path:
+            self.update(target, new, ir.STRUCT_FUNCTION, old.read)
+        else:
+            values.assign(self.out, target, new)
 
     def contribute(self, node: tree.Contribute) -> None:
         out, root = self.out, node.target
@@ -186,12 +240,14 @@ class StatementLowering(ExpressionLowering):
         targets = self.targets
         if node.value:
             assert targets.result
-            values.assign(self.out, targets.result, self.value(node.value))
+            values.assign(self.out, targets.result, self.result(node.value, targets.is_discarded))
         label = {"break": targets.broken, "continue": targets.continued, "return": targets.returned}[node.kind]
         assert label
         self.out.emit(ir.Exit(label))
 
-    def call(self, function: tree.Function, arguments: Sequence[tree.Expr | tree.View]) -> Ref | None:
+    def call(
+        self, function: tree.Function, arguments: Sequence[tree.Expr | tree.View], is_discarded: bool = False
+    ) -> Ref | None:
         passed: list[Ref | View] = []
         copied_out: list[tuple[Ref, tree.Variable]] = []
         for parameter, argument in zip(function.parameters, arguments, strict=True):
@@ -202,12 +258,14 @@ class StatementLowering(ExpressionLowering):
                 passed.append(self.copy(copied_out[-1][0]))
             else:
                 passed.append(self.value(argument))
-        result = self.inline(function, passed)
+        result = self.inline(function, passed, is_discarded)
         for target, parameter in copied_out:
             values.assign(self.out, target, self.variables[parameter])
         return result
 
-    def inline(self, function: tree.Function, arguments: Sequence[Ref | View]) -> Ref | None:
+    def inline(
+        self, function: tree.Function, arguments: Sequence[Ref | View], is_discarded: bool = False
+    ) -> Ref | None:
         # There is no recursion, so one table can hold the variables of every function.
         unbound = set(function.symbols)
         for parameter, argument in zip(function.parameters, arguments, strict=True):
@@ -227,11 +285,16 @@ class StatementLowering(ExpressionLowering):
         *leading, last = function.body or (None,)
         if isinstance(last, tree.Jump) and not _returns(leading):
             self.block(function.body[:-1])
-            return self.value(last.value) if last.value else None
+            return self.result(last.value, is_discarded) if last.value else None
         result = values.variable(self.out, _short_name(function), function.result, None) if function.result else None
         returned = ir.Label(f"{_short_name(function)}_end")
-        self.scoped(function.body, returned, _Targets(returned, result))
+        self.scoped(function.body, returned, _Targets(returned, result, is_discarded=is_discarded))
         return result and self.copy(result)
+
+
+def _shared_memory(target: Ref) -> ir.Memory | None:
+    """The buffer or local array that a place is in."""
+    return target.holder.memory if isinstance(target.holder, Stored) else None
 
 
 def _short_name(function: tree.Function) -> str:

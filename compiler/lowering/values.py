@@ -191,6 +191,7 @@ class Variables(Holder):
         cell = self.cells[_fields(path)]
         if isinstance(cell, ir.Var):
             self.out.emit(ir.Assign(cell, value))
+            self.out.note_product(cell, value)
         else:
             self.out.emit(ir.Store(ir.Place(cell, _indices(path), when=when), value))
 

@@ -124,7 +124,7 @@ def _folded(op: str, element: ElementType, operands: Sequence[tree.Expr], node: 
         numbers = folding.fold_typed(op, stored_as(element), values)
     except folding.NotFoldedError:
         return None
-    return tree.Constant(node.span, node.type, nested(numbers, shape_of_type(node.type)))
+    return tree.Constant(node.span, node.type, nested(numbers, shape_of_type(node.type)), op == "mul")
 
 
 def builtin(op: str, operands: Sequence[Operand], span: Span) -> Operand:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import cast, get_args
@@ -26,15 +26,23 @@ def _is_value(binding: Binding | None) -> bool:
 
 
 def free_sizes(routine: syntax.Routine, file: Scope, accessors: bool = True) -> list[syntax.Name]:
-    """The names in the dimensions of accessors, or else of fixed arrays, that are no constant or parameter."""
-    taken = {name.text for name in routine.generics} | {parameter.name.text for parameter in routine.parameters}
-    found: dict[str, syntax.Name] = {}
-    for parameter in routine.parameters:
-        for dim in (parameter.type.dims or ()) if bool(parameter.mode) == accessors else ():
-            for name in syntax.names_in(dim.size):
-                if name.text not in taken | RESERVED and not _is_value(file.bindings.get(name.text)):
-                    found.setdefault(name.text, name)
-    return list(found.values())
+    """The names in the dimensions of accessors, or else of fixed arrays, that are no constant or parameter.
+
+    A kernel that has none takes those in its domain. In any other, a new name there is likely a slip.
+    """
+    declared = (*routine.generics, *(each.name for each in routine.parameters), *(a.name for a in routine.domain))
+    taken = {name.text for name in declared} | RESERVED
+
+    def new_names(sizes: Iterable[syntax.Expr]) -> list[syntax.Name]:
+        found: dict[str, syntax.Name] = {}
+        for name in (name for size in sizes for name in syntax.names_in(size)):
+            if name.text not in taken and not _is_value(file.bindings.get(name.text)):
+                found.setdefault(name.text, name)
+        return list(found.values())
+
+    types = [parameter.type for parameter in routine.parameters if bool(parameter.mode) == accessors]
+    in_dimensions = new_names(dim.size for type_ in types for dim in type_.dims or ())
+    return in_dimensions or new_names(bound for axis in routine.domain for bound in (axis.begin, axis.end))
 
 
 def declare(

@@ -161,7 +161,10 @@ class Statements:
                 return self.contribute(node, target, root.accessor, root.accessor.reduction)
         value = self.checker.value(node.value)
         if not node.symbol:
-            return tree.Assign(node.span, target, conversions.converted(value, target.type))
+            value = conversions.converted(value, target.type)
+            is_pure = len(self.body.effects) == effects + 1  # but for this store
+            reread = _reread(node, target, value) if isinstance(root, tree.Element) and is_pure else None
+            return tree.Assign(node.span, target, value, reread=reread)
         op = operators.OPS[node.symbol]
         if op not in ("shl", "shr") and operators.kind_of(element_of(target.type)) != "struct":
             value = _spread(value, target)
@@ -174,14 +177,17 @@ class Statements:
     ) -> tree.Contribute:
         term = None
         if node.symbol:
-            term = node.value if operators.OPS[node.symbol] == reduction.op else None
+            term = node.value if operators.OPS[node.symbol.replace("-", "+")] == reduction.op else None
         elif isinstance(node.value, syntax.Call) and len(node.value.arguments) == 2:
             callee, (first, second) = self.checker.meaning(node.value.callee), node.value.arguments
             if _is_reducer(callee, reduction, target) and node.target in (first, second):
                 term = second if first == node.target else first
         if term is None:
             raise access.against_mode(f"use `{node.symbol}=` in this way on", accessor, node.span)
-        return tree.Contribute(node.span, target, _spread(self.checker.value(term), target))
+        value = _spread(self.checker.value(term), target)
+        if node.symbol == "-":
+            value = settle(operators.builtin("neg", [value], value.span))
+        return tree.Contribute(node.span, target, value)
 
     def evaluate(self, node: syntax.Expr) -> tree.Statement:
         if not isinstance(node, syntax.Call):
@@ -225,6 +231,21 @@ def _fitting(value: Operand, target: tree.Expr) -> Operand:
 def _spread(value: Operand, target: tree.Expr) -> tree.Expr:
     """The target's type, or one of its elements."""
     return conversions.with_element(_fitting(value, target), element_of(target.type))
+
+
+def _reread(node: syntax.Assign, target: tree.Expr, value: tree.Expr) -> int | None:
+    """See `tree.Assign`."""
+    if not isinstance(node.value, syntax.Call) or len(written := node.value.arguments) != 2:
+        return None
+    operands: Sequence[tree.Expr | tree.View] = ()
+    if isinstance(value, tree.Builtin) and value.name in ("min", "max"):
+        operands = value.operands
+    elif isinstance(value, tree.Call):
+        operands = value.arguments
+    if len(operands) != 2 or node.target not in written or not all(isinstance(each, tree.Expr) for each in operands):
+        return None
+    old = operands[at := written.index(node.target)]
+    return at if isinstance(old, tree.Element | tree.Field | tree.Index) and old.type == target.type else None
 
 
 def _is_reducer(callee: Meaning, reduction: tree.Reduction, target: tree.Expr) -> bool:

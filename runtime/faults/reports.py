@@ -40,7 +40,7 @@ def report(geometry: Geometry, record: FaultRecord, rank: int, device: str) -> K
     evidence = record.evidence(site.evidence)
     index, shape, rest = evidence[: site.axes], evidence[site.axes : 2 * site.axes], evidence[2 * site.axes :]
     message, label = _explain(site, index, shape, rest)
-    has_element = site.name is not None and site.kind not in ("assert", "division-by-zero")
+    has_element = site.name is not None and site.kind not in ("assert", "division-by-zero", "stack-full")
     fault = KernelFault(
         kind=site.kind,
         message=f"kernel {signature.name} {message}",
@@ -96,6 +96,8 @@ def _explain(site: Site, index: Point, shape: Point, rest: Point) -> tuple[str, 
             return "divided an integer by zero", "the divisor is 0"
         case "assert":
             return f"failed an assert{f': {site.message}' if site.message else ''}", "this is false"
+        case "stack-full":
+            return f"pushed onto {site.name}, which is full at {rest[0]} items", "nothing tests whether this fitted"
         case "uninitialized":
             return f"{did}, which has never been written", "nothing has written this element"
         case "race":

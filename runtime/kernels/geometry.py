@@ -85,6 +85,11 @@ class Geometry:
         sites: frozenset[int] = self._ask("unproved")
         return sites
 
+    @cached_property
+    def apart(self) -> frozenset[int]:
+        """See `Variant.apart`."""
+        return self._ask("apart") if self.signature.may_be_apart else frozenset()
+
     def own_elements(self, first: str, second: str) -> bool:
         """Whether each work-item touches only its own elements through both accessors."""
         if (first, second) not in self._own_elements:

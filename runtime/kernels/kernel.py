@@ -178,7 +178,8 @@ class Kernel:
             instance = self.specialize(**types_and_constants).instance
             check = self.options.kernel_check
             checked = frozenset() if check == "off" else instance.unproved(None)
-            kernel, _ = instance.build(Variant(checked, check == "full", small=True, fast_math=self.options.fast_math))
+            fast_math, apart = self.options.fast_math, instance.apart(None)
+            kernel, _ = instance.build(Variant(checked, check == "full", small=True, fast_math=fast_math, apart=apart))
             source: str = import_module(f"krn.backends.{_TARGETS[target]}.emit").emit(kernel)
         return source
 

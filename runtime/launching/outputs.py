@@ -24,7 +24,7 @@ from krn.runtime.ranks.team import Team
 
 def initial_bytes(accessor: AccessorParameter) -> bytes:
     """Of each element of an omitted output."""
-    return bytes(size_of(accessor.element)) if accessor.identity is None else pack(accessor.identity, accessor.element)
+    return pack(accessor.identity, accessor.element) if accessor.mode == "reduce" else bytes(size_of(accessor.element))
 
 
 def new_array(shape: Shape, dtype: np.dtype[Any], pattern: bytes) -> Array:

@@ -68,6 +68,7 @@ def _prepare(geometry: Geometry, device: Device, checks: Variant, addresses: Map
         addressing=tuple(
             sorted((name, own.addressing) for name, own in addresses.items() if own.addressing != "dense")
         ),
+        apart=geometry.apart,
         small=geometry.small and all(own.elements <= SMALL for own in addresses.values()),
         short_axes=short_axes(geometry.domain, part) if device is host() and volume(part) >= _FUSED_FROM else 0,
     )

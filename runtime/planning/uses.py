@@ -41,7 +41,7 @@ class Use:
 
     @property
     def is_reduced(self) -> bool:
-        return all(accessor.mode == "reduce" for accessor in self.accessors)
+        return all(accessor.reduce_op for accessor in self.accessors)
 
     @property
     def has_window(self) -> bool:

@@ -114,7 +114,7 @@ def test_large_outputs_at_any_alignment():
 
 def test_a_repeated_push_reaches_whichever_stack_is_given(backend):
     both = krn.compile(
-        "kernel both(v: i32, a: push i32[], b: push i32[]) over (i in 0..3) { a.push(v); b.push(-v); }"
+        "kernel both(v: i32, a: push i32[], b: push i32[]) over (i in 0..3) { a.push(v); let ok = b.push(-v); }"
     ).both
     stacks = [krn.Stack("i32", capacity) for capacity in (100, 100, 100, 7)]
     expected = [[], [], [], []]

@@ -68,7 +68,7 @@ def test_every_kind_of_value(cli):
 
 
 def test_a_stack_is_saved_and_its_overflow_is_told(cli):
-    source = "kernel k(n: i64, s: push i64[]) over (i in 0..n) { s.push(7); }"
+    source = "kernel k(n: i64, s: push i64[]) over (i in 0..n) { let fitted = s.push(7); }"
     assert "refused 2 slots" in cli("run k.krn n=5 s=3 -o out", source=source).err
     assert np.load("out/s.npy").tolist() == [7, 7, 7]
 

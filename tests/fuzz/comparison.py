@@ -11,7 +11,7 @@ from fuzz.findings import require
 from krn.dsl import tree
 from krn.dsl.layout import dtype_of
 
-_HARMLESS_UNCHECKED = {"division-by-zero", "assert"}
+_HARMLESS_UNCHECKED = {"division-by-zero", "assert", "stack-full"}
 
 
 def levels_for(launch):

@@ -130,7 +130,7 @@ class Indices:
             if accessor.element == element
             and accessor.mode in ("read", "readwrite")
             and (stem == "a" or accessor.name.startswith(stem))
-            and not accessor.name.startswith("loose")
+            and not accessor.name.startswith(("loose", "small_updated"))
             and (not row or (accessor.dims[-len(row) :] == tuple(map(str, row)) and not accessor.near))
             and len(accessor.dims) - len(row) >= len(accessor.own or ())
         ]

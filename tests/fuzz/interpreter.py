@@ -11,9 +11,10 @@ from fuzz import scalars, values
 from fuzz.memory import Memory, Stack, View
 from fuzz.places import Cell, Inside, Nowhere, Slot
 from krn.dsl import tree
-from krn.dsl.types import stored_as
+from krn.dsl.types import Array, Struct, stored_as
 
 _MAX_TRIPS = 100_000  # of one work-item's loops
+_UPDATES = {op: op for op in ("add", "mul", "and", "or", "xor")} | {"sub": "add"}  # the indivisible ones, by kind
 
 
 class TooLongError(Exception):
@@ -116,7 +117,7 @@ class Item:
         self.variables = dict(launch.bindings)  # Without recursion, one table serves all calls.
         self.barriers = self.trips = self.unordered = 0
         self.faults, self.first_is_known = [], False
-        self.result = None
+        self.result = self.refused = None  # `refused` is the `push` that gave the result, if that did not fit
 
     def run(self):
         kernel = self.launch.kernel
@@ -347,12 +348,29 @@ class Item:
 
     def Assign(self, node):
         type_ = node.target.type
+        if node.reread is not None:
+            return self.update_by_call(node)
         with self.any_order():
-            place = self.place(node.target)
-            if node.op:
-                place.store(self.operate(node.op, type_, node.span, place.load(type_), self.value(node.value)), type_)
-            else:
-                place.store(self.value(node.value), type_)
+            place = self.place(node.target, _UPDATES.get(node.op))
+            if not node.op:
+                return place.store(self.value(node.value), type_)
+            old, term = place.load(type_), self.value(node.value)
+            with self.launch.lock:
+                old = place.load(type_) if self.group else old  # another thread may have updated it
+                return place.store(self.operate(node.op, type_, node.span, old, term), type_)
+
+    def update_by_call(self, node):
+        call, type_ = node.value, node.target.type
+        is_builtin = isinstance(call, tree.Builtin)
+        operands = call.operands if is_builtin else call.arguments
+        kind = call.name if is_builtin else None if isinstance(type_, Array | Struct) else call.function.name
+        with self.any_order():
+            place, old = self.place(node.target, kind), self.place(operands[node.reread], kind)
+            pair = [self.value(operands[1 - node.reread])]
+            with self.launch.lock:
+                pair.insert(node.reread, old.load(type_))
+                new = self.operate(kind, type_, call.span, *pair) if is_builtin else self.call(call.function, pair)
+                place.store(new, type_)
 
     def Contribute(self, node):
         root, type_ = node.target, node.target.type
@@ -390,14 +408,22 @@ class Item:
 
     def Jump(self, node):
         if node.value:
-            self.result = self.value(node.value)
+            self.result = self.outcome(node.value)
         return node
 
     def Invoke(self, node):
         self.Call(node)
 
+    def outcome(self, node):
+        value = self.value(node)
+        if not isinstance(node, tree.Call):
+            self.refused = node if isinstance(node, tree.Push) and not value else None
+        return value
+
     def Discard(self, node):
-        self.value(node.value)
+        self.outcome(node.value)
+        if self.refused:
+            self.fault("stack-full", self.refused.span)
 
     def Assert(self, node):
         if not self.value(node.condition):

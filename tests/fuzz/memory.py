@@ -14,7 +14,7 @@ class Touch(NamedTuple):
     item: tuple
     group: tuple | None
     barriers: int  # how many the work-item had passed
-    kind: str  # read write atomic reduce
+    kind: str  # read write atomic reduce, or for an update its operator
     path: tuple  # of fields and indices within the element
 
 
@@ -35,7 +35,7 @@ class Memory:
 
 
 def _mixed(touches):
-    return any(touch.kind in ("read", "write") for touch in touches)
+    return any(touch.kind == "write" for touch in touches) or len({touch.kind for touch in touches}) > 1
 
 
 def _conflict(a, b):

@@ -50,7 +50,7 @@ class Cell:
     view: object
     index: tuple
     span: object
-    kind: str | None = None  # "atomic" or "reduce", in place of "read" and "write"
+    kind: str | None = None  # "atomic", "reduce" or an update's operator, in place of "read" and "write"
 
     def load(self, type_, path=()):
         index, path = self._split(path)

@@ -55,7 +55,8 @@ def check_footprints(instance, known, given, launch, part):
     window_inputs = {name for accessor in instance.signature.accessors for name in accessor.window_inputs}
     for name, memory in launch.buffers.items():
         touches = [(at, t.kind) for at, all_ in memory.touches.items() for t in all_ if _inside(t.item, part)]
-        read, written = ({at for at, kind in touches if (kind == "read") == reads} for reads in (True, False))
+        read = {at for at, kind in touches if kind not in ("write", "atomic", "reduce")}
+        written = {at for at, kind in touches if kind != "read"}
         require(name in footprints or not touches, "footprint missing", name)
         if not (footprint := footprints.get(name)):
             continue

@@ -193,10 +193,23 @@ class Statements(Expressions):
         if c.chance(0.1):
             return self.contribute_by_function(scope)
         op = c.pick(*"&|^") if type_ == BOOL else c.pick("+", "+", "+", "min", "max", *"*&|^" * type_.is_integer)
-        place, term = self.shared_target(scope, f"reduce({op})", type_, "small"), self.term(scope, type_, op, 2)
+        place = self.scattered_target(scope, type_, op) if c.chance(0.35) else None
+        place, term = (
+            place or self.shared_target(scope, f"reduce({op})", type_, "small"),
+            self.term(scope, type_, op, 2),
+        )
         if op in ("min", "max"):
             return statement(f"$ = {op}($, $ + 0);", place, place, term)
-        return statement(f"$ {op}= $;", place, term)
+        return statement(f"$ {c.pick(op, op.replace('+', '-'))}= $;", place, term)
+
+    def scattered_target(self, scope, element, op):
+        """A `readwrite` element that others may update too, with the same operator."""
+        c, stem = self.c, f"small_updated_{'_'.join(map(str, op.encode()))}_"
+        known = [a for a in c.accessors if a.element == element and a.name.startswith(stem)]
+        dims = c.pick(("M",), ("M",), ("300",), ("3", "M"))
+        return self.subscript(
+            scope, c.reuse(known) or c.add_accessor(Accessor(c.name(stem), element, dims, "readwrite")), 2
+        )
 
     def contribute_by_function(self, scope):
         name = self.c.name("tally")

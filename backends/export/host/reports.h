@@ -92,6 +92,9 @@ static void krn_report(krn_context *ctx, const uint64_t *record) {
         krn_add(to, "divided an integer by zero\n%s the divisor is 0", site->excerpt);
     } else if (!strcmp(site->kind, "assert")) {
         krn_add(to, "failed an assert%s%s\n%s this is false", *site->message ? ": " : "", site->message, site->excerpt);
+    } else if (!strcmp(site->kind, "stack-full")) {
+        krn_add(to, "pushed onto %s, which is full at %" PRIu64 " items\n%s nothing tests whether this fitted", site->name,
+                evidence[0], site->excerpt);
     } else {
         krn_add(to, "%s ", site->is_slice ? "took the span" : site->did);
         krn_add_element(to, site, evidence);

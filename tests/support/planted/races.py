@@ -23,10 +23,21 @@ kernel k(origin: read i32[N], a: readwrite f32[N]) over (i in 0..N) {
 case("a load of an earlier item's store", {(2,), (40,)}, (2,), IN_PLACE, a=ones(), origin=indices(40, 2))
 case("a load of a later item's store", {(2,), (40,)}, (40,), IN_PLACE, a=ones(), origin=indices(2, 40))
 
-case("a sum without reduce", {(1,), (60,)}, (60,), """
+case("an update that is not indivisible", {(1,), (60,)}, (60,), """
 kernel k(bin: read i32[N], counts: readwrite i32[N]) over (i in 0..N) {
-    counts[bin[i]] += 1;  // here
+    counts[bin[i]] <<= 1;  // here
 }""", bin=indices(1, 60), counts=ones(dtype="i4"))  # fmt: skip
+
+case("updates with two operators", {(1,), (60,)}, (60,), """
+kernel k(bin: read i32[N], counts: readwrite i32[N]) over (i in 0..N) {
+    if i < 32 { counts[bin[i]] += 1; } else { counts[bin[i]] *= 2; }  // here
+}""", bin=indices(1, 60), counts=ones(dtype="i4"))  # fmt: skip
+
+case("a load of what another updates", {(1,), (60,)}, (60,), """
+kernel k(bin: read i32[N], counts: readwrite i32[N], y: write i32[N]) over (i in 0..N) {
+    if i < 32 { counts[bin[i]] += 1; }  // here
+    else { y[i] = counts[i]; }  // here
+}""", bin=indices(1, 60), counts=ones(dtype="i4"), y=ones(dtype="i4"))  # fmt: skip
 
 case("rows that overlap", {(0, 7), (1, 0)}, (7,), """
 kernel k(pitch: i64, flat: write f32[M]) over (y in 0..2, x in 0..8) {
