@@ -70,6 +70,7 @@ def _prepare(geometry: Geometry, device: Device, checks: Variant, addresses: Map
         addressing=tuple(
             sorted((name, own.addressing) for name, own in addresses.items() if own.addressing != "dense")
         ),
+        apart=geometry.apart,
         small=geometry.small and all(own.elements <= SMALL for own in addresses.values()),
     )
     compiled = geometry.specialization.compiled(device, variant, Sizes.of(geometry.values, geometry.domain, part))
