@@ -64,6 +64,7 @@ class Device(ABC):
     name: str  # `cpu`, `cuda:0`, `opencl:1`
     description: str  # the product's name
     fingerprint: str  # all about the device and its compiler that affects an artifact
+    threads = 0  # of the host, that a launch may use; they bear on a schedule, but on no result
     driver: object = None  # tells a back end's drivers apart
 
     def __repr__(self) -> str:

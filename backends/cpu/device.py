@@ -21,6 +21,8 @@ from krn.backends.errors import BackendError, LaunchError
 if TYPE_CHECKING:
     from krn.backends.cpu.pool import Pool
     from krn.compiler import ir
+    from krn.compiler.nest.scheduler import Scheduler
+    from krn.compiler.signature import Schedule, Sizes
 
 MAX_GROUP_SIZE = 4096
 MAX_LOCAL_BYTES = 16 << 20
@@ -84,19 +86,29 @@ class CpuDevice(Device):
         return f"LLVM {VERSION} {self.target.triple} {self.target.cpu} {self.target.features}"
 
     @property
-    def threads(self) -> int:
+    def threads(self) -> int:  # type: ignore[override]
         return _threads.count
 
     def set_threads(self, count: int) -> None:
         """How many threads a launch may use, its caller's included."""
         _threads.resize(max(1, min(count, MAX_THREADS)))
 
-    def compile(self, kernel: ir.Kernel) -> Artifact:
+    def row_order(self, fold: ir.Fold) -> ir.Order:
+        from krn.backends.cpu.policy import row_order
+
+        return row_order(fold)
+
+    def schedule(self, kernel: ir.Kernel, sizes: Sizes) -> Scheduler:
+        from krn.backends.cpu.policy import choose
+
+        return choose(kernel, sizes, self.target, self.threads)
+
+    def compile(self, kernel: ir.Kernel, schedule: Schedule) -> Artifact:
         from krn.backends.cpu.emit import emit, static_local_bytes
         from krn.backends.cpu.native import compile_object
         from krn.backends.cpu.pool import pool_object
 
-        code = compile_object(emit(kernel, self.target), self.target)
+        code = compile_object(emit(kernel, self.target, schedule), self.target)
         info = {
             "name": kernel.name,
             "pointers": len(kernel.buffers),

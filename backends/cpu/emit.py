@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
 from krn.backends.cpu.llvm.accesses import Accesses, Address
 from krn.backends.cpu.llvm.control import Control
 from krn.backends.cpu.llvm.state import State
-from krn.backends.cpu.llvm.storage import PADDING, Scratch, Storage
+from krn.backends.cpu.llvm.storage import PADDING, Scratch, Storage, bytes_of
 from krn.backends.cpu.llvm.vectors import Value, Vectors
 from krn.backends.cpu.llvm.writer import Writer
-from krn.backends.cpu.schedule.plan import FIRST, LAST, THREADS, Plan
-from krn.backends.cpu.schedule.scheduler import schedule
+from krn.backends.cpu.lowering.phases import lower
+from krn.backends.cpu.lowering.plan import FIRST, LAST, THREADS, Launch, Plan
+from krn.backends.cpu.policy import choose, row_order
 from krn.backends.cpu.target import Target, host_target
 from krn.compiler import build, ir
-from krn.compiler.intervals import launch_limits
+from krn.compiler.nest.scheduler import scheduled
+from krn.compiler.signature import Schedule, Sizes
 from krn.compiler.traverse import accesses_in
 from krn.dsl.layout import offset_of, size_of
 from krn.dsl.types import I64
@@ -22,10 +27,11 @@ _THREAD_PARAMETERS = "ptr %worker, i64 %threads"
 _ROOM = "@krn_room = global i64 1"
 
 
-def emit(kernel: ir.Kernel, target: Target | None = None) -> str:
-    """For this machine's processor, unless another is given."""
+def emit(kernel: ir.Kernel, target: Target | None = None, schedule: Schedule | None = None) -> str:
+    """For this machine's processor and large launches, unless a target and a schedule are given."""
     target = target or host_target()
-    module = _Module(schedule(kernel, target), target)
+    nest = choose(kernel, Sizes(), target).nest if schedule is None else scheduled(kernel, row_order, schedule)
+    module = _Module(lower(nest, target), target)
     functions = [module.plan_function(), *module.work_functions()]
     name = kernel.name.encode("ascii", "backslashreplace").decode()
     return "\n\n".join([f"; kernel {name}", "\n".join(module.declarations.values()), *functions]) + "\n"
@@ -37,38 +43,71 @@ def static_local_bytes(kernel: ir.Kernel) -> int:
 
 
 class _Module:
-    def __init__(self, plan: Plan, target: Target) -> None:
-        self.plan = plan
-        self.kernel = plan.kernel
+    def __init__(self, launch: Launch, target: Target) -> None:
+        self.launch = launch
+        self.kernel = replace(launch.kernel, buffers=launch.kernel.buffers + launch.workspaces)
         self.target = target
         self.declarations = {"krn_room": _ROOM}
 
     def begin(self) -> State:
         """A function that has the kernel's scalars."""
         out = Writer(self.declarations)
-        state = State(Vectors(out, self.target, 1, 32), Storage(out, self.kernel), launch_limits(self.kernel))
+        state = State(Vectors(out, self.target, 1, 32), Storage(out, self.kernel), self.launch.limits)
         for var in self.kernel.scalars:
             at = out.value(f"getelementptr i8, ptr %block, i64 {offset_of(self.kernel.block, var.name)}")
             state.define(var, Accesses(state.lanes).load(Address(var.type, at, 0), None))
         return state
 
+    def load_pointers(self, out: Writer) -> None:
+        for number in range(len(self.launch.kernel.buffers)):
+            out.do(f"%buffer{number} = load ptr, ptr {out.value(f'getelementptr ptr, ptr %pointers, i64 {number}')}")
+
+    def phases(self, out: Writer) -> Iterator[tuple[int, Plan]]:
+        """What is written for each runs if `%phase` is its number."""
+        for number, plan in enumerate(self.launch.phases):
+            with out.only_if(out.value(f"icmp eq i64 %phase, {number}")):
+                yield number, plan
+
+    def offsets(self, state: State, sizes: Iterable[ir.Expr]) -> list[str]:
+        """Of padded blocks of these bytes, and of their end."""
+        offsets = [str(PADDING)]
+        for size in sizes:
+            lines = build.op("div", build.add(build.op("max", size, 0), PADDING + 63), 64)
+            offsets.append(state.out.value(f"add i64 {offsets[-1]}, {state.evaluate(build.mul(lines, 64)).text}"))
+        return offsets
+
     def plan_function(self) -> str:
         state = self.begin()
-        tasks, cost = state.evaluate(self.plan.tasks), state.evaluate(self.plan.cost)
-        state.out.do(f"store i64 {tasks.text}, ptr %planned")
-        state.out.do(f"store double {cost.text}, ptr {state.out.value('getelementptr i8, ptr %planned, i64 8')}")
-        state.out.do("ret void")
-        return state.out.definition("define void @krn_plan(ptr %block, ptr %planned) nounwind")
+        out = state.out
+        self.load_pointers(out)
 
-    def work_functions(self) -> tuple[str, str]:
+        def give(field: int, type_: str, text: str) -> None:
+            out.do(f"store {type_} {text}, ptr {out.value(f'getelementptr i64, ptr %planned, i64 {field}')}")
+
+        for _, plan in self.phases(out):
+            Control(state, None).block(plan.opening)
+            give(0, "i64", state.evaluate(plan.tasks).text)
+            give(1, "double", state.evaluate(plan.cost).text)
+        give(2, "i64", str(len(self.launch.phases)))
+        give(
+            3, "i64", self.offsets(state, map(bytes_of, self.launch.workspaces))[-1] if self.launch.workspaces else "0"
+        )
+        out.do("ret void")
+        return out.definition("define void @krn_plan(ptr %block, ptr %pointers, i64 %phase, ptr %planned) nounwind")
+
+    def work_functions(self) -> list[str]:
+        runs = [self.run_function(number, plan) for number, plan in enumerate(self.launch.phases)]
+        return [*(text for text, _ in runs), self.entry([scratch for _, scratch in runs])]
+
+    def run_function(self, number: int, plan: Plan) -> tuple[str, list[Scratch]]:
         """The pointers pass through a call, since only a parameter can be marked as having no alias."""
-        plan, state = self.plan, self.begin()
+        state = self.begin()
         out, control = state.out, Control(state, "stop")
         state.define(THREADS, Value(I64, "%threads"))
-        if output := plan.output:
+        for output in plan.outputs:
             pointer = f"%buffer{self.kernel.buffers.index(output.place.memory)}"
             state.define(output.address, Value(I64, out.value(f"ptrtoint ptr {pointer} to i64")))
-            state.storage.streams = dict.fromkeys(output.streamed, state.evaluate(output.streams).text)
+            state.storage.streams |= dict.fromkeys(output.streamed, state.evaluate(output.streams).text)
         control.block(plan.setup)
         out.enter("claim")
         claimed = out.call("{ i64, i64 }", "krn_claim", ("ptr", "%worker"))
@@ -87,11 +126,12 @@ class _Module:
         if state.storage.streams:
             out.call("void", "llvm.x86.sse.sfence")
         out.do("ret void")
-        header = f"define internal void @run({self.run_parameters(state.storage.scratch)}) {self.attributes()}"
-        return out.definition(header), self.entry(state.storage.scratch)
+        scratch = state.storage.scratch
+        header = f"define internal void @run{number}({self.run_parameters(plan, scratch)}) {self.attributes()}"
+        return out.definition(header), scratch
 
-    def run_parameters(self, scratch: list[Scratch]) -> str:
-        atomic = {access.place.memory for access in accesses_in(self.plan.run) if isinstance(access, ir.Atomic)}
+    def run_parameters(self, plan: Plan, scratch: list[Scratch]) -> str:
+        atomic = {access.place.memory for access in accesses_in(plan.run) if isinstance(access, ir.Atomic)}
         parameters = [f"ptr noalias readonly dereferenceable({size_of(self.kernel.block)}) %block", _THREAD_PARAMETERS]
         for number, memory in enumerate(self.kernel.buffers):
             parameters.append(f"ptr {'' if self.kernel.aliased or memory in atomic else 'noalias '}%buffer{number}")
@@ -105,25 +145,29 @@ class _Module:
             attributes += f' "target-features"="{self.target.features},+fast-gather"'
         return attributes
 
-    def entry(self, scratch: list[Scratch]) -> str:
+    def entry(self, scratches: list[list[Scratch]]) -> str:
         state = self.begin()
         out = state.out
         state.define(THREADS, Value(I64, "%threads"))
-        arguments = ["ptr %block", _THREAD_PARAMETERS]
-        for number in range(len(self.kernel.buffers)):
-            at = out.value(f"getelementptr ptr, ptr %pointers, i64 {number}")
-            arguments.append(f"ptr {out.value(f'load ptr, ptr {at}')}")
-        offsets = [str(PADDING)]
-        for part in scratch:
-            lines = build.op("div", build.add(build.op("max", part.bytes, 0), PADDING + 63), 64)
-            offsets.append(out.value(f"add i64 {offsets[-1]}, {state.evaluate(build.mul(lines, 64)).text}"))
-        if scratch:
-            heap = out.call("ptr", "aligned_alloc", ("i64", "64"), ("i64", offsets[-1]))
-            out.go_on_if(out.value(f"icmp ne ptr {heap}, null"), "done")
-            arguments += [f"ptr {out.value(f'getelementptr i8, ptr {heap}, i64 {offset}')}" for offset in offsets[:-1]]
-        out.do(f"call void @run({', '.join(arguments)})")
-        if scratch:
-            out.call("void", "free", ("ptr", heap))
+        self.load_pointers(out)
+        shared = [
+            "ptr %block",
+            _THREAD_PARAMETERS,
+            *(f"ptr %buffer{n}" for n in range(len(self.launch.kernel.buffers))),
+        ]
+        for offset in self.offsets(state, map(bytes_of, self.launch.workspaces))[:-1]:
+            shared.append(f"ptr {out.value(f'getelementptr i8, ptr %workspace, i64 {offset}')}")
+        for number, _ in self.phases(out):
+            arguments, scratch = list(shared), scratches[number]
+            *offsets, size = self.offsets(state, (part.bytes for part in scratch))
+            if scratch:
+                heap = out.call("ptr", "aligned_alloc", ("i64", "64"), ("i64", size))
+                out.go_on_if(out.value(f"icmp ne ptr {heap}, null"), "done")
+                arguments += [f"ptr {out.value(f'getelementptr i8, ptr {heap}, i64 {offset}')}" for offset in offsets]
+            out.do(f"call void @run{number}({', '.join(arguments)})")
+            if scratch:
+                out.call("void", "free", ("ptr", heap))
         out.enter("done")
         out.do("ret void")
-        return out.definition(f"define void @krn_work(ptr %block, ptr %pointers, {_THREAD_PARAMETERS}) nounwind")
+        parameters = f"ptr %block, ptr %pointers, {_THREAD_PARAMETERS}, i64 %phase, ptr %workspace"
+        return out.definition(f"define void @krn_work({parameters}) nounwind")

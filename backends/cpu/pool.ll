@@ -1,15 +1,20 @@
 ; The thread pool. It needs only libc and pthreads.
 ;
-; A kernel is two functions. `plan(block, out)` stores its number of tasks and a guess at their cost in cycles.
-; `work(block, pointers, worker, threads)` runs on each thread, and takes tasks through `krn_claim` until none is left.
+; A kernel is two functions, and runs as phases, one after another.
+; `plan(block, pointers, phase, out)` stores a phase's number of tasks and a guess at their cost in cycles, then the
+; number of phases and the bytes of the workspace that they share.
+; `work(block, pointers, worker, threads, phase, workspace)` runs on each thread, and takes tasks through `krn_claim`.
 ; Each thread starts in a share of its own, so that repeated launches find their data in its cache, and then helps in
 ; the others. The caller never waits for a thread that has not begun, so a busy machine only makes a launch serial.
 
 ; plan, work
 %kernel = type { ptr, ptr }
 ; 0 work, 1 block, 2 pointers, 3 threads, 4 tasks in a claim, 5 shares, 6 cancelled, 7 merge lock,
-; 8 `interrupted(context)` or null, 9 its context, 10 the clock tick in which it was last called
-%job = type { ptr, ptr, ptr, i64, i64, ptr, i64, i64, ptr, ptr, i64 }
+; 8 `interrupted(context)` or null, 9 its context, 10 the clock tick in which it was last called, 11 phase,
+; 12 workspace
+%job = type { ptr, ptr, ptr, i64, i64, ptr, i64, i64, ptr, ptr, i64, i64, ptr }
+; tasks, cost, phases, bytes
+%planned = type { i64, double, i64, i64 }
 ; 0 job, 1 number, 2 shares found empty
 %worker = type { ptr, i64, i64 }
 ; next task, end; alone in its pair of cache lines
@@ -38,6 +43,8 @@ declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
 declare void @llvm.x86.sse2.pause()
 declare void @llvm.aarch64.isb(i32)
+declare ptr @aligned_alloc(i64, i64)
+declare void @free(ptr)
 declare i32 @sched_yield()
 declare i32 @usleep(i32)
 declare i32 @gettimeofday(ptr, ptr)
@@ -211,7 +218,11 @@ define internal void @take_part(ptr %job, ptr %worker, i64 %number) {
   %pointers = load ptr, ptr %pointers.at
   %threads.at = getelementptr %job, ptr %job, i64 0, i32 3
   %threads = load i64, ptr %threads.at
-  call void %work(ptr %block, ptr %pointers, ptr %worker, i64 %threads)
+  %phase.at = getelementptr %job, ptr %job, i64 0, i32 11
+  %phase = load i64, ptr %phase.at
+  %workspace.at = getelementptr %job, ptr %job, i64 0, i32 12
+  %workspace = load ptr, ptr %workspace.at
+  call void %work(ptr %block, ptr %pointers, ptr %worker, i64 %threads, i64 %phase, ptr %workspace)
   ret void
 }
 
@@ -412,32 +423,20 @@ done:
   ret void
 }
 
-; Returns 0, or 1 if `interrupted` stopped the launch, or 2 if no thread could get its scratch memory.
-define i32 @krn_launch(ptr %kernel, ptr %block, ptr %pointers, ptr %interrupted, ptr %context) {
+; `shared` has what is the same in all phases. Returns as `krn_launch` does.
+define internal i32 @run_phase(%job %shared, i64 %phase, i64 %tasks, double %cost) {
 entry:
-  %planned = alloca { i64, double }
   %job = alloca %job, align 64
   %worker = alloca %worker, align 64
-  %plan = load ptr, ptr %kernel
-  call void %plan(ptr %block, ptr %planned)
-  %tasks = load i64, ptr %planned
-  %cost.at = getelementptr { i64, double }, ptr %planned, i64 0, i32 1
-  %cost = load double, ptr %cost.at
   %threads = call i64 @take_threads(i64 %tasks, double %cost)
   %size = call i64 @claim_size(i64 %tasks, double %cost, i64 %threads)
   %shares = alloca %share, i64 %threads, align 128
   call void @deal(ptr %shares, i64 %tasks, i64 %threads)
-  %work.at = getelementptr %kernel, ptr %kernel, i64 0, i32 1
-  %work = load ptr, ptr %work.at
-  %job.0 = insertvalue %job zeroinitializer, ptr %work, 0
-  %job.1 = insertvalue %job %job.0, ptr %block, 1
-  %job.2 = insertvalue %job %job.1, ptr %pointers, 2
-  %job.3 = insertvalue %job %job.2, i64 %threads, 3
+  %job.3 = insertvalue %job %shared, i64 %threads, 3
   %job.4 = insertvalue %job %job.3, i64 %size, 4
   %job.5 = insertvalue %job %job.4, ptr %shares, 5
-  %job.8 = insertvalue %job %job.5, ptr %interrupted, 8
-  %job.9 = insertvalue %job %job.8, ptr %context, 9
-  store %job %job.9, ptr %job
+  %job.11 = insertvalue %job %job.5, i64 %phase, 11
+  store %job %job.11, ptr %job
   %several = icmp sgt i64 %threads, 1
   br i1 %several, label %pooled, label %alone
 alone:
@@ -457,5 +456,59 @@ report:
   %nobody.worked = icmp eq i64 %reached, 0
   %failure = select i1 %nobody.worked, i32 2, i32 0
   %status = select i1 %was.cancelled, i32 1, i32 %failure
+  ret i32 %status
+}
+
+; Returns 0, or 1 if `interrupted` stopped the launch, or 2 if there was no memory for it.
+define i32 @krn_launch(ptr %kernel, ptr %block, ptr %pointers, ptr %interrupted, ptr %context) {
+entry:
+  %planned = alloca %planned
+  %cost.at = getelementptr %planned, ptr %planned, i64 0, i32 1
+  %phases.at = getelementptr %planned, ptr %planned, i64 0, i32 2
+  %bytes.at = getelementptr %planned, ptr %planned, i64 0, i32 3
+  %plan = load ptr, ptr %kernel
+  call void %plan(ptr %block, ptr %pointers, i64 0, ptr %planned)
+  %phases = load i64, ptr %phases.at
+  %bytes = load i64, ptr %bytes.at
+  %needs.room = icmp ne i64 %bytes, 0
+  br i1 %needs.room, label %allocate, label %begin
+allocate:
+  %room = call ptr @aligned_alloc(i64 64, i64 %bytes)
+  %got = icmp ne ptr %room, null
+  br i1 %got, label %begin, label %no.room
+no.room:
+  ret i32 2
+begin:
+  %workspace = phi ptr [ null, %entry ], [ %room, %allocate ]
+  %work.at = getelementptr %kernel, ptr %kernel, i64 0, i32 1
+  %work = load ptr, ptr %work.at
+  %job.0 = insertvalue %job zeroinitializer, ptr %work, 0
+  %job.1 = insertvalue %job %job.0, ptr %block, 1
+  %job.2 = insertvalue %job %job.1, ptr %pointers, 2
+  %job.8 = insertvalue %job %job.2, ptr %interrupted, 8
+  %job.9 = insertvalue %job %job.8, ptr %context, 9
+  %shared = insertvalue %job %job.9, ptr %workspace, 12
+  br label %look
+look:
+  %phase = phi i64 [ 0, %begin ], [ %next, %plan.next ]
+  %tasks = load i64, ptr %planned
+  %has.tasks = icmp sgt i64 %tasks, 0
+  br i1 %has.tasks, label %run, label %ended
+run:
+  %cost = load double, ptr %cost.at
+  %outcome = call i32 @run_phase(%job %shared, i64 %phase, i64 %tasks, double %cost)
+  br label %ended
+ended:
+  %status = phi i32 [ 0, %look ], [ %outcome, %run ]
+  %next = add i64 %phase, 1
+  %more = icmp slt i64 %next, %phases
+  %fine = icmp eq i32 %status, 0
+  %goes.on = and i1 %more, %fine
+  br i1 %goes.on, label %plan.next, label %done
+plan.next:
+  call void %plan(ptr %block, ptr %pointers, i64 %next, ptr %planned)
+  br label %look
+done:
+  call void @free(ptr %workspace)
   ret i32 %status
 }

@@ -59,7 +59,7 @@ class CpuCode(DeviceCode):
 
     def add(self, name: str, kernel: ir.Kernel) -> list[str]:
         text = emit(kernel, self._target).replace("@krn_room = ", "@room = internal ")
-        text = re.sub(r"@(?:krn_)?(plan|work|run)\(", rf"@krn_{name}_\1(", text)
+        text = re.sub(r"@(?:krn_)?(plan|work|run\d+)\(", rf"@krn_{name}_\1(", text)
         self._modules.append(with_line_table(self._linked(text), ascii_name(kernel.name), kernel.span))
         functions = [f"{self.prefix}_krn_{name}_{role}" for role in ("plan", "work")]
         self.declarations.append(f"void {functions[0]}(void), {functions[1]}(void);")

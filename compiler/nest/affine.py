@@ -52,7 +52,9 @@ class Affine:
             low, high = low + first * factor, high + last * factor
         if any(abs(factor) > _MAX_FACTOR for factor in form.terms.values()):
             return None
-        return (low, high) if all(within(interval(expression(f), self._limits), _NO_WRAP) for f in (low, high)) else None
+        return (
+            (low, high) if all(within(interval(expression(f), self._limits), _NO_WRAP) for f in (low, high)) else None
+        )
 
     def over_tiles(self, form: Form, axes: Sequence[Axis], tiles: Ranges = {}) -> tuple[ir.Expr, ir.Expr] | None:
         """As `extremes`, for the current tile. `tiles` stands in for some axes' own."""

@@ -84,7 +84,9 @@ def saved(variables: Sequence[ir.Var], temporaries: Sequence[Temporary]) -> ir.B
 
 
 def restored(variables: Sequence[ir.Var], temporaries: Sequence[Temporary]) -> ir.Block:
-    loads = [ir.Load(ir.Var(var.name, var.type), memory.place) for var, memory in zip(variables, temporaries, strict=True)]
+    loads = [
+        ir.Load(ir.Var(var.name, var.type), memory.place) for var, memory in zip(variables, temporaries, strict=True)
+    ]
     return (*loads, *(ir.Assign(var, load.var) for var, load in zip(variables, loads, strict=True)))
 
 
@@ -134,7 +136,9 @@ def _extracted(kernel: ir.Kernel, stage: Stage, position: int, loop: ir.For) -> 
         return []
     body = _out_of_guards(kernel, stage, body, loop.var.name)
     axes = used_axes(stage.axes, body)
-    temporaries = {memory: temporary(memory.name, var.type, axes) for memory, var in zip(stand_ins, results, strict=True)}
+    temporaries = {
+        memory: temporary(memory.name, var.type, axes) for memory, var in zip(stand_ins, results, strict=True)
+    }
     first = Stage(loop.var.name, axes, retargeted(body, temporaries))
     rest = in_place_of(stage.body, position, restored(results, list(temporaries.values())))
     return [first, replace(stage, body=simplify_block(rest))]
@@ -144,7 +148,11 @@ def retargeted(block: ir.Block, temporaries: dict[Temporary, Temporary]) -> ir.B
     """With other temporaries to store to."""
 
     def moved(store: ir.Statement) -> ir.Block:
-        if isinstance(store, ir.Store) and isinstance(memory := store.place.memory, Temporary) and memory in temporaries:
+        if (
+            isinstance(store, ir.Store)
+            and isinstance(memory := store.place.memory, Temporary)
+            and memory in temporaries
+        ):
             return (replace(store, place=temporaries[memory].place),)
         return (store,)
 

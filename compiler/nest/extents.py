@@ -67,6 +67,8 @@ class Extents:
     def trips(self, stage: Stage, loop: ir.For) -> int:
         """An estimate of the mean."""
         length = expression(self._length(stage.body, loop))
+        if isinstance(length, ir.Op) and length.name == "min" and (run := build.integer_value(length.args[1])):
+            return run
         middles = {axis.var: build.op("div", build.add(axis.begin, axis.end), 2) for axis in stage.axes}
         tiles = {var: build.const(0 if at == 0 else _RAGGED) for a in stage.axes for at, var in enumerate(a.tile)}
         length = substitute(length, middles | tiles)
@@ -81,12 +83,16 @@ class Extents:
                 return max(1, self.estimate(load.place.memory.extents[0]) // prod(self._sizes.part[:1]))
         return _RAGGED
 
+    @staticmethod
+    def operations(statement: ir.Statement) -> int:
+        nodes = (node for expr in expressions_of(statement) for node in subexpressions(expr))
+        return sum(_WEIGHTS.get(node.name, 1) for node in nodes if isinstance(node, ir.Op))
+
     def work(self, stage: Stage, block: ir.Block | None = None) -> int:
         """About how many operations one point of a stage takes, or one run of a block in it."""
         total = 0
         for statement in stage.body if block is None else block:
-            nodes = (node for expr in expressions_of(statement) for node in subexpressions(expr))
-            total += sum(_WEIGHTS.get(node.name, 1) for node in nodes if isinstance(node, ir.Op))
+            total += self.operations(statement)
             total += isinstance(statement, ir.Load | ir.Store | ir.Reduce | ir.Atomic)
             if not (isinstance(statement, ir.If) and statement.rare):
                 inner = sum(self.work(stage, inner) for inner in blocks_of(statement))

@@ -116,7 +116,9 @@ class Product:
 
     def _require_plain(self, nest: list[ir.For]) -> None:
         kernel, loop, body = self._kernel, nest[0], nest[-1].body
-        if loop.fold and (loop.fold.op in ("argmin", "argmax") or (loop.fold.order.lanes > 1 and not is_exact(loop.fold))):
+        if loop.fold and (
+            loop.fold.op in ("argmin", "argmax") or (loop.fold.order.lanes > 1 and not is_exact(loop.fold))
+        ):
             raise Refused(f"fold {loop.var.name} is interleaved, or seeks a position")
         if has_loop(body) or exits_of(body) or any(own.var.type != I64 for own in nest):
             raise Refused(f"loop {loop.var.name} holds another, or may end early")
@@ -190,7 +192,11 @@ def _filter_of(body: ir.Block) -> ir.If | None:
     """A last branch that holds all of a step's updates."""
     *before, last = without_lines(body)
     is_filter = isinstance(last, ir.If) and not last.otherwise and not last.rare
-    return last if isinstance(last, ir.If) and is_filter and assigned_in(tuple(before)) <= defined_in(tuple(before)) else None
+    return (
+        last
+        if isinstance(last, ir.If) and is_filter and assigned_in(tuple(before)) <= defined_in(tuple(before))
+        else None
+    )
 
 
 @dataclass(frozen=True)
@@ -221,7 +227,11 @@ def _if_converted(body: ir.Block, accumulators: Sequence[ir.Var], when: ir.Expr 
 
 
 def _separated(
-    kernel: ir.Kernel, block: ir.Block, accumulators: Sequence[ir.Var], rows: tuple[Axis, ...], columns: tuple[Axis, ...]
+    kernel: ir.Kernel,
+    block: ir.Block,
+    accumulators: Sequence[ir.Var],
+    rows: tuple[Axis, ...],
+    columns: tuple[Axis, ...],
 ) -> tuple[Side, Side, ir.Block]:
     """Sorts a step's statements into those of each side, and the update, which needs both."""
     of_rows, of_columns = (variation(block, [*(a.var for a in axes), *accumulators]) for axes in (rows, columns))

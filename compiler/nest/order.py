@@ -267,7 +267,12 @@ def _in_variables(loop: ir.For) -> tuple[ir.Block, Sequence[ir.Expr]]:
         *(ir.Let(*pair) for own in lanes for pair in zip(own, starts(fold), strict=True)),
         ir.Let(count, build.length(loop)),
         ir.For(turn, build.ZERO, build.parts(count, len(lanes)), tuple(terms)),
-        *(each for far in distances(len(lanes)) for at in range(far) for each in merged(fold, lanes[at], lanes[at + far])),
+        *(
+            each
+            for far in distances(len(lanes))
+            for at in range(far)
+            for each in merged(fold, lanes[at], lanes[at + far])
+        ),
     ), lanes[0]
 
 
@@ -278,7 +283,10 @@ def _in_an_array(loop: ir.For) -> tuple[ir.Block, Sequence[ir.Expr]]:
 
     def loads(lane: ir.Expr) -> tuple[list[ir.Var], ir.Block]:
         held, own = fresh(fold.totals, mutable=False), fresh(fold.totals)
-        return own, (*(ir.Load(var, ir.Place(a, (lane,))) for var, a in zip(held, arrays, strict=True)), *map(ir.Let, own, held))
+        return own, (
+            *(ir.Load(var, ir.Place(a, (lane,))) for var, a in zip(held, arrays, strict=True)),
+            *map(ir.Let, own, held),
+        )
 
     def stores(lane: ir.Expr, values: Sequence[ir.Expr]) -> ir.Block:
         return tuple(ir.Store(ir.Place(array, (lane,)), value) for array, value in zip(arrays, values, strict=True))

@@ -1,6 +1,6 @@
 """Loop peeling: the box of points that no border and no guard of the domain's edge concerns gets a body of its own.
 
-    b[i] = a[clamp(i - 1, 0, N - 1)]        where 1 <= i:  b[i] = a[i - 1]
+b[i] = a[clamp(i - 1, 0, N - 1)]        where 1 <= i:  b[i] = a[i - 1]
 """
 
 from __future__ import annotations

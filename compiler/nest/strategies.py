@@ -20,7 +20,7 @@ from krn.compiler.nest.effects import carried_by, find_loop, has_effect, has_loo
 from krn.compiler.nest.model import Axis, Refused, Stage, stages_in
 from krn.compiler.nest.normal_form import BODY
 from krn.compiler.nest.order import fold_of, is_exact, is_fold, ranges_of
-from krn.compiler.nest.privatizing import bound, max_terms
+from krn.compiler.nest.privatizing import bound, max_terms, privatize
 from krn.compiler.nest.scheduler import Scheduler
 from krn.compiler.nest.strides import Dependence, Stride, Strides, buffer_accesses
 from krn.compiler.nest.strip_mining import fission, strip_mine
@@ -61,7 +61,7 @@ def normalise(scheduler: Scheduler, *, strip: int) -> None:
         _isolate_products(scheduler, stage.name)
 
 
-def _has_stage(scheduler: Scheduler, name: str) -> bool:
+def has_stage(scheduler: Scheduler, name: str) -> bool:
     return any(stage.name == name for stage in scheduler.nest.stages)
 
 
@@ -85,7 +85,9 @@ def _order_axes(scheduler: Scheduler) -> None:
             place = access.place
             depths = range(len(place.indices))
             from_unit = depths if place.memory.strides[:1] == (ONE,) and len(depths) > 1 else reversed(depths)
-            moving = [depth for depth, index in zip(from_unit, place.indices, strict=True) if strides.step(index) != ZERO]
+            moving = [
+                depth for depth, index in zip(from_unit, place.indices, strict=True) if strides.step(index) != ZERO
+            ]
             if not isinstance(access, ir.Load) and moving:
                 distances[axis] += 2 * min(moving) + (strides.of(place) == Stride.ROW) + 1
     # An axis that no store follows stays where it is.
@@ -182,7 +184,7 @@ def _surrounds_product(stage: Stage, loop: ir.For, outer: list[ir.Var]) -> bool:
 
 def _expose_products(scheduler: Scheduler, name: str, strip: int) -> None:
     for loop_name in [loop.var.name for loop in loops_in(scheduler.nest.stage(name).body)]:
-        if not _has_stage(scheduler, name):
+        if not has_stage(scheduler, name):
             return
         stage = scheduler.nest.stage(name)
         loop = next((own for own in loops_in(stage.body) if own.var.name == loop_name), None)
@@ -191,7 +193,7 @@ def _expose_products(scheduler: Scheduler, name: str, strip: int) -> None:
         if not _surrounds_product(stage, loop, [axis.var for axis in stage.axes]):
             continue
         with scheduler.together():
-            own = _alone_in_a_stage(scheduler, name, loop_name)
+            own = alone_in_a_stage(scheduler, name, loop_name)
             if scheduler.attempt(parallelize, own, loop_name):
                 scheduler.attempt(compute_root, own)
             else:
@@ -204,7 +206,7 @@ def _expose_products(scheduler: Scheduler, name: str, strip: int) -> None:
         scheduler.note(f"the product inside loop {loop_name} is not tiled: {scheduler.refusal}")
 
 
-def _alone_in_a_stage(scheduler: Scheduler, name: str, loop_name: str) -> str:
+def alone_in_a_stage(scheduler: Scheduler, name: str, loop_name: str) -> str:
     """Gives a loop, and each before it, a stage of its own. Returns the name of the loop's."""
     stage, kernel = scheduler.nest.stage(name), scheduler.nest.kernel
     position, _ = find_loop(stage.body, loop_name)
@@ -218,7 +220,7 @@ def _alone_in_a_stage(scheduler: Scheduler, name: str, loop_name: str) -> str:
 
 
 def _isolate_products(scheduler: Scheduler, name: str) -> None:
-    if not _has_stage(scheduler, name):
+    if not has_stage(scheduler, name):
         return
     stage = scheduler.nest.stage(name)
     names, products = [loop.var.name for loop in loops_in(stage.body)], products_in(scheduler, stage)
@@ -244,6 +246,50 @@ def root_hoisted_stages(scheduler: Scheduler, *, min_rows: int) -> None:
         is_rows = stage.axes == phase.axes[: len(stage.axes)] and scheduler.extents.points(stage.axes) >= min_rows
         if not is_rows or any(products_in(scheduler, other) for other in stages_in(phase)):
             scheduler.attempt(compute_root, name)
+
+
+def spread_loop(scheduler: Scheduler, name: str, loop_name: str) -> str:
+    """Makes a parallel axis of a loop's iterations, its runs or its terms, in a phase of its own.
+
+    Returns the name of the stage that has the axis. Raises `Refused`.
+    """
+    own, extents = alone_in_a_stage(scheduler, name, loop_name), scheduler.extents
+    stage = scheduler.nest.stage(own)
+    loop = find_loop(stage.body, loop_name)[1]
+    results = extents.points(stage.axes) * extents.trips(stage, loop)
+    if not carried_by(scheduler.nest.kernel, loop):
+        scheduler.apply(parallelize, own, loop_name)
+    elif has_loop(ranges_of(loop)[-1].body) and results <= MAX_WORKSPACE:
+        scheduler.apply(fission, own, loop_name)
+        own = scheduler.nest.stage(f"{loop_name}.front").name
+    elif not loop.fold:
+        raise Refused(f"it carries {carried_by(scheduler.nest.kernel, loop)[0].name}")
+    elif not loop.fold.order.runs or max_terms(extents, stage, loop) <= loop.fold.order.runs[0]:
+        raise Refused("its terms are one run")
+    else:
+        scheduler.apply(privatize, own, loop_name)
+        own = f"{loop_name}.runs"
+    scheduler.attempt(compute_root, own)
+    return own
+
+
+def spread_long_loops(scheduler: Scheduler, *, min_points: int, min_work: int) -> None:
+    """Where a stage has too few points to keep a device busy, its long loops give it more."""
+    extents, tried = scheduler.extents, set[tuple[str, str]]()
+
+    def candidates() -> Iterator[tuple[str, str]]:
+        for stage in scheduler.nest.stages:
+            points = extents.points(stage.axes)
+            if points < min_points and not scheduler.nest.around(stage.name)[0].replays:
+                loops = (loop for loop in loops_in(stage.body) if points * extents.work(stage, (loop,)) >= min_work)
+                yield from ((stage.name, loop.var.name) for loop in loops if (stage.name, loop.var.name) not in tried)
+
+    while not scheduler.nest.kernel.group and len(tried) < _MAX_LOOPS and (found := next(candidates(), None)):
+        tried.add(found)
+        with scheduler.together():
+            spread_loop(scheduler, *found)
+            continue
+        scheduler.note(f"loop {found[1]} stays serial: {scheduler.refusal}")
 
 
 def bound_folds(scheduler: Scheduler) -> None:

@@ -125,7 +125,9 @@ def buffer_accesses(block: ir.Block) -> Iterator[tuple[MemoryAccess, int]]:
             yield statement, weight
 
 
-def crossing_loads(kernel: ir.Kernel, body: ir.Block, along: ir.Var, across: ir.Var, known: Set[ir.Var]) -> list[ir.Load]:
+def crossing_loads(
+    kernel: ir.Kernel, body: ir.Block, along: ir.Var, across: ir.Var, known: Set[ir.Var]
+) -> list[ir.Load]:
     """The loads that are far apart along one variable and adjacent along another, in terms of `known`.
 
     They can be made ahead of the body: each is always made, from a buffer that the kernel does not change.

@@ -87,7 +87,9 @@ def strip_mine(nest: Nest, name: str, loop_name: str, size: int) -> Nest:
         strip = replace(loop, begin=build.op("max", first, loop.begin), end=build.op("min", last, loop.end))
     steps = (*opening, *restored(carried, kept), strip, *saved(carried, kept))
     inner = Stage(f"{loop_name}.steps", stage.axes, lead_up(kernel, stage.body, position, steps))
-    start = Stage(f"{loop_name}.start", stage.axes, lead_up(kernel, stage.body, position, opening + saved(carried, kept)))
+    start = Stage(
+        f"{loop_name}.start", stage.axes, lead_up(kernel, stage.body, position, opening + saved(carried, kept))
+    )
     rest = in_place_of(stage.body, position, (*opening, *restored(carried, kept), *closing))
     tiles = Loop((axis,), (inner,), ((axis.name, size),))
     return without_idle_stores(nest.replaced(stage, start, tiles, replace(stage, body=simplify_block(rest))))
@@ -149,8 +151,12 @@ class _Fission:
             stored |= written(kernel, (each,)) if isinstance(each, ir.Store) else set()
         writers = [each for each in body if writes_in((each,))]
         # A writer that also assigns cannot leave the core, and the others must not pass it.
-        has_back = not any(carried_by(kernel, each) or accumulators_of(kernel) & assigned_in((each,)) for each in writers)
-        has_back &= not any(isinstance(each, ir.Load) and each.place.memory in stored for own in writers for each in walk((own,)))
+        has_back = not any(
+            carried_by(kernel, each) or accumulators_of(kernel) & assigned_in((each,)) for each in writers
+        )
+        has_back &= not any(
+            isinstance(each, ir.Load) and each.place.memory in stored for own in writers for each in walk((own,))
+        )
         front, core, back = list[ir.Statement](), list[ir.Statement](), list[ir.Statement]()
         into_core, into_back = dict[ir.Var, ir.Var](), dict[ir.Var, ir.Var]()
         for statement in body:

@@ -61,7 +61,9 @@ class _Loads:
     def _moving(self, loop: ir.For) -> list[ir.Place]:
         counters = {own.var for own in perfect_nest(loop)}
         loads = (each.place for each in accesses_in(loop.body) if isinstance(each, ir.Load))
-        return [own for own in loads if own.memory.space == ir.Space.BUFFER and self._dependence.of_place(own) & counters]
+        return [
+            own for own in loads if own.memory.space == ir.Space.BUFFER and self._dependence.of_place(own) & counters
+        ]
 
     def is_product(self, var: ir.Var) -> bool:
         """Whether two of its operands each depend on something outside it that the other does not."""

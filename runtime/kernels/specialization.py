@@ -56,7 +56,7 @@ class Specialization:
         self._geometry_names = sorted(self.signature.shaping | set(self.signature.symbols))
         self._geometries: Recent[tuple[int, ...], Geometry] = Recent(_KEPT_GEOMETRIES)
         self._compiled: dict[tuple[Device, Variant, Schedule], Compiled] = {}
-        self._schedules: Recent[tuple[Device, Variant, Sizes], Schedule] = Recent(_KEPT_GEOMETRIES)
+        self._schedules: Recent[tuple[Device, int, Variant, Sizes], Schedule] = Recent(_KEPT_GEOMETRIES)
         self._kernels: dict[Variant, tuple[ir.Kernel, Arguments]] = {}
         self._helpers: dict[tuple[str, str], Specialization] = {}
 
@@ -115,14 +115,14 @@ class Specialization:
         return self._kernels[variant]
 
     def _schedule(self, device: Device, variant: Variant, sizes: Sizes) -> Schedule:
-        if (known := self._schedules.get((device, variant, sizes))) is not None:
+        if (known := self._schedules.get((device, device.threads, variant, sizes))) is not None:
             return known
-        key = cache.key_of(self.identity, _spelled(variant), sizes, device.fingerprint)
+        key = cache.key_of(self.identity, _spelled(variant), sizes, device.fingerprint, device.threads)
         if (entry := cache.load(key)) is None:
             with span("schedule", self.signature.name, device=device.name), deep_recursion():
                 entry = device.schedule(self._built(variant)[0], sizes).steps, b""
             cache.save(key, *entry)
-        return self._schedules.add((device, variant, sizes), _as_tuples(entry[0]))
+        return self._schedules.add((device, device.threads, variant, sizes), _as_tuples(entry[0]))
 
     def _compile(self, device: Device, variant: Variant, schedule: Schedule) -> tuple[Any, bytes]:
         log().debug("compiles %s for %s", self.signature.name, device.name)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from krn.backends.cpu.llvm.vectors import Mask, Value, Vectors, stored_type
 from krn.backends.cpu.llvm.writer import suffix
-from krn.backends.cpu.schedule import prefetching
-from krn.backends.cpu.schedule.indexing import NEAR
+from krn.backends.cpu.lowering import prefetching
 from krn.backends.cpu.target import CACHE_LINE
+from krn.compiler.nest.strides import NEAR
 from krn.dsl.types import BOOL, Scalar
 
 

@@ -16,15 +16,16 @@ from krn.backends.cpu.llvm.records import Records
 from krn.backends.cpu.llvm.squares import transpose
 from krn.backends.cpu.llvm.state import UNIFORM, State
 from krn.backends.cpu.llvm.vectors import Mask, Value, Vectors, constant, scalar_type
-from krn.backends.cpu.schedule.cost import own_cost
-from krn.backends.cpu.schedule.indexing import buffer_accesses
-from krn.backends.cpu.schedule.plan import Lanes
-from krn.backends.cpu.schedule.tiles import Square
+from krn.backends.cpu.lowering.cost import own_cost
+from krn.backends.cpu.lowering.plan import Lanes
+from krn.backends.cpu.lowering.transposes import Square
 from krn.compiler import build, ir
-from krn.compiler.passes.dealing import distances
+from krn.compiler.nest.interleaving import Shares
+from krn.compiler.nest.order import distances
+from krn.compiler.nest.strides import buffer_accesses
 from krn.compiler.traverse import exits_of, walk
 from krn.compiler.uniformity import variation
-from krn.dsl.types import BOOL, I32, I64
+from krn.dsl.types import I32, I64
 
 _FUEL = 1 << 21  # about how many cycles pass between two questions whether to stop
 _MAX_UNBRANCHED_COST = 12
@@ -248,44 +249,58 @@ class Control:
         assert outside.width == 1 and state.variation is UNIFORM
         begin, end = state.evaluate(loop.begin), state.evaluate(loop.end)
         known = (begin.bounds[0], max(begin.bounds[0], end.bounds[1] - 1))
-        step = int(loop.width > 1)
         slot, done = out.slot("i64"), out.name("lanes.done")
         out.do(f"store i64 {begin.text}, ptr {slot}")
         is_long = len(list(buffer_accesses(loop.body))) > _MAX_SINGLY
         gathers = not outside.target.has_slow_gathers or loop.is_ragged or is_long
-        lanes = state.lanes = Vectors(out, outside.target, loop.width, loop.mask_bits, gathers)
-        seeds = (loop.var, loop.lane, *(total.own for total in loop.totals))
-        state.variation = variation(loop.body, seeds) if step else UNIFORM
-        for total in loop.totals:
-            state.define(total.own, state.evaluate(total.start))
+        state.lanes = Vectors(out, outside.target, loop.width, loop.mask_bits, gathers)
+        shares = loop.shares or Shares((), (), (), (), ())
+        seeds = (loop.var, loop.lane, *shares.own, *shares.others)
+        state.variation = variation(loop.body + shares.merge, seeds) if loop.width > 1 else UNIFORM
+        for own, start in zip(shares.own, shares.starts, strict=True):
+            state.define(own, state.evaluate(start))
         out.go_on_if(out.value(f"icmp slt i64 {begin.text}, {end.text}"), done)
+        peels = loop.peels and loop.width > 1
+        last = out.name("lanes.last")
         with self.repeated(carries_mask=False, polled_cost=None):
             first = out.value(f"load i64, ptr {slot}")
             left = out.value(f"sub i64 {end.text}, {first}")
-            state.define(loop.lane, Value(I64, "0", step, (0, loop.width - 1)))
-            state.define(loop.var, Value(I64, first, step, known))
-            if step and not loop.whole:
-                count = out.intrinsic("umin", "i64", left, str(loop.width))
-                within = operate(lanes, "lt", Value(I32, "0", 1), lanes.low_half(Value(I64, count)))
-                state.mask = lanes.kept(lanes.mask(within.text))
-            self.block(loop.body)
-            state.mask = None
+            if peels:
+                out.go_on_if(out.value(f"icmp uge i64 {left}, {loop.width}"), last)
+            self.one_vector(loop, Value(I64, first, 0, known), None if loop.whole or peels else left)
             out.do(f"store i64 {out.value(f'add i64 {first}, {loop.width}')}, ptr {slot}")
             out.go_on_if(out.value(f"icmp ugt i64 {left}, {loop.width}"), done)
+        if peels:
+            out.start(last)
+            self.one_vector(loop, Value(I64, first, 0, known), left)
+            out.jump(done)
         out.start(done)
-        for total in loop.totals:
-            state.define(total.combined, self.combined(total.op, state.evaluate(total.own)))
+        self.combine(shares)
         state.lanes, state.variation = outside, UNIFORM
 
-    def combined(self, op: str, value: Value) -> Value:
-        lanes = self.lanes
-        if value.type == BOOL:
-            return Value(BOOL, lanes.any(lanes.mask(value.text)))
-        for distance in distances(lanes.width):
-            picks = (lane ^ distance for lane in range(lanes.width))
-            other = lanes.shuffle(lanes.type_of(value.type), value.text, "poison", picks)
-            value = operate(lanes, op, value, Value(value.type, other, None))
-        return lanes.lane(value, "0")
+    def one_vector(self, loop: Lanes, first: Value, left: str | None) -> None:
+        """With a count of the iterations that are `left`, lanes past it are idle."""
+        state, lanes, step = self.state, self.lanes, int(loop.width > 1)
+        state.define(loop.lane, Value(I64, "0", step, (0, loop.width - 1)))
+        state.define(loop.var, Value(I64, first.text, step, first.known))
+        if step and left:
+            count = self.out.intrinsic("umin", "i64", left, str(loop.width))
+            within = operate(lanes, "lt", Value(I32, "0", 1), lanes.low_half(Value(I64, count)))
+            state.mask = lanes.kept(lanes.mask(within.text))
+        self.block(loop.body)
+        state.mask = None
+
+    def combine(self, shares: Shares) -> None:
+        state, lanes = self.state, self.lanes
+        for distance in distances(lanes.width) if shares.own else ():
+            for own, other in zip(shares.own, shares.others, strict=True):
+                picks = (lane ^ distance for lane in range(lanes.width))
+                text = lanes.shuffle(lanes.type_of(own.type), lanes.vector(state.evaluate(own)), "poison", picks)
+                state.define(other, Value(own.type, text, None))
+            self.block(shares.merge)
+        for own, result in zip(shares.own, shares.results, strict=True):
+            value = state.evaluate(own)
+            state.define(result, value if value.is_uniform else lanes.lane(value, "0"))
 
 
 def _only_exit(block: ir.Block) -> ir.Label | None:

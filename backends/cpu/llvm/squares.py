@@ -5,7 +5,7 @@ from __future__ import annotations
 from krn.backends.cpu.llvm.accesses import Accesses, Address
 from krn.backends.cpu.llvm.state import State
 from krn.backends.cpu.llvm.vectors import Vectors, stored_type
-from krn.backends.cpu.schedule.tiles import Square
+from krn.backends.cpu.lowering.transposes import Square
 from krn.compiler import build, ir
 
 

@@ -11,7 +11,7 @@ from krn.backends.cpu.llvm.operations import operate
 from krn.backends.cpu.llvm.storage import Storage
 from krn.backends.cpu.llvm.updates import Updates
 from krn.backends.cpu.llvm.vectors import Mask, Value, Vectors, constant, scalar_type
-from krn.backends.cpu.schedule.prefetching import Prefetch
+from krn.backends.cpu.lowering.prefetching import Prefetch
 from krn.compiler import ir
 from krn.compiler.intervals import Interval
 from krn.compiler.traverse import MemoryAccess

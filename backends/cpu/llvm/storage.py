@@ -10,6 +10,7 @@ from krn.backends.cpu.llvm.operations import operate
 from krn.backends.cpu.llvm.vectors import Value, Vectors, literal, stored_type
 from krn.backends.cpu.llvm.writer import Writer
 from krn.compiler import build, ir
+from krn.compiler.nest.allocation import Workspace
 from krn.dsl.layout import offset_of, size_of
 from krn.dsl.types import I32, I64, U8, Array, Id, Scalar, Struct, Type, stored_as
 
@@ -38,7 +39,7 @@ class Storage:
 
     def allocate(self, memory: ir.Memory, lanes: int) -> None:
         self._lanes[memory] = lanes
-        self._pointers[memory] = self._reserve(build.mul(_bytes_of(memory), lanes), padding=0, on_stack=True)
+        self._pointers[memory] = self._reserve(build.mul(bytes_of(memory), lanes), padding=0, on_stack=True)
 
     def _reserve(self, size: ir.Expr, padding: int, on_stack: bool) -> str:
         fixed = build.integer_value(size)
@@ -58,7 +59,7 @@ class Storage:
                 assert memory.space == ir.Space.LOCAL, memory.name
                 # On the stack, LLVM would take a read of what was never written as any value at each use.
                 on_stack = memory not in self.kernel.locals
-                self._pointers[memory] = self._reserve(_bytes_of(memory), PADDING, on_stack)
+                self._pointers[memory] = self._reserve(bytes_of(memory), PADDING, on_stack)
         return self._pointers[memory]
 
     def _table(self, table: ir.Memory) -> str:
@@ -91,9 +92,10 @@ class Storage:
             is_own = memory.space in (ir.Space.LOCAL, ir.Space.PRIVATE)
             return Address(type_, base, stride, None, is_own and place.when == ir.TRUE, self.streams.get(memory))
         # An active lane's index is inside its axis, so each term fits if the whole memory does.
-        fixed = build.integer_value(_bytes_of(memory))
+        fixed = build.integer_value(bytes_of(memory))
         is_short = fixed is not None and memory.space != ir.Space.BUFFER and fixed * copies < 1 << 31
-        narrow = is_short or (self.kernel.small and memory.space == ir.Space.BUFFER and size_of(memory.element) == size)
+        is_small = self.kernel.small and memory.space == ir.Space.BUFFER and not isinstance(memory, Workspace)
+        narrow = is_short or (is_small and size_of(memory.element) == size)
         offsets = Value(I32 if narrow else I64, "0", stride)
         for position, scale in scattered:
             if narrow:
@@ -106,7 +108,7 @@ def _as_vector(lanes: Vectors, value: Value) -> Value:
     return Value(value.type, lanes.vector(value), None, value.known)
 
 
-def _bytes_of(memory: ir.Memory) -> ir.Expr:
+def bytes_of(memory: ir.Memory) -> ir.Expr:
     return build.mul(build.product(memory.extents), size_of(memory.element))
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
 from dataclasses import dataclass
 
-from krn.backends.cpu.schedule.indexing import Indexing, Pattern
 from krn.compiler import ir
 from krn.compiler.linear import linear
+from krn.compiler.nest.strides import Stride, Strides
 
 DISTANCE = 1024  # bytes
-_REGULAR = (Pattern.CONTIGUOUS, Pattern.NEAR, Pattern.RECORDS)
+_REGULAR = (Stride.UNIT, Stride.NEAR, Stride.CONSTANT)
 
 
 @dataclass(frozen=True)
@@ -20,14 +21,14 @@ class Prefetch(ir.Load):
     """
 
 
-def with_prefetches(kernel: ir.Kernel, body: ir.Block, var: ir.Var) -> ir.Block:
+def with_prefetches(body: ir.Block, var: ir.Var, known: Set[ir.Var]) -> ir.Block:
     """Of a stencil's loads, only the one that leads meets new lines."""
-    indexing, known = Indexing(body, var), {*kernel.scalars, *(axis.var for axis in kernel.axes)}
+    strides = Strides(body, var)
     leaders: dict[ir.Memory, tuple[list[int], Prefetch]] = {}
     for load in body:
         if not isinstance(load, ir.Load) or load.place.memory.space != ir.Space.BUFFER:
             continue
-        if indexing.pattern(load.place) in _REGULAR and (place := indexing.closed(load.place, known)):
+        if strides.of(load.place) in _REGULAR and (place := strides.closed(load.place, known)):
             offsets = [linear(index).constant for index in place.indices]
             if place.memory not in leaders or offsets > leaders[place.memory][0]:
                 leaders[place.memory] = offsets, Prefetch(ir.Var("ahead", load.var.type), place)
@@ -36,10 +37,10 @@ def with_prefetches(kernel: ir.Kernel, body: ir.Block, var: ir.Var) -> ir.Block:
 
 def with_each_prefetched(body: ir.Block, var: ir.Var) -> ir.Block:
     """For a loop along a work-item's own row, whose loads each have their own lines."""
-    indexing, block = Indexing(body, var), list[ir.Statement]()
+    strides, block = Strides(body, var), list[ir.Statement]()
     for statement in body:
         match statement:
-            case ir.Load(loaded, place) if indexing.pattern(place) == Pattern.CONTIGUOUS:
+            case ir.Load(loaded, place) if place.memory.space == ir.Space.BUFFER and strides.of(place) == Stride.UNIT:
                 block.append(Prefetch(ir.Var("ahead", loaded.type), place))
         block.append(statement)
     return tuple(block)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from krn.backends.cpu.schedule.cost import item_cost
-from krn.backends.cpu.schedule.plan import FIRST, LAST, Lanes, Plan, extent_of, index, let, pieces, quotient, unravel
-from krn.backends.cpu.schedule.reductions import Totals
-from krn.backends.cpu.schedule.stretches import Stretches
-from krn.backends.cpu.schedule.widths import Widths
+from krn.backends.cpu.lowering.cost import item_cost
+from krn.backends.cpu.lowering.plan import FIRST, LAST, Lanes, Plan, extent_of, index, let, pieces, quotient, unravel
+from krn.backends.cpu.lowering.reductions import Totals
+from krn.backends.cpu.lowering.stretches import Stretches
+from krn.backends.cpu.lowering.widths import Widths
 from krn.backends.cpu.target import Target
 from krn.compiler import build, ir
 from krn.dsl.types import F64

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 from math import prod
 
-from krn.backends.cpu.schedule.cost import item_cost
-from krn.backends.cpu.schedule.plan import (
+from krn.backends.cpu.lowering.cost import block_cost
+from krn.backends.cpu.lowering.plan import (
     FIRST,
     LAST,
     Lanes,
     Plan,
-    extent_of,
     index,
     let,
-    quotient,
-    unravel,
 )
-from krn.backends.cpu.schedule.reductions import Totals
-from krn.backends.cpu.schedule.widths import Widths, choose_widths
+from krn.backends.cpu.lowering.reductions import Totals
+from krn.backends.cpu.lowering.widths import Widths, choose_widths
 from krn.backends.cpu.target import Target
 from krn.compiler import build, ir
 from krn.compiler.groups.splitter import SUM_LANES, Splitter, lane_axis
+from krn.compiler.nest.order import unravel
 from krn.dsl.types import F64
 
 
@@ -28,19 +26,22 @@ def plan_groups(kernel: ir.Kernel, target: Target) -> Plan:
     assert kernel.group
     along, number = kernel.axes[lane_axis(kernel.group)], index("group")
     widths = choose_widths((ir.Let(along.var, along.local_id), *kernel.body), along.local_id, target)
-    counts = [quotient(extent_of(axis), size) for axis, size in zip(kernel.axes, kernel.group, strict=True)]
+    counts = [
+        build.quotient(build.sub(axis.part_end, axis.part_begin), size)
+        for axis, size in zip(kernel.axes, kernel.group, strict=True)
+    ]
     block: list[ir.Statement] = []
     ids: list[ir.Statement] = []
     for axis, size, offset in zip(kernel.axes, kernel.group, unravel(block, number, counts), strict=True):
         origin = let(block, "origin", build.add(axis.part_begin, build.mul(offset, size)))
-        block.append(ir.Let(axis.group_id, quotient(build.sub(origin, axis.begin), size)))
+        block.append(ir.Let(axis.group_id, build.quotient(build.sub(origin, axis.begin), size)))
         ids.append(ir.Let(axis.var, build.add(origin, axis.local_id)))
     splitter = _InLanes(kernel, widths, tuple(ids))
     block += splitter.block(kernel.body)
     tasks = build.product(counts)
-    per_task = build.mul(item_cost(kernel), max(1, prod(kernel.group) // widths.masked))
+    per_task = build.mul(block_cost(kernel, kernel.body), max(1, prod(kernel.group) // widths.masked))
     cost = build.mul(build.cast(tasks, F64), per_task)
-    plan = Plan(kernel, tasks, cost, (ir.For(number, FIRST, LAST, tuple(block)),))
+    plan = Plan(tasks, cost, (ir.For(number, FIRST, LAST, tuple(block)),))
     return splitter.totals.added_to(plan)
 
 

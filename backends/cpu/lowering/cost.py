@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Set
 
-from krn.backends.cpu.schedule.plan import Lanes, usual_body
+from krn.backends.cpu.lowering.plan import Lanes
 from krn.compiler import build, ir
 from krn.compiler.traverse import blocks_of, expressions_of, subexpressions, variables_in, walk
 from krn.dsl.types import F64
 
 _SLOW = {"div": 5, "mod": 5, "sqrt": 5}
 # A loop of unknown length may be very long, and a thread too many costs less than one too few.
-_WHILE_TRIPS, _FOR_TRIPS = 256.0, 32.0
+_WHILE_TRIPS, _FOR_TRIPS, _RUN_TRIPS = 256.0, 32.0, 512.0
 
 
 def _statement_cost(statement: ir.Statement) -> int:
@@ -27,9 +27,9 @@ def own_cost(block: ir.Block) -> int:
     return sum(map(_statement_cost, walk(block)))
 
 
-def item_cost(kernel: ir.Kernel) -> ir.Expr:
+def block_cost(kernel: ir.Kernel, block: ir.Block) -> ir.Expr:
     """As an f64, with the loop counts that follow from the kernel's scalars."""
-    return _launch_cost(usual_body(kernel), set(kernel.scalars))
+    return _launch_cost(block, set(kernel.scalars))
 
 
 def _launch_cost(block: ir.Block, scalars: Set[ir.Var]) -> ir.Expr:
@@ -61,4 +61,7 @@ def _trips(loop: ir.For | ir.Loop, scalars: Set[ir.Var]) -> ir.Expr:
         return build.const(_WHILE_TRIPS, F64)
     if variables_in(loop.begin, loop.end) <= scalars:
         return build.op("max", build.sub(build.cast(loop.end, F64), build.cast(loop.begin, F64)), 0.0)
-    return build.const(_FOR_TRIPS, F64)
+    # A loop over a tile counts once: its phase multiplies by the length of the axis.
+    is_tile = any(var.name == "tile_begin" for var in variables_in(loop.begin))
+    is_run = any(var.name == "run_begin" for var in variables_in(loop.begin))
+    return build.const(1.0 if is_tile else _RUN_TRIPS if is_run else _FOR_TRIPS, F64)

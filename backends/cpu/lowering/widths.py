@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
-from krn.backends.cpu.schedule.cost import own_cost
-from krn.backends.cpu.schedule.indexing import Indexing, Pattern, buffer_accesses, weighted
+from krn.backends.cpu.lowering.cost import own_cost
 from krn.backends.cpu.target import Target
 from krn.compiler import ir
+from krn.compiler.nest.operands import Product
+from krn.compiler.nest.strides import Stride, Strides, buffer_accesses, weighted
 from krn.compiler.traverse import MemoryAccess, expressions_of, subexpressions
 from krn.dsl.types import BOOL, I64
 
 MAX_WIDTH = 64
 _ROWS_AT_ONCE = 4  # more would evict one another, where their distance is a power of two
+_ROW_BITS = 1024
+_RAGGED_ROW_BITS = 256  # rows whose lengths differ are mostly short
+_MAX_BLOCK_ROWS, _MAX_BLOCK_COST, _FUNCTION_COST = 12, 100, 40
 _MAX_COPIED_COST = 1500  # a longer body is compiled once only
 
 
@@ -41,27 +45,45 @@ def choose_widths(body: ir.Block, var: ir.Var, target: Target) -> Widths:
             if cost < 200
             else Widths(min(MAX_WIDTH, masked * 2), None, bits)
         )
-    if Pattern.ROWS in _patterns_in_loops(body, var, ir.Store):
+    if Stride.ROW in _patterns_in_loops(body, var, ir.Store):
         return Widths(min(masked, _ROWS_AT_ONCE), None, bits)
     if cost > _MAX_COPIED_COST:
         return Widths(masked, None, bits)
     # A short loop waits for each step's sum, and for each row's page, unless it has more to do beside them.
-    vectors = (
-        4 if cost < 30 and Pattern.CONTIGUOUS in _patterns_in_loops(body, var, ir.Load) else 2 if cost < 200 else 1
-    )
+    vectors = 4 if cost < 30 and Stride.UNIT in _patterns_in_loops(body, var, ir.Load) else 2 if cost < 200 else 1
     return Widths(masked, max(masked, min(MAX_WIDTH, register * vectors)), bits)
+
+
+def row_lanes(fold: ir.Fold) -> int:
+    """This fixes the order of a float sum, so it is the same for every processor."""
+    return (_RAGGED_ROW_BITS if fold.ragged else _ROW_BITS) // max(32, *(total.type.bits for total in fold.totals))
+
+
+def block_shape(product: Product, target: Target) -> tuple[int, int]:
+    """The rows and columns of accumulators that stay in registers. A row takes two."""
+    accumulators = len(product.accumulators)
+    register = min(8 * target.vector_bytes // max(own.type.bits for own in product.accumulators), MAX_WIDTH // 2)
+    cost = own_cost(product.update) + _FUNCTION_COST * _calls_functions(product.update)
+    spare = 4 if cost <= accumulators * len(product.columns.values) else 6
+    rows = min((target.vector_registers - spare) // (2 * accumulators), _MAX_BLOCK_ROWS, _MAX_BLOCK_COST // cost)
+    return max(1, rows), 2 * register
+
+
+def _calls_functions(block: ir.Block) -> bool:
+    nodes = (node for statement in block for expr in expressions_of(statement) for node in subexpressions(expr))
+    return any(isinstance(node, ir.Op) and node.name in ir.APPROXIMATE for node in nodes)
 
 
 def _has_shared_counter(body: ir.Block, var: ir.Var) -> bool:
     """Whether the lanes add to one integer in a buffer, as pushing onto a stack does."""
     atomics = [each for each, _ in buffer_accesses(body) if isinstance(each, ir.Atomic) and each.op == "add"]
     counters = [each.place for each in atomics if each.var.type.is_integer]
-    return bool(counters) and Pattern.FIXED in map(Indexing(body, var).pattern, counters)
+    return bool(counters) and Stride.ZERO in map(Strides(body, var).of, counters)
 
 
-def _patterns_in_loops(body: ir.Block, var: ir.Var, kind: type[ir.Load | ir.Store]) -> set[Pattern]:
+def _patterns_in_loops(body: ir.Block, var: ir.Var, kind: type[ir.Load | ir.Store]) -> set[Stride]:
     places = [each.place for each, weight in buffer_accesses(body) if weight > 1 and isinstance(each, kind)]
-    return set(map(Indexing(body, var).pattern, places)) if places else set()
+    return set(map(Strides(body, var).of, places)) if places else set()
 
 
 def _dominant_bits(body: ir.Block) -> int:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from krn.backends.cpu import vecmath
 from krn.backends.cpu.target import Target
 from krn.compiler import ir
-from krn.compiler.traverse import map_bodies, map_expressions, rewrite, transform
+from krn.compiler.traverse import map_expressions, rewrite, transform
 
 
-def expand_functions(kernel: ir.Kernel, target: Target) -> ir.Kernel:
+def expand_functions(body: ir.Block, kernel: ir.Kernel, target: Target) -> ir.Block:
     def expanded(statement: ir.Statement) -> ir.Block:
         before: list[ir.Statement] = []
 
@@ -24,4 +24,4 @@ def expand_functions(kernel: ir.Kernel, target: Target) -> ir.Kernel:
         statement = map_expressions(statement, lambda expr: transform(expr, computed))
         return (*before, statement)
 
-    return map_bodies(kernel, lambda block: rewrite(block, expanded))
+    return rewrite(body, expanded)

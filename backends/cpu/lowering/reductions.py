@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from krn.backends.cpu.schedule.plan import THREADS, Lanes, Plan, index, let, load, store, thread_array
+from krn.backends.cpu.lowering.plan import THREADS, Lanes, Plan, index, let, load, store, thread_array
 from krn.compiler import build, ir
 from krn.compiler.traverse import accesses_in, assigned_in, clone, rewrite
 from krn.dsl import arithmetic

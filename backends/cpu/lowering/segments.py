@@ -1,82 +1,90 @@
-"""Runs a stretch of one row: whole vectors in the middle, and masked ones at its ends and on a border."""
+"""Runs a segment of one row of a stage: whole vectors in the middle, and masked ones at its ends and on a border."""
 
 from __future__ import annotations
 
 from functools import partial
 
-from krn.backends.cpu.schedule.outputs import Output
-from krn.backends.cpu.schedule.plan import Lanes, extent_of, index, let, usual_body
-from krn.backends.cpu.schedule.prefetching import Prefetch, with_prefetches
-from krn.backends.cpu.schedule.reductions import Totals
-from krn.backends.cpu.schedule.widths import Widths
+from krn.backends.cpu.lowering.outputs import Output
+from krn.backends.cpu.lowering.plan import Lanes, index, let
+from krn.backends.cpu.lowering.prefetching import Prefetch, with_prefetches
+from krn.backends.cpu.lowering.reductions import Totals
+from krn.backends.cpu.lowering.widths import Widths
 from krn.backends.cpu.target import Target
 from krn.compiler import build, ir
+from krn.compiler.nest.model import Axis, Bounds, Stage
 from krn.compiler.traverse import map_place, substitute
 
 _MIN_ALIGNED_VECTORS = 16  # a shorter row loses more by its masked start than it gains
-_BORDER_WIDTH = 4  # a border is thin, and each lane gathers
-_Bounds = tuple[ir.Expr, ir.Expr]
+_BORDER_WIDTH = 4  # a border is thin, and each lane may gather
 
 
-class Stretches:
+class Segments:
     """The other axes' variables are defined where these blocks run."""
 
     def __init__(
-        self, kernel: ir.Kernel, along: ir.Axis, widths: Widths, output: Output | None, target: Target
+        self,
+        kernel: ir.Kernel,
+        stage: Stage,
+        along: Axis,
+        *,
+        widths: Widths,
+        output: Output | None,
+        totals: Totals,
+        target: Target,
     ) -> None:
         self.target = target
         self.kernel = kernel
+        self.stage = stage
         self.along = along
         self.widths = widths
         self.output = output if widths.whole else None
-        self.totals = Totals(kernel.accumulators, index("lane"), widths.widest)
+        self.totals = totals
 
     @property
     def overhang(self) -> int:
-        """How much further than asked a stretch may reach."""
+        """How much further than asked a segment may reach."""
         return self.output.per_line - 1 if self.output else 0
 
     def between(self, first: ir.Expr, last: ir.Expr) -> ir.Block:
-        """The offsets are from the row's start. Both move on to a cache line, so that no two stretches share one."""
+        """The offsets are from the row's start. With an output, both move on to a cache line, so that none is shared."""
         along, block = self.along, list[ir.Statement]()
         phase: ir.Expr = build.ZERO
-        period: ir.Expr = build.const(self.widths.masked)
+        period: ir.Expr = build.ONE
         if output := self.output:
-            is_long = build.op("ge", extent_of(along), _MIN_ALIGNED_VECTORS * self.widths.widest)
+            is_long = build.op("ge", along.length, _MIN_ALIGNED_VECTORS * self.widths.widest)
             aligns = let(block, "aligns", build.op("or", output.streams, is_long))
-            distance = substitute(output.to_next_line(), {along.var: along.part_begin})
+            distance = substitute(output.to_next_line(), {along.var: along.begin})
             phase = let(block, "phase", build.select(aligns, distance, 0))
             period = build.select(aligns, output.per_line, period)
 
         def position(offset: ir.Expr) -> ir.Expr:
-            return build.add(along.part_begin, build.op("min", build.add(offset, phase), extent_of(along)))
+            return build.add(along.begin, build.op("min", build.add(offset, phase), along.length))
 
-        begin = let(block, "begin", build.select(build.op("gt", first, 0), position(first), along.part_begin))
+        begin = let(block, "begin", build.select(build.op("gt", first, 0), position(first), along.begin))
         end = let(block, "end", position(last))
         if not self.widths.whole:
-            body = self.fetching(self.kernel.body)
-            return (*block, self.lanes(body, begin, end, self.widths.masked))
+            return (*block, self.lanes(self.fetching(self.stage.body), begin, end, self.widths.masked))
         low, high = self.inside(block, begin, end)
-        skipped = build.op("and", build.sub(build.add(along.part_begin, phase), low), build.sub(period, 1))
+        skipped = build.op("and", build.sub(build.add(along.begin, phase), low), build.sub(period, 1))
         entry = let(block, "entry", build.add(low, build.op("min", skipped, build.sub(high, low))))
         block += self.next_ends(begin, end)
         block += self.middle_and_ends(low, entry, high, self.widths.whole)
-        if self.kernel.interior:
+        if self.stage.interior:
             width = min(self.widths.masked, _BORDER_WIDTH)
-            block.append(self.both_sides(self.kernel.body, (begin, low), (high, end), width))
+            block.append(self.both_sides(self.stage.body, (begin, low), (high, end), width))
         return tuple(block)
 
     def fetching(self, body: ir.Block) -> ir.Block:
         # AMD's own prefetcher does better with one long row when it is left alone.
-        if self.target.is_amd and len(self.kernel.axes) == 1:
+        if self.widths.masked == 1 or (self.target.is_amd and len(self.stage.axes) == 1):
             return body
-        return with_prefetches(self.kernel, body, self.along.var)
+        return with_prefetches(body, self.along.var, {*self.kernel.scalars, *(axis.var for axis in self.stage.axes)})
 
-    def inside(self, block: list[ir.Statement], begin: ir.Expr, end: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
-        """The part of a stretch that the interior's body may run."""
-        if not self.kernel.interior:
+    def inside(self, block: list[ir.Statement], begin: ir.Expr, end: ir.Expr) -> Bounds:
+        """The part of a segment that the interior's body may run."""
+        if not self.stage.interior:
             return begin, end
-        bounds = dict(zip((axis.var for axis in self.kernel.axes), self.kernel.interior.bounds, strict=True))
+        bounds = dict(zip((axis.var for axis in self.stage.axes), self.stage.interior.bounds, strict=True))
         first, last = bounds.pop(self.along.var)
         row_is_inside = build.all_of(
             build.op("and", build.op("le", low, var), build.op("lt", var, high)) for var, (low, high) in bounds.items()
@@ -86,7 +94,7 @@ class Stretches:
 
     def next_ends(self, begin: ir.Expr, end: ir.Expr) -> ir.Block:
         """A row's first and last lines are only partly stored, so they must be read even where the rest streams."""
-        outer = [axis.var for axis in self.kernel.axes if axis is not self.along]
+        outer = [axis.var for axis in self.stage.axes if axis is not self.along]
         if not (self.output and self.output.streamed and outer):
             return ()
         places = (
@@ -98,13 +106,13 @@ class Stretches:
         return (ir.If(self.output.streams, tuple(Prefetch(index("ahead"), place) for place in places)),)
 
     def middle_and_ends(self, low: ir.Expr, entry: ir.Expr, high: ir.Expr, width: int) -> ir.Block:
-        body, block = usual_body(self.kernel), list[ir.Statement]()
+        body, block = self.stage.usual_body, list[ir.Statement]()
         tail = let(block, "tail", build.sub(high, build.op("and", build.sub(high, entry), width - 1)))
         block.append(self.lanes(self.fetching(body), entry, tail, width, whole=True))
         return (*block, self.both_sides(body, (low, entry), (tail, high), self.widths.masked))
 
-    def both_sides(self, body: ir.Block, left: _Bounds, right: _Bounds, width: int) -> ir.For:
-        """With one copy of the body."""
+    def both_sides(self, body: ir.Block, left: Bounds, right: Bounds, width: int) -> ir.For:
+        """Runs two ranges in a loop of two turns, so that the body is compiled once."""
         side = index("side")
         begin, end = (build.select(build.op("eq", side, 0), *bounds) for bounds in zip(left, right, strict=True))
         return ir.For(side, build.ZERO, build.const(2), (self.lanes(body, begin, end, width),))

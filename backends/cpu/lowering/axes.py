@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from krn.backends.cpu.schedule.indexing import Indexing, Pattern, buffer_accesses
-from krn.backends.cpu.schedule.plan import fixed_extent, usual_body
+from krn.backends.cpu.lowering.plan import fixed_extent, usual_body
 from krn.compiler import ir
+from krn.compiler.nest.strides import Stride, Strides, buffer_accesses
 
 _SHORT = 8
 # About how many times longer than a contiguous one an access takes.
 _COST = {
-    Pattern.FIXED: 1, Pattern.CONTIGUOUS: 1, Pattern.NEAR: 3, Pattern.RECORDS: 5, Pattern.ROWS: 6, Pattern.SCATTERED: 6,
+    Stride.ZERO: 1, Stride.UNIT: 1, Stride.NEAR: 3, Stride.CONSTANT: 5, Stride.ROW: 6, Stride.SCATTERED: 6,
 }  # fmt: skip
 
 
@@ -18,23 +18,23 @@ def choose_axes(kernel: ir.Kernel) -> tuple[ir.Axis, ir.Axis | None]:
         return kernel.axes[0], None
     body = usual_body(kernel)
     accesses = list(buffer_accesses(body))
-    patterns: dict[ir.Axis, list[Pattern]] = {}
+    patterns: dict[ir.Axis, list[Stride]] = {}
     for axis in reversed(kernel.axes):
-        indexing = Indexing(body, axis.var)
-        patterns[axis] = [indexing.pattern(access.place) for access, _ in accesses]
+        strides = Strides(body, axis.var)
+        patterns[axis] = [strides.of(access.place) for access, _ in accesses]
 
     def cost(axis: ir.Axis) -> float:
         total = 1.0
         for (access, weight), pattern in zip(accesses, patterns[axis], strict=True):
             is_load = isinstance(access, ir.Load)
-            total += weight * (1 if is_load else 2) * (_COST[pattern] if is_load or pattern != Pattern.FIXED else 3)
+            total += weight * (1 if is_load else 2) * (_COST[pattern] if is_load or pattern != Stride.ZERO else 3)
         # The last axis is the one that its author expects to be long.
         return total * (1 if axis is kernel.axes[-1] else 1.1) * (8 if _is_short(axis) else 1)
 
     along = min(patterns, key=cost)
     for axis, own in patterns.items():
         crosses = any(
-            far in (Pattern.ROWS, Pattern.RECORDS, Pattern.NEAR) and near == Pattern.CONTIGUOUS
+            far in (Stride.ROW, Stride.CONSTANT, Stride.NEAR) and near == Stride.UNIT
             for far, near in zip(patterns[along], own, strict=True)
         )
         if crosses:

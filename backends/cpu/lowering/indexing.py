@@ -18,7 +18,7 @@ _MAX_INLINED_NODES = 64
 _LOOP_WEIGHT = 8
 
 
-class Pattern(Enum):
+class Stride(Enum):
     FIXED = "fixed"
     CONTIGUOUS = "contiguous"
     NEAR = "near"  # a few scalars apart, or backwards
@@ -27,7 +27,7 @@ class Pattern(Enum):
     SCATTERED = "scattered"
 
 
-class Indexing:
+class Strides:
     def __init__(self, body: ir.Block, var: ir.Var) -> None:
         self.var = var
         self.variation = variation(body, [var])
@@ -56,18 +56,18 @@ class Indexing:
             return None
         return form.coefficient(self.var)
 
-    def pattern(self, place: ir.Place) -> Pattern:
+    def pattern(self, place: ir.Place) -> Stride:
         steps = [step for step in map(self.step, place.indices) if step is not None]
         inside = [step for step in place.path if not isinstance(step, str)]
         if len(steps) < len(place.indices) or any(map(self.variation.varies, inside)):
-            return Pattern.SCATTERED
+            return Stride.SCATTERED
         elements = build.integer_value(build.total(map(build.mul, place.memory.strides, steps)))
         if elements is None:
-            return Pattern.ROWS
+            return Stride.ROW
         distance = elements * scalars_in(place.memory.element)
         if distance in (0, 1):
-            return Pattern.CONTIGUOUS if distance else Pattern.FIXED
-        return Pattern.NEAR if abs(distance) <= NEAR else Pattern.RECORDS
+            return Stride.UNIT if distance else Stride.ZERO
+        return Stride.NEAR if abs(distance) <= NEAR else Stride.CONSTANT
 
 
 def weighted(block: ir.Block, weight: int = 1) -> Iterator[tuple[ir.Statement, int]]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from krn.backends.cpu.schedule.cost import own_cost
-from krn.backends.cpu.schedule.plan import fixed_extent, index, unravel
+from krn.backends.cpu.lowering.cost import own_cost
+from krn.backends.cpu.lowering.plan import fixed_extent, index, unravel
 from krn.compiler import build, ir
 from krn.compiler.passes.dead_code import remove_dead_code
 from krn.compiler.passes.dealing import is_across

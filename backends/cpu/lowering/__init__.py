@@ -1,0 +1,1 @@
+"""From a scheduled nest to the loops that each thread runs, as IR with lanes."""

@@ -1,0 +1,256 @@
+"""Register blocking of a staged product, after Goto and van de Geijn.
+
+For a batch of steps, the columns' operands are packed into panels that stay in the second cache, and a few rows' into
+the first. Those rows times one panel are a block of accumulators in registers. Between batches those rest in a tile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from krn.backends.cpu.lowering.cost import block_cost, own_cost
+from krn.backends.cpu.lowering.functions import expand_functions
+from krn.backends.cpu.lowering.packing import Packer, at_point, at_step, number_of, step_bounds, tile_length
+from krn.backends.cpu.lowering.plan import Lanes, index, thread_array
+from krn.backends.cpu.lowering.stages import Stages
+from krn.backends.cpu.lowering.transposes import transposed
+from krn.backends.cpu.lowering.widths import block_shape
+from krn.compiler import build, ir
+from krn.compiler.nest.model import Binding, Stage
+from krn.compiler.nest.operands import Product, Side
+from krn.compiler.nest.order import Cascade, fresh, is_exact, run_numbers, run_of, starts
+from krn.compiler.traverse import clone, substitute
+
+_PADDING = 16  # elements, so that rows whose length is a power of two do not evict one another
+
+
+class Blocking:
+    def __init__(self, stages: Stages, stage: Stage, placed: Callable[[ir.Block], ir.Block]) -> None:
+        """`placed` gives temporaries their rooms."""
+        assert stage.staging
+        self.stages, self.stage, self.placed = stages, stage, placed
+        kernel, target, self.depth = stages.kernel, stages.target, stage.staging.depth
+        self.product = product = Product(kernel, stage, stage.staging)
+        self.update = expand_functions(product.update, kernel, target)
+        self.bits = max(own.type.bits for own in product.accumulators)
+        self.height, self.width = block_shape(product, target)
+        self.height = next((own.count for own in stage.bound("unroll") if own.count), self.height)
+        self.register = self.width // 2
+        self.batch = index("first"), index("last")
+        self.row_packer, self.column_packer = (
+            Packer(kernel, replace(side, body=self.lowered(side.body)), product.ranges, self.batch, self.register)
+            for side in (product.rows, product.columns)
+        )
+        self.other_axes = [axis for axis in stage.axes if axis not in (*product.rows.axes, *product.columns.axes)]
+        self.rows, self.columns, self.blocks, self.panels = map(index, ("rows", "columns", "blocks", "panels"))
+        self.max_rows = build.mul(build.pieces(self.capacity(product.rows), self.height), self.height)
+        self.max_panels = build.pieces(self.capacity(product.columns), self.width)
+        self.tiles = self.new_tiles(product.accumulators)
+        self.packed = {
+            value: thread_array("panels", value.type, self.max_panels, self.depth, self.width)
+            for value in product.columns.values
+        }
+        by_rows, by_steps = (self.height, self.depth + _PADDING), (self.depth, build.add(self.max_rows, _PADDING))
+        for value in product.rows.values:
+            self.packed[value] = thread_array(
+                "rows", value.type, *(by_rows if self.row_packer.is_along_steps else by_steps)
+            )
+
+    @property
+    def cost(self) -> ir.Expr:
+        """For each point."""
+        body = block_cost(self.stages.kernel, self.stage.body)
+        return build.mul(body, 0.25 * max(1, own_cost(self.update) / 4) / self.register)
+
+    def lowered(self, block: ir.Block) -> ir.Block:
+        return self.stages.lowered(Stage("", (), self.placed(block))).body
+
+    def capacity(self, side: Side) -> ir.Expr:
+        return build.product(self.stages.lengths[axis] for axis in side.axes)
+
+    def new_tiles(self, variables: Sequence[ir.Var]) -> dict[ir.Var, ir.Memory]:
+        length = build.mul(build.add(self.max_panels, 1), self.width)
+        return {var: thread_array(var.name, var.type, self.max_rows, length) for var in variables}
+
+    def lanes(self, var: ir.Var, count: ir.Expr, body: ir.Block, width: int) -> Lanes:
+        return Lanes(
+            var, build.ZERO, count, body, lane=index("lane"), width=width, whole=True, mask_bits=max(32, self.bits)
+        )
+
+    def tile(self) -> ir.Block:
+        product, block = self.product, list[ir.Statement]()
+        block.append(ir.Let(self.rows, build.product(map(tile_length, product.rows.axes))))
+        block.append(ir.Let(self.columns, build.product(map(tile_length, product.columns.axes))))
+        block.append(ir.Let(self.blocks, build.pieces(self.rows, self.height)))
+        block.append(ir.Let(self.panels, build.pieces(self.columns, self.width)))
+        block.append(ir.If(product.may_run, self.all_steps()))
+        return (*block, *self.finish())
+
+    def all_steps(self) -> ir.Block:
+        """Leaves the results in `tiles`."""
+        product, fold = self.product, self.product.fold
+        loop = ir.For(index("step"), *step_bounds(product.ranges), (), fold)
+        first = starts(fold) if fold else [build.const(0, own.type) for own in product.accumulators]
+        reset = tuple(map(ir.Assign, product.accumulators, first))
+        if fold is None or is_exact(fold) or not fold.order.runs:
+            start = self.for_each_result(self.tiles, reset, fresh_start=True)
+            return (start, *(() if fold else self.initial_values()), self.batches(loop))
+        cascade, number, body = Cascade.of(fold), index("run"), list[ir.Statement]()
+        tiles = self.tiles | self.new_tiles(cascade.variables)
+        resets = tuple(map(ir.Assign, tiles, first * (1 + len(cascade.levels))))
+        body.append(self.batches(run_of(loop, number, body)))
+        body.append(self.for_each_result(tiles, cascade.add(product.accumulators, number) + reset))
+        runs = ir.For(number, *run_numbers(loop), tuple(body))
+        return (
+            self.for_each_result(tiles, resets, fresh_start=True),
+            runs,
+            self.for_each_result(tiles, cascade.finish()),
+        )
+
+    def for_each_result(self, tiles: dict[ir.Var, ir.Memory], body: ir.Block, fresh_start: bool = False) -> ir.For:
+        """Runs statements on variables that rest in tiles, past the edges too: old bytes could be slow denormals."""
+        row, column = index("row"), index("column")
+        places = {var: ir.Place(tile, (row, column)) for var, tile in tiles.items()}
+        opening = (
+            ir.Let(var, build.const(0, var.type)) if fresh_start else ir.Load(var, at) for var, at in places.items()
+        )
+        body = (*opening, *body, *map(ir.Store, places.values(), places))
+        columns = self.lanes(column, build.mul(self.panels, self.width), body, self.width)
+        return ir.For(row, build.ZERO, build.mul(self.blocks, self.height), (columns,))
+
+    def own_places(self) -> list[ir.Place]:
+        at = number_of(self.product.rows.axes), number_of(self.product.columns.axes)
+        return [ir.Place(tile, at) for tile in self.tiles.values()]
+
+    def for_each_point(self, body: ir.Block) -> ir.Block:
+        axes = (*self.product.rows.axes, *self.product.columns.axes)
+        stage = Stage(self.stage.name, axes, self.placed(body), bindings=(Binding(axes[-1].name, "vector", 0),))
+        return self.stages.in_tile(self.stages.lowered(stage), is_alone=False, may_stream=False)
+
+    def initial_values(self) -> ir.Block:
+        return self.for_each_point(
+            self.product.initially(lambda values: tuple(map(ir.Store, self.own_places(), values)))
+        )
+
+    def finish(self) -> ir.Block:
+        results = fresh(self.product.accumulators, mutable=False)
+        return self.for_each_point(self.product.finished(tuple(map(ir.Load, results, self.own_places())), results))
+
+    def batches(self, loop: ir.For) -> ir.For:
+        """Of equal lengths."""
+        (first, last), number, length = self.batch, index("batch"), build.length(loop)
+        count = build.pieces(length, self.depth)
+        size = build.pieces(length, build.op("max", count, 1))
+        block, panel = index("block"), index("panel")
+        rows, all_rows = self.pack_rows(block)
+        products = ir.For(panel, build.ZERO, self.panels, self.block_of_results(block, panel))
+        body: ir.Block = (*self.pack_columns(), *all_rows, ir.For(block, build.ZERO, self.blocks, (*rows, products)))
+        if len(self.product.ranges) == 1:
+            body = (ir.If(self.product.may_count(self.batch), body),)
+        bounds = (
+            ir.Let(first, build.add(loop.begin, build.mul(number, size))),
+            ir.Let(last, build.add(first, build.op("min", build.sub(loop.end, first), size))),
+        )
+        return ir.For(number, build.ZERO, count, bounds + body)
+
+    def pack_rows(self, block: ir.Var) -> tuple[ir.Block, ir.Block]:
+        """What to do for each block, and what once. Past the tile's edge, a block repeats the last row."""
+        packer, row = self.row_packer, index("row")
+        if packer.is_along_steps:
+            point = build.op("min", build.add(build.mul(block, self.height), row), build.sub(self.rows, 1))
+            body = packer.along_steps(point, row, lambda value, at, step: ir.Place(self.packed[value], (at, step)))
+            return (ir.For(row, build.ZERO, build.const(self.height), body),), ()
+
+        def place(value: ir.Var, at: ir.Expr, step: ir.Expr) -> ir.Place:
+            return ir.Place(self.packed[value], (step, at))
+
+        def one_step(step: ir.Expr) -> ir.Block:
+            zeros = tuple(
+                ir.Store(place(v, build.add(self.rows, row), step), build.const(0, v.type)) for v in packer.side.values
+            )
+            return (self.lanes(row, build.const(_PADDING), zeros, _PADDING), *packer.along_points(step, place))
+
+        return (), (packer.for_each_step(one_step),)
+
+    def pack_columns(self) -> ir.Block:
+        packer, panel, column = self.column_packer, index("panel"), index("column")
+        values, width = packer.side.values, build.const(self.width)
+        point = build.add(build.mul(panel, self.width), column)
+        if packer.is_along_steps:
+            arrays = {value: thread_array("columns", value.type, self.width, self.depth + _PADDING) for value in values}
+            point = build.op("min", point, build.sub(self.columns, 1))
+            one = packer.along_steps(point, column, lambda value, at, step: ir.Place(arrays[value], (at, step)))
+            body, step = [ir.For(column, build.ZERO, width, one)], index("step")
+            ranges = (column, build.ZERO, width), (step, build.ZERO, build.sub(*reversed(self.batch)))
+            turned = (
+                transposed(
+                    ir.Load(replace(value), ir.Place(array, (column, step))),
+                    ir.Place(self.packed[value], (panel, step, column)),
+                    *ranges,
+                    self.stages.target,
+                )
+                for value, array in arrays.items()
+            )
+            return (ir.For(panel, build.ZERO, self.panels, (*body, *(each for block in turned for each in block))),)
+        lines = {
+            value: thread_array("line", value.type, build.mul(build.add(self.max_panels, 1), width)) for value in values
+        }
+
+        def one_step(step: ir.Expr) -> ir.Block:
+            line = packer.along_points(step, lambda value, at, _: ir.Place(lines[value], (at,)))
+            copies: list[ir.Statement] = []
+            for value, array in lines.items():
+                copies.append(ir.Load(copy := replace(value), ir.Place(array, (point,))))
+                copies.append(ir.Store(ir.Place(self.packed[value], (panel, step, column)), copy))
+            return (
+                *line,
+                ir.For(panel, build.ZERO, self.panels, (self.lanes(column, width, tuple(copies), self.width),)),
+            )
+
+        zeros = tuple(
+            ir.Store(ir.Place(array, (build.add(self.columns, column),)), build.const(0, value.type))
+            for value, array in lines.items()
+        )
+        return self.lanes(column, width, zeros, self.width), packer.for_each_step(one_step)
+
+    def block_of_results(self, block: ir.Var, panel: ir.Var) -> ir.Block:
+        product = self.product
+        usual: ir.Block = (self.multiply(block, panel, ir.TRUE),)
+        if product.mask != ir.TRUE:
+            is_full = product.all_count(self.batch) if len(product.ranges) == 1 else ir.FALSE
+            may_count = product.may_count(self.batch) if len(product.ranges) == 1 else ir.TRUE
+            masked = ir.If(self.narrowed(may_count, block, panel), (self.multiply(block, panel, product.mask),))
+            usual = (ir.If(self.narrowed(is_full, block, panel), usual, (masked,)),)
+        return (ir.If(self.narrowed(product.may_run, block, panel), usual),)
+
+    def narrowed(self, test: ir.Expr, block: ir.Var, panel: ir.Var) -> ir.Expr:
+        """A test of the tile, as one of a block."""
+        values: dict[ir.Var, ir.Expr] = {}
+        for side, number, size in ((self.product.rows, block, self.height), (self.product.columns, panel, self.width)):
+            if len(side.axes) == 1:
+                begin, end = side.axes[0].tile
+                values[begin] = build.add(begin, build.mul(number, size))
+                values[end] = build.op("min", build.add(values[begin], size), end)
+        return substitute(test, values)
+
+    def multiply(self, block: ir.Var, panel: ir.Var, mask: ir.Expr) -> ir.Statement:
+        product, step, column = self.product, index("step"), index("column")
+        places: dict[ir.Var, ir.Place] = {}
+        point, opening = build.add(build.mul(panel, self.width), column), list[ir.Statement]()
+        body: list[ir.Statement] = [
+            ir.Load(var, ir.Place(self.packed[var], (panel, step, column))) for var in product.columns.values
+        ]
+        if mask != ir.TRUE:
+            opening += at_point(product.columns.axes, point)
+            body += at_step(product.ranges, build.add(self.batch[0], step))
+        for offset in map(build.const, range(self.height)):
+            own, row = fresh(product.accumulators), build.add(build.mul(block, self.height), offset)
+            places |= {var: ir.Place(tile, (row, point)) for var, tile in zip(own, self.tiles.values(), strict=True)}
+            at = (offset, step) if self.row_packer.is_along_steps else (step, row)
+            loads = tuple(ir.Load(var, ir.Place(self.packed[var], at)) for var in product.rows.values)
+            update = self.update if mask == ir.TRUE else (*at_point(product.rows.axes, row), ir.If(mask, self.update))
+            body += clone(loads + update, dict(zip(product.accumulators, own, strict=True)))
+        loop = ir.For(step, build.ZERO, build.sub(*reversed(self.batch)), tuple(body))
+        whole = (*opening, *map(ir.Load, places, places.values()), loop, *map(ir.Store, places.values(), places))
+        return self.lanes(column, build.const(self.width), whole, self.width)

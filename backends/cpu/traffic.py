@@ -1,0 +1,89 @@
+"""The traffic model: about how many cycles one point of a stage takes, for each place that its lanes could have."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Sequence
+
+from krn.compiler import ir
+from krn.compiler.nest.effects import has_loop
+from krn.compiler.nest.extents import Extents
+from krn.compiler.nest.model import Axis, Stage
+from krn.compiler.nest.strides import Stride, Strides, buffer_accesses
+from krn.compiler.traverse import MemoryAccess, blocks_of, walk
+
+LANES = 8
+# For a whole vector.
+_LOAD = {Stride.ZERO: 1, Stride.UNIT: 1, Stride.NEAR: 3, Stride.CONSTANT: 9, Stride.ROW: 12, Stride.UNKNOWN: 12}
+_STORE = {Stride.ZERO: 6, Stride.UNIT: 2, Stride.NEAR: 6, Stride.CONSTANT: 14, Stride.ROW: 20, Stride.UNKNOWN: 20}
+_OPERATION = 0.4
+_ROW_START, _LOOP_START, _FOLD_END = 20, 4, 20
+_WHILE_TRIPS = 32
+_FAR = (Stride.CONSTANT, Stride.ROW, Stride.UNKNOWN)
+
+
+class Traffic:
+    def __init__(self, extents: Extents, stage: Stage) -> None:
+        self._extents, self._stage, self._body = extents, stage, stage.usual_body
+
+    def along(self, axis: Axis) -> float:
+        length = self._extents.of(axis)
+        vectors = -(-length // LANES) + (length > LANES) / 2  # the estimate hides a last one that is partly idle
+        return (vectors * self._cost(self._body, Strides(self._body, axis.var), ()) + _ROW_START) / length
+
+    def in_loops(self, loops: Sequence[ir.For]) -> float:
+        return self._cost(self._body, None, {loop.var for loop in loops})
+
+    def gains_by_lanes(self, loop: ir.For) -> bool:
+        return self._cost((loop,), None, {loop.var}) < self._cost((loop,), None, ())
+
+    def _cost(self, block: ir.Block, strides: Strides | None, with_lanes: Container[ir.Var]) -> float:
+        """Of one vector, or without `strides` of one point."""
+        total = 0.0
+        for statement in block:
+            total += _OPERATION * self._extents.operations(statement)
+            if isinstance(statement, MemoryAccess):
+                costs = _LOAD if isinstance(statement, ir.Load) else _STORE
+                is_private = statement.place.memory.space == ir.Space.PRIVATE
+                total += costs[strides.of(statement.place)] if strides and not is_private else 1
+            elif isinstance(statement, ir.For) and statement.var in with_lanes:
+                vectors = -(-self._extents.trips(self._stage, statement) // LANES)
+                total += vectors * self._cost(statement.body, Strides(self._body, statement.var), ())
+                total += _FOLD_END if statement.fold else _LOOP_START
+            elif not (isinstance(statement, ir.If) and statement.rare):
+                inner = sum(self._cost(own, strides, with_lanes) for own in blocks_of(statement))
+                trips = self._extents.trips(self._stage, statement) if isinstance(statement, ir.For) else 1
+                total += inner * (_WHILE_TRIPS if isinstance(statement, ir.Loop) else trips)
+        return total
+
+    def is_contiguous(self, axis: Axis) -> bool:
+        """Whether lanes along it would load no element singly."""
+        strides = Strides(self._body, axis.var)
+        loads = (each.place for each, _ in buffer_accesses(self._body) if isinstance(each, ir.Load))
+        return all(strides.of(place) not in _FAR for place in loads)
+
+    def column_axis(self, loop: ir.For) -> Axis | None:
+        """The axis along which a loop's accesses are contiguous, if each of its steps takes them to another row."""
+        steps = Strides(self._body, loop.var)
+        moving = [each.place for each, _ in buffer_accesses(loop.body) if steps.of(each.place) != Stride.ZERO]
+        for axis in reversed(self._stage.axes) if not has_loop(loop.body) else ():
+            strides = Strides(self._body, axis.var)
+            pairs = [(strides.of(place), steps.of(place)) for place in moving]
+            is_dense = all(along not in _FAR for along, _ in pairs)
+            if is_dense and any(
+                along == Stride.UNIT and step in (Stride.ROW, Stride.CONSTANT) for along, step in pairs
+            ):
+                return axis
+        return None
+
+    def slow_accesses(self, along: Axis | None, targets: Container[str]) -> Iterator[str]:
+        """In a user's terms."""
+        loops = [each for each in walk(self._body) if isinstance(each, ir.For) and each.var.name in targets]
+        for var, block in [(along.var, self._body)] if along else [(loop.var, loop.body) for loop in loops]:
+            strides = Strides(self._body, var)
+            for access, _ in buffer_accesses(block):
+                name, stride = access.place.memory.name, strides.of(access.place)
+                if isinstance(access, ir.Atomic) and not name.startswith("launch."):
+                    yield f"{name} is updated atomically, a lane at a time"
+                elif stride in _FAR and not isinstance(access, ir.Atomic):
+                    why = "its index is not affine in" if stride == Stride.UNKNOWN else "it is not contiguous along"
+                    yield f"{name} is {'gathered' if isinstance(access, ir.Load) else 'scattered'}: {why} {var.name}"
