@@ -35,7 +35,7 @@ from krn.compiler.nest.effects import (
     writes_in,
     written,
 )
-from krn.compiler.nest.faults import deferred, is_suspicion
+from krn.compiler.nest.faults import is_suspicion, movable
 from krn.compiler.nest.model import (
     Axis,
     Loop,
@@ -114,7 +114,7 @@ def without_idle_stores(nest: Nest) -> Nest:
 
 def distribute(nest: Nest, name: str, loop_name: str) -> Nest:
     """Gives a loop a stage of its own, under its name. What is left keeps the stage's name."""
-    nest = deferred(nest)
+    nest = movable(nest, name)
     kernel, stage = nest.kernel, unannotated(nest.stage(name))
     position, loop = find_loop(stage.body, loop_name)
     if any(other.name == loop_name for other in nest.stages):
@@ -238,7 +238,7 @@ class _Cut:
 
 def parallelize(nest: Nest, name: str, loop_name: str) -> Nest:
     """Makes an axis of a loop with independent iterations, which is all that its stage does."""
-    nest = deferred(nest)
+    nest = movable(nest, name)
     kernel, stage = nest.kernel, unannotated(nest.stage(name))
     position, loop = find_loop(stage.body, loop_name)
     if reason := Iterations(kernel, stage.body, loop).why_ordered():
@@ -264,7 +264,7 @@ def in_range(loop: ir.For) -> ir.Expr:
 
 def compute_root(nest: Nest, name: str) -> Nest:
     """Gives a stage, with any inner loop around it, a phase of its own. Its temporaries then span the whole launch."""
-    nest = deferred(nest)
+    nest = movable(nest, name)
     phase, *inner = nest.around(name)
     own: Node = inner[0] if inner else nest.stage(name)
     at = next(at for at, child in enumerate(phase.children) if child is own)

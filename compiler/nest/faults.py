@@ -17,6 +17,7 @@ from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import assigned_in, map_blocks, rewrite, used_in
 
 SUSPECT = word(RECORD, records.FAULT_SUSPECT)  # holds the id of a launch in which a check has failed
+REPLAY = "replay"  # the stage
 _OLD_VALUE = "a check depends on the result of an atomic, or on a total"
 
 
@@ -32,9 +33,15 @@ def is_suspicion(statement: ir.Statement) -> bool:
     return False
 
 
+def movable(nest: Nest, name: str) -> Nest:
+    """Every step that moves a stage's statements past one another begins with this."""
+    if nest.around(name)[0].replays:
+        raise Refused("its checks come in order")
+    return deferred(nest)
+
+
 def deferred(nest: Nest) -> Nest:
-    """Every step that moves statements past one another begins with this."""
-    if not any(FAULTED in assigned_in(stage.body) for stage in nest.stages):
+    if nest.phases[-1].replays or not any(FAULTED in assigned_in(stage.body) for stage in nest.stages):
         return nest
     kernel = nest.kernel
     suspect = (ir.Store(SUSPECT, launch_id(kernel)),)
@@ -52,7 +59,7 @@ def deferred(nest: Nest) -> Nest:
         return simplify_block(body)
 
     nest, axes = nest.with_bodies(without_checks), domain_axes(kernel)
-    replay = Loop(axes, (Stage("replay", axes, _checks_alone(kernel)),), replays=True)
+    replay = Loop(axes, (Stage(REPLAY, axes, _checks_alone(kernel)),), replays=True)
     return replace(nest, phases=(*nest.phases, replay))
 
 

@@ -16,6 +16,7 @@ from dataclasses import replace
 from krn.compiler import build, ir
 from krn.compiler.linear import expression
 from krn.compiler.nest.effects import Iterations, loaded, storage, writes_in, written
+from krn.compiler.nest.faults import REPLAY
 from krn.compiler.nest.model import Loop, Nest, Stage, domain_axes
 from krn.compiler.nest.order import with_orders, without_folds
 from krn.compiler.passes.simplify import simplify_block
@@ -47,7 +48,7 @@ def unscheduled(kernel: ir.Kernel, row_order: RowOrder) -> Nest:
 
 def with_unique_names(body: ir.Block, kernel: ir.Kernel) -> ir.Block:
     """A second loop `k` becomes `k'`, and a third `k''`."""
-    uses = Counter([BODY, "replay", *(axis.var.name for axis in kernel.axes)])
+    uses = Counter([BODY, REPLAY, *(axis.var.name for axis in kernel.axes)])
     renamed: dict[ir.Var, ir.Var] = {}
     for loop in walk(body):
         if isinstance(loop, ir.For):

@@ -29,7 +29,7 @@ from krn.compiler.nest.effects import (
     path_to,
     writes_in,
 )
-from krn.compiler.nest.faults import deferred, is_suspicion
+from krn.compiler.nest.faults import is_suspicion, movable
 from krn.compiler.nest.model import Axis, Bounds, Nest, Refused, Stage, Staging, unannotated
 from krn.compiler.nest.order import is_exact, ranges_of
 from krn.compiler.passes.dead_code import remove_dead_code
@@ -280,7 +280,7 @@ def stage_operands(
     nest: Nest, name: str, loop_name: str, rows: Sequence[str], columns: Sequence[str], depth: int
 ) -> Nest:
     """`depth` is a power of two."""
-    nest = deferred(nest)
+    nest = movable(nest, name)
     stage, staging = unannotated(nest.stage(name)), Staging(loop_name, tuple(rows), tuple(columns), depth)
     if not rows or not columns or len({*rows, *columns}) < len(rows) + len(columns):
         raise Refused("each side needs axes of its own")

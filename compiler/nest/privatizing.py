@@ -17,7 +17,7 @@ from krn.compiler.nest.affine import Affine
 from krn.compiler.nest.distribution import lead_up, retargeted, saved
 from krn.compiler.nest.effects import carried_by, find_loop, in_place_of
 from krn.compiler.nest.extents import Extents
-from krn.compiler.nest.faults import deferred
+from krn.compiler.nest.faults import movable
 from krn.compiler.nest.model import Axis, Loop, Nest, Refused, Stage, temporary, unannotated, used_axes, with_body
 from krn.compiler.nest.order import (
     bounded,
@@ -38,7 +38,7 @@ from krn.dsl.types import I64
 
 def privatize(nest: Nest, name: str, loop_name: str) -> Nest:
     """The new stage, and the loop that combines its results, are named `loop.runs` and `loop.sums`."""
-    nest = deferred(nest)
+    nest = movable(nest, name)
     kernel, stage = nest.kernel, unannotated(nest.stage(name))
     position, loop = find_loop(stage.body, loop_name)
     if not loop.fold or not loop.fold.order.runs or len(ranges_of(loop)) > 1:

@@ -17,6 +17,7 @@ from krn.compiler.build import ONE, ZERO
 from krn.compiler.nest.collapsing import is_whole, reorder, unflatten
 from krn.compiler.nest.distribution import compute_root, distribute, parallelize
 from krn.compiler.nest.effects import carried_by, find_loop, has_effect, has_loop, in_place_of, loops_in, writes_in
+from krn.compiler.nest.faults import REPLAY
 from krn.compiler.nest.model import Axis, Refused, Stage, stages_in
 from krn.compiler.nest.normal_form import BODY
 from krn.compiler.nest.order import fold_of, is_exact, is_fold, ranges_of
@@ -170,7 +171,8 @@ def product_sides(scheduler: Scheduler, stage: Stage, loop: ir.For) -> Sides | N
 
 
 def products_in(scheduler: Scheduler, stage: Stage) -> list[Sides]:
-    return [sides for loop in loops_in(stage.body) if (sides := product_sides(scheduler, stage, loop))]
+    loops = [] if stage.name == REPLAY else loops_in(stage.body)
+    return [sides for loop in loops if (sides := product_sides(scheduler, stage, loop))]
 
 
 def _surrounds_product(stage: Stage, loop: ir.For, outer: list[ir.Var]) -> bool:
@@ -280,7 +282,7 @@ def spread_long_loops(scheduler: Scheduler, *, min_points: int, min_work: int) -
     def candidates() -> Iterator[tuple[str, str]]:
         for stage in scheduler.nest.stages:
             points = extents.points(stage.axes)
-            if points < min_points and not scheduler.nest.around(stage.name)[0].replays:
+            if points < min_points and stage.name != REPLAY:
                 loops = (loop for loop in loops_in(stage.body) if points * extents.work(stage, (loop,)) >= min_work)
                 yield from ((stage.name, loop.var.name) for loop in loops if (stage.name, loop.var.name) not in tried)
 

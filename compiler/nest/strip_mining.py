@@ -33,7 +33,7 @@ from krn.compiler.nest.effects import (
     writes_in,
     written,
 )
-from krn.compiler.nest.faults import deferred, is_suspicion
+from krn.compiler.nest.faults import is_suspicion, movable
 from krn.compiler.nest.model import Axis, Loop, Nest, Node, Refused, Stage, Temporary, temporary, unannotated
 from krn.compiler.nest.order import is_exact, with_run_tests
 from krn.compiler.passes.simplify import simplify_block
@@ -66,7 +66,7 @@ def _require_first(kernel: ir.Kernel, stage: Stage, position: int, loop: ir.For)
 
 def strip_mine(nest: Nest, name: str, loop_name: str, size: int) -> Nest:
     """The new stages are `loop.start` and `loop.steps`, and the new axis is `loop.tiles`."""
-    nest = deferred(nest)
+    nest = movable(nest, name)
     kernel, stage = nest.kernel, unannotated(nest.stage(name))
     position, loop = find_loop(stage.body, loop_name)
     _require_first(kernel, stage, position, loop)
@@ -100,7 +100,7 @@ def fission(nest: Nest, name: str, loop_name: str) -> Nest:
 
     They run over the tile of a loop that is strip-mined, and else over a new axis `loop.terms`.
     """
-    nest = deferred(nest)
+    nest = movable(nest, name)
     kernel, stage = nest.kernel, unannotated(nest.stage(name))
     position, loop = find_loop(stage.body, loop_name)
     _require_first(kernel, stage, position, loop)

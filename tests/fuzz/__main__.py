@@ -11,8 +11,9 @@ from fuzz.campaign import Campaign
 from fuzz.trial import LEVELS, TARGETS
 
 parser = argparse.ArgumentParser("python -m fuzz", description=__doc__)
-parser.add_argument("--targets", nargs="+", choices=TARGETS, default=["analysis", "cpu"])
+parser.add_argument("--targets", nargs="+", choices=TARGETS, help="by default analysis and cpu")
 parser.add_argument("--levels", nargs="+", choices=LEVELS, default=(), help="by default, one or two for each program")
+parser.add_argument("--nests", action="store_true", help="try kernels of loops under random schedules, on back ends")
 parser.add_argument("--seed", type=int, default=0, help="the first one")
 parser.add_argument("--count", type=int, default=1000)
 parser.add_argument("--seconds", type=float, default=math.inf, help="start no program after this long")
@@ -21,6 +22,7 @@ parser.add_argument("--shown", type=int, default=1, help="how many programs to p
 parser.add_argument("--shrink", action=argparse.BooleanOptionalAction, default=True)
 parser.add_argument("--file", type=Path, help="try this program alone, with the arguments of --seed")
 options = parser.parse_args()
+options.targets = options.targets or ["analysis", "cpu"][options.nests :]
 
 campaign = Campaign(options)
 with tempfile.TemporaryDirectory(prefix="krn-fuzz-") as cache:

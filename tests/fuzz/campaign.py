@@ -8,28 +8,28 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
-from fuzz import generator, pieces, trial
+from fuzz import generator, nests, pieces, trial
 from fuzz.findings import FindingError
 
 _HANG_SECONDS = 120
 
 
-def _guarded(*job):
+def _guarded(attempt, *job):
     faulthandler.dump_traceback_later(_HANG_SECONDS, exit=True)
     try:
-        return trial.try_program(*job)
+        return attempt(*job)
     finally:
         faulthandler.cancel_dump_traceback_later()
 
 
 class Worker:
-    def __init__(self):
-        self.pool = None
+    def __init__(self, attempt):
+        self.pool, self.attempt = None, attempt
 
     def try_program(self, source, seed, targets, levels):
         self.pool = self.pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         try:
-            return self.pool.submit(_guarded, source, seed, targets, levels).result()
+            return self.pool.submit(_guarded, self.attempt, source, seed, targets, levels).result()
         except BrokenProcessPool:
             self.pool = None
             raise FindingError("crash or hang") from None
@@ -44,18 +44,20 @@ class Campaign:
         self.lock = threading.Lock()
 
     def run(self):
+        attempt = trial.try_nest if self.options.nests else trial.try_program
         if not self.options.jobs:
-            self.work(trial.try_program)
+            self.work(attempt)
             return
         with ThreadPoolExecutor(self.options.jobs) as threads:
-            list(threads.map(self.work, [Worker().try_program for _ in range(self.options.jobs)]))
+            list(threads.map(self.work, [Worker(attempt).try_program for _ in range(self.options.jobs)]))
 
     def work(self, attempt):
         options = self.options
         for seed in self.seeds:
             if time.monotonic() > self.deadline:
                 return
-            program = pieces.text("$", options.file.read_text("utf-8")) if options.file else generator.program(seed)
+            text = options.file.read_text("utf-8") if options.file else nests.source(seed) if options.nests else None
+            program = pieces.text("$", text) if text else generator.program(seed)
             try:
                 counts = attempt(pieces.source_of(program), seed, options.targets, options.levels)
             except FindingError as finding:
@@ -63,7 +65,7 @@ class Campaign:
                 seeds = self.findings.setdefault(finding.kind, [])
                 seeds.append(seed)
                 if len(seeds) <= options.shown:
-                    finding = self.shrink(attempt, program, seed, finding) if options.shrink else finding
+                    finding = self.shrink(attempt, program, seed, finding) if options.shrink and not text else finding
                     print(f"== seed {seed}: {finding}\n{pieces.source_of(program)}", flush=True)
             with self.lock:
                 self.counts += counts

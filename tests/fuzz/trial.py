@@ -10,7 +10,7 @@ from random import Random
 import numpy as np
 
 import krn
-from fuzz import comparison, interpreter, soundness
+from fuzz import comparison, interpreter, schedules, soundness
 from fuzz.arguments import arguments
 from fuzz.findings import FindingError, require
 from krn.compiler.instance import Instance, check_module
@@ -52,6 +52,15 @@ def try_program(source, seed, targets, levels=()):
         elif not _try_backend(source, given, launch, target, levels, in_buffers=seed % 2 or krn.size() > 1):
             continue
         counts[target] += 1
+    return counts
+
+
+def try_nest(source, seed, targets, levels=()):
+    """As `try_program`, for a source from `nests`."""
+    counts = Counter()
+    for target in targets:
+        with _blaming(target):
+            counts += schedules.try_nest(source, seed, target)
     return counts
 
 

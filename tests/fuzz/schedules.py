@@ -1,0 +1,147 @@
+"""Random legal schedules. Each must give the bits and the fault of the unscheduled nest."""
+
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from random import Random
+from unittest.mock import patch
+
+import numpy as np
+
+import krn
+from fuzz import nests
+from fuzz.findings import require
+from krn.compiler import ir
+from krn.compiler.nest import normal_form, order, strategies
+from krn.compiler.nest.effects import loops_in
+from krn.compiler.nest.model import WHOLE
+from krn.compiler.nest.scheduler import STEPS, Scheduler
+from krn.compiler.traverse import walk
+from krn.dsl.limits import deep_recursion
+from krn.runtime.kernels.specialization import Specialization
+
+
+@contextmanager
+def forced(choose):
+    """Launches take their steps from `choose(device, kernel, sizes)`, for kernels that are compiled inside."""
+
+    def schedule(specialization, device, variant, sizes):
+        with deep_recursion():
+            return choose(device, specialization._built(variant)[0], sizes)
+
+    with patch.object(Specialization, "_schedule", schedule):
+        yield
+
+
+@contextmanager
+def short_runs():
+    """So that small launches reach every level of a fold's order. The source must be one that no other test has."""
+
+    def with_orders(block, of_row):
+        return order.with_orders(block, lambda fold: replace(of_row(fold), runs=(of_row(fold).lanes,)))
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.multiple(order, RUN=4, PRODUCT_RUN=8, GROUP=3))
+        stack.enter_context(patch.object(normal_form, "with_orders", with_orders))
+        yield
+
+
+class RandomPolicy:
+    def __init__(self, seed):
+        self.random, self.steps = Random(seed), ()
+
+    def __call__(self, device, kernel, sizes):
+        self.scheduler = scheduler = Scheduler(kernel, device.row_order, sizes)
+        if self.random.random() < 0.4:
+            strategies.normalise(scheduler, strip=self.random.choice([3, 16]))
+        for _ in range(self.random.randrange(12)):
+            self.restructure(self.random.choice(scheduler.nest.stages))
+        for stage in scheduler.nest.stages:
+            self.lay_out(stage.name)
+        self.steps = scheduler.steps
+        return self.steps
+
+    def attempt(self, name, *arguments):
+        return self.scheduler.attempt(STEPS[name], *arguments)
+
+    def restructure(self, stage):
+        choice, name = self.random.choice, stage.name
+        axes = [axis.name for axis in self.scheduler.nest.around(name)[0].axes]
+        steps = [("compute_root", name), ("reorder", name, self.random.sample(axes, len(axes)))]
+        steps += [("unflatten", name, axis, choice([True, False])) for axis in axes[:1]]
+        for loop in (own.var.name for own in loops_in(stage.body)):
+            steps += [
+                (step, name, loop) for step in ("distribute", "parallelize", "privatize", "fission", "interchange")
+            ]
+            steps += [
+                ("strip_mine", name, loop, choice([1, 4, 7, 16])),
+                ("bound", name, loop, choice([4, 16, 64, 1024])),
+            ]
+        step, *arguments = choice(steps)
+        if step in STEPS:
+            self.attempt(step, *arguments)
+
+    def lay_out(self, name):
+        random, choice, scheduler = self.random, self.random.choice, self.scheduler
+        products = strategies.products_in(scheduler, scheduler.nest.stage(name))
+        if products and random.random() < 0.85:
+            loop, *sides = choice(products).names
+            self.attempt("stage_operands", name, loop, *random.sample(sides, 2), choice([4, 8, 16]))
+        for step in (("peel", name), ("collapse", name, choice([True, False])), ("transpose", name)):
+            if random.random() < 0.35:
+                self.attempt(*step)
+        stage = scheduler.nest.stage(name)
+        is_tiled = stage.staging or stage.transposes or len(scheduler.nest.stages) > 1 or random.random() < 0.5
+        for axis in stage.axes if is_tiled else ():
+            if not axis.ordered and (stage.staging or stage.transposes or random.random() < 0.7):
+                self.attempt("split", name, axis.name, choice([1, 2, 4, 8, 16, 32, 5, 12, WHOLE]))
+        loops = [each.var.name for each in walk(stage.body) if isinstance(each, ir.For)]
+        axes = [axis.name for axis in stage.axes]
+        for target in random.sample(loops, random.randrange(len(loops) + 1)) if random.random() < 0.5 else ():
+            self.attempt("bind", name, target, choice(["vector", "vector", "thread"]), 0)
+        for role, counts in (("vector", [0]), ("thread", [0, 2, 8]), ("unroll", [1, 2, 4])):
+            if axes and random.random() < 0.5:
+                self.attempt("bind", name, choice(axes), role, choice(counts))
+
+
+def _launched(source, given, backend, choose):
+    given, fault = deepcopy(given), None
+    with forced(choose):
+        try:
+            krn.compile(source, backend=backend).k(**given)
+            krn.sync()
+        except krn.KernelFault as error:
+            fault = error.kind, error.item, error.count, str(error)
+    return fault, given
+
+
+def try_nest(source, seed, backend):
+    """Under the device's own policy, and under a random one. Raises `FindingError`."""
+    source = f"{source}// short runs\n" if seed % 4 else source
+    dtype = next(
+        numpy for name, numpy in (("f32", "f4"), ("f64", "f8"), ("i32", "i4")) if f"read {name}[S, S]" in source
+    )
+    given, policy = nests.arguments(seed, dtype), RandomPolicy(seed)
+
+    def own_policy(device, kernel, sizes):
+        """For larger sizes than the launch has, so that it takes the steps for large launches."""
+        larger = replace(sizes, scalars=tuple((name, size * 32) for name, size in sizes.scalars))
+        larger = replace(larger, part=tuple(size * 32 for size in sizes.part))
+        policy.steps = device.schedule(kernel, larger if seed % 3 else sizes).steps
+        return policy.steps
+
+    with short_runs() if seed % 4 else ExitStack():
+        try:
+            fault, expected = _launched(source, given, backend, lambda *_: ())
+        except krn.CompileError:
+            return Counter(refused=1)
+        counts = Counter({backend: 1, "faulting": int(bool(fault))})
+        for choose in (policy, own_policy):
+            own_fault, found = _launched(source, given, backend, choose)
+            require(own_fault == fault, "another fault", f"{own_fault} for {fault} under {policy.steps}")
+            for name, array in expected.items():
+                same = np.array_equal(array, found[name], equal_nan=True)
+                require(same, "other bits", f"in {name} under {policy.steps}")
+            counts.update({step[0] for step in policy.steps})
+    return counts
