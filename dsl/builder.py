@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import Any, TypeAlias, TypeVar
 
 from krn.dsl import syntax
-from krn.dsl.limits import MAX_NESTING
+from krn.dsl.limits import MAX_ARMS, MAX_NESTING
 from krn.dsl.mistakes import mistake
 from krn.dsl.source import Span
 from krn.dsl.spelling import number_value, string_value
@@ -58,6 +58,13 @@ def _depth(children: Children, added: int) -> int:
         hint = "name some of its parts with `let`"
         raise mistake(f"this expression is nested deeper than the limit of {MAX_NESTING}", _span(children), hint)
     return depth
+
+
+def _arms(conditions: Sequence[syntax.Expr]) -> tuple[syntax.Expr, ...]:
+    if len(conditions) > MAX_ARMS:
+        message = f"this chain passes the limit of {MAX_ARMS} conditions"
+        raise mistake(message, conditions[MAX_ARMS].span, "look the values up in a `const` array")
+    return tuple(conditions)
 
 
 def _grouped(symbols: list[str], operands: list[syntax.Expr]) -> syntax.Expr:
@@ -164,7 +171,7 @@ class Builder:
         return syntax.Evaluate(children[0].span, children[0])
 
     def if_(self, children: Children) -> syntax.If:
-        return syntax.If(_span(children), _all(children, syntax.Expr), _all(children, syntax.Block))
+        return syntax.If(_span(children), _arms(_all(children, syntax.Expr)), _all(children, syntax.Block))
 
     def loop(self, children: Children) -> syntax.Loop:
         return syntax.Loop(_span(children), children[1], children[2])
@@ -175,7 +182,7 @@ class Builder:
     def expression(self, children: Children) -> syntax.Conditional:
         conditions, values = children[:-1:4], [*children[2::4], children[-1]]
         depth = _depth(children, any(isinstance(value, syntax.Conditional) for value in values))
-        return syntax.Conditional(_span(children), tuple(conditions), tuple(values), depth=depth)
+        return syntax.Conditional(_span(children), _arms(conditions), tuple(values), depth=depth)
 
     def binary(self, children: Children) -> syntax.Expr:
         return _grouped([token.text for token in children[1::2]], children[::2])

@@ -12,6 +12,7 @@ from typing import cast
 from krn.dsl import syntax, tree
 from krn.dsl.checker.expressions import Expressions
 from krn.dsl.checker.files import CheckedFile, Files
+from krn.dsl.checker.growth import size_limit
 from krn.dsl.checker.kernels import check_kernel, fixed_parameters
 from krn.dsl.checker.parameters import free_sizes
 from krn.dsl.checker.scope import Body, Lazy, Namespace, Scope
@@ -27,7 +28,7 @@ _TRIALS = 3
 
 def check_source(source: Source, directory: Path) -> Module:
     """Raises `CompileError`. Imports are relative to `directory`."""
-    with deep_recursion():
+    with deep_recursion(), size_limit():
         files = Files()
         file = files.check(source, directory)
         first_trials = {}
@@ -72,7 +73,7 @@ class Module:
         if name in self._plain:
             return self._plain[name]
         try:
-            with self._lock, deep_recursion():
+            with self._lock, deep_recursion(), size_limit():
                 return check_kernel(self._nodes[name], self._scope, types, constants)
         except CompileError as error:
             choices = ", ".join(f"{key} = {value}" for key, value in {**types, **constants}.items())
@@ -86,7 +87,7 @@ class Module:
             return
         instances = _trials(self._nodes[name], self._scope)
         for _ in range(_TRIALS):
-            with self._lock, deep_recursion():
+            with self._lock, deep_recursion(), size_limit():
                 kernel = next(instances, None)
             if kernel:
                 yield kernel

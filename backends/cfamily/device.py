@@ -36,6 +36,7 @@ class Limits:
     parameter_bytes: int
     memory_bytes: int
     processors: int
+    private_bytes: int | None = None  # of a block, where the driver does not check that itself
 
 
 class Lease:

@@ -50,6 +50,12 @@ def check_limits(device: DriverDevice, info: dict[str, Any]) -> None:
                 f"but the limit on {device.name} is {limits.threads}"
             )
         _check_local_bytes(device, name, entry["local_bytes"] + entry["leading_bytes"])
+        private_bytes = entry["private_bytes"] * entry["grid"]["threads"]
+        if limits.private_bytes is not None and private_bytes > limits.private_bytes:
+            raise LaunchError(
+                f"kernel {name} needs {private_bytes} bytes for its variables, "
+                f"but the limit on {device.name} is {limits.private_bytes}, which follows from `ulimit -s`"
+            )
     if info["parameter_bytes"] > limits.parameter_bytes:
         raise LaunchError(
             f"kernel {name}: its {len(info['pointers'])} buffers take {info['parameter_bytes']} bytes of arguments, "

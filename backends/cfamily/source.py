@@ -103,6 +103,9 @@ class _Frame:
             "grid": asdict(self.entry.grid),
             "local_bytes": self.local_bytes,
             "leading_bytes": self.leading_bytes,
+            "private_bytes": sum(
+                size_of(m.element) * constant_size(m) for m in self.touched if m.space == ir.Space.PRIVATE
+            ),
             "dynamic": self.dynamic,
         }
 

@@ -1,9 +1,11 @@
-"""PoCL's cache of compiled kernels is not safe for processes that build the same kernel at once, as ranks do."""
+"""What PoCL does not guard against."""
 
 from __future__ import annotations
 
 import fcntl
 import os
+import resource
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -28,7 +30,10 @@ def _claim(root: Path) -> Path:
 
 @contextmanager
 def own_cache() -> Iterator[None]:
-    """PoCL reads the variable once, when it first lists its devices."""
+    """PoCL's cache is not safe for processes that build the same kernel at once, as ranks do.
+
+    It reads the variable once, when it first lists its devices.
+    """
     before = os.environ.get(_VARIABLE)
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     with suppress(OSError):  # PoCL then meets the same trouble, if it is there at all, and says so
@@ -39,3 +44,11 @@ def own_cache() -> Iterator[None]:
         os.environ.pop(_VARIABLE, None)
         if before is not None:
             os.environ[_VARIABLE] = before
+
+
+def thread_stack_bytes() -> int:
+    """The system's default. A kernel's private arrays lie on such a stack, and nothing checks that they fit."""
+    if sys.platform == "darwin":
+        return 512 << 10
+    limit, _ = resource.getrlimit(resource.RLIMIT_STACK)
+    return 2 << 20 if limit == resource.RLIM_INFINITY else limit

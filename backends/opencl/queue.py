@@ -20,6 +20,7 @@ from krn.backends.cfamily.program import GridProgram, check_limits
 from krn.backends.device import Allocation, Artifact, MemoryKind, Program, Region
 from krn.backends.errors import BackendError
 from krn.backends.opencl.function import OpenCLFunction
+from krn.backends.opencl.pocl import thread_stack_bytes
 
 if TYPE_CHECKING:
     from krn.compiler import ir
@@ -74,6 +75,7 @@ class OpenCLDevice(DriverDevice):
             parameter_bytes=self.device.max_parameter_size,
             memory_bytes=self.device.global_mem_size,
             processors=self.device.max_compute_units,
+            private_bytes=None if self.is_gpu else thread_stack_bytes() * 3 // 4,
         )
 
     @cached_property

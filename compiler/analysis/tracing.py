@@ -8,7 +8,7 @@ from typing import Literal
 
 from krn.compiler import ir
 from krn.compiler.analysis.algebra import Algebra, between, comparison
-from krn.compiler.analysis.model import Access, Axis, Guard, Model, Obligation
+from krn.compiler.analysis.model import MAX_CONDITIONS, Access, Axis, Guard, Model, Obligation
 from krn.compiler.analysis.plain import is_plainly_true
 from krn.compiler.analysis.terms import (
     ALWAYS,
@@ -202,7 +202,7 @@ class _Tracer:
         paths = [path for path in ends if path]
         if len(paths) < 2:
             return _Path(start if is_complete else paths[0].guard, paths[0].variables) if paths else None
-        routes = [self.algebra.limited(all_of(path.guard[len(start) :])) for path in paths]
+        routes = [self.route(path.guard[len(start) :]) for path in paths]
         variables = {}
         for var, value in paths[-1].variables.items():
             others = [path.variables.get(var) for path in paths[:-1]]
@@ -213,6 +213,10 @@ class _Tracer:
                     value = self.select(route, other or value, value)
                 variables[var] = value
         return _Path(start if is_complete else start + conjuncts(self.algebra.limited(any_of(routes))), variables)
+
+    def route(self, guard: Guard) -> Condition:
+        """The arms of a long `else if` have long guards, which are not worth reading."""
+        return self.algebra.maybe() if len(guard) > MAX_CONDITIONS else self.algebra.limited(all_of(guard))
 
     def loop(self, loop: ir.For | ir.Loop, path: _Path) -> _Path | None:
         limits: Guard = ()

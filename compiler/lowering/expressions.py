@@ -18,6 +18,7 @@ from krn.dsl.types import BOOL, I64, Array, Struct
 
 _COSTLY = ir.APPROXIMATE | {"sqrt", "div", "mod"}
 _MAX_SPECULATED_NODES = 24
+_MAX_NESTED_CHOICES = 32  # a longer chain of `?:` is laid out flat
 
 # A place whose indices are evaluated. It is checked when it is used, since an assignment evaluates its value first.
 Located = Callable[[Access], Ref]
@@ -199,6 +200,11 @@ class ExpressionLowering(ABC):
         return result
 
     def conditional(self, node: tree.Conditional) -> Ref:
+        arms = [node]
+        while isinstance(arms[-1].otherwise, tree.Conditional):
+            arms.append(arms[-1].otherwise)
+        if len(arms) > _MAX_NESTED_CHOICES and not self.in_header:
+            return self.flat_conditional(arms)
         out, condition = self.out, self.shared(node.condition)
         with out.into() as then:
             first = self.value(node.then)
@@ -216,6 +222,18 @@ class ExpressionLowering(ABC):
             with out.into(draft):
                 values.assign(out, result, value)
         out.emit(ir.If(condition, then.block, otherwise.block))
+        return self.copy(result)
+
+    def flat_conditional(self, arms: Sequence[tree.Conditional]) -> Ref:
+        out, chosen = self.out, ir.Label("chosen")
+        result = values.variable(out, "chosen", arms[0].type, None)
+        with out.into() as chain:
+            for arm in arms:
+                with out.when(self.scalar(arm.condition)):
+                    values.assign(out, result, self.value(arm.then))
+                    out.emit(ir.Exit(chosen))
+            values.assign(out, result, self.value(arms[-1].otherwise))
+        out.emit(ir.Scope(chosen, chain.block))
         return self.copy(result)
 
     @contextmanager

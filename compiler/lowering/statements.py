@@ -13,10 +13,8 @@ from krn.compiler.lowering.views import View
 from krn.compiler.signature import Site
 from krn.compiler.traverse import accesses_in
 from krn.dsl import tree
-from krn.dsl.errors import CompileError, Diagnostic
 from krn.dsl.types import Array, Struct, Type
 
-MAX_INLINED_STATEMENTS = 200_000
 _MAX_NESTED_ARMS = 8  # a longer `else if` chain is laid out flat
 
 
@@ -40,14 +38,9 @@ class StatementLowering(ExpressionLowering):
         self.reductions: dict[ir.Memory, tree.Reduction] = {}
         self.totals: dict[ir.Memory, Registers] = {}  # of the reductions without axes
         self.prints: list[tuple[str | Type, ...]] = []
-        self.count = 0
 
     def block(self, block: tree.Block) -> None:
         for statement in block:
-            self.count += 1
-            if self.count > MAX_INLINED_STATEMENTS:
-                message = f"this kernel has more than {MAX_INLINED_STATEMENTS} statements once its calls are inlined"
-                raise CompileError([Diagnostic(message, statement.span, "repeat a call with a loop")])
             self.out.emit(ir.Line(statement.span))
             self.statement(statement)
 

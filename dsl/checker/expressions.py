@@ -72,6 +72,7 @@ class Expressions:
         raise mistake(f"`{node.span.text}` is {kind}, not a value", node.span)
 
     def meaning(self, node: syntax.Expr) -> Meaning:
+        self.body.size.grow(1, node.span)
         match node:
             case syntax.Name():
                 return _used_at(self.scope.look_up(node), node.span)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from krn.dsl import syntax, tree
 from krn.dsl.checker import access, calls, conversions, parameters
 from krn.dsl.checker.expressions import Expressions
+from krn.dsl.checker.growth import Size
 from krn.dsl.checker.scope import Body, Callee, Effect, Scope
 from krn.dsl.checker.statements import Statements, can_end
 from krn.dsl.checker.untyped import (
@@ -51,14 +52,16 @@ class FunctionDefinition(Callee):
         """The names that take a value from a fixed array, as `N` does in `v: f32[N]`."""
         return parameters.free_sizes(self.node, self.file, accessors=False)
 
-    def instance(self, types: Mapping[str, Type], constants: Mapping[str, Value], called_at: Span) -> _Instance:
+    def instance(
+        self, types: Mapping[str, Type], constants: Mapping[str, Value], called_at: Span, caller: Body | None = None
+    ) -> _Instance:
         if self._in_progress:
             raise mistake(f"`{self.name}` calls itself, and recursion is not allowed", called_at, "use a loop")
         key = repr((sorted(types.items()), sorted(constants.items())))
         if key not in self._instances:
             self._in_progress = True
             try:
-                self._instances[key] = self._check(types, constants)
+                self._instances[key] = self._check(types, constants, caller.size.of_callee() if caller else Size())
             except CompileError as error:
                 self._instances[key] = error
             except RecursionError:
@@ -81,9 +84,10 @@ class FunctionDefinition(Callee):
             checker.scope.declare(name, tree.Constant(name.span, I64, constants[name.text]))
         return checker
 
-    def _check(self, types: Mapping[str, Type], constants: Mapping[str, Value]) -> _Instance:
+    def _check(self, types: Mapping[str, Type], constants: Mapping[str, Value], size: Size) -> _Instance:
         node, checker = self.node, self._signature_checker(types, constants)
         body = checker.body
+        body.size = size
         names = [name for name in parameters.free_sizes(node, self.file) if name.text not in constants]
         symbols, declared = parameters.declare(checker, node, names, constants)
         alone = [dim.size for parameter in node.parameters for dim in parameter.type.dims or ()]
@@ -193,12 +197,13 @@ class FunctionDefinition(Callee):
     ) -> tree.Call | tree.Invoke:
         constants = self._constants(types, given)
         try:
-            instance = self.instance(types, constants, span)
+            instance = self.instance(types, constants, span, checker.body)
         except CompileError as error:
             raise _in_instance(error, self.name, types, span) from None
         function, caller = instance.function, checker.body
         passed = [value for node, value in zip(self.node.parameters, given, strict=True) if node.qualifier != "const"]
         arguments = tuple(each(lambda pair: _passed(*pair), list(zip(function.parameters, passed, strict=True))))
+        caller.size.grow(instance.body.size.own, span)
         caller.call_depth = max(caller.call_depth, instance.body.call_depth + 1)
         if instance.body.call_depth >= MAX_NESTING:
             raise _too_deep(span)

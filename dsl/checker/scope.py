@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
 from krn.dsl import syntax, tree
+from krn.dsl.checker.growth import Size
 from krn.dsl.checker.untyped import Operand
 from krn.dsl.errors import CompileError
 from krn.dsl.mistakes import Mistakes, did_you_mean, mistake
@@ -164,6 +165,7 @@ class Body:
     effects: list[Effect] = field(default_factory=list)
     group_use: tuple[str, int] | None = None  # what needs a group, and the number of axes that it needs
     call_depth: int = 0
+    size: Size = field(default_factory=Size)
     open_calls: int = 0  # calls that wait for a type, whose effects are not known until then
 
     def use_group(self, what: str, span: Span, axes: int = 1) -> None:

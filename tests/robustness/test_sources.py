@@ -81,12 +81,37 @@ DEEP = limits.MAX_NESTING + 1
         " " * (limits.MAX_SOURCE_BYTES + 1),
         "struct S0 { a: u8 }" + "".join(f"struct S{k + 1} {{ a: S{k} }}" for k in range(DEEP)),
         f"const A = {'9' * 5000};",
+        "fn g0() -> f32 { return 1.0; }"
+        + "".join(f"fn g{k + 1}() -> f32 {{ return g{k}() + g{k}(); }}" for k in range(30)),
+        body(" else ".join(["if x[i] > 0.0 { y[i] = 1.0; }"] * (limits.MAX_ARMS + 1))),
+        body(f"y[i] = {'x[i] > 0.0 ? 1.0 : ' * (limits.MAX_ARMS + 1)}0.0;"),
     ],
-    ids=["expression", "block", "array", "size", "struct", "literal"],
+    ids=["expression", "block", "array", "size", "struct", "literal", "calls", "else if", "choices"],
 )
 def test_limits_are_named(source):
     with pytest.raises(krn.CompileError, match=r"limit|at most|more than|too "):
         krn.compile(source)
+
+
+def test_instances_count_towards_the_size(monkeypatch):
+    monkeypatch.setattr("krn.dsl.checker.growth.MAX_EXPRESSIONS", 2000)
+    calls = "".join(f"fn g{k}(c: const i64) {{ g{k + 1}(2 * c); g{k + 1}(2 * c + 1); }}" for k in range(30))
+    with pytest.raises(krn.CompileError, match="limit"):
+        krn.compile(calls + "fn g30(c: const i64) {}")
+
+
+def test_a_long_chain_of_choices_runs(backend):
+    choices = "".join(f"x[i] < {k}.5 ? {k}.0 * x[i] : " for k in range(150))
+    assert krn.compile(body(f"y[i] = {choices}-1.0;")).k(np.float32([0, 7, 149, 150])).tolist() == [0, 49, 149**2, -1]
+
+
+def test_much_private_memory_runs_or_is_refused(backend):
+    arrays = "".join(f"var a{k}: f64[8192]; a{k}[i] = 1.0; total += a{k}[i64(x[i])];" for k in range(140))
+    kernel = krn.compile(body(f"var total: f64; {arrays} y[i] = f32(total);")).k
+    try:
+        assert kernel(np.float32([0, 0])).tolist() == [140, 0]
+    except (krn.LaunchError, krn.BackendError) as error:
+        assert backend != "cpu" and (isinstance(error, krn.BackendError) or "bytes for its variables" in str(error))
 
 
 def test_import_depth_is_limited(tmp_path):
