@@ -5,19 +5,25 @@ PYTHON ?= python3
 VENV = .venv
 BIN = $(VENV)/bin
 TREE = build/tree
+LOWEST = build/lowest
 LAYERS = dsl compiler backends runtime stdlib cli
 
 ifeq ($(origin VENV),file)
 extra = $(VENV)/.has-$(1)
 endif
 
-.PHONY: demo test lint bench tree clean
+.PHONY: demo test test-lowest lint bench tree clean
 
 demo: $(call extra,image)
 	$(BIN)/python samples/wave/main.py
 
 test: $(call extra,test)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# The tests that lean most on other packages, with the lowest versions that pyproject.toml allows.
+test-lowest: $(LOWEST)/.made
+	KRN_TEST_BACKENDS=cpu $(LOWEST)/bin/python -m pytest -n 2 \
+		tests/cli tests/api/test_buffers.py tests/api/test_launches.py tests/interop/test_arrays.py $(ARGS)
 
 lint: $(call extra,lint) tree
 	$(BIN)/ruff check .
@@ -43,4 +49,11 @@ $(BIN)/pip:
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	@touch $@
+
+$(LOWEST)/.made: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(PYTHON) .ci/lowest.py opencl image >$(LOWEST)/requirements.txt
+	$(LOWEST)/bin/python -m pip install --quiet --no-compile --editable . --requirement $(LOWEST)/requirements.txt \
+		'click<9' mpi4py mpich pytest pytest-timeout pytest-xdist scikit-image
 	@touch $@

@@ -122,6 +122,7 @@ def _loop(
     """Leaves `arguments` as the next step would take them. An omitted `reduce` output starts anew in each step."""
     console = Console(stderr=True)
     is_shown = steps > 1 and krn.rank() == 0 and console.is_terminal
+    console.quiet = not is_shown  # rich 13 ends even a disabled bar with a newline
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, disable=not is_shown, redirect_stdout=False) as progress:
         task = progress.add_task(kernel.name, total=steps)
