@@ -13,7 +13,9 @@ from krn.stdlib.scans import COUNT, Scanner
 from krn.stdlib.tiles import RUN, tiles_for
 
 _DIGIT_BITS = 4
-_RUN_UNDER_FULL = 7  # its records of the local arrays must fit beside them in 48 KiB
+# A tile must fit in the 32 KiB of local memory that every OpenCL device has.
+_RUN_UNDER_FULL = 3  # its records of the local arrays lie beside them
+_WIDE_PAIR, _RUN_OF_WIDE_PAIRS = 12, 11  # for more bytes than this in a key and its value
 _WIDEST_CARGO = 8  # bytes; a tile of wider values may not fit in local memory
 
 
@@ -35,7 +37,7 @@ def sort_by_key(keys: Array, values: Array, **options: Any) -> tuple[Array, Arra
     length, dtype = call.length("keys"), call.dtype("values")
     if call.length("values") != length:
         raise UsageError(f"sort_by_key: there are {length} keys, but {call.length('values')} values")
-    if dtype.itemsize <= _WIDEST_CARGO:
+    if dtype.itemsize <= _WIDEST_CARGO and not (dtype.names and call.options.kernel_check == "full"):
         keys, moved = _radix_sort(call, keys, values, dtype)
         return call.finish(keys), call.finish(moved)
     keys, order = _with_order(call, keys)
@@ -69,8 +71,10 @@ def _ordering(dtype: np.dtype[Any]) -> dict[str, Any]:
 
 def _radix_sort(call: Call, keys: Array, values: Array | None, value_type: np.dtype[Any]) -> tuple[Buffer, Buffer]:
     length, key_type = call.length("keys"), call.number_type("keys")
-    run = _RUN_UNDER_FULL if call.options.kernel_check == "full" else RUN
-    carried, tiles = int(values is not None), tiles_for(length, run)
+    carried = int(values is not None)
+    run = _RUN_OF_WIDE_PAIRS if key_type.itemsize + carried * value_type.itemsize > _WIDE_PAIR else RUN
+    run = _RUN_UNDER_FULL if call.options.kernel_check == "full" else run
+    tiles = tiles_for(length, run)
     # A pass may store any key anywhere, so it cannot be split. Counting on that same rank saves moving the keys again.
     kernels = call.kernels("sort")
     count, scatter = kernels.count.on(split=()), kernels.scatter.on(split=())

@@ -20,12 +20,13 @@ def test_buffers_under_full_checks_give_the_same_bits_and_no_fault(backend):
     assert_same_bits(run_all(krn.buffer, 4000, check="full"), run_all(np.asarray, 4000))
 
 
-def test_the_widest_sort_fits_a_gpus_local_memory_under_full(monkeypatch):
+@pytest.mark.parametrize("check", ["bounds", "full"])
+def test_the_widest_sort_fits_the_local_memory_that_opencl_promises(monkeypatch, check):
     require_backend("opencl")
     device, keys = choose("opencl"), np.random.default_rng(0).integers(0, 1 << 62, 2000)
     monkeypatch.setattr(device, "machine", replace(device.machine, serial=False))
-    monkeypatch.setattr(device, "limits", replace(device.limits, local_bytes=48 << 10))
-    assert stdlib.argsort(keys, backend="opencl", check="full").tolist() == keys.argsort().tolist()
+    monkeypatch.setattr(device, "limits", replace(device.limits, local_bytes=32 << 10))
+    assert stdlib.argsort(keys, backend="opencl", check=check).tolist() == keys.argsort().tolist()
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
