@@ -63,9 +63,21 @@ class Device(ABC):
     description: str  # the product's name
     fingerprint: str  # all about the device and its compiler that affects an artifact
     driver: object = None  # tells a back end's drivers apart
+    obstacle: str | None = None  # why it cannot run kernels, and what would help
+    is_inherited = False  # from before a fork, so that any use of it is an error
 
     def __repr__(self) -> str:
         return f"<krn device {self.name}: {self.description}>"
+
+    @property
+    def is_capturing(self) -> bool:
+        """Whether launches are going into another library's graph, so that the host cannot wait."""
+        return False
+
+    @property
+    def has_graphs(self) -> bool:
+        """Whether another library may run captured launches again."""
+        return False
 
     @abstractmethod
     def compile(self, kernel: ir.Kernel) -> Artifact: ...

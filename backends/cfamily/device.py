@@ -20,6 +20,7 @@ from krn.backends.cfamily.grid import Machine
 from krn.backends.cfamily.pool import Pool
 from krn.backends.device import Allocation, Device, MemoryKind, Program, Region
 from krn.backends.errors import BackendError
+from krn.backends.forks import inherited
 from krn.dsl.layout import round_up
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class Limits:
     local_bytes: int
     parameter_bytes: int
     memory_bytes: int
+    allocation_bytes: int  # that the driver promises for one block; some give more
     processors: int
     private_bytes: int | None = None  # of a block, where the driver does not check that itself
 
@@ -132,18 +134,10 @@ class DriverDevice(Device):
         return Pool(self.limits.memory_bytes // _POOLED_SHARE, self.free)
 
     def allocate(self, size: int, kind: MemoryKind = "device") -> Allocation:
-        room = round_up(max(size, 1), self.granule)
-        block = self._pool.take(room) if kind == "device" else None
-        if block is None:
-            block = self.reserve(room, kind)
-        if block is None:
-            self._pool.empty()
-            block = self.reserve(room, kind)
-        if block is None:
-            raise BackendError(
-                f"out of memory: {self.name} ({self.description}) has no room for {size:,} bytes of {kind} memory. "
-                "Free buffers that are no longer needed, or split the work over more ranks."
-            )
+        if self.is_inherited:
+            raise inherited(self.name)
+        least = round_up(max(size, 1), self.granule)
+        room, block = (self._pool.take(least) if kind == "device" else None) or self._reserved(size, least, kind)
         lease = Lease()
         # The host may touch the other kinds at once, so they cannot be handed out while a launch still uses them.
         if kind == "device":
@@ -151,6 +145,30 @@ class DriverDevice(Device):
         else:
             weakref.finalize(lease, self.free, [block]).atexit = False
         return self.allocation(block, size, kind, lease)
+
+    def _reserved(self, size: int, least: int, kind: MemoryKind) -> tuple[int, Any]:
+        room = self._pool.room_for(least) if kind == "device" else least
+        if (block := self.reserve(room, kind)) is None:
+            self._pool.empty()
+            room, block = least, self.reserve(least, kind)
+        if block is None:
+            raise self._no_room(size, kind)
+        if kind == "device":
+            self._pool.note_new(room)
+        return room, block
+
+    def _no_room(self, size: int, kind: MemoryKind) -> BackendError:
+        who, limits = f"{self.name} ({self.description})", self.limits
+        if limits.allocation_bytes < size <= limits.memory_bytes:
+            return BackendError(
+                f"{size:,} bytes are too many for one buffer: {who} has {limits.memory_bytes:,}, but its driver gives "
+                f"at most {limits.allocation_bytes:,} in one allocation (max_mem_alloc_size). "
+                "Use several smaller buffers, or split the work over more ranks."
+            )
+        return BackendError(
+            f"out of memory: {who} has no room for {size:,} bytes of {kind} memory. "
+            "Free buffers that are no longer needed, or split the work over more ranks."
+        )
 
     def scratch(self, size: int) -> Allocation:
         """For launches that follow one another while `lock` is held."""

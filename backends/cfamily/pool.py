@@ -1,41 +1,99 @@
-"""Keeps released device memory for the next allocation of its size, since drivers are slow to give and take it."""
+"""Keeps released device memory for later allocations, since drivers are slow to give and take it."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from krn.dsl.layout import round_up
+
+_EXACT_BYTES = 1 << 16  # up to here a block has just the size that was asked for
+_CLASS_BITS = 3  # above, there are 8 sizes from one power of two to the next
+_LARGER_CLASSES = 4  # that may serve, so a block is at most 1.5 times its class
+_ALWAYS_IDLE_BYTES = 16 << 20
+
+
+def _size_class(size: int) -> int:
+    return size if size <= _EXACT_BYTES else round_up(size, 1 << (size.bit_length() - 1 - _CLASS_BITS))
 
 
 class Pool:
-    """Work is ordered on the device, so a block may be handed out again while its last user is still running."""
+    """Work is ordered on the device, so a block may be handed out again while its last user is still running.
+
+    What lies idle stays below `most_bytes`, and near twice the most that was ever in use at once.
+    """
 
     def __init__(self, most_bytes: int, free: Callable[[list[Any]], None]) -> None:
-        self._most_bytes = most_bytes
-        self._free = free
-        self._idle: dict[int, list[Any]] = {}
-        self._idle_bytes = 0
-        self._lock = threading.RLock()  # the garbage collector may give a block back at any moment
+        self._most_bytes, self._free = most_bytes, free
+        self._idle: dict[int, list[Any]] = {}  # by size; the one that was last given back is last
+        self._idle_bytes = self._used_bytes = self._peak_bytes = 0
+        # The garbage collector may give a block back at any moment, so `give` never waits for the lock.
+        self._given: deque[tuple[int, Any]] = deque()
+        self._lock = threading.Lock()
 
-    def take(self, size: int) -> Any | None:
-        with self._lock:
-            blocks = self._idle.get(size)
-            if not blocks:
-                return None
-            self._idle_bytes -= size
-            return blocks.pop()
+    def room_for(self, size: int) -> int:
+        """The size that a new block should have."""
+        return room if (room := _size_class(size)) <= self._most_bytes else size
 
-    def give(self, size: int, block: Any) -> None:
-        if size > self._most_bytes:
-            self._free([block])
-            return
-        if self._idle_bytes + size > self._most_bytes:
-            self.empty()
+    def take(self, size: int) -> tuple[int, Any] | None:
+        """A block with its size. If there is none, the pool makes way for a new one."""
         with self._lock:
-            self._idle_bytes += size
-            self._idle.setdefault(size, []).append(block)
+            self._sort_given()
+            for room in self._rooms(size):
+                if room in self._idle:
+                    self._used_bytes += room
+                    return room, self._pop(room)
+        self._shrink(min(self._most_bytes, max(_ALWAYS_IDLE_BYTES, 2 * self._peak_bytes)))
+        return None
+
+    def note_new(self, room: int) -> None:
+        with self._lock:
+            self._used_bytes += room
+            self._peak_bytes = max(self._peak_bytes, self._used_bytes)
+
+    def give(self, room: int, block: Any) -> None:
+        self._given.append((room, block))
+        if self._lock.acquire(blocking=False):
+            try:
+                self._sort_given()
+                excess = self._excess(self._most_bytes)
+            finally:
+                self._lock.release()
+            self._free(excess)
 
     def empty(self) -> None:
+        self._shrink(0)
+
+    def _rooms(self, size: int) -> Iterator[int]:
+        yield (room := self.room_for(size))
+        for _ in range(_LARGER_CLASSES * (size > _EXACT_BYTES)):
+            yield (room := _size_class(room + 1))
+
+    def _sort_given(self) -> None:
+        while self._given:
+            room, block = self._given.popleft()
+            self._idle[room] = blocks = self._idle.pop(room, [])
+            blocks.append(block)
+            self._idle_bytes += room
+            self._used_bytes -= room
+
+    def _pop(self, room: int) -> Any:
+        self._idle_bytes -= room
+        return (self._idle[room] if len(self._idle[room]) > 1 else self._idle.pop(room)).pop()
+
+    def _excess(self, limit: int) -> list[Any]:
+        """Takes out the blocks that alone pass the limit, and then the sizes that have been idle longest."""
+        blocks = []
+        if self._idle_bytes > limit:
+            for room in sorted(self._idle, key=lambda room: room <= limit):
+                while room in self._idle and self._idle_bytes > limit:
+                    blocks.append(self._pop(room))
+        return blocks
+
+    def _shrink(self, limit: int) -> None:
         with self._lock:
-            idle, self._idle, self._idle_bytes = self._idle, {}, 0
-        self._free([block for blocks in idle.values() for block in blocks])
+            self._sort_given()
+            excess = self._excess(limit)
+        self._free(excess)

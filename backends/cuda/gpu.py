@@ -64,6 +64,7 @@ class CudaDevice(DriverDevice):
             local_bytes=self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             parameter_bytes=_PARAMETER_BYTES,
             memory_bytes=self._device.total_memory(),
+            allocation_bytes=self._device.total_memory(),
             processors=self.attribute("MULTIPROCESSOR_COUNT"),
         )
 

@@ -7,12 +7,15 @@ from typing import Any
 
 from krn.backends.device import Device
 from krn.backends.errors import BackendError
+from krn.backends.forks import close_in_children
 from krn.backends.opencl.pocl import own_cache
 
 _NO_DEVICE = "there is no OpenCL device: install your GPU's OpenCL driver, or PoCL (apt install pocl-opencl-icd)"
 _found: list[Device] = []
 _guests: dict[Any, Device] = {}
 _lock = threading.Lock()
+close_in_children(_found)
+close_in_children(_guests.values())
 
 
 def devices() -> list[Device]:
@@ -34,6 +37,7 @@ def device_on(queue: Any) -> Device:
     with _lock:
         if queue not in _guests:
             _guests[queue] = OpenCLDevice(f"opencl:queue{len(_guests)}", queue.device, queue)
+            _guests[queue].is_inherited = any(device.is_inherited for device in _found)
         return _guests[queue]
 
 

@@ -34,7 +34,7 @@ class OpenCLFunction(Function):
         local = [cl.LocalMemory(max(dynamic_bytes, 16))] * self.info["dynamic"]
 
         def run(blocks: int, grid: bytes, block: Any, pointers: Sequence[Any], stream: Stream) -> None:
-            with device.lock, device.errors:
+            with device.errors, device.lock:
                 for number, argument in enumerate((block, *pointers, grid, *local)):
                     set_argument(number, argument)
                 try:

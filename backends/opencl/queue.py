@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import os
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -19,8 +18,9 @@ from krn.backends.cfamily.grid import Machine
 from krn.backends.cfamily.program import GridProgram, check_limits
 from krn.backends.device import Allocation, Artifact, MemoryKind, Program, Region
 from krn.backends.errors import BackendError
+from krn.backends.forks import inherited
 from krn.backends.opencl.function import OpenCLFunction
-from krn.backends.opencl.pocl import thread_stack_bytes
+from krn.backends.opencl.pocl import has_lost_its_threads, thread_stack_bytes
 
 if TYPE_CHECKING:
     from krn.compiler import ir
@@ -39,18 +39,20 @@ _FILL_WIDTHS = (1, 2, 4, 8, 16)
 class _Errors:
     """Inside `with`, the driver's errors become ours."""
 
-    name: str
+    device: OpenCLDevice
 
     def __enter__(self) -> None:
-        pass
+        if self.device.is_inherited:
+            raise inherited(self.device.name)
 
     def __exit__(self, _: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if isinstance(error, cl.Error):
-            raise BackendError(f"{self.name}: {error}") from error
+            raise BackendError(f"{self.device.name}: {error}") from error
 
 
 def _is_svm(allocation: Allocation) -> bool:
-    return isinstance(allocation.handle, cl.SVMPointer)
+    """A pyopencl that was built for OpenCL 1.2 has none of the names of shared virtual memory."""
+    return not isinstance(allocation.handle, cl.MemoryObjectHolder)
 
 
 class OpenCLDevice(DriverDevice):
@@ -60,12 +62,11 @@ class OpenCLDevice(DriverDevice):
         """With a `queue`, all work goes to it, in its context."""
         self.device, self.name, self._given_queue = device, name, queue
         self.description, self.driver = device.name.strip(), device.platform
-        self.errors = _Errors(self.name)
+        self.errors = _Errors(self)
         # Oclgrind claims every type, and is no reason for `auto` to leave the CPU back end.
         self.is_gpu = bool(device.type & cl.device_type.GPU) and not device.type & cl.device_type.CPU
         super().__init__(Machine(serial=not self.is_gpu))
         self.compiler = f"opencl {self.description} {device.driver_version}"
-        self._process = os.getpid()
 
     @cached_property
     def limits(self) -> Limits:
@@ -74,21 +75,25 @@ class OpenCLDevice(DriverDevice):
             local_bytes=self.device.local_mem_size,
             parameter_bytes=self.device.max_parameter_size,
             memory_bytes=self.device.global_mem_size,
+            allocation_bytes=self.device.max_mem_alloc_size,
             processors=self.device.max_compute_units,
             private_bytes=None if self.is_gpu else thread_stack_bytes() * 3 // 4,
         )
 
     @cached_property
     def queue(self) -> Any:
-        with self.lock, self.errors:  # of two threads that get here, both must end up with one context
+        with self.errors, self.lock:  # of two threads that get here, both must end up with one context
             if "queue" not in vars(self):
+                if not self.is_gpu and has_lost_its_threads(self.device):
+                    self.is_inherited = True
+                    raise inherited(self.name)
                 vars(self)["queue"] = self._given_queue or cl.CommandQueue(cl.Context([self.device]))
                 atexit.register(self._finish_at_exit)
         return vars(self)["queue"]
 
     def _finish_at_exit(self) -> None:
         """PoCL crashes if the process ends while it is still compiling or running a kernel."""
-        if os.getpid() == self._process:
+        if not self.is_inherited:
             with suppress(cl.Error):
                 self.queue.finish()
 
@@ -156,12 +161,13 @@ class OpenCLDevice(DriverDevice):
         return buffer
 
     def _shared_block(self, size: int) -> Any:
-        if self.device.platform._get_cl_version() < (2, 0) or not self.device.svm_capabilities:
+        is_old = self.device.platform._get_cl_version() < (2, 0)
+        if is_old or not hasattr(cl, "SVMAllocation") or not self.device.svm_capabilities:
             raise BackendError(f'{self.name} ({self.description}) has no shared virtual memory: use memory="host"')
         return cl.SVMAllocation(self.queue.context, size, _SVM_ALIGNMENT, cl.svm_mem_flags.READ_WRITE)
 
     def free(self, blocks: list[Any]) -> None:
-        if blocks and os.getpid() == self._process:  # a forked child cannot use the driver
+        if blocks and not self.is_inherited:
             with self.errors:
                 self.queue.finish()
                 for block in blocks:
