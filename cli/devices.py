@@ -19,9 +19,12 @@ def command(form: flags.Format = flags.Form.text) -> None:
             found, reason = devices_of(backend), "no device"
         except BackendError as error:
             found, reason = [], str(error)
-        listed = [(device.name, device.description) for device in found] or [(backend, reason)]
+        listed = [
+            (own.name, own.obstacle is None, ": ".join(filter(None, (own.description, own.obstacle)))) for own in found
+        ]
         entries += [
-            {"name": name, "usable": bool(found), "description": text, "auto": name == default} for name, text in listed
+            {"name": name, "usable": usable, "description": text, "auto": name == default}
+            for name, usable, text in listed or [(backend, False, reason)]
         ]
     if form is flags.Form.json:
         say_json(entries)

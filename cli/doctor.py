@@ -70,7 +70,10 @@ def _backend(backend: str) -> list[Finding]:
     except BackendError as error:
         return [Finding(backend, "failed" if backend == "cpu" else "missing", str(error))]
     tried = [
-        _trial(own.name, [*_TRIAL, own.name, "1"], f"{own.description} ran a kernel with structs") for own in found
+        _trial(own.name, [*_TRIAL, own.name, "1"], f"{own.description} ran a kernel with structs")
+        if own.obstacle is None
+        else Finding(own.name, "missing", f"{own.description} cannot be used: {own.obstacle}")
+        for own in found
     ]
     return tried or [Finding(backend, "missing", "the driver shows no device")]
 

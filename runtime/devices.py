@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
@@ -10,6 +11,7 @@ from typing import Any
 
 from krn.backends.device import Device
 from krn.backends.errors import BackendError
+from krn.runtime.callers import user_stack_level
 from krn.runtime.errors import UsageError
 from krn.runtime.ranks.cores import share_of_cores
 from krn.runtime.ranks.launcher import launched
@@ -21,10 +23,18 @@ def devices_of(backend: str) -> list[Device]:
     return found
 
 
-def _usable(backend: str) -> list[Device]:
+def _present(backend: str) -> list[Device]:
     with suppress(BackendError):
         return devices_of(backend)
     return []
+
+
+def _usable(backend: str) -> list[Device]:
+    return [device for device in _present(backend) if device.obstacle is None]
+
+
+def why_unusable(device: Device) -> str:
+    return f"{device.name} ({device.description}) cannot be used: {device.obstacle}"
 
 
 def devices() -> list[Device]:
@@ -68,10 +78,16 @@ def choose(backend: str) -> Device:
     if not found or (number and int(number) >= len(found)):
         there = ", ".join(f"{device.name} ({device.description})" for device in found) or "none"
         raise BackendError(f"there is no device {backend}; the {kind} devices are: {there}")
-    preferred = _gpus(found) or found
+    preferred = [device for device in found if device.obstacle is None] or found
+    preferred = _gpus(preferred) or preferred
     # Another driver may offer the same card again, and its functions round in their own way.
     preferred = [device for device in preferred if device.driver == preferred[0].driver]
     device = found[int(number)] if number else preferred[launched().local_rank % len(preferred)]
+    if device.obstacle is not None:
+        raise BackendError(why_unusable(device))
+    if kind == "auto" and not is_cuda(device) and (passed_over := _present("cuda")):
+        text = f"krn runs on {device.name}, because {why_unusable(passed_over[0])}"
+        warnings.warn(text, RuntimeWarning, stacklevel=user_stack_level())
     log().info("took %s (%s)", device.name, device.description)
     if device is host():
         _set_threads(device)

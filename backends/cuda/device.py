@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import threading
 
+from krn.backends.cuda.nvrtc import INSTALL
 from krn.backends.device import Device
 from krn.backends.errors import BackendError
+from krn.backends.forks import close_in_children
 
 _found: list[Device] = []
 _lock = threading.Lock()
+close_in_children(_found)
 
 
 def devices() -> list[Device]:
@@ -24,7 +27,7 @@ def _find() -> list[Device]:
 
         from krn.backends.cuda.gpu import CudaDevice
     except ImportError as error:
-        remedy = "install NVIDIA's driver" if "libcuda" in str(error) else "pip install 'krn[cuda]'"
+        remedy = "install NVIDIA's driver" if "libcuda" in str(error) else INSTALL
         raise BackendError(f"the cuda back end cannot be used ({error}): {remedy}") from error
     try:
         driver.init()

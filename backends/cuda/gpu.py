@@ -47,9 +47,14 @@ class CudaDevice(DriverDevice):
         super().__init__(Machine(shuffles=True, most_threads=1024))
         self.ordinal = ordinal
         self._device = driver.Device(ordinal)
-        self._architecture = "sm_{}{}".format(*self._device.compute_capability())
+        major, minor = self._device.compute_capability()
+        self._architecture = f"sm_{major}{minor}"
+        self.obstacle = nvrtc.obstacle(10 * major + minor, driver.get_driver_version())
+        self._has_large_parameters = driver.get_driver_version() >= 12010
         self._managed_bytes = 0
-        self._process = os.getpid()
+        self._unfreed: list[_Block] = []
+        self._captures: Captures | None = None
+        self._capture: Capture | None = None  # that takes the launch at hand
         self.name = f"cuda:{ordinal}"
         self.description = self._device.name()
         self.compiler = f"cuda {self._architecture} nvrtc {nvrtc.version()}"
