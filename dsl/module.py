@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,10 +26,10 @@ from krn.dsl.types import Id, Mode, Struct, Type, Value
 _TRIALS = 3
 
 
-def check_source(source: Source, directory: Path) -> Module:
-    """Raises `CompileError`. Imports are relative to `directory`."""
+def check_source(source: Source, directory: Path, imports: Sequence[Source] = ()) -> Module:
+    """Raises `CompileError`. Imports are relative to `directory`; `imports` stand for the files of their names."""
     with deep_recursion(), size_limit():
-        files = Files()
+        files = Files(imports)
         file = files.check(source, directory)
         first_trials = {}
         for node in _kernels_of(file):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from krn.runtime.errors import UsageError
 
 if TYPE_CHECKING:
+    from krn.backends.device import Device
     from krn.runtime.containers.base import Container
     from krn.runtime.launching.launch import Launched
 
@@ -43,6 +44,15 @@ class Step:
 
 # While a thread is inside `krn.record()`: the list that takes its steps in place of running them.
 RECORDING: dict[int, list[Step]] = {}
+
+
+# The devices on which a launch went into another library's graph, until that capture is seen to have ended.
+CAPTURING: set[Device] = set()
+
+
+def is_capturing() -> bool:
+    CAPTURING.difference_update([device for device in CAPTURING if not device.is_capturing])
+    return bool(CAPTURING)
 
 
 def recorded_steps() -> list[Step] | None:

@@ -7,15 +7,19 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from krn.runtime.binding.arrays import Operand, as_operand
+from krn.compiler.boxes import whole
+from krn.runtime.binding.arrays import DeviceArray, Operand, as_operand
 from krn.runtime.binding.dtypes import native, parse_dtype
 from krn.runtime.binding.values import MismatchError
-from krn.runtime.containers.base import Container
+from krn.runtime.containers.base import Container, data_key
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.errors import UsageError
 from krn.runtime.kernels.kernel import Kernel
 from krn.runtime.kernels.module import Module, compile, load
+from krn.runtime.launching.streams import streams_of
+from krn.runtime.memory import access
 from krn.runtime.memory.store import Store
 from krn.runtime.options import Options, resolve
 from krn.runtime.process import LOCK
@@ -44,11 +48,26 @@ def _flattener(axes: int, options: Options) -> Kernel:
     return compile(source, **vars(options)).kernels["flatten"]
 
 
+class Kernels:
+    """Those of one file, on a call's stream."""
+
+    def __init__(self, module: Module, stream: int | None) -> None:
+        self._module, self._stream = module, stream
+
+    def __getitem__(self, name: str) -> Kernel:
+        kernel: Kernel = self._module[name]
+        return kernel if self._stream is None else kernel.on(stream=self._stream)
+
+    def __getattr__(self, name: str) -> Kernel:
+        vars(self)[name] = kernel = self[name]
+        return kernel
+
+
 class Call:
     """One call of an algorithm, with its array arguments by name. Only `out` may be None."""
 
     def __init__(self, name: str, options: dict[str, Any], /, **arrays: Array) -> None:
-        self.name = name
+        self.name, self._given = name, arrays
         self.options = resolve(**options)
         self._operands: dict[str, Operand] = {}
         self._dtypes: dict[str, np.dtype[Any]] = {}
@@ -60,6 +79,9 @@ class Call:
         # As with a launch, only buffers and stacks make a call collective.
         teams = (operand.team for operand in operands if isinstance(operand, Container))
         self._team = next((team for team in teams if team and team is not SOLO), SOLO)
+        # Launches on temporaries alone must follow the arrays' stream too. Of several, each launch orders its own.
+        streams = streams_of(operand for operand in operands if isinstance(operand, DeviceArray))
+        self._stream = streams[0] or None if len(streams) == 1 else None
 
     def _accept(self, key: str, given: Array) -> None:
         try:
@@ -70,8 +92,8 @@ class Call:
         except MismatchError as error:
             raise UsageError(f"{self.name}: {key}: {error}") from None
 
-    def kernels(self, file: str) -> Module:
-        return _module(file, self.options)
+    def kernels(self, file: str) -> Kernels:
+        return Kernels(_module(file, self.options), self._stream)
 
     def shape(self, key: str, axes: int | None = None) -> Shape:
         shape: Shape = self._operands[key].shape
@@ -107,7 +129,18 @@ class Call:
         operand = self._operands[key]
         if isinstance(operand, np.ndarray):
             return operand.reshape(-1)
-        return operand if len(operand.shape) == 1 else _flattener(len(operand.shape), self.options)(operand)
+        given = self._given[key]
+        return given if len(operand.shape) == 1 else _flattener(len(operand.shape), self.options)(given)
+
+    def table(self, values: NDArray[Any]) -> Array:
+        """A small array of the algorithm's own. Beside buffers it is one too, so that the launch can be recorded."""
+        if self._on_host:
+            return values
+        made = self.temporary(values.shape, values.dtype)
+        with LOCK:
+            self._team.note(f"{self.name}(...)", data_key(self._team, values))
+            access.write_replicas(made.store, whole(values.shape), values)
+        return made
 
     def temporary(self, shape: Shape, dtype: np.dtype[Any]) -> Buffer:
         """A buffer also for a call on NumPy arrays, so that it stays on the device between launches."""

@@ -33,7 +33,7 @@ def histogram(
 
     kernels = call.kernels("histogram")
     kernel = kernels.even_bins if even else kernels.uneven_bins
-    return kernel(values, edges.astype(np.result_type(dtype, edges.dtype)), B=len(edges) - 1), edges
+    return kernel(values, call.table(edges.astype(np.result_type(dtype, edges.dtype))), B=len(edges) - 1), edges
 
 
 def bincount(x: Array, length: int, **options: Any) -> Array:

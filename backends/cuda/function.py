@@ -58,13 +58,14 @@ class CudaFunction(Function):
 
         def run(blocks: int, grid: bytes, block: Any, pointers: Sequence[Any], stream: Stream) -> None:
             parameters = (block.to_bytes(8, "little") if indirect else block) + pack(*pointers) + grid
-            if stream:
+            if stream or streams.current:
                 addresses = {pointer for number, pointer in enumerate(pointers) if number not in records}
-                with context, streams.on(stream, addresses) as twin:
+                with context, streams.turn(stream or streams.current, addresses) as twin:
                     launch((blocks,), threads, parameters, dynamic_bytes, twin)
             elif int(current_context()[1] or 0) == context.handle or context.stays_current():
                 try:
-                    streams.join()
+                    if streams.twins:
+                        streams.join()
                     launch((blocks,), threads, parameters, dynamic_bytes, streams.own)
                 except driver.Error as error:
                     raise context.failure(error) from error

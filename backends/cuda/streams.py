@@ -1,9 +1,8 @@
-"""Launches on streams that other libraries own, ordered with the rest of krn's work."""
+"""Work on streams that other libraries own, ordered with the rest of krn's work."""
 
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,104 +10,125 @@ from functools import cached_property
 from typing import Any
 
 from cuda.bindings import driver as bindings
-from pycuda import driver
 
 from krn.backends.cuda.context import Context
+from krn.backends.device import Stream
 
-_DEFAULT = 0
+DEFAULT = 0
+_MOST_TWINS = 64
 
 
 @dataclass(eq=False)
 class _Twin:
-    """pycuda launches only on streams of its own. This one takes turns with a user's."""
+    """pycuda launches only on streams of its own. This one takes turns with a user's, and outlives it."""
 
     stream: Any
     addresses: set[int] = field(default_factory=set)  # that it has used since the default stream last waited for it
 
 
 class Streams:
-    """Users' streams run side by side unless their launches share memory. All methods need the context current."""
+    """Users' streams run side by side unless their work shares memory. All methods need the context current.
+
+    Work on the default stream comes after all earlier work of krn's, and before all later work. So memory may go from
+    one stream to another, or back to the pool, without the host waiting.
+    """
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.busy: set[_Twin] = set()  # those that the default stream has not waited for
-        self.own: Any = None  # the pycuda stream that takes the default one's work, while that is being captured
-        self.default_used = False  # since the last mark
-        self._twins: dict[int, _Twin] = {}
-        self._held: deque[tuple[Any, object]] = deque()
-        self._spare_events: list[Any] = []
+        self.current: Stream = None  # takes the launches, fills and copies that name no stream
+        self.captured: Any = None  # the pycuda stream that stands in for a user's which is being captured
+        self.own: Any = None  # the pycuda stream that takes the default one's work, while krn captures that
+        self._busy: set[_Twin] = set()  # those that the default stream has not waited for
+        self._default_used = True  # since the last mark, so `join` is needless until there is a twin
+        self.twins: dict[int, _Twin] = {}
+        self._spare_twins: list[_Twin] = []
         self._lock = threading.RLock()
-
-    def _new_event(self) -> Any:
-        return self.context.call(bindings.cuEventCreate, bindings.CUevent_flags.CU_EVENT_DISABLE_TIMING.value)
 
     @cached_property
     def _baton(self) -> Any:
-        return self._new_event()
+        return self.context.new_event()
 
     @cached_property
     def _mark(self) -> Any:
         """Follows krn's work on the default stream."""
-        return self._new_event()
+        return self.context.new_event()
 
     @cached_property
-    def _capturing(self) -> Any:
-        return self._new_stream()
-
-    def _new_stream(self) -> Any:
-        return self.context.keep(driver.Stream(bindings.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+    def _diversion(self) -> Any:
+        return self.context.new_stream()
 
     @contextmanager
     def diverted(self) -> Iterator[int]:
         """The default stream cannot be captured. Inside the block, its launches and fills go to one that can."""
-        self.own = self._capturing
+        self.own = self._diversion
         try:
             yield self.own.handle
         finally:
             self.own = None
 
-    def _order(self, first: int, then: int) -> None:
-        self.context.call(bindings.cuEventRecord, self._baton, first)
-        self.context.call(bindings.cuStreamWaitEvent, then, self._baton, 0)
+    def order(self, first: int, then: int) -> None:
+        with self._lock:
+            self.context.call(bindings.cuEventRecord, self._baton, first)
+            self.context.call(bindings.cuStreamWaitEvent, then, self._baton, 0)
 
     def join(self) -> None:
         """Before work on the default stream."""
-        self.default_used = True
-        if self.busy:
+        self._default_used = True
+        if self._busy:
             with self._lock:
-                while self.busy:
-                    twin = self.busy.pop()
+                while self._busy:
+                    twin = self._busy.pop()
                     twin.addresses.clear()
-                    self._order(twin.stream.handle, _DEFAULT)
+                    self.order(twin.stream.handle, DEFAULT)
+
+    def is_default_usable(self) -> bool:
+        """It is not while a stream that would wait for it is being captured."""
+        return not bindings.cuStreamIsCapturing(DEFAULT)[0]
+
+    def finish(self) -> None:
+        """Wait for krn's work alone, which is allowed during a capture."""
+        if self.is_default_usable():
+            self.join()
+            self.context.call(bindings.cuStreamSynchronize, DEFAULT)
+
+    def stand_in(self, stream: Stream) -> int:
+        """A stream of krn's whose work ends no sooner than what krn has given to this one."""
+        twin = self.twins.get(stream or DEFAULT)
+        return DEFAULT if twin is None else int(twin.stream.handle)
 
     @contextmanager
-    def on(self, stream: int, addresses: Iterable[int]) -> Iterator[Any]:
+    def turn(self, stream: Stream, addresses: Iterable[int]) -> Iterator[Any]:
         """A pycuda stream, whose work inside the block takes its place in the order of `stream`."""
+        if not stream:
+            self.join()
+            yield self.own
+            return
         with self._lock:
-            if stream not in self._twins:
-                self._twins[stream] = _Twin(self._new_stream())
-            twin, used = self._twins[stream], set(addresses)
-            if self.default_used:
-                self.default_used = False
-                self.context.call(bindings.cuEventRecord, self._mark, _DEFAULT)
-            self.context.call(bindings.cuStreamWaitEvent, twin.stream.handle, self._mark, 0)
-            for other in self.busy - {twin}:
-                if used & other.addresses:
-                    self._order(other.stream.handle, twin.stream.handle)
-            self._order(stream, twin.stream.handle)
-            self.busy.add(twin)
-            twin.addresses |= used
-            yield twin.stream
-            self._order(twin.stream.handle, stream)
+            # A graph cannot depend on work outside it.
+            own = self.captured or self._after_earlier_work(stream, set(addresses)).stream
+            self.order(stream, own.handle)
+            try:
+                yield own
+            finally:
+                self.order(own.handle, stream)
 
-    def hold(self, objects: object, stream: int) -> None:
-        with self._lock:
-            self.drop_finished()
-            event = self._spare_events.pop() if self._spare_events else self._new_event()
-            self.context.call(bindings.cuEventRecord, event, stream)
-            self._held.append((event, objects))
+    def _after_earlier_work(self, stream: int, addresses: set[int]) -> _Twin:
+        twin = self.twins.get(stream) or self._new_twin(stream)
+        if self._default_used:
+            self._default_used = False
+            self.context.call(bindings.cuEventRecord, self._mark, DEFAULT)
+        self.context.call(bindings.cuStreamWaitEvent, twin.stream.handle, self._mark, 0)
+        for other in self._busy:
+            if other is not twin and not addresses.isdisjoint(other.addresses):
+                self.order(other.stream.handle, twin.stream.handle)
+        self._busy.add(twin)
+        twin.addresses |= addresses
+        return twin
 
-    def drop_finished(self) -> None:
-        with self._lock:
-            while self._held and not bindings.cuEventQuery(self._held[0][0])[0]:
-                self._spare_events.append(self._held.popleft()[0])
+    def _new_twin(self, stream: int) -> _Twin:
+        if len(self.twins) >= _MOST_TWINS:  # there is no telling which of the users' streams still exist
+            self.join()
+            self._spare_twins += self.twins.values()
+            self.twins.clear()
+        self.twins[stream] = self._spare_twins.pop() if self._spare_twins else _Twin(self.context.new_stream())
+        return self.twins[stream]

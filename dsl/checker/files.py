@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -47,7 +48,8 @@ class CheckedFile:
 class Files:
     """A source and all that it imports, each read and checked once. Kernels are left to the caller."""
 
-    def __init__(self) -> None:
+    def __init__(self, known: Sequence[Source] = ()) -> None:
+        self._known = {source.name: source for source in known}  # these are not read again
         self.sources: list[Source] = []
         self.mistakes = Mistakes()
         self._imported: dict[str, Scope | CompileError] = {}
@@ -129,7 +131,7 @@ class Files:
             raise mistake(f"imports are nested deeper than the limit of {MAX_IMPORT_DEPTH}", item.span)
         if key not in self._imported:
             try:
-                source = read_source(path, item.span)
+                source = self._known.get(os.fspath(path)) or read_source(path, item.span)
                 self._imported[key] = self.check(source, path.parent, self._prefix(item), item.standard).scope
             except CompileError as error:
                 self._imported[key] = error

@@ -11,7 +11,7 @@ import numpy as np
 
 from krn.backends.device import Allocation, Device, Region, Stream
 from krn.compiler.boxes import Shape
-from krn.runtime.binding import dlpack
+from krn.runtime.binding import dlpack, libraries
 from krn.runtime.binding.dlpack import Strided
 from krn.runtime.binding.values import MismatchError
 from krn.runtime.containers.base import Container
@@ -25,6 +25,8 @@ class DeviceArray:
 
     device: Device
     layout: Strided
+    source: Any = None  # the library's own object
+    stream: int | None = None  # on CUDA, the one that has the work before and after ours; 0 is the default stream
 
     @property
     def shape(self) -> Shape:
@@ -60,13 +62,14 @@ class DeviceArray:
     def from_host(self, data: Array) -> None:
         if self.twin.size:
             self.device.upload(self.region, data)
+            self.device.wait()  # its library may go on in any stream
 
 
 Operand: TypeAlias = Array | DeviceArray | Container
 
 
 def as_operand(given: Any, stream: Stream = None) -> Operand | None:
-    """None if it is no array. Nothing is copied. Work on `stream` will come after the work that the array waits for."""
+    """None if it is no array. A library without a current stream is asked to make `stream` wait for the array."""
     if isinstance(given, np.ndarray):
         if type(given) is not np.ndarray and isinstance(given, np.ma.MaskedArray):  # np.ma is slow to load
             raise MismatchError("a kernel would ignore the mask of a masked array; pass its .filled() or its .data")
@@ -82,15 +85,20 @@ def as_operand(given: Any, stream: Stream = None) -> Operand | None:
 def _foreign(given: Any, stream: Stream) -> Operand | None:
     if isinstance(given, getattr(sys.modules.get("pyopencl.array"), "Array", ())):
         return _from_pyopencl(given)
+    if libraries.is_tensor(given):
+        given = libraries.plain_tensor(given)
     if hasattr(given, "__dlpack__"):
         kind, number = given.__dlpack_device__()
         if kind in (dlpack.CPU, dlpack.CUDA_HOST):
             return dlpack.consume(given).as_numpy()
         if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
             raise MismatchError(f"krn cannot reach the memory of DLPack device type {int(kind)}")
-        return DeviceArray(choose(f"cuda:{number}"), dlpack.consume(given, stream=stream or dlpack.LEGACY_STREAM))
+        device, current = choose(f"cuda:{number}"), libraries.current_stream(given, number)
+        if current is not None:
+            return DeviceArray(device, dlpack.consume(given, stream=dlpack.NO_STREAM), given, current)
+        return DeviceArray(device, dlpack.consume(given, stream=stream or dlpack.LEGACY_STREAM), given, stream or 0)
     interface = getattr(given, "__cuda_array_interface__", None)
-    return None if interface is None else _from_cuda_interface(given, interface, stream)
+    return None if interface is None else _from_cuda_interface(given, interface)
 
 
 def _from_pyopencl(array: Any) -> DeviceArray:
@@ -104,7 +112,7 @@ def _from_pyopencl(array: Any) -> DeviceArray:
     return DeviceArray(device_on(array.queue), layout)
 
 
-def _from_cuda_interface(given: object, interface: dict[str, Any], stream: Stream) -> DeviceArray:
+def _from_cuda_interface(given: object, interface: dict[str, Any]) -> DeviceArray:
     if interface.get("mask") is not None:
         raise MismatchError("a kernel would ignore the array's mask")
     dtype = np.dtype(interface["typestr"])
@@ -115,6 +123,5 @@ def _from_cuda_interface(given: object, interface: dict[str, Any], stream: Strea
     gpus: list[Any] = devices_of("cuda")
     holders = (gpu for gpu in gpus if len(gpus) > 1 and address and gpu.holds(address))
     device: Device = next(holders, None) or choose("cuda")
-    if interface.get("stream") not in (None, stream or dlpack.LEGACY_STREAM):
-        device.wait()
-    return DeviceArray(device, Strided(address, shape, tuple(strides), dtype, not read_only, given))
+    stream = None if interface.get("stream") is None else libraries.stream_number(interface["stream"])
+    return DeviceArray(device, Strided(address, shape, tuple(strides), dtype, not read_only, given), given, stream)

@@ -18,7 +18,7 @@ from krn.compiler.signature import AccessorParameter
 from krn.dsl.header import KernelHeader
 from krn.dsl.layout import dtype_of
 from krn.dsl.types import I64, Type, Value
-from krn.runtime.binding import generics
+from krn.runtime.binding import generics, libraries
 from krn.runtime.binding.arrays import DeviceArray, Operand, as_operand
 from krn.runtime.binding.dtypes import native, type_name
 from krn.runtime.binding.overlap import find_aliases, overlaps_itself
@@ -181,9 +181,10 @@ def _operand(given: Any, mode: str, stream: Stream) -> Operand:
     if isinstance(operand, Container):
         operand.require_alive()
     elif mode != "read":
+        libraries.require_writable(given)
         array = operand.twin if isinstance(operand, DeviceArray) else operand
         if not array.flags.writeable:
-            raise MismatchError("the kernel writes it, but the array is read-only")
+            raise MismatchError("the kernel writes it, but the array is read-only, or not known to be writable")
         if overlaps_itself(array):
             raise MismatchError("the kernel writes it, but the array's elements overlap in memory")
     return operand

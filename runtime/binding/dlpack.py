@@ -17,9 +17,11 @@ from krn.runtime.memory.plane import Array, dense_strides
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13  # DLDeviceType
 LEGACY_STREAM = 1  # how DLPack and the CUDA array interface spell CUDA's default stream
+NO_STREAM = -1  # asks the producer to order nothing
 OPENCL_BASE = 1 << 12
 _KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}  # DLDataTypeCode
 _READ_ONLY, _IS_COPIED = 1, 2
+_MUTABLE_LIBRARIES = {"numpy", "torch", "cupy", "paddle", "warp"}  # which share no read-only array without saying so
 
 
 class _Tensor(ctypes.Structure):
@@ -99,12 +101,25 @@ def consume(producer: Any, **options: object) -> Strided:
     dtype = np.dtype(f"{_KINDS[tensor.code]}{tensor.bits // 8}")
     shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
     strides = tensor.strides[: tensor.ndim] if tensor.strides else dense_strides(shape)
-    # JAX's arrays never change, though its capsules do not say so.
-    writable = not (flags or 0) & (_READ_ONLY | _IS_COPIED) and not type(producer).__module__.startswith("jax")
     address = (tensor.data or 0) + tensor.byte_offset
+    if not tensor.data and 0 not in shape:
+        raise MismatchError(f"this {type(producer).__name__} has no memory")
     # CuPy divides a negative stride by the element's size as if it were unsigned.
     steps = tuple(wrap(stride * dtype.itemsize, I64) for stride in strides)
-    return Strided(address, shape, steps, dtype, writable, capsule)
+    return Strided(address, shape, steps, dtype, _is_writable(producer, address, flags), capsule)
+
+
+def _is_writable(producer: Any, address: int, flags: int | None) -> bool:
+    """A capsule from before DLPack 1.0 cannot say that it is read-only, so something else must say that it is not."""
+    libraries = {own.__module__.partition(".")[0] for own in type(producer).__mro__}
+    if libraries & {"jax", "jaxlib"}:  # its arrays never change, though its capsules do not say so
+        return False
+    if flags is not None:
+        return not flags & (_READ_ONLY | _IS_COPIED)
+    if libraries & _MUTABLE_LIBRARIES:
+        return True
+    interface = getattr(producer, "__array_interface__", None) or getattr(producer, "__cuda_array_interface__", {})
+    return bool(interface.get("data") == (address, False))
 
 
 def produce(array: Strided, device: tuple[int, int], max_version: tuple[int, int] | None) -> object:

@@ -47,7 +47,7 @@ def _to_number(given: Any, type_: Scalar) -> Number:
     if isinstance(given, int | np.integer | np.bool_):
         number: Number = int(given)
     elif isinstance(given, float | np.floating) and type_.is_float:
-        number = float(given)
+        number = _narrowed(given, type_) if isinstance(given, np.longdouble) else float(given)
     else:
         raise MismatchError(f"expected {'a number' if type_.is_float else 'an integer'} ({type_}), got {shown(given)}")
     if not type_.is_float:
@@ -60,6 +60,15 @@ def _to_number(given: Any, type_: Scalar) -> Number:
     if math.isinf(rounded) and rounded != number:
         raise MismatchError(f"{shown(given)} does not fit {type_}")
     return rounded
+
+
+def _narrowed(given: np.longdouble, type_: Scalar) -> float:
+    """Going by way of a Python float would round twice."""
+    with np.errstate(all="ignore"):
+        number = float(given.astype(dtype_of(type_)))
+    if math.isinf(number) and np.isfinite(given):
+        raise MismatchError(f"{shown(given)} does not fit {type_}")
+    return number
 
 
 def _to_struct(given: Any, type_: Struct) -> Value:

@@ -17,6 +17,7 @@ from krn.runtime.binding.dlpack import Strided
 from krn.runtime.binding.dtypes import native, parse_dtype, type_name, type_of
 from krn.runtime.binding.values import MismatchError, pack, shown, to_value
 from krn.runtime.errors import UsageError, WrongTypeError
+from krn.runtime.faults.watch import Suspect
 from krn.runtime.memory.plane import Array
 from krn.runtime.process import LOCK, refuse_while_recording
 from krn.runtime.ranks.checksums import checksum
@@ -60,13 +61,15 @@ class Container(ABC):
 
 
 @contextmanager
-def host_call(team: Team, label: str, key: int = 0, reads: bool = False) -> Iterator[None]:
+def host_call(
+    team: Team, label: str, key: int = 0, reads: bool = False, suspect: Suspect | None = None
+) -> Iterator[None]:
     """A collective call that touches elements from the host. One that reads them raises a pending fault."""
     with LOCK:
         refuse_while_recording(label)
         team.note(label, key)
         if reads:
-            team.settle()
+            team.settle(suspect=suspect)
         yield
 
 

@@ -21,6 +21,7 @@ from krn.compiler.signature import Box
 from krn.runtime import options
 from krn.runtime.binding.dlpack import Strided
 from krn.runtime.binding.dtypes import native, type_name
+from krn.runtime.binding.libraries import refuse_while_capturing
 from krn.runtime.callers import user_line
 from krn.runtime.containers import exports, npy
 from krn.runtime.containers.base import Container, about, data_key, element_bytes, elements, host_call, read_only
@@ -113,7 +114,7 @@ class Buffer(Container):
 
     def _call(self, method: str, key: int = 0, reads: bool = False) -> AbstractContextManager[None]:
         self.require_unfreed("read" if reads else "write")
-        return host_call(self.team, f"buffer {self.store.number}.{method}", key, reads)
+        return host_call(self.team, f"buffer {self.store.number}.{method}", key, reads, self.store.suspect)
 
     def numpy(self, root: int | None = None) -> Any:
         """A copy on every rank. With `root`, only that rank gets it, and the others None."""
@@ -197,6 +198,7 @@ class Buffer(Container):
         return found if selection.is_dense else read_only(found.copy())
 
     def __setitem__(self, index: Any, value: Any) -> None:
+        refuse_while_capturing("a store from the host")
         selection = select(index, self.shape)
         with about(f"writing to {self.label}"):
             given = elements(value, self.dtype)
@@ -235,6 +237,7 @@ class Buffer(Container):
             steps.append(Step(partial(self.fill_with, pattern), (self,)))
 
     def fill_with(self, pattern: bytes) -> None:
+        refuse_while_capturing("fill")
         with LOCK:
             self.require_unfreed("write")
             self.team.note(f"buffer {self.store.number}.fill(...)", crc32(pattern))
@@ -280,6 +283,7 @@ class Buffer(Container):
     def copy(self) -> Buffer:
         """An independent buffer, copied where the data lies."""
         self.require_unfreed("read")
+        refuse_while_capturing("copy")
         with self._call("copy()"):
             access.adopt_outside_writes(self.store)
             return Buffer(self.store.copy(), self.name)
@@ -302,7 +306,7 @@ class Buffer(Container):
             self.require_unfreed("read")
             refuse_while_recording("local_parts()")
             if self.team.size == 1:
-                self.team.settle()
+                self.team.settle(suspect=self.store.suspect)
             parts = access.owned_parts(self.store)
             return [(slices(box), access.read_local(self.store, box).view(self.dtype)) for box in parts]
 
@@ -317,7 +321,6 @@ class Buffer(Container):
         if self._freed_at is not None:
             raise self.host_fault("double-free", f"{self.label} was freed a second time", ())
         with self._call("free()"):
-            self.store.use_stream(None)
             self.store.release()
             self._freed_at = user_line()
             self.is_busy += 1

@@ -15,6 +15,7 @@ from krn.compiler.boxes import Shape, describe, extents, find_overlap, is_empty,
 from krn.compiler.signature import Box
 from krn.runtime.binding.arrays import DeviceArray, as_operand
 from krn.runtime.binding.dtypes import native, type_name
+from krn.runtime.binding.libraries import refuse_while_capturing
 from krn.runtime.binding.values import MismatchError, shown
 from krn.runtime.containers import npy
 from krn.runtime.containers.base import about, checked_count, checked_dtype, checked_memory, data_key, element_bytes
@@ -73,6 +74,7 @@ def full(
 
 
 def _filled(call: str, shape: Any, value: Any, dtype: Any, name: str | None, comm: Any, memory: str) -> Buffer:
+    refuse_while_capturing(call)
     checked = checked_dtype(call, dtype)
     with about(call):
         pattern = element_bytes(value, checked)

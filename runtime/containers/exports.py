@@ -9,12 +9,14 @@ from krn.backends.device import Device
 from krn.runtime import options
 from krn.runtime.binding import dlpack
 from krn.runtime.binding.dlpack import Strided
+from krn.runtime.binding.libraries import stream_number
 from krn.runtime.containers.base import host_call
 from krn.runtime.devices import backend_of, choose, host, is_cuda
 from krn.runtime.errors import ExportError
 from krn.runtime.memory import access
 from krn.runtime.memory.plane import dense_strides
 from krn.runtime.memory.store import Store
+from krn.runtime.process import LOCK
 
 if TYPE_CHECKING:
     from krn.runtime.containers.buffer import Buffer
@@ -49,8 +51,7 @@ def share(buffer: Buffer, device: Device) -> Strided:
         )
     if store.exported is not None and store.exported is not device:
         raise ExportError(f"the buffer is already shared from {store.exported.name}; ask for a copy")
-    with host_call(store.team, "sharing a buffer's memory", reads=True):
-        store.use_stream(None)
+    with host_call(store.team, "sharing a buffer's memory", reads=True, suspect=store.suspect):
         store.untrack()
         access.resident(store, device, written=True)
         store.exported, store.placement = device, store.placement.but(exported=device.name)
@@ -68,9 +69,15 @@ def capsule(buffer: Buffer, stream: Any, max_version: Any, wanted: Any, copy: bo
     if copy or wanted != own:
         raise ExportError(f"the buffer is on {device.name}, and krn copies only to the host; copy the shared array")
     layout = share(buffer, device)
-    if stream not in (None, -1, dlpack.LEGACY_STREAM):
-        device.wait()
+    _hand_over(device, stream)
     return dlpack.produce(layout, own, max_version)
+
+
+def _hand_over(device: Any, stream: int | None = None) -> None:
+    """The consumer's work on this stream comes after krn's on any."""
+    if is_cuda(device):
+        with LOCK:
+            device.hand_over(stream_number(stream or 0))
 
 
 def opencl_array(buffer: Buffer) -> Any:
@@ -96,6 +103,7 @@ def cuda_interface(buffer: Buffer) -> dict[str, Any]:
     if buffer.team.size > 1 or not is_cuda(device := device_for(buffer.store)):
         raise AttributeError("__cuda_array_interface__: the buffer is not on one CUDA device")
     layout = share(buffer, device)
+    _hand_over(device)
     return {
         "version": 3,
         "shape": layout.shape,

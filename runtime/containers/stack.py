@@ -134,7 +134,6 @@ class Stack(Container):
             directory=store.placement.directory.after_writes(owners), home=home, settled=True
         )
         if (mine := home[self.team.rank]) is not None:
-            self.slots.use_stream(None)
             slots = access.resident(self.slots, device, written)
             store.chunks = [[Plane(device, slots.allocation, store.shape, mine, self.dtype.itemsize)]]
             store.placement = store.placement.but(blocks=(Block(device.name, mine, (mine,)),))

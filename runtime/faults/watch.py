@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING
+import threading
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from krn.compiler.printing import format_line
 from krn.runtime.faults.fault import KernelFault
 from krn.runtime.faults.reports import report
 from krn.runtime.memory.plane import whole_region
+from krn.runtime.recent import Recent
 
 if TYPE_CHECKING:
     from krn.runtime.kernels.geometry import Geometry
@@ -21,12 +24,16 @@ if TYPE_CHECKING:
 GEOMETRY_BITS = 24
 SEALED = 1 << 63  # set in a record's ticket once its launch is over, where a replay will use that ticket again
 _MOST_PENDING = 256
+_KEPT_STREAMS = 64
 _WORD = 8
+
+Found: TypeAlias = tuple[int, KernelFault]  # with the number of its call
+Suspect: TypeAlias = tuple["Record", int]  # the record and the call of a launch that wrote a buffer, and may fault
 
 
 def _zeroed(device: Device, words: int) -> Allocation:
     allocation = device.allocate(words * _WORD)
-    _clear(device, allocation, words)
+    device.fill(whole_region(allocation, words * _WORD), bytes(_WORD))
     return allocation
 
 
@@ -42,20 +49,59 @@ def _read(device: Device, allocation: Allocation, words: int) -> list[int]:
     return found
 
 
+@dataclass(eq=False)
+class Record:
+    """Keeps the first launch to fault in time. One for each stream makes that the earliest in the program."""
+
+    device: Device
+    allocation: Allocation
+    owner: threading.Thread | None  # whose launches these are; None if any thread may raise their fault
+    is_in_graphs: bool = False  # then its launches may run again at any time
+    pending: dict[int, Geometry] = field(default_factory=dict)  # of the launches since it was last read
+    found: Found | None = None
+
+
+class ThreadRecord(threading.local):
+    """`own` is made for each thread that asks."""
+
+    def __init__(self, device: Device) -> None:
+        self.own = Record(device, _zeroed(device, records.FAULT_WORDS), threading.current_thread())
+
+
+def _is_heeded(owner: threading.Thread | None) -> bool:
+    """Whether the thread may still ask for its faults. PyTorch runs gradients on threads that Python did not start."""
+    return owner is not None and not isinstance(owner, threading._DummyThread) and owner.is_alive()
+
+
 class Watch:
     def __init__(self, rank: int) -> None:
         self._rank = rank
-        # A record keeps the first launch to fault in time. One for each stream makes that the earliest in the program.
-        self._records: dict[tuple[Device, Stream], Allocation] = {}
+        self._by_thread: Recent[tuple[Device, Stream], ThreadRecord] = Recent(_KEPT_STREAMS)
+        self._common: dict[tuple[Device, bool], Record] = {}
         self._logs: dict[Device, Allocation] = {}
         self._unused: dict[Device, Allocation] = {}
-        self.pending: dict[int, Geometry] = {}  # of the launches that may have faulted since the records were read
-        self.found: tuple[int, KernelFault] | None = None  # the earliest, with the number of its call
+        self._devices: set[Device] = set()  # that have had a launch
+        self._unread: list[Record] = []  # those with pending launches
+        self._faulted: list[Record] = []
 
-    def record(self, device: Device, stream: Stream) -> Allocation:
-        if (device, stream) not in self._records:
-            self._records[device, stream] = _zeroed(device, records.FAULT_WORDS)
-        return self._records[device, stream]
+    def by_thread(self, device: Device, stream: Stream) -> ThreadRecord:
+        self._devices.add(device)
+        return self._by_thread.get((device, stream)) or self._by_thread.add((device, stream), ThreadRecord(device))
+
+    def for_all(self, device: Device) -> Record:
+        """For launches that raise their fault before they return."""
+        return self._common_record(device, is_in_graphs=False)
+
+    def for_graphs(self, device: Device) -> Record:
+        return self._common_record(device, is_in_graphs=True)
+
+    def _common_record(self, device: Device, is_in_graphs: bool) -> Record:
+        if (device, is_in_graphs) not in self._common:
+            self._devices.add(device)
+            self._common[device, is_in_graphs] = Record(
+                device, _zeroed(device, records.FAULT_WORDS), None, is_in_graphs
+            )
+        return self._common[device, is_in_graphs]
 
     def log(self, device: Device) -> Allocation:
         if device not in self._logs:
@@ -65,32 +111,69 @@ class Watch:
     def nowhere(self, device: Device) -> Allocation:
         """For a pointer that the kernel will not follow."""
         if device not in self._unused:
-            self._unused[device] = _zeroed(device, 1)
+            self._devices.add(device)
+            self._unused[device] = device.allocate(_WORD)
         return self._unused[device]
 
-    def expect(self, *geometries: Geometry) -> None:
+    def expect(self, record: Record, *geometries: Geometry) -> None:
         """Call this before launches that may fault."""
-        if len(self.pending) >= _MOST_PENDING:
-            self.collect()
-        self.pending.update((geometry.number, geometry) for geometry in geometries)
+        if max(len(record.pending), len(self._unread)) >= _MOST_PENDING:
+            self._collect()
+        if geometries and not record.pending:
+            self._unread.append(record)
+        record.pending.update((geometry.number, geometry) for geometry in geometries)
 
     def wait(self) -> None:
-        for device in {device for device, _ in self._records}:
-            device.wait()
+        for device in self._devices:
+            if not device.is_inherited:
+                device.wait()
 
-    def collect(self) -> None:
-        """Move any fault from the devices into `found`."""
-        if not self.pending:
+    def take(self, suspect: Suspect | None = None) -> Found | None:
+        """The earliest fault of this thread's launches, or else one that has spoilt the buffer that it reads."""
+        if self._unread:
+            self._collect()
+        if not self._faulted:
+            return None
+        mine = [record for record in self._faulted if record.owner in (None, threading.current_thread())]
+        if not mine and suspect is not None and (found := suspect[0].found) and found[0] <= suspect[1]:
+            mine = [suspect[0]]
+        found = min((record.found for record in mine if record.found), key=lambda found: found[0], default=None)
+        for record in mine:
+            record.found = None
+            self._faulted.remove(record)
+        return found
+
+    def adopt(self, everyone: bool = False) -> None:
+        """Let the next `take` have the faults of threads that will not ask for them, or of all."""
+        self._collect()
+        for record in list(self._faulted):
+            if record.owner is not None and (everyone or not _is_heeded(record.owner)):
+                self._faulted.remove(record)
+                self._faulted.append(Record(record.device, record.allocation, None, found=record.found))
+                record.found = None
+
+    def _collect(self) -> None:
+        """Move faults from the devices into their records. Those from before a fork are the parent's."""
+        self._unread = [record for record in self._unread if not record.device.is_inherited]
+        unread = [record for record in self._unread if not record.device.is_capturing]
+        replayed = [record for record in unread if record.is_in_graphs and record.device.has_graphs]
+        for device in {record.device for record in unread}:
+            device.wait()
+        for record in unread:
+            self._read(record)
+            if record not in replayed:
+                record.pending.clear()
+                self._unread.remove(record)
+
+    def _read(self, record: Record) -> None:
+        device = record.device
+        if (words := records.read_fault(_read(device, record.allocation, records.FAULT_WORDS))) is None:
             return
-        self.wait()
-        for (device, _), allocation in self._records.items():
-            if (record := records.read_fault(_read(device, allocation, records.FAULT_WORDS))) is None:
-                continue
-            _clear(device, allocation, records.FAULT_WORDS)
-            call, number = divmod(record.ticket % SEALED, 1 << GEOMETRY_BITS)
-            if self.found is None or call < self.found[0]:
-                self.found = call, report(self.pending[number], record, self._rank, device.name)
-        self.pending.clear()
+        _clear(device, record.allocation, records.FAULT_WORDS)
+        if record.found is None:
+            call, number = divmod(words.ticket % SEALED, 1 << GEOMETRY_BITS)
+            record.found = call, report(record.pending[number], words, self._rank, device.name)
+            self._faulted.append(record)
 
     def show_prints(self, device: Device, geometry: Geometry) -> None:
         """Call this after each launch that prints, so that each has all of the log."""

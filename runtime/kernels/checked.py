@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from krn.dsl.source import Source
 from krn.dsl.types import Id, Struct, Type, Value
 from krn.runtime.kernels import cache
 from krn.runtime.kernels.encoding import decode, encode
+from krn.runtime.process import LOCK
 
 if TYPE_CHECKING:
     from krn.compiler.instance import Instance
@@ -24,20 +25,23 @@ class CheckedSource:
     kernels: dict[str, KernelHeader]
     types: dict[str, Struct | Id]
 
-    def __init__(self, source: Source, directory: Path) -> None:
-        """Raises `CompileError`."""
-        self._source, self._directory = source, directory
+    def __init__(self, source: Source, directory: Path, imports: tuple[Source, ...] = ()) -> None:
+        """Raises `CompileError`. `imports` stand for the files of their names."""
+        self._source, self._directory, self._imports = source, directory, imports
         self._instances: dict[str, Instance] = {}
         # Only the parser knows which files are imported, and they must be read now, before they can change.
         self.sources = self._module.sources if "import" in source.text else (source,)
         self.identity = hashlib.sha256(ascii([(own.name, own.text) for own in self.sources]).encode()).hexdigest()
         self.kernels, self.types = self.remembered((self.identity,), self._check)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _unpickled, (self._source, self._directory, self.sources[1:])
+
     @cached_property
     def _module(self) -> Module:
         from krn.dsl.module import check_source
 
-        return check_source(self._source, self._directory)
+        return check_source(self._source, self._directory, self._imports)
 
     def _check(self) -> object:
         from krn.compiler.instance import check_module
@@ -59,3 +63,9 @@ class CheckedSource:
             found = answer()
             cache.save(key, encode(found, self.sources))
         return found
+
+
+@lru_cache(maxsize=32)
+def _unpickled(source: Source, directory: Path, imports: tuple[Source, ...]) -> CheckedSource:
+    with LOCK:
+        return CheckedSource(source, directory, imports)

@@ -5,19 +5,21 @@ from __future__ import annotations
 import inspect
 import keyword
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
-from functools import partial
+from functools import lru_cache, partial
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from krn.backends.device import Device, Stream
+from krn.backends.device import Device
 from krn.backends.errors import LaunchError
 from krn.compiler.signature import Variant
 from krn.dsl.header import KernelHeader
 from krn.runtime.binding.arrays import DeviceArray
 from krn.runtime.binding.binder import Binder, Call
+from krn.runtime.binding.libraries import is_lazy, note_write, stream_number
 from krn.runtime.containers.base import Container
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.stack import Stack
@@ -25,11 +27,14 @@ from krn.runtime.devices import backend_of, choose, is_cuda
 from krn.runtime.kernels.checked import CheckedSource
 from krn.runtime.kernels.geometry import Geometry
 from krn.runtime.kernels.specialization import Specialization
+from krn.runtime.launching.capture import launch_into_graph
 from krn.runtime.launching.launch import Launched, launch
 from krn.runtime.launching.outputs import allocate_outputs, initial_bytes, result_of
 from krn.runtime.launching.setting import Setting
+from krn.runtime.launching.streams import in_order, with_stream
 from krn.runtime.options import Options
-from krn.runtime.process import COUNTERS, LOCK, RECORDING, Step, recorded_steps
+from krn.runtime.process import CAPTURING, COUNTERS, LOCK, RECORDING, Step, is_capturing, recorded_steps
+from krn.runtime.ranks.world import SOLO
 from krn.runtime.recent import Recent
 from krn.runtime.repeating.forms import Form, arguments_of
 from krn.runtime.repeating.script import MISS
@@ -44,12 +49,13 @@ class Kernel:
     """Call it with arguments by position or by name. Omitted `write` and `reduce` arguments are made and returned."""
 
     def __init__(
-        self, binder: Binder, options: Options, stream: Stream = None, axes: tuple[int, ...] | None = None
+        self, binder: Binder, options: Options, stream: int | None = None, axes: tuple[int, ...] | None = None
     ) -> None:
         self.header: KernelHeader = binder.header
         self.options, self.name = options, binder.header.name
         self.__name__, self.__doc__ = self.name, binder.header.doc
         self._binder, self._stream, self._axes = binder, stream, axes
+        self._stream_owners: dict[type, object] = {}  # a library destroys a stream with its object
         self._forms: Recent[object, Form] = Recent(_KEPT_FORMS)
         self._repeats: tuple[Callable[..., Any], ...] = ()  # of the forms that have shortcuts
         self._has_run = False
@@ -57,7 +63,7 @@ class Kernel:
 
     def __call__(self, /, *positional: Any, **keywords: Any) -> Any:
         with LOCK:
-            if not RECORDING:
+            if not (RECORDING or (CAPTURING and is_capturing())):
                 for repeat in self._repeats:
                     result = repeat(positional, keywords)
                     if result is not MISS:
@@ -72,12 +78,17 @@ class Kernel:
             outputs = allocate_outputs(call)
             steps += self._recorded(given, call)
             return result_of(outputs)
+        _note_writes(call, given)
+        if setting.is_captured:
+            COUNTERS.launches += 1
+            return result_of(launch_into_graph(call, setting))
         form = self._form(call, given, tuple(keywords)) if self._has_run else None
         key = form and form.key_of(positional, keywords)
         outputs = allocate_outputs(call)
         before = states_of(call)
         COUNTERS.launches += 1
-        launched, self._has_run = launch(call, setting), True
+        with _ordered(call, setting):
+            launched, self._has_run = launch(call, setting), True
         if form and key is not None and launched and launched.was_planned:
             self._add_shortcut(form, key, make_shortcut(form, launched, before))
         return result_of(outputs)
@@ -109,8 +120,9 @@ class Kernel:
         axes = len(call.geometry.domain)
         if self._axes and max(self._axes) >= axes:
             raise LaunchError(f"kernel {self.name}: cannot split axis {max(self._axes)} of a domain with {axes} axes")
-        stream = self._stream if is_cuda(device) else None  # the others have one order, which serves for any stream
-        return Setting(device, self.options.kernel_check, self.options.fast_math, stream, self._axes)
+        setting = Setting(device, self.options.kernel_check, self.options.fast_math, axes=self._axes)
+        # The other devices have one order, which serves for any stream.
+        return with_stream(setting, call, self._stream) if is_cuda(device) else setting
 
     def _recorded(self, given: dict[str, Any], call: Call) -> list[Step]:
         for name, operand in call.operands.items():
@@ -137,10 +149,16 @@ class Kernel:
 
     def _observe(self, given: dict[str, Any]) -> Launched | None:
         call = self._binder.bind(given, self._stream)
-        before = states_of(call)
+        before, setting = states_of(call), self._setting(call)
+        if setting.is_captured:
+            self(**given)
+            return None
+        _note_writes(call, given)
         COUNTERS.launches += 1
-        launched = launch(call, self._setting(call))
-        return launched if launched and is_plain(launched, before) else None
+        with _ordered(call, setting):
+            launched = launch(call, setting)
+        is_copied = any(map(is_lazy, given.values()))
+        return launched if launched and not is_copied and is_plain(launched, before) else None
 
     def _replay_into(self, given: dict[str, Any], outputs: dict[str, Buffer]) -> None:
         """The outputs' shapes may follow a stack's size, so they get new memory each time."""
@@ -154,7 +172,21 @@ class Kernel:
             self._stream if stream is None else _stream_handle(stream),
             self._axes if split is None else _axes(split),
         )
-        return self._variations.get(key) or self._variations.add(key, Kernel(self._binder, self.options, *key))
+        kernel = self._variations.get(key) or self._variations.add(key, Kernel(self._binder, self.options, *key))
+        kernel._stream_owners = (
+            self._stream_owners if stream is None else {type(stream): stream}
+        ) | kernel._stream_owners
+        return kernel
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A stream belongs to its process, so it stays behind."""
+        return _unpickled, (self.source, self.name, self.options, self._axes)
+
+    def __copy__(self) -> Kernel:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Kernel:
+        return self
 
     @property
     def source(self) -> CheckedSource:
@@ -205,11 +237,31 @@ class Kernel:
         return f"<kernel {self.name}{generics}({', '.join(own.declaration for own in self.header.parameters)})>"
 
 
+@lru_cache(maxsize=_KEPT_VARIATIONS)
+def _unpickled(source: CheckedSource, name: str, options: Options, axes: tuple[int, ...] | None) -> Kernel:
+    """A worker that is sent a kernel with each task prepares it only once."""
+    return Kernel(Binder(source, source.kernels[name]), options, axes=axes)
+
+
+def _note_writes(call: Call, given: dict[str, Any]) -> None:
+    for accessor in call.geometry.signature.accessors:
+        if accessor.mode != "read":
+            note_write(given.get(accessor.name))
+
+
+def _ordered(call: Call, setting: Setting) -> AbstractContextManager[None]:
+    if not is_cuda(setting.device):
+        return nullcontext()
+    if setting.stream is not None:  # a capture may follow, and some leave no stream on which to clear this
+        SOLO.watch.for_graphs(setting.device)
+    return in_order(call, setting)
+
+
 def _spelled(name: str) -> str:
     return f"{name}_" if keyword.iskeyword(name) else name
 
 
-def _stream_handle(stream: Any) -> Stream:
+def _stream_handle(stream: Any) -> int:
     """From a handle, or from a stream of PyTorch, CuPy, pycuda or cuda.core."""
     if hasattr(stream, "__cuda_stream__"):
         protocol = stream.__cuda_stream__
@@ -218,7 +270,7 @@ def _stream_handle(stream: Any) -> Stream:
         stream = getattr(stream, attribute, stream)
     if not isinstance(stream, int | np.integer) or stream < 0:
         raise LaunchError(f"on: stream must be a CUDA stream or its handle, not {stream!r}")
-    return int(stream) if stream > 1 else None  # 0 and 1 both name the default stream
+    return stream_number(int(stream))
 
 
 def _axes(split: Any) -> tuple[int, ...]:

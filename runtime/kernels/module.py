@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
@@ -30,9 +30,12 @@ class Module:
     A name in the source hides the attributes `kernels`, `options` and `device`.
     """
 
-    def __init__(self, source: Source, directory: Path, options: settings.Options) -> None:
+    def __init__(
+        self, source: Source, directory: Path, options: settings.Options, imports: tuple[Source, ...] = ()
+    ) -> None:
         with LOCK:
-            checked = CheckedSource(source, directory)
+            checked = CheckedSource(source, directory, imports)
+        self.__arguments = source, directory, options, checked.sources[1:]
         self.__name, self.__options = source.name, options
         self.__kernels = {name: Kernel(Binder(checked, header), options) for name, header in checked.kernels.items()}
         self.__members: dict[str, Any] = {name: dtype_of(own) for name, own in checked.types.items()} | self.__kernels
@@ -64,8 +67,17 @@ class Module:
     def __iter__(self) -> Iterator[str]:
         return iter(self.__members)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _unpickled, self.__arguments
+
     def __repr__(self) -> str:
         return f"<krn module {self.__name}: {', '.join(self) or 'empty'}>"
+
+
+@lru_cache(maxsize=32)
+def _unpickled(source: Source, directory: Path, options: settings.Options, imports: tuple[Source, ...]) -> Module:
+    """A worker that is sent a module with each task prepares it only once."""
+    return Module(source, directory, options, imports)
 
 
 def _options(arguments: dict[str, Any]) -> settings.Options:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
 
 from krn.backends.device import Allocation
 from krn.compiler import arguments
 from krn.compiler.signature import AccessorParameter, Box, Variant
 from krn.runtime.binding.binder import Call
 from krn.runtime.binding.values import pack
-from krn.runtime.faults.watch import GEOMETRY_BITS, Watch
+from krn.runtime.devices import host
+from krn.runtime.faults.watch import GEOMETRY_BITS, Record, Watch
 from krn.runtime.launching.runs import Address, Run, block_address, dense_address, pack_ticket, prepare
 from krn.runtime.launching.setting import Setting
 from krn.runtime.launching.staging import Staged
@@ -53,12 +53,24 @@ class Execution:
         return self.full or (self.setting.check != "off" and self.call.geometry.may_fault)
 
     @property
+    def raises_at_once(self) -> bool:
+        return self.team.size == 1 and self.setting.device is host()
+
+    @cached_property
+    def record(self) -> Record:
+        if self.setting.is_captured:
+            return self.watch.for_graphs(self.setting.device)
+        if self.raises_at_once:
+            return self.watch.for_all(self.setting.device)
+        return self.watch.by_thread(self.setting.device, self.setting.stream).own
+
+    @property
     def ticket(self) -> int:
         return self.team.calls << GEOMETRY_BITS | self.call.geometry.number
 
     def run(self, plan: LaunchPlan) -> None:
         """All that can be refused is prepared before any buffer changes."""
-        device, stream = self.setting.device, self.setting.stream
+        device = self.setting.device
         addresses = self._addresses(plan)
         checks = self._checks(plan)
         self.early, self.late = (
@@ -83,11 +95,7 @@ class Execution:
         if runs:
             self._gather_pointers(plan, addresses, runs[0].arguments)
 
-        self._run_with_exchange(
-            plan, shared, partial(self._call_programs, self.call.packed_values(), self._is_staged(shared))
-        )
-        if stream is not None:
-            self._leave_stream(shared)
+        self._run_with_exchange(plan, shared, partial(self._call_programs, self.call.packed_values()))
         for store, own in shared:
             self._finish(store, own)
         if self.call.geometry.signature.prints and runs:
@@ -145,7 +153,8 @@ class Execution:
                 history = device.allocate(size)
                 device.fill(whole_region(history, size), b"\0")
                 pointers.update((arguments.history(own.name), history) for own in accessors)
-        pointers[arguments.FAULTS] = self.watch.record(device, self.setting.stream)
+        if self.may_fault:
+            pointers[arguments.FAULTS] = self.record.allocation
         if arguments.PRINTS in layout.pointers:
             pointers[arguments.PRINTS] = self.watch.log(device)
         for name in layout.pointers:
@@ -160,11 +169,6 @@ class Execution:
         copy = self.copies[accessor.name] = Plane.allocate(self.setting.device, store.shape, box, store.dtype.itemsize)
         copy.fill(box, pack(accessor.identity, accessor.element))
         return [copy]
-
-    def _is_staged(self, shared: Sequence[tuple[Store, SharedPlan]]) -> bool:
-        """Whether work has been given to the device's own stream that the kernel must come after."""
-        moved = any(not own.moves.only_messages or own.moves.receives or own.handover for _, own in shared)
-        return moved or self.full or bool(self.copies) or not all(staged.in_place for staged, _ in self.arrays)
 
     def _run_with_exchange(
         self, plan: LaunchPlan, shared: Sequence[tuple[Store, SharedPlan]], call: Callable[[Sequence[Run]], None]
@@ -184,28 +188,19 @@ class Execution:
             exchange.finish(stores)
         call(self.late)
 
-    def _call_programs(self, values: bytes, is_staged: bool, runs: Sequence[Run]) -> None:
+    def _call_programs(self, values: bytes, runs: Sequence[Run]) -> None:
         geometry, device, stream = self.call.geometry, self.setting.device, self.setting.stream
         if not runs:
             return
-        if stream is not None and is_staged:
-            device.wait()
         if self.may_fault:
-            self.watch.expect(geometry)
+            self.watch.expect(self.record, geometry)
         ticket = pack_ticket(self.ticket)
         handles = [self.pointers[name].handle for name in runs[0].arguments.pointers]
         for run in runs:
             with span("kernel", geometry.signature.name, device=device.name) as traced:
                 run.launcher(ticket + run.fixed + values + run.padding, handles, stream)
-                if traced:
+                if traced and not self.setting.is_captured:
                     device.wait()  # so that the timeline shows the kernel, and not just its launch
-
-    def _leave_stream(self, shared: Sequence[tuple[Store, SharedPlan]]) -> None:
-        device: Any = self.setting.device
-        device.keep_alive(list(self.pointers.values()), self.setting.stream)
-        marked = any(store.placement.tracked for store, _ in shared)
-        if marked or self.copies or any(staged.write_back for staged, _ in self.arrays):
-            device.wait()
 
     def _finish(self, store: Store, plan: SharedPlan) -> None:
         if store.placement.tracked and not self.full and plan.moves.target is not None:
@@ -216,3 +211,5 @@ class Execution:
             store.untrack()
         if plan.is_written:
             access.note_change(store)
+            if self.may_fault:
+                store.suspect = self.record, self.team.calls

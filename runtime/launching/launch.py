@@ -173,4 +173,4 @@ def _merge(call: Call, accessor: AccessorParameter, setting: Setting, total: Arr
     merger = call.geometry.specialization.helper("merger", accessor.name)
     operands: dict[str, Any] = {"parts": np.array(parts, total.dtype), "total": total.reshape(1)}
     geometry = merger.geometry(dict.fromkeys(merger.signature.symbols, len(parts)))
-    launch(Call(geometry, {}, operands, {}), replace(setting, stream=None, axes=None))
+    launch(Call(geometry, {}, operands, {}), replace(setting, axes=None))

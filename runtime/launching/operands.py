@@ -48,7 +48,7 @@ def grouped(call: Call) -> list[tuple[Operand, Accessors]]:
     """Each different operand, with the accessors that it is passed for."""
     groups: dict[int, list[str]] = {}
     accessors = {accessor.name: accessor for accessor in call.geometry.signature.accessors}
-    for name in accessors:
+    for name in filter(call.operands.__contains__, accessors):
         groups.setdefault(id(call.operands[call.aliases.get(name, name)]), []).append(name)
     found = []
     for names in groups.values():
@@ -64,7 +64,6 @@ def add_operands(execution: Execution, local: Names[str] = ()) -> Afterwards:
     for operand, accessors in grouped(execution.call):
         is_written = any(accessor.mode != "read" for accessor in accessors)
         if isinstance(operand, Buffer):
-            operand.store.use_stream(execution.setting.stream)
             access.adopt_outside_writes(operand.store)
             access.tidy(operand.store, execution.setting.device)
             execution.stores.append((operand.store, accessors))

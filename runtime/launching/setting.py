@@ -14,3 +14,7 @@ class Setting:
     fast_math: bool = False
     stream: Stream = None
     axes: tuple[int, ...] | None = None  # to split, if the user named them
+    # Other libraries' CUDA streams, whose earlier work comes before the launch, and whose later work comes after it.
+    waits_for: tuple[int, ...] = ()
+    holds_up: tuple[int, ...] = ()
+    is_captured: bool = False  # into another library's graph

@@ -32,12 +32,9 @@ def _settle(counters: Allocation, device: Device) -> None:
 
 def prepare_to_push(stack: Stack, setting: Setting) -> tuple[Allocation, Allocation]:
     """Its slots and its counters."""
-    for store in (stack.slots, stack.counters):
-        store.use_stream(None)
     slots, counters = (access.resident(own, setting.device, True).allocation for own in (stack.slots, stack.counters))
     if stack.may_have_refused:
         _settle(counters, setting.device)
-    stack.slots.stream = stack.counters.stream = setting.stream
     stack.note_push()
     return slots, counters
 

@@ -45,6 +45,11 @@ def _address_in_place(array: Array, accessors: Sequence[AccessorParameter], dens
     return Address("part" if is_part else "strided", elements, (0,) * array.ndim, strides)
 
 
+def is_reachable(array: DeviceArray, accessors: Sequence[AccessorParameter], device: Device, full: bool) -> bool:
+    """Whether a kernel can use it in place."""
+    return array.device is device and not array.region.offset and bool(_address_in_place(array.twin, accessors, full))
+
+
 def stage(
     geometry: Geometry, array: Array | DeviceArray, accessors: Sequence[AccessorParameter], device: Device, full: bool
 ) -> Staged:
@@ -52,7 +57,7 @@ def stage(
     is_written = any(accessor.mode != "read" for accessor in accessors)
     if isinstance(array, DeviceArray):
         address = _address_in_place(array.twin, accessors, full)
-        if address is not None and array.device is device and not array.region.offset:
+        if address is not None and is_reachable(array, accessors, device, full):
             return Staged(array.region.allocation, address, in_place=True)
         data, copy = array.to_host()
         inner = stage(geometry, copy, accessors, device, full)

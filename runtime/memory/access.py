@@ -45,7 +45,6 @@ def home_of(store: Store) -> Layout:
 
 def read_local(store: Store, box: Box, plane: int = DATA) -> Array:
     """What this rank has of a box, as raw elements. This one is not collective."""
-    store.use_stream(None)
     adopt_outside_writes(store)
     out = host_array(box, store.plane_dtypes[plane])
     for piece, holder in store.placement.directory.entries_in(box):
@@ -59,7 +58,6 @@ def read_local(store: Store, box: Box, plane: int = DATA) -> Array:
 def read(store: Store, box: Box, root: int | None = None, plane: int = DATA) -> Array | None:
     """A box's raw elements, on every rank or on `root` alone."""
     team = store.team
-    store.use_stream(None)
     out = read_local(store, box, plane) if root in (None, team.rank) else None
     if team.size == 1:
         return out
@@ -114,7 +112,6 @@ def write_parts(
     store: Store, parts: Layout, source: Callable[[Box], Array], marks: Callable[[Box], Array] | None = None
 ) -> None:
     """Each rank becomes the owner of its part, and asks `source` for the elements a slab at a time."""
-    store.use_stream(None)
     adopt_outside_writes(store)
     placement, device = store.placement, store.device
     mine, home = parts[placement.rank], home_of(store)[placement.rank]
@@ -144,7 +141,6 @@ def write(store: Store, box: Box, data: Array, stored: Array | None = None) -> N
     """Every rank has all the data, and keeps its part. Where `stored` is false, `data` has the old contents."""
     if is_empty(box):
         return
-    store.use_stream(None)
     adopt_outside_writes(store)
     marks: Array | None = None
     if stored is not None and not stored.all() and (store.placement.has_holes or store.placement.tracked):
@@ -167,7 +163,6 @@ def write(store: Store, box: Box, data: Array, stored: Array | None = None) -> N
 
 def write_replicas(store: Store, box: Box, data: Array) -> None:
     """Every rank keeps all the data."""
-    store.use_stream(None)
     placement, device = store.placement, store.device
     demand = Demand(((),) * placement.ranks, ((box,),) * placement.ranks, device.name, room_for(placement, box))
     moves = plan(placement, demand, [(box, EVERYONE if placement.ranks > 1 else 0)])
@@ -179,7 +174,6 @@ def write_replicas(store: Store, box: Box, data: Array) -> None:
 
 def fill(store: Store, pattern: bytes) -> None:
     if not is_empty(box := whole(store.shape)):
-        store.use_stream(None)
         store.untrack()
         store.placement = filled(store.placement, box, pattern)
         note_change(store)
@@ -227,8 +221,6 @@ def note_change(store: Store) -> None:
     """Memory that another library sees must show a change at once."""
     store.version += 1
     if store.exported is not None:
-        if len(store.chunks) > 1:
-            store.use_stream(None)  # the copy must come after the launch
         resident(store, store.exported, written=True)
 
 

@@ -8,10 +8,11 @@ from weakref import WeakSet
 
 import numpy as np
 
-from krn.backends.device import Device, MemoryKind, Stream
+from krn.backends.device import Device, MemoryKind
 from krn.compiler.boxes import Shape, clip, disjoint, total_volume
 from krn.compiler.signature import Box
 from krn.runtime.devices import host
+from krn.runtime.faults.watch import Suspect
 from krn.runtime.memory.plane import Array, Plane, has_padding, mark_written, marks_dtype, new_marks, raw_dtype, view_of
 from krn.runtime.planning.directory import BLANK
 from krn.runtime.planning.moves import Moves, sources
@@ -32,7 +33,7 @@ class Store:
         self.placement = Placement.unwritten(shape, dtype, team.rank, team.size)
         self.chunks: list[list[Plane]] = []  # for each block: its data and, if tracked, its marks
         self.version = 0  # counts changes of the contents
-        self.stream: Stream = None  # of the last launch
+        self.suspect: Suspect | None = None  # the last launch that wrote it and may fault
         self.exported: Device | None = None  # where another library sees the elements, and may change them
         self.lent = False  # its first block is memory that belongs to something else
         _live.add(self)
@@ -59,13 +60,6 @@ class Store:
         self.placement = Placement.unwritten(self.shape, self.dtype, self.team.rank, self.team.size)
         self.chunks, self.exported = [], None
         _live.discard(self)
-
-    def use_stream(self, stream: Stream) -> None:
-        """Streams are not ordered with each other, so the work on the last one must end first."""
-        if stream != self.stream:
-            for chunk in self.chunks:
-                chunk[DATA].device.wait()
-            self.stream = stream
 
     def track(self) -> None:
         """Start to keep marks. Until now, whatever the directory has counts as written."""
@@ -94,7 +88,6 @@ class Store:
 
     def copy(self) -> Store:
         """Each block is copied within its own memory."""
-        self.use_stream(None)
         copy = Store(self.shape, self.dtype, self.team, self.kind, self.counted)
         for chunk, block in zip(self.chunks, self.placement.blocks, strict=True):
             if block.valid:
@@ -104,6 +97,7 @@ class Store:
                         plane.copy_from(source, box)
         blocks = tuple(block for block in self.placement.blocks if block.valid)
         copy.placement = self.placement.but(blocks=blocks, exported=None)
+        copy.suspect = self.suspect
         return copy
 
     def begin(self, moves: Moves, new: list[Plane] | None) -> None:

@@ -25,7 +25,7 @@ from krn.backends.device import Device
 from krn.runtime.callers import user_line
 from krn.runtime.errors import DivergenceError
 from krn.runtime.faults.fault import KernelFault
-from krn.runtime.faults.watch import Watch
+from krn.runtime.faults.watch import Suspect, Watch
 from krn.runtime.memory.plane import host_empty
 from krn.runtime.ranks import stalls
 from krn.runtime.ranks.history import REMEMBERED_CALLS, Call, Status, first_difference, positions
@@ -96,11 +96,10 @@ class Team:
             self._history.append((digest, label, detail))
         return self.calls
 
-    def settle(self, together: bool = True) -> None:
+    def settle(self, together: bool = True, suspect: Suspect | None = None) -> None:
         """Raise a pending fault, on every rank: that of the earliest launch, and there of the lowest work-item."""
-        self.watch.collect()
+        found = self.watch.take(suspect)
         self.settled_at = self.calls
-        found, self.watch.found = self.watch.found, None
         if self.size > 1 and together:
             reports = self.share(b"" if found is None else json.dumps([found[0], found[1].to_dict()]).encode())
             faults = [(call, KernelFault.from_dict(fields)) for call, fields in map(json.loads, filter(None, reports))]

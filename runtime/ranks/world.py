@@ -134,6 +134,7 @@ def _close_unused() -> None:
     for team in [team for team in _orphans if team not in used and not team.stacks]:
         _orphans.remove(team)
         try:
+            team.watch.adopt(everyone=True)
             team.settle(together=False)
         except KernelFault as fault:
             _faults_of_closed.append(fault)
@@ -172,9 +173,11 @@ def sync() -> None:
         for team in (*filter(teams.__contains__, _teams), SOLO):
             team.note("krn.sync()")
             team.watch.wait()
+            team.watch.adopt()
             team.settle()
         for team in list(_orphans):
             team.watch.wait()
+            team.watch.adopt()
             team.settle(together=False)
         if _faults_of_closed:
             raise _faults_of_closed.pop(0)
@@ -201,6 +204,7 @@ def _finish() -> None:
             team.deadline = time.monotonic() + _LAST_WAIT_SECONDS, partial(ending.abort, f"sys.exit({status})", status)
         try:
             team.note(THE_END)
+            team.watch.adopt(everyone=True)
             team.settle(together=team not in orphans)
         except KernelFault as fault:
             _fail_for(fault, is_shown=team.rank == 0 or team in orphans)

@@ -19,6 +19,7 @@ from krn.backends.device import Stream
 from krn.dsl.header import KernelHeader
 from krn.runtime.binding.arrays import DeviceArray, as_operand
 from krn.runtime.binding.binder import Call
+from krn.runtime.binding.libraries import is_cupy, is_lazy, is_tensor
 from krn.runtime.binding.values import MismatchError
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.collection import Collection
@@ -29,7 +30,7 @@ from krn.runtime.repeating.script import Script, as_tuple
 
 # "fixed" is in the key by its value, and a "compound" is a struct or a fixed array.
 Kind: TypeAlias = Literal[
-    "omitted", "fixed", "number", "compound", "numpy", "foreign", "cupy", "buffer", "stack", "collection"
+    "omitted", "fixed", "number", "compound", "numpy", "foreign", "tensor", "cupy", "buffer", "stack", "collection"
 ]
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 _KEPT_SHORTCUTS = 256
@@ -55,26 +56,21 @@ def _locate(given: Any, stream: Stream) -> tuple[int, Hashable, object]:
     array = as_operand(given, stream)
     if isinstance(array, DeviceArray):
         own = array.layout
-        return own.address, (array.device, own.shape, own.strides, own.dtype, own.writable), array
+        return own.address, (array.device, array.stream, own.shape, own.strides, own.dtype, own.writable), array
     assert isinstance(array, np.ndarray)
     address, flags = peek(MEMORY, id(array))
     return address, (array.shape, array.strides, array.dtype, flags), array
 
 
-def _locate_cupy(given: Any, stream: Stream) -> tuple[int, Hashable, object]:
-    """Many times as fast as DLPack, and enough where CuPy's stream is the launch's."""
-    if sys.modules["cupy"].cuda.get_current_stream().ptr != (stream or 0):
-        return _locate(given, stream)
-    return given.data.ptr, (given.shape, given.strides, given.dtype), given
-
-
 def _foreign_kind(given: Any, operand: object) -> Kind | None:
+    """PyTorch's and CuPy's own attributes are many times as fast as DLPack."""
+    if is_tensor(given):
+        return None if is_lazy(given) else "tensor"
     if not isinstance(operand, DeviceArray):
         return "foreign" if isinstance(operand, np.ndarray) and not isinstance(given, np.generic) else None
     if operand.layout.memory is not None:
         return None
-    is_cupy = type(given) is getattr(sys.modules.get("cupy"), "ndarray", None)
-    return "cupy" if is_cupy and len(devices_of("cuda")) == 1 else "foreign"
+    return "cupy" if is_cupy(given) else "foreign"
 
 
 def _kind(header: KernelHeader, call: Call, name: str, given: Any) -> Kind | None:
@@ -153,7 +149,7 @@ class Form:
             case "buffer":
                 script.add(f"{s} = {a}.store")
                 self.variables.append(s)
-                return [f"{s}.placement", f"{s}.team", f"{s}.stream", f"{a}.is_busy"]
+                return [f"{s}.placement", f"{s}.team", f"{a}.is_busy"]
             case "stack":
                 script.add(f"{s} = {a}")
                 self.variables.append(s)
@@ -167,8 +163,33 @@ class Form:
                 self.variables += [a, p]
                 strides = f"f{number} & {_C_CONTIGUOUS} or {a}.strides"
                 return [f"{a}.shape", f"{a}.dtype", f"f{number}", strides, f"{p} % {_WIDEST_ALIGNMENT}"]
-            case "foreign" | "cupy":
-                locate = script.name(_locate if own.kind == "foreign" else _locate_cupy)
-                script.miss_on((MismatchError,), f"{p}, k{number}, {a} = {locate}({a}, {script.name(stream)})")
+            case "foreign":
+                locate = f"{p}, k{number}, {a} = {script.name(_locate)}({a}, {script.name(stream)})"
+                script.miss_on((MismatchError,), locate)
                 self.variables += [a, p]
                 return [f"k{number}", f"{p} % {_WIDEST_ALIGNMENT}"]
+            case "tensor":
+                self.variables += [a, p]
+                return [*self._read_tensor(script, number), f"{p} % {_WIDEST_ALIGNMENT}"]
+            case "cupy":
+                self.variables += [a, p]
+                return [*self._read_cupy(script, number), f"{p} % {_WIDEST_ALIGNMENT}"]
+
+    def _read_tensor(self, script: Script, number: int) -> list[str]:
+        torch, a = sys.modules["torch"], f"a{number}"
+        # Sparse tensors and those of function transforms have no address.
+        script.miss_on((RuntimeError,), f"p{number}, k{number} = {a}.data_ptr(), ({a}.shape, {a}.stride())")
+        is_followed = f"{a}.requires_grad and {script.name(torch.is_grad_enabled)}()"
+        script.miss_if(f"not p{number}", f"{a}.is_neg()", f"{a}.is_conj()", is_followed)
+        # The public way to the current stream takes as long as all the rest of a launch.
+        stream = f"{a}.is_cuda and {script.name(torch._C)}._cuda_getCurrentRawStream({a}.get_device())"
+        return [f"k{number}", f"{a}.dtype", f"{a}.device", stream]
+
+    def _read_cupy(self, script: Script, number: int) -> list[str]:
+        a, current = f"a{number}", script.name(sys.modules["cupy"].cuda.get_current_stream)
+        script.add(f"p{number} = {a}.data.ptr")
+        layout = [f"{a}.shape", f"{a}.strides", f"{a}.dtype"]
+        if len(devices_of("cuda")) > 1:
+            return [*layout, f"{a}.data.device_id", f"{current}({a}.data.device_id).ptr"]
+        is_first = all(own.kind != "cupy" for own in self.arguments[:number])
+        return [*layout, f"{current}().ptr"] if is_first else layout

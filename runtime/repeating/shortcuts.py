@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import combinations
 from typing import Any
@@ -14,14 +15,14 @@ import numpy as np
 from krn.compiler.arguments import FAULTS, counters
 from krn.compiler.records import FAULT_OWNER
 from krn.dsl.layout import dtype_of, layout_of, size_of
-from krn.dsl.types import Id, Scalar, Type
+from krn.dsl.types import F32, Id, Scalar, Type
 from krn.runtime import tracing
 from krn.runtime.binding.binder import Call
 from krn.runtime.binding.values import MismatchError, format_code, pack, to_value
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.collection import Collection
 from krn.runtime.containers.stack import Stack
-from krn.runtime.devices import host
+from krn.runtime.devices import host, is_cuda
 from krn.runtime.faults.watch import GEOMETRY_BITS
 from krn.runtime.launching.agreement import comparisons
 from krn.runtime.launching.launch import Launched, describe_launch, setting_key
@@ -29,6 +30,7 @@ from krn.runtime.launching.outputs import initial_bytes, new_array, new_buffer
 from krn.runtime.launching.runs import Run
 from krn.runtime.launching.stacks import prepare_to_push
 from krn.runtime.launching.staging import is_overwritten
+from krn.runtime.launching.streams import WATCHED, arrays_on, keeper
 from krn.runtime.memory.plane import host_empty
 from krn.runtime.memory.store import DATA, Store
 from krn.runtime.planning.launches import SharedPlan
@@ -38,39 +40,37 @@ from krn.runtime.ranks.world import SOLO
 from krn.runtime.repeating.forms import MEMORY, Form, peek
 from krn.runtime.repeating.script import Script, as_tuple
 
-States = Mapping[Store, tuple[Placement, object]]
+States = Mapping[Store, Placement]
+_EXACT_IN_F64 = 1 << 53
 
 
 def states_of(call: Call) -> States:
     """Take these before the launch."""
     stores = [own.store for own in call.operands.values() if isinstance(own, Buffer)]
     stores += [own.as_store() for own in call.operands.values() if isinstance(own, Collection)]
-    return {store: (store.placement, store.stream) for store in stores}
+    return {store: store.placement for store in stores}
 
 
 def is_plain(launched: Launched, before: States) -> bool:
     """Whether all that the launch did is in its runs, in the moves of its plan, and in preparing stacks."""
     execution, plan = launched.execution, launched.plan
-    signature, setting = execution.call.geometry.signature, execution.setting
-    if execution.full or signature.prints or tracing.TRACE_FILE is not None:
+    if execution.full or execution.call.geometry.signature.prints or tracing.TRACE_FILE is not None:
         return False
     if execution.team.size > 1 and any(use.has_window for use in execution.uses):
         return False
     for (store, _), placement, own in zip(execution.stores, launched.placements, plan.uses, strict=True):
-        if store not in before or before[store] != (placement, setting.stream):
+        if store not in before or before[store] != placement:
             return False
         if not isinstance(own, SharedPlan) or own.handover is not None or (placement.tracked and own.is_written):
             return False
         if placement.exported and (execution.arrays or len(own.moves.during.blocks) > 1):
             return False
-        if setting.stream is not None and not (own.moves.only_messages and execution.exchange is None):
-            return False
     for staged, (accessor, *_) in execution.arrays:
         operand = execution.call.operands[accessor.name]
         if isinstance(operand, Collection):
-            if accessor.mode != "read" or before[operand.as_store()][0] is not operand.as_store().placement:
+            if accessor.mode != "read" or before[operand.as_store()] is not operand.as_store().placement:
                 return False
-        elif not (setting.stream is None if isinstance(operand, Stack) else staged.in_place):
+        elif not (isinstance(operand, Stack) or staged.in_place):
             return False
     return True
 
@@ -104,10 +104,15 @@ class _Writer:
     def write(self) -> Callable[..., Any]:
         self._pack_values()
         self._compare_operands()
+        self._refuse_captures()
         results = [self._allocate(number) for number in range(len(self.outputs))]
         self._note()
+        self._note_writes()
+        self._order(self.execution.setting.waits_for, is_before=True)
         self._begin()
         self._run()
+        self._order(self.execution.setting.holds_up, is_before=False)
+        self._keep_arrays()
         self._finish()
         self.script.add(f"return {as_tuple(results) if len(results) > 1 else results[0] if results else None}")
         return self.script.function(*self.form.variables)
@@ -117,9 +122,14 @@ class _Writer:
         codes, items, end = "=", [], 0
         for (name, type_), offset in zip(block.fields, layout_of(block).offsets, strict=True):
             number = self.numbers[name]
-            if isinstance(type_, Scalar | Id) and self.form.arguments[number].kind == "number":
+            argument, a = self.form.arguments[number], f"a{number}"
+            # `struct` takes a number to f32 by way of f64, and so rounds twice what f64 does not hold.
+            if isinstance(type_, Scalar | Id) and argument.kind == "number" and argument.type is not np.longdouble:
                 codes += f"{offset - end}x{format_code(type_)}"
-                items.append(f"a{number}")
+                if type_ == F32 and issubclass(argument.type, int | np.integer):
+                    rounded = f"{self.script.name(to_value)}({a}, {self.script.name(F32)})"
+                    a = f"{a} if {-_EXACT_IN_F64} <= {a} <= {_EXACT_IN_F64} else {rounded}"
+                items.append(a)
             else:
                 codes += f"{offset - end}x{size_of(type_)}s"
                 items.append(f"{self.script.name(partial(_packed, type_))}(a{number})")
@@ -182,12 +192,62 @@ class _Writer:
             f"calls = {self.team}.note({script.name(describe_launch)}, ({key}, numbers{checksums}), {detail})",
         )
 
+    def _refuse_captures(self) -> None:
+        setting = self.execution.setting
+        streams = filter(None, (setting.stream, *setting.waits_for))
+        self.script.miss_if(*(f"{self.device}.is_captured({self.script.name(stream)})" for stream in streams))
+        if is_cuda(setting.device) and setting.stream is None:
+            self.script.miss_if(*self._library_captures(setting.device))
+
+    def _library_captures(self, device: Any) -> Iterator[str]:
+        """Quick conditions for `ongoing_capture`. The key has the current stream of each argument's library."""
+        name, kinds = self.script.name, {own.kind for own in self.form.arguments}
+        torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+        streams = []
+        if torch and "tensor" not in kinds and torch.cuda.is_available():
+            streams.append(f"{name(torch._C._cuda_getCurrentRawStream)}({device.ordinal})")
+        if cupy and "cupy" not in kinds:
+            streams.append(f"{name(cupy.cuda.get_current_stream)}({device.ordinal}).ptr")
+        yield from (f"(stream := {stream}) and {self.device}.is_captured(stream)" for stream in streams)
+        yield from (f"{own!r} in {name(sys.modules)}" for own in ("torch", "cupy") if own not in sys.modules)
+
+    def _note_writes(self) -> None:
+        for accessor in self.accessors:
+            number = self.numbers[accessor.name]
+            if (
+                accessor.mode != "read"
+                and accessor not in self.outputs
+                and self.form.arguments[number].kind == "tensor"
+            ):
+                self.script.add(f"{self.script.name(sys.modules['torch'].autograd.graph.increment_version)}(a{number})")
+
+    def _order(self, others: Sequence[int], is_before: bool) -> None:
+        own = self.execution.setting.stream or 0
+        for other in others:
+            first, then = map(self.script.name, (other, own) if is_before else (own, other))
+            self.script.add(f"{self.device}.order({first}, {then})")
+
+    def _keep_arrays(self) -> None:
+        script, setting = self.script, self.execution.setting
+        for name, array in arrays_on(setting.device, self.call).items() if is_cuda(setting.device) else ():
+            a, keep = f"a{self.numbers[name]}", script.name(keeper(array, setting))
+            if self.form.arguments[self.numbers[name]].kind == "cupy":
+                watched = f"{script.name(WATCHED.get)}(id({a}), ())"
+                script.add(f"if {script.name(setting.stream)} not in {watched}: {keep}({a})")
+            else:
+                script.add(f"{keep}({a})")
+
+    def _on_stream(self, line: str) -> str:
+        """For a statement that may fill or copy."""
+        stream = self.execution.setting.stream
+        return line if stream is None else f"with {self.device}.using({self.script.name(stream)}): {line}"
+
     def _begin(self) -> None:
         moved = [
             (store, self.script.name(plan.moves)) for store, _, plan in self.stores if not plan.moves.only_messages
         ]
         self.script.add(*(f"new_{store} = {store}.allocate_for({moves}, {self.device})" for store, moves in moved))
-        self.script.add(*(f"{store}.begin({moves}, new_{store})" for store, moves in moved))
+        self.script.add(*(self._on_stream(f"{store}.begin({moves}, new_{store})") for store, moves in moved))
 
     def _planes(self) -> dict[str, str]:
         """For each accessor of a buffer or a collection that this rank touches."""
@@ -212,26 +272,35 @@ class _Writer:
         handles |= {name: f"p{self.numbers[name]}" for name in arrays}
         for name in (own.name for own in self.accessors if own.mode == "push"):
             at, prepare = self.numbers[name], script.name(partial(prepare_to_push, setting=execution.setting))
-            script.add(f"slots{at}, counters{at} = {prepare}(s{at})")
+            script.add(self._on_stream(f"slots{at}, counters{at} = {prepare}(s{at})"))
             handles |= {name: f"slots{at}.handle", counters(name): f"counters{at}.handle"}
         runs = [*execution.early, *execution.late]
+        if execution.may_fault:
+            handles[FAULTS] = self._expect_fault()
         if runs:
             names = runs[0].arguments.pointers
             pointers = [handles.get(name) or script.name(execution.pointers[name].handle) for name in names]
             number = script.name(self.geometry.number)
             script.add(f"handles = {as_tuple(pointers)}", f"ticket = calls << {GEOMETRY_BITS} | {number}")
-            if execution.may_fault:
-                watch = script.name(execution.watch)
-                script.add(f"if {number} not in {watch}.pending: {watch}.expect({script.name(self.geometry)})")
         if execution.exchange is not None:
             script.add(f"stores = {as_tuple([store for store, _, _ in self.stores])}")
             script.add(f"{script.name(execution.exchange.start)}(stores)")
             self._call_programs(execution.early)
             script.add(f"{script.name(execution.exchange.finish)}(stores)")
         self._call_programs(execution.late)
-        if execution.setting.stream is not None:
-            held = as_tuple([*planes.values(), *(f"a{self.numbers[name]}" for name in arrays)])
-            script.add(f"{self.device}.keep_alive({held}, {script.name(execution.setting.stream)})")
+
+    def _expect_fault(self) -> str:
+        """Returns the handle of the fault record. Where each thread has its own, that is `record`."""
+        script, execution = self.script, self.execution
+        if execution.raises_at_once:
+            record, handle = script.name(execution.record), script.name(execution.record.allocation.handle)
+        else:
+            own = execution.watch.by_thread(execution.setting.device, execution.setting.stream)
+            script.add(f"record = {script.name(own)}.own")
+            record, handle = "record", "record.allocation.handle"
+        expect = f"{script.name(execution.watch.expect)}({record}, {script.name(self.geometry)})"
+        script.add(f"if {script.name(self.geometry.number)} not in {record}.pending: {expect}")
+        return handle
 
     def _call_programs(self, runs: Sequence[Run]) -> None:
         name, values = self.script.name, size_of(self.geometry.specialization.value_block)
@@ -249,13 +318,15 @@ class _Writer:
                 script.add(f"{store}.finish({script.name(plan.moves)})")
             if plan.is_written:
                 script.add(f"{store}.version += 1")
+                if execution.may_fault and not execution.raises_at_once:
+                    script.add(f"{store}.suspect = record, calls")
         has_host_arrays = any(isinstance(operand, np.ndarray) for operand in self.call.operands.values())
         if execution.team is not SOLO or execution.setting.device is not host():
             script.add(*[f"{self.team}.settle()"] * has_host_arrays)
         elif any(plan.moves.copies for _, _, plan in self.stores):  # from a device that may have a fault pending
             script.add(f"{self.team}.settle()")
         elif execution.may_fault:
-            record = script.name(fault_words(execution.pointers[FAULTS].host))
+            record = script.name(fault_words(execution.record.allocation.host))
             script.add(f"if {record}[{FAULT_OWNER}]: {self.team}.settle()")
 
 

@@ -15,10 +15,7 @@ def module_for(device: str) -> krn.Module:
 
 def launch(name: str, *inputs: torch.Tensor) -> torch.Tensor:
     out = inputs[0].new_empty(inputs[0].shape)
-    kernel = module_for(out.device.type)[name]
-    if out.is_cuda:
-        kernel = kernel.on(stream=torch.cuda.current_stream(out.device))
-    kernel(*(tensor.detach().reshape(-1) for tensor in (*inputs, out)))
+    module_for(out.device.type)[name](*(tensor.reshape(-1) for tensor in (*inputs, out)))
     return out
 
 

@@ -1,9 +1,14 @@
 """Arguments, repeated launches and recordings."""
 
+import copy
+import pickle
+import sys
+
 import numpy as np
 import pytest
 
 import krn
+from support.processes import output_of
 
 SOURCE = """
 kernel axpy<T>(a: T, x: read T[N], y: readwrite T[N]) over (i in 0..N) { y[i] += a * x[i]; }
@@ -22,9 +27,9 @@ def mod(backend):
 
 
 def unaligned(array):
-    copy = np.frombuffer(bytearray(array.nbytes + 1), array.dtype, offset=1)
-    copy[:] = array
-    return copy
+    moved = np.frombuffer(bytearray(array.nbytes + 1), array.dtype, offset=1)
+    moved[:] = array
+    return moved
 
 
 def test_a_repeated_launch_follows_each_change_of_layout(mod):
@@ -71,6 +76,33 @@ def test_a_buffer_that_nothing_wrote_is_found_at_the_default_level(mod, call, na
         call(mod)
         krn.sync()
     assert (caught.value.kind, caught.value.name) == ("uninitialized", name)
+
+
+@pytest.mark.parametrize("kind", [int, np.int64, np.uint64, np.longdouble])
+def test_a_number_is_rounded_once_in_every_launch(kind):
+    keep, number = krn.compile("kernel keep(a: f32, y: write f32) { y = a; }").keep, 2**60 + 2**36 + 1
+    if int(kind(number)) != number:
+        pytest.skip("long double is double here")
+    assert {int(keep(kind(number))) for _ in range(5)} == {2**60 + 2**37}
+
+
+def test_launched_kernels_and_their_modules_are_pickled(mod):
+    x = np.arange(4)
+    for _ in range(4):
+        mod.total(x)
+    assert pickle.loads(pickle.dumps(mod.total))(x) == pickle.loads(pickle.dumps(mod)).total(x) == 6
+    assert copy.deepcopy({"step": mod.total.on(split=0)})["step"](x) == 6
+
+
+def test_a_pickle_holds_its_options_and_the_files_that_it_imports(tmp_path):
+    (tmp_path / "parts.krn").write_text("fn seven() -> i64 { return 7; }")
+    (tmp_path / "k.krn").write_text('import "parts.krn" as parts; kernel k(y: write i64) { y = parts.seven(); }')
+    mod = krn.load(tmp_path / "k.krn", check="full")
+    (tmp_path / "sent").write_bytes(pickle.dumps((mod, mod.k)))
+    (tmp_path / "parts.krn").unlink()
+    (tmp_path / "k.krn").unlink()
+    script = "import pickle; mod, k = pickle.load(open('sent', 'rb')); print(mod.k(), k(), k.options.check)"
+    assert output_of([sys.executable, "-c", script], cwd=tmp_path) == "7 7 full\n"
 
 
 def test_a_recording_runs_only_when_replayed(mod):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import krn
+from krn import stdlib
 from support.machine import ROOT, require_backend
 
 SOURCE = """
@@ -19,6 +20,16 @@ kernel total(x: read f32[N], s: reduce(+) f64) over (i in 0..N) { s += f64(x[i])
 class OnlyDLPack:
     def __init__(self, array):
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+class Unversioned:
+    """Its capsules are from before DLPack 1.0, which cannot say that they are read-only."""
+
+    def __init__(self, array):
+        self.array, self.__dlpack_device__ = array, array.__dlpack_device__
+
+    def __dlpack__(self, stream=None):
+        return self.array.__dlpack__()
 
 
 class OnlyCudaInterface:
@@ -62,6 +73,25 @@ def test_dlpack_both_ways():
     assert shared.tolist() == [0, 2, 4, 6, 8]
 
 
+def test_an_unversioned_capsule_is_written_only_if_its_array_says_so():
+    twice, x, y = krn.compile(SOURCE).twice, np.ones(3, "f4"), np.zeros(3, "f4")
+    assert twice(Unversioned(x)).tolist() == [2, 2, 2]
+    with pytest.raises(krn.LaunchError, match="not known to be writable"):
+        twice(x, Unversioned(y))
+    assert not y.any()
+    vouched = Unversioned(y)
+    vouched.__array_interface__ = y.__array_interface__
+    twice(x, vouched)
+    assert y.tolist() == [2, 2, 2]
+
+
+def test_a_pyarrow_array_is_never_changed():
+    twice, array = krn.compile(SOURCE).twice, pytest.importorskip("pyarrow").array(np.ones(3, "f4"))
+    assert twice(array).tolist() == [2, 2, 2]
+    with pytest.raises(krn.LaunchError, match="read-only"):
+        twice(np.ones(3, "f4"), array)
+
+
 def test_pyopencl_arrays():
     require_backend("opencl")
     import pyopencl as cl
@@ -84,6 +114,67 @@ def test_tensors_are_used_in_place(torch, place):
     assert (a.data_ptr(), copied_bytes()) == (address, before)
     assert torch.equal(a.T[1::2].cpu(), torch.arange(12.0).reshape(3, 4))
     assert not a.T[::2].any()
+
+
+def test_a_lazily_negated_tensor_gives_its_values(torch, place):
+    twice, z = krn.compile(SOURCE, backend=place).twice, torch.tensor([1 + 2j, 3 + 4j], device=place)
+    y = torch.zeros(2, device=place)
+    for _ in range(4):  # the two views have one layout, also for a repeated launch
+        twice(z.imag, y)
+        assert y.tolist() == [4, 8]
+        twice(z.conj().imag, y)
+        assert y.tolist() == [-4, -8]
+    assert krn.buffer(z.conj().imag).numpy().tolist() == [-2, -4]
+    assert stdlib.sum(z.conj().imag, backend=place).item() == -6
+    with pytest.raises(krn.LaunchError, match="resolve_neg"):
+        twice(y, z.conj().imag)
+    with pytest.raises(krn.LaunchError, match="resolve_neg"):
+        stdlib.inclusive_scan(y, out=z.conj().imag, backend=place)
+
+
+def test_a_replay_reads_a_lazily_negated_tensor_again(cuda, torch):
+    z, y = torch.tensor([1 + 2j], device="cuda"), torch.zeros(1, device="cuda")
+    with krn.record() as steps:
+        cuda.twice(z.conj().imag, y)
+    steps.replay(5)
+    z *= 2
+    steps.replay(5)
+    assert y.item() == -8
+
+
+def test_autograd_sees_each_write(torch, place):
+    twice, weights = krn.compile(SOURCE, backend=place).twice, torch.ones(2, device=place, requires_grad=True)
+    x, y = torch.ones(2, device=place), torch.ones(2, device=place)
+    writes = [lambda: twice(x, y)] * 5
+    writes += [lambda: stdlib.axpy(1.0, x, y, backend=place), lambda: stdlib.inclusive_scan(x, out=y, backend=place)]
+    for write in writes:
+        of_read, of_written = (weights * x).sum(), (weights * y).sum()
+        write()
+        of_read.backward()
+        with pytest.raises(RuntimeError, match="inplace"):
+            of_written.backward()
+
+
+def test_a_parameter_is_taken_only_where_autograd_is_off(torch, place):
+    twice, x = krn.compile(SOURCE, backend=place).twice, torch.ones(2, device=place)
+    weights = torch.nn.Parameter(torch.zeros(2, device=place))
+    for mode in (torch.no_grad, torch.inference_mode) * 3:
+        with mode():
+            version = weights._version
+            twice(x, weights)
+            twice(weights, y := torch.zeros(2, device=place))
+        assert (y.tolist(), weights._version) == ([4, 4], version + 1)
+        with pytest.raises(krn.LaunchError, match="no_grad"):
+            twice(x, weights)
+
+
+def test_a_tensor_without_memory_is_refused(torch):
+    twice = krn.compile(SOURCE).twice
+    for _ in range(4):
+        twice(torch.ones(2))
+    for tensor in (torch.ones(2, device="meta"), torch.ones(2).to_sparse(), torch._efficientzerotensor(2)):
+        with pytest.raises(krn.LaunchError):
+            twice(tensor)
 
 
 def test_a_tensor_shares_a_buffers_memory(torch, place):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import krn
+from support.machine import require_backend
 from support.processes import output_of
 
 SOURCE = """
@@ -53,6 +54,58 @@ def test_each_thread_gets_its_own_fault(backend):
         assert list(threads.map(work, range(20))) == [*range(10), *((index,) for index in range(10, 20))]
 
 
+@pytest.fixture
+def faulting(backend):
+    """Launches a kernel that faults later, and returns its output. The path of repeated launches is ready."""
+    if backend == "cpu":
+        pytest.skip("a launch on the CPU raises its own fault")
+    gather, x = krn.compile(SOURCE).gather, krn.zeros(8, "i64")
+    for _ in range(4):
+        gather(x, krn.full(8, 0, "i64"))
+    return lambda index: gather(x, krn.full(8, index, "i64"))
+
+
+def test_a_pending_fault_waits_for_its_thread(faulting):
+    with ThreadPoolExecutor(1) as other:
+        faulting(98)
+        assert other.submit(lambda: (faulting(0).numpy().any(), krn.sync())).result() == (False, None)
+        other.submit(faulting, 99).result()
+        with pytest.raises(krn.KernelFault) as mine:
+            krn.sync()
+        krn.sync()
+        assert (mine.value.index, other.submit(krn.sync).exception().index) == ((98,), (99,))
+
+
+def test_a_spoilt_buffer_raises_in_any_thread(faulting):
+    with ThreadPoolExecutor(1) as other:
+        good, bad = other.submit(lambda: (faulting(0), faulting(99))).result()
+        assert not good.numpy().any()
+        with pytest.raises(krn.KernelFault):
+            bad.numpy()
+
+
+def test_sync_raises_the_fault_of_a_thread_that_has_ended(faulting):
+    with ThreadPoolExecutor(1) as other:
+        other.submit(faulting, 99).result()
+    with pytest.raises(krn.KernelFault):
+        krn.sync()
+
+
+def test_the_fault_of_a_thread_that_never_ends_is_shown_at_exit():
+    require_backend("opencl")
+    script = """
+        import threading
+        done = threading.Event()
+        def work():
+            mod.gather(krn.zeros(8, "i64"), krn.full(8, 99, "i64"))
+            done.set()
+            threading.Event().wait()
+        threading.Thread(target=work, daemon=True).start()
+        done.wait()
+    """
+    assert "still pending at exit" in python(script, env={"KRN_BACKEND": "opencl"}, succeeds=False)
+
+
 def test_fork_after_a_launch():
     script = """
         x = np.zeros(1 << 22, "i8")
@@ -64,6 +117,56 @@ def test_fork_after_a_launch():
         print(os.waitstatus_to_exitcode(os.wait()[1]), x.max())
     """
     assert python(script, env={"KRN_THREADS": 3}) == "2 6\n"
+
+
+def test_a_forked_child_refuses_its_parents_driver(backend):
+    script = """
+        import gc, sys
+        x, at = krn.zeros(1 << 16, "i64"), krn.zeros(8, "i64")
+        for _ in range(4):
+            mod.add(x, 1)
+            y = mod.gather(x, at)
+        if not (child := os.fork()):
+            signal.alarm(30)
+            for use in (lambda: mod.add(x, 1), lambda: mod.add(np.zeros(3, "i8"), 1), x.numpy, x.copy, y.free):
+                try:
+                    use()
+                except krn.BackendError as error:
+                    print("spawn" in str(error), end=" ")
+            del x, y, use
+            gc.collect()
+            on_cpu = krn.compile("kernel k(y: write i64) { y = 7; }", backend="cpu").k
+            print(on_cpu(), krn.sync(), end=" ")
+            sys.exit()
+        print(os.waitpid(child, 0)[1], x[0])
+    """
+    assert python(script) == "True " * 4 * (backend != "cpu") + "7 None 0 4\n"
+
+
+def test_a_fork_after_another_library_started_opencl():
+    require_backend("opencl")
+    script = """
+        import pyopencl as cl
+        queue = cl.CommandQueue(cl.create_some_context(interactive=False))
+        if not (child := os.fork()):
+            signal.alarm(30)
+            try:
+                mod.add(np.zeros(3, "i8"), 1)
+            except krn.BackendError:
+                pass
+            os._exit(0)
+        print(os.waitpid(child, 0)[1])
+    """
+    assert python(script, env={"KRN_BACKEND": "opencl"}) == "0\n"
+
+
+def test_a_child_may_be_the_first_to_use_a_device(backend):
+    script = """
+        if not (child := os.fork()):
+            os._exit(int(mod.gather(np.arange(9), np.array([5]))[0]))
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    assert python(script) == "5\n"
 
 
 def test_ctrl_c_ends_a_launch_that_never_would():

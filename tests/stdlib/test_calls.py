@@ -62,6 +62,16 @@ def test_a_recording_can_hold_algorithms():
     assert largest.item() == 10_000
 
 
+@pytest.mark.parametrize("bins", [(4, (0, 8)), ([0, 1, 5, 6, 8],)])
+def test_a_recording_can_hold_a_histogram_with_known_edges(backend, bins):
+    x = krn.zeros(9, "f32")
+    with krn.record() as steps:
+        counts, _ = stdlib.histogram(x, *bins)
+    x.fill(3)
+    steps.replay(4)
+    assert counts.numpy().tolist() == [0, 9, 0, 0]
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
