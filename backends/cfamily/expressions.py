@@ -246,13 +246,17 @@ class Expressions:
         return self.call(self.unit.helper(name, name, a.type), a, b)
 
     def shift(self, name: str, a: ir.Expr, count: ir.Expr) -> Code:
-        if not within(self.bounds(count), (0, a.type.bits - 1)):
-            return self.call(self.unit.helper(name, name, a.type), a, count)
+        low, high = self.bounds(count)
+        is_in_range = within((low, high), (0, a.type.bits - 1))
+        may_leave_sign = name == "shr" and (
+            not is_in_range or any(low < n.bit_length() <= high + 1 for n in _SIGN_BITS)
+        )
+        shifted = self.sign_tested(a) if may_leave_sign else self.code(a)
+        if not is_in_range:
+            return Code(f"{self.unit.helper(name, name, a.type)}({shifted.text}, {self.text(count)})")
         steps = self.code(build.cast(count, I32) if isinstance(count, ir.Const) else count)
-        if name == "shr" and 1 << self.bounds(count)[0] in _SIGN_BITS:
-            return infix(name, self.sign_tested(a), steps)
         if name == "shr" or a.type in (U32, U64):
-            return infix(name, self.code(a), steps)
+            return infix(name, shifted, steps)
         return self.converted(infix(name, self.modular(a), steps), a.type)
 
 
