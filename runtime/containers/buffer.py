@@ -335,7 +335,7 @@ class Buffer(Container):
         return np.asarray(self.numpy(), dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return exports.dlpack_device(exports.device_for(self.store))
+        return exports.announce(self.store)
 
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None

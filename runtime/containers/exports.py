@@ -58,10 +58,18 @@ def share(buffer: Buffer, device: Device) -> Strided:
         return layout_of(store)
 
 
+def announce(store: Store) -> tuple[int, int]:
+    store.is_announced = True
+    return dlpack_device(device_for(store))
+
+
 def capsule(buffer: Buffer, stream: Any, max_version: Any, wanted: Any, copy: bool | None) -> object:
+    """NumPy takes only the host's memory, and never asks where a buffer is. One that is nowhere yet can go there."""
     if buffer.dtype.names:
         raise ExportError("DLPack has no structs; use numpy()")
-    device = device_for(buffer.store)
+    store = buffer.store
+    is_free = not (store.chunks or store.exported or store.is_announced) and stream is None and wanted is None
+    device = host() if is_free else device_for(store)
     own = dlpack_device(device)
     wanted = own if wanted is None else tuple(wanted)
     if wanted == (dlpack.CPU, 0) and (copy or (copy is None and wanted != own)):

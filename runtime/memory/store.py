@@ -35,6 +35,7 @@ class Store:
         self.version = 0  # counts changes of the contents
         self.suspect: Suspect | None = None  # the last launch that wrote it and may fault
         self.exported: Device | None = None  # where another library sees the elements, and may change them
+        self.is_announced = False  # another library has asked for its device
         self.lent = False  # its first block is memory that belongs to something else
         _live.add(self)
 

@@ -73,6 +73,15 @@ def test_dlpack_both_ways():
     assert shared.tolist() == [0, 2, 4, 6, 8]
 
 
+def test_a_new_buffer_is_shared_where_the_other_library_can_use_it(place, torch, monkeypatch):
+    monkeypatch.setenv("KRN_BACKEND", place)
+    buffer = krn.zeros(3, "f32")
+    shared = np.from_dlpack(buffer)
+    krn.compile(SOURCE).twice(krn.full(3, 1, "f32"), buffer)
+    assert shared.tolist() == [2, 2, 2]
+    assert torch.from_dlpack(krn.zeros(3, "f32")).is_cuda == (place == "cuda")
+
+
 def test_an_unversioned_capsule_is_written_only_if_its_array_says_so():
     twice, x, y = krn.compile(SOURCE).twice, np.ones(3, "f4"), np.zeros(3, "f4")
     assert twice(Unversioned(x)).tolist() == [2, 2, 2]
