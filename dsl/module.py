@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import cast
 from krn.dsl import syntax, tree
 from krn.dsl.checker.expressions import Expressions
 from krn.dsl.checker.files import CheckedFile, Files
+from krn.dsl.checker.growth import size_limit
 from krn.dsl.checker.kernels import check_kernel, fixed_parameters
 from krn.dsl.checker.parameters import free_sizes
 from krn.dsl.checker.scope import Body, Lazy, Namespace, Scope
@@ -25,10 +26,10 @@ from krn.dsl.types import Id, Mode, Struct, Type, Value
 _TRIALS = 3
 
 
-def check_source(source: Source, directory: Path) -> Module:
-    """Raises `CompileError`. Imports are relative to `directory`."""
-    with deep_recursion():
-        files = Files()
+def check_source(source: Source, directory: Path, imports: Sequence[Source] = ()) -> Module:
+    """Raises `CompileError`. Imports are relative to `directory`; `imports` stand for the files of their names."""
+    with deep_recursion(), size_limit():
+        files = Files(imports)
         file = files.check(source, directory)
         first_trials = {}
         for node in _kernels_of(file):
@@ -72,7 +73,7 @@ class Module:
         if name in self._plain:
             return self._plain[name]
         try:
-            with self._lock, deep_recursion():
+            with self._lock, deep_recursion(), size_limit():
                 return check_kernel(self._nodes[name], self._scope, types, constants)
         except CompileError as error:
             choices = ", ".join(f"{key} = {value}" for key, value in {**types, **constants}.items())
@@ -86,7 +87,7 @@ class Module:
             return
         instances = _trials(self._nodes[name], self._scope)
         for _ in range(_TRIALS):
-            with self._lock, deep_recursion():
+            with self._lock, deep_recursion(), size_limit():
                 kernel = next(instances, None)
             if kernel:
                 yield kernel
