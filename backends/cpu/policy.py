@@ -36,7 +36,7 @@ from krn.compiler.nest.strategies import (
     spread_long_loops,
     spread_loop,
 )
-from krn.compiler.nest.strides import Stride, Strides, buffer_accesses, crossing_loads
+from krn.compiler.nest.strides import NEAR, Stride, Strides, buffer_accesses, crossing_loads
 from krn.compiler.nest.strip_mining import strip_mine
 from krn.compiler.signature import Sizes
 from krn.compiler.traverse import walk
@@ -115,6 +115,10 @@ class _Policy:
             rows, columns = _TILE_ROWS // height * height, _TILE_ROW_BYTES // size
             others = extents.points(tuple(a for a in stage.axes if a not in (*sides.rows, *sides.columns)))
             all_rows, all_columns = extents.points(sides.rows), extents.points(sides.columns)
+            if all_rows <= 4 * height:  # then the columns' operands stream from memory, best in long runs
+                height, columns = -(-all_rows // -(-all_rows // height)), 4 * columns
+                rows = -(-all_rows // height) * height
+            line = columns
             is_threaded = extents.points(stage.axes) * extents.work(stage) >= 8 * _MIN_THREADED_WORK
             while is_threaded and others * -(-all_rows // rows) * -(-all_columns // columns) < self.tasks // 2:
                 if columns > max(4 * width, rows):
@@ -123,11 +127,9 @@ class _Policy:
                     rows = rows // 2 // height * height
                 else:
                     break
-            depth = max(
-                16, _PANELS_BYTES * size // _TILE_ROW_BYTES // sum(size_of(v.type) for v in product.columns.values)
-            )
+            depth = max(16, _PANELS_BYTES // line // sum(size_of(v.type) for v in product.columns.values))
             scheduler.apply(stage_operands, name, *sides.names, depth)
-            scheduler.apply(bind, name, sides.rows[-1].name, "unroll", min(height, all_rows))
+            scheduler.apply(bind, name, sides.rows[-1].name, "unroll", height)
             scheduler.apply(bind, name, sides.columns[-1].name, "vector", width)
             for axes, points in ((sides.rows, rows), (sides.columns, columns)):
                 for axis in reversed(axes):
@@ -200,12 +202,12 @@ class _Policy:
                 except Refused:
                     continue
                 loops.append(loop)
-        loops = [loop for loop in loops if traffic.gains_by_lanes(loop)]
-        choices = [(traffic.along(axis), [axis.name]) for axis in reversed(stage.axes)]
+        # Lanes across rows of unlike lengths would wait for the longest, and gather.
+        ragged = [loop for loop in loops if loop.fold and loop.fold.ragged and loop.fold.kind == "row"]
+        loops = [loop for loop in loops if loop in ragged or traffic.gains_by_lanes(loop)]
+        choices = [] if ragged else [(traffic.along(axis), [axis.name]) for axis in reversed(stage.axes)]
         if loops or not choices:
-            in_loops = (traffic.in_loops(loops), [loop.var.name for loop in loops])
-            is_ragged = any(loop.fold and loop.fold.ragged and loop.fold.kind == "row" for loop in loops)
-            choices = [in_loops] if is_ragged else [*choices, in_loops]
+            choices.append((traffic.in_loops(loops), [loop.var.name for loop in loops]))
         return min(choices, key=lambda choice: choice[0])
 
     def give_lanes(self, name: str, *, is_alone: bool) -> Axis | None:
@@ -237,6 +239,8 @@ class _Policy:
     def lay_out(self, phase: Loop) -> None:
         scheduler, tiles = self.scheduler, dict[Axis, int]()
         stages, lanes = list(stages_in(phase)), dict[str, Axis | None]()
+        if phase.replays:
+            return
         for stage in stages:
             if (sides := self.product_of(stage)) and self.block(stage.name, sides, tiles):
                 continue
@@ -278,7 +282,11 @@ class _Policy:
             if lanes.of(each.place) in (Stride.ROW, Stride.CONSTANT, Stride.NEAR)
         ]
         for cross in reversed(stage.axes):
-            if cross is not along and Stride.UNIT in map(Strides(body, cross.var).of, far):
+            if (
+                cross is not along
+                and self.extents.of(cross) > NEAR
+                and Stride.UNIT in map(Strides(body, cross.var).of, far)
+            ):
                 known = {*kernel.scalars, *(axis.var for axis in stage.axes)}
                 loads = crossing_loads(kernel, stage.body, along.var, cross.var, known)
                 size = (

@@ -81,6 +81,10 @@ class Affine:
         is_ordered = interval(begin, self._limits)[1] <= interval(end, self._limits)[0]
         return (begin, end if is_ordered else build.op("max", begin, end)), is_exact
 
+    def max_trips(self, loop: ir.For) -> int:
+        length = self.definitions.form(loop.end) - self.definitions.form(loop.begin)
+        return max(0, interval(expression(length), self._limits)[1])
+
     def conjuncts(self, condition: ir.Expr) -> Iterator[ir.Expr]:
         match condition:
             case ir.Op("and", operands):

@@ -31,6 +31,7 @@ class Shares:
     others: tuple[ir.Var, ...]
     merge: ir.Block
     results: tuple[ir.Var, ...]
+    may_fail: bool = False  # the last of each is then a flag, which is merged by `or`
 
 
 # Runs a plain loop in lanes, and defines the shares' results.
@@ -71,7 +72,8 @@ def interleaved(loop: ir.For, in_lanes: InLanes) -> ir.Block:
         own, others, results = fresh(shared), fresh(shared, mutable=False), fresh(shared, mutable=False)
         merge = merged(fold, own[:count], others[:count])
         merge += tuple(ir.Assign(a, build.op("or", a, b)) for a, b in zip(own[count:], others[count:], strict=True))
-        shares = Shares(tuple(own), (*starts(fold), *[ir.FALSE] * may_fail), tuple(others), merge, tuple(results))
+        first = (*starts(fold), *[ir.FALSE] * may_fail)
+        shares = Shares(tuple(own), first, tuple(others), merge, tuple(results), may_fail)
         (plain,) = clone((ir.For(run.var, run.begin, run.end, body),), dict(zip(shared, own, strict=True)))
         assert isinstance(plain, ir.For)
         note = (ir.Assign(failed, build.op("or", failed, result)) for result in results[count:])

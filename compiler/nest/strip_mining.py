@@ -40,6 +40,7 @@ from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import (
     accesses_in,
     assigned_in,
+    clone,
     defined_by,
     exits_of,
     expressions_of,
@@ -49,10 +50,22 @@ from krn.compiler.traverse import (
     substitute,
     used_in,
     usual_statements,
+    variables_in,
     walk,
 )
 from krn.compiler.uniformity import variation
 from krn.dsl.types import I64
+
+
+_MAX_RELATIVE_TRIPS = 1 << 16
+
+
+def _from_zero(loop: ir.For) -> ir.For:
+    """For a short loop that begins in another place at each point, as a run does."""
+    offset, counter = replace(loop.var), replace(loop.var, name="at")
+    body = (ir.Let(counter, build.add(loop.begin, offset)), *clone(loop.body, {loop.var: counter}))
+    fold = loop.fold if loop.fold and loop.fold.op not in ("argmin", "argmax") else None
+    return ir.For(offset, build.ZERO, build.length(loop), body, fold)
 
 
 def _require_first(kernel: ir.Kernel, stage: Stage, position: int, loop: ir.For) -> None:
@@ -77,7 +90,12 @@ def strip_mine(nest: Nest, name: str, loop_name: str, size: int) -> Nest:
         if loop.fold.order.lanes > 1:
             raise Refused(f"fold {loop_name} is interleaved")
         opening, loop, closing = with_run_tests(loop)
-    (begin, end), is_exact_hull = Affine(kernel, stage.body).hull(loop, stage.axes)
+    affine = Affine(kernel, stage.body)
+    max_trips, is_fixed = affine.max_trips(loop), not any(var.mutable for var in variables_in(loop.begin))
+    if max_trips <= _MAX_RELATIVE_TRIPS and is_fixed and affine.closed(loop.begin) is None:
+        loop, (begin, end), is_exact_hull = _from_zero(loop), (build.ZERO, build.const(max_trips)), False
+    else:
+        (begin, end), is_exact_hull = affine.hull(loop, stage.axes)
     axis = Axis(ir.Var(f"{loop_name}.tiles", I64), begin, end, (begin, end), ordered=True)
     carried = carried_by(kernel, loop)
     kept = [temporary(var.name, var.type, stage.axes) for var in carried]
@@ -113,10 +131,12 @@ def fission(nest: Nest, name: str, loop_name: str) -> Nest:
     is_tiled, is_exact_hull = axis is not None, axis is not None and (loop.begin, loop.end) == axis.tile
     if axis is None:
         (begin, end), is_exact_hull = Affine(kernel, stage.body).hull(loop, stage.axes)
-        axis = Axis(ir.Var(f"{loop_name}.terms", I64), begin, end, (begin, end))
-    split = _Fission(kernel, loop, carried, (*stage.axes, axis))
+        ahead, behind = (Axis(ir.Var(f"{loop_name}.terms", I64), begin, end, (begin, end)) for _ in range(2))
+    else:
+        ahead = behind = axis
+    split = _Fission(kernel, loop, carried, (*stage.axes, ahead), (*stage.axes, behind))
 
-    def own_stage(part: str, block: ir.Block) -> list[Node]:
+    def own_stage(part: str, axis: Axis, block: ir.Block) -> list[Node]:
         if not writes_in(block) and not any(map(is_suspicion, walk(block))):
             return []
         each = (ir.Let(loop.var, axis.var), *(block if is_exact_hull else (ir.If(in_range(loop), block),)))
@@ -124,7 +144,7 @@ def fission(nest: Nest, name: str, loop_name: str) -> Nest:
         own = Stage(f"{loop_name}.{part}", (*stage.axes, axis), body)
         return [own if is_tiled else Loop((axis,), (own,))]
 
-    front, back = own_stage("front", split.front), own_stage("back", split.back)
+    front, back = own_stage("front", ahead, split.front), own_stage("back", behind, split.back)
     if not front and not back:
         raise Refused(f"loop {loop_name} carries all that it computes")
     after = tuple(leaves(stage.body))[position + 1 :]
@@ -137,8 +157,15 @@ def fission(nest: Nest, name: str, loop_name: str) -> Nest:
 class _Fission:
     """Sorts the statements of a loop's body. The core has those that depend on what is carried."""
 
-    def __init__(self, kernel: ir.Kernel, loop: ir.For, carried: Sequence[ir.Var], axes: Sequence[Axis]) -> None:
-        self._axes, self._counter, body = axes, loop.var, loop.body
+    def __init__(
+        self,
+        kernel: ir.Kernel,
+        loop: ir.For,
+        carried: Sequence[ir.Var],
+        of_front: Sequence[Axis],
+        of_back: Sequence[Axis],
+    ) -> None:
+        self._counter, body = loop.var, loop.body
         self._carried = variation(body, (*carried, *accumulators_of(kernel))).varying
         self._from_memory = variation(body, (each.place.memory for each in accesses_in(body))).varying
         self._own = {var for var in map(defined_by, body) if var}
@@ -161,9 +188,9 @@ class _Fission:
         into_core, into_back = dict[ir.Var, ir.Var](), dict[ir.Var, ir.Var]()
         for statement in body:
             if has_back and writes_in((statement,)):
-                back.append(self._fed(statement, self._carried.__contains__, core, back, into_back))
+                back.append(self._fed(statement, self._carried.__contains__, core, back, of_back, into_back))
             elif writes_in((statement,)) or self._is_in_core(statement):
-                core.append(self._fed(statement, self._is_worth_passing, front, core, into_core))
+                core.append(self._fed(statement, self._is_worth_passing, front, core, of_front, into_core))
             else:
                 front.append(statement)
                 quiet = () if is_suspicion(statement) else (statement,)
@@ -184,14 +211,15 @@ class _Fission:
         is_passed: Callable[[ir.Var], bool],
         source: list[ir.Statement],
         target: list[ir.Statement],
+        axes: Sequence[Axis],
         known: dict[ir.Var, ir.Var],
     ) -> ir.Statement:
         """The statement with the values that it needs from another stage passed through temporaries."""
         inside = {defined_by(each) for each in walk((statement,))} | assigned_in((statement,))
         for var in ordered_uses(statement):
             if is_passed(var) and var not in inside and (var.mutable or var not in known):
-                memory: Temporary = temporary(var.name, var.type, self._axes)
-                place, known[var] = memory.at(self._axes[-1], self._counter), ir.Var(var.name, var.type)
+                memory: Temporary = temporary(var.name, var.type, axes)
+                place, known[var] = memory.at(axes[-1], self._counter), ir.Var(var.name, var.type)
                 source.append(ir.Store(place, var))
                 target.append(ir.Load(known[var], place))
         values = {var: new for var, new in known.items() if var not in inside}

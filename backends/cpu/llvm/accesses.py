@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from krn.backends.cpu.llvm.vectors import Mask, Value, Vectors, stored_type
 from krn.backends.cpu.llvm.writer import suffix
-from krn.backends.cpu.lowering import prefetching
 from krn.backends.cpu.target import CACHE_LINE
 from krn.compiler.nest.strides import NEAR
 from krn.dsl.types import BOOL, Scalar
@@ -82,11 +81,11 @@ class Accesses:
             text = self.load_some(address, mask)
         return self.from_stored(address.type, text, wide=True)
 
-    def prefetch(self, address: Address) -> None:
+    def prefetch(self, address: Address, distance: int) -> None:
         if address.stride is None or not 0 <= address.stride * address.size <= CACHE_LINE * 2:
             return
         span = self.lanes.width * address.stride * address.size
-        ahead = max(prefetching.DISTANCE, span) if span else 0
+        ahead = max(distance, span) if span and distance else 0
         for offset in range(0, span or 1, CACHE_LINE):
             at = self.out.value(f"getelementptr i8, ptr {address.base}, i64 {ahead + offset}")
             self.out.call("void", "llvm.prefetch.p0", ("ptr", at), ("i32", "0"), ("i32", "3"), ("i32", "1"))

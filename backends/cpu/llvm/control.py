@@ -292,6 +292,10 @@ class Control:
 
     def combine(self, shares: Shares) -> None:
         state, lanes = self.state, self.lanes
+        # Whether any lane has failed takes one instruction, and no shuffles.
+        failed = (
+            shares.may_fail and lanes.width > 1 and lanes.any(lanes.mask(lanes.vector(state.evaluate(shares.own[-1]))))
+        )
         for distance in distances(lanes.width) if shares.own else ():
             for own, other in zip(shares.own, shares.others, strict=True):
                 picks = (lane ^ distance for lane in range(lanes.width))
@@ -300,6 +304,7 @@ class Control:
             self.block(shares.merge)
         for own, result in zip(shares.own, shares.results, strict=True):
             value = state.evaluate(own)
+            value = Value(own.type, failed) if failed and own is shares.own[-1] else value
             state.define(result, value if value.is_uniform else lanes.lane(value, "0"))
 
 

@@ -8,6 +8,8 @@ from krn.backends.cpu.llvm.vectors import Vectors, stored_type
 from krn.backends.cpu.lowering.transposes import Square
 from krn.compiler import build, ir
 
+_AHEAD = 1024  # bytes
+
 
 def transpose(state: State, square: Square) -> None:
     """Where there is one lane."""
@@ -25,7 +27,7 @@ def transpose(state: State, square: Square) -> None:
 
     rows = []
     for row in range(side):
-        accesses.prefetch(address := line(load.place, row, 0))
+        accesses.prefetch(address := line(load.place, row, 0), _AHEAD)
         rows.append(accesses.load_whole(address))
     for column, text in enumerate(lanes.interleaved(type_, rows)):
         accesses.store_whole(line(store.place, 0, column), text)

@@ -97,8 +97,8 @@ class State:
                 self.assign(var, self.evaluate(value), not isinstance(statement, Overwrite))
             case ir.Allocate(memory):
                 self.storage.allocate(memory, self.lanes.width if memory in self.variation.varying else 1)
-            case Prefetch(_, place):
-                Accesses(self.lanes).prefetch(self.storage.address(place, self.lanes, self.evaluate))
+            case Prefetch(_, place, distance):
+                Accesses(self.lanes).prefetch(self.storage.address(place, self.lanes, self.evaluate), distance)
             case ir.Load(var, place):
                 self.define(var, self._result(place, Accesses(self.lanes).load, is_load=True))
             case ir.Store(place, value):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from krn.backends.cpu.lowering.plan import Lanes, index, let
+from krn.backends.cpu.lowering.prefetching import with_later_step
 from krn.compiler import build, ir
 from krn.compiler.linear import Definitions
 from krn.compiler.nest.collapsing import collapsed_place
@@ -20,6 +21,7 @@ from krn.compiler.passes.dead_code import remove_dead_code
 from krn.compiler.traverse import accesses_in, rewrite, used_in
 
 _COST = {Stride.ZERO: 0, Stride.UNIT: 1, Stride.NEAR: 3, Stride.CONSTANT: 8, Stride.ROW: 8, Stride.UNKNOWN: 8}
+_STEPS_AHEAD = 4
 _MIN_RANGE = 8  # to put lanes along
 Destination = Callable[[ir.Var, ir.Expr, ir.Expr], ir.Place]  # of a value, for a point and a step of the batch
 
@@ -91,7 +93,7 @@ class Packer:
         self._joined_body = body
         return True
 
-    def _lanes(self, var: ir.Var, begin: ir.Expr, end: ir.Expr, body: ir.Block) -> Lanes:
+    def lanes(self, var: ir.Var, begin: ir.Expr, end: ir.Expr, body: ir.Block) -> Lanes:
         return Lanes(var, begin, end, body, lane=index("lane"), width=self._width, peels=True)
 
     def _stores(self, destination: Destination, point: ir.Expr, step: ir.Expr) -> ir.Block:
@@ -103,7 +105,7 @@ class Packer:
         block = list(at_point(self.side.axes, point))
         if len(self._ranges) == 1:
             stores = self._stores(destination, slot, build.sub(inner.var, first))
-            return (*block, self._lanes(inner.var, first, last, self._joined_body + stores))
+            return (*block, self.lanes(inner.var, first, last, self._joined_body + stores))
         number, length = index("range"), let(block, "length", build.length(inner))
         body = list(at_step(outer, number, from_zero=True)) if outer else []
         # A step's number is the inner counter plus this.
@@ -113,7 +115,7 @@ class Packer:
             build.op("min", inner.end, build.sub(last, shift)),
         )
         stores = self._stores(destination, slot, build.add(inner.var, build.sub(shift, first)))
-        body.append(self._lanes(inner.var, begin, end, self._joined_body + stores))
+        body.append(self.lanes(inner.var, begin, end, self._joined_body + stores))
         return (*block, ir.For(number, build.quotient(first, length), build.pieces(last, length), tuple(body)))
 
     def for_each_step(self, body: Callable[[ir.Expr], ir.Block]) -> ir.For:
@@ -121,11 +123,15 @@ class Packer:
         step = index("step")
         return ir.For(step, *self._batch, (*at_step(self._ranges, step), *body(build.sub(step, self._batch[0]))))
 
+    @property
+    def fetching_body(self) -> ir.Block:
+        return with_later_step(self.side.body, self.side.axes[-1].var, self._ranges[0].var, _STEPS_AHEAD)
+
     def along_points(self, step: ir.Expr, destination: Destination) -> ir.Block:
         """One step's values for the whole tile."""
         *outer, last = self.side.axes
         stores = self._stores(destination, number_of(self.side.axes), step)
-        block: ir.Block = (self._lanes(last.var, *last.tile, self.side.body + stores),)
+        block: ir.Block = (self.lanes(last.var, *last.tile, self.fetching_body + stores),)
         for axis in reversed(outer):
             block = (ir.For(axis.var, *axis.tile, block),)
         return block

@@ -5,20 +5,24 @@ from __future__ import annotations
 from collections.abc import Set
 from dataclasses import dataclass
 
-from krn.compiler import ir
+from krn.compiler import build, ir
 from krn.compiler.linear import linear
+from krn.compiler.nest.effects import defined_in
 from krn.compiler.nest.strides import Stride, Strides
+from krn.compiler.traverse import substitute, variables_in
 
-DISTANCE = 1024  # bytes
+_DISTANCE = 1024  # bytes
 _REGULAR = (Stride.UNIT, Stride.NEAR, Stride.CONSTANT)
 
 
 @dataclass(frozen=True)
 class Prefetch(ir.Load):
-    """Of a later vector's elements, at least `DISTANCE` further on; at a fixed place, of that one.
+    """Of a later vector's elements, at least `distance` bytes further on; at a fixed place, of that one.
 
     It defines nothing, and cannot fault.
     """
+
+    distance: int = _DISTANCE
 
 
 def with_prefetches(body: ir.Block, var: ir.Var, known: Set[ir.Var]) -> ir.Block:
@@ -44,3 +48,17 @@ def with_each_prefetched(body: ir.Block, var: ir.Var) -> ir.Block:
                 block.append(Prefetch(ir.Var("ahead", loaded.type), place))
         block.append(statement)
     return tuple(block)
+
+
+def with_later_step(body: ir.Block, var: ir.Var, counter: ir.Var, steps: int) -> ir.Block:
+    """For lanes along `var` in a loop whose every step starts a new row, which no processor foresees."""
+    strides, later = Strides(body, var), {counter: build.add(counter, steps)}
+    prefetches = []
+    for load in body:
+        if isinstance(load, ir.Load) and load.place.memory.space == ir.Space.BUFFER:
+            indices = tuple(map(strides.inlined, load.place.indices))
+            used = variables_in(*indices)
+            if strides.of(load.place) == Stride.UNIT and counter in used and used.isdisjoint(defined_in(body)):
+                place = ir.Place(load.place.memory, tuple(substitute(index, later) for index in indices))
+                prefetches += [Prefetch(ir.Var("ahead", load.var.type), place, 0)] * (not load.place.path)
+    return (*prefetches, *body)

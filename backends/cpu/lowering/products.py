@@ -193,6 +193,8 @@ class Blocking:
                 for value, array in arrays.items()
             )
             return (ir.For(panel, build.ZERO, self.panels, (*body, *(each for block in turned for each in block))),)
+        if len(packer.side.axes) == 1:
+            return self.pack_panels()
         lines = {
             value: thread_array("line", value.type, build.mul(build.add(self.max_panels, 1), width)) for value in values
         }
@@ -213,6 +215,28 @@ class Blocking:
             for value, array in lines.items()
         )
         return self.lanes(column, width, zeros, self.width), packer.for_each_step(one_step)
+
+    def pack_panels(self) -> ir.Block:
+        """Straight from memory, where the columns are one axis. The last panel is first filled with zeros."""
+        packer, panel, column = self.column_packer, index("panel"), index("column")
+        (axis,), left = packer.side.axes, build.sub(self.columns, build.mul(panel, self.width))
+
+        def stores(number: ir.Expr, step: ir.Expr, zeros: bool) -> ir.Block:
+            places = ((value, ir.Place(self.packed[value], (number, step, column))) for value in packer.side.values)
+            return tuple(ir.Store(place, build.const(0, value.type) if zeros else value) for value, place in places)
+
+        def one_step(step: ir.Expr) -> ir.Block:
+            at = ir.Let(axis.var, build.add(build.add(axis.tile[0], build.mul(panel, self.width)), column))
+            body = (at, *packer.fetching_body, *stores(panel, step, zeros=False))
+            zeros = self.lanes(
+                column, build.const(self.width), stores(build.sub(self.panels, 1), step, True), self.width
+            )
+            some = replace(
+                self.lanes(column, build.op("min", left, self.width), body, self.width), whole=False, peels=True
+            )
+            return zeros, ir.For(panel, build.ZERO, self.panels, (some,))
+
+        return (packer.for_each_step(one_step),)
 
     def block_of_results(self, block: ir.Var, panel: ir.Var) -> ir.Block:
         product = self.product
