@@ -47,7 +47,7 @@ class KrnLexer(RegexLexer):
             (rf"(?<![\w\])]\.){_any_of(BUILTIN_NAMES)}(?=\s*\()", Name.Builtin),
             (_any_of(["pi", "inf", "nan"]), Name.Constant),
             (_NAME, Name),
-            (r"\.\.|->|[-+*/%&|^<>=!~?]", Operator),
+            (r"\.\.|->|\*\*|[-+*/%&|^<>=!~?]", Operator),
             (r"[:;,.()\[\]{}]", Punctuation),
         ]
     }

@@ -50,6 +50,7 @@ class Op:
     - `fma floor ceil round trunc sqrt copysign`, and those in `APPROXIMATE`
     - `trips(begin, end, step)`, the length of Python's `range`, which is gone before a back end sees the kernel
 
+    On floats, `min` and `max` pass over a NaN and put -0.0 below 0.0, so the order of their operands does not matter.
     A back end never fuses or reorders float operations by itself, unless the kernel has `fast_math`.
     """
 
@@ -193,7 +194,9 @@ class If:
 
 @dataclass(frozen=True)
 class Fold:
-    """Says that a loop is a `sum`, `min` or `max`: its body only reads memory, and updates `totals` with `op`.
+    """Says that a loop is a fold by an operator: its body only reads memory, and updates `totals` with `op`.
+
+    A filter is an `If` around the update. `or` and `and` are on bools.
 
     Checks may add a fault's path to the body, so it may still assign other variables and store to private memory.
     A float total must get the same bits in every variant of a kernel, so a back end keeps the loop's order unless
@@ -201,7 +204,7 @@ class Fold:
     deal the iterations out to a fixed number of lanes, if it does so in every variant.
     """
 
-    op: Literal["add", "min", "max"]
+    op: Literal["add", "mul", "min", "max", "or", "and"]
     totals: tuple[Var, ...]
     across: bool = False
     length: Expr | None = None  # with `across`: the number of iterations, if it follows from the kernel's scalars

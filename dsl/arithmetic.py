@@ -6,12 +6,14 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from krn.dsl.layout import dtype_of
 from krn.dsl.types import BOOL, Number, Scalar
+
+Factor = TypeVar("Factor")
 
 COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
@@ -33,6 +35,16 @@ _INTEGER: dict[str, Callable[..., int]] = {
     "max": max,
 }
 
+
+def least(a: Any, b: Any) -> Any:
+    """`numpy.fmin`, but with -0.0 below 0.0."""
+    return np.where(a == b, np.where(np.signbit(a), a, b), np.fmin(a, b))
+
+
+def greatest(a: Any, b: Any) -> Any:
+    return np.where(a == b, np.where(np.signbit(a), b, a), np.fmax(a, b))
+
+
 # Only those with one right answer: the others may differ between back ends in the last bits.
 _FLOAT: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -42,8 +54,8 @@ _FLOAT: dict[str, Callable[..., Any]] = {
     "mod": np.mod,
     "neg": np.negative,
     "abs": np.abs,
-    "min": np.fmin,
-    "max": np.fmax,
+    "min": least,
+    "max": greatest,
     "floor": np.floor,
     "ceil": np.ceil,
     "round": np.rint,
@@ -100,6 +112,15 @@ def identity(op: str, type_: Scalar) -> Number:
         lowest, highest = (-math.inf, math.inf) if type_.is_float else (type_.lowest, type_.highest)
         return convert(highest if op == "min" else lowest, type_)
     return convert({"mul": 1, "and": -1}.get(op, 0), type_)
+
+
+def whole_power(base: Factor, exponent: int, multiply: Callable[[Factor, Factor], Factor]) -> Factor:
+    """By squaring, for a positive exponent. A negative one applies to the reciprocal, so nothing overflows early."""
+    result = base
+    for digit in f"{exponent:b}"[1:]:
+        result = multiply(result, result)
+        result = multiply(result, base) if digit == "1" else result
+    return result
 
 
 def fold(op: str, type_: Scalar, operands: Sequence[Number]) -> Number | None:

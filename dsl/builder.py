@@ -191,6 +191,9 @@ class Builder:
         depth = _depth(children, isinstance(children[1], syntax.Unary))
         return syntax.Unary(_span(children), children[0].text, children[1], depth=depth)
 
+    def power(self, children: Children) -> syntax.Chain:
+        return syntax.Chain(_span(children), ("**",), tuple(children[::2]), depth=_depth(children, 1))
+
     def name(self, children: Children) -> syntax.Name:
         return syntax.Name(children[0].span, children[0].text)
 
@@ -228,8 +231,13 @@ class Builder:
     def named(self, children: Children) -> syntax.Named:
         return syntax.Named(_span(children), _names(children)[0], children[2], depth=children[2].depth)
 
+    def filter(self, children: Children) -> syntax.Clause:
+        return syntax.Clause(_span(children), "filter", None, (children[1],))
+
     def fold(self, children: Children) -> syntax.Fold:
-        ranges = _all(children, syntax.Range)
+        callee, *arguments = _all(children, syntax.Expr)
+        ranges, clause = _all(children, syntax.Range), _clause(children, "filter")
+        condition = clause.arguments[0] if clause else None
         bounds = [bound for range_ in ranges for bound in (range_.begin, range_.end, range_.step)]
-        depth = _depth(children + bounds, len(ranges))
-        return syntax.Fold(_span(children), children[0], children[2], ranges, depth=depth)
+        depth = _depth([*children[:-1], *bounds, condition, children[-1]], len(ranges))
+        return syntax.Fold(_span(children), callee, tuple(arguments), ranges, condition, depth=depth)

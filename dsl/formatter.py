@@ -19,7 +19,13 @@ from krn.dsl.tokens import SOFT_KEYWORDS, Token, tokenize
 WIDTH = 120
 _INDENT = 4
 _OPENERS, _CLOSERS = ("(", "[", "{"), (")", "]", "}")
-_BREAK_BEFORE = {"over": -3, "for": -3, "?": -1, "ternary :": -1} | PRECEDENCE  # the least is tried first
+_BREAK_BEFORE = {
+    "over": -3,
+    "for": -3,
+    "filter if": -3,
+    "?": -1,
+    "ternary :": -1,
+} | PRECEDENCE  # the least is tried first
 _AFTER_COMMA = -2
 
 
@@ -28,7 +34,7 @@ class _Piece:
     """A token, and what stands before it."""
 
     text: str
-    role: str  # its text, or else: operand, unary, comment, or its text after `ternary` or `generic`
+    role: str  # its text, or else: operand, unary, comment, or its text after `ternary`, `filter` or `generic`
     breaks: int  # 1 starts a line, and 2 leaves an empty one too
     inside: _Piece | None  # the innermost open bracket; a closing one is outside its own
     depth: int
@@ -67,6 +73,8 @@ def _role(token: Token, previous: str, before_previous: str, questions: int) -> 
         return "unary"
     if token.text == "<" and before_previous in ("kernel", "fn"):
         return "generic <"
+    if token.text == "if" and after_operand:
+        return "filter if"
     return "ternary :" if token.text == ":" and questions else token.text
 
 

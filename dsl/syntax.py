@@ -42,7 +42,7 @@ class Unary(Expr):
 
 @dataclass(frozen=True)
 class Chain(Expr):
-    """Binary operators of one precedence."""
+    """Binary operators of one precedence. A `**` stands alone."""
 
     symbols: tuple[str, ...]
     operands: tuple[Expr, ...]
@@ -100,8 +100,9 @@ class Range(Node):
 @dataclass(frozen=True)
 class Fold(Expr):
     callee: Expr
-    value: Expr
+    arguments: tuple[Expr, ...]  # the last is the one that the ranges follow
     ranges: tuple[Range, ...]
+    condition: Expr | None
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from typing import Literal, TypeAlias
 from krn.dsl.source import Span
 from krn.dsl.types import Border, ElementType, Id, Mode, Type, Value
 
+FoldOperator: TypeAlias = Literal["add", "mul", "min", "max", "or", "and"]
+
 # A `local` array has the mode "local": it allows loads, stores and atomics.
 
 
@@ -150,6 +152,9 @@ class Builtin(Typed):
 
     All operands share one scalar or id type; `min` and `max` have two. Each is a scalar or an array of one shape,
     and all but `dot`, `cross` and `norm` work element by element. `bitcast` has one operand.
+
+    `fold add` and so on, for each `FoldOperator`, combine the elements of one array in row-major order. `whole_power`
+    is a `**` whose second operand is an i64 constant, which is not negative for integers.
     """
 
     name: str
@@ -181,11 +186,16 @@ class Range:
 
 @dataclass(frozen=True, eq=False)
 class Fold(Typed):
-    """Over scalars or, element by element, arrays. A range may use the variables of those before it."""
+    """Over scalars or, element by element, arrays. A range may use the variables of those before it.
 
-    op: Literal["add", "min", "max"]
+    `argmin` and `argmax` have one range and scalar values. A function takes values of any type, and has an `identity`.
+    """
+
+    op: FoldOperator | Literal["argmin", "argmax"] | Function
     ranges: tuple[Range, ...]
     value: Expr
+    condition: Expr | None = None  # `value` is evaluated only where this holds
+    identity: Expr | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -34,4 +34,5 @@ class Dialect:
     parameter_bytes: int  # that every device takes
     static_local_bytes: int | None  # past this, arrays of fixed size must lie in dynamic local memory
     fuses_functions: bool = False  # a library function's last product may be fused with an addition that follows
+    orders_zeros: bool = True  # `fmin` and `fmax` put -0.0 below 0.0
     line_directives: bool = False

@@ -167,6 +167,9 @@ class Expressions:
     def function(self, name: str, type_: Scalar, operands: Sequence[ir.Expr]) -> Code:
         if self.unit.fast_math and (fast := self.dialect.fast_operations.get(f"{name}:{type_}")):
             return Code(fast.format(*map(self.text, operands)))
+        can_tie = not any(isinstance(operand, ir.Const) and operand.value for operand in operands)
+        if name in ("min", "max") and can_tie and not self.dialect.orders_zeros:
+            return self.call(self.unit.helper("extreme", name, type_, op=name), *operands)
         if (name, type_) == ("erf", F32):
             return self.call(self.unit.helper("erf", "erf", type_), *operands)
         if (name, type_) == ("rsqrt", F32) and floor_of(operands[0], self.floors) >= _LEAST_NORMAL:

@@ -51,6 +51,7 @@ OPENCL = Dialect(
     parameter_bytes=1024,
     static_local_bytes=None,
     fuses_functions=True,
+    orders_zeros=False,
 )  # fmt: skip
 
 

@@ -185,7 +185,7 @@ class Outline:
         else:
             body = self._until(at, "{", ";")
             visible = range(body, self.after(body))
-        self._add(at, "index", self._span(at, self._until(at, ",", "{", ";", "for")), visible)
+        self._add(at, "index", self._span(at, self._until(at, ",", "{", ";", "for", "if")), visible)
 
     def _read_routine(self, at: int) -> None:
         parameters, body = self._until(at + 1, "("), self._until(at + 1, "{")

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from krn.compiler import build, ir
-from krn.compiler.lowering import operators, values, views
+from krn.compiler.lowering import folds, operators, values, views
 from krn.compiler.lowering.services import Stack
-from krn.compiler.lowering.values import Path, Ref, Registers, Stored
+from krn.compiler.lowering.values import Path, Ref, Stored
 from krn.compiler.lowering.views import Access, View
 from krn.compiler.traverse import subexpressions, substitute
-from krn.compiler.writer import Writer
-from krn.dsl import arithmetic, tree
+from krn.compiler.writer import Draft, Writer
+from krn.dsl import tree
 from krn.dsl.types import BOOL, I64, Array, Struct
 
 _COSTLY = ir.APPROXIMATE | {"sqrt", "div", "mod"}
@@ -40,6 +40,9 @@ class ExpressionLowering(ABC):
 
     @abstractmethod
     def call(self, function: tree.Function, arguments: Sequence[tree.Expr | tree.View]) -> Ref | None: ...
+
+    @abstractmethod
+    def inline(self, function: tree.Function, arguments: Sequence[Ref | View]) -> Ref | None: ...
 
     def scalar(self, node: tree.Expr) -> ir.Expr:
         return self.value(node).read()
@@ -87,7 +90,7 @@ class ExpressionLowering(ABC):
             case tree.Builtin():
                 return operators.builtin(out, node.name, list(map(self.value, node.operands)), node.type, node.span)
             case tree.Fold():
-                return self.fold(node)
+                return folds.fold(self, node)
             case tree.Call():
                 returned = self.call(node.function, node.arguments)
                 assert returned
@@ -237,37 +240,20 @@ class ExpressionLowering(ABC):
         return self.copy(result)
 
     @contextmanager
-    def ranging(self, loop: tree.Range, fold: ir.Fold | None = None) -> Iterator[None]:
+    def ranging(self, loop: tree.Range, fold: ir.Fold | None = None) -> Iterator[tuple[Draft, ir.Expr]]:
+        """Also gives a gap just before the loop, and the range's end."""
         out = self.out
         begin, end = self.shared(loop.begin), self.shared(loop.end)
         step = self.shared(loop.step) if loop.step else build.ONE
+        outside = out.gap(), end
         counter = ir.Var(loop.variable.name if step == build.ONE else "trip", I64)
         with out.into() as body:
             if step != build.ONE:
                 position = out.let(loop.variable.name, build.add(begin, build.mul(counter, step)))
                 begin, end = build.ZERO, build.op("trips", begin, end, step)
             self.variables[loop.variable] = values.single(out, counter if step == build.ONE else position)
-            yield
+            yield outside
         out.emit(ir.For(counter, begin, end, body.block, fold))
-
-    def fold(self, node: tree.Fold) -> Ref:
-        out, totals = self.out, dict[Path, ir.Var]()
-        for path in values.scalar_paths(node.type):
-            scalar = values.scalar_at(node.type, path)
-            start = build.const(arithmetic.identity(node.op, scalar), scalar)
-            totals[path] = out.let(values.part_name("sum" if node.op == "add" else node.op, path), start, mutable=True)
-
-        def nest(ranges: Sequence[tree.Range]) -> None:
-            if ranges:
-                with self.ranging(ranges[0], ir.Fold(node.op, tuple(totals.values()))):
-                    nest(ranges[1:])
-                return
-            term = self.value(node.value)
-            for path, total in totals.items():
-                out.emit(ir.Assign(total, operators.binary(out, node.op, total, term.read(path), node.span)))
-
-        nest(node.ranges)
-        return Registers(out, totals).current("total", node.type)
 
 
 def _name_of(array: tree.Expr) -> str:

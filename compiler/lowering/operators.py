@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import nan
 
 from krn.compiler import build, ir
-from krn.compiler.lowering import values
+from krn.compiler.lowering import powers, values
 from krn.compiler.lowering.values import Path, Ref
 from krn.compiler.signature import Site
 from krn.compiler.writer import Writer
+from krn.dsl import arithmetic
 from krn.dsl.source import Span
 from krn.dsl.types import I64, Array, Scalar, Type
 
@@ -68,6 +70,8 @@ def combined(out: Writer, op: str, left: Ref, right: Ref, type_: Type, span: Spa
 
 def builtin(out: Writer, name: str, operands: Sequence[Ref], type_: Type, span: Span) -> Ref:
     match name:
+        case _ if name.startswith("fold "):
+            return values.single(out, _folded(out, name.removeprefix("fold "), operands[0], span))
         case "dot":
             return values.single(out, _dot(out, *operands))
         case "norm":
@@ -89,6 +93,11 @@ def _scalar_builtin(out: Writer, name: str, args: Sequence[ir.Expr], type_: Scal
     match name:
         case "bitcast":
             return build.bitcast(args[0], type_)
+        case "whole_power":
+            assert isinstance(args[1], ir.Const)
+            return powers.whole_power(out, args[0], int(args[1].value))
+        case "pow":
+            return powers.power(out, *args)
         case "clamp":
             return build.clamp(*args)
         case "abs" if type_.kind == "unsigned":
@@ -100,6 +109,22 @@ def _scalar_builtin(out: Writer, name: str, args: Sequence[ir.Expr], type_: Scal
             # In a narrower type the sum above could wrap although the result fits.
             return build.add(value, build.op("mod", build.sub(multiple, build.op("mod", value, multiple)), multiple))
     return build.op(name, *args)
+
+
+def _folded(out: Writer, op: str, array: Ref, span: Span) -> ir.Expr:
+    first, *rest = values.scalar_paths(array.type)
+    if values.is_large(array.type):
+        type_ = values.scalar_at(array.type, first)
+        neutral = {"add": -0.0, "mul": 1.0}.get(op, nan) if type_.is_float else arithmetic.identity(op, type_)
+        running = out.let("total", build.const(neutral, type_), mutable=True)
+        values.each_scalar(
+            out, array.type, lambda path: out.emit(ir.Assign(running, build.op(op, running, array.read(path))))
+        )
+        return out.let("total", running)
+    total = array.read(first)
+    for path in rest:
+        total = out.bounded(binary(out, op, total, array.read(path), span))
+    return total
 
 
 def _dot(out: Writer, a: Ref, b: Ref) -> ir.Expr:

@@ -128,8 +128,9 @@ def _pure(checker: Expressions, name: str, node: syntax.Call) -> Operand:
 
 
 def _extreme(checker: Expressions, name: str, node: syntax.Call) -> Operand:
-    """`min` or `max` of two or more."""
-    operands = checker.values(arguments(node, max(2, len(node.arguments))))
+    if len(node.arguments) < 2:
+        return _of_array(checker, name, node)
+    operands = checker.values(node.arguments)
     if element := conversions.common_element(operands, node.span):
         operands = list(conversions.all_with_element(operands, element))
     while len(operands) > 1:
@@ -138,8 +139,19 @@ def _extreme(checker: Expressions, name: str, node: syntax.Call) -> Operand:
     return operands[0]
 
 
-def _sum(checker: Expressions, name: str, node: syntax.Call) -> Operand:
-    raise mistake("`sum` needs a range", node.span, "write it as `sum(x[k] for k in 0..N)`")
+def _of_array(checker: Expressions, name: str, node: syntax.Call) -> Operand:
+    """A fold without a range."""
+    meaning = checker.meaning(node.arguments[0]) if len(node.arguments) == 1 and name in operators.FOLDS else None
+    is_fixed = isinstance(meaning, tree.Whole) and access.constant_dims(meaning.accessor.dims)
+    if meaning is not None and (is_fixed or isinstance(meaning, Operand)):
+        array = checker.loaded(meaning, node.arguments[0])
+        if shape_of(array):
+            return operators.builtin(f"fold {operators.FOLDS[name]}", [array], node.span)
+    wanted = {"min": "two numbers, ", "max": "two numbers, "}.get(name, "") + "a fixed array or " * (
+        name in operators.FOLDS
+    )
+    hint = f"write it as `{name}({'f, identity, ' * (name == 'fold')}x[k] for k in 0..N)`"
+    raise mistake(f"`{name}` needs {wanted}a range", node.span, hint)
 
 
 def _len(checker: Expressions, name: str, node: syntax.Call) -> Operand:
@@ -257,9 +269,9 @@ def _print(checker: Expressions, name: str, node: syntax.Call) -> tree.Print:
 SPECIAL_FORMS: dict[str, Callable[[Expressions, str, syntax.Call], Outcome]] = {
     **{f"atomic_{op}": _atomic for op in _ATOMICS},
     **dict.fromkeys(_COLLECTIVES, _collective),
+    **dict.fromkeys((*operators.FOLDS, "argmin", "argmax", "fold"), _of_array),
     "min": _extreme,
     "max": _extreme,
-    "sum": _sum,
     "len": _len,
     "bitcast": _bitcast,
     "local_id": _position,

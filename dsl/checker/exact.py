@@ -46,8 +46,8 @@ _FRACTION: dict[str, Callable[..., Any]] = {
 }
 _NUMPY_NAMES = {"sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative", "round": "rint"}
 _IEEE: dict[str, Callable[..., Any]] = {
-    "min": np.fmin,
-    "max": np.fmax,
+    "min": arithmetic.least,
+    "max": arithmetic.greatest,
     "erf": math.erf,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "fma": lambda a, b, c: a * b + c,

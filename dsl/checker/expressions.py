@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import typing
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 
 from krn.dsl import syntax, tree
-from krn.dsl.checker import access, aggregates, calls, conversions, operators
+from krn.dsl.checker import access, aggregates, calls, conversions, folds, operators, powers
 from krn.dsl.checker.exact import as_float
 from krn.dsl.checker.scope import Body, KernelName, Meaning, Namespace, Scope
-from krn.dsl.checker.untyped import Literal, Open, Operand, Traits, Untyped, element_of, resolve, settle, shaped
+from krn.dsl.checker.untyped import Literal, Open, Operand, Untyped, resolve, shaped
 from krn.dsl.errors import CompileError
 from krn.dsl.limits import MAX_AXES
 from krn.dsl.mistakes import did_you_mean, each, mistake
 from krn.dsl.source import Span
-from krn.dsl.types import BOOL, I64, RANGE, SCALARS, U32, Array, Id, Scalar, Type
+from krn.dsl.types import BOOL, I64, RANGE, SCALARS, U32, Array, Id, Type
 
-_FOLDS: dict[str, typing.Literal["add", "min", "max"]] = {"sum": "add", "min": "min", "max": "max"}
 NEEDS_A_MODE = "an accessor starts with a mode, as in `read f32[N]`"
 
 
@@ -100,7 +98,7 @@ class Expressions:
                     raise mistake(f"`{node.callee.span.text}` returns no value", node.span)
                 return result
             case syntax.Fold():
-                return self._fold(node)
+                return folds.fold(self, node)
             case syntax.Named(_, name, _):
                 raise mistake(f"`{name.text} =` names an argument, which only a struct takes", name.span)
         raise mistake("a range can only be the last index of an accessor", node.span, "write it as `a[begin..end]`")
@@ -108,6 +106,9 @@ class Expressions:
     def _chain(self, node: syntax.Chain) -> Operand:
         if node.symbols[0] in ("&&", "||"):
             return operators.logical(node.symbols[0], each(self.condition, node.operands), node.span)
+        if node.symbols == ("**",):
+            base, exponent = self.values(node.operands)
+            return powers.power(base, exponent, node.span)
         ops = [operators.OPS[symbol] for symbol in node.symbols]
         if ops[0] in ("eq", "ne", "lt", "le", "gt", "ge"):
             return operators.builtin(ops[0], self.values(node.operands), node.span)
@@ -158,34 +159,6 @@ class Expressions:
         finally:
             into.declare(node.name, tree.Name(node.name.span, I64, variable))
         return tree.Range(variable, *bounds)
-
-    def _fold(self, node: syntax.Fold) -> Operand:
-        name = node.callee.span.text
-        if name not in _FOLDS:
-            hint = did_you_mean(name, _FOLDS)
-            raise mistake("only `sum`, `min` and `max` fold over a range", node.callee.span, hint)
-        inner, effects_before = self.inner(), len(self.body.effects)
-        ranges = tuple(each(lambda range_: inner.range(range_, inner.scope), node.ranges))
-        value = inner.value(node.value)
-
-        def require_pure(since: int) -> None:
-            if effects := self.body.effects[since:]:
-                message = f"a `{name}` cannot have side effects, but this {effects[0].what}"
-                raise mistake(message, effects[0].span, "use a `for` loop, which keeps its order")
-
-        def build(type_: Scalar | None) -> tree.Expr:
-            since = len(self.body.effects)
-            term = settle(value, type_)
-            require_pure(since)
-            if operators.kind_of(element_of(term.type)) not in operators.NUMBERS:
-                hint = "count with `i64(...)`" if term.type == BOOL else ""
-                raise mistake(f"`{name}` takes numbers, not {term.type}", term.span, hint)
-            return tree.Fold(node.span, term.type, _FOLDS[name], ranges, term)
-
-        require_pure(effects_before)
-        if isinstance(value, Untyped):
-            return Open(node.span, value.shape, value.traits | Traits.RUNS, build)
-        return build(None)
 
     def base_type(self, node: syntax.Type) -> Type:
         """A written type without its dimensions."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from functools import reduce
+from functools import partial, reduce
 from typing import TypeVar
 
 from krn.dsl import arithmetic
@@ -29,6 +29,8 @@ def flat(value: Value) -> list[Number]:
 def _apply(op: str, operands: Sequence[Sequence[Item]], step: Callable[..., Item]) -> list[Item]:
     """`step(op, *numbers)` computes one number. An operand with one item stands for a scalar."""
     match op:
+        case _ if op.startswith("fold "):
+            return [reduce(partial(step, op.removeprefix("fold ")), operands[0])]
         case "dot":
             return [reduce(lambda total, term: step("add", total, term), _apply("mul", operands, step))]
         case "norm":

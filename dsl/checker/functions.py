@@ -27,7 +27,7 @@ from krn.dsl.errors import CompileError
 from krn.dsl.limits import MAX_NESTING
 from krn.dsl.mistakes import counted, each, mistake
 from krn.dsl.source import Span
-from krn.dsl.types import I64, ElementType, Scalar, Type, Value
+from krn.dsl.types import I64, Scalar, Type, Value
 
 Argument = Operand | tree.View
 
@@ -109,17 +109,25 @@ class FunctionDefinition(Callee):
             tree.Function(self.span, self.name, tuple(declared.values()), symbols, body.result, block), body
         )
 
-    def combiner(self, element: ElementType, span: Span) -> tree.Function:
-        wrong = mistake(f"`{self.name}` must take two values of {element} and return one", span)
+    def plain_result(self) -> Type | None:
+        if self.node.generics or self.sizes or self.node.result is None:
+            return None
+        return self._signature_checker({}, {}).type(self.node.result)
+
+    def combiner(self, type_: Type, span: Span, caller: Body) -> tree.Function:
+        wrong = mistake(f"`{self.name}` must take two values of {type_} and return one", span)
         if len(self.node.parameters) != 2 or any(each.mode or each.qualifier for each in self.node.parameters):
             raise wrong
-        instance = self.instance({name.text: element for name in self.node.generics}, {}, span)
+        given = [tree.Name(span, type_, tree.Variable(span, "operand", type_))] * 2
+        inferred = {name.text: self._infer(name.text, given, span) or type_ for name in self.node.generics}
+        instance = self.instance(inferred, self._constants(inferred, given), span, caller)
         function = instance.function
         types = [parameter.type for parameter in function.parameters if isinstance(parameter, tree.Variable)]
-        if [*types, function.result] != [element] * 3:
+        if [*types, function.result] != [type_] * 3:
             raise wrong
         if any(effect.escapes for effect in instance.body.effects) or instance.body.group_use:
-            raise mistake(f"`{self.name}` has side effects, so it cannot reduce", span)
+            raise mistake(f"`{self.name}` has side effects, so it cannot combine values in any order", span)
+        _count_call(caller, instance, span)
         return function
 
     def call(self, checker: Expressions, node: syntax.Call) -> calls.Outcome:
@@ -203,10 +211,7 @@ class FunctionDefinition(Callee):
         function, caller = instance.function, checker.body
         passed = [value for node, value in zip(self.node.parameters, given, strict=True) if node.qualifier != "const"]
         arguments = tuple(each(lambda pair: _passed(*pair), list(zip(function.parameters, passed, strict=True))))
-        caller.size.grow(instance.body.size.own, span)
-        caller.call_depth = max(caller.call_depth, instance.body.call_depth + 1)
-        if instance.body.call_depth >= MAX_NESTING:
-            raise _too_deep(span)
+        _count_call(caller, instance, span)
         if instance.body.group_use:
             caller.use_group(instance.body.group_use[0], span, instance.body.group_use[1])
         if any(effect.escapes for effect in instance.body.effects):
@@ -218,6 +223,13 @@ class FunctionDefinition(Callee):
         if function.result is None:
             return tree.Invoke(span, function, arguments)
         return tree.Call(span, function.result, function, arguments)
+
+
+def _count_call(caller: Body, callee: _Instance, span: Span) -> None:
+    caller.size.grow(callee.body.size.own, span)
+    caller.call_depth = max(caller.call_depth, callee.body.call_depth + 1)
+    if callee.body.call_depth >= MAX_NESTING:
+        raise _too_deep(span)
 
 
 def _in_instance(error: CompileError, name: str, types: Mapping[str, Type], called_at: Span) -> CompileError:

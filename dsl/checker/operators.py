@@ -45,7 +45,7 @@ def _rules(names: str, rule: Rule) -> dict[str, Rule]:
     return dict.fromkeys(names.split(), rule)
 
 
-NUMBERS, FLOATS, INTEGERS = ("integer", "float"), ("float",), ("integer",)
+NUMBERS, FLOATS, INTEGERS, BOOLS = ("integer", "float"), ("float",), ("integer",), ("bool",)
 BUILTINS = {
     **_rules("floor ceil round trunc sqrt rsqrt exp exp2 expm1 log log2 log10 log1p", Rule(1, FLOATS)),
     **_rules("sin cos tan asin acos atan sinh cosh tanh erf norm", Rule(1, FLOATS)),
@@ -58,7 +58,16 @@ BUILTINS = {
     "clamp": Rule(3, NUMBERS),
     "fma": Rule(3, FLOATS),
 }
+FOLDS: dict[str, tree.FoldOperator] = {
+    "sum": "add",
+    "prod": "mul",
+    "min": "min",
+    "max": "max",
+    "any": "or",
+    "all": "and",
+}
 _RULES = {
+    **{f"fold {op}": Rule(1, BOOLS if op in ("or", "and") else NUMBERS) for op in FOLDS.values()},
     **BUILTINS,
     **_rules("add sub mul div mod", Rule(2, NUMBERS)),
     **_rules("and or xor", Rule(2, ("integer", "bool"))),
@@ -73,6 +82,7 @@ OPS = {
     ">>": "shr", "==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge",
 }  # fmt: skip
 SYMBOLS = {op: symbol for symbol, op in OPS.items()} | {"neg": "-", "not": "~"}
+SYMBOLS |= {f"fold {op}": name for name, op in FOLDS.items()}
 _SHIFTS = ("shl", "shr")
 _NEED_A_WIDTH = ("not", "popcount", "clz", "mulhi")
 
@@ -84,7 +94,10 @@ def kind_of(element: ElementType) -> str:
 
 
 def _require_kind(op: str, operand: Operand, span: Span) -> None:
-    kinds = _RULES[op].kinds
+    require_kind(SYMBOLS.get(op, op), _RULES[op].kinds, operand, span)
+
+
+def require_kind(name: str, kinds: tuple[str, ...], operand: Operand, span: Span) -> None:
     if isinstance(operand, Untyped):
         kind = "float" if is_float(operand) or "integer" not in kinds else "integer"
     else:
@@ -92,9 +105,11 @@ def _require_kind(op: str, operand: Operand, span: Span) -> None:
     if kind not in kinds:
         wanted = "floats" if kinds == FLOATS else "numbers" if "float" in kinds else "integers"
         hint = "" if kind == "struct" else f"convert it with `{'f32' if kinds == FLOATS else 'i64'}(...)`"
-        if op == "not" and kind == "bool":
-            hint = "the opposite of a bool is `!x`"
-        raise mistake(f"`{SYMBOLS.get(op, op)}` takes {wanted}, not {describe(operand)}", span, hint)
+        if kinds == BOOLS:
+            wanted, hint = "bools", "" if kind == "struct" else "compare it, as in `x != 0`"
+        elif kind == "bool":
+            hint = {"~": "the opposite of a bool is `!x`", "sum": "count with `i64(...)`"}.get(name, hint)
+        raise mistake(f"`{name}` takes {wanted}, not {describe(operand)}", span, hint)
 
 
 def _traits(op: str, operands: Sequence[Operand]) -> Traits:
@@ -107,6 +122,8 @@ def _traits(op: str, operands: Sequence[Operand]) -> Traits:
 
 
 def _result_shape(op: str, operands: Sequence[Operand], span: Span) -> Shape:
+    if op.startswith("fold "):
+        return ()
     if op not in ("dot", "cross", "norm"):
         return common_shape(operands, span)
     shape = common_shape(operands, span, scalars_spread=False)

@@ -210,4 +210,4 @@ def _user_reduction(checker: Expressions, accessor: tree.Accessor, clause: synta
     identity = conversions.converted(checker.value(identity_node), accessor.element)
     if not isinstance(identity, tree.Constant):
         raise mistake("the identity must be a constant", identity_node.span)
-    return tree.Reduction(definition.combiner(accessor.element, function_node.span), identity.value)
+    return tree.Reduction(definition.combiner(accessor.element, function_node.span, checker.body), identity.value)

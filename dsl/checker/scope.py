@@ -14,7 +14,7 @@ from krn.dsl.errors import CompileError
 from krn.dsl.mistakes import Mistakes, did_you_mean, mistake
 from krn.dsl.source import Span
 from krn.dsl.tokens import FUTURE_TYPES
-from krn.dsl.types import ElementType, Type
+from krn.dsl.types import Type
 
 if TYPE_CHECKING:
     from krn.dsl.checker.calls import Outcome
@@ -50,8 +50,12 @@ class Callee(ABC):
     def call(self, checker: Expressions, node: syntax.Call) -> Outcome: ...
 
     @abstractmethod
-    def combiner(self, element: ElementType, span: Span) -> tree.Function:
-        """The instance that `reduce` combines two elements with."""
+    def plain_result(self) -> Type | None:
+        """The result's type, unless the function is generic."""
+
+    @abstractmethod
+    def combiner(self, type_: Type, span: Span, caller: Body) -> tree.Function:
+        """The instance that `reduce` or `fold` combines two values with."""
 
 
 Meaning: TypeAlias = Operand | tree.View | Type | BuiltinName | Namespace | KernelName | Callee

@@ -11,6 +11,7 @@ import numpy as np
 from krn.backends.device import Device
 from krn.compiler.boxes import extents, hull, intersect, slabs, volume
 from krn.compiler.signature import Box
+from krn.dsl import arithmetic
 from krn.runtime.memory import access
 from krn.runtime.memory import plane as planes
 from krn.runtime.memory.exchange import carry_out
@@ -24,8 +25,8 @@ from krn.runtime.tracing import span
 
 Fold: TypeAlias = Callable[[Array, Sequence[Array]], None]  # folds some arrays, in order, into one of their shape
 _REPLICATED_BYTES = 1 << 16  # if all copies together are no larger, every rank works out the whole result
-_UFUNCS = {
-    "add": np.add, "mul": np.multiply, "min": np.fmin, "max": np.fmax,
+_OPERATORS: dict[str, Callable[[Array, Array], Array]] = {
+    "add": np.add, "mul": np.multiply, "min": arithmetic.least, "max": arithmetic.greatest,
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
 }  # fmt: skip
 
@@ -36,7 +37,7 @@ def fold_with(op: str, total: Array, parts: Sequence[Array]) -> None:
     if not total.dtype.names:
         with np.errstate(all="ignore"):
             for part in parts:
-                _UFUNCS[op](total, part, out=total)
+                total[...] = _OPERATORS[op](total, part)
 
 
 def combine(store: Store, boxes: Layout, copy: Plane | None, fold: Fold, device: Device) -> None:

@@ -250,6 +250,10 @@ class Item:
 
         if node.name == "bitcast":
             return values.each(partial(scalars.bitcast, source=source, target=values.element_of(node.type)), *operands)
+        if node.name.startswith("fold "):
+            return reduce(partial(do, node.name.split()[1]), values.flat(operands[0]))
+        if node.name == "whole_power":
+            return values.each(partial(scalars.whole_power, type_=source, exponent=operands[1]), operands[0])
         if node.name == "cross":
             a, b = operands
             return do("sub", do("mul", a[1:] + a[:1], b[2:] + b[:2]), do("mul", a[2:] + a[:2], b[1:] + b[:1]))
@@ -275,12 +279,27 @@ class Item:
             yield from self.steps(ranges[1:])
             self.trip()
 
+    def terms(self, node):
+        return (
+            self.value(node.value) for _ in self.steps(node.ranges) if not node.condition or self.value(node.condition)
+        )
+
     def Fold(self, node):
-        total = values.each(lambda _: scalars.identity(node.op, values.element_of(node.type)), values.zero(node.type))
         with self.any_order():
-            for _ in self.steps(node.ranges):
-                total = self.operate(node.op, node.type, node.span, total, self.value(node.value))
-        return total
+            if node.op in ("argmin", "argmax"):
+                return self.search(node)
+            terms = self.terms(node)
+            if node.identity:
+                return reduce(lambda *pair: self.call(node.op, pair), terms, self.value(node.identity))
+            start = scalars.identity(node.op, values.element_of(node.type))
+            start = values.each(lambda _: start, values.zero(node.type))
+            return reduce(partial(self.operate, node.op, node.type, node.span), terms, start)
+
+    def search(self, node):
+        (range_,), sign = node.ranges, 1 if node.op == "argmin" else -1
+        terms = self.terms(node)
+        found = [(sign * term, self.variables[range_.variable]) for term in terms if term == term]
+        return min(found, key=lambda pair: pair[0])[1] if found else self.value(range_.end)
 
     def call(self, function, given):
         self.variables.update(zip(function.parameters, given, strict=True))

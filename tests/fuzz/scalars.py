@@ -25,8 +25,8 @@ _INTEGER = _COMMON | {
 }
 _FLOAT = _COMMON | {
     "div": np.divide,
-    "min": np.fmin,
-    "max": np.fmax,
+    "min": lambda a, b: min(a, b, key=lambda x: (math.isnan(x), x, math.copysign(1, x))),
+    "max": lambda a, b: max(a, b, key=lambda x: (not math.isnan(x), x, math.copysign(1, x))),
     "round": np.rint,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": math.erf,
@@ -70,7 +70,17 @@ def bitcast(value, source, target):
 
 
 def identity(op, type_):
-    return cast({"add": 0, "min": math.inf, "max": -math.inf}[op], type_)
+    return cast({"add": 0, "mul": 1, "or": 0, "and": 1, "min": math.inf, "max": -math.inf}[op], type_)
+
+
+def whole_power(base, type_, exponent):
+    if exponent <= 0:
+        return whole_power(apply("div", type_, 1.0, base), type_, -exponent) if exponent else cast(1, type_)
+    if exponent == 1:
+        return base
+    if exponent % 2:
+        return apply("mul", type_, whole_power(base, type_, exponent - 1), base)
+    return apply("mul", type_, *[whole_power(base, type_, exponent // 2)] * 2)
 
 
 def apply(op, type_, *operands):

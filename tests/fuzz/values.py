@@ -43,6 +43,10 @@ def each(function, *operands):
     return function(*operands)
 
 
+def flat(value):
+    return [number for item in value for number in flat(item)] if isinstance(value, tuple) else [value]
+
+
 def part(value, path):
     for key in path:
         value = value[key]

@@ -82,12 +82,32 @@ class Arithmetic:
             case "isinf":
                 return self.binary("fcmp oeq", type_, self.on_floats("abs", type_, [a]), self.number(inf, type_))
             case "min" | "max":
-                # The test for NaN goes away if `a` is a constant. Unlike minnum's, a zero's sign never varies.
-                a, b = (a, b) if b.startswith("%") else (b, a)
-                better = self.select(self.binary("fcmp olt" if name == "min" else "fcmp ogt", type_, b, a), type_, b, a)
-                return self.select(self.binary("fcmp uno", type_, a, a), type_, b, better)
+                return self.extreme(name, type_, a, b)
         assert name == RSQRT_ESTIMATE, name
         return self.rsqrt_estimate(type_, a)
+
+    def extreme(self, name: str, type_: Scalar, a: str, b: str) -> str:
+        """`min` or `max`. With a constant, LLVM is left with one comparison."""
+        a, b = (a, b) if b.startswith("%") else (b, a)
+        word, order = I32 if type_.bits == 32 else I64, "ol" if name == "min" else "og"
+        better = self.select(self.binary(f"fcmp {order}t", type_, b, a), type_, b, a)
+        if a.startswith("%"):
+            # Equal numbers differ at most in the sign of a zero.
+            ties = self.convert(
+                "sext", BOOL, self.binary("fcmp oeq" if name == "min" else "fcmp une", type_, a, b), word
+            )
+            own, other = (self.convert("bitcast", type_, text, word) for text in (better, b))
+            inner, outer = ("and", "or") if name == "min" else ("or", "and")
+            better = self.convert(
+                "bitcast", word, self.binary(outer, word, own, self.binary(inner, word, other, ties)), type_
+            )
+        else:
+            worse_zero = self.number(0 if name == "min" else word.lowest, word)
+            loses_ties = self.binary("icmp eq", word, self.convert("bitcast", type_, a, word), worse_zero)
+            better = self.select(
+                loses_ties, type_, self.select(self.binary(f"fcmp {order}e", type_, b, a), type_, b, a), better
+            )
+        return self.select(self.binary("fcmp uno", type_, a, a), type_, b, better)
 
     def rsqrt_estimate(self, type_: Scalar, a: str) -> str:
         """AVX-512's, in pieces of one register."""
