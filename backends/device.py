@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 if TYPE_CHECKING:
     from krn.compiler import ir
+    from krn.compiler.nest.scheduler import Scheduler
+    from krn.compiler.signature import Schedule, Sizes
 
 MemoryKind: TypeAlias = Literal["device", "host", "shared"]
 Stream: TypeAlias = int | None  # a CUDA stream's handle; None is the device's own order
@@ -62,13 +64,34 @@ class Device(ABC):
     name: str  # `cpu`, `cuda:0`, `opencl:1`
     description: str  # the product's name
     fingerprint: str  # all about the device and its compiler that affects an artifact
+    threads = 0  # of the host, that a launch may use; they bear on a schedule, but on no result
     driver: object = None  # tells a back end's drivers apart
+    obstacle: str | None = None  # why it cannot run kernels, and what would help
+    is_inherited = False  # from before a fork, so that any use of it is an error
 
     def __repr__(self) -> str:
         return f"<krn device {self.name}: {self.description}>"
 
+    @property
+    def is_capturing(self) -> bool:
+        """Whether launches are going into another library's graph, so that the host cannot wait."""
+        return False
+
+    @property
+    def has_graphs(self) -> bool:
+        """Whether another library may run captured launches again."""
+        return False
+
     @abstractmethod
-    def compile(self, kernel: ir.Kernel) -> Artifact: ...
+    def row_order(self, fold: ir.Fold) -> ir.Order:
+        """How a row fold's terms are interleaved. That fixes its bits, so all of a back end's devices agree."""
+
+    @abstractmethod
+    def schedule(self, kernel: ir.Kernel, sizes: Sizes) -> Scheduler:
+        """Runs the device's policy. The result has the steps, the nest that they give, and notes for `krn explain`."""
+
+    @abstractmethod
+    def compile(self, kernel: ir.Kernel, schedule: Schedule) -> Artifact: ...
 
     @abstractmethod
     def load(self, artifact: Artifact) -> Program: ...
