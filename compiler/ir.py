@@ -205,6 +205,18 @@ class Order:
 
 
 @dataclass(frozen=True)
+class Combiner:
+    """A user's function of two values: `body` uses only their scalars, and leaves its result in `first`.
+
+    Once a kernel is prepared, it has only `Let`, `Assign` and `If`.
+    """
+
+    first: tuple[Var, ...]
+    second: tuple[Var, ...]
+    body: Block
+
+
+@dataclass(frozen=True)
 class Fold:
     """Says that a loop only reads memory, and combines its terms into `totals` with `op`, in an order of krn's choice.
 
@@ -214,13 +226,16 @@ class Fold:
     `order` from that and the back end.
     """
 
-    op: str  # add mul and or xor min max; or argmin and argmax, whose totals are the best value and its first position
+    # add mul and or xor min max; or argmin and argmax, whose totals are the best value and its first position; or
+    # "function", whose last total says whether the others hold a value yet
+    op: str
     totals: tuple[Var, ...]
     # A row's terms lie side by side in memory. A product's come from operands that other work-items share.
     kind: Literal["plain", "row", "product"] = "plain"
     ragged: bool = False  # its bounds come from data
     aligned: bool = False  # runs begin at multiples of their length, so that work-items with other bounds share them
     order: Order = Order()
+    combiner: Combiner | None = None  # for "function"
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from krn.compiler.checks.barriers import keep_barriers
 from krn.compiler.checks.faults import insert_checks, trust
 from krn.compiler.checks.full import FullSites, instrument, outranking_sites
 from krn.compiler.passes.addressing import address
+from krn.compiler.passes.combiners import prepare_combiners
 from krn.compiler.passes.exact_folds import recognise_exact_folds
 from krn.compiler.passes.fold_kinds import classify_folds
 from krn.compiler.passes.late_fills import delay_fills
@@ -47,7 +48,7 @@ def _run(passes: list[Pass], kernel: ir.Kernel) -> ir.Kernel:
 
 
 def prepare(kernel: ir.Kernel) -> ir.Kernel:
-    return _run(_PREPARATION, kernel)
+    return _run(_PREPARATION, prepare_combiners(kernel, prepare))
 
 
 def specialize(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from krn.compiler import build, ir
 from krn.compiler.lowering import folds, operators, values, views
@@ -12,7 +13,7 @@ from krn.compiler.lowering.services import Stack
 from krn.compiler.lowering.values import Path, Ref, Stored
 from krn.compiler.lowering.views import Access, View
 from krn.compiler.traverse import subexpressions, substitute
-from krn.compiler.writer import Draft, Writer
+from krn.compiler.writer import Writer
 from krn.dsl import tree
 from krn.dsl.types import BOOL, I64, Array, Struct
 
@@ -27,6 +28,22 @@ Located = Callable[[Access], Ref]
 def place_of(ref: Ref, path: Path, access: Access) -> ir.Place:
     assert isinstance(ref.holder, Stored)
     return ref.holder.place(ref.path + path, ref.when, access)
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A range, and the counter that runs through it in steps of 1, from `first` up to `last`."""
+
+    variable: tree.Variable
+    begin: ir.Expr
+    end: ir.Expr
+    step: ir.Expr
+    counter: ir.Var
+    first: ir.Expr
+    last: ir.Expr
+
+    def value_at(self, count: ir.Expr) -> ir.Expr:
+        return count if self.step == build.ONE else build.add(self.begin, build.mul(count, self.step))
 
 
 class ExpressionLowering(ABC):
@@ -239,21 +256,21 @@ class ExpressionLowering(ABC):
         out.emit(ir.Scope(chosen, chain.block))
         return self.copy(result)
 
-    @contextmanager
-    def ranging(self, loop: tree.Range, fold: ir.Fold | None = None) -> Iterator[tuple[Draft, ir.Expr]]:
-        """Also gives a gap just before the loop, and the range's end."""
-        out = self.out
+    def steps(self, loop: tree.Range) -> Steps:
         begin, end = self.shared(loop.begin), self.shared(loop.end)
         step = self.shared(loop.step) if loop.step else build.ONE
-        outside = out.gap(), end
-        counter = ir.Var(loop.variable.name if step == build.ONE else "trip", I64)
+        if step == build.ONE:
+            return Steps(loop.variable, begin, end, step, ir.Var(loop.variable.name, I64), begin, end)
+        return Steps(loop.variable, begin, end, step, ir.Var("trip", I64), build.ZERO, build.op("trips", begin, end, step))
+
+    @contextmanager
+    def stepping(self, steps: Steps, fold: ir.Fold | None = None) -> Iterator[None]:
+        out = self.out
         with out.into() as body:
-            if step != build.ONE:
-                position = out.let(loop.variable.name, build.add(begin, build.mul(counter, step)))
-                begin, end = build.ZERO, build.op("trips", begin, end, step)
-            self.variables[loop.variable] = values.single(out, counter if step == build.ONE else position)
-            yield outside
-        out.emit(ir.For(counter, begin, end, body.block, fold))
+            value = out.named(steps.variable.name, steps.value_at(steps.counter))
+            self.variables[steps.variable] = values.single(out, value)
+            yield
+        out.emit(ir.For(steps.counter, steps.first, steps.last, body.block, fold))
 
 
 def _name_of(array: tree.Expr) -> str:

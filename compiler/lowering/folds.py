@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 from krn.compiler import build, ir
 from krn.compiler.lowering import operators, values
-from krn.compiler.lowering.values import Path, Ref, Registers
+from krn.compiler.lowering.values import Ref, Registers
+from krn.compiler.writer import Writer
 from krn.dsl import arithmetic, tree
+from krn.dsl.types import I64, Type
 
 if TYPE_CHECKING:
     from krn.compiler.lowering.expressions import ExpressionLowering
@@ -31,55 +33,83 @@ def _each_term(
 ) -> Iterator[Ref]:
     with ExitStack() as nest:
         for range_ in ranges:
-            nest.enter_context(lowering.ranging(range_, mark))
+            nest.enter_context(lowering.stepping(lowering.steps(range_), mark))
         if node.condition:
             nest.enter_context(lowering.out.when(lowering.scalar(node.condition)))
         yield lowering.value(node.value)
 
 
 def _by_operator(lowering: ExpressionLowering, node: tree.Fold, op: tree.FoldOperator) -> Ref:
-    out, totals = lowering.out, dict[Path, ir.Var]()
-    name = {"add": "sum", "mul": "prod", "or": "any", "and": "all"}.get(op, op)
-    for path in values.scalar_paths(node.type):
-        scalar = values.scalar_at(node.type, path)
-        start = build.const(arithmetic.identity(op, scalar), scalar)
-        totals[path] = ir.Var(values.part_name(name, path), scalar, mutable=True)
-        out.emit(ir.Let(totals[path], start))
-    with _each_term(lowering, node, node.ranges, ir.Fold(op, tuple(totals.values()))) as term:
-        for path, total in totals.items():
+    out, name = lowering.out, {"add": "sum", "mul": "prod", "or": "any", "and": "all"}.get(op, op)
+    totals = _registers(out, name, node.type)
+    for total in totals.variables.values():
+        out.emit(ir.Let(total, build.const(arithmetic.identity(op, total.type), total.type)))
+    with _each_term(lowering, node, node.ranges, ir.Fold(op, tuple(totals.variables.values()))) as term:
+        for path, total in totals.variables.items():
             out.emit(ir.Assign(total, operators.binary(out, op, total, term.read(path), node.span)))
-    return Registers(out, totals).current("total", node.type)
+    return totals.current("total", node.type)
 
 
 def _by_function(lowering: ExpressionLowering, node: tree.Fold, function: tree.Function) -> Ref:
+    """A share of the terms starts empty, so the identity is used once and never meets itself: -inf - -inf is NaN."""
     assert node.identity
-    total = values.variable(lowering.out, "total", node.type, lowering.value(node.identity).read)
-    with _each_term(lowering, node, node.ranges) as term:
-        combined = lowering.inline(function, [lowering.copy(total), term])
-        assert combined
-        values.assign(lowering.out, total, combined)
-    return lowering.copy(total)
+    out, identity = lowering.out, lowering.value(node.identity)
+
+    def combined(first: Ref, second: Ref) -> Ref:
+        result = lowering.inline(function, [first, second])
+        assert result
+        return values.named(out, "combined", result)
+
+    if values.is_large(node.type):
+        total = values.variable(out, "total", node.type, identity.read)
+        with _each_term(lowering, node, node.ranges) as term:
+            values.assign(out, total, combined(lowering.copy(total), term))
+        return lowering.copy(total)
+
+    totals, first, second = (_registers(out, name, node.type) for name in ("total", "first", "second"))
+    with out.into() as body:
+        result = combined(first.current("first", node.type), second.current("second", node.type))
+        values.assign(out, Ref(first, node.type), result)
+    combiner = ir.Combiner(tuple(first.variables.values()), tuple(second.variables.values()), body.block)
+    for path, var in totals.variables.items():
+        out.emit(ir.Let(var, identity.read(path)))
+    has_value = out.let("has_value", ir.TRUE, mutable=True)
+    mark = ir.Fold("function", (*totals.variables.values(), has_value), combiner=combiner)
+    with _each_term(lowering, node, node.ranges, mark) as term:
+        term = values.named(out, "term", term)
+        result = combined(totals.current("total", node.type), term)
+        for path, var in totals.variables.items():
+            out.emit(ir.Assign(var, build.select(has_value, result.read(path), term.read(path))))
+        out.emit(ir.Assign(has_value, ir.TRUE))
+    return totals.current("total", node.type)
+
+
+def _registers(out: Writer, name: str, type_: Type) -> Registers:
+    paths = values.scalar_paths(type_)
+    return Registers(
+        out, {path: ir.Var(values.part_name(name, path), values.scalar_at(type_, path), mutable=True) for path in paths}
+    )
 
 
 def _search(lowering: ExpressionLowering, node: tree.Fold) -> Ref:
-    """Always in this shape, which schedulers recognise. `argmax` has `gt`, and starts at the least value.
+    """`argmax` has `>`, and starts at the least value.
 
         var best = the greatest value;  var where = end;
-        for k in begin..end {
-            if or(lt(v, best), and(eq(v, best), eq(where, end))) { best = v;  where = k; }
-        }
+        for k in begin..end { if v < best || (v == best && where == end) { best = v;  where = k; } }
 
-    The second case takes a first value that equals the start. No NaN passes either, and `k` is never `end`.
+    The second case takes a first value that equals the start. No NaN passes either.
     """
     out, (range_,), type_ = lowering.out, node.ranges, values.scalar_at(node.value.type, ())
     op, comparison = ("min", "lt") if node.op == "argmin" else ("max", "gt")
-    with lowering.ranging(range_) as (before, end):
-        with out.into(before):
-            best = out.let("best", build.const(arithmetic.identity(op, type_), type_), mutable=True)
-            where = out.let("where", end, mutable=True)
-        with _each_term(lowering, node, ()) as term:
-            value = out.named("value", term.read())
-            is_first = build.op("and", build.op("eq", value, best), build.op("eq", where, end))
-            with out.when(build.op("or", build.op(comparison, value, best), is_first)):
-                out.emit(ir.Assign(best, value), ir.Assign(where, lowering.variables[range_.variable].read()))
-    return values.single(out, out.let("found", where))
+    best, where = ir.Var("best", type_, mutable=True), ir.Var("where", I64, mutable=True)
+    steps = lowering.steps(range_)
+    out.emit(ir.Let(best, build.const(arithmetic.identity(op, type_), type_)), ir.Let(where, steps.last))
+    with lowering.stepping(steps, ir.Fold(f"arg{op}", (best, where))), _each_term(lowering, node, ()) as term:
+        value = out.named("value", term.read())
+        is_first = build.op("and", build.op("eq", value, best), build.op("eq", where, steps.last))
+        with out.when(build.op("or", build.op(comparison, value, best), is_first)):
+            out.emit(ir.Assign(best, value), ir.Assign(where, steps.counter))
+    found = out.let("found", where)
+    if steps.step == build.ONE:
+        return values.single(out, found)
+    return values.single(out, build.select(build.op("eq", found, steps.last), steps.end, steps.value_at(found)))

@@ -218,7 +218,7 @@ class StatementLowering(ExpressionLowering):
         targets = replace(self.targets, broken=broken, continued=continued)
         with out.into() as whole:
             if isinstance(node, tree.For):
-                with self.ranging(node.range):
+                with self.stepping(self.steps(node.range)):
                     self.scoped(node.body, continued, targets)
             else:
                 with out.into() as body:

@@ -31,7 +31,7 @@ from krn.compiler.nest.effects import (
 )
 from krn.compiler.nest.faults import is_suspicion, movable
 from krn.compiler.nest.model import Axis, Bounds, Nest, Refused, Stage, Staging, unannotated
-from krn.compiler.nest.order import is_exact, ranges_of
+from krn.compiler.nest.order import is_exact, merged, ranges_of
 from krn.compiler.passes.dead_code import remove_dead_code
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import (
@@ -75,6 +75,8 @@ class Product:
         self._kernel, self._stage = kernel, stage
         self._position, loop = find_loop(stage.body, staging.loop)
         self.fold, self.accumulators = loop.fold, tuple(carried_by(kernel, loop))
+        if loop.fold and loop.fold.combiner:  # which takes them in its own order
+            self.accumulators = loop.fold.totals
         self._tiled = [stage.axis(name) for name in (*staging.rows, *staging.columns)]
         nest = ranges_of(loop) if loop.fold else perfect_nest(loop)
         self._require_plain(nest)
@@ -166,8 +168,8 @@ class Product:
 
     def finished(self, opening: ir.Block, results: Sequence[ir.Expr]) -> ir.Block:
         """The stage's body for one point, given statements that define its results."""
-        pairs, fold = list(zip(self._originals, results, strict=True)), self.fold
-        assigns = (ir.Assign(var, build.op(fold.op, var, value) if fold else value) for var, value in pairs)
+        fold = self.fold
+        assigns = merged(fold, self._originals, results) if fold else map(ir.Assign, self._originals, results)
         return simplify_block(in_place_of(self._stage.body, self._position, (*opening, *assigns)))
 
 

@@ -34,18 +34,23 @@ def fold_of(loop: ir.For) -> ir.Fold:
 
 def is_exact(fold: ir.Fold) -> bool:
     """Whether every order gives the same bits."""
-    return fold.op not in ("add", "mul") or not any(total.type.is_float for total in fold.totals)
+    rounds = fold.op in ("add", "mul") and any(total.type.is_float for total in fold.totals)
+    return not rounds and not fold.combiner
 
 
 def starts(fold: ir.Fold) -> list[ir.Expr]:
     """What a share of the terms begins from. A best so far may be counted any number of times."""
     if fold.op in _BEST_SO_FAR:
         return list(fold.totals)
+    if fold.combiner:
+        return [build.const(0, total.type) for total in fold.totals]
     return [build.const(arithmetic.identity(fold.op, total.type), total.type) for total in fold.totals]
 
 
 def merged(fold: ir.Fold, into: Sequence[ir.Var], values: Sequence[ir.Expr]) -> ir.Block:
     """Combines another share's results into some accumulators."""
+    if fold.combiner:
+        return _by_function(fold.combiner, into, values)
     if fold.op not in _BEST_SO_FAR:
         return tuple(ir.Assign(var, build.op(fold.op, var, value)) for var, value in zip(into, values, strict=True))
     (best, position), (other, other_position) = into, values
@@ -54,6 +59,21 @@ def merged(fold: ir.Fold, into: Sequence[ir.Var], values: Sequence[ir.Expr]) -> 
     flag = ir.Var("wins", wins.type)
     pairs = zip(into, values, strict=True)
     return (ir.Let(flag, wins), *(ir.Assign(var, build.select(flag, value, var)) for var, value in pairs))
+
+
+def _by_function(combiner: ir.Combiner, into: Sequence[ir.Var], values: Sequence[ir.Expr]) -> ir.Block:
+    """What the function makes of an empty share is dropped."""
+    (*totals, has_value), (*others, other_has_value), results = into, values, fresh(combiner.first)
+    pairs = zip((*combiner.first, *combiner.second), (*results, *others), strict=True)
+    return (
+        *map(ir.Let, results, totals),
+        *clone(combiner.body, dict(pairs)),
+        *(
+            ir.Assign(total, build.select(other_has_value, build.select(has_value, result, other), total))
+            for total, other, result in zip(totals, others, results, strict=True)
+        ),
+        ir.Assign(has_value, build.op("or", has_value, other_has_value)),
+    )
 
 
 def fresh(variables: Sequence[ir.Var], mutable: bool = True) -> list[ir.Var]:

@@ -10,6 +10,7 @@ from krn.compiler import build, ir
 from krn.compiler.traverse import blocks_of, defined_by, expressions_of, rewrite, variables_in, walk
 
 _Storage = ir.Var | ir.Memory
+_JOINT = ("argmin", "argmax", "function")  # folds whose shares merge with all their totals
 
 
 def remove_dead_code(block: ir.Block, keep: Iterable[ir.Var] = ()) -> ir.Block:
@@ -65,8 +66,9 @@ def _live(block: ir.Block, own: set[_Storage | None], keep: Iterable[ir.Var]) ->
                 needs[target] += inputs
             elif not isinstance(statement, ir.Line):
                 pending.extend(inputs)
-            if isinstance(statement, ir.For) and statement.fold and statement.fold.op in ("argmin", "argmax"):
-                needs[statement.fold.totals[0]].append(statement.fold.totals[1])  # the position decides ties
+            if isinstance(statement, ir.For) and statement.fold and statement.fold.op in _JOINT:
+                for total in statement.fold.totals:
+                    needs[total] += statement.fold.totals
             for inner in blocks_of(statement):
                 visit(inner, parent if isinstance(statement, ir.Loop) else [id(statement)])
 

@@ -5,18 +5,18 @@ It goes by the source alone, and so takes every array as row-major.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations
 
 from krn.compiler import build, ir
 from krn.compiler.flat_indices import unflattened
 from krn.compiler.linear import Definitions
+from krn.compiler.nest.order import fresh, merged, starts, with_accumulators
 from krn.compiler.nest.strides import Dependence, Stride, Strides
 from krn.compiler.traverse import (
     accesses_in,
     blocks_of,
-    clone,
     map_blocks,
     perfect_nest,
     rewrite,
@@ -24,7 +24,6 @@ from krn.compiler.traverse import (
     walk,
 )
 from krn.compiler.uniformity import variation
-from krn.dsl import arithmetic
 
 _MIN_SHARED = 8  # work-items that use one operand
 _MIN_PRODUCT_TERMS = 24
@@ -152,12 +151,7 @@ def _with_own_totals(body: ir.Block, outer: ir.Fold) -> ir.Block:
             return (map_blocks(loop, lambda block: _with_own_totals(block, outer)),)
         if loop.fold.op in ("argmin", "argmax"):
             return (replace(loop, fold=None),)
-        op, totals = loop.fold.op, loop.fold.totals
-        own: Sequence[ir.Var] = [replace(total) for total in totals]
-        return (
-            *(ir.Let(var, build.const(arithmetic.identity(op, var.type), var.type)) for var in own),
-            *clone((loop,), dict(zip(totals, own, strict=True))),
-            *(ir.Assign(total, build.op(op, total, var)) for total, var in zip(totals, own, strict=True)),
-        )
+        fold, own = loop.fold, fresh(loop.fold.totals)
+        return (*map(ir.Let, own, starts(fold)), with_accumulators(loop, own), *merged(fold, fold.totals, own))
 
     return tuple(new for old in body for new in separated(old))

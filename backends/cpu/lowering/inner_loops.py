@@ -44,6 +44,7 @@ class InnerLoops:
             width = min(width, self._target.vector_bytes // 4)  # a position takes 64 bits
 
         def in_lanes(run: ir.For, shares: Shares) -> ir.Block:
+            shares = replace(shares, merge=expand_functions(shares.merge, self._kernel, self._target))
             body = with_each_prefetched(without_folds(run.body), run.var)
             lanes = Lanes(run.var, run.begin, run.end, body, lane=index("lane"), width=width, shares=shares)
             peels = not fold.ragged and size(body) <= _MAX_PEELED_STATEMENTS
