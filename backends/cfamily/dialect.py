@@ -27,10 +27,11 @@ class Dialect:
     local_array: str
     restrict: str
     barrier: str
+    warp_barrier: str  # takes a mask of lanes; only for a `Machine` with shuffles
     thread: str
     block: str
     blocks: str
-    shuffles: bool  # whether the threads of a warp can exchange values
+    shuffles: bool  # whether the threads of a warp can exchange values, on every device
     parameter_bytes: int  # that every device takes
     static_local_bytes: int | None  # past this, arrays of fixed size must lie in dynamic local memory
     fuses_functions: bool = False  # a library function's last product may be fused with an addition that follows

@@ -1,4 +1,4 @@
-"""What scheduling hands to the printer: functions that say what one thread does, in the IR and a little more."""
+"""What lowering hands to the printer: functions that say what one thread does, in the IR and a little more."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from functools import cache
 from krn.backends.cfamily.grid import Grid, grid_struct
 from krn.compiler import build, ir
 from krn.compiler.intervals import Interval
+from krn.compiler.nest.allocation import Workspace
 from krn.dsl.types import BOOL, U32, U64, Scalar
 
 WARP = 32
-ALL_THAT_FIT = 0  # as `Entry.least_blocks`: those that the number of threads allows
+ALL_THAT_FIT = 0  # as `Entry.min_blocks`: those that the number of threads allows
 THREAD, BLOCK, BLOCKS = (ir.Var(name, U32) for name in ("thread", "block", "blocks"))
 ALIGNED = ir.Var("aligned", BOOL)  # whether each buffer with a `Wide` access starts at a multiple of 16 bytes
 SCRATCH = ir.Memory("scratch", ir.Space.BUFFER, U64, (build.const(1 << 30),), (build.ONE,))  # an extra pointer
@@ -34,6 +35,13 @@ class Wide(ir.Memory):
     lanes: int
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Slice(Workspace):
+    """An array in scratch memory."""
+
+    offset: ir.Expr  # in bytes, from the kernel's scalars and the block's and thread's numbers
+
+
 def underlying(memory: ir.Memory) -> ir.Memory:
     return memory.base if isinstance(memory, Wide) else memory
 
@@ -46,9 +54,21 @@ class Shuffle(ir.Collective):
     distance: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class WarpBarrier(ir.Barrier):
+    """For just `lanes` adjacent threads."""
+
+    lanes: int
+
+
 @dataclass(frozen=True)
 class Unrolled(ir.For):
     """Its count is a constant, and the C compiler is asked for that many copies of the body."""
+
+
+@dataclass(frozen=True)
+class Rolled(ir.For):
+    """The C compiler is asked for just one copy of the body."""
 
 
 @dataclass(frozen=True)
@@ -59,19 +79,17 @@ class Entry:
     grid: Grid
     body: ir.Block
     limits: Mapping[ir.Var, Interval] = field(default_factory=dict)
-    least_blocks: int = 1  # that must fit on one multiprocessor
+    min_blocks: int = 1  # that must fit on one multiprocessor
+    bounds: tuple[tuple[ir.Expr, ir.Expr], ...] = ()  # of the grid's axes, from the kernel's scalars
+    merges: bool = False  # it finishes the entry before it, on one block, if that took several
+    shares_writes: bool = False  # a thread may touch an element of a buffer that another one has written
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """A launch runs the first entry that suits it, or else the last; then `finish`, if it took several blocks."""
+class Lowered:
+    """A launch runs the entries one after another."""
 
     kernel: ir.Kernel
     entries: tuple[Entry, ...]
-    finish: Entry | None
     fields: Mapping[ir.Var, str]  # the variables that stand for fields of the argument block
-    scratch_bytes: int
-
-    @property
-    def functions(self) -> tuple[Entry, ...]:
-        return (*self.entries, self.finish) if self.finish else self.entries
+    scratch_bytes: ir.Expr

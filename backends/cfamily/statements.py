@@ -8,7 +8,7 @@ from itertools import groupby
 from math import isfinite, prod
 
 from krn.backends.cfamily import cooperation
-from krn.backends.cfamily.entry import THREAD, WARP, Shuffle, Unrolled, Wide, underlying
+from krn.backends.cfamily.entry import THREAD, WARP, Rolled, Shuffle, Unrolled, WarpBarrier, Wide, underlying
 from krn.backends.cfamily.expressions import Binding, Code, Expressions, choice, infix
 from krn.backends.cfamily.names import Names, comment, directive
 from krn.backends.cfamily.unit import unsigned
@@ -144,13 +144,15 @@ class Statements:
             return cooperation.warp_add(self.unit, type_, address, texts[0])
         return cooperation.atomic(self.unit, op, type_, place.memory.space, address, texts)
 
+    def lane_mask(self, lanes: int) -> str:
+        return f"{(1 << lanes) - 1:#x}u" + (f" << ({self.text(THREAD)} & {WARP - lanes})" if lanes < WARP else "")
+
     def collective(self, statement: ir.Collective) -> str:
         type_, value = statement.value.type, self.text(statement.value)
         if isinstance(statement, Shuffle):
-            lanes = statement.lanes
-            mask = f"{(1 << lanes) - 1:#x}u" + (f" << ({self.text(THREAD)} & {WARP - lanes})" if lanes < WARP else "")
-            carried = type_ if type_.bits >= 32 else I32
-            return f"({type_})__shfl_xor_sync({mask}, ({carried})({value}), {statement.distance})"
+            carried, mask = type_ if type_.bits >= 32 else I32, self.lane_mask(statement.lanes)
+            shuffle = self.unit.helper("shuffle", "shuffle", carried)
+            return f"({type_}){shuffle}({mask}, ({carried})({value}), {statement.distance})"
         function = cooperation.collective(self.unit, statement, self.threads)
         if self.unit.dialect.shuffles:
             return f"{function}({value})"
@@ -205,6 +207,8 @@ class Statements:
                 yield from self.scope(statement, ending, jump)
             case ir.Exit(label):
                 yield f"{self.exit(label)};"
+            case WarpBarrier():
+                yield f"{self.unit.dialect.warp_barrier.format(self.lane_mask(statement.lanes))};"
             case ir.Barrier():
                 yield f"{self.unit.dialect.barrier};"
             case ir.Collective(var):
@@ -249,8 +253,8 @@ class Statements:
             if variables_in(end) & assigned_in(statement.body):
                 name = self.names.fresh(f"{var.name}_end")
                 start, limit = f"{start}, {name} = {limit.text}", Code(name)
-            if isinstance(statement, Unrolled):
-                yield "#pragma unroll"
+            if isinstance(statement, Unrolled | Rolled):
+                yield "#pragma unroll" + " 1" * isinstance(statement, Rolled)
             yield f"for ({start}; {infix('lt', self.expressions.code(var), limit).text}; ++{self.text(var)}) {{"
         outer, self.jumps = self.jumps, dict.fromkeys(ending, "break")
         yield from _indented(self.block(statement.body, frozenset(), "continue"))

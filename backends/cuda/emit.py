@@ -9,7 +9,7 @@ from krn.backends.cfamily.source import Generated, generate
 from krn.compiler import ir
 
 _ATOMIC_NAMES = {"add": "Add", "and": "And", "or": "Or", "xor": "Xor", "exchange": "Exch"}
-GPU = Machine(shuffles=True, most_threads=1024)
+GPU = Machine(shuffles=True, max_threads=1024, local_bytes=64 << 10)
 
 CUDA = Dialect(
     name="cuda",
@@ -51,6 +51,7 @@ CUDA = Dialect(
     local_array="__shared__",
     restrict="__restrict__",
     barrier="__syncthreads()",
+    warp_barrier="__syncwarp({0})",
     thread="threadIdx.x",
     block="blockIdx.x",
     blocks="gridDim.x",

@@ -23,7 +23,7 @@ _MOST_RESIDENT_BLOCKS = 32
 
 
 class CudaFunction(Function):
-    most_tiles = (1 << 31) - 1
+    max_blocks = (1 << 31) - 1
 
     def __init__(self, device: CudaDevice, module: Any, program: dict[str, Any], info: dict[str, Any]) -> None:
         super().__init__(info)

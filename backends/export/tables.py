@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from math import prod
 
@@ -26,6 +26,21 @@ def braced(items: Iterable[object]) -> str:
 def fields(**values: object) -> str:
     """An initialiser that leaves out what is zero."""
     return braced(f".{name} = {'true' if value is True else value}" for name, value in values.items() if value)
+
+
+def formula_text(formula: Formula, value_of: Callable[[str], str]) -> str:
+    if isinstance(formula, int):
+        bits = formula - (1 << 64) if formula > I64.highest else formula
+        return "INT64_MIN" if bits == I64.lowest else str(bits)
+    if isinstance(formula, str):
+        return value_of(formula)
+    op, *operands = formula
+    parts = [formula_text(operand, value_of) for operand in operands[2 if op == "typed" else 0 :]]
+    if op == "typed":
+        return f"krn_fold(KRN_{operands[0].upper()}, KRN_{operands[1].upper()}, {', '.join([*parts, '0'][:2])})"
+    if op == "select":
+        return "({} ? {} : {})".format(*parts)
+    return reduce(lambda a, b: f"krn_size(KRN_{op.upper()}, {a}, {b})", parts)
 
 
 def _letter(type_: Scalar) -> str:
@@ -110,23 +125,14 @@ class Tables:
 
     # The launch function's body
 
+    def _value(self, name: str) -> str:
+        stacks = {arguments.capacity(own.name): own.name for own in self.signature.accessors}
+        if name in stacks:
+            return f"{self.names[stacks[name]]}->capacity"
+        return self.names[name] if name in self.signature.symbols else f"(int64_t){self.names[name]}"
+
     def formula(self, formula: Formula) -> str:
-        if isinstance(formula, int):
-            bits = formula - (1 << 64) if formula > I64.highest else formula
-            return "INT64_MIN" if bits == I64.lowest else str(bits)
-        if isinstance(formula, str):
-            stacks = {arguments.capacity(own.name): own.name for own in self.signature.accessors}
-            if formula in stacks:
-                return f"{self.names[stacks[formula]]}->capacity"
-            return self.names[formula] if formula in self.signature.symbols else f"(int64_t){self.names[formula]}"
-        op, *operands = formula
-        if op == "typed":
-            first, second = [*map(self.formula, operands[2:]), "0"][:2]
-            return f"krn_fold(KRN_{operands[0].upper()}, KRN_{operands[1].upper()}, {first}, {second})"
-        parts = list(map(self.formula, operands))
-        if op == "select":
-            return "({} ? {} : {})".format(*parts)
-        return reduce(lambda a, b: f"krn_size(KRN_{op.upper()}, {a}, {b})", parts)
+        return formula_text(formula, self._value)
 
     def required(self) -> list[tuple[str, str]]:
         """The pointers that the function itself follows: each one's C name, and its own as a literal."""

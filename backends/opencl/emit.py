@@ -44,6 +44,7 @@ OPENCL = Dialect(
     local_array="__local",
     restrict="restrict",
     barrier="barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)",
+    warp_barrier='asm volatile("bar.warp.sync %0;" :: "r"({0}) : "memory")',
     thread="(u32)get_local_id(0)",
     block="(u32)get_group_id(0)",
     blocks="(u32)get_num_groups(0)",

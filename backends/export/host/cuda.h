@@ -72,7 +72,7 @@ static krn_limits krn_limits_of(krn_context *ctx) {
     return (krn_limits){ctx->device->threads, ctx->device->local_bytes, 4096, 0};
 }
 
-static int krn_prepare(krn_context *ctx, const krn_dispatch *dispatch, int64_t *most_tiles, int64_t *resident) {
+static int krn_prepare(krn_context *ctx, const krn_dispatch *dispatch, int64_t *max_blocks, int64_t *resident) {
     const krn_entry *entry = dispatch->entry;
     const void *function = KRN_LINKED(krn_functions)[entry->number];
     struct krn_device *device = ctx->device;
@@ -88,7 +88,7 @@ static int krn_prepare(krn_context *ctx, const krn_dispatch *dispatch, int64_t *
         KRN_CUDA(cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function, (int)entry->threads, bytes));
         device->entries[entry->number].dynamic_bytes = dispatch->dynamic_bytes;
     }
-    *most_tiles = INT32_MAX;
+    *max_blocks = INT32_MAX;
     *resident = krn_size(KRN_MAX, *blocks, 1) * device->processors;
     return KRN_OK;
 }

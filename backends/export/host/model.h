@@ -44,15 +44,14 @@ typedef struct {
     int64_t history_bytes; /* for each element */
 } krn_pointer;
 
-/* One device function, and how it cuts the domain into tiles. */
+/* One device function, and how it cuts its axes into tiles. */
 typedef struct {
     const char *name;
     int number; /* in the library */
-    int64_t threads, items[KRN_AXES];
-    int bits[KRN_AXES];
-    bool is_fixed, is_serial;
-    int64_t alignment[KRN_AXES], most_blocks, least_tiles, local_bytes, leading_bytes;
+    int axes;
+    int64_t threads, tile[KRN_GRID_AXES], alignment[KRN_GRID_AXES], tiles_in_block, max_blocks, local_bytes, leading_bytes;
     bool has_dynamic_memory;
+    bool merges; /* it finishes the entry before it, on one block, if that took several */
 } krn_entry;
 
 /* A variant's code for one kind of device. */
@@ -60,9 +59,12 @@ typedef struct {
     int number; /* in the library */
     int64_t local_bytes;
     void (*plan_and_work[2])(void); /* cpu */
-    const krn_entry *entries, *finish;
+    const krn_entry *entries; /* a launch runs them one after another */
     int entry_count;
-    int64_t scratch_bytes, parameter_bytes;
+    /* Gives the bounds of an entry's axes, and returns the launch's bytes of scratch memory. */
+    int64_t (*shape)(const unsigned char *block, int entry, int64_t (*bounds)[2]);
+    int64_t parameter_bytes;
+    bool has_scratch;
     bool is_indirect;          /* the argument block is too large to pass by value */
     const char *const *source; /* opencl: its lines, then NULL */
     bool needs_f64, needs_atomics64, needs_denormals, needs_division;

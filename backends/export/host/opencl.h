@@ -162,14 +162,14 @@ static int krn_build(krn_context *ctx, const krn_kernel *kernel, const krn_code 
                     (int)error, log);
 }
 
-static int krn_prepare(krn_context *ctx, const krn_dispatch *dispatch, int64_t *most_tiles, int64_t *resident) {
+static int krn_prepare(krn_context *ctx, const krn_dispatch *dispatch, int64_t *max_blocks, int64_t *resident) {
     struct krn_device *own = ctx->device;
     const krn_entry *entry = dispatch->entry;
     int32_t error = 0;
     if (!own->programs[dispatch->code->number]) KRN_TRY(krn_build(ctx, dispatch->call->kernel, dispatch->code));
     if (!own->kernels[entry->number])
         own->kernels[entry->number] = clCreateKernel(own->programs[dispatch->code->number], entry->name, &error);
-    *most_tiles = INT32_MAX / entry->threads;
+    *max_blocks = INT32_MAX / entry->threads;
     *resident = own->processors * krn_size(KRN_MAX, KRN_THREADS_FOR_EACH_UNIT / entry->threads, 1);
     return krn_opencl(ctx, error, "clCreateKernel");
 }
@@ -178,7 +178,7 @@ static int krn_enqueue(krn_context *ctx, const krn_dispatch *dispatch, int64_t b
     const krn_call *call = dispatch->call;
     void *kernel = ctx->device->kernels[dispatch->entry->number];
     const size_t each = (size_t)dispatch->entry->threads, all = (size_t)blocks * each;
-    const size_t grid_bytes = offsetof(krn_grid, axes) + (size_t)call->kernel->axes * sizeof *grid->axes;
+    const size_t grid_bytes = offsetof(krn_grid, axes) + (size_t)dispatch->entry->axes * sizeof *grid->axes;
     uint32_t number = 1;
     if (dispatch->code->is_indirect) KRN_CL(clSetKernelArg(kernel, 0, sizeof ctx->block, &ctx->block));
     else KRN_CL(clSetKernelArg(kernel, 0, call->kernel->block_bytes, call->block));

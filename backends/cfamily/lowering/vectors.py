@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from krn.backends.cfamily.entry import Wide
-from krn.backends.cfamily.passes.addresses import Address
+from krn.backends.cfamily.lowering.addresses import Address
 from krn.backends.cfamily.unit import unsigned
 from krn.compiler import build, ir
 from krn.compiler.linear import Linear, expression
@@ -45,7 +45,7 @@ class Vectors:
         """The longest vector in this access's line, and what must be a multiple of that."""
         place, terms = access.place, access.address.column.terms
         steps = [self.multiples[term] * abs(factor) for term, factor in terms.items() if term in self.multiples]  # type: ignore[index]
-        if not steps or place.memory.space not in (ir.Space.BUFFER, ir.Space.LOCAL):
+        if not steps or place.memory.space != ir.Space.BUFFER:
             return 1, []
         lanes = min(VECTOR_BYTES // size_of(access.value.type), *(step & -step for step in steps))
         rest = {term: factor for term, factor in terms.items() if term not in self.multiples and factor % lanes}
@@ -77,7 +77,7 @@ class Vectors:
     def loads(self, line: Sequence[Access]) -> dict[Access, ir.Block]:
         """What takes the place of each load. A vector comes where its first member was."""
         # Rows hold whole vectors, so there a vector with one element of the buffer lies all inside it.
-        in_rows = bool(line[0].address.rows) or line[0].place.memory.space == ir.Space.LOCAL
+        in_rows = bool(line[0].address.rows)
         result: dict[Access, ir.Block] = {}
         for start, length, members in self._pieces(line, gaps=in_rows and not line[0].place.memory.writable):
             if length == 1 or not (in_rows or all(self.any_of(each.masks) == ir.TRUE for each in members)):
@@ -110,7 +110,7 @@ class Vectors:
 def adjacent_loads(first: ir.Place, variables: Sequence[ir.Var]) -> ir.Block:
     """Of the elements from `first` on, which is aligned for all of them."""
     base, type_, block = first.memory, variables[0].type, list[ir.Statement]()
-    lanes = VECTOR_BYTES // size_of(type_) if type_.bits >= 32 else 1
+    lanes = min(len(variables), VECTOR_BYTES // size_of(type_)) if type_.bits >= 32 else 1
     for start in range(0, len(variables), lanes):
         indices = (*first.indices[:-1], build.add(first.indices[-1], start))
         wide = Wide(base.name, base.space, type_, base.extents, base.strides, base.writable, base=base, lanes=lanes)
@@ -134,9 +134,9 @@ def _wide_places(member: Access, start: int, length: int, when: ir.Expr) -> list
     base, word = member.place.memory, _word(member.value.type, length)
     lanes = length * member.value.type.bits // word.bits
     wide = Wide(base.name, base.space, word, base.extents, base.strides, base.writable, base=base, lanes=lanes)
-    *leading, last = member.place.indices
-    indices = (*leading, build.add(last, start - member.offset))
-    return [ir.Place(wide, indices, (build.const(lane),), when) for lane in range(lanes)]
+    indices, unit = list(member.place.indices), max(at for at, stride in enumerate(base.strides) if stride == build.ONE)
+    indices[unit] = build.add(indices[unit], start - member.offset)
+    return [ir.Place(wide, tuple(indices), (build.const(lane),), when) for lane in range(lanes)]
 
 
 def _extracted(words: Sequence[ir.Var], lane: int, type_: Scalar) -> ir.Expr:

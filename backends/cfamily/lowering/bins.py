@@ -12,7 +12,7 @@ from krn.dsl import arithmetic
 from krn.dsl.layout import size_of
 from krn.dsl.types import I64, Scalar
 
-_LOCAL_BYTES = 16 * 1024  # for all of a kernel's bins
+BINS_BYTES = 16 * 1024  # for all of a kernel's bins
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def bins_of(kernel: ir.Kernel) -> list[Bins]:
         element, count = buffer.element, build.product(buffer.extents)
         # Short types have no atomics of their own, in local memory either.
         if isinstance(element, Scalar) and element.bits >= 32:
-            room = _LOCAL_BYTES // len(reductions) // size_of(element)
+            room = BINS_BYTES // len(reductions) // size_of(element)
             fit = build.op("le", count, room)
             extents = (build.const(max(1, min(room, build.integer_value(count) or room))),)
             copy = ir.Memory(f"{buffer.name}_bins", ir.Space.LOCAL, element, extents, (build.ONE,))

@@ -5,14 +5,18 @@ That pays where a launch has too few threads to hide the wait for each load.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from krn.backends.cfamily.entry import THREAD, Entry, Unrolled
 from krn.backends.cfamily.grid import Grid
-from krn.backends.cfamily.passes.accumulators import has_effect
-from krn.backends.cfamily.passes.addresses import buffer_accesses, cost
-from krn.backends.cfamily.passes.tiles import Tiling
+from krn.backends.cfamily.lowering.layout import Layout
+from krn.backends.cfamily.lowering.loops import in_batches
+from krn.compiler.nest.effects import has_effect, writes_in
+from krn.compiler.nest.model import Stage
+from krn.compiler.nest.order import by_runs, fold_of, fresh, ranges_of, starts, with_accumulators, without_folds, is_exact
+from krn.backends.cfamily.lowering.addresses import buffer_accesses, cost
+from krn.backends.cfamily.lowering.tiles import Tiling
 from krn.compiler import build, ir
 from krn.compiler.traverse import clone, exits_of, expressions_of, usual_statements, variables_in
 from krn.compiler.uniformity import variation
@@ -21,31 +25,39 @@ from krn.dsl.types import I64
 
 _LOCAL_BYTES = 12 << 10
 _FETCHES = (4, 2, 1)  # of one load, by each thread, for one chunk of the loop
-_RESIDENT_BLOCKS = 4  # without a stated aim, the compiler saves registers and overlaps few iterations
+_RESIDENT_THREADS = 512  # without a stated aim, the compiler saves registers and overlaps few iterations
 _UNROLLED_COST = 1400
-_MOST_UNROLLED = 16
+_MAX_UNROLLED = 16
 
 
-def with_broadcasts(kernel: ir.Kernel, grid: Grid) -> Entry | None:
-    """All threads must reach the barriers, so one outside the part repeats a nearby work-item up to the loop's end."""
+def broadcast_loop(kernel: ir.Kernel, body: ir.Block, threads: int) -> tuple[int, ir.Block] | None:
+    """The position of the first loop that can, and what takes its place."""
     common = set(kernel.scalars)
-    for position, statement in enumerate(kernel.body):
-        head = kernel.body[: position + 1]
-        if isinstance(statement, ir.For) and not has_effect(kernel, head) and not exits_of(head):
-            lets = [each for each in head if isinstance(each, ir.Let)]
-            if chunks := _in_chunks(
-                kernel, statement, common | {let.var for let in _common(lets, common)}, grid.threads
-            ):
-                return _entry(kernel, grid, (*head[:-1], ir.Barrier(), *chunks), kernel.body[position + 1 :])
+    for position, statement in enumerate(body):
+        head = body[: position + 1]
+        if isinstance(statement, ir.For) and not writes_in(head) and not has_effect(kernel, head) and not exits_of(head):
+            lets = _common((each for each in head if isinstance(each, ir.Let)), common)
+            if chunks := _in_chunks(kernel, statement, common | {let.var for let in lets}, threads):
+                return position, chunks
     return None
 
 
-def _entry(kernel: ir.Kernel, grid: Grid, head: ir.Block, rest: ir.Block) -> Entry:
-    tiling = Tiling(kernel, grid)
-    corner, offsets = tiling.corner(), {axis: tiling.position(number) for number, axis in enumerate(kernel.axes)}
-    values = tiling.at([tiling.let(var.name, place) for var, place in tiling.nearest(corner, offsets).items()])
-    tiling.statements += clone((*head, ir.If(tiling.in_part(tiling.moved(corner, offsets)), rest)), values)
-    return tiling.entry("broadcasts", _RESIDENT_BLOCKS)
+def lower_broadcasts(tiling: Tiling, stage: Stage) -> bool:
+    """All threads must reach the barriers, so one outside the tile repeats a nearby point up to the loop's end."""
+    layout, kernel = Layout.of(stage, tiling.threads), tiling.kernel
+    found = broadcast_loop(kernel, stage.body, tiling.threads) if tiling.local_bytes >= _LOCAL_BYTES else None
+    if not found or layout.thread_count != tiling.threads:
+        return False
+    position, chunks = found
+    tiling.local_bytes -= _LOCAL_BYTES
+    tiling.min_blocks = max(tiling.min_blocks, _RESIDENT_THREADS // tiling.threads)
+    offsets = tiling.positions(tiling.thread, layout.threads, tiling.threads)[0]
+    with tiling.cut(layout.threads):
+        values = tiling.nearest(offsets)
+        values |= {axis.var: tiling.let(axis.name, values[axis.var]) for axis in stage.axes}
+        rest = ir.If(tiling.holds(offsets), stage.body[position + 1 :])
+        tiling.emit(*clone(without_folds((*stage.body[:position], ir.Barrier(), *chunks, rest)), values))
+    return True
 
 
 def _common(statements: Iterable[ir.Let | ir.Load], given: set[ir.Var]) -> list[ir.Let | ir.Load]:
@@ -78,7 +90,17 @@ def _in_chunks(kernel: ir.Kernel, loop: ir.For, common: set[ir.Var], threads: in
         or (trips is not None and trips < threads)
     ):
         return ()
+    if loop.fold and not is_exact(loop.fold):
+        if loop.fold.order.lanes > 1 or len(ranges_of(loop)) > 1:
+            return ()
 
+        def one_run(run: ir.For) -> tuple[ir.Block, Sequence[ir.Expr]]:
+            own = fresh(fold_of(run).totals)
+            plain = replace(with_accumulators(run, own), fold=None)
+            bounds = variables_in(plain.begin, plain.end)
+            return (*map(ir.Let, own, starts(fold_of(run))), *_in_chunks(kernel, plain, common | bounds, threads)), own
+
+        return by_runs(loop, one_run)
     size = fetches * threads
     length, chunk, first, count, step = (ir.Var(name, I64) for name in ("length", "chunk", "first", "count", "step"))
     arrays = _columns(loads, size)
@@ -93,26 +115,16 @@ def _in_chunks(kernel: ir.Kernel, loop: ir.For, common: set[ir.Var], threads: in
         *(each for each in loop.body if not (isinstance(each, ir.Load) and each in arrays)),
     )
     has_loop = any(isinstance(each, ir.For | ir.Loop) for each in usual_statements(body))
-    copies = 1 if has_loop else min(_MOST_UNROLLED, 1 << (max(1, _UNROLLED_COST // cost(body)).bit_length() - 1))
+    copies = 1 if has_loop else min(_MAX_UNROLLED, 1 << (max(1, _UNROLLED_COST // cost(body)).bit_length() - 1))
     each_chunk = (
         ir.Let(first, build.add(loop.begin, build.mul(chunk, size))),
         ir.Let(count, build.op("min", build.sub(length, build.mul(chunk, size)), size)),
         *staging,
         ir.Barrier(),
-        *_in_batches(ir.For(step, build.ZERO, count, (ir.Let(loop.var, build.add(first, step)), *body)), copies),
+        *in_batches(ir.For(step, build.ZERO, count, (ir.Let(loop.var, build.add(first, step)), *body)), copies),
         ir.Barrier(),
     )
     return (ir.Let(length, build.length(loop)), ir.For(chunk, build.ZERO, build.parts(length, size), each_chunk))
-
-
-def _in_batches(loop: ir.For, size: int) -> ir.Block:
-    """Of a loop from 0. Only with a constant count do all compilers overlap the iterations."""
-    if size == 1:
-        return (loop,)
-    batch, offset, batches = ir.Var("batch", I64), ir.Var("offset", I64), build.op("div", loop.end, size)
-    body = clone(loop.body, {loop.var: build.add(build.mul(batch, size), offset)})
-    whole = ir.For(batch, build.ZERO, batches, (Unrolled(offset, build.ZERO, build.const(size), body),))
-    return whole, replace(loop, begin=build.mul(batches, size))
 
 
 def _columns(loads: list[ir.Load], rows: int) -> dict[ir.Load, tuple[ir.Memory, ir.Expr]]:

@@ -1,4 +1,4 @@
-"""Runs several work-items in one thread, statement by statement, so that their loads are shared and in flight at once.
+"""Unroll-and-jam: several points in one thread, statement by statement, so their loads are shared and in flight at once.
 
 A work-item that is not active still computes, since expressions are total. It touches no memory.
 """
@@ -10,12 +10,15 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from krn.backends.cfamily.passes.addresses import Addresses, buffer_accesses, cost, is_fixed
-from krn.backends.cfamily.passes.vectors import Access, Vectors
+from krn.backends.cfamily.lowering.accumulators import merged, started, totals_of
+from krn.backends.cfamily.lowering.early_loads import loads_first
+from krn.backends.cfamily.lowering.addresses import Addresses, buffer_accesses, cost, is_fixed
+from krn.backends.cfamily.lowering.vectors import Access, Vectors
 from krn.compiler import build, ir
 from krn.compiler.traverse import (
     MemoryAccess,
     accesses_in,
+    assigned_in,
     blocks_of,
     clone,
     exits_of,
@@ -48,7 +51,7 @@ class _Run:
     writes: int = 0  # how often memory has changed
 
 
-class Lockstep:
+class Jam:
     """With `some_active`, the code runs only where at least one of the items is."""
 
     def __init__(
@@ -214,7 +217,20 @@ class Lockstep:
         first = loops[0]
         self._before(run, first.body)
         self.same |= {loop.var: first.var for loop in loops[1:]}
-        run.statements.append(ir.For(first.var, first.begin, first.end, self.merged([x.body for x in loops], masks)))
+        run.statements.append(replace(first, body=self.merged([loop.body for loop in loops], masks)))
+
+
+def jammed(kernel: ir.Kernel, body: ir.Block, jam: Jam) -> ir.Block:
+    """Each item accumulates on its own, since their statements interleave."""
+    totals = totals_of(kernel)
+    if assigned_in(body).isdisjoint(totals):
+        return loads_first(jam.run(body), kernel.aliased)
+    own = [[replace(total) for total in totals] for _ in jam.items]
+    pairs = zip(jam.items, own, strict=True)
+    copies = [clone(body, {**item.values, **dict(zip(totals, its, strict=True))}) for item, its in pairs]
+    before = (statement for its in own for statement in started(kernel, its))
+    together = loads_first(jam.merged(copies), kernel.aliased)
+    return (*before, *together, *(statement for its in own for statement in merged(kernel, its)))
 
 
 def _is_cheap(branch: ir.If) -> bool:

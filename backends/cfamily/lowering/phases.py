@@ -1,0 +1,139 @@
+"""Gives each phase of a nest an entry, with a block for each tile, and runs its stages in turn between barriers.
+
+Where no stage binds threads, and always on a processor, each thread takes a whole tile instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from math import prod
+
+from krn.backends.cfamily.entry import WARP, Entry, Lowered
+from krn.backends.cfamily.grid import Grid, Machine
+from krn.backends.cfamily.lowering.accumulators import Merging
+from krn.backends.cfamily.lowering.bins import BINS_BYTES, bins_of, with_bins
+from krn.backends.cfamily.lowering.broadcasts import lower_broadcasts
+from krn.backends.cfamily.lowering.groups import lower_groups
+from krn.backends.cfamily.lowering.layout import Layout
+from krn.backends.cfamily.lowering.points import lower_points
+from krn.backends.cfamily.lowering.products import lower_product
+from krn.backends.cfamily.lowering.rows import lower_rows, team_size
+from krn.backends.cfamily.lowering.temporaries import Temporaries
+from krn.backends.cfamily.lowering.tiles import Tiling
+from krn.backends.cfamily.lowering.transposes import lower_transposed
+from krn.compiler import ir
+from krn.compiler.nest.effects import accumulators_of
+from krn.compiler.nest.faults import if_suspect
+from krn.compiler.nest.model import Loop, Nest, Node, Stage, loops_of, stages_in
+from krn.compiler.passes.narrow import narrow_block
+from krn.compiler.passes.simplify import simplify_block
+from krn.compiler.traverse import MemoryAccess, assigned_in, rewrite
+
+_THREADS = 128  # where each takes a tile
+_FINISH_THREADS = 256
+_MAX_BLOCKS = 4096  # where blocks keep totals or bins
+_REPLAY_BLOCKS = 256  # they mostly just start and end
+
+
+def lower(nest: Nest, machine: Machine) -> Lowered:
+    kernel = nest.kernel
+    grids = [_grid(kernel, phase, machine) for phase in nest.phases]
+    finish_threads = 1 if machine.serial else _FINISH_THREADS
+    threads = max([finish_threads, *(grid.threads for grid in grids)])
+    merging = Merging(kernel, threads, _MAX_BLOCKS) if kernel.accumulators else None
+    temporaries, entries = Temporaries(nest, merging.scratch_bytes if merging else 0), []
+    for number, (phase, grid) in enumerate(zip(nest.phases, grids, strict=True)):
+        body = tuple(statement for stage in stages_in(phase) for statement in stage.body)
+        bins = bins_of(replace(kernel, body=body)) if phase.axes else []
+        own = None if accumulators_of(kernel).isdisjoint(assigned_in(body)) else merging
+        max_blocks = own.most_blocks if own else _MAX_BLOCKS if bins else _REPLAY_BLOCKS * phase.replays
+        local_bytes = machine.local_bytes - BINS_BYTES * bool(bins)
+        grid, arrays, local_bytes = temporaries.allocate(phase, replace(grid, max_blocks=max_blocks), local_bytes)
+        tiling = Tiling(nest, machine, grid, phase, local_bytes)
+        tiling.emit(*map(ir.Allocate, arrays))
+        for child in phase.children:
+            _lower_node(tiling, child, temporaries, is_alone=len(list(stages_in(phase))) == 1)
+        suffix = "replay" if phase.replays else f"phase{number}" if number else "kernel"
+        entry = tiling.entry(suffix)
+        if phase.replays:
+            entry = replace(entry, body=if_suspect(kernel, entry.body))
+        if bins:
+            entry = with_bins(entry, bins)
+        entries.append(own.around(entry) if own else entry)
+        if own and phase.axes:
+            entries.append(replace(own.finish(finish_threads), suffix=f"{suffix}_finish", merges=True))
+    fields = {scalar: replace(scalar) for scalar in kernel.scalars}
+    finished = tuple(_finished(kernel, entry, fields) for entry in entries)
+    return Lowered(kernel, finished, {field: var.name for var, field in fields.items()}, temporaries.scratch_bytes)
+
+
+def _grid(kernel: ir.Kernel, phase: Loop, machine: Machine) -> Grid:
+    assert not any(axis.ordered for axis in phase.axes)
+    ones, stages = [1] * len(phase.axes), list(stages_in(phase))
+    if kernel.group:
+        return Grid(1 if machine.serial else prod(kernel.group), kernel.group, ones)
+    tile = [phase.tile(axis) for axis in phase.axes]
+    if machine.serial:
+        return Grid(1, tile, ones)
+    layouts, teams = [Layout.of(stage, machine.max_threads) for stage in stages], [team_size(kernel, s) for s in stages]
+    threads = max((team * layout.thread_count for team, layout in zip(teams, layouts, strict=True)), default=1)
+    threads = min(threads, machine.max_threads)
+    if max(teams, default=1) > 1:
+        threads = max(WARP, 1 << (threads - 1).bit_length())
+    alignment = ones
+    if len(stages) == 1 and len(list(loops_of(phase))) == 1 and not (stages[0].staging or stages[0].transposes):
+        (layout,), sizes = layouts, layouts[0].sizes
+        if layout.vector > 1 and teams == [1] and not stages[0].broadcasts and phase.tile(last := list(sizes)[-1]) == sizes[last]:
+            alignment = [layout.vector if axis is last else 1 for axis in phase.axes]
+    if threads == 1 and phase.axes:
+        return Grid(_THREADS, tile, alignment, tiles_in_block=_THREADS)
+    return Grid(threads, tile, alignment)
+
+
+def _lower_node(tiling: Tiling, node: Node, temporaries: Temporaries, is_alone: bool) -> None:
+    if isinstance(node, Loop):
+        with ExitStack() as stack:
+            for axis in node.axes:
+                stack.enter_context(tiling.loop(axis, node.tile(axis)))
+            for child in node.children:
+                _lower_node(tiling, child, temporaries, is_alone and not any(axis.ordered for axis in node.axes))
+        return
+    with tiling.into() as own:
+        _lower_stage(tiling, node)
+    tiling.emit(*temporaries.addressed(own.block, tiling.at({})))
+    if not is_alone:
+        tiling.shares_writes |= tiling.threads > 1
+        tiling.barrier()
+
+
+def _lower_stage(tiling: Tiling, stage: Stage) -> None:
+    """What a stage asks for beyond its own points needs a block, and room in it."""
+    if tiling.kernel.group:
+        return lower_groups(tiling, stage)
+    if tiling.machine.serial:
+        stage = replace(stage, bindings=())
+    if tiling.threads > 1:
+        if stage.staging and lower_product(tiling, stage):
+            return None
+        if (size := team_size(tiling.kernel, stage)) > 1:
+            return lower_rows(tiling, stage, min(size, tiling.threads))
+        if (stage.transposes and lower_transposed(tiling, stage)) or (stage.broadcasts and lower_broadcasts(tiling, stage)):
+            return None
+    return lower_points(tiling, stage)
+
+
+def _with_strides(statement: ir.Statement) -> ir.Block:
+    """The printer multiplies and adds these itself, as it knows that the results fit."""
+    if not isinstance(statement, MemoryAccess):
+        return (statement,)
+    place = statement.place
+    return (replace(statement, place=replace(place, indices=(*place.indices, *place.memory.strides))),)
+
+
+def _finished(kernel: ir.Kernel, entry: Entry, fields: Mapping[ir.Var, ir.Var]) -> Entry:
+    limits = {**entry.limits, **{field: entry.limits[var] for var, field in fields.items() if var in entry.limits}}
+    body = rewrite(simplify_block(entry.body), _with_strides)
+    body = narrow_block((*(ir.Let(scalar, field) for scalar, field in fields.items()), *body), limits, kernel.small)
+    return replace(entry, body=simplify_block(body), limits=limits)

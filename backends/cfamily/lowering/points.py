@@ -1,0 +1,100 @@
+"""A stage whose points each run in one thread.
+
+A thread may take several: adjacent ones for 16-byte accesses, and rows that share a stencil's loads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import product
+from math import prod
+
+from krn.backends.cfamily.entry import ALIGNED
+from krn.backends.cfamily.lowering.jamming import Item, Jam, jammed
+from krn.backends.cfamily.lowering.layout import Layout
+from krn.backends.cfamily.lowering.loops import in_one_thread
+from krn.backends.cfamily.lowering.tiles import Offsets, Tiling
+from krn.compiler import build, ir
+from krn.compiler.nest.model import Axis, Stage, with_body
+from krn.compiler.traverse import clone
+from krn.dsl.types import I64
+
+_RESIDENT_THREADS = 512  # on a multiprocessor, which limits each one's registers
+
+
+def lower_points(tiling: Tiling, stage: Stage) -> None:
+    layout = Layout.of(stage, tiling.threads)
+    positions, has_place = tiling.positions(tiling.thread, layout.threads, tiling.threads)
+    stage = with_body(stage, lambda body: in_one_thread(stage, body))
+    with tiling.when(has_place), tiling.cut(layout.sizes):
+        if prod(layout.items.values()) == 1:
+            tiling.emit(ir.If(tiling.holds(positions), clone(stage.body, tiling.at(positions))))
+        else:
+            _Coarsening(tiling, stage, layout).emit(positions)
+            tiling.min_blocks = max(tiling.min_blocks, _RESIDENT_THREADS // tiling.grid.threads)
+
+
+class _Coarsening:
+    def __init__(self, tiling: Tiling, stage: Stage, layout: Layout) -> None:
+        self.tiling, self.stage, self.layout, self.items = tiling, stage, layout, layout.items
+        self.last = list(layout.items)[-1]
+
+    def emit(self, positions: Offsets) -> None:
+        tiling, last, lanes = self.tiling, self.last, self.layout.vector
+        firsts = {axis: build.mul(positions[axis], count) for axis, count in self.items.items()}
+        # Where rows are not aligned, a thread's points lie a tile's width apart, so that a warp's are adjacent.
+        block = self.thread(firsts | {last: positions[last]}, self.layout.threads[last])[0]
+        if lanes > 1 and tiling.spans[last].multiple % lanes == 0:
+            adjacent, jam = self.thread(firsts, 1, lanes)
+            if jam.vectors.joined > 2 * jam.vectors.scattered:
+                block = (ir.If(build.all_of([ALIGNED, *jam.vectors.conditions]), adjacent, block),)
+        tiling.emit(*block)
+
+    def in_interior(self, axis: Axis, coordinate: ir.Expr) -> ir.Expr:
+        if not self.stage.interior:
+            return ir.TRUE
+        begin, end = self.stage.interior.bounds[self.stage.axes.index(axis)]
+        return build.op("and", build.op("ge", coordinate, begin), build.op("lt", coordinate, end))
+
+    def thread(self, firsts: Offsets, step: int, lanes: int = 1) -> tuple[ir.Block, Jam]:
+        """`step` is the distance between points on the last axis."""
+        tiling, kernel, body = self.tiling, self.tiling.kernel, self.stage.usual_body
+        steps, outer = dict.fromkeys(firsts, 1) | {self.last: step}, tiling.at({})
+        with tiling.into() as opening:
+            starts = {axis: tiling.let(axis.name, tiling.at(firsts)[axis.var]) for axis in firsts}
+            along_axes = []
+            for axis, count in self.items.items():
+                own = []
+                for offset in range(0, count * steps[axis], steps[axis]):
+                    at, exists = build.add(starts[axis], offset), tiling.holds({axis: build.add(firsts[axis], offset)})
+                    own.append((at, tiling.named("active", build.op("and", exists, self.in_interior(axis, at)))))
+                along_axes.append(own)
+        everyone = build.all_of(active for own in along_axes for _, active in own)
+        items = []
+        for point in product(*along_axes):
+            values = {axis.var: at for axis, (at, _) in zip(self.items, point, strict=True)}
+            items.append(Item(outer | values, build.all_of(active for _, active in point)))
+        multiples = {starts[self.last]: lanes} if lanes > 1 else {}
+        if len(firsts) == 1:  # only the ends lack some points, and a vector there could leave the buffer
+            jam = Jam([Item(item.values) for item in items], kernel.aliased, True, multiples, kernel.scalars)
+            rest = self.one_by_one(firsts, steps, skip_interior=False)
+            return (*opening.block, ir.If(everyone, jammed(kernel, body, jam), rest)), jam
+        jam = Jam(items, kernel.aliased, True, multiples, kernel.scalars)
+        someone = build.all_of(build.any_of(active for _, active in own) for own in along_axes)
+        block: ir.Block = (*opening.block, ir.If(someone, jammed(kernel, body, jam)))
+        if self.stage.interior:
+            block += (ir.If(build.negate(everyone), self.one_by_one(firsts, steps, skip_interior=True)),)
+        return block, jam
+
+    def one_by_one(self, firsts: Offsets, steps: Mapping[Axis, int], skip_interior: bool) -> ir.Block:
+        tiling, count, turn = self.tiling, prod(self.items.values()), ir.Var("turn", I64)
+        with tiling.into() as body:
+            places = tiling.positions(turn, self.items, count)[0]
+            offsets = {axis: build.add(first, build.mul(places[axis], steps[axis])) for axis, first in firsts.items()}
+            values = tiling.at(offsets)
+            values |= {axis.var: tiling.let(axis.name, values[axis.var]) for axis in firsts}
+            is_done = build.all_of(self.in_interior(axis, values[axis.var]) for axis in firsts)
+            is_due = build.op("and", tiling.holds(offsets), build.negate(is_done) if skip_interior else ir.TRUE)
+            tiling.emit(ir.If(is_due, clone(self.stage.body, values)))
+        return (ir.For(turn, build.ZERO, build.const(count), body.block),)

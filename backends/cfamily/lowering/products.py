@@ -1,0 +1,285 @@
+"""A stage with staged operands. Each accumulator still takes its steps in order, so tiling changes no bit.
+
+A block stages a batch of steps of its rows' and its columns' operands in local memory, while it works on the batch
+before (double buffering). Each thread keeps a rectangle of accumulators in registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from math import prod
+
+from krn.backends.cfamily.entry import WARP, Rolled
+from krn.backends.cfamily.lowering.addresses import cost
+from krn.backends.cfamily.lowering.layout import Layout
+from krn.backends.cfamily.lowering.loops import in_one_thread
+from krn.backends.cfamily.lowering.staging import Staged, staged_bytes
+from krn.backends.cfamily.lowering.tiles import Offsets, Tiling
+from krn.compiler import build, ir
+from krn.compiler.nest.effects import has_loop
+from krn.compiler.nest.model import Stage
+from krn.compiler.nest.operands import Product
+from krn.compiler.nest.order import fresh, is_exact, origin_of, starts, unravel
+from krn.compiler.traverse import clone, substitute, used_in
+from krn.dsl.layout import size_of
+from krn.dsl.types import BOOL, I64
+
+_MAX_COST = 6000  # of what follows the loop, for all of a thread's points; more runs as a loop
+_WARP_COLUMNS = 8
+_REGISTER_BYTES = 256 << 10  # of a multiprocessor
+_SPARE_REGISTER_BYTES = 128  # a thread's, beside its accumulators and operands
+
+
+def lower_product(tiling: Tiling, stage: Stage) -> bool:
+    """False if its operands do not fit in local memory."""
+    assert stage.staging
+    found, layout = Product(tiling.kernel, stage, stage.staging), Layout.of(stage, tiling.threads)
+    depth = min([stage.staging.depth, *(found.fold.order.runs[:1] if found.fold else ())])
+    while (size := 2 * depth * sum(staged_bytes(side, layout) for side in (found.rows, found.columns))) > tiling.local_bytes:
+        if (depth := depth // 2) == 0:
+            return False
+    tiling.local_bytes -= size
+    tiled = {*found.rows.axes, *found.columns.axes}
+    with tiling.cut({axis: size if axis in tiled else 1 for axis, size in layout.sizes.items()}):
+        _Products(tiling, stage, found, layout, depth).emit()
+    return True
+
+
+class _Products:
+    def __init__(self, tiling: Tiling, stage: Stage, found: Product, layout: Layout, depth: int) -> None:
+        self.tiling, self.stage, self.found, self.depth = tiling, stage, found, depth
+        self.outer = tiling.at({})
+        height, width = (prod(layout.threads[axis] for axis in side.axes) for side in (found.rows, found.columns))
+        self.has_points = ir.TRUE if height * width == tiling.threads else build.op("lt", tiling.thread, height * width)
+        row, column = _position(tiling, height, width)
+        counters = [loop.var for loop in found.ranges]
+        self.rows = Staged(tiling, found.rows, layout, depth, row, counters)
+        self.columns = Staged(tiling, found.columns, layout, depth, column, counters)
+        points = product(range(len(self.rows.places)), range(len(self.columns.places)))
+        self.totals = {point: fresh(found.accumulators) for point in points}
+        self.fold = found.fold
+        self.runs = () if not self.fold or is_exact(self.fold) else self.fold.order.runs
+        self._number_steps()
+        held = len(self.totals) + 2 * len(self.rows.places) + 2 * len(self.columns.places)
+        registers = held * sum(max(4, size_of(var.type)) for var in found.accumulators) + _SPARE_REGISTER_BYTES
+        tiling.min_blocks = max(1, min(_REGISTER_BYTES // (registers * tiling.threads), 1024 // tiling.threads, 16))
+
+    def _number_steps(self) -> None:
+        """Steps count from where run 0 begins. Those from `skipped` up to `end` exist."""
+        tiling = self.tiling
+        self.ranges = [
+            replace(own, **{end: tiling.named(end, substitute(getattr(own, end), self.outer)) for end in ("begin", "end")})
+            for own in self.found.ranges
+        ]
+        self.lengths = [tiling.named("length", build.length(own)) for own in self.ranges]
+        first = self.ranges[0]
+        self.origin = tiling.named("origin", origin_of(first)) if self.runs and len(self.ranges) == 1 else first.begin
+        self.skipped: ir.Expr = build.ZERO
+        if self.origin != first.begin:
+            self.skipped = tiling.within("skipped", build.sub(first.begin, self.origin), (0, prod(self.runs)))
+        self.steps = tiling.named("steps", build.product(self.lengths))
+        self.end = tiling.named("end", build.add(self.skipped, self.steps))
+
+    def counters(self, step: ir.Expr) -> dict[ir.Var, ir.Expr]:
+        if len(self.ranges) == 1:
+            return {self.ranges[0].var: self.tiling.named(self.ranges[0].var.name, build.add(self.origin, step))}
+        block: list[ir.Statement] = []
+        offsets = unravel(block, self.tiling.named("step", step), self.lengths)
+        self.tiling.emit(*block)
+        pairs = zip(self.ranges, offsets, strict=True)
+        return {own.var: self.tiling.let(own.var.name, build.add(own.begin, offset)) for own, offset in pairs}
+
+    def nearest_counters(self, step: ir.Expr) -> dict[ir.Var, ir.Expr]:
+        step = step if self.skipped == build.ZERO else build.op("max", step, self.skipped)
+        return self.counters(build.op("min", step, build.sub(self.end, 1)))
+
+    def offsets(self, row: int, column: int) -> Offsets:
+        return {**self.rows.offsets[row], **self.columns.offsets[column]}
+
+    def emit(self) -> None:
+        tiling, found = self.tiling, self.found
+        for point, own in self.totals.items():
+            if self.fold:
+                tiling.emit(*map(ir.Let, own, starts(self.fold)))
+                continue
+            tiling.emit(*(ir.Let(total, build.const(0, total.type)) for total in own))
+            initial = found.initially(lambda values, own=own: tuple(map(ir.Assign, own, values)))  # type: ignore[misc]
+            tiling.emit(*clone(in_one_thread(self.stage, initial), tiling.nearest(self.offsets(*point))))
+        with tiling.when(build.op("and", substitute(found.may_run, self.outer), build.op("gt", self.steps, 0))):
+            self.loop()
+        with tiling.when(self.has_points):
+            self.finish()
+
+    def finish(self) -> None:
+        tiling, results = self.tiling, fresh(self.found.accumulators, mutable=False)
+        body = in_one_thread(self.stage, self.found.finished((), results))
+
+        def at_point(offsets: Offsets, values: Sequence[ir.Expr]) -> None:
+            known = tiling.at(offsets) | dict(zip(results, values, strict=True))
+            tiling.emit(ir.If(tiling.holds(offsets), clone(body, known)))
+
+        if len(self.totals) * cost(body) <= _MAX_COST and not has_loop(body):
+            for point, own in self.totals.items():
+                at_point(self.offsets(*point), own)
+            return
+        arrays, number, width = self.arrays(), ir.Var("point", I64), len(self.columns.places)
+        for at, own in enumerate(self.totals.values()):
+            tiling.emit(*(ir.Store(ir.Place(a, (build.const(at),)), var) for a, var in zip(arrays, own, strict=True)))
+        with tiling.into() as each:
+            row, column = self.rows.place(build.op("div", number, width)), self.columns.place(build.op("mod", number, width))
+            at_point({**self.rows.offsets_of(row), **self.columns.offsets_of(column)}, self.loaded(arrays, number))
+        tiling.emit(Rolled(number, build.ZERO, build.const(len(self.totals)), each.block))
+
+    def arrays(self) -> list[ir.Memory]:
+        """Room for all of a thread's accumulators. Only a loop that stays rolled keeps it out of the registers."""
+        count = (build.const(len(self.totals)),)
+        arrays = [ir.Memory("sums", ir.Space.PRIVATE, var.type, count, (build.ONE,)) for var in self.found.accumulators]
+        self.tiling.emit(*map(ir.Allocate, arrays))
+        return arrays
+
+    def loaded(self, arrays: Sequence[ir.Memory], at: ir.Expr) -> list[ir.Var]:
+        pairs = zip(arrays, self.found.accumulators, strict=True)
+        return [self.tiling.load("sum", var.type, ir.Place(array, (at,))) for array, var in pairs]
+
+    def loop(self) -> None:
+        tiling, depth, batch = self.tiling, self.depth, ir.Var("batch", I64)
+        first = tiling.named("first_batch", build.op("div", self.skipped, depth))
+        last = tiling.let("last_batch", build.op("div", build.op("max", build.sub(self.end, 1), 0), depth))
+        tiling.emit(*self.fetch(first), ir.Barrier())
+        with tiling.into() as each:
+            stores = self.fetch(build.add(batch, 1))
+            self.whole_batch(batch)
+            tiling.emit(*stores, ir.Barrier())
+        if not self.runs:
+            tiling.emit(ir.For(batch, first, last, each.block))
+            self.some_steps(last)
+        else:
+            levels, run, batches = _Levels(self), ir.Var("run", I64), self.runs[0] // depth
+            end = build.mul(build.add(run, 1), batches)
+            with tiling.into() as each_run:
+                begin = build.op("max", build.mul(run, batches), first)
+                tiling.emit(ir.For(batch, begin, build.op("min", end, last), each.block))
+                with tiling.when(build.op("le", end, last)):
+                    levels.carry(run)
+            runs = build.op("div", first, batches), build.add(build.op("div", last, batches), 1)
+            tiling.emit(ir.For(run, *runs, each_run.block))
+            self.some_steps(last)
+            levels.finish()
+        tiling.barrier()
+
+    def fetch(self, batch: ir.Expr) -> ir.Block:
+        """Computes a batch's operands, and gives the statements that store them."""
+        first, half = build.mul(batch, self.depth), self.half(batch)
+        return tuple(
+            store
+            for side in (self.rows, self.columns)
+            for store in side.fetch(half, lambda step: self.nearest_counters(build.add(first, step)))
+        )
+
+    def half(self, batch: ir.Expr) -> ir.Expr:
+        """The first row of the half of a tile that holds a batch."""
+        return build.mul(build.op("and", batch, 1), self.depth)
+
+    def whole_batch(self, batch: ir.Expr) -> None:
+        """One that reaches no further than the steps do."""
+        tiling, first = self.tiling, build.mul(batch, self.depth)
+        begin, end = self.ranges[0].begin, self.ranges[0].end
+        if len(self.ranges) == 1:
+            begin, end = build.add(self.origin, first), build.add(build.add(self.origin, first), self.depth)
+        is_plain = substitute(self.found.all_count((begin, end)), self.outer)
+        if self.skipped != build.ZERO:
+            is_plain = build.op("and", is_plain, build.op("ge", first, self.skipped))
+        with tiling.into() as plain:
+            for step in range(self.depth):
+                self.update(build.add(self.half(batch), step), None)
+        with tiling.into() as masked:
+            if is_plain != ir.TRUE:
+                with tiling.when(substitute(self.found.may_count((begin, end)), self.outer)):
+                    self.some_steps(batch)
+        tiling.emit(ir.If(is_plain, plain.block, masked.block))
+
+    def some_steps(self, batch: ir.Expr) -> None:
+        tiling, first, step = self.tiling, build.mul(batch, self.depth), ir.Var("step", I64)
+        begin, end = (build.clamp(build.sub(bound, first), 0, build.const(self.depth)) for bound in (self.skipped, self.end))
+        with tiling.into() as each:
+            counters = None if self.found.mask == ir.TRUE else self.counters(build.add(first, step))
+            self.update(build.add(self.half(batch), step), counters)
+        tiling.emit(Rolled(step, build.ZERO if self.skipped == build.ZERO else begin, end, each.block))
+
+    def update(self, row: ir.Expr, counters: Mapping[ir.Var, ir.Expr] | None) -> None:
+        """One step of all the thread's accumulators, from a row of the tiles. With `counters`, under the mask."""
+        tiling, found = self.tiling, self.found
+        held = {var: fresh([var] * len(side.places), False) for side in (self.rows, self.columns) for var in side.tiles}
+        copies = []
+        for (y, x), own in self.totals.items():
+            values = {var: held[var][y] for var in self.rows.tiles} | {var: held[var][x] for var in self.columns.tiles}
+            copy = clone(found.update, values | dict(zip(found.accumulators, own, strict=True)))
+            if counters is not None:
+                copy = (ir.If(substitute(found.mask, {**tiling.at(self.offsets(y, x)), **counters}), copy),)
+            copies.append(copy)
+        # Each operand is loaded where it is first needed, so that few are held at a time.
+        for statements in zip(*copies, strict=True):
+            used = used_in(statements)
+            for side in (self.rows, self.columns):
+                for var in (var for var in side.tiles if var in held and not used.isdisjoint(held[var])):
+                    tiling.emit(*side.read(var, row, held.pop(var)))
+            tiling.emit(*statements)
+
+
+class _Levels:
+    """The accumulators above a run's; see `order.Cascade`. They are seldom touched, and so lie in memory."""
+
+    def __init__(self, products: _Products) -> None:
+        assert products.fold
+        self.products, self.fold, tiling = products, products.fold, products.tiling
+        self.group, self.top = products.arrays(), products.arrays()
+        self.has_group, self.has_top = (tiling.let(name, ir.FALSE, mutable=True) for name in ("has_group", "has_top"))
+
+    def _taken_in(self, arrays: Sequence[ir.Memory], at: ir.Expr, values: Sequence[ir.Expr]) -> list[ir.Expr]:
+        return [build.op(self.fold.op, *pair) for pair in zip(self.products.loaded(arrays, at), values, strict=True)]
+
+    def _take_in(self, arrays: Sequence[ir.Memory], exists: ir.Expr) -> None:
+        tiling = self.products.tiling
+        with tiling.when(exists):
+            for at, own in enumerate(self.products.totals.values()):
+                tiling.emit(*map(ir.Assign, own, self._taken_in(arrays, build.const(at), own)))
+
+    def carry(self, run: ir.Expr) -> None:
+        """Ends a run that is not the last."""
+        products, tiling, at = self.products, self.products.tiling, ir.Var("point", I64)
+        self._take_in(self.group, self.has_group)
+        for number, own in enumerate(products.totals.values()):
+            places = (ir.Place(array, (build.const(number),)) for array in self.group)
+            tiling.emit(*map(ir.Store, places, own), *map(ir.Assign, own, starts(self.fold)))
+        tiling.emit(ir.Assign(self.has_group, ir.TRUE))
+        if len(products.runs) == 1:
+            return
+        with tiling.when(build.op("eq", build.op("mod", build.add(run, 1), products.runs[1]), 0)):
+            with tiling.into() as each:
+                values = [tiling.let("sum", value, mutable=True) for value in products.loaded(self.group, at)]
+                with tiling.when(self.has_top):
+                    tiling.emit(*map(ir.Assign, values, self._taken_in(self.top, at, values)))
+                tiling.emit(*map(ir.Store, (ir.Place(array, (at,)) for array in self.top), values))
+            tiling.emit(Rolled(at, build.ZERO, build.const(len(products.totals)), each.block))
+            tiling.emit(ir.Assign(self.has_top, ir.TRUE), ir.Assign(self.has_group, ir.FALSE))
+
+    def finish(self) -> None:
+        self._take_in(self.group, self.has_group)
+        self._take_in(self.top, self.has_top)
+
+
+def _position(tiling: Tiling, height: int, width: int) -> tuple[ir.Expr, ir.Expr]:
+    """A thread's row and column. A warp that is nearly square reads the fewest operands."""
+    number = tiling.thread if height * width == tiling.threads else build.op("mod", tiling.thread, height * width)
+    row, column = build.op("div", number, width), build.op("mod", number, width)
+    across, down = _WARP_COLUMNS, WARP // _WARP_COLUMNS
+    if width > across and width % across == 0 and height % down == 0:
+        warp, lane = build.op("div", number, WARP), build.op("mod", number, WARP)
+        row = build.add(build.mul(build.op("div", warp, width // across), down), build.op("div", lane, across))
+        column = build.add(build.mul(build.op("mod", warp, width // across), across), build.op("mod", lane, across))
+    return (
+        tiling.within("row", build.cast(row, I64), (0, height - 1)),
+        tiling.within("column", build.cast(column, I64), (0, width - 1)),
+    )

@@ -1,0 +1,176 @@
+"""A stage in which adjacent threads share each point: they split its bound loops, and all repeat the rest.
+
+    top = max(x[r, c] for c);  for c { y[r, c] = x[r, c] - top; }
+
+Each thread takes the same elements in every loop, so a row that needs one turn is loaded once and stays in registers.
+The first thread alone has the effects outside those loops.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from krn.backends.cfamily.entry import ALL_THAT_FIT, WARP
+from krn.backends.cfamily.lowering.addresses import cost
+from krn.backends.cfamily.lowering.layout import Layout, loop_counts
+from krn.backends.cfamily.lowering.loops import in_one_thread
+from krn.backends.cfamily.lowering.reuse import without_repeated_loads
+from krn.backends.cfamily.lowering.teams import Team
+from krn.backends.cfamily.lowering.tiles import Tiling
+from krn.compiler import build, ir
+from krn.compiler.nest.distribution import lead_up
+from krn.compiler.nest.effects import (
+    Effect,
+    Iterations,
+    accumulators_of,
+    carried_by,
+    changed_arrays,
+    leaves,
+    loaded,
+    storage,
+    written,
+)
+from krn.compiler.nest.faults import is_suspicion
+from krn.compiler.nest.interleaving import can_interleave
+from krn.compiler.nest.model import Refused, Stage
+from krn.compiler.nest.order import fold_of, is_fold
+from krn.compiler.traverse import (
+    accesses_in,
+    assigned_in,
+    blocks_of,
+    clone,
+    exits_of,
+    map_blocks,
+    usual_statements,
+    walk,
+)
+from krn.dsl.types import I32
+
+_LIGHT_COST = 40  # such a body mostly waits for its gathers, so more threads are worth fewer registers
+_SHORT_TURNS = 4  # a ragged row that would take a few threads more turns than this goes to a warp
+_LONG_ROW = 2048  # and one that is longer than this to the whole block
+
+
+def why_unshared(kernel: ir.Kernel, stage: Stage, loop: ir.For) -> str | None:
+    """None if threads can split this loop of a stage."""
+    if any(isinstance(each, ir.Atomic) for each in usual_statements(stage.body)):
+        return "its work-item has an atomic, a push or a print"
+    if not is_fold(loop):
+        return Iterations(kernel, stage.body, loop).why_ordered()
+    return None if can_interleave(loop, max(2, fold_of(loop).order.lanes)) else "its terms are added in order"
+
+
+def team_size(kernel: ir.Kernel, stage: Stage) -> int:
+    """How many threads share a point: a power of two."""
+    counts = loop_counts(stage, "thread")
+    loops = (each for each in usual_statements(stage.body) if isinstance(each, ir.For) and each.var.name in counts)
+    wanted = max((counts[loop.var.name] for loop in loops if not why_unshared(kernel, stage, loop)), default=1)
+    return 1 << wanted.bit_length() - 1
+
+
+def lower_rows(tiling: Tiling, stage: Stage, size: int) -> None:
+    if size > WARP or not tiling.machine.shuffles:
+        size = tiling.threads  # it meets at the block's barriers, so the block runs one point at a time
+    length = _ragged_length(tiling.kernel, stage) if size <= WARP < tiling.threads else None
+    if length is None:
+        _pass(tiling, stage, size, Layout.of(stage, tiling.threads // size))
+        return
+    # Each row gets a team that suits its length. The larger teams run only in the blocks that have rows for them.
+    longest = tiling.let("longest", build.const(0, I32), mutable=True)
+    low, limits = -1, {size: _SHORT_TURNS * WARP} | {WARP: _LONG_ROW, tiling.threads: I32.highest}
+    found: ir.Expr = longest
+    for team, high in limits.items():
+        layout = Layout.of(stage, tiling.threads // team)
+        block, count = length
+        suits = build.op("and", build.op("gt", count, low), build.op("le", count, high))
+        note = (ir.Assign(longest, build.op("max", longest, count)),) if low < 0 else ()
+        with tiling.when(build.op("gt", found, low) if low >= 0 else ir.TRUE):
+            _pass(tiling, stage, team, layout, (*block, *note), suits, None if team == tiling.threads else high)
+        if low < 0:
+            found = ir.Var("longest", I32)
+            tiling.emit(ir.Collective(found, "max", longest))
+        low = high
+    if cost(tuple(each for each in usual_statements(stage.body) if not blocks_of(each))) <= _LIGHT_COST:
+        tiling.min_blocks = ALL_THAT_FIT
+
+
+def _ragged_length(kernel: ir.Kernel, stage: Stage) -> tuple[ir.Block, ir.Var] | None:
+    """Statements that find the length of a point's first ragged fold, and may run at any time."""
+    bound, count = loop_counts(stage, "thread"), ir.Var("length", I32, mutable=True)
+    for position, loop in enumerate(leaves(stage.body)):
+        if isinstance(loop, ir.For) and loop.fold and loop.fold.ragged and loop.var.name in bound:
+            length = build.cast(build.op("min", build.length(loop), I32.highest), I32)
+            try:
+                block = lead_up(kernel, stage.body, position, (ir.Assign(count, length),))
+            except Refused:
+                return None
+            if loaded(kernel, block) & written(kernel, stage.body) or exits_of(block):
+                return None
+            return (ir.Let(count, build.const(0, I32)), *block), count
+    return None
+
+
+def _pass(
+    tiling: Tiling,
+    stage: Stage,
+    size: int,
+    layout: Layout,
+    opening: ir.Block = (),
+    condition: ir.Expr = ir.TRUE,
+    ragged_limit: int | None = None,
+) -> None:
+    """Teams of one size run the tile's points that meet a condition."""
+    teams = tiling.threads // size
+    number = build.op("div", tiling.thread, size) if teams > 1 else build.const(0, tiling.thread.type)
+    positions, has_place = tiling.positions(number, layout.threads, teams)
+    team = Team(tiling, stage, size, ragged_limit)
+    body = in_one_thread(stage, without_repeated_loads(tiling.kernel, _Sharing(tiling, stage, team).block(stage.body)))
+    with tiling.when(has_place), tiling.cut(layout.threads), tiling.when(tiling.holds(positions)):
+        values = tiling.at(positions)
+        values |= {axis.var: tiling.let(axis.name, values[axis.var]) for axis in stage.axes}
+        # The opening repeats some of the body's definitions.
+        tiling.emit(*clone((*opening, ir.If(condition, clone(body))), values))
+
+
+class _Sharing:
+    def __init__(self, tiling: Tiling, stage: Stage, team: Team) -> None:
+        self.kernel, self.team, self.totals = tiling.kernel, team, accumulators_of(tiling.kernel)
+        names = loop_counts(stage, "thread")
+        loops = (each for each in usual_statements(stage.body) if isinstance(each, ir.For) and each.var.name in names)
+        self.shared = {loop.var for loop in loops if not why_unshared(self.kernel, stage, loop)}
+        # Storage that one thread may write and another touch. In a split loop, each iteration keeps to its own.
+        accesses = [each for each in accesses_in(stage.body) if each.place.memory.space != ir.Space.PRIVATE]
+        users = [storage(self.kernel, each.place.memory) for each in accesses]
+        stored = (storage(self.kernel, each.place.memory) for each in accesses if isinstance(each, ir.Store))
+        self.contended = {memory for memory in stored if users.count(memory) > 1}
+        tiling.shares_writes |= bool(self.contended & written(self.kernel, stage.body))
+
+    def _has_effect(self, statement: ir.Statement) -> bool:
+        if is_suspicion(statement):
+            return False
+        if isinstance(statement, Effect):
+            return statement.place.memory.space != ir.Space.PRIVATE
+        if isinstance(statement, ir.Assign):
+            return statement.var in self.totals
+        return any(self._has_effect(inner) for block in blocks_of(statement) for inner in block)
+
+    def _fenced(self, statement: ir.Statement, block: ir.Block) -> ir.Block:
+        fence = self.team.barrier() if written(self.kernel, (statement,)) & self.contended else ()
+        return (*fence, *block, *fence)
+
+    def block(self, block: ir.Block) -> ir.Block:
+        return tuple(new for old in block for new in self.statement(old))
+
+    def statement(self, statement: ir.Statement) -> ir.Block:
+        if isinstance(statement, ir.For) and statement.var in self.shared:
+            return self.team.fold(statement) if statement.fold else self._fenced(statement, self.team.loop(statement))
+        if any(isinstance(each, ir.For) and each.var in self.shared for each in walk((statement,))):
+            return (map_blocks(statement, self.block),)
+        if not self._has_effect(statement):
+            return (statement,)
+        if isinstance(statement, ir.Atomic):  # on a fault's path, where the others need not know its result
+            leads = build.op("and", self.team.leads, statement.place.when)
+            return (replace(statement, place=replace(statement.place, when=leads)),)
+        if carried_by(self.kernel, statement) or exits_of((statement,)) or changed_arrays((statement,)):
+            return (map_blocks(statement, self.block),)
+        return self._fenced(statement, (ir.If(self.team.leads, (statement,)),))

@@ -1,0 +1,110 @@
+"""One side of a product in local memory: two batches of steps, by the places of the side's axes in row-major order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from math import gcd, prod
+
+from krn.backends.cfamily.lowering.layout import Layout
+from krn.backends.cfamily.lowering.tiles import Offsets, Tiling
+from krn.backends.cfamily.lowering.vectors import VECTOR_BYTES, adjacent_loads
+from krn.compiler import build, ir
+from krn.compiler.nest.operands import Side
+from krn.compiler.nest.order import without_folds
+from krn.compiler.nest.strides import Stride, Strides, buffer_accesses
+from krn.compiler.traverse import clone
+from krn.dsl.layout import size_of
+from krn.dsl.types import I64
+
+_MIN_ADJACENT = 32  # threads that fetch along a side whose places lie side by side
+
+
+def _pitch(side: Side, layout: Layout, var: ir.Var) -> int:
+    """The padding spreads one place's steps over the banks, and keeps rows aligned."""
+    lanes = VECTOR_BYTES // size_of(var.type)
+    return -(-prod(layout.sizes[axis] for axis in side.axes) // lanes) * lanes + lanes
+
+
+def staged_bytes(side: Side, layout: Layout) -> int:
+    """For one step."""
+    return sum(_pitch(side, layout, var) * size_of(var.type) for var in side.values)
+
+
+class Staged:
+    def __init__(
+        self, tiling: Tiling, side: Side, layout: Layout, depth: int, position: ir.Expr, counters: Sequence[ir.Var]
+    ) -> None:
+        """`position` is the thread's, among those along this side."""
+        self.tiling, self.side, self.depth, self.position = tiling, side, depth, position
+        self.sizes = {axis: layout.sizes[axis] for axis in side.axes}
+        self.length, self.threads = prod(self.sizes.values()), prod(layout.threads[axis] for axis in side.axes)
+        self.tiles = {}
+        for var in side.values:
+            extents = (build.const(2 * depth), build.const(_pitch(side, layout, var)))
+            self.tiles[var] = ir.Memory("staged", ir.Space.LOCAL, var.type, extents, build.dense_strides(extents))
+        count = self.length // self.threads
+        # A thread's places come in runs that one access reads.
+        self.run = gcd(count, VECTOR_BYTES // max(4, *(size_of(var.type) for var in side.values)))
+        self.places = [self.place(build.const(number)) for number in range(count)]
+        self.offsets = list(map(self.offsets_of, self.places))
+        self._share_fetches(counters)
+
+    def place(self, number: ir.Expr) -> ir.Expr:
+        """One of the thread's own."""
+        skipped = build.mul(build.op("div", number, self.run), self.run * self.threads)
+        return build.add(build.mul(self.position, self.run), build.add(skipped, build.op("mod", number, self.run)))
+
+    def offsets_of(self, place: ir.Expr) -> Offsets:
+        if len(self.sizes) == 1:
+            return dict.fromkeys(self.sizes, place)
+        return self.tiling.positions(place, self.sizes, self.length)[0]
+
+    def _share_fetches(self, counters: Sequence[ir.Var]) -> None:
+        """Adjacent threads take what is adjacent in memory."""
+        tiling, body, threads = self.tiling, self.side.body, self.tiling.threads
+        steps = [Strides(body, counter) for counter in counters]
+        places = [load.place for load, _ in buffer_accesses(body)]
+        moving = [place for place in places if any(own.of(place) != Stride.ZERO for own in steps)]
+        along, near = Strides(body, self.side.axes[-1].var), (Stride.UNIT, Stride.NEAR)
+        if not moving or any(along.of(place) in near for place in moving):
+            across = min(self.length, threads, max(_MIN_ADJACENT, threads // self.depth))
+            down = min(self.depth, threads // across)
+            step, place = build.op("div", tiling.thread, across), build.op("mod", tiling.thread, across)
+        else:
+            down = min(self.depth, threads)
+            across = min(self.length, threads // down)
+            step, place = build.op("mod", tiling.thread, down), build.op("div", tiling.thread, down)
+        self._fetches = ir.TRUE if across * down == threads else build.op("lt", tiling.thread, across * down)
+        self._steps = self._spread("step", step, down, self.depth)
+        spread = self._spread("place", place, across, self.length)
+        self._places = [(place, exists, tiling.nearest(self.offsets_of(place))) for place, exists in spread]
+
+    def _spread(self, name: str, first: ir.Expr, count: int, total: int) -> list[tuple[ir.Expr, ir.Expr]]:
+        """Every `count`th number below `total`, with whether it exists. One that does not is the last again."""
+        own = self.tiling.named(name, build.cast(build.op("min", first, count - 1), I64))
+        return [
+            (build.add(own, at), ir.TRUE)
+            if at + count <= total
+            else (build.op("min", build.add(own, at), total - 1), build.op("lt", own, total - at))
+            for at in range(0, total, count)
+        ]
+
+    def fetch(self, first_row: ir.Expr, counters_at: Callable[[ir.Expr], Mapping[ir.Var, ir.Expr]]) -> ir.Block:
+        """Computes the thread's share of a batch, and gives the statements that store it."""
+        stores: list[ir.Statement] = []
+        body = without_folds(self.side.body)
+        for step, has_step in self._steps:
+            counters = counters_at(step)
+            for place, has_place, values in self._places:
+                at, when = (build.add(first_row, step), place), build.all_of([self._fetches, has_step, has_place])
+                keep = tuple(ir.Store(ir.Place(tile, at, when=when), var) for var, tile in self.tiles.items())
+                block = clone(body + keep, {**values, **counters})
+                self.tiling.emit(*block[: -len(keep)])
+                stores += block[-len(keep) :]
+        return tuple(stores)
+
+    def read(self, var: ir.Var, row: ir.Expr, into: Sequence[ir.Var]) -> ir.Block:
+        """An operand at the thread's own places."""
+        firsts = range(0, len(self.places), self.run)
+        places = (ir.Place(self.tiles[var], (row, self.places[at])) for at in firsts)
+        return tuple(load for place, at in zip(places, firsts, strict=True) for load in adjacent_loads(place, into[at : at + self.run]))

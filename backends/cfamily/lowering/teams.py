@@ -1,0 +1,268 @@
+"""Loops whose iterations go to adjacent threads in turn, and folds that keep their order while they do.
+
+A warp, or a part of one, takes a run at a time. With fewer threads than lanes, each holds several lanes. With several
+warps, each takes a run of its own, and all then add the runs' results in order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from krn.backends.cfamily.entry import WARP, Shuffle, Unrolled, WarpBarrier
+from krn.backends.cfamily.lowering.addresses import buffer_accesses, cost
+from krn.backends.cfamily.lowering.jamming import Item, Jam, jammed
+from krn.backends.cfamily.lowering.loops import in_one_thread
+from krn.backends.cfamily.lowering.tiles import Tiling
+from krn.compiler import build, ir
+from krn.compiler.intervals import interval, whole, within
+from krn.compiler.linear import expression, linear
+from krn.compiler.nest.effects import defined_in, has_loop
+from krn.compiler.nest.interleaving import Shares, interleaved
+from krn.compiler.nest.model import Stage
+from krn.compiler.nest.order import RUN, Cascade, OneRun, distances, fold_of, fresh, is_exact, is_fold
+from krn.compiler.traverse import (
+    assigned_in,
+    blocks_of,
+    clone,
+    defined_by,
+    expressions_of,
+    rewrite_expressions,
+    substitute,
+    usual_statements,
+    variables_in,
+    walk,
+)
+from krn.dsl.types import I32, I64
+
+_MAX_IN_FLIGHT = 16  # iterations that a thread loads for before it uses the first
+_MAX_LOADS = 64  # of those together, since each takes a register
+_MAX_COST = 2400
+_RAGGED_IN_FLIGHT = 4
+
+
+class Team:
+    """The threads that share a point."""
+
+    def __init__(self, tiling: Tiling, stage: Stage, size: int, ragged_limit: int | None) -> None:
+        """`ragged_limit` bounds the length of the first ragged fold."""
+        self.tiling, self.stage, self.size, self.ragged_limit = tiling, stage, size, ragged_limit
+        self.in_flight = _MAX_IN_FLIGHT if not any(is_fold(each) and fold_of(each).ragged for each in walk(stage.body)) else _RAGGED_IN_FLIGHT
+        self.width = min(size, WARP)  # of the threads that share a run
+        self.warps = size // self.width
+        self.lane = tiling.let("lane", build.cast(build.op("mod", tiling.thread, self.width), I64))
+        self.warp = tiling.named("warp", build.cast(build.op("div", tiling.thread, WARP), I64) if self.warps > 1 else build.ZERO)
+        self.leads = tiling.let("leads", build.op("eq", build.op("mod", tiling.thread, size), 0))
+        self.limits = dict(tiling.limits)
+        for each in walk(stage.body):
+            if isinstance(each, ir.Let) and each.var.type.is_integer and not each.var.mutable:
+                self.limits[each.var] = interval(each.value, self.limits)
+
+    def barrier(self) -> ir.Block:
+        return (ir.Barrier() if self.size == self.tiling.threads else WarpBarrier(lanes=self.size),)
+
+    def loop(self, loop: ir.For) -> ir.Block:
+        """One whose iterations are independent."""
+        kernel, body = self.tiling.kernel, in_one_thread(self.stage, loop.body)
+
+        def together(items: Sequence[Item]) -> ir.Block:
+            return jammed(kernel, body, Jam(items, kernel.aliased))
+
+        return self._in_turns(replace(loop, body=body), self._max_length(loop), self._is_short(loop), 1, together)
+
+    def fold(self, loop: ir.For) -> ir.Block:
+        fold, longest = fold_of(loop), self._max_length(loop)
+        if fold.ragged and self.ragged_limit is not None:
+            longest, self.ragged_limit = min(longest, self.ragged_limit), None
+        if is_exact(fold):
+            return interleaved(loop, partial(self._exact, longest, self._is_short(loop)))
+        run = fold.order.runs[0] if fold.order.runs else RUN
+        longest = longest if fold.order.runs else min(longest, run)
+        in_lanes = partial(self._one_run, min(longest, run), self._is_short(loop), fold)
+        return interleaved(loop, in_lanes, partial(self._by_runs, longest, run))
+
+    def _max_length(self, loop: ir.For) -> int:
+        longest = interval(self._length(loop), self.limits)[1]
+        return min(longest, dict(self.stage.lengths).get(loop.var.name, longest))
+
+    def _length(self, loop: ir.For) -> ir.Expr:
+        difference = expression(linear(loop.end) - linear(loop.begin))
+        cannot_wrap = all(within(interval(bound, self.limits), (-(1 << 61), 1 << 61)) for bound in (loop.begin, loop.end))
+        return build.op("max", difference, 0) if cannot_wrap else build.length(loop)
+
+    def _is_short(self, loop: ir.For) -> bool:
+        return all(within(interval(bound, self.limits), whole(I32)) for bound in (loop.begin, loop.end))
+
+    # Iterations
+
+    def _rounds(self, loop: ir.For, longest: int, run: int, each: Callable[[ir.For, ir.Expr], ir.Block]) -> ir.Block:
+        """Each warp takes `run` iterations a round. `each` gets them as a loop, which may be empty, and the round."""
+        length, first, count, round_ = (ir.Var(name, I64) for name in ("length", "first", "count", "round"))
+        number: ir.Expr = round_ if longest > run * self.warps else build.ZERO
+        offset = build.mul(build.add(build.mul(number, self.warps), self.warp), run)
+        body = (
+            ir.Let(first, build.add(loop.begin, offset)),
+            ir.Let(count, build.op("min", build.sub(length, offset), run)),
+            *each(replace(loop, begin=first, end=build.add(first, count)), number),
+        )
+        rounds = build.pieces(length, run * self.warps)
+        return (ir.Let(length, self._length(loop)), *((ir.For(round_, build.ZERO, rounds, body),) if number is round_ else body))
+
+    def _in_turns(
+        self, loop: ir.For, longest: int, is_short: bool, min_items: int, together: Callable[[Sequence[Item]], ir.Block]
+    ) -> ir.Block:
+        """All of a loop, by all warps."""
+        share = partial(self._share, is_short=is_short, min_items=min_items, together=together)
+        if self.warps == 1:
+            return share(loop, self._length(loop), longest)
+        return self._rounds(loop, longest, RUN, lambda own, _: share(own, _count(own), min(longest, RUN)))
+
+    def _share(
+        self,
+        loop: ir.For,
+        count: ir.Expr,
+        longest: int,
+        *,
+        is_short: bool,
+        min_items: int,
+        together: Callable[[Sequence[Item]], ir.Block],
+    ) -> ir.Block:
+        """One thread's iterations of its warp's loop. It takes a multiple of `min_items` at once, or all."""
+        needed, loads = -(-longest // self.width), len(buffer_accesses(loop.body))
+        room = min(1 if has_loop(loop.body) else self.in_flight, _MAX_LOADS // max(loads, 1), _MAX_COST // max(1, cost(tuple(_usual(loop.body)))))
+        items = min(max(min_items, 1 << max(room, 1).bit_length() - 1), max(needed, 1))
+        turn, left, first = (ir.Var(name, I64) for name in ("turn", "left", "first"))
+        skipped = build.add(self.lane, build.mul(turn, items * self.width) if items < needed else 0)
+        opening = [ir.Let(left, build.sub(count, skipped)), ir.Let(first, build.add(loop.begin, skipped))]
+        if is_short:
+            opening = [replace(let, value=build.cast(build.cast(let.value, I32), I64)) for let in opening]
+        offsets = range(0, items * self.width, self.width)
+        if items >= needed:
+            # Without a branch around them, later loops can reuse these loads.
+            own = [Item({loop.var: build.add(first, at)}, build.op("gt", left, at)) for at in offsets]
+            return (*opening, *together(own))
+        own = [Item({loop.var: build.add(first, at)}, build.op("gt", left, at) if at else ir.TRUE) for at in offsets]
+        turns = build.op("div", build.add(build.sub(count, self.lane), items * self.width - 1), items * self.width)
+        return (ir.For(turn, build.ZERO, turns, (*opening, *together(own))),)
+
+    def _terms(self, loop: ir.For, lanes: Sequence[Sequence[ir.Var]], items: Sequence[Item]) -> ir.Block:
+        """The items go to the lanes in turn. The first lane has the loop's own accumulators."""
+        body, jam = in_one_thread(self.stage, loop.body), Jam(items, self.tiling.kernel.aliased)
+        front, rest = (body, ()) if len(items) <= len(lanes) or _commutes(body, lanes[0]) else _loads_apart(body)
+        copies = [
+            clone((*front, *rest), {**item.values, **dict(zip(lanes[0], lanes[at % len(lanes)], strict=True))})
+            for at, item in enumerate(items)
+        ]
+        block = jam.merged([copy[: len(front)] for copy in copies])
+        updates = (ir.If(item.active, copy[len(front) :]) for item, copy in zip(items, copies, strict=True))
+        return (*block, *rewrite_expressions(tuple(updates), lambda expr: substitute(expr, jam.same)))
+
+    # Folds
+
+    def _exact(self, longest: int, is_short: bool, loop: ir.For, shares: Shares) -> ir.Block:
+        terms = self._in_turns(loop, longest, is_short, 1, partial(self._terms, loop, [shares.own]))
+        block = (*map(ir.Let, shares.own, shares.starts), *terms, *self._across_lanes(shares))
+        if self.warps > 1:
+            block += self._across_warps(shares.own, lambda values, _: _merged(shares, shares.own, values))
+        return (*block, *map(ir.Let, shares.results, shares.own))
+
+    def _one_run(self, longest: int, is_short: bool, fold: ir.Fold, loop: ir.For, shares: Shares) -> ir.Block:
+        lanes = [shares.own, *(fresh(shares.own) for _ in range(fold.order.lanes // self.width - 1))]
+        together = partial(self._terms, loop, lanes)
+        return (
+            *(ir.Let(*pair) for lane in lanes for pair in zip(lane, shares.starts, strict=True)),
+            *self._share(loop, _count(loop), longest, is_short=is_short, min_items=len(lanes), together=together),
+            *(each for far in distances(len(lanes)) for at in range(far) for each in _merged(shares, lanes[at], lanes[at + far])),
+            *self._across_lanes(shares),
+            *map(ir.Let, shares.results, shares.own),
+        )
+
+    def _by_runs(self, longest: int, run: int, loop: ir.For, one_run: OneRun) -> ir.Block:
+        fold = fold_of(loop)
+        # One run needs no levels above it: they would add it to the identity.
+        cascade = Cascade.of(fold) if fold.order.runs and longest > run else Cascade(fold, [list(fold.totals)])
+        flags: set[ir.Var] = set()
+
+        def each_round(own: ir.For, number: ir.Expr) -> ir.Block:
+            block, values = one_run(own)
+            flags.update(assigned_in(block) - defined_in(block))
+            if self.warps == 1:
+                return (*block, *cascade.add(values, number))
+            first = build.mul(number, self.warps)
+            return (*block, *self._across_warps(values, lambda its, warp: cascade.add(its, build.add(first, warp))))
+
+        block = self._rounds(loop, longest, run, each_round)
+        if cascade.levels[0] != list(fold.totals):
+            block = (*cascade.start(), *block, *cascade.finish())
+        for flag in flags if self.warps > 1 else ():  # a check may have failed in one warp alone
+            block += self._across_warps([flag], lambda its, _, flag=flag: (ir.Assign(flag, build.op("or", flag, its[0])),))
+        return block
+
+    def _across_lanes(self, shares: Shares) -> ir.Block:
+        """A butterfly, after which all threads of a run have its results."""
+        block: list[ir.Statement] = []
+        thread = build.cast(self.tiling.thread, I64)
+        slots = [] if self.tiling.machine.shuffles else [self._slots(var, self.size) for var in shares.own]
+        for distance in distances(self.width):
+            others = fresh(shares.own, mutable=False)
+            if slots:
+                block += (*(ir.Store(ir.Place(a, (thread,)), var) for a, var in zip(slots, shares.own, strict=True)), ir.Barrier())
+                there = build.op("xor", thread, distance)
+                block += (*(ir.Load(var, ir.Place(a, (there,))) for a, var in zip(slots, others, strict=True)), ir.Barrier())
+            else:
+                pairs = zip(others, shares.own, strict=True)
+                block += (Shuffle(other, "add", own, lanes=self.width, distance=distance) for other, own in pairs)
+            block += _merged(shares, shares.own, others)
+        return tuple(block)
+
+    def _across_warps(self, values: Sequence[ir.Expr], take: Callable[[Sequence[ir.Var], ir.Expr], ir.Block]) -> ir.Block:
+        """All threads take in each warp's values, in order."""
+        slots, warp = [self._slots(value, self.warps) for value in values], ir.Var("warp", I64)
+        stores = tuple(ir.Store(ir.Place(array, (self.warp,)), value) for array, value in zip(slots, values, strict=True))
+        loads = [ir.Load(ir.Var("other", value.type), ir.Place(array, (warp,))) for array, value in zip(slots, values, strict=True)]
+        each = Unrolled(warp, build.ZERO, build.const(self.warps), (*loads, *take([load.var for load in loads], warp)))
+        return (ir.If(build.op("eq", self.lane, 0), stores), ir.Barrier(), each, ir.Barrier())
+
+    @staticmethod
+    def _slots(value: ir.Expr, count: int) -> ir.Memory:
+        return ir.Memory("slots", ir.Space.LOCAL, value.type, (build.const(count),), (build.ONE,))
+
+
+def _count(loop: ir.For) -> ir.Expr:
+    """Of a loop from `Team._rounds`. It is negative past the end."""
+    return expression(linear(loop.end) - linear(loop.begin))
+
+
+def _usual(block: ir.Block) -> list[ir.Statement]:
+    return [each for each in usual_statements(block) if not blocks_of(each)]
+
+
+def _merged(shares: Shares, into: Sequence[ir.Var], values: Sequence[ir.Expr]) -> ir.Block:
+    return clone(shares.merge, dict(zip((*shares.own, *shares.others), (*into, *values), strict=True)))
+
+
+def _commutes(body: ir.Block, accumulators: Sequence[ir.Var]) -> bool:
+    """Whether iterations may take turns statement by statement: each accumulator is touched by one update alone."""
+    for var in accumulators:
+        users = [each for each in walk(body) if var in variables_in(*expressions_of(each)) or _assigns(each, var)]
+        if not all(_assigns(each, var) for each in users) or (var.type.is_float and len(users) > 1):
+            return False
+    return not has_loop(body)
+
+
+def _assigns(statement: ir.Statement, var: ir.Var) -> bool:
+    return isinstance(statement, ir.Assign) and statement.var is var
+
+
+def _loads_apart(body: ir.Block) -> tuple[ir.Block, ir.Block]:
+    """What follows from the counter alone, and the rest."""
+    front, rest, unknown = list[ir.Statement](), list[ir.Statement](), set[ir.Var | None](assigned_in(body))
+    for each in body:
+        is_pure = isinstance(each, ir.Let) or (isinstance(each, ir.Load) and each.place.memory.space != ir.Space.PRIVATE)
+        if is_pure and unknown.isdisjoint({defined_by(each), *variables_in(*expressions_of(each))}):
+            front.append(each)
+        else:
+            rest.append(each)
+            unknown |= defined_in((each,))
+    return tuple(front), tuple(rest)

@@ -1,0 +1,37 @@
+"""How a GPU runs a kernel: the steps that it takes, chosen from strides, dependences and sizes.
+
+`structure` decides which phases and stages there are, so that each has enough parallel work and one way through memory.
+`layouts` then gives each phase its tiles and threads, and `products` those of a product.
+"""
+
+from __future__ import annotations
+
+from krn.backends.cfamily.entry import WARP
+from krn.backends.cfamily.grid import Machine
+from krn.backends.cfamily.policy.layouts import lay_out, lay_out_serially
+from krn.backends.cfamily.policy.structure import restructure
+from krn.compiler import ir
+from krn.compiler.nest.order import RUN
+from krn.compiler.nest.scheduler import Scheduler
+from krn.compiler.nest.strategies import bound_folds
+from krn.compiler.signature import Sizes
+
+
+def row_order(fold: ir.Fold) -> ir.Order:
+    """A warp takes a run, and a block several."""
+    return ir.Order(WARP, (RUN,))
+
+
+def schedule(kernel: ir.Kernel, sizes: Sizes, machine: Machine) -> Scheduler:
+    scheduler = Scheduler(kernel, row_order, sizes)
+    if kernel.group:
+        return scheduler
+    if not machine.serial:
+        restructure(scheduler, machine)
+    bound_folds(scheduler)
+    for number in range(len(scheduler.nest.phases)):
+        if machine.serial:
+            lay_out_serially(scheduler, scheduler.nest.phases[number])
+        elif not scheduler.nest.phases[number].replays:
+            lay_out(scheduler, number, machine)
+    return scheduler

@@ -1,0 +1,170 @@
+"""Gives a nest the phases and stages that a GPU needs.
+
+- Loops that want threads along different things, as a row fold beside a column fold, get a phase each.
+- Where the domain has too few points, a fold's runs or a loop's iterations become an axis.
+- A recurrence is cut into tiles where it walks along a row or has few rows, so that all threads load and store for it.
+"""
+
+from __future__ import annotations
+
+from krn.backends.cfamily.entry import WARP
+from krn.backends.cfamily.grid import Machine
+from krn.backends.cfamily.policy.facts import enough_threads, innermost_loops, power_above, team_for, walks_a_row
+from krn.backends.cfamily.policy.products import lacks_tiles
+from krn.compiler import ir
+from krn.compiler.checks.faults import FAULTED
+from krn.compiler.nest.distribution import compute_root, distribute, parallelize
+from krn.compiler.nest.effects import Iterations, has_loop, loops_in
+from krn.compiler.nest.model import Refused, Stage, stages_in
+from krn.compiler.nest.order import is_exact
+from krn.compiler.nest.privatizing import privatize
+from krn.compiler.nest.scheduler import Scheduler
+from krn.compiler.nest.strategies import MAX_WORKSPACE, normalise, products_in, root_hoisted_stages
+from krn.compiler.nest.strides import Dependence, buffer_accesses
+from krn.compiler.nest.strip_mining import fission, strip_mine
+from krn.dsl.layout import size_of
+
+_STRIP = 64  # of an ordered loop around a product
+_MIN_ROWS = 512  # for a row kernel to keep the device busy
+_MIN_PARTED_WORK = 2000  # of one thread; less takes about as long as another launch
+_MIN_ROOTED_TERMS = 128  # of a product whose results then pass through memory
+_MIN_STRIP_WORK = 1 << 18
+_MIN_FRONT_WORK = 16
+_LINE_BYTES = 128
+
+
+def restructure(scheduler: Scheduler, machine: Machine) -> None:
+    normalise(scheduler, strip=_STRIP)
+    root_hoisted_stages(scheduler, min_rows=_MIN_ROWS)
+    _root_products(scheduler)
+    done: set[str] = set()
+    while stage := next((own for own in scheduler.nest.stages if own.name not in done), None):
+        phase, *inner = scheduler.nest.around(stage.name)
+        before = scheduler.steps
+        if not inner and not phase.replays and loops_in(stage.body):
+            _Restructuring(scheduler, machine, stage).run()
+        # A stage that has changed may need more.
+        if scheduler.steps == before or any(step[0] == "strip_mine" for step in scheduler.steps[len(before) :]):
+            done.add(stage.name)
+
+
+def _root(scheduler: Scheduler, name: str) -> None:
+    if any(stage.name == name for stage in scheduler.nest.stages):
+        scheduler.attempt(compute_root, name)
+
+
+def _root_products(scheduler: Scheduler) -> None:
+    """With a phase of its own, a product can have all of a block's registers and local memory."""
+    for name in [stage.name for stage in scheduler.nest.stages]:
+        stage, nest = scheduler.nest.stage(name), scheduler.nest
+        if len(nest.around(name)) == 1 and nest.sizes and nest.sizes.part and products_in(scheduler, stage):
+            is_long = scheduler.extents.work(stage) >= 4 * _MIN_ROOTED_TERMS
+            if is_long and scheduler.extents.points(stage.axes) <= 4 * MAX_WORKSPACE:
+                _root(scheduler, name)
+
+
+class _Restructuring:
+    def __init__(self, scheduler: Scheduler, machine: Machine, stage: Stage) -> None:
+        self.scheduler, self.machine, self.stage, self.extents = scheduler, machine, stage, scheduler.extents
+        self.kernel, self.points = scheduler.nest.kernel, scheduler.extents.points(stage.axes)
+        self.loops = loops_in(stage.body)
+        self.is_sized = bool(scheduler.nest.sizes and (scheduler.nest.sizes.part or not self.kernel.axes))
+
+    def run(self) -> None:
+        scheduler, stage = self.scheduler, self.stage
+        if products := products_in(scheduler, stage):
+            if self.is_sized and len(self.loops) == 1 and lacks_tiles(scheduler, stage, products[0], self.machine):
+                self.privatize(self.loops[0])
+            return
+        wants = {self.wants(loop) for loop in self.loops if self.extents.work(stage, (loop,)) >= _MIN_FRONT_WORK}
+        if not wants or wants in ({"points"}, {"team"}):
+            phase = scheduler.nest.around(stage.name)[0]
+            # Only a row is still on chip when the stage after it runs.
+            if wants == {"points"} and stage.axes != phase.axes and self.points <= MAX_WORKSPACE:
+                _root(scheduler, stage.name)
+        elif len(self.loops) > 1:
+            self.separate()
+        elif "tiles" in wants:
+            self.strip(self.loops[0])
+        elif self.loops[0].fold:
+            self.privatize(self.loops[0])
+        else:
+            self.parallelize(self.loops[0])
+
+    def wants(self, loop: ir.For) -> str:
+        """One thread for each point, a team for each, another axis, or tiles."""
+        stage, trips = self.stage, self.extents.trips(self.stage, loop)
+        work, enough = self.extents.work(stage, (loop,)), enough_threads(self.machine)
+        is_row = any(walks_a_row(stage, inner) and self.is_parallel(inner) for inner in innermost_loops((loop,)))
+        team = team_for(trips, self.points, False, self.machine) if is_row and not has_loop(loop.body) else WARP**is_row
+        is_starved = self.points * team < enough and work >= _MIN_PARTED_WORK * team
+        if loop.fold and is_starved and loop.fold.order.runs and trips > loop.fold.order.runs[0] and not loop.fold.ragged:
+            return "axis"
+        if not loop.fold and is_starved and self.is_parallel(loop):
+            return "axis"
+        if is_row:
+            return "team"
+        if has_loop(loop.body) or self.points * work < _MIN_STRIP_WORK or trips < WARP or not stage.axes:
+            return "points"
+        has_front = self.points * 4 < enough and work >= trips * _MIN_FRONT_WORK and is_starved
+        return "tiles" if has_front or walks_a_row(stage, loop) else "points"
+
+    def is_parallel(self, loop: ir.For) -> bool:
+        if loop.fold:
+            return is_exact(loop.fold) or loop.fold.order.lanes > 1
+        return not Iterations(self.kernel, self.stage.body, loop).why_ordered({FAULTED})
+
+    def separate(self) -> None:
+        scheduler, names = self.scheduler, [loop.var.name for loop in self.loops]
+        with scheduler.together():
+            if self.points > MAX_WORKSPACE:
+                raise Refused("what passes between them would take too much memory")
+            earlier = {stage.name for stage in scheduler.nest.stages}
+            for name in names[:-1]:
+                scheduler.apply(distribute, self.stage.name, name)
+            for name in names[:-1]:
+                _root(scheduler, name)
+            if not {stage.name for stage in scheduler.nest.stages} - earlier:
+                raise Refused("they are needed for nothing")
+            return
+        scheduler.note(f"loops {', '.join(names)} run in one phase, which suits only some: {scheduler.refusal}")
+
+    def privatize(self, loop: ir.For) -> None:
+        scheduler, name = self.scheduler, loop.var.name
+        with scheduler.together():
+            if not (self.is_sized or self.reads_each_term(loop)):
+                raise Refused("the sizes are not known")
+            scheduler.apply(privatize, self.stage.name, name)
+            scheduler.apply(compute_root, f"{name}.runs")
+            return
+        scheduler.note(f"fold {name} is long and has few threads: {scheduler.refusal}")
+
+    def reads_each_term(self, loop: ir.For) -> bool:
+        """Then the runs' results take less memory than an argument."""
+        seeds = {loop.var, *(axis.var for axis in self.stage.axes)}
+        dependence = Dependence(self.stage.body, seeds)
+        return any(dependence.of_place(access.place) == seeds for access, _ in buffer_accesses(loop.body))
+
+    def parallelize(self, loop: ir.For) -> None:
+        scheduler, name, own = self.scheduler, loop.var.name, self.stage.name
+        with scheduler.together():
+            if not scheduler.attempt(parallelize, own, name):
+                scheduler.apply(distribute, own, name)
+                scheduler.apply(parallelize, own := name, name)
+            _root(scheduler, own)
+            return
+        scheduler.note(f"loop {name} is long and has few threads: {scheduler.refusal}")
+
+    def strip(self, loop: ir.For) -> None:
+        scheduler, name, own = self.scheduler, loop.var.name, self.stage.name
+        widest = max((size_of(access.place.memory.element) for access, _ in buffer_accesses(loop.body)), default=4)
+        size = max(8, min(WARP, _LINE_BYTES // power_above(widest))) if walks_a_row(self.stage, loop) else 2 * WARP
+        with scheduler.together():
+            if len(list(stages_in(scheduler.nest.around(own)[0]))) > 1 and self.points <= MAX_WORKSPACE:
+                _root(scheduler, own)
+            if not scheduler.attempt(strip_mine, own, name, size):
+                scheduler.apply(distribute, own, name)
+                scheduler.apply(strip_mine, name, name, size)
+            scheduler.apply(fission, f"{name}.steps", name)
+            return
+        scheduler.note(f"loop {name} runs in one thread for each work-item: {scheduler.refusal}")
