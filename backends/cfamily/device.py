@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import struct
 import threading
 import weakref
@@ -20,10 +19,12 @@ from krn.backends.cfamily.grid import Machine
 from krn.backends.cfamily.pool import Pool
 from krn.backends.device import Allocation, Device, MemoryKind, Program, Region
 from krn.backends.errors import BackendError
+from krn.compiler.signature import Sizes
 from krn.dsl.layout import round_up
 
 if TYPE_CHECKING:
     from krn.compiler import ir
+    from krn.compiler.nest.scheduler import Scheduler
 
 _POOLED_SHARE = 8  # at most an eighth of the device's memory lies idle
 _STAGING_BYTES = 8 << 20
@@ -76,8 +77,7 @@ class DriverDevice(Device):
     compiler: str  # its name and version, and the processor that it compiles for
 
     def __init__(self, machine: Machine) -> None:
-        # For tests: a GPU's largest tiles at any size, on any device.
-        self.machine = replace(machine, least_tiles=0, serial=False) if os.environ.get("KRN_ALWAYS_TILE") else machine
+        self.machine = machine
         self.lock = threading.RLock()  # for what takes several driver calls
         self._movers: dict[tuple[Callable[[int, int], ir.Kernel], int, int], Program] = {}
         self._scratch: Allocation | None = None
@@ -85,6 +85,16 @@ class DriverDevice(Device):
     @property
     def fingerprint(self) -> str:  # type: ignore[override]
         return f"{self.compiler} {self.machine}"
+
+    def row_order(self, fold: ir.Fold) -> ir.Order:
+        from krn.backends.cfamily import policy
+
+        return policy.row_order(fold)
+
+    def schedule(self, kernel: ir.Kernel, sizes: Sizes) -> Scheduler:
+        from krn.backends.cfamily import policy
+
+        return policy.schedule(kernel, sizes, self.machine)
 
     # What a driver provides
 
@@ -200,7 +210,10 @@ class DriverDevice(Device):
     def _mover(self, make: Callable[[int, int], ir.Kernel], count: int, word: int) -> Program:
         key = (make, count, word)
         if key not in self._movers:
-            self._movers[key] = self.load(self.compile(make(count, word)))
+            kernel = make(count, word)
+            # On a GPU, a thread for each word suits a box of any shape.
+            schedule = self.schedule(kernel, Sizes()).steps if self.machine.serial else ()
+            self._movers[key] = self.load(self.compile(kernel, schedule))
         return self._movers[key]
 
     def copy(self, source: Region, target: Region) -> None:

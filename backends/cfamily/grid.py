@@ -20,12 +20,14 @@ class Machine:
 
     shuffles: bool = False  # the threads of a warp can exchange values
     max_threads: int = 256  # in a block
-    local_bytes: int = 32 << 10  # for a block
+    local_bytes: int = 30 << 10  # for the arrays of a block, less a little for its collectives
     processors: int = 128  # about; each runs blocks of its own
     serial: bool = False  # a CPU: few threads, and no gain from adjacent ones working together
 
 
-SERIAL = Machine(serial=True)
+ANY_GPU, PROCESSOR = Machine(), Machine(serial=True)
+CUDA_GPU = Machine(shuffles=True, max_threads=1024, local_bytes=62 << 10)
+NVIDIA_OPENCL = Machine(shuffles=True, local_bytes=46 << 10)
 
 
 def grid_struct(axes: int) -> Struct:
@@ -76,4 +78,4 @@ class Grid:
 
 def with_partials(grid: bytes, partials: int) -> bytes:
     """For the launch that merges what this many blocks have accumulated."""
-    return grid[:4] + struct.pack("<I", partials) + grid[8:]
+    return grid[:4] + struct.pack("<I", partials)

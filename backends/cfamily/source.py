@@ -115,7 +115,9 @@ class _Frame:
         self.locals = [memory for memory in self.touched if memory.space == ir.Space.LOCAL]
         self.slices = [memory for memory in self.touched if isinstance(memory, Slice)]
         self.names = Names()
-        self.memories = {memory: self.names.fresh(memory.name) for memory in (*self.buffers, *self.locals, *self.slices)}
+        self.memories = {
+            memory: self.names.fresh(memory.name) for memory in (*self.buffers, *self.locals, *self.slices)
+        }
         self.local_bytes = 0  # declared with a fixed size
         self.leading_bytes = 0  # of dynamic local memory, before the launch's own
         axes = max(len(other.grid.tile) for other in lowered.entries)

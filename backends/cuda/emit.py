@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
+from krn.backends.cfamily.compiling import source_of
 from krn.backends.cfamily.dialect import Dialect
-from krn.backends.cfamily.grid import Machine
-from krn.backends.cfamily.schedule import schedule
-from krn.backends.cfamily.source import Generated, generate
+from krn.backends.cfamily.grid import CUDA_GPU
 from krn.compiler import ir
 
 _ATOMIC_NAMES = {"add": "Add", "and": "And", "or": "Or", "xor": "Xor", "exchange": "Exch"}
-GPU = Machine(shuffles=True, max_threads=1024, local_bytes=64 << 10)
 
 CUDA = Dialect(
     name="cuda",
@@ -61,9 +59,5 @@ CUDA = Dialect(
 )  # fmt: skip
 
 
-def generated(kernel: ir.Kernel, machine: Machine = GPU) -> Generated:
-    return generate(schedule(kernel, machine), CUDA)
-
-
 def emit(kernel: ir.Kernel) -> str:
-    return generated(kernel).text
+    return source_of(kernel, CUDA_GPU, CUDA).text

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pycuda import driver
 
 from krn.backends.cfamily.device import DriverDevice, Lease, Limits
-from krn.backends.cfamily.grid import Machine
+from krn.backends.cfamily.grid import CUDA_GPU
 from krn.backends.cfamily.program import GridProgram, check_limits
 from krn.backends.cuda import nvrtc
 from krn.backends.cuda.context import Context
@@ -26,6 +26,7 @@ from krn.backends.device import Allocation, Artifact, MemoryKind, Program, Regio
 
 if TYPE_CHECKING:
     from krn.compiler import ir
+    from krn.compiler.signature import Schedule
 
 _PARAMETER_BYTES = 32764
 _LARGEST_SIZE = 1 << 62  # pycuda cannot even pass a size near 2^64 to the driver
@@ -44,7 +45,7 @@ class CudaDevice(DriverDevice):
     is_gpu = True
 
     def __init__(self, ordinal: int) -> None:
-        super().__init__(Machine(shuffles=True, most_threads=1024))
+        super().__init__(CUDA_GPU)
         self.ordinal = ordinal
         self._device = driver.Device(ordinal)
         self._architecture = "sm_{}{}".format(*self._device.compute_capability())
@@ -78,10 +79,11 @@ class CudaDevice(DriverDevice):
     def context(self) -> Context:
         return self.streams.context
 
-    def compile(self, kernel: ir.Kernel) -> Artifact:
-        from krn.backends.cuda.emit import generated
+    def compile(self, kernel: ir.Kernel, schedule: Schedule) -> Artifact:
+        from krn.backends.cfamily.compiling import source_of
+        from krn.backends.cuda.emit import CUDA
 
-        source = generated(kernel, self.machine)
+        source = source_of(kernel, self.machine, CUDA, schedule)
         check_limits(self, source.info)
         return Artifact(nvrtc.compile_cuda(source.text, self._architecture, kernel.fast_math), source.info)
 

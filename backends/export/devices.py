@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any
 
 from krn.backends.cfamily import grid
+from krn.backends.cfamily.compiling import source_of
 from krn.backends.cfamily.names import ascii_name, string
-from krn.backends.cfamily.schedule import schedule
-from krn.backends.cfamily.source import Generated, generate
+from krn.backends.cfamily.source import Generated
 from krn.backends.cpu import device as cpu
 from krn.backends.cpu.emit import emit, static_local_bytes
 from krn.backends.cpu.native import compile_object
@@ -149,7 +149,7 @@ class CudaCode(_GridCode):
 
     def add(self, name: str, kernel: ir.Kernel) -> list[str]:
         dialect = replace(cuda.CUDA, line_directives=True)
-        return [self.code(f"{self.prefix}_krn_{name}", generate(schedule(kernel, cuda.GPU), dialect))]
+        return [self.code(f"{self.prefix}_krn_{name}", source_of(kernel, grid.CUDA_GPU, dialect))]
 
     def contents(self) -> bytes:
         # The namespace keeps names apart, and the host finds the functions through the table.
@@ -167,8 +167,8 @@ class OpenCLCode(_GridCode):
 
     def add(self, name: str, kernel: ir.Kernel) -> list[str]:
         dialect, codes = replace(opencl.OPENCL, line_directives=True), []
-        for kind, machine in (("gpu", opencl.GPU), ("processor", grid.Machine(serial=True))):
-            source, symbol = generate(schedule(kernel, machine), dialect), f"{self.prefix}_krn_{name}_{kind}"
+        for kind, machine in (("gpu", grid.ANY_GPU), ("processor", grid.PROCESSOR)):
+            source, symbol = source_of(kernel, machine, dialect), f"{self.prefix}_krn_{name}_{kind}"
             self.declarations.append(f"extern const char *const {symbol}[];")
             codes.append(
                 self.code(symbol, source, source=symbol, **{f"needs_{x}": True for x in source.info["features"]})

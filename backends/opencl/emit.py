@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+from krn.backends.cfamily.compiling import source_of
 from krn.backends.cfamily.dialect import Dialect
-from krn.backends.cfamily.grid import Machine
-from krn.backends.cfamily.schedule import schedule
-from krn.backends.cfamily.source import Generated, generate
+from krn.backends.cfamily.grid import ANY_GPU
 from krn.compiler import ir
 
 _NATIVE = ("exp", "exp2", "log", "log2", "sin", "cos", "rsqrt")
@@ -14,7 +13,6 @@ _TYPES = {
     "u8": "uchar", "u16": "ushort", "u32": "uint", "u64": "ulong",
     "f32": "float", "f64": "double",
 }  # fmt: skip
-GPU = Machine()
 
 OPENCL = Dialect(
     name="opencl",
@@ -55,9 +53,5 @@ OPENCL = Dialect(
 )  # fmt: skip
 
 
-def generated(kernel: ir.Kernel, machine: Machine = GPU) -> Generated:
-    return generate(schedule(kernel, machine), OPENCL)
-
-
 def emit(kernel: ir.Kernel) -> str:
-    return generated(kernel).text
+    return source_of(kernel, ANY_GPU, OPENCL).text

@@ -15,7 +15,7 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from krn.backends.cfamily.device import DriverDevice, Lease, Limits
-from krn.backends.cfamily.grid import Machine
+from krn.backends.cfamily.grid import ANY_GPU, NVIDIA_OPENCL, PROCESSOR
 from krn.backends.cfamily.program import GridProgram, check_limits
 from krn.backends.device import Allocation, Artifact, MemoryKind, Program, Region
 from krn.backends.errors import BackendError
@@ -23,6 +23,7 @@ from krn.backends.opencl.function import OpenCLFunction
 
 if TYPE_CHECKING:
     from krn.compiler import ir
+    from krn.compiler.signature import Schedule
 
 _EXTENSIONS = {"f64": ("cl_khr_fp64", "f64"), "atomics64": ("cl_khr_int64_base_atomics", "64-bit atomics")}
 _F32_FLAGS = {
@@ -62,7 +63,8 @@ class OpenCLDevice(DriverDevice):
         self.errors = _Errors(self.name)
         # Oclgrind claims every type, and is no reason for `auto` to leave the CPU back end.
         self.is_gpu = bool(device.type & cl.device_type.GPU) and not device.type & cl.device_type.CPU
-        super().__init__(Machine(serial=not self.is_gpu))
+        has_ptx = "cl_nv_device_attribute_query" in device.extensions and device.compute_capability_major_nv >= 7
+        super().__init__(PROCESSOR if not self.is_gpu else NVIDIA_OPENCL if has_ptx else ANY_GPU)
         self.compiler = f"opencl {self.description} {device.driver_version}"
         self._process = os.getpid()
 
@@ -90,11 +92,12 @@ class OpenCLDevice(DriverDevice):
             with suppress(cl.Error):
                 self.queue.finish()
 
-    def compile(self, kernel: ir.Kernel) -> Artifact:
+    def compile(self, kernel: ir.Kernel, schedule: Schedule) -> Artifact:
         """The artifact is source text: drivers keep their own caches of what they build."""
-        from krn.backends.opencl.emit import generated
+        from krn.backends.cfamily.compiling import source_of
+        from krn.backends.opencl.emit import OPENCL
 
-        source = generated(kernel, self.machine)
+        source = source_of(kernel, self.machine, OPENCL, schedule)
         return Artifact(source.text.encode(), source.info)
 
     def _require(self, feature: str, kernel: str) -> None:

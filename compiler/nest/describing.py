@@ -38,6 +38,8 @@ def _stage(stage: Stage) -> str:
         facts.append(f"product over {staging.loop} of {rows} by {columns}, {staging.depth} steps at a time")
     facts += map(_binding, stage.bindings)
     facts += ["loads pass through transposed tiles"] * stage.transposes
+    facts += ["common loads are fetched once for a tile"] * stage.broadcasts
+    facts += (f"{loop} has at most {trips} steps" for loop, trips in stage.lengths)
     facts += ["borders apart"] * bool(stage.interior)
     axes = f" over {', '.join(axis.name for axis in stage.axes)}" if stage.axes else ""
     return f"{stage.name}{axes}: {'; '.join(facts) or 'one point at a time'}"

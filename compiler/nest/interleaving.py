@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from krn.compiler import build, ir
 from krn.compiler.linear import Definitions, expression
 from krn.compiler.nest.effects import defined_in
-from krn.compiler.nest.order import by_runs, fold_of, fresh, is_exact, merged, ranges_of, starts, without_folds
+from krn.compiler.nest.order import OneRun, by_runs, fold_of, fresh, is_exact, merged, ranges_of, starts, without_folds
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import MemoryAccess, assigned_in, clone, exits_of, rewrite, usual_statements, variables_in
 from krn.dsl.types import BOOL, I64
@@ -53,7 +53,7 @@ def can_interleave(loop: ir.For, lanes: int) -> bool:
     )
 
 
-def interleaved(loop: ir.For, in_lanes: InLanes) -> ir.Block:
+def interleaved(loop: ir.For, in_lanes: InLanes, in_runs: Callable[[ir.For, OneRun], ir.Block] = by_runs) -> ir.Block:
     fold, failed = fold_of(loop), ir.Var("failed", BOOL, mutable=True)
     ranges = _range_checks(loop)
 
@@ -77,7 +77,7 @@ def interleaved(loop: ir.For, in_lanes: InLanes) -> ir.Block:
         note = (ir.Assign(failed, build.op("or", failed, result)) for result in results[count:])
         return (*in_lanes(plain, shares), *note), results[:count]
 
-    usual = by_runs(loop, one_run)
+    usual = in_runs(loop, one_run)
     if not ranges and not may_fail:
         return usual
     earlier = fresh(fold.totals, mutable=False)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from krn.compiler import ir
 from krn.compiler.nest.effects import Iterations
+from krn.compiler.nest.extents import Extents
 from krn.compiler.nest.interleaving import can_interleave
 from krn.compiler.nest.model import Binding, Nest, Refused, Role
 from krn.compiler.nest.order import is_exact
@@ -49,3 +50,20 @@ def transpose(nest: Nest, name: str) -> Nest:
     if len(stage.axes) < 2 or stage.interior or stage.staging:
         raise Refused("it has one axis, a border or a product")
     return nest.replaced(stage, replace(stage, transposes=True))
+
+
+def broadcast(nest: Nest, name: str) -> Nest:
+    stage = nest.stage(name)
+    if not stage.axes or stage.interior or stage.staging:
+        raise Refused("it has no axis, a border or a product")
+    return nest.replaced(stage, replace(stage, broadcasts=True))
+
+
+def limit(nest: Nest, name: str, loop_name: str, trips: int) -> Nest:
+    """For launches in which a loop, at any depth, has at most this many iterations."""
+    stage = nest.stage(name)
+    loops = [each for each in walk(stage.body) if isinstance(each, ir.For) and each.var.name == loop_name]
+    extents = nest.sizes and Extents(nest.kernel, nest.sizes)
+    if not loops or (extents and any(extents.max_trips(stage.body, loop) > trips for loop in loops)):
+        raise Refused(f"loop {loop_name} may have more than {trips} iterations")
+    return nest.replaced(stage, replace(stage, lengths=(*stage.lengths, (loop_name, trips))))

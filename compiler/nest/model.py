@@ -120,6 +120,8 @@ class Stage:
     bindings: tuple[Binding, ...] = ()
     staging: Staging | None = None
     transposes: bool = False  # loads that are contiguous along another axis than the lanes' pass through a tile
+    broadcasts: bool = False  # what all points load in a loop is fetched once for a tile
+    lengths: tuple[tuple[str, int], ...] = ()  # the most iterations that some of its loops have
 
     @property
     def usual_body(self) -> ir.Block:
@@ -252,6 +254,6 @@ def merged_inwards(loop: Loop) -> Loop:
 
 def unannotated(stage: Stage) -> Stage:
     """For the steps that change a body, which must come before those that say how it runs."""
-    if stage.interior or stage.bindings or stage.staging or stage.transposes:
+    if stage.interior or stage.bindings or stage.staging or stage.transposes or stage.broadcasts or stage.lengths:
         raise Refused(f"stage {stage.name} is already laid out")
     return stage

@@ -15,7 +15,7 @@ from krn.compiler.nest.collapsing import collapse, reorder, unflatten
 from krn.compiler.nest.distribution import compute_root, distribute, parallelize
 from krn.compiler.nest.extents import Extents
 from krn.compiler.nest.faults import deferred
-from krn.compiler.nest.layout import bind, split, transpose
+from krn.compiler.nest.layout import bind, broadcast, limit, split, transpose
 from krn.compiler.nest.model import Nest, Refused
 from krn.compiler.nest.normal_form import RowOrder, unscheduled
 from krn.compiler.nest.operands import stage_operands
@@ -29,7 +29,7 @@ STEPS: dict[str, Step] = {
     step.__name__: step
     for step in (
         unflatten, reorder, deferred, distribute, parallelize, compute_root, privatize, strip_mine, fission, bound,
-        peel, collapse, split, stage_operands, transpose, bind,
+        peel, collapse, split, stage_operands, transpose, broadcast, limit, bind,
     )
 }  # fmt: skip
 

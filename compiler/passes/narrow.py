@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from krn.compiler import build, ir
 from krn.compiler.intervals import Interval, interval, launch_limits, whole, within
+from krn.compiler.nest.allocation import Workspace
 from krn.compiler.traverse import MemoryAccess, map_blocks, map_bodies, map_expressions
 from krn.dsl.types import I32, I64, U32
 
@@ -83,6 +84,11 @@ class _Narrowing:
         self.halves[var] = ir.Var(var.name, I32)
         return self.halves[var]
 
+    def has_short_indices(self, memory: ir.Memory) -> bool:
+        if isinstance(memory, Workspace):
+            return self.fits(build.product(memory.extents))
+        return self.small or memory.space != ir.Space.BUFFER
+
     def block(self, block: ir.Block) -> ir.Block:
         return tuple(map(self.statement, block))
 
@@ -99,7 +105,7 @@ class _Narrowing:
                     half, begin, end = self.halve(var), self.low(begin), self.low(end)
                     return replace(statement, var=half, begin=begin, end=end, body=self.block(statement.body))
         narrowed = map_blocks(map_expressions(statement, self.expr), self.block)
-        if isinstance(statement, MemoryAccess) and (self.small or statement.place.memory.space != ir.Space.BUFFER):
+        if isinstance(statement, MemoryAccess) and self.has_short_indices(statement.place.memory):
             assert isinstance(narrowed, MemoryAccess)
             indices = tuple(self.low(i) if i.type == I64 else self.expr(i) for i in statement.place.indices)
             return replace(narrowed, place=replace(narrowed.place, indices=indices))

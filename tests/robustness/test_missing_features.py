@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import krn
-from krn.backends.opencl.emit import generated
+from krn.backends.cfamily.compiling import source_of
+from krn.backends.cfamily.grid import ANY_GPU
+from krn.backends.opencl.emit import OPENCL
 from krn.compiler.signature import Variant
 from krn.runtime.devices import choose
 from support.machine import require_backend
@@ -44,5 +46,5 @@ def test_fast_math_asks_for_no_exact_arithmetic():
     needs = []
     for fast_math in (False, True):
         built, _ = krn.compile(source).k.specialize().instance.build(Variant(frozenset(), fast_math=fast_math))
-        needs.append(generated(built).info["features"])
+        needs.append(source_of(built, ANY_GPU, OPENCL).info["features"])
     assert needs == [["denormals", "division"], []]

@@ -60,11 +60,11 @@ class Merging:
         return replace(entry, body=(*start, *entry.body, *self._within_block(entry.grid.threads, (last,))))
 
     def finish(self, threads: int) -> Entry:
-        partials = grid_fields(len(self.kernel.axes))["partials"]
+        partials = grid_fields(0)["partials"]
         rows = self._merge_rows(build.cast(THREAD, I64), build.cast(partials, I64), threads)
         body = (*started(self.kernel, self.totals), rows, *self._within_block(threads, self._results()))
         limits = {THREAD: (0, threads - 1), BLOCK: (0, 0), partials: (0, self.most_blocks)}
-        return Entry("finish", Grid(threads, (), ()), body, launch_limits(self.kernel) | limits)
+        return Entry("finish", Grid(threads), body, launch_limits(self.kernel) | limits)
 
     def _word(self, row: ir.Expr, number: int) -> ir.Place:
         return ir.Place(SCRATCH, (build.add(build.mul(row, len(self.totals)), number),))

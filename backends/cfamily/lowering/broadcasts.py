@@ -8,16 +8,24 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from krn.backends.cfamily.entry import THREAD, Entry, Unrolled
-from krn.backends.cfamily.grid import Grid
+from krn.backends.cfamily.entry import THREAD
+from krn.backends.cfamily.lowering.addresses import buffer_accesses, cost
 from krn.backends.cfamily.lowering.layout import Layout
 from krn.backends.cfamily.lowering.loops import in_batches
-from krn.compiler.nest.effects import has_effect, writes_in
-from krn.compiler.nest.model import Stage
-from krn.compiler.nest.order import by_runs, fold_of, fresh, ranges_of, starts, with_accumulators, without_folds, is_exact
-from krn.backends.cfamily.lowering.addresses import buffer_accesses, cost
 from krn.backends.cfamily.lowering.tiles import Tiling
 from krn.compiler import build, ir
+from krn.compiler.nest.effects import has_effect, writes_in
+from krn.compiler.nest.model import Stage
+from krn.compiler.nest.order import (
+    by_runs,
+    fold_of,
+    fresh,
+    is_exact,
+    ranges_of,
+    starts,
+    with_accumulators,
+    without_folds,
+)
 from krn.compiler.traverse import clone, exits_of, expressions_of, usual_statements, variables_in
 from krn.compiler.uniformity import variation
 from krn.dsl.layout import size_of
@@ -35,7 +43,12 @@ def broadcast_loop(kernel: ir.Kernel, body: ir.Block, threads: int) -> tuple[int
     common = set(kernel.scalars)
     for position, statement in enumerate(body):
         head = body[: position + 1]
-        if isinstance(statement, ir.For) and not writes_in(head) and not has_effect(kernel, head) and not exits_of(head):
+        if (
+            isinstance(statement, ir.For)
+            and not writes_in(head)
+            and not has_effect(kernel, head)
+            and not exits_of(head)
+        ):
             lets = _common((each for each in head if isinstance(each, ir.Let)), common)
             if chunks := _in_chunks(kernel, statement, common | {let.var for let in lets}, threads):
                 return position, chunks

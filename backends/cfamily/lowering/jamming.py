@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from krn.backends.cfamily.lowering.accumulators import merged, started, totals_of
-from krn.backends.cfamily.lowering.early_loads import loads_first
 from krn.backends.cfamily.lowering.addresses import Addresses, buffer_accesses, cost, is_fixed
+from krn.backends.cfamily.lowering.early_loads import loads_first
 from krn.backends.cfamily.lowering.vectors import Access, Vectors
 from krn.compiler import build, ir
 from krn.compiler.traverse import (

@@ -25,7 +25,9 @@ def in_one_thread(stage: Stage, body: ir.Block) -> ir.Block:
     def unrolled(loop: ir.Statement) -> ir.Block:
         if type(loop) is not ir.For or loop.var.type != I64 or has_loop(loop.body):
             return (loop,)
-        return in_batches(loop, copies.get(loop.var.name) or (_IN_FLIGHT if stage.bindings and _mostly_loads(loop) else 1))
+        return in_batches(
+            loop, copies.get(loop.var.name) or (_IN_FLIGHT if stage.bindings and _mostly_loads(loop) else 1)
+        )
 
     return rewrite(without_folds(body), unrolled)
 

@@ -85,7 +85,12 @@ def _grid(kernel: ir.Kernel, phase: Loop, machine: Machine) -> Grid:
     alignment = ones
     if len(stages) == 1 and len(list(loops_of(phase))) == 1 and not (stages[0].staging or stages[0].transposes):
         (layout,), sizes = layouts, layouts[0].sizes
-        if layout.vector > 1 and teams == [1] and not stages[0].broadcasts and phase.tile(last := list(sizes)[-1]) == sizes[last]:
+        if (
+            layout.vector > 1
+            and teams == [1]
+            and not stages[0].broadcasts
+            and phase.tile(last := list(sizes)[-1]) == sizes[last]
+        ):
             alignment = [layout.vector if axis is last else 1 for axis in phase.axes]
     if threads == 1 and phase.axes:
         return Grid(_THREADS, tile, alignment, tiles_in_block=_THREADS)
@@ -119,7 +124,9 @@ def _lower_stage(tiling: Tiling, stage: Stage) -> None:
             return None
         if (size := team_size(tiling.kernel, stage)) > 1:
             return lower_rows(tiling, stage, min(size, tiling.threads))
-        if (stage.transposes and lower_transposed(tiling, stage)) or (stage.broadcasts and lower_broadcasts(tiling, stage)):
+        if (stage.transposes and lower_transposed(tiling, stage)) or (
+            stage.broadcasts and lower_broadcasts(tiling, stage)
+        ):
             return None
     return lower_points(tiling, stage)
 

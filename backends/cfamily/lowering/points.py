@@ -6,7 +6,6 @@ A thread may take several: adjacent ones for 16-byte accesses, and rows that sha
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from itertools import product
 from math import prod
 

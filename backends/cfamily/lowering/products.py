@@ -24,7 +24,7 @@ from krn.compiler.nest.operands import Product
 from krn.compiler.nest.order import fresh, is_exact, origin_of, starts, unravel
 from krn.compiler.traverse import clone, substitute, used_in
 from krn.dsl.layout import size_of
-from krn.dsl.types import BOOL, I64
+from krn.dsl.types import I64
 
 _MAX_COST = 6000  # of what follows the loop, for all of a thread's points; more runs as a loop
 _WARP_COLUMNS = 8
@@ -37,7 +37,9 @@ def lower_product(tiling: Tiling, stage: Stage) -> bool:
     assert stage.staging
     found, layout = Product(tiling.kernel, stage, stage.staging), Layout.of(stage, tiling.threads)
     depth = min([stage.staging.depth, *(found.fold.order.runs[:1] if found.fold else ())])
-    while (size := 2 * depth * sum(staged_bytes(side, layout) for side in (found.rows, found.columns))) > tiling.local_bytes:
+    while (
+        size := 2 * depth * sum(staged_bytes(side, layout) for side in (found.rows, found.columns))
+    ) > tiling.local_bytes:
         if (depth := depth // 2) == 0:
             return False
     tiling.local_bytes -= size
@@ -70,7 +72,9 @@ class _Products:
         """Steps count from where run 0 begins. Those from `skipped` up to `end` exist."""
         tiling = self.tiling
         self.ranges = [
-            replace(own, **{end: tiling.named(end, substitute(getattr(own, end), self.outer)) for end in ("begin", "end")})
+            replace(
+                own, **{end: tiling.named(end, substitute(getattr(own, end), self.outer)) for end in ("begin", "end")}
+            )
             for own in self.found.ranges
         ]
         self.lengths = [tiling.named("length", build.length(own)) for own in self.ranges]
@@ -128,7 +132,10 @@ class _Products:
         for at, own in enumerate(self.totals.values()):
             tiling.emit(*(ir.Store(ir.Place(a, (build.const(at),)), var) for a, var in zip(arrays, own, strict=True)))
         with tiling.into() as each:
-            row, column = self.rows.place(build.op("div", number, width)), self.columns.place(build.op("mod", number, width))
+            row, column = (
+                self.rows.place(build.op("div", number, width)),
+                self.columns.place(build.op("mod", number, width)),
+            )
             at_point({**self.rows.offsets_of(row), **self.columns.offsets_of(column)}, self.loaded(arrays, number))
         tiling.emit(Rolled(number, build.ZERO, build.const(len(self.totals)), each.block))
 
@@ -202,7 +209,9 @@ class _Products:
 
     def some_steps(self, batch: ir.Expr) -> None:
         tiling, first, step = self.tiling, build.mul(batch, self.depth), ir.Var("step", I64)
-        begin, end = (build.clamp(build.sub(bound, first), 0, build.const(self.depth)) for bound in (self.skipped, self.end))
+        begin, end = (
+            build.clamp(build.sub(bound, first), 0, build.const(self.depth)) for bound in (self.skipped, self.end)
+        )
         with tiling.into() as each:
             counters = None if self.found.mask == ir.TRUE else self.counters(build.add(first, step))
             self.update(build.add(self.half(batch), step), counters)

@@ -16,7 +16,11 @@ def without_repeated_loads(kernel: ir.Kernel, body: ir.Block) -> ir.Block:
 
     def unless_written(known: dict[Hashable, ir.Var], statement: ir.Statement) -> dict[Hashable, ir.Var]:
         stored = written(kernel, (statement,))
-        stale = {key for key in known if isinstance(key, ir.Place) and storage(kernel, key.memory) in stored} if stored else ()
+        stale = (
+            {key for key in known if isinstance(key, ir.Place) and storage(kernel, key.memory) in stored}
+            if stored
+            else ()
+        )
         return {key: var for key, var in known.items() if key not in stale} if stale else known
 
     def visit(block: ir.Block, outer: dict[Hashable, ir.Var]) -> ir.Block:

@@ -36,7 +36,6 @@ from krn.compiler.nest.model import Refused, Stage
 from krn.compiler.nest.order import fold_of, is_fold
 from krn.compiler.traverse import (
     accesses_in,
-    assigned_in,
     blocks_of,
     clone,
     exits_of,

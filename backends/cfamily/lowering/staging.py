@@ -107,4 +107,8 @@ class Staged:
         """An operand at the thread's own places."""
         firsts = range(0, len(self.places), self.run)
         places = (ir.Place(self.tiles[var], (row, self.places[at])) for at in firsts)
-        return tuple(load for place, at in zip(places, firsts, strict=True) for load in adjacent_loads(place, into[at : at + self.run]))
+        return tuple(
+            load
+            for place, at in zip(places, firsts, strict=True)
+            for load in adjacent_loads(place, into[at : at + self.run])
+        )

@@ -48,11 +48,17 @@ class Team:
     def __init__(self, tiling: Tiling, stage: Stage, size: int, ragged_limit: int | None) -> None:
         """`ragged_limit` bounds the length of the first ragged fold."""
         self.tiling, self.stage, self.size, self.ragged_limit = tiling, stage, size, ragged_limit
-        self.in_flight = _MAX_IN_FLIGHT if not any(is_fold(each) and fold_of(each).ragged for each in walk(stage.body)) else _RAGGED_IN_FLIGHT
+        self.in_flight = (
+            _MAX_IN_FLIGHT
+            if not any(is_fold(each) and fold_of(each).ragged for each in walk(stage.body))
+            else _RAGGED_IN_FLIGHT
+        )
         self.width = min(size, WARP)  # of the threads that share a run
         self.warps = size // self.width
         self.lane = tiling.let("lane", build.cast(build.op("mod", tiling.thread, self.width), I64))
-        self.warp = tiling.named("warp", build.cast(build.op("div", tiling.thread, WARP), I64) if self.warps > 1 else build.ZERO)
+        self.warp = tiling.named(
+            "warp", build.cast(build.op("div", tiling.thread, WARP), I64) if self.warps > 1 else build.ZERO
+        )
         self.leads = tiling.let("leads", build.op("eq", build.op("mod", tiling.thread, size), 0))
         self.limits = dict(tiling.limits)
         for each in walk(stage.body):
@@ -88,7 +94,9 @@ class Team:
 
     def _length(self, loop: ir.For) -> ir.Expr:
         difference = expression(linear(loop.end) - linear(loop.begin))
-        cannot_wrap = all(within(interval(bound, self.limits), (-(1 << 61), 1 << 61)) for bound in (loop.begin, loop.end))
+        cannot_wrap = all(
+            within(interval(bound, self.limits), (-(1 << 61), 1 << 61)) for bound in (loop.begin, loop.end)
+        )
         return build.op("max", difference, 0) if cannot_wrap else build.length(loop)
 
     def _is_short(self, loop: ir.For) -> bool:
@@ -107,7 +115,10 @@ class Team:
             *each(replace(loop, begin=first, end=build.add(first, count)), number),
         )
         rounds = build.pieces(length, run * self.warps)
-        return (ir.Let(length, self._length(loop)), *((ir.For(round_, build.ZERO, rounds, body),) if number is round_ else body))
+        return (
+            ir.Let(length, self._length(loop)),
+            *((ir.For(round_, build.ZERO, rounds, body),) if number is round_ else body),
+        )
 
     def _in_turns(
         self, loop: ir.For, longest: int, is_short: bool, min_items: int, together: Callable[[Sequence[Item]], ir.Block]
@@ -130,7 +141,11 @@ class Team:
     ) -> ir.Block:
         """One thread's iterations of its warp's loop. It takes a multiple of `min_items` at once, or all."""
         needed, loads = -(-longest // self.width), len(buffer_accesses(loop.body))
-        room = min(1 if has_loop(loop.body) else self.in_flight, _MAX_LOADS // max(loads, 1), _MAX_COST // max(1, cost(tuple(_usual(loop.body)))))
+        room = min(
+            1 if has_loop(loop.body) else self.in_flight,
+            _MAX_LOADS // max(loads, 1),
+            _MAX_COST // max(1, cost(tuple(_usual(loop.body)))),
+        )
         items = min(max(min_items, 1 << max(room, 1).bit_length() - 1), max(needed, 1))
         turn, left, first = (ir.Var(name, I64) for name in ("turn", "left", "first"))
         skipped = build.add(self.lane, build.mul(turn, items * self.width) if items < needed else 0)
@@ -173,7 +188,12 @@ class Team:
         return (
             *(ir.Let(*pair) for lane in lanes for pair in zip(lane, shares.starts, strict=True)),
             *self._share(loop, _count(loop), longest, is_short=is_short, min_items=len(lanes), together=together),
-            *(each for far in distances(len(lanes)) for at in range(far) for each in _merged(shares, lanes[at], lanes[at + far])),
+            *(
+                each
+                for far in distances(len(lanes))
+                for at in range(far)
+                for each in _merged(shares, lanes[at], lanes[at + far])
+            ),
             *self._across_lanes(shares),
             *map(ir.Let, shares.results, shares.own),
         )
@@ -196,7 +216,9 @@ class Team:
         if cascade.levels[0] != list(fold.totals):
             block = (*cascade.start(), *block, *cascade.finish())
         for flag in flags if self.warps > 1 else ():  # a check may have failed in one warp alone
-            block += self._across_warps([flag], lambda its, _, flag=flag: (ir.Assign(flag, build.op("or", flag, its[0])),))
+            block += self._across_warps(
+                [flag], lambda its, _, flag=flag: (ir.Assign(flag, build.op("or", flag, its[0])),)
+            )
         return block
 
     def _across_lanes(self, shares: Shares) -> ir.Block:
@@ -207,20 +229,33 @@ class Team:
         for distance in distances(self.width):
             others = fresh(shares.own, mutable=False)
             if slots:
-                block += (*(ir.Store(ir.Place(a, (thread,)), var) for a, var in zip(slots, shares.own, strict=True)), ir.Barrier())
+                block += (
+                    *(ir.Store(ir.Place(a, (thread,)), var) for a, var in zip(slots, shares.own, strict=True)),
+                    ir.Barrier(),
+                )
                 there = build.op("xor", thread, distance)
-                block += (*(ir.Load(var, ir.Place(a, (there,))) for a, var in zip(slots, others, strict=True)), ir.Barrier())
+                block += (
+                    *(ir.Load(var, ir.Place(a, (there,))) for a, var in zip(slots, others, strict=True)),
+                    ir.Barrier(),
+                )
             else:
                 pairs = zip(others, shares.own, strict=True)
                 block += (Shuffle(other, "add", own, lanes=self.width, distance=distance) for other, own in pairs)
             block += _merged(shares, shares.own, others)
         return tuple(block)
 
-    def _across_warps(self, values: Sequence[ir.Expr], take: Callable[[Sequence[ir.Var], ir.Expr], ir.Block]) -> ir.Block:
+    def _across_warps(
+        self, values: Sequence[ir.Expr], take: Callable[[Sequence[ir.Var], ir.Expr], ir.Block]
+    ) -> ir.Block:
         """All threads take in each warp's values, in order."""
         slots, warp = [self._slots(value, self.warps) for value in values], ir.Var("warp", I64)
-        stores = tuple(ir.Store(ir.Place(array, (self.warp,)), value) for array, value in zip(slots, values, strict=True))
-        loads = [ir.Load(ir.Var("other", value.type), ir.Place(array, (warp,))) for array, value in zip(slots, values, strict=True)]
+        stores = tuple(
+            ir.Store(ir.Place(array, (self.warp,)), value) for array, value in zip(slots, values, strict=True)
+        )
+        loads = [
+            ir.Load(ir.Var("other", value.type), ir.Place(array, (warp,)))
+            for array, value in zip(slots, values, strict=True)
+        ]
         each = Unrolled(warp, build.ZERO, build.const(self.warps), (*loads, *take([load.var for load in loads], warp)))
         return (ir.If(build.op("eq", self.lane, 0), stores), ir.Barrier(), each, ir.Barrier())
 
@@ -259,7 +294,9 @@ def _loads_apart(body: ir.Block) -> tuple[ir.Block, ir.Block]:
     """What follows from the counter alone, and the rest."""
     front, rest, unknown = list[ir.Statement](), list[ir.Statement](), set[ir.Var | None](assigned_in(body))
     for each in body:
-        is_pure = isinstance(each, ir.Let) or (isinstance(each, ir.Load) and each.place.memory.space != ir.Space.PRIVATE)
+        is_pure = isinstance(each, ir.Let) or (
+            isinstance(each, ir.Load) and each.place.memory.space != ir.Space.PRIVATE
+        )
         if is_pure and unknown.isdisjoint({defined_by(each), *variables_in(*expressions_of(each))}):
             front.append(each)
         else:

@@ -20,7 +20,9 @@ _SPILLING_BLOCKS = 256  # where each block needs scratch memory of its own
 
 
 def _bytes(memory: ir.Memory) -> ir.Expr:
-    return build.mul(build.parts(build.mul(build.product(memory.extents), size_of(memory.element)), _ALIGNMENT), _ALIGNMENT)
+    return build.mul(
+        build.parts(build.mul(build.product(memory.extents), size_of(memory.element)), _ALIGNMENT), _ALIGNMENT
+    )
 
 
 def _odd(length: ir.Expr) -> ir.Expr:
@@ -48,7 +50,9 @@ class Temporaries:
         own, size = room.memory, _bytes(room.memory)
         offset = build.add(self.scratch_bytes, build.mul(size, copy))
         self.scratch_bytes = build.add(self.scratch_bytes, build.mul(size, copies))
-        return replace(room, memory=Slice(own.name, ir.Space.BUFFER, own.element, own.extents, own.strides, offset=offset))
+        return replace(
+            room, memory=Slice(own.name, ir.Space.BUFFER, own.element, own.extents, own.strides, offset=offset)
+        )
 
     def allocate(self, phase: Loop, grid: Grid, local_bytes: int) -> tuple[Grid, list[ir.Memory], int]:
         """For those that live in one phase. Gives the grid, which may get fewer blocks, each thread's private arrays,

@@ -39,7 +39,9 @@ def lower_transposed(tiling: Tiling, stage: Stage) -> bool:
         first_row, column = of_thread("div", width), of_thread("mod", width)
         for load in loads:
             extents = (build.const(height), build.const(width | 1))  # an odd length spreads a column over the banks
-            tile = ir.Memory(f"{load.var.name}_tile", ir.Space.LOCAL, load.var.type, extents, build.dense_strides(extents))
+            tile = ir.Memory(
+                f"{load.var.name}_tile", ir.Space.LOCAL, load.var.type, extents, build.dense_strides(extents)
+            )
             tiles[load.var] = tile
             for row in (build.add(first_row, offset) for offset in range(0, height, tiling.threads // width)):
                 (fetch,) = clone((load,), tiling.nearest({along: row, cross: column}))

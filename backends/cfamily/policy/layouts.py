@@ -129,7 +129,11 @@ class _Layout:
         if not self.threads:
             self.threads = rows = _THREADS
             if ordered:
-                room = self.machine.local_bytes // 3 // max(1, self.temporary_bytes(len(phase.axes) + 1) * max(ordered.values()))
+                room = (
+                    self.machine.local_bytes
+                    // 3
+                    // max(1, self.temporary_bytes(len(phase.axes) + 1) * max(ordered.values()))
+                )
                 busy = self.extents.points(phase.axes) // (2 * self.machine.processors)
                 self.threads, rows = _LINE_THREADS, power_below(max(4, min(room, busy, 2 * WARP)))
             whole = {axis: WHOLE for axis in phase.axes if any(axis not in own.axes for own in stages_in(phase))}
@@ -144,7 +148,9 @@ class _Layout:
             axes = [*(axis for axis in stage.axes if axis is not fastest), fastest]
             limits = {axis: self.sizes.get(axis) or power_above(self.extents.of(axis)) for axis in axes}
             others = prod(limits[axis] for axis in axes[:-1] if self.sizes.get(axis))
-            threads = self.spread(axes, self.threads, limits | {fastest: min(limits[fastest], max(WARP, self.threads // others))})
+            threads = self.spread(
+                axes, self.threads, limits | {fastest: min(limits[fastest], max(WARP, self.threads // others))}
+            )
             left = {axis: max(1, limits[axis] // threads[axis]) for axis in axes}
             self.bind(name, "thread", threads)
             if not has_loop(stage.body):
@@ -158,7 +164,11 @@ class _Layout:
             return
         points, enough = self.extents.points(stage.axes), enough_threads(self.machine)
         fastest = fastest_axis(self.extents, stage)
-        if has_loop(stage.body) and points < _CROWDED * enough and broadcast_loop(scheduler.nest.kernel, stage.body, _THREADS):
+        if (
+            has_loop(stage.body)
+            and points < _CROWDED * enough
+            and broadcast_loop(scheduler.nest.kernel, stage.body, _THREADS)
+        ):
             scheduler.apply(broadcast, name)
             self.points(stage, fastest, _THREADS, {})
         elif points < enough:
@@ -184,7 +194,10 @@ class _Layout:
         known = {*kernel.scalars, *(axis.var for axis in stage.axes)}
         for cross in (axis for axis in stage.axes if axis is not along):
             if loads := crossing_loads(kernel, stage.body, along.var, cross.var, known):
-                size, weight = sum(size_of(load.var.type) for load in loads), cost(stage.body) + 2000 * has_loop(stage.body)
+                size, weight = (
+                    sum(size_of(load.var.type) for load in loads),
+                    cost(stage.body) + 2000 * has_loop(stage.body),
+                )
                 fits = (n for n in (64, 32) if n * n * weight <= _TRANSPOSED_COST and n * n * size <= _TRANSPOSED_BYTES)
                 side = next(fits, 16)
                 if side * side * size > _TRANSPOSED_BYTES or 2 * min(map(self.extents.of, (along, cross))) < side // 2:
@@ -199,7 +212,9 @@ class _Layout:
 
     def coarsened(self, name: str, fastest: Axis, max_items: int) -> None:
         scheduler = self.scheduler
-        loops = [each for each in usual_statements(scheduler.nest.stage(name).body) if isinstance(each, ir.For | ir.Loop)]
+        loops = [
+            each for each in usual_statements(scheduler.nest.stage(name).body) if isinstance(each, ir.For | ir.Loop)
+        ]
         if any(isinstance(loop, ir.Loop) for loop in loops):
             self.points(scheduler.nest.stage(name), fastest, _THREADS, {}, WARP)
             return
@@ -213,15 +228,23 @@ class _Layout:
         streamed = [each for each, _ in buffer_accesses(body) if strides.of(each.place) in (Stride.UNIT, Stride.NEAR)]
         items = dict.fromkeys(stage.axes, 1)
         if not loops:
-            items[fastest] = max(2, VECTOR_BYTES // max((size_of(each.place.memory.element) for each in streamed), default=4))
-            if sharing := next((axis for axis in stage.axes if axis is not fastest and self.shares_loads(body, axis)), None):
+            items[fastest] = max(
+                2, VECTOR_BYTES // max((size_of(each.place.memory.element) for each in streamed), default=4)
+            )
+            if sharing := next(
+                (axis for axis in stage.axes if axis is not fastest and self.shares_loads(body, axis)), None
+            ):
                 items[sharing] = _MAX_ROWS
         elif max_items >= _CROWDED and self.shares_loads(body, fastest):
             items[fastest] = 2  # a loop keeps a thread busy as it is, and gains only from loads that serve several
         while prod(items.values()) > 1 and (
-            prod(items.values()) * cost(body) > _MAX_COST or self.loads(body, items) > _MAX_LOADS or prod(items.values()) > 4 * max_items
+            prod(items.values()) * cost(body) > _MAX_COST
+            or self.loads(body, items) > _MAX_LOADS
+            or prod(items.values()) > 4 * max_items
         ):
-            items[next(axis for axis in (*(a for a in stage.axes if a is not fastest), fastest) if items[axis] > 1)] //= 2
+            items[
+                next(axis for axis in (*(a for a in stage.axes if a is not fastest), fastest) if items[axis] > 1)
+            ] //= 2
         # Atomics are coalesced between threads, not within one.
         is_vector = not loops and all(isinstance(each, ir.Load | ir.Store) for each in streamed)
         self.points(stage, fastest, _LINE_THREADS if len(stage.axes) == 1 and not loops else _THREADS, items, WARP)
@@ -231,7 +254,9 @@ class _Layout:
     def loads(self, body: ir.Block, items: Mapping[Axis, int]) -> int:
         variables = [axis.var for axis in items]
         places = (map(build.add, variables, offsets) for offsets in product(*map(range, items.values())))
-        jam = Jam([Item(dict(zip(variables, place, strict=True))) for place in places], self.scheduler.nest.kernel.aliased)
+        jam = Jam(
+            [Item(dict(zip(variables, place, strict=True))) for place in places], self.scheduler.nest.kernel.aliased
+        )
         jam.run(body)
         return jam.load_count
 

@@ -65,7 +65,9 @@ def lacks_tiles(scheduler: Scheduler, stage: Stage, sides: Sides, machine: Machi
 def _shape(extents: Extents, stage: Stage, sides: Sides, machine: Machine, max_items: int, max_points: int) -> Shape:
     rows, columns = extents.points(sides.rows), extents.points(sides.columns)
     batches = extents.points(_others(stage, sides))
-    shapes = _SHAPES | {shape.transposed(): speed * 0.99 for shape, speed in _SHAPES.items() if shape.rows != shape.columns}
+    shapes = _SHAPES | {
+        shape.transposed(): speed * 0.99 for shape, speed in _SHAPES.items() if shape.rows != shape.columns
+    }
 
     def time(shape: Shape) -> float:
         tiles = batches * -(-rows // shape.rows) * -(-columns // shape.columns)
@@ -85,7 +87,9 @@ def _cut(extents: Extents, axes: Sequence[Axis], count: int) -> dict[Axis, int]:
     return sizes
 
 
-def lay_out_product(scheduler: Scheduler, name: str, sides: Sides, machine: Machine, max_points: int) -> dict[Axis, int]:
+def lay_out_product(
+    scheduler: Scheduler, name: str, sides: Sides, machine: Machine, max_points: int
+) -> dict[Axis, int]:
     """Stages its operands, binds its threads, and gives the sizes of its tile. Raises `Refused`."""
     extents, stage = scheduler.extents, deferred(scheduler.nest).stage(name)
     if extents.points(stage.axes) * extents.work(stage) < _MIN_WORK:
@@ -104,7 +108,10 @@ def lay_out_product(scheduler: Scheduler, name: str, sides: Sides, machine: Mach
     )
     scheduler.apply(stage_operands, name, *sides.names, power_below(max(depth, 4)))
     sizes = {}
-    for axes, length, own in ((sides.rows, shape.rows, shape.rows_of_thread), (sides.columns, shape.columns, shape.columns_of_thread)):
+    for axes, length, own in (
+        (sides.rows, shape.rows, shape.rows_of_thread),
+        (sides.columns, shape.columns, shape.columns_of_thread),
+    ):
         for axis, size in _cut(extents, axes, length).items():
             copies = min(own, size)
             own, sizes[axis] = own // copies, size

@@ -24,9 +24,15 @@ _MAX_REPEATED = 4  # what a team's threads all repeat may take this many times a
 def share_rows(scheduler: Scheduler, name: str, machine: Machine, *, is_reread: bool, max_team: int) -> tuple[int, int]:
     """Gives how many threads share a point, and how many points each team should take in turn."""
     kernel, extents, stage = scheduler.nest.kernel, scheduler.extents, scheduler.nest.stage(name)
-    rows = [loop for loop in innermost_loops(stage.body) if walks_a_row(stage, loop) or (loop.fold and loop.fold.order.lanes >= WARP)]
+    rows = [
+        loop
+        for loop in innermost_loops(stage.body)
+        if walks_a_row(stage, loop) or (loop.fold and loop.fold.order.lanes >= WARP)
+    ]
     checked = (loop for loop in rows if not loop.fold and FAULTED in assigned_in(loop.body))
-    if any(not Iterations(kernel, stage.body, loop).why_ordered({FAULTED}) for loop in checked) and scheduler.attempt(deferred):
+    if any(not Iterations(kernel, stage.body, loop).why_ordered({FAULTED}) for loop in checked) and scheduler.attempt(
+        deferred
+    ):
         return share_rows(scheduler, name, machine, is_reread=is_reread, max_team=max_team)
     reasons = {loop: why_unshared(kernel, stage, loop) for loop in rows}
     for loop in (loop for loop, reason in reasons.items() if reason and any(buffer_accesses(loop.body))):

@@ -98,7 +98,13 @@ class _Restructuring:
         is_row = any(walks_a_row(stage, inner) and self.is_parallel(inner) for inner in innermost_loops((loop,)))
         team = team_for(trips, self.points, False, self.machine) if is_row and not has_loop(loop.body) else WARP**is_row
         is_starved = self.points * team < enough and work >= _MIN_PARTED_WORK * team
-        if loop.fold and is_starved and loop.fold.order.runs and trips > loop.fold.order.runs[0] and not loop.fold.ragged:
+        if (
+            loop.fold
+            and is_starved
+            and loop.fold.order.runs
+            and trips > loop.fold.order.runs[0]
+            and not loop.fold.ragged
+        ):
             return "axis"
         if not loop.fold and is_starved and self.is_parallel(loop):
             return "axis"
