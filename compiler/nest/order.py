@@ -7,12 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from math import nan
 from typing import TypeGuard
 
 from krn.compiler import build, ir
 from krn.compiler.traverse import clone, map_blocks, perfect_nest, size, usual_statements
 from krn.dsl import arithmetic
-from krn.dsl.types import I64
+from krn.dsl.types import I64, Scalar
 
 # An f32 sum of 10^9 terms then passes through fewer than 3,350 roundings, which keeps it within 2e-4.
 RUN, PRODUCT_RUN, GROUP = 512, 1024, 1280
@@ -41,7 +42,12 @@ def starts(fold: ir.Fold) -> list[ir.Expr]:
     """What a share of the terms begins from. A best so far may be counted any number of times."""
     if fold.op in _BEST_SO_FAR:
         return list(fold.totals)
-    return [build.const(arithmetic.identity(fold.op, total.type), total.type) for total in fold.totals]
+    return [identity(fold.op, total.type) for total in fold.totals]
+
+
+def identity(op: str, type_: Scalar) -> ir.Const:
+    """`min` and `max` pass over NaN, and so even an infinity would change a total that is one."""
+    return build.const(nan if type_.is_float and op in ("min", "max") else arithmetic.identity(op, type_), type_)
 
 
 def merged(fold: ir.Fold, into: Sequence[ir.Var], values: Sequence[ir.Expr]) -> ir.Block:

@@ -56,16 +56,15 @@ def _combining(loop: ir.For, updates: list[ir.Assign], reads: Counter[ir.Var]) -
     counts = Counter(update.var for update in updates)
     if op is None or others or any(reads[var] != count for var, count in counts.items()):
         return ()
-    # The lanes of a fold start from the identity, which would hide a first value that is NaN.
-    if any(var.type.is_float for var in counts):
-        return ()
     return (replace(loop, fold=ir.Fold(op, tuple(counts))),)
 
 
 def _best_so_far(loop: ir.For, updates: list[ir.Assign], reads: Counter[ir.Var]) -> ir.Block:
     """`if e < best { best = e; at = k; }`. Without `at`, the loop gets one, as 0.0 and -0.0 tie."""
     for test in walk(loop.body):
-        if not isinstance(test, ir.If) or test.otherwise or {*without_lines(test.then)} != {*updates}:
+        if not isinstance(test, ir.If) or test.otherwise:
+            continue
+        if {each for each in without_lines(test.then) if not isinstance(each, ir.Let | ir.Load | ir.Require)} != {*updates}:
             continue
         values = {update.var: update.value for update in updates}
         match test.condition:

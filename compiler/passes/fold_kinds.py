@@ -12,6 +12,7 @@ from itertools import combinations
 from krn.compiler import build, ir
 from krn.compiler.flat_indices import unflattened
 from krn.compiler.linear import Definitions
+from krn.compiler.nest.order import identity
 from krn.compiler.nest.strides import Dependence, Stride, Strides
 from krn.compiler.traverse import (
     accesses_in,
@@ -24,7 +25,6 @@ from krn.compiler.traverse import (
     walk,
 )
 from krn.compiler.uniformity import variation
-from krn.dsl import arithmetic
 
 _MIN_SHARED = 8  # work-items that use one operand
 _MIN_PRODUCT_TERMS = 24
@@ -155,7 +155,7 @@ def _with_own_totals(body: ir.Block, outer: ir.Fold) -> ir.Block:
         op, totals = loop.fold.op, loop.fold.totals
         own: Sequence[ir.Var] = [replace(total) for total in totals]
         return (
-            *(ir.Let(var, build.const(arithmetic.identity(op, var.type), var.type)) for var in own),
+            *(ir.Let(var, identity(op, var.type)) for var in own),
             *clone((loop,), dict(zip(totals, own, strict=True))),
             *(ir.Assign(total, build.op(op, total, var)) for total, var in zip(totals, own, strict=True)),
         )

@@ -22,7 +22,7 @@ def load(backend, monkeypatch):
     """OpenCL and CUDA take a GPU's largest tiles, which they otherwise keep for large launches."""
     if backend != "cpu":
         device = choose(backend)
-        monkeypatch.setattr(device, "machine", replace(device.machine, least_tiles=0, serial=False))
+        monkeypatch.setattr(device, "machine", replace(device.machine, processors=1, serial=False))
     return lambda **options: krn.load(SOURCE, **options)
 
 

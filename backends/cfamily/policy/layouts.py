@@ -175,7 +175,7 @@ class _Layout:
             if fastest is not stage.axes[-1] or has_loop(stage.body):
                 self.points(stage, fastest, _THREADS, {})
         elif not self.transposed(stage, fastest):
-            self.coarsened(name, fastest, points // enough)
+            self.coarsened(name, points // enough)
 
     def points(self, stage: Stage, fastest: Axis, threads: int, items: Mapping[Axis, int], width: int = 0) -> None:
         axes = [*(axis for axis in stage.axes if axis is not fastest), fastest]
@@ -210,19 +210,20 @@ class _Layout:
                 return True
         return False
 
-    def coarsened(self, name: str, fastest: Axis, max_items: int) -> None:
+    def coarsened(self, name: str, max_items: int) -> None:
         scheduler = self.scheduler
         loops = [
             each for each in usual_statements(scheduler.nest.stage(name).body) if isinstance(each, ir.For | ir.Loop)
         ]
         if any(isinstance(loop, ir.Loop) for loop in loops):
-            self.points(scheduler.nest.stage(name), fastest, _THREADS, {}, WARP)
+            stage = scheduler.nest.stage(name)
+            self.points(stage, fastest_axis(self.extents, stage), _THREADS, {}, WARP)
             return
         scheduler.attempt(peel, name)
-        while fastest is scheduler.nest.stage(name).axes[-1] and self.extents.of(fastest) <= _SHORT_ROW:
+        while self.extents.of(scheduler.nest.stage(name).axes[-1]) <= _SHORT_ROW:
             if not (scheduler.attempt(collapse, name, True) or scheduler.attempt(collapse, name, False)):
                 break
-            fastest = scheduler.nest.stage(name).axes[-1]
+        fastest = fastest_axis(self.extents, scheduler.nest.stage(name))
         stage = scheduler.nest.stage(name)
         body, strides = without_folds(stage.usual_body), Strides(stage.usual_body, fastest.var)
         streamed = [each for each, _ in buffer_accesses(body) if strides.of(each.place) in (Stride.UNIT, Stride.NEAR)]
