@@ -376,7 +376,8 @@ class Function(Node):
 @dataclass(frozen=True, eq=False)
 class Kernel(Node):
     """Dimensions and domain bounds use only integer constants, parameters and symbols, in `Chain`, `Cast`,
-    `Conditional`, `Logical` and `Builtin` nodes.
+    `Conditional`, `Logical` and `Builtin` nodes. Without a group, a bound may also add multiples of earlier axes, and
+    take `min`, `max` and `clamp` of those, or divide them by a positive constant.
     """
 
     name: str

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from pycuda import driver
 
 from krn.backends.cfamily.device import DriverDevice, Lease, Limits
-from krn.backends.cfamily.grid import Machine
+from krn.backends.cfamily.grid import CUDA_GPU
 from krn.backends.cfamily.program import GridProgram, check_limits
 from krn.backends.cuda import nvrtc
 from krn.backends.cuda.captures import Capture, Captures, is_capturing
@@ -30,6 +30,7 @@ from krn.backends.errors import BackendError
 
 if TYPE_CHECKING:
     from krn.compiler import ir
+    from krn.compiler.signature import Schedule
 
 _PARAMETER_BYTES, _OLD_PARAMETER_BYTES = 32764, 4096  # the first since CUDA 12.1
 _HELD_SHARE = 32  # of the device's memory, for other libraries' arrays that krn keeps alive
@@ -49,7 +50,7 @@ class CudaDevice(DriverDevice):
     is_gpu = True
 
     def __init__(self, ordinal: int) -> None:
-        super().__init__(Machine(shuffles=True, most_threads=1024))
+        super().__init__(CUDA_GPU)
         self.ordinal = ordinal
         self._device = driver.Device(ordinal)
         major, minor = self._device.compute_capability()
@@ -89,10 +90,11 @@ class CudaDevice(DriverDevice):
     def context(self) -> Context:
         return self.streams.context
 
-    def compile(self, kernel: ir.Kernel) -> Artifact:
-        from krn.backends.cuda.emit import generated
+    def compile(self, kernel: ir.Kernel, schedule: Schedule) -> Artifact:
+        from krn.backends.cfamily.compiling import source_of
+        from krn.backends.cuda.emit import CUDA
 
-        source = generated(kernel, self.machine)
+        source = source_of(kernel, self.machine, CUDA, schedule)
         check_limits(self, source.info)
         return Artifact(nvrtc.compile_cuda(source.text, self._architecture, kernel.fast_math), source.info)
 

@@ -261,7 +261,9 @@ class ExpressionLowering(ABC):
         step = self.shared(loop.step) if loop.step else build.ONE
         if step == build.ONE:
             return Steps(loop.variable, begin, end, step, ir.Var(loop.variable.name, I64), begin, end)
-        return Steps(loop.variable, begin, end, step, ir.Var("trip", I64), build.ZERO, build.op("trips", begin, end, step))
+        return Steps(
+            loop.variable, begin, end, step, ir.Var("trip", I64), build.ZERO, build.op("trips", begin, end, step)
+        )
 
     @contextmanager
     def stepping(self, steps: Steps, fold: ir.Fold | None = None) -> Iterator[None]:

@@ -7,11 +7,10 @@ from dataclasses import replace
 from functools import partial
 
 from krn.dsl import syntax, tree
-from krn.dsl.checker import parameters, windows
+from krn.dsl.checker import domains, parameters, windows
 from krn.dsl.checker.expressions import Expressions
 from krn.dsl.checker.scope import Body, Lazy, Scope
 from krn.dsl.checker.statements import Statements
-from krn.dsl.limits import MAX_AXES
 from krn.dsl.mistakes import counted, mistake
 from krn.dsl.types import Type, Value
 
@@ -36,7 +35,7 @@ def check_kernel(
         with body.mistakes:
             checker.scope.declare(name, types[name.text])
     symbols, declared = parameters.declare(checker, node, parameters.free_sizes(node, file), constants)
-    domain = _domain(checker, node)
+    domain = domains.domain(checker, node)
     group = None
     with body.mistakes:
         group = _group(checker, node)
@@ -45,21 +44,6 @@ def check_kernel(
     block = Statements(checker).block(node.body)
     body.mistakes.raise_any()
     return tree.Kernel(node.name.span, node.name.text, tuple(declared.values()), symbols, domain, group, block)
-
-
-def _domain(checker: Expressions, node: syntax.Routine) -> tuple[tree.Range, ...]:
-    ranges = []
-    for axis, written in enumerate(node.domain):
-        with checker.body.mistakes:
-            range_ = checker.range(written, checker.scope)
-            if axis == MAX_AXES:
-                raise mistake(f"a domain has at most {MAX_AXES} axes", written.span)
-            if written.step:
-                raise mistake("a domain has no step", written.step.span, "multiply the variable instead")
-            for bound in (range_.begin, range_.end):
-                parameters.known_at_launch(checker, bound, "a domain's bound")
-            ranges.append(range_)
-    return tuple(ranges)
 
 
 def _group(checker: Expressions, node: syntax.Routine) -> tuple[int, ...] | None:

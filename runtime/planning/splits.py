@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _EXACT_UP_TO = 16  # ranks; with more, one inner part stands for all when candidates are compared
 _LOPSIDED = 1.5  # a home whose largest part is this much above the even share is not worth keeping
+_UNEVEN_WORK = 1.1  # nor is one that gives a rank this much of its share of a triangular domain
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,6 +133,7 @@ class _Chooser:
         followed = [(index, parts) for index in by_size if (parts := self._following(index)) is not None]
         if self.axes is not None:
             followed = []
+        followed = [(index, parts) for index, parts in followed if self._shares_work_evenly(parts)]
         settled: list[Layout] = []
         provisional: dict[Shape, Layout] = {}
         for index, parts in followed:
@@ -159,7 +161,16 @@ class _Chooser:
         for grid in sorted(even, key=costs.__getitem__) + uneven:
             yield provisional.get(grid) or self._blocks(grid)
 
+    def _shares_work_evenly(self, parts: Layout) -> bool:
+        """Equal parts of the box around a triangular domain do not."""
+        if (work := self.geometry.work) is None:
+            return True
+        largest = max((work.items_in(part) for part in parts if part is not None), default=0)
+        return largest * self.ranks <= _UNEVEN_WORK * work.items_in(self.geometry.domain)
+
     def _blocks(self, grid: Shape) -> Layout:
+        if work := self.geometry.work:
+            return work.blocks(grid, self.ranks)
         return grids.blocks_of(self.geometry.domain, grid, self.geometry.group, self.ranks)
 
     def _cost_of_parts(self, parts: Layout) -> Fraction:
@@ -167,7 +178,7 @@ class _Chooser:
         return self._cost(busy if len(busy) <= _EXACT_UP_TO else [busy[len(busy) // 2]])
 
     def _cost_of_grid(self, grid: Shape) -> Fraction:
-        if prod(grid) <= _EXACT_UP_TO:
+        if prod(grid) <= _EXACT_UP_TO or self.geometry.work:
             return self._cost_of_parts(self._blocks(grid))
         middle = [count // 2 for count in grid]
         rank = sum(index * prod(grid[axis + 1 :]) for axis, index in enumerate(middle))

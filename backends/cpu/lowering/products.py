@@ -115,6 +115,7 @@ class Blocking:
         opening = (
             ir.Let(var, build.const(0, var.type)) if fresh_start else ir.Load(var, at) for var, at in places.items()
         )
+        body = expand_functions(body, self.stages.kernel, self.stages.target)
         body = (*opening, *body, *map(ir.Store, places.values(), places))
         columns = self.lanes(column, build.mul(self.panels, self.width), body, self.width)
         return ir.For(row, build.ZERO, build.mul(self.blocks, self.height), (columns,))

@@ -26,6 +26,9 @@ static void krn_add_item(krn_text *to, const krn_launched *launch, uint64_t numb
         item[axis] = begin + number % extent;
         number /= extent;
     }
+    for (int axis = launch->kernel->axes; axis--;)
+        for (int earlier = 0; earlier < axis; earlier++)
+            item[axis] += (uint64_t)launch->slopes[axis][earlier] * item[earlier];
     krn_add(to, "work-item ");
     krn_add_tuple(to, item, launch->kernel->axes);
 }
