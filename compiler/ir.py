@@ -50,6 +50,7 @@ class Op:
     - `fma floor ceil round trunc sqrt copysign`, and those in `APPROXIMATE`
     - `trips(begin, end, step)`, the length of Python's `range`, which is gone before a back end sees the kernel
 
+    On floats, `min` and `max` pass over a NaN and put -0.0 below 0.0, so the order of their operands does not matter.
     A back end never fuses or reorders float operations by itself, unless the kernel has `fast_math`.
     """
 
@@ -204,21 +205,37 @@ class Order:
 
 
 @dataclass(frozen=True)
+class Combiner:
+    """A user's function of two values: `body` uses only their scalars, and leaves its result in `first`.
+
+    Once a kernel is prepared, it has only `Let`, `Assign` and `If`.
+    """
+
+    first: tuple[Var, ...]
+    second: tuple[Var, ...]
+    body: Block
+
+
+@dataclass(frozen=True)
 class Fold:
     """Says that a loop only reads memory, and combines its terms into `totals` with `op`, in an order of krn's choice.
 
+    A filter is an `If` around the updates.
     Checks may add a fault's path to the body, so it may still assign other variables and store to private memory.
     A float total gets the same bits in every variant and schedule: all the rest follows from the source alone, and
     `order` from that and the back end.
     """
 
-    op: str  # add mul and or xor min max; or argmin and argmax, whose totals are the best value and its first position
+    # add mul and or xor min max; or argmin and argmax, whose totals are the best value and its first position; or
+    # "function", whose last total says whether the others hold a value yet
+    op: str
     totals: tuple[Var, ...]
     # A row's terms lie side by side in memory. A product's come from operands that other work-items share.
     kind: Literal["plain", "row", "product"] = "plain"
     ragged: bool = False  # its bounds come from data
     aligned: bool = False  # runs begin at multiples of their length, so that work-items with other bounds share them
     order: Order = Order()
+    combiner: Combiner | None = None  # for "function"
 
 
 @dataclass(frozen=True)

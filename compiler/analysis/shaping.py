@@ -5,6 +5,7 @@ from __future__ import annotations
 from krn.compiler import ir
 from krn.compiler.analysis.terms import Form, Role, forms_in, reach
 from krn.compiler.analysis.tracing import trace
+from krn.compiler.formula import names_in
 from krn.compiler.signature import Signature, ValueParameter
 from krn.compiler.traverse import variables_in
 from krn.dsl.types import Scalar
@@ -18,6 +19,7 @@ def shaping_scalars(kernel: ir.Kernel, signature: Signature) -> frozenset[str]:
     header = [extent for memory in (*kernel.buffers, *kernel.locals) for extent in memory.extents]
     header += [bound for axis in kernel.axes for bound in (axis.begin, axis.end)]
     names = ({var.name for var in variables_in(*header)} & candidates) | set(signature.symbols)
+    names |= {name for own in signature.bounds for name in names_in(own.begin) | names_in(own.end)} & candidates
     if names == candidates:
         return frozenset(names)
 
