@@ -233,10 +233,9 @@ def by_runs(loop: ir.For, one_run: OneRun) -> ir.Block:
         block, values = one_run(loop)
         return (*block, *merged(fold, fold.totals, values))
     if fold.ragged and not has_loop(loop.body):  # most rows are then short, and the levels would cost more than they do
-        (copy,) = clone((replace(loop, fold=replace(fold, ragged=False)),))
-        assert isinstance(copy, ir.For)
-        is_long, short = build.op("gt", build.length(loop), fold.order.runs[0]), bounded(fold, fold.order.runs[0])
-        return (ir.If(is_long, by_runs(copy, one_run), by_runs(replace(loop, fold=short), one_run)),)
+        run = fold.order.runs[0]
+        long, short = (replace(loop, fold=own) for own in (replace(fold, ragged=False), bounded(fold, run)))
+        return (ir.If(build.op("gt", build.length(loop), run), by_runs(long, one_run), by_runs(short, one_run)),)
     cascade, number, body = Cascade.of(fold), ir.Var("run", I64), list[ir.Statement]()
     block, values = one_run(run_of(loop, number, body))
     runs = ir.For(number, *run_numbers(loop), (*body, *block, *cascade.add(values, number)))
