@@ -22,11 +22,14 @@ def command(
     ranks: Annotated[int, typer.Option(metavar="N", min=1, help="Show the split over this many ranks.")] = 1,
     split: flags.Split = None,
     svg: Annotated[Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Draw the parts and halos.")] = None,
+    backend: flags.Backend = None,
+    check: flags.Check = None,
+    fast_math: flags.FastMath = False,
     form: flags.Format = flags.Form.text,
 ) -> None:
-    """Show footprints, which accesses are proved or checked, the split and the bytes moved. Runs nothing."""
+    """Show footprints, proofs and checks, the schedule, the split and the bytes moved. Runs nothing."""
     with working(form):
-        chosen = select(file, load_kernels(file), words or [])
+        chosen = select(file, load_kernels(file, fast_math, backend=backend, check=check), words or [])
         axes = None if split is None else tuple(sorted(split))
         launches = [Inputs(kernel, texts) for kernel, texts in chosen]
         explained = [_explain(inputs, ranks, axes) for inputs in launches]
@@ -55,7 +58,8 @@ def _explain(inputs: Inputs, ranks: int, axes: tuple[int, ...] | None) -> tuple[
     missing = inputs.missing_sizes()
     found: dict[str, Any] = {"kernel": kernel.name, "file": kernel.header.span.source.name, "missing": missing}
     if missing:
-        return found | {"values": assumed, "checks": facts.checks(inputs.specialization, None)}, []
+        found |= {"values": assumed, "checks": facts.checks(inputs.specialization, None)}
+        return found | {"schedule": facts.schedule(inputs.specialization, kernel.options, None, None)}, []
     geometry = inputs.geometry
     if axes and not 0 <= axes[0] <= axes[-1] < len(geometry.domain):
         raise UsageError(f"--split: the domain of {kernel.name} has the axes 0..{len(geometry.domain)}")
@@ -69,5 +73,7 @@ def _explain(inputs: Inputs, ranks: int, axes: tuple[int, ...] | None) -> tuple[
     if geometry.is_empty:
         return found, []
     explanation = explain(geometry, ranks, axes)
+    part = next((own for own in explanation.parts if own is not None), None)
+    found["schedule"] = facts.schedule(inputs.specialization, kernel.options, geometry, part)
     found["split"] = facts.split(explanation) if ranks > 1 else None
     return found, drawing.panels(geometry.domain, explanation)

@@ -6,6 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from krn.compiler.boxes import coalesce, disjoint
 from krn.compiler.formula import Values
+from krn.compiler.nest.describing import describe
+from krn.compiler.signature import Box, Sizes, Variant
+from krn.runtime.devices import choose
+from krn.runtime.options import Options
 from krn.runtime.planning.explanation import Explanation
 
 if TYPE_CHECKING:
@@ -46,6 +50,24 @@ def footprints(geometry: Geometry) -> dict[str, dict[str, Any]]:
             "window_from": own.window_inputs,
         }
     return found
+
+
+def schedule(
+    specialization: Specialization, options: Options, geometry: Geometry | None, part: Box | None
+) -> dict[str, Any]:
+    """For row-major arrays that are all different. Without a geometry, for a large launch."""
+    instance, device, check = specialization.instance, choose(options.backend), options.kernel_check
+    values = geometry.values if geometry else None
+    variant = Variant(
+        frozenset() if check == "off" else instance.unproved(values),
+        full=check == "full",
+        small=not geometry or geometry.small,
+        fast_math=options.fast_math,
+        apart=instance.apart(values),
+    )
+    sizes = Sizes.of(geometry.values, geometry.domain, part or geometry.domain) if geometry else Sizes()
+    chosen = specialization.scheduler(device, variant, sizes)
+    return {"device": device.name, "loops": describe(chosen.nest), "notes": chosen.notes, "steps": chosen.steps}
 
 
 def split(explanation: Explanation) -> dict[str, Any]:

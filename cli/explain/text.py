@@ -18,12 +18,16 @@ def show(facts: dict[str, Any]) -> None:
     settings = ", ".join(f"{name}={value}" for name, value in facts["values"].items())
     say(f"kernel {facts['kernel']}{f' with {settings}' if settings else ''}")
     if facts["missing"]:
-        say(f"  This holds for any launch. For footprints and a split, give {', '.join(facts['missing'])}.")
+        say(
+            f"  This holds for any launch, and the schedule for a large one. For footprints and a split, give {', '.join(facts['missing'])}."
+        )
     else:
         groups = f", in groups of {' x '.join(map(str, facts['group']))}" if facts["group"] else ""
         say(f"  {counted(max(0, volume(facts['domain'])), 'work-item')} over {describe(facts['domain'])}{groups}")
         _show_footprints(facts["footprints"])
     _show_checks(facts["checks"], facts["file"])
+    if facts.get("schedule"):
+        _show_schedule(facts["schedule"])
     if facts.get("split"):
         _show_split(facts["split"])
 
@@ -58,6 +62,12 @@ def _show_checks(checks: list[dict[str, Any]], file: str) -> None:
     )
     say("\nAccesses" if rows else "\nNothing in it can fault.")
     say_table(rows, indent="  ")
+
+
+def _show_schedule(schedule: dict[str, Any]) -> None:
+    say(f"\nSchedule on {schedule['device']}")
+    for line in (*schedule["loops"], *(f"Note: {note}." for note in schedule["notes"])):
+        say(f"  {line}")
 
 
 def _show_split(split: dict[str, Any]) -> None:

@@ -24,6 +24,7 @@ from krn.runtime.tracing import log, span
 if TYPE_CHECKING:
     from krn.compiler import ir
     from krn.compiler.instance import Instance
+    from krn.compiler.nest.scheduler import Scheduler
 
 _KEPT_GEOMETRIES = 256
 _REMEMBERED_ANSWERS = 16
@@ -114,13 +115,16 @@ class Specialization:
             self._kernels[variant] = self.instance.build(variant)
         return self._kernels[variant]
 
+    def scheduler(self, device: Device, variant: Variant, sizes: Sizes) -> Scheduler:
+        with span("schedule", self.signature.name, device=device.name), deep_recursion():
+            return device.schedule(self._built(variant)[0], sizes)
+
     def _schedule(self, device: Device, variant: Variant, sizes: Sizes) -> Schedule:
         if (known := self._schedules.get((device, device.threads, variant, sizes))) is not None:
             return known
         key = cache.key_of(self.identity, _spelled(variant), sizes, device.fingerprint, device.threads)
         if (entry := cache.load(key)) is None:
-            with span("schedule", self.signature.name, device=device.name), deep_recursion():
-                entry = device.schedule(self._built(variant)[0], sizes).steps, b""
+            entry = self.scheduler(device, variant, sizes).steps, b""
             cache.save(key, *entry)
         return self._schedules.add((device, device.threads, variant, sizes), _as_tuples(entry[0]))
 

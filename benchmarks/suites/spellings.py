@@ -1,0 +1,5 @@
+"""Many spellings of a product, a row sum, a column sum, a softmax and a sweep beside the plain one, on the CPU."""
+
+from benchmarks.spellings import suite
+
+SUITE = suite(gpu=False)
