@@ -7,8 +7,9 @@ from functools import reduce
 from math import isnan
 
 from krn.compiler import ir
+from krn.compiler.binning import ADD_BINS, TAG_ROUNDING, TAG_SHIFT
 from krn.dsl import arithmetic
-from krn.dsl.types import BOOL, I64, Number, Scalar
+from krn.dsl.types import BOOL, I64, SCALARS, Number, Scalar
 
 PREDICATES = frozenset({*arithmetic.COMPARISONS, "isnan", "isinf", "inside"})
 _COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor"})
@@ -58,6 +59,22 @@ def select(condition: ir.Expr, a: ir.Expr | int | float, b: ir.Expr | int | floa
 
 def negate(condition: ir.Expr) -> ir.Expr:
     return op("not", condition)
+
+
+def tag_of(word: ir.Expr) -> ir.Expr:
+    """Of a word of a binned sum."""
+    return op("shr", add(word, TAG_ROUNDING), TAG_SHIFT)
+
+
+def combined(name: str, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    """A reduction's operator. So that no order shows, `min` takes -0.0 over 0.0, and `max` the reverse."""
+    if name == ADD_BINS:
+        both = sub(add(a, b), op("shl", tag_of(a), TAG_SHIFT))
+        return select(op("eq", tag_of(a), tag_of(b)), both, select(op("gt", tag_of(a), tag_of(b)), a, b))
+    if name in ("min", "max") and a.type.is_float:
+        bits = (bitcast(value, SCALARS[f"u{a.type.bits}"]) for value in (a, b))
+        return select(op("eq", a, b), bitcast(op("or" if name == "min" else "and", *bits), a.type), op(name, a, b))
+    return op(name, a, b)
 
 
 def all_of(conditions: Iterable[ir.Expr]) -> ir.Expr:

@@ -16,6 +16,7 @@ from krn.compiler.checks.full import full_sites
 from krn.compiler.formula import Values
 from krn.compiler.lowering.kernel import lower
 from krn.compiler.passes.updates import only_operators, updates_in
+from krn.compiler.reductions.methods import with_methods
 from krn.compiler.signature import AccessorParameter, Box, Footprint, Site, ValueParameter, Variant
 from krn.dsl import tree
 from krn.dsl.arithmetic import identity
@@ -68,6 +69,7 @@ class Instance:
             self._own_sites = signature.sites
             stacks = [accessor.name for accessor in signature.accessors if accessor.mode == "push"]
             self._full_sites = full_sites(self._kernel, signature.sites, stacks)
+            signature = with_methods(self._kernel, signature)
             shaping = shaping_scalars(self._kernel, signature)
             self.signature = replace(signature, sites=tuple(self._full_sites.sites), shaping=shaping)
             self._analysis = Analysis(self._kernel, self.signature)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal, TypeAlias
 
+from krn.compiler.binning import Binning
 from krn.dsl.source import Span
 from krn.dsl.types import BOOL, Border, ElementType, Number, Scalar, Struct
 
@@ -178,7 +179,7 @@ class Reduce:
     The kernel touches that buffer in no other way and with no other `op`, so a back end may work on private copies.
     """
 
-    op: str  # add mul and or xor min max
+    op: str  # add mul and or xor min max add_bins, as `build.combined` has them
     place: Place
     value: Expr
 
@@ -301,7 +302,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Accumulator:
-    """A `reduce` accessor without axes, as mutable variables that the body updates but does not define.
+    """One element of a `reduce` accessor, as mutable variables that the body updates but does not define.
 
     A back end keeps a set of `totals` for each thread or lane, starts it at `identity`, and lets it run on through any
     number of work-items. To merge two sets it defines `others` and runs `merge`, which assigns `totals`. In the end
@@ -314,6 +315,17 @@ class Accumulator:
     others: tuple[Var, ...]
     merge: Block
     op: str | None  # what `merge` applies to each scalar, or None for a user's function
+
+
+@dataclass(frozen=True)
+class BinnedSum(Accumulator):
+    """A float sum whose totals are words; see `binning`. The body leaves those alone, and reduces into `terms` instead.
+
+    All sets are merged before their value is added to the one place. A rank's private copy has a place for each word.
+    """
+
+    form: Binning
+    terms: Memory  # stands for the sum, and has no room
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from krn.compiler.passes.simplify import simplify
 from krn.compiler.passes.trips import expand_trips
 from krn.compiler.passes.unroll import unroll
 from krn.compiler.passes.updates import lower_updates, store_injective_updates
+from krn.compiler.reductions.methods import lower_reductions
 from krn.compiler.signature import Signature, Variant
 from krn.dsl.layout import size_of
 
@@ -65,6 +66,7 @@ def specialize(
         place_dynamic_locals,
         expand_trips,
         simplify,
+        partial(lower_reductions, signature=signature, variant=variant),
         None if variant.full else delay_fills,
         None if variant.full else split_interior,
         partial(fuse_axes, count=variant.short_axes),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from krn.compiler.binning import Binning
 from krn.compiler.formula import Formula
 from krn.dsl.source import Span
 from krn.dsl.types import Border, ElementType, Mode, Scalar, Type, Value
@@ -36,6 +37,7 @@ class AccessorParameter:
     identity: Value | None
     window_inputs: tuple[str, ...]  # the accessors that its window's bounds are loaded from
     span: Span
+    binning: Binning | None = None  # of a float sum whose terms may come in any order
 
     @property
     def whole_axes(self) -> int:
@@ -111,6 +113,7 @@ class Variant:
     full: bool = False  # also look for races and for reads of what was never written
     tracked: frozenset[str] = frozenset()  # with `full`: the accessors that come with marks of what was written
     addressing: tuple[tuple[str, Addressing], ...] = ()  # of the accessors that are not dense
+    partial: frozenset[str] = frozenset()  # the binned sums that point at a rank's private words, not at floats
     aliased: bool = False
     small: bool = False  # see `ir.Kernel`
     short_axes: int = 0  # see `short_rows`

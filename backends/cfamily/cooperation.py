@@ -13,7 +13,7 @@ from krn.dsl.types import Scalar
 def _combined(unit: Unit, op: str, type_: Scalar) -> str:
     """`op` on two variables named `a` and `b`."""
     a, b = ir.Var("a", type_), ir.Var("b", type_)
-    return Expressions(unit, {a: "a", b: "b"}, {}).text(b if op == "exchange" else build.op(op, a, b))
+    return Expressions(unit, {a: "a", b: "b"}, {}).text(b if op == "exchange" else build.combined(op, a, b))
 
 
 def _native(unit: Unit, op: str, type_: Scalar) -> str | None:

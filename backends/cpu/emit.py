@@ -9,6 +9,7 @@ from krn.backends.cpu.llvm.storage import PADDING, Scratch, Storage
 from krn.backends.cpu.llvm.vectors import Value, Vectors
 from krn.backends.cpu.llvm.writer import Writer
 from krn.backends.cpu.schedule.plan import FIRST, LAST, THREADS, Plan
+from krn.backends.cpu.schedule.reductions import SHARED, shared_words
 from krn.backends.cpu.schedule.scheduler import schedule
 from krn.backends.cpu.target import Target, host_target
 from krn.compiler import build, ir
@@ -57,6 +58,8 @@ class _Module:
         tasks, cost = state.evaluate(self.plan.tasks), state.evaluate(self.plan.cost)
         state.out.do(f"store i64 {tasks.text}, ptr %planned")
         state.out.do(f"store double {cost.text}, ptr {state.out.value('getelementptr i8, ptr %planned, i64 8')}")
+        words = shared_words(self.kernel)
+        state.out.do(f"store i64 {words}, ptr {state.out.value('getelementptr i8, ptr %planned, i64 16')}")
         state.out.do("ret void")
         return state.out.definition("define void @krn_plan(ptr %block, ptr %planned) nounwind")
 
@@ -80,7 +83,7 @@ class _Module:
         out.jump("claim")
         out.start("finish")
         if plan.finish:
-            out.call("void", "krn_lock", ("ptr", "%worker"))
+            state.storage.locate(SHARED, out.call("ptr", "krn_lock", ("ptr", "%worker")))
             Control(state, None).block(plan.finish)
             out.call("void", "krn_unlock", ("ptr", "%worker"))
         out.enter("stop")

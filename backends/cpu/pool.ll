@@ -1,6 +1,7 @@
 ; The thread pool. It needs only libc and pthreads.
 ;
-; A kernel is two functions. `plan(block, out)` stores its number of tasks and a guess at their cost in cycles.
+; A kernel is two functions. `plan(block, out)` stores its number of tasks, a guess at their cost in cycles,
+; and how many zeroed words its threads merge their results in.
 ; `work(block, pointers, worker, threads)` runs on each thread, and takes tasks through `krn_claim` until none is left.
 ; Each thread starts in a share of its own, so that repeated launches find their data in its cache, and then helps in
 ; the others. The caller never waits for a thread that has not begun, so a busy machine only makes a launch serial.
@@ -8,8 +9,8 @@
 ; plan, work
 %kernel = type { ptr, ptr }
 ; 0 work, 1 block, 2 pointers, 3 threads, 4 tasks in a claim, 5 shares, 6 cancelled, 7 merge lock,
-; 8 `interrupted(context)` or null, 9 its context, 10 the clock tick in which it was last called
-%job = type { ptr, ptr, ptr, i64, i64, ptr, i64, i64, ptr, ptr, i64 }
+; 8 `interrupted(context)` or null, 9 its context, 10 the clock tick in which it was last called, 11 the zeroed words
+%job = type { ptr, ptr, ptr, i64, i64, ptr, i64, i64, ptr, ptr, i64, ptr }
 ; 0 job, 1 number, 2 shares found empty
 %worker = type { ptr, i64, i64 }
 ; next task, end; alone in its pair of cache lines
@@ -41,6 +42,7 @@ declare void @llvm.aarch64.isb(i32)
 declare i32 @sched_yield()
 declare i32 @usleep(i32)
 declare i32 @gettimeofday(ptr, ptr)
+declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
 declare i64 @llvm.smin.i64(i64, i64)
 declare i64 @llvm.smax.i64(i64, i64)
 declare i64 @llvm.fptosi.sat.i64.f64(double)
@@ -172,8 +174,8 @@ none:
   ret { i64, i64 } zeroinitializer
 }
 
-; Threads merge their private results one at a time.
-define void @krn_lock(ptr %worker) {
+; Threads merge their private results one at a time. Returns the words that they have for that.
+define ptr @krn_lock(ptr %worker) {
 entry:
   %job = load ptr, ptr %worker
   %lock = getelementptr %job, ptr %job, i64 0, i32 7
@@ -188,7 +190,9 @@ wait:
   %next.turn = add i64 %turn, 1
   br label %try
 done:
-  ret void
+  %words.at = getelementptr %job, ptr %job, i64 0, i32 11
+  %words = load ptr, ptr %words.at
+  ret ptr %words
 }
 
 define void @krn_unlock(ptr %worker) {
@@ -415,7 +419,7 @@ done:
 ; Returns 0, or 1 if `interrupted` stopped the launch, or 2 if no thread could get its scratch memory.
 define i32 @krn_launch(ptr %kernel, ptr %block, ptr %pointers, ptr %interrupted, ptr %context) {
 entry:
-  %planned = alloca { i64, double }
+  %planned = alloca { i64, double, i64 }
   %job = alloca %job, align 64
   %worker = alloca %worker, align 64
   %plan = load ptr, ptr %kernel
@@ -427,6 +431,11 @@ entry:
   %size = call i64 @claim_size(i64 %tasks, double %cost, i64 %threads)
   %shares = alloca %share, i64 %threads, align 128
   call void @deal(ptr %shares, i64 %tasks, i64 %threads)
+  %count.at = getelementptr { i64, double, i64 }, ptr %planned, i64 0, i32 2
+  %count = load i64, ptr %count.at
+  %words = alloca i64, i64 %count, align 64
+  %bytes = shl i64 %count, 3
+  call void @llvm.memset.p0.i64(ptr %words, i8 0, i64 %bytes, i1 false)
   %work.at = getelementptr %kernel, ptr %kernel, i64 0, i32 1
   %work = load ptr, ptr %work.at
   %job.0 = insertvalue %job zeroinitializer, ptr %work, 0
@@ -437,7 +446,8 @@ entry:
   %job.5 = insertvalue %job %job.4, ptr %shares, 5
   %job.8 = insertvalue %job %job.5, ptr %interrupted, 8
   %job.9 = insertvalue %job %job.8, ptr %context, 9
-  store %job %job.9, ptr %job
+  %job.11 = insertvalue %job %job.9, ptr %words, 11
+  store %job %job.11, ptr %job
   %several = icmp sgt i64 %threads, 1
   br i1 %several, label %pooled, label %alone
 alone:

@@ -71,9 +71,9 @@ class Analysis:
     def footprints(self, values: Values, part: Box, windows: Mapping[str, Box]) -> dict[str, Footprint]:
         study = self._study(values, self._general.can_improve_accesses)
         found = study.footprints.of(Launch(values), part, windows)
-        for accumulator in self._kernel.accumulators:
-            name = accumulator.places[0].memory.name
-            found[name] = replace(found[name], writes=((),))
+        for accessor in self._signature.accessors:
+            if accessor.mode == "reduce" and not accessor.dims:  # its updates have no site
+                found[accessor.name] = replace(found[accessor.name], writes=((),))
         return found
 
     def updates_keep_apart(self, values: Values | None, memory: ir.Memory) -> bool:

@@ -122,7 +122,7 @@ class _KernelLowering(StatementLowering):
             self.stacks[memory] = services.Stack(memory, counters)
         if accessor.reduction:
             self.reductions[memory] = accessor.reduction
-            if not extents:
+            if not isinstance(accessor.reduction.op, str):
                 self.totals[memory] = self.registers(name, accessor, mutable=True)
 
     def registers(self, name: str, accessor: tree.Accessor, mutable: bool) -> Registers:
@@ -146,7 +146,7 @@ class _KernelLowering(StatementLowering):
         reduction, totals = self.reductions[memory], self.totals[memory].variables
         others = self.registers(f"{accessor.name}_other", accessor, mutable=False)
         with self.out.into() as merge:
-            self.accumulate(memory, others.current("other", accessor.element), accessor)
+            self.accumulate(memory, others.current("other", accessor.element))
         identity = zip(values.scalars_of(reduction.identity), totals.values(), strict=True)
         return ir.Accumulator(
             places=tuple(ir.Place(memory, (), path) for path in totals),
@@ -154,7 +154,7 @@ class _KernelLowering(StatementLowering):
             identity=tuple(build.const(number, total.type) for number, total in identity),
             others=tuple(others.variables.values()),
             merge=merge.block,
-            op=reduction.op if isinstance(reduction.op, str) else None,
+            op=None,
         )
 
     def signature(self) -> Signature:

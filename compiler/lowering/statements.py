@@ -36,7 +36,7 @@ class StatementLowering(ExpressionLowering):
         self.targets = _Targets(ir.Label("done"))
         self.locals: dict[tree.Accessor, ir.Memory] = {}
         self.reductions: dict[ir.Memory, tree.Reduction] = {}
-        self.totals: dict[ir.Memory, Registers] = {}  # of the reductions without axes
+        self.totals: dict[ir.Memory, Registers] = {}  # of the reductions with a user's function
         self.prints: list[tuple[str | Type, ...]] = []
 
     def block(self, block: tree.Block) -> None:
@@ -172,9 +172,12 @@ class StatementLowering(ExpressionLowering):
         memory = self.views[root.accessor].memory
         op = self.reductions[memory].op
         if memory in self.totals:
-            self.accumulate(memory, self.value(node.value), node)
+            self.accumulate(memory, self.value(node.value))
             return
         assert isinstance(op, str)
+        if not memory.extents:
+            out.emit(ir.Reduce(op, ir.Place(memory, ()), self.scalar(node.value)))
+            return
         located = self.locate(node.target)
         value = operators.reusable(out, self.value(node.value), node.target.type)
         target = located("write")
@@ -184,13 +187,10 @@ class StatementLowering(ExpressionLowering):
             lambda path: out.emit(ir.Reduce(op, place_of(target, path, "write"), value.broadcast(path))),
         )
 
-    def accumulate(self, memory: ir.Memory, value: Ref, node: tree.Node) -> None:
+    def accumulate(self, memory: ir.Memory, value: Ref) -> None:
         totals, op = self.totals[memory], self.reductions[memory].op
-        old = totals.current(memory.name, memory.element)
-        if isinstance(op, str):
-            new: Ref | None = operators.combined(self.out, op, old, value, memory.element, node.span)
-        else:
-            new = self.inline(op, [old, value])
+        assert not isinstance(op, str)
+        new = self.inline(op, [totals.current(memory.name, memory.element), value])
         assert new
         scalars: dict[Path, ir.Expr] = {path: new.read(path) for path in totals.variables}
         for path, scalar in scalars.items():

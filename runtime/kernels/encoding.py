@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from krn.compiler import signature
+from krn.compiler import binning, signature
 from krn.dsl import header, source, types
 from krn.dsl.source import Source
 
 _CLASSES: dict[str, Any] = {
     name: own
-    for module in (signature, header, source, types)
+    for module in (binning, signature, header, source, types)
     for name, own in vars(module).items()
     if is_dataclass(own)
 }

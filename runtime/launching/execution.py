@@ -11,8 +11,8 @@ from krn.backends.device import Allocation
 from krn.compiler import arguments
 from krn.compiler.signature import AccessorParameter, Box, Variant
 from krn.runtime.binding.binder import Call
-from krn.runtime.binding.values import pack
 from krn.runtime.faults.watch import GEOMETRY_BITS, Watch
+from krn.runtime.launching.partials import identity_of
 from krn.runtime.launching.runs import Address, Run, block_address, dense_address, pack_ticket, prepare
 from krn.runtime.launching.setting import Setting
 from krn.runtime.launching.staging import Staged
@@ -107,10 +107,14 @@ class Execution:
             if self.full and store.placement.tracked and isinstance(own, SharedPlan)
             for accessor in accessors
         )
+        private = (
+            own for (_, (own, *_)), use in zip(self.stores, plan.uses, strict=True) if isinstance(use, PrivatePlan)
+        )
         return Variant(
             checked=frozenset() if self.setting.check == "off" else self.call.geometry.checked,
             full=self.full,
             tracked=frozenset(tracked),
+            partial=frozenset(accessor.name for accessor in private if accessor.binning),
             aliased=bool(self.call.aliases),
             fast_math=self.setting.fast_math,
         )
@@ -157,8 +161,9 @@ class Execution:
             return [] if plan.moves.target is None else store.chunks[plan.moves.target]
         if (box := plan.boxes[self.team.rank]) is None:
             return []
-        copy = self.copies[accessor.name] = Plane.allocate(self.setting.device, store.shape, box, store.dtype.itemsize)
-        copy.fill(box, pack(accessor.identity, accessor.element))
+        identity = identity_of(accessor)
+        copy = self.copies[accessor.name] = Plane.allocate(self.setting.device, store.shape, box, len(identity))
+        copy.fill(box, identity)
         return [copy]
 
     def _is_staged(self, shared: Sequence[tuple[Store, SharedPlan]]) -> bool:

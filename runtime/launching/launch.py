@@ -26,7 +26,8 @@ from krn.runtime.launching.agreement import comparisons
 from krn.runtime.launching.execution import Execution
 from krn.runtime.launching.inspection import inspect
 from krn.runtime.launching.operands import add_operands, team_for
-from krn.runtime.launching.reductions import combine, fold_with
+from krn.runtime.launching.partials import partials_of
+from krn.runtime.launching.reductions import combine
 from krn.runtime.launching.setting import Setting
 from krn.runtime.memory.plane import Array
 from krn.runtime.planning.launches import LaunchPlan, PrivatePlan, plan_launch, with_windows
@@ -92,9 +93,8 @@ def launch(call: Call, setting: Setting) -> Launched | None:
     execution.run(plan)
     for (store, (accessor, *_)), own in zip(execution.stores, plan.uses, strict=True):
         if isinstance(own, PrivatePlan):
-            op = accessor.reduce_op
-            fold = partial(_merge, call, accessor, setting) if op == "function" else partial(fold_with, str(op))
-            combine(store, own.boxes, execution.copies.get(accessor.name), fold, setting.device)
+            partials = partials_of(accessor, partial(_merge, call, accessor, setting))
+            combine(store, own.boxes, execution.copies.get(accessor.name), partials, setting.device)
     for step in afterwards:
         step()
     if has_host_arrays:

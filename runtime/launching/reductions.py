@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from itertools import zip_longest
-from typing import TypeAlias
 
 import numpy as np
 
 from krn.backends.device import Device
 from krn.compiler.boxes import extents, hull, intersect, slabs, volume
 from krn.compiler.signature import Box
+from krn.runtime.launching.partials import Partials
 from krn.runtime.memory import access
 from krn.runtime.memory import plane as planes
 from krn.runtime.memory.exchange import carry_out
@@ -22,32 +23,18 @@ from krn.runtime.process import COUNTERS
 from krn.runtime.ranks.route import STAMP_BYTES, Route
 from krn.runtime.tracing import span
 
-Fold: TypeAlias = Callable[[Array, Sequence[Array]], None]  # folds some arrays, in order, into one of their shape
 _REPLICATED_BYTES = 1 << 16  # if all copies together are no larger, every rank works out the whole result
-_UFUNCS = {
-    "add": np.add, "mul": np.multiply, "min": np.fmin, "max": np.fmax,
-    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
-}  # fmt: skip
 
 
-def fold_with(op: str, total: Array, parts: Sequence[Array]) -> None:
-    for name in total.dtype.names or ():
-        fold_with(op, total[name], [part[name] for part in parts])
-    if not total.dtype.names:
-        with np.errstate(all="ignore"):
-            for part in parts:
-                _UFUNCS[op](total, part, out=total)
-
-
-def combine(store: Store, boxes: Layout, copy: Plane | None, fold: Fold, device: Device) -> None:
+def combine(store: Store, boxes: Layout, copy: Plane | None, partials: Partials, device: Device) -> None:
     """`boxes` are those of the ranks' copies. Collective."""
     present = [box for box in boxes if box is not None]
     around = hull(present)
     with span("message", "reduce"):
-        if not store.shape or volume(around) * store.dtype.itemsize * len(present) <= _REPLICATED_BYTES:
-            _combine_everywhere(store, boxes, around, copy, fold)
+        if not store.shape or volume(around) * partials.dtype.itemsize * len(present) <= _REPLICATED_BYTES:
+            _combine_everywhere(store, boxes, around, copy, partials)
         else:
-            _combine_at_home(store, boxes, around, copy, fold, device)
+            _combine_at_home(store, boxes, around, copy, partials, device)
 
 
 def _read(plane: Plane | None, box: Box) -> Array:
@@ -57,7 +44,7 @@ def _read(plane: Plane | None, box: Box) -> Array:
     return data
 
 
-def _combine_everywhere(store: Store, boxes: Layout, around: Box, copy: Plane | None, fold: Fold) -> None:
+def _combine_everywhere(store: Store, boxes: Layout, around: Box, copy: Plane | None, partials: Partials) -> None:
     team = store.team
     mine = b"" if copy is None else _read(copy, copy.box).tobytes()
     payloads = team.share(mine)
@@ -66,14 +53,19 @@ def _combine_everywhere(store: Store, boxes: Layout, around: Box, copy: Plane | 
     by_box: dict[Box, list[Array]] = {}
     for box, payload in zip(boxes, payloads, strict=True):
         if box is not None:
-            by_box.setdefault(box, []).append(np.frombuffer(payload, store.dtype).reshape(extents(box)))
+            by_box.setdefault(box, []).append(np.frombuffer(payload, partials.dtype).reshape(extents(box)))
     total = access.read_everywhere(store, around).view(store.dtype)
+    merged = np.zeros(total.shape, partials.dtype) if partials.commit else total
     for box, parts in by_box.items():
-        fold(view_of(total, box, around), parts)
+        partials.merge(view_of(merged, box, around), parts)
+    if partials.commit:
+        partials.commit(merged, total)
     access.write_replicas(store, around, total)
 
 
-def _combine_at_home(store: Store, boxes: Layout, around: Box, copy: Plane | None, fold: Fold, device: Device) -> None:
+def _combine_at_home(
+    store: Store, boxes: Layout, around: Box, copy: Plane | None, partials: Partials, device: Device
+) -> None:
     """In turn each rank sends to the one that is one place further on, two places, and so on."""
     team = store.team
     home = access.home_of(store)
@@ -88,18 +80,26 @@ def _combine_at_home(store: Store, boxes: Layout, around: Box, copy: Plane | Non
     def pieces(source: int, target: int) -> list[Box]:
         sent, kept = boxes[source], owned[target]
         common = None if sent is None or kept is None else intersect(sent, kept)
-        return [] if common is None else list(slabs(common, planes.SLAB_BYTES // store.dtype.itemsize))
+        return [] if common is None else list(slabs(common, planes.SLAB_BYTES // partials.dtype.itemsize))
 
     def message_for(box: Box) -> Array:
-        return np.empty(STAMP_BYTES + volume(box) * store.dtype.itemsize, np.uint8)
+        return np.empty(STAMP_BYTES + volume(box) * partials.dtype.itemsize, np.uint8)
 
     def contents(message: Array, box: Box) -> Array:
-        return np.ndarray(extents(box), store.plane_dtypes[DATA], message, STAMP_BYTES)
+        return np.ndarray(extents(box), planes.raw_dtype(partials.dtype.itemsize), message, STAMP_BYTES)
+
+    merged = np.zeros(extents(mine), partials.dtype) if partials.commit and mine is not None else None
+
+    def update(box: Box, change: Callable[[Array], None]) -> None:
+        total = _read(chunk[DATA], box).view(store.dtype)
+        change(total)
+        chunk[DATA].write(box, as_raw(total))
 
     def fold_in(box: Box, part: Array) -> None:
-        total = _read(chunk[DATA], box).view(store.dtype)
-        fold(total, [part.view(store.dtype)])
-        chunk[DATA].write(box, as_raw(total))
+        if merged is not None and mine is not None:
+            partials.merge(view_of(merged, box, mine), [part.view(partials.dtype)])
+        else:
+            update(box, lambda total: partials.merge(total, [part.view(partials.dtype)]))
 
     for box in pieces(team.rank, team.rank):
         fold_in(box, _read(copy, box))
@@ -117,6 +117,9 @@ def _combine_at_home(store: Store, boxes: Layout, around: Box, copy: Plane | Non
             if incoming is not None:
                 COUNTERS.bytes_received += receives[0][1].size - STAMP_BYTES
                 fold_in(incoming, contents(receives[0][1], incoming))
+    if (commit := partials.commit) and merged is not None and mine is not None:
+        for box in slabs(mine, planes.SLAB_BYTES // partials.dtype.itemsize):
+            update(box, partial(commit, view_of(merged, box, mine)))
     if mine is not None and store.placement.tracked:
         mark_written(chunk[MARKS], mine)
     store.finish(moves)

@@ -102,7 +102,10 @@ def plan_launch(geometry: Geometry, uses: Sequence[Use], split: Split, rank: int
         for use, own in zip(uses, plans, strict=True)
         if isinstance(own, SharedPlan) and own.moves.receives
     ]
-    interior = _interior(geometry, part, arriving) if arriving and volume(part) >= _OVERLAP_FROM else None
+    # A float sum that is added to its element after each of several runs would be rounded each time.
+    is_rounded = any(use.is_float_sum and isinstance(own, SharedPlan) for use, own in zip(uses, plans, strict=True))
+    overlaps = arriving and volume(part) >= _OVERLAP_FROM and not is_rounded
+    interior = _interior(geometry, part, arriving) if overlaps else None
     early = () if interior is None else (interior,)
     return LaunchPlan(split, plans, early, without([part], early))
 

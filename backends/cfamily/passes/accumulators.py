@@ -8,23 +8,31 @@ from math import isqrt
 
 from krn.backends.cfamily.entry import BLOCK, BLOCKS, SCRATCH, THREAD, Entry, grid_fields
 from krn.backends.cfamily.grid import Grid
+from krn.backends.cfamily.passes.sums import RunningSum, with_running_sums
 from krn.backends.cfamily.unit import unsigned
 from krn.compiler import build, ir
 from krn.compiler.intervals import launch_limits
-from krn.compiler.traverse import clone, usual_statements
+from krn.compiler.reductions import accumulators
+from krn.compiler.traverse import usual_statements
+from krn.compiler.writer import Writer
 from krn.dsl.types import I64, U64
 
 _SCRATCH_WORDS = 1 << 22  # fewer blocks run if they would need more
 
 
-def started(kernel: ir.Kernel, totals: Sequence[ir.Var]) -> ir.Block:
-    """Defines a set of totals, for all accumulators in order."""
-    identities = (value for accumulator in kernel.accumulators for value in accumulator.identity)
-    return tuple(ir.Let(total, value) for total, value in zip(totals, identities, strict=True))
+def _assigned(kernel: ir.Kernel) -> list[ir.Accumulator]:
+    return [each for each in kernel.accumulators if not isinstance(each, ir.BinnedSum)]
 
 
 def totals_of(kernel: ir.Kernel) -> list[ir.Var]:
-    return [total for accumulator in kernel.accumulators for total in accumulator.totals]
+    """Those that a work-item assigns."""
+    return [total for accumulator in _assigned(kernel) for total in accumulator.totals]
+
+
+def started(kernel: ir.Kernel, totals: Sequence[ir.Var]) -> ir.Block:
+    """Defines another set of `totals_of(kernel)`."""
+    identities = (value for accumulator in _assigned(kernel) for value in accumulator.identity)
+    return tuple(ir.Let(total, value) for total, value in zip(totals, identities, strict=True))
 
 
 def has_effect(kernel: ir.Kernel, block: ir.Block) -> bool:
@@ -38,10 +46,14 @@ def has_effect(kernel: ir.Kernel, block: ir.Block) -> bool:
 
 
 def merged(kernel: ir.Kernel, values: Sequence[ir.Expr]) -> ir.Block:
-    """Merges a set of totals into the kernel's own."""
-    others = (other for accumulator in kernel.accumulators for other in accumulator.others)
-    definitions = (ir.Let(other, value) for other, value in zip(others, values, strict=True))
-    return clone((*definitions, *(statement for each in kernel.accumulators for statement in each.merge)))
+    """Merges such a set into the kernel's own."""
+    return _merged(_assigned(kernel), values)
+
+
+def _merged(each: Sequence[ir.Accumulator], values: Sequence[ir.Expr]) -> ir.Block:
+    rest = iter(values)
+    blocks = (accumulators.merged(own, own.totals, [next(rest) for _ in own.totals]) for own in each)
+    return tuple(statement for block in blocks for statement in block)
 
 
 class Merging:
@@ -49,20 +61,26 @@ class Merging:
 
     def __init__(self, kernel: ir.Kernel, threads: int, most_blocks: int) -> None:
         """`threads` is the most that any entry has."""
-        self.kernel, self.totals = kernel, totals_of(kernel)
+        self.kernel, self.totals = kernel, [total for each in kernel.accumulators for total in each.totals]
         row = len(self.totals)
         self.most_blocks = max(1, min(most_blocks, _SCRATCH_WORDS // (row * (threads + 1))))
         self.scratch_bytes = 8 * row * (threads + 1) * self.most_blocks
 
     def around(self, entry: Entry) -> Entry:
         last = ir.If(build.op("eq", BLOCKS, 1), self._results(), self._store(build.cast(BLOCK, I64)))
-        start = started(self.kernel, self.totals)
-        return replace(entry, body=(*start, *entry.body, *self._within_block(entry.grid.threads, (last,))))
+        binned = [each for each in self.kernel.accumulators if isinstance(each, ir.BinnedSum)]
+        out, sums = Writer(), {each.terms: RunningSum.of(each.form, each.terms.name) for each in binned}
+        out.emit(*started(self.kernel, totals_of(self.kernel)), *(let for own in sums.values() for let in own.start))
+        out.emit(*with_running_sums(entry.body, sums))
+        for each in binned:
+            out.emit(*map(ir.Let, each.totals, sums[each.terms].words(out)))
+        return replace(entry, body=(*out.draft.block, *self._within_block(entry.grid.threads, (last,))))
 
     def finish(self, threads: int) -> Entry:
         partials = grid_fields(len(self.kernel.axes))["partials"]
         rows = self._merge_rows(build.cast(THREAD, I64), build.cast(partials, I64), threads)
-        body = (*started(self.kernel, self.totals), rows, *self._within_block(threads, self._results()))
+        start = (let for each in self.kernel.accumulators for let in map(ir.Let, each.totals, each.identity))
+        body = (*start, rows, *self._within_block(threads, self._results()))
         limits = {THREAD: (0, threads - 1), BLOCK: (0, 0), partials: (0, self.most_blocks)}
         return Entry("finish", Grid(threads, (), ()), body, launch_limits(self.kernel) | limits)
 
@@ -84,7 +102,7 @@ class Merging:
             for load, total in zip(loads, self.totals, strict=True)
         ]
         turns = build.op("div", build.add(build.sub(end, begin), step - 1), step)
-        return ir.For(turn, build.ZERO, turns, (*loads, *merged(self.kernel, values)))
+        return ir.For(turn, build.ZERO, turns, (*loads, *_merged(self.kernel.accumulators, values)))
 
     def _within_block(self, threads: int, then: ir.Block) -> ir.Block:
         """Merges all of the block's totals in thread 0, which goes on with `then`."""
@@ -102,8 +120,4 @@ class Merging:
         )
 
     def _results(self) -> ir.Block:
-        places = [place for accumulator in self.kernel.accumulators for place in accumulator.places]
-        pairs = list(zip(places, self.totals, strict=True))
-        loads = [ir.Load(ir.Var("old", total.type), place) for place, total in pairs]
-        stores = (ir.Store(place, total) for place, total in pairs)
-        return (*loads, *merged(self.kernel, [load.var for load in loads]), *stores)
+        return tuple(step for each in self.kernel.accumulators for step in accumulators.committed(each, each.totals))

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from krn.backends.cfamily.entry import THREAD, Entry
 from krn.compiler import build, ir
-from krn.compiler.traverse import rewrite, walk
+from krn.compiler.reductions.sites import reductions_in
+from krn.compiler.traverse import rewrite
 from krn.dsl import arithmetic
 from krn.dsl.layout import size_of
 from krn.dsl.types import I64, Scalar
@@ -26,7 +27,7 @@ class Bins:
 
 
 def bins_of(kernel: ir.Kernel) -> list[Bins]:
-    reductions = {each.place.memory: each.op for each in walk(kernel.body) if isinstance(each, ir.Reduce)}
+    reductions = {own: sites[0].op for own, sites in reductions_in(kernel.body).items() if own in kernel.buffers}
     if kernel.locals:  # they may need all the room
         return []
     found = []
@@ -56,7 +57,7 @@ def with_bins(entry: Entry, all_bins: list[Bins]) -> Entry:
         update: ir.Block = (replace(statement, place=place),)
         if threads == 1:
             old = ir.Var("old", statement.value.type)
-            update = (ir.Load(old, place), ir.Store(place, build.op(statement.op, old, statement.value)))
+            update = (ir.Load(old, place), ir.Store(place, build.combined(statement.op, old, statement.value)))
         return (ir.If(bins.fit, update, (statement,)),)
 
     barrier = (ir.Barrier(),) * (threads > 1)

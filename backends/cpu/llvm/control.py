@@ -15,10 +15,12 @@ from krn.backends.cpu.llvm.operations import operate
 from krn.backends.cpu.llvm.records import Records
 from krn.backends.cpu.llvm.squares import transpose
 from krn.backends.cpu.llvm.state import UNIFORM, State
+from krn.backends.cpu.llvm.sums import ThreadSum
 from krn.backends.cpu.llvm.vectors import Mask, Value, Vectors, constant, scalar_type
 from krn.backends.cpu.schedule.cost import own_cost
 from krn.backends.cpu.schedule.indexing import buffer_accesses
 from krn.backends.cpu.schedule.plan import Lanes
+from krn.backends.cpu.schedule.reductions import SettleSum, StartSum
 from krn.backends.cpu.schedule.tiles import Square
 from krn.compiler import build, ir
 from krn.compiler.passes.dealing import distances
@@ -65,6 +67,10 @@ class Control:
                     self.lanes_loop(statement)
                 case Square():
                     transpose(self.state, statement)
+                case StartSum(memory):
+                    self.state.sums[memory] = ThreadSum(self.state, statement, _run_to_the_end)
+                case SettleSum(memory):
+                    self.state.sums[memory].settle()
                 case ir.If():
                     self.branch(statement)
                 case ir.For():
@@ -286,6 +292,10 @@ class Control:
             other = lanes.shuffle(lanes.type_of(value.type), value.text, "poison", picks)
             value = operate(lanes, op, value, Value(value.type, other, None))
         return lanes.lane(value, "0")
+
+
+def _run_to_the_end(state: State, block: ir.Block) -> None:
+    Control(state, None).block(block)
 
 
 def _only_exit(block: ir.Block) -> ir.Label | None:

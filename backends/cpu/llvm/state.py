@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from krn.backends.cpu.llvm.accesses import Accesses, Address
 from krn.backends.cpu.llvm.blending import Overwrite
@@ -12,11 +13,14 @@ from krn.backends.cpu.llvm.storage import Storage
 from krn.backends.cpu.llvm.updates import Updates
 from krn.backends.cpu.llvm.vectors import Mask, Value, Vectors, constant, scalar_type
 from krn.backends.cpu.schedule.prefetching import Prefetch
-from krn.compiler import ir
+from krn.compiler import build, ir
 from krn.compiler.intervals import Interval
 from krn.compiler.traverse import MemoryAccess
 from krn.compiler.uniformity import Variation
 from krn.dsl.types import BOOL
+
+if TYPE_CHECKING:
+    from krn.backends.cpu.llvm.sums import ThreadSum
 
 UNIFORM = Variation(frozenset(), frozenset(), ())
 
@@ -39,6 +43,7 @@ class State:
         self.lanes = lanes
         self.mask: Mask | None = None
         self.variation = UNIFORM
+        self.sums: dict[ir.Memory, ThreadSum] = {}
         self._limits = limits
         self._variables: dict[ir.Var, Value | _Cell] = {}
 
@@ -108,6 +113,8 @@ class State:
                 values, shared = list(map(self.evaluate, operands)), place.memory.space == ir.Space.BUFFER
                 updates = Updates(self.lanes)
                 self.define(var, self._result(place, lambda at, mask: updates.atomic(op, at, values, mask, shared)))
+            case ir.Reduce(_, place, value) if place.memory in self.sums:
+                self.sums[place.memory].add(self.lanes, self.evaluate(build.select(place.when, value, 0.0)), self.mask)
             case ir.Reduce(op, place, value):
                 term, shared = self.evaluate(value), place.memory.space == ir.Space.BUFFER
                 self._effect(place, lambda at, mask: Updates(self.lanes).reduce(op, at, term, mask, shared))

@@ -40,6 +40,9 @@ class Storage:
         self._lanes[memory] = lanes
         self._pointers[memory] = self._reserve(build.mul(_bytes_of(memory), lanes), padding=0, on_stack=True)
 
+    def locate(self, memory: ir.Memory, pointer: str) -> None:
+        self._pointers[memory] = pointer
+
     def _reserve(self, size: ir.Expr, padding: int, on_stack: bool) -> str:
         fixed = build.integer_value(size)
         if on_stack and fixed is not None and fixed <= min(_MAX_STACK_ARRAY, _MAX_STACK - self._stack_bytes):

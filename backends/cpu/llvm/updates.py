@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 from krn.backends.cpu.llvm.accesses import Accesses, Address
 from krn.backends.cpu.llvm.operations import operate
 from krn.backends.cpu.llvm.vectors import Mask, Value, Vectors, constant, stored_type
+from krn.compiler import build, ir
+from krn.compiler.binning import ADD_BINS
 from krn.dsl.arithmetic import identity
 
 _Update = Callable[[Address, Sequence[Value]], Value]
@@ -38,6 +40,17 @@ class Updates:
         else:
             self.atomic(op, address, [value], mask, shared)
 
+    def merged(self, op: str, a: Value, b: Value) -> Value:
+        first, second = ir.Var("a", a.type), ir.Var("b", b.type)
+
+        @cache
+        def evaluate(expr: ir.Expr) -> Value:
+            if isinstance(expr, ir.Op):
+                return operate(self.lanes, expr.name, *map(evaluate, expr.args), type_=expr.type)
+            return constant(expr.value, expr.type) if isinstance(expr, ir.Const) else a if expr is first else b
+
+        return evaluate(build.combined(op, first, second))
+
     def neutral_where_idle(self, op: str, value: Value, mask: Mask | None) -> Value:
         neutral = self.lanes.vector(constant(identity(op, value.type), value.type))
         text = self.lanes.blend(mask, self.lanes.type_of(value.type), self.lanes.vector(value), neutral)
@@ -49,7 +62,7 @@ class Updates:
         while distance:
             partners = (lane ^ distance for lane in range(width))
             swapped = self.lanes.shuffle(self.lanes.type_of(value.type), total.text, "poison", partners)
-            total, distance = operate(self.lanes, op, total, Value(value.type, swapped, None)), distance // 2
+            total, distance = self.merged(op, total, Value(value.type, swapped, None)), distance // 2
         return self.lanes.lane(total, "0")
 
     def add_together(self, address: Address, value: Value, mask: Mask | None, shared: bool) -> Value:
@@ -66,7 +79,7 @@ class Updates:
     def updated(self, op: str, old: Value, operands: Sequence[Value]) -> Value:
         if op == "cas":
             return operate(self.lanes, "select", operate(self.lanes, "eq", old, operands[0]), operands[1], old)
-        return operands[0] if op == "exchange" else operate(self.lanes, op, old, operands[0])
+        return operands[0] if op == "exchange" else self.merged(op, old, operands[0])
 
     def in_place(self, op: str, address: Address, operands: Sequence[Value], mask: Mask | None) -> Value:
         old = self.accesses.load(address, mask)
@@ -83,7 +96,7 @@ class Updates:
             return Value(type_, self.out.value(f"load atomic {element}, ptr {at} monotonic, align {address.size}"))
         if op == "cas":
             return self.from_bits(address, self.swap(address, *map(self.to_bits, operands))[0])
-        if op == "exchange" or (type_.is_integer and op != "mul"):
+        if op == "exchange" or (type_.is_integer and op not in ("mul", ADD_BINS)):
             name = {"exchange": "xchg"}.get(op, f"u{op}" if op in ("min", "max") and not type_.is_signed else op)
             return Value(type_, self.out.value(f"atomicrmw {name} ptr {at}, {element} {operands[0].text} monotonic"))
         return self.retried(op, address, operands)

@@ -2,29 +2,45 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from krn.backends.cpu.schedule.plan import THREADS, Lanes, Plan, index, let, load, store, thread_array
+from krn.backends.cpu.schedule.plan import FIRST, LAST, THREADS, Lanes, Plan, index, let, load, store, thread_array
 from krn.compiler import build, ir
-from krn.compiler.traverse import accesses_in, assigned_in, clone, rewrite
+from krn.compiler.binning import Binning
+from krn.compiler.reductions.accumulators import committed, merged
+from krn.compiler.traverse import accesses_in, assigned_in, rewrite
+from krn.compiler.writer import Writer
 from krn.dsl import arithmetic
 from krn.dsl.layout import size_of
-from krn.dsl.types import F64, SCALARS, U32, Scalar
+from krn.dsl.types import F64, I64, SCALARS, U32, U64, Scalar
 
 _MAX_COPY_BYTES = 32 << 20
 _WIDTH = 8
+# Zeroed words that the threads of one launch have in common. Only a plan's `finish` may touch them.
+SHARED = thread_array("shared", U64, 1 << 20)
+
+
+@dataclass(frozen=True)
+class StartSum(ir.Allocate):
+    """From here on, a `Reduce` into the memory adds to a binned sum of the thread's own."""
+
+    form: Binning
+    words: ir.Memory  # zeroed, with one more for the sum's own use
+
+
+class SettleSum(ir.Allocate):
+    """Brings the sum's words up to date."""
 
 
 class Totals:
-    """Each lane's totals run through one claim of tasks, then join the thread's. That bounds a float sum's error."""
+    """Each lane's totals run through one claim of tasks, then join the thread's. That bounds a float result's error."""
 
     def __init__(self, accumulators: tuple[ir.Accumulator, ...], lane: ir.Var, width: int) -> None:
-        self._accumulators = accumulators
+        self._accumulators = [each for each in accumulators if not isinstance(each, ir.BinnedSum)]
         self.lane = lane
         self._width = width
-        totals = [total for accumulator in accumulators for total in accumulator.totals]
+        totals = [total for accumulator in self._accumulators for total in accumulator.totals]
         self._of_lanes = {total: thread_array(total.name, total.type, width) for total in totals}
-        self._of_thread = {total: replace(total) for total in totals}
 
     def around(self, body: ir.Block) -> ir.Block:
         """The body of a `Lanes` loop, with the totals that it updates."""
@@ -40,22 +56,51 @@ class Totals:
         resets: list[ir.Statement] = []
         folds: list[ir.Statement] = []
         for accumulator in self._accumulators:
-            own = [self._of_thread[total] for total in accumulator.totals]
-            arrays = [self._of_lanes[total] for total in accumulator.totals]
+            own = list(map(replace, accumulator.totals))
+            places = [ir.Place(self._of_lanes[total], (self.lane,)) for total in accumulator.totals]
             setup += map(ir.Let, own, accumulator.identity)
-            resets += [store(array, self.lane, value=v) for array, v in zip(arrays, accumulator.identity, strict=True)]
-            folds += _merged(accumulator, own, [ir.Place(array, (self.lane,)) for array in arrays])
-            finish += _merged(accumulator, own, list(accumulator.places))
-            finish += map(ir.Store, accumulator.places, own)
+            resets += map(ir.Store, places, accumulator.identity)
+            folds += _merged(accumulator, own, places)
+            finish += committed(accumulator, own)
         count = build.const(self._width)
         reset = Lanes(index("lane"), build.ZERO, count, tuple(resets), lane=self.lane, width=self._width, whole=True)
         run = (reset, *plan.run, ir.For(self.lane, build.ZERO, count, tuple(folds)))
         return replace(plan, setup=tuple(setup), run=run, finish=tuple(finish))
 
 
-def _merged(accumulator: ir.Accumulator, totals: list[ir.Var], others: list[ir.Place]) -> list[ir.Statement]:
-    loads = tuple(map(ir.Load, accumulator.others, others))
-    return list(clone(loads + accumulator.merge, dict(zip(accumulator.totals, totals, strict=True))))
+def with_binned_sums(plan: Plan) -> Plan:
+    """A sum runs through all of a thread's claims. The thread that ends the last task adds it to its element."""
+    if not (sums := [each for each in plan.kernel.accumulators if isinstance(each, ir.BinnedSum)]):
+        return plan
+    done, out, setup = ir.Var("done", I64, mutable=True), Writer(), list[ir.Statement]()
+    shared = (ir.Place(SHARED, (build.const(at),)) for at in range(shared_words(plan.kernel)))
+    counter = next(shared)
+    all_done = out.let("all_done", build.add(out.load("done", U64, counter), build.cast(done, U64)))
+    out.emit(ir.Store(counter, all_done))
+    for binned in sums:
+        words = thread_array("words", U64, binned.form.words + 1)
+        own = [ir.Place(words, (build.const(at),)) for at in range(binned.form.words + 1)]
+        setup += (*(ir.Store(place, build.const(0, U64)) for place in own), StartSum(binned.terms, binned.form, words))
+        totals, places = list(map(replace, binned.totals)), [next(shared) for _ in binned.totals]
+        out.emit(SettleSum(binned.terms), *map(ir.Load, totals, places), *_merged(binned, totals, own[:-1]))
+        out.emit(*map(ir.Store, places, totals))
+        out.emit(ir.If(build.op("eq", all_done, build.cast(plan.tasks, U64)), committed(binned, totals)))
+    return replace(
+        plan,
+        setup=(*plan.setup, *setup, ir.Let(done, build.ZERO)),
+        run=(*plan.run, ir.Assign(done, build.add(done, build.sub(LAST, FIRST)))),
+        finish=(*plan.finish, ir.If(build.op("gt", done, 0), out.draft.block)),
+    )
+
+
+def shared_words(kernel: ir.Kernel) -> int:
+    """Of `SHARED`: a count of the tasks that have ended, and each binned sum."""
+    return 1 + sum(len(each.totals) for each in kernel.accumulators if isinstance(each, ir.BinnedSum))
+
+
+def _merged(accumulator: ir.Accumulator, totals: list[ir.Var], places: list[ir.Place]) -> ir.Block:
+    others = list(map(replace, accumulator.others))
+    return (*map(ir.Load, others, places), *merged(accumulator, totals, others))
 
 
 def with_private_copies(plan: Plan) -> Plan:
@@ -63,7 +108,7 @@ def with_private_copies(plan: Plan) -> Plan:
     ops = {
         access.place.memory: access.op
         for access in accesses_in(plan.run)
-        if isinstance(access, ir.Reduce) and access.place.memory.space == ir.Space.BUFFER and not access.place.path
+        if isinstance(access, ir.Reduce) and access.place.memory in plan.kernel.buffers and not access.place.path
     }
     setup, finish = list(plan.setup), list(plan.finish)
     copies: dict[ir.Memory, tuple[ir.Expr, ir.Memory]] = {}
@@ -111,7 +156,7 @@ def _merge_element(op: str, copy: ir.Memory, neutral: ir.Const, buffer: ir.Memor
     value = load(block, copy, *at)
     changed = build.op("ne", _bits(value), _bits(neutral))
     old, place = ir.Var("old", value.type), ir.Place(buffer, at)
-    return (*block, ir.If(changed, (ir.Load(old, place), ir.Store(place, build.op(op, old, value)))))
+    return (*block, ir.If(changed, (ir.Load(old, place), ir.Store(place, build.combined(op, old, value)))))
 
 
 def _bits(value: ir.Expr) -> ir.Expr:

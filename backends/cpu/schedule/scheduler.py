@@ -13,7 +13,7 @@ from krn.backends.cpu.schedule.indexing import Indexing
 from krn.backends.cpu.schedule.inner_loops import InnerLoops
 from krn.backends.cpu.schedule.outputs import find_output
 from krn.backends.cpu.schedule.plan import Plan, either, usual_body
-from krn.backends.cpu.schedule.reductions import with_private_copies
+from krn.backends.cpu.schedule.reductions import with_binned_sums, with_private_copies
 from krn.backends.cpu.schedule.rows import plan_items, plan_rows
 from krn.backends.cpu.schedule.stretches import Stretches
 from krn.backends.cpu.schedule.tiles import plan_tiles
@@ -24,7 +24,7 @@ from krn.compiler import ir
 
 def schedule(kernel: ir.Kernel, target: Target) -> Plan:
     kernel = expand_functions(kernel, target)
-    return with_private_copies(_plan(kernel, target))
+    return with_binned_sums(with_private_copies(_plan(kernel, target)))
 
 
 def _plan(kernel: ir.Kernel, target: Target) -> Plan:

@@ -67,8 +67,9 @@ class Stretches:
         return tuple(block)
 
     def fetching(self, body: ir.Block) -> ir.Block:
-        # AMD's own prefetcher does better with one long row when it is left alone.
-        if self.target.is_amd and len(self.kernel.axes) == 1:
+        # AMD's own prefetcher does better with one long row when it is left alone, unless a binned sum holds up the loads.
+        is_binned = any(isinstance(each, ir.BinnedSum) for each in self.kernel.accumulators)
+        if self.target.is_amd and len(self.kernel.axes) == 1 and not is_binned:
             return body
         return with_prefetches(self.kernel, body, self.along.var)
 

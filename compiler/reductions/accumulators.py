@@ -1,0 +1,116 @@
+"""Keeps a `reduce` in registers where all work-items update the same few elements, and helps back ends to run it.
+
+    t[step] += x[i];    becomes    total = total + x[i];    with an `ir.Accumulator` for t[step]
+
+A float sum becomes an `ir.BinnedSum` instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from krn.compiler import build, ir
+from krn.compiler.binning import ADD_BINS, binning_of
+from krn.compiler.linear import Linear, expression, linear
+from krn.compiler.reductions.bins import value_of
+from krn.compiler.reductions.sites import fixed_indices, reductions_in
+from krn.compiler.traverse import accesses_in, assigned_in, clone, rewrite
+from krn.compiler.writer import Writer
+from krn.dsl import arithmetic
+from krn.dsl.types import U64, Scalar
+
+_MAX_ELEMENTS = 16  # of one buffer
+
+
+def has_few_elements(kernel: ir.Kernel, memory: ir.Memory) -> bool:
+    """Whether each update goes to one of a few elements, which are the same in all work-items and surely differ."""
+    sites = reductions_in(kernel.body)[memory]
+    found = fixed_indices(kernel, sites)
+    if None in found or any(site.place.path for site in sites):
+        return False
+    elements = {tuple(map(linear, indices or ())) for indices in found}
+
+    def differ(a: Sequence[Linear[ir.Expr]], b: Sequence[Linear[ir.Expr]]) -> bool:
+        return not memory.borders and any(x.terms == y.terms and x != y for x, y in zip(a, b, strict=True))
+
+    return len(elements) <= _MAX_ELEMENTS and all(a is b or differ(a, b) for a in elements for b in elements)
+
+
+def hold_in_registers(kernel: ir.Kernel, binned: Iterable[str]) -> ir.Kernel:
+    """`binned` names the float sums that are held so. Their bits depend on that, so all variants must agree."""
+    accumulators: dict[ir.Place, ir.Accumulator] = {}
+    updates: dict[int, ir.Statement] = {}
+    for memory, sites in reductions_in(kernel.body).items():
+        op, type_ = sites[0].op, sites[0].value.type
+        is_sum = op == "add" and type_.is_float
+        if not (memory.name in binned if is_sum else has_few_elements(kernel, memory)):
+            continue
+        for site, indices in zip(sites, fixed_indices(kernel, sites), strict=True):
+            assert indices is not None
+            place = ir.Place(memory, tuple(expression(linear(index)) for index in indices))
+            place = next((known for known in accumulators if _is_same(known, place)), place)
+            own = accumulators.setdefault(place, _binned_sum(place, type_) if is_sum else _plain(place, op, type_))
+            updates[id(site)] = _update(own, site)
+    body = rewrite(kernel.body, lambda statement: (updates.get(id(statement), statement),))
+    return replace(kernel, body=body, accumulators=(*kernel.accumulators, *accumulators.values()))
+
+
+def _is_same(a: ir.Place, b: ir.Place) -> bool:
+    return a.memory is b.memory and list(map(linear, a.indices)) == list(map(linear, b.indices))
+
+
+def _plain(place: ir.Place, op: str, type_: Scalar, count: int = 1) -> ir.Accumulator:
+    totals = tuple(ir.Var(place.memory.name, type_, mutable=True) for _ in range(count))
+    others = tuple(ir.Var(f"{place.memory.name}_other", type_) for _ in totals)
+    merge = tuple(ir.Assign(own, build.combined(op, own, other)) for own, other in zip(totals, others, strict=True))
+    identity = (build.const(arithmetic.identity(op, type_), type_),) * count
+    return ir.Accumulator((place,), totals, identity, others, merge, op)
+
+
+def _binned_sum(place: ir.Place, type_: Scalar) -> ir.BinnedSum:
+    form = binning_of(type_, "registers")
+    words = _plain(place, ADD_BINS, U64, form.words)
+    return ir.BinnedSum(**vars(words), form=form, terms=ir.Memory(place.memory.name, ir.Space.BUFFER, type_, (), ()))
+
+
+def _update(accumulator: ir.Accumulator, site: ir.Reduce) -> ir.Statement:
+    if isinstance(accumulator, ir.BinnedSum):
+        return replace(site, place=ir.Place(accumulator.terms, (), when=site.place.when))
+    (total,) = accumulator.totals
+    return ir.Assign(total, build.select(site.place.when, build.combined(site.op, total, site.value), total))
+
+
+# For back ends
+
+
+def contributes_to(accumulator: ir.Accumulator, block: ir.Block) -> bool:
+    if isinstance(accumulator, ir.BinnedSum):
+        return any(access.place.memory is accumulator.terms for access in accesses_in(block))
+    return not assigned_in(block).isdisjoint(accumulator.totals)
+
+
+def merged(accumulator: ir.Accumulator, totals: Sequence[ir.Var], values: Sequence[ir.Expr]) -> ir.Block:
+    """Merges some values into one set of an accumulator's totals."""
+    definitions = (ir.Let(other, value) for other, value in zip(accumulator.others, values, strict=True))
+    return clone((*definitions, *accumulator.merge), dict(zip(accumulator.totals, totals, strict=True)))
+
+
+def committed(accumulator: ir.Accumulator, totals: Sequence[ir.Var]) -> ir.Block:
+    """Merges totals into their places. An element that nothing changes is not touched, since it may not exist."""
+    out, places = Writer(), accumulator.places
+    if isinstance(accumulator, ir.BinnedSum) and len(places) == 1:
+        return added_to(places[0], value_of(out, accumulator.form, totals), out)
+    pairs = zip(totals, accumulator.identity, strict=True)
+    changes = build.any_of(build.op("ne", *pair) for pair in pairs) if accumulator.op else ir.TRUE
+    with out.when(changes):
+        olds = [out.load("old", total.type, place) for total, place in zip(totals, places, strict=True)]
+        out.emit(*merged(accumulator, totals, olds), *map(ir.Store, places, totals))
+    return out.draft.block
+
+
+def added_to(place: ir.Place, total: ir.Expr, out: Writer) -> ir.Block:
+    """Ends a block with a binned sum's way into its element, which a sum of 0 leaves alone."""
+    with out.when(build.op("ne", total, 0.0)):
+        out.emit(ir.Store(place, build.add(out.load("old", total.type, place), total)))
+    return out.draft.block
