@@ -15,7 +15,7 @@ from krn.compiler.binning import ADD_BINS, binning_of
 from krn.compiler.linear import Linear, expression, linear
 from krn.compiler.reductions.bins import value_of
 from krn.compiler.reductions.sites import fixed_indices, reductions_in
-from krn.compiler.traverse import accesses_in, assigned_in, clone, rewrite
+from krn.compiler.traverse import clone, rewrite
 from krn.compiler.writer import Writer
 from krn.dsl import arithmetic
 from krn.dsl.types import U64, Scalar
@@ -84,10 +84,11 @@ def _update(accumulator: ir.Accumulator, site: ir.Reduce) -> ir.Statement:
 # For back ends
 
 
-def contributes_to(accumulator: ir.Accumulator, block: ir.Block) -> bool:
-    if isinstance(accumulator, ir.BinnedSum):
-        return any(access.place.memory is accumulator.terms for access in accesses_in(block))
-    return not assigned_in(block).isdisjoint(accumulator.totals)
+def binned_sums_in(kernel: ir.Kernel, block: ir.Block) -> list[ir.BinnedSum]:
+    """Those to which the block adds."""
+    sums = [own for own in kernel.accumulators if isinstance(own, ir.BinnedSum)]
+    reduced = reductions_in(block) if sums else {}
+    return [own for own in sums if own.terms in reduced]
 
 
 def merged(accumulator: ir.Accumulator, totals: Sequence[ir.Var], values: Sequence[ir.Expr]) -> ir.Block:

@@ -41,8 +41,14 @@ def _address_in_place(array: Array, accessors: Sequence[AccessorParameter], dens
     strides = tuple(stride // array.itemsize for stride in array.strides)
     elements = 1 + sum((extent - 1) * stride for extent, stride in zip(array.shape, strides, strict=True))
     packed = -1 - max(accessor.whole_axes for accessor in accessors)
-    is_part = strides[packed:] == dense_strides(array.shape)[packed:]
-    return Address("part" if is_part else "strided", elements, (0,) * array.ndim, strides)
+    if strides[packed:] == dense_strides(array.shape)[packed:]:
+        return Address("part", elements, (0,) * array.ndim, strides, array.shape)
+    return Address("columns" if strides[0] == 1 else "strided", elements, strides=strides)
+
+
+def is_reachable(array: DeviceArray, accessors: Sequence[AccessorParameter], device: Device, full: bool) -> bool:
+    """Whether a kernel can use it in place."""
+    return array.device is device and not array.region.offset and bool(_address_in_place(array.twin, accessors, full))
 
 
 def stage(
@@ -52,7 +58,7 @@ def stage(
     is_written = any(accessor.mode != "read" for accessor in accessors)
     if isinstance(array, DeviceArray):
         address = _address_in_place(array.twin, accessors, full)
-        if address is not None and array.device is device and not array.region.offset:
+        if address is not None and is_reachable(array, accessors, device, full):
             return Staged(array.region.allocation, address, in_place=True)
         data, copy = array.to_host()
         inner = stage(geometry, copy, accessors, device, full)

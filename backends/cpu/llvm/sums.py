@@ -12,8 +12,8 @@ from krn.backends.cpu.llvm.state import UNIFORM, State
 from krn.backends.cpu.llvm.storage import Storage
 from krn.backends.cpu.llvm.vectors import Mask, Value, Vectors, constant, scalar_type
 from krn.backends.cpu.llvm.writer import Writer
-from krn.backends.cpu.schedule.plan import thread_array
-from krn.backends.cpu.schedule.reductions import StartSum
+from krn.backends.cpu.lowering.plan import thread_array
+from krn.backends.cpu.lowering.reductions import StartSum
 from krn.compiler import build, ir, writer
 from krn.compiler.binning import ADD_BINS, Binning
 from krn.compiler.reductions import bins

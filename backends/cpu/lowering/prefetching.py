@@ -1,0 +1,46 @@
+"""Asks for each input's lines ahead of time: one core's own prefetcher cannot keep the memory busy."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from dataclasses import dataclass
+
+from krn.compiler import ir
+from krn.compiler.linear import linear
+from krn.compiler.nest.strides import Stride, Strides
+
+DISTANCE = 1024  # bytes
+_REGULAR = (Stride.UNIT, Stride.NEAR, Stride.CONSTANT)
+
+
+@dataclass(frozen=True)
+class Prefetch(ir.Load):
+    """Of a later vector's elements, at least `DISTANCE` further on; at a fixed place, of that one.
+
+    It defines nothing, and cannot fault.
+    """
+
+
+def with_prefetches(body: ir.Block, var: ir.Var, known: Set[ir.Var]) -> ir.Block:
+    """Of a stencil's loads, only the one that leads meets new lines."""
+    strides = Strides(body, var)
+    leaders: dict[ir.Memory, tuple[list[int], Prefetch]] = {}
+    for load in body:
+        if not isinstance(load, ir.Load) or load.place.memory.space != ir.Space.BUFFER:
+            continue
+        if strides.of(load.place) in _REGULAR and (place := strides.closed(load.place, known)):
+            offsets = [linear(index).constant for index in place.indices]
+            if place.memory not in leaders or offsets > leaders[place.memory][0]:
+                leaders[place.memory] = offsets, Prefetch(ir.Var("ahead", load.var.type), place)
+    return (*(prefetch for _, prefetch in leaders.values()), *body)
+
+
+def with_each_prefetched(body: ir.Block, var: ir.Var) -> ir.Block:
+    """For a loop along a work-item's own row, whose loads each have their own lines."""
+    strides, block = Strides(body, var), list[ir.Statement]()
+    for statement in body:
+        match statement:
+            case ir.Load(loaded, place) if place.memory.space == ir.Space.BUFFER and strides.of(place) == Stride.UNIT:
+                block.append(Prefetch(ir.Var("ahead", loaded.type), place))
+        block.append(statement)
+    return tuple(block)
