@@ -67,6 +67,17 @@ class Site:
 
 
 @dataclass(frozen=True)
+class AxisBounds:
+    """Where the work-items lie on an axis of the box around a triangular domain. The bounds name the earlier axes."""
+
+    name: str
+    begin: Formula
+    end: Formula
+    slopes: tuple[Formula, ...]  # the source's variable is the position plus these multiples of the earlier positions
+    text: str  # as in the source
+
+
+@dataclass(frozen=True)
 class Signature:
     name: str
     span: Span
@@ -81,6 +92,7 @@ class Signature:
     # agree in these can share all of those answers.
     shaping: frozenset[str]
     may_be_apart: bool = False  # whether `Variant.apart` can hold anything
+    bounds: tuple[AxisBounds, ...] = ()  # if one uses an earlier axis; `domain` is then the box around the work-items
 
     @property
     def accessors(self) -> tuple[AccessorParameter, ...]:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 from krn.compiler import arguments, build, ir, records
-from krn.compiler.formula import Formula
-from krn.compiler.lowering import services, values
+from krn.compiler.formula import Formula, names_in
+from krn.compiler.lowering import domains, services, values
 from krn.compiler.lowering.statements import StatementLowering
-from krn.compiler.lowering.values import Path, Ref, Registers, Stored
+from krn.compiler.lowering.values import Expressions, Path, Ref, Registers, Stored
 from krn.compiler.lowering.views import View
-from krn.compiler.signature import AccessorParameter, Signature, ValueParameter, Variant
+from krn.compiler.signature import AccessorParameter, AxisBounds, Signature, ValueParameter, Variant
 from krn.compiler.traverse import accesses_in
 from krn.dsl import tree
 from krn.dsl.types import I64, U64, Array, Scalar, Struct, stored_as
@@ -42,6 +43,7 @@ class _KernelLowering(StatementLowering):
         self.accessors = [parameter for parameter in kernel.parameters if isinstance(parameter, tree.Accessor)]
         self.scalars = [self.ticket]
         self.sizes: list[ir.Var] = []
+        self.bounds: list[AxisBounds] = []
         self.window_inputs: dict[tree.Accessor, tuple[str, ...]] = {}
 
     def lower(self) -> tuple[ir.Kernel, Signature]:
@@ -51,12 +53,13 @@ class _KernelLowering(StatementLowering):
         for parameter in kernel.parameters:
             if isinstance(parameter, tree.Variable):
                 self.variables[parameter] = self.value_parameter(parameter)
-        self.axes = tuple(self.axis(number, bounds) for number, bounds in enumerate(kernel.domain))
+        guard = self.domain()
         for accessor in self.accessors:
             self.accessor(accessor)
-        for accessor in self.accessors:
-            self.window(accessor)
-        self.scoped(kernel.body, self.targets.returned, self.targets)
+        with nullcontext() if guard == ir.TRUE else self.out.when(guard):
+            for accessor in self.accessors:
+                self.window(accessor)
+            self.scoped(kernel.body, self.targets.returned, self.targets)
 
         accumulators = tuple(self.accumulator(a) for a in self.accessors if self.views[a].memory in self.totals)
         signature = self.signature()
@@ -95,19 +98,24 @@ class _KernelLowering(StatementLowering):
         memory = ir.Memory(parameter.name, ir.Space.ARGUMENT, element, extents, build.dense_strides(extents), False)
         return Ref(Stored(self.out, memory, ()), type_)
 
-    def axis(self, number: int, bounds: tree.Range) -> ir.Axis:
-        name = bounds.variable.name
-        var = ir.Var(name, I64)
-        self.variables[bounds.variable] = values.single(self.out, var)
-        return ir.Axis(
-            var,
-            self.closed(bounds.begin),
-            self.closed(bounds.end),
-            self.field(arguments.part_begin(number)),
-            self.field(arguments.part_end(number)),
-            ir.Var(f"{name}_local", I64),
-            ir.Var(f"{name}_group", I64),
-        )
+    def domain(self) -> ir.Expr:
+        """Sets the axes of the box around the work-items, and gives the condition for being one."""
+        self.axes, positions, guards = (), [], []
+        for number, written in enumerate(self.kernel.domain):
+            name, begin, end = written.variable.name, self.closed(written.begin), self.closed(written.end)
+            var, fit = ir.Var(name, I64), domains.fit(self.axes, begin, end)
+            part = self.field(arguments.part_begin(number)), self.field(arguments.part_end(number))
+            in_group = ir.Var(f"{name}_local", I64), ir.Var(f"{name}_group", I64)
+            self.axes += (ir.Axis(var, fit.begin, fit.end, *part, *in_group),)
+            positions.append(position := build.add(fit.shift, var))
+            guards.append(fit.guard(position))
+            self.variables[written.variable] = Ref(Expressions(self.out, name, I64, {(): position}), I64)
+            limits = (formula_of(build.sub(bound, fit.shift)) for bound in (begin, end))
+            text = f"{name} in {written.begin.span.text}..{written.end.span.text}"
+            self.bounds.append(AxisBounds(name, next(limits), next(limits), tuple(map(formula_of, fit.slopes)), text))
+        for written, position in zip(self.kernel.domain, positions, strict=True):
+            self.variables[written.variable] = values.single(self.out, self.out.named(written.variable.name, position))
+        return build.all_of(guards)
 
     def accessor(self, accessor: tree.Accessor) -> None:
         name, element = accessor.name, accessor.element
@@ -159,6 +167,7 @@ class _KernelLowering(StatementLowering):
 
     def signature(self) -> Signature:
         kernel = self.kernel
+        used = frozenset[str]().union(*(names_in(own.begin) | names_in(own.end) for own in self.bounds))
         return Signature(
             name=kernel.name,
             span=kernel.span,
@@ -173,6 +182,7 @@ class _KernelLowering(StatementLowering):
             sites=tuple(self.out.sites),
             prints=tuple(self.prints),
             shaping=frozenset(),
+            bounds=tuple(self.bounds) if any(own.name in used for own in self.bounds) else (),
         )
 
     def described(self, accessor: tree.Accessor) -> AccessorParameter:

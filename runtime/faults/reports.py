@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from krn.compiler.records import FaultRecord
-from krn.compiler.signature import PAST_TENSE, AccessorParameter, Box, Signature, Site
+from krn.compiler.signature import PAST_TENSE, AccessorParameter, Signature, Site
 from krn.dsl.errors import excerpt
 from krn.runtime.faults.fault import KernelFault, Point
 
@@ -14,13 +14,13 @@ if TYPE_CHECKING:
     from krn.runtime.kernels.geometry import Geometry
 
 
-def work_item(number: int, domain: Box) -> Point:
+def work_item(number: int, geometry: Geometry) -> Point:
     """The work-item with this row-major number."""
     item: list[int] = []
-    for begin, end in reversed(domain):
+    for begin, end in reversed(geometry.domain):
         number, offset = divmod(number, end - begin)
         item.insert(0, begin + offset)
-    return tuple(item)
+    return geometry.work_item(item)
 
 
 def outside_label(index: Point, shape: Point) -> str:
@@ -49,7 +49,7 @@ def report(geometry: Geometry, record: FaultRecord, rank: int, device: str) -> K
         access=site.access,
         index=index if has_element else None,
         shape=shape if has_element else None,
-        item=work_item(record.item, geometry.domain),
+        item=work_item(record.item, geometry),
         file=site.span.source.name,
         line=site.span.line,
         column=site.span.column,
@@ -58,7 +58,7 @@ def report(geometry: Geometry, record: FaultRecord, rank: int, device: str) -> K
         device=device,
         excerpt=excerpt(site.span, label),
     )
-    return _with_other_party(fault, signature, geometry.domain, *rest[:2]) if site.kind == "race" else fault
+    return _with_other_party(fault, geometry, *rest[:2]) if site.kind == "race" else fault
 
 
 def unwritten_total(signature: Signature, accessor: AccessorParameter) -> KernelFault:
@@ -104,8 +104,8 @@ def _explain(site: Site, index: Point, shape: Point, rest: Point) -> tuple[str, 
             return did, "nothing orders this with the access below"
 
 
-def _with_other_party(fault: KernelFault, signature: Signature, domain: Box, item: int, number: int) -> KernelFault:
-    site, other = signature.sites[number], work_item(item, domain)
+def _with_other_party(fault: KernelFault, geometry: Geometry, item: int, number: int) -> KernelFault:
+    site, other = geometry.signature.sites[number], work_item(item, geometry)
     element = element_text(fault.name, fault.index or ())
     return replace(
         fault,

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import count
 from math import prod
+from operator import add, mul
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
@@ -16,6 +17,7 @@ from krn.compiler.records import MAX_WORK_ITEMS
 from krn.compiler.signature import SMALL, Box, Footprint
 from krn.dsl.types import I64
 from krn.runtime.faults.watch import GEOMETRY_BITS
+from krn.runtime.planning.work import Work
 from krn.runtime.recent import Recent
 
 if TYPE_CHECKING:
@@ -40,6 +42,7 @@ class Geometry:
         self.plans: Recent[Any, Any] = Recent(_KEPT_PLANS)
         self.runs: Recent[Any, Any] = Recent(_KEPT_PLANS)
         self._own_elements: dict[tuple[str, str], bool] = {}
+        self.slopes = tuple(tuple(map(self._value, own.slopes)) for own in signature.bounds)
         if not self.is_empty:
             self._validate_domain()
             for name, dims in signature.local_arrays:
@@ -70,7 +73,18 @@ class Geometry:
                     f"{size}; run over round_up({describe(self.signature.domain[axis][1])}, {size}) and guard the rest"
                 )
         if volume(self.domain) > MAX_WORK_ITEMS:
-            raise self._error(f"the domain has {volume(self.domain)} work-items, but the limit is {MAX_WORK_ITEMS}")
+            what = "the box around the domain" if self.signature.bounds else "the domain"
+            raise self._error(f"{what} has {volume(self.domain)} work-items, but the limit is {MAX_WORK_ITEMS}")
+
+    def work_item(self, position: Sequence[int]) -> tuple[int, ...]:
+        """The source's variables at a position in `domain`."""
+        shifts = [sum(map(mul, own, position)) for own in self.slopes] or [0] * len(position)
+        return tuple(map(add, position, shifts))
+
+    @cached_property
+    def work(self) -> Work | None:
+        """None if every position in `domain` is a work-item."""
+        return Work(self.signature.bounds, self.domain, self.values) if self.signature.bounds else None
 
     @property
     def instance(self) -> Instance:

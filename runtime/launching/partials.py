@@ -11,11 +11,15 @@ import numpy as np
 
 from krn.compiler.binning import INFINITE, TAG_ROUNDING, TAG_SHIFT, Binning
 from krn.compiler.signature import AccessorParameter
+from krn.dsl import arithmetic
 from krn.dsl.layout import dtype_of, size_of
 from krn.runtime.binding.values import pack
 from krn.runtime.memory.plane import Array
 
-_UFUNCS = {"add": np.add, "mul": np.multiply, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+_OPERATORS: dict[str, Callable[[Array, Array], Array]] = {
+    "add": np.add, "mul": np.multiply, "min": arithmetic.least, "max": arithmetic.greatest,
+    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -38,13 +42,9 @@ def partials_of(accessor: AccessorParameter, with_function: Callable[[Array, Seq
 
 
 def _merge(op: str, total: Array, parts: Sequence[Array]) -> None:
-    for part in parts:
-        with np.errstate(all="ignore"):
-            if op in _UFUNCS:
-                _UFUNCS[op](total, part, out=total)
-            else:
-                best, zero_wins = (np.fmin, np.signbit(part)) if op == "min" else (np.fmax, ~np.signbit(part))
-                total[...] = np.where(total == part, np.where(zero_wins, part, total), best(total, part))
+    with np.errstate(all="ignore"):
+        for part in parts:
+            total[...] = _OPERATORS[op](total, part)
 
 
 def _tags(words: Array) -> Array:

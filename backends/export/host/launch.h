@@ -46,9 +46,12 @@ static int krn_ticket(krn_context *ctx, const krn_call *call, bool may_fault, ui
         if (ctx->pending_count == KRN_PENDING) KRN_TRY(krn_collect(ctx));
         const krn_launched *known = ctx->pending;
         for (; slot < ctx->pending_count; slot++, known++)
-            if (known->kernel == call->kernel && !memcmp(known->domain, call->domain, sizeof call->domain)) break;
+            if (known->kernel == call->kernel && !memcmp(known->domain, call->domain, sizeof call->domain) &&
+                !memcmp(known->slopes, call->slopes, sizeof call->slopes))
+                break;
         ctx->pending[slot].kernel = call->kernel;
         memcpy(ctx->pending[slot].domain, call->domain, sizeof call->domain);
+        memcpy(ctx->pending[slot].slopes, call->slopes, sizeof call->slopes);
         ctx->pending_count += slot == ctx->pending_count;
     }
     *ticket = ++ctx->launches * KRN_PENDING + (uint64_t)slot;

@@ -8,7 +8,7 @@ from math import isqrt
 
 from krn.backends.cfamily.entry import BLOCK, BLOCKS, SCRATCH, THREAD, Entry, grid_fields
 from krn.backends.cfamily.grid import Grid
-from krn.backends.cfamily.passes.sums import RunningSum, with_running_sums
+from krn.backends.cfamily.lowering.sums import RunningSum, with_running_sums
 from krn.backends.cfamily.unit import unsigned
 from krn.compiler import build, ir
 from krn.compiler.intervals import launch_limits
@@ -77,12 +77,12 @@ class Merging:
         return replace(entry, body=(*out.draft.block, *self._within_block(entry.grid.threads, (last,))))
 
     def finish(self, threads: int) -> Entry:
-        partials = grid_fields(len(self.kernel.axes))["partials"]
+        partials = grid_fields(0)["partials"]
         rows = self._merge_rows(build.cast(THREAD, I64), build.cast(partials, I64), threads)
         start = (let for each in self.kernel.accumulators for let in map(ir.Let, each.totals, each.identity))
         body = (*start, rows, *self._within_block(threads, self._results()))
         limits = {THREAD: (0, threads - 1), BLOCK: (0, 0), partials: (0, self.most_blocks)}
-        return Entry("finish", Grid(threads, (), ()), body, launch_limits(self.kernel) | limits)
+        return Entry("finish", Grid(threads), body, launch_limits(self.kernel) | limits)
 
     def _word(self, row: ir.Expr, number: int) -> ir.Place:
         return ir.Place(SCRATCH, (build.add(build.mul(row, len(self.totals)), number),))
