@@ -56,7 +56,6 @@ from krn.compiler.traverse import (
 from krn.compiler.uniformity import variation
 from krn.dsl.types import I64
 
-
 _MAX_RELATIVE_TRIPS = 1 << 16
 
 
