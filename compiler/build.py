@@ -7,6 +7,7 @@ from functools import reduce
 from math import isnan
 
 from krn.compiler import ir
+from krn.compiler.binning import ADD_BINS, TAG_ROUNDING, TAG_SHIFT
 from krn.dsl import arithmetic
 from krn.dsl.types import BOOL, I64, U64, Number, Scalar
 
@@ -58,6 +59,19 @@ def select(condition: ir.Expr, a: ir.Expr | int | float, b: ir.Expr | int | floa
 
 def negate(condition: ir.Expr) -> ir.Expr:
     return op("not", condition)
+
+
+def tag_of(word: ir.Expr) -> ir.Expr:
+    """Of a word of a binned sum."""
+    return op("shr", add(word, TAG_ROUNDING), TAG_SHIFT)
+
+
+def combined(name: str, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    """The operator of an `ir.Reduce`."""
+    if name == ADD_BINS:
+        both = sub(add(a, b), op("shl", tag_of(a), TAG_SHIFT))
+        return select(op("eq", tag_of(a), tag_of(b)), both, select(op("gt", tag_of(a), tag_of(b)), a, b))
+    return op(name, a, b)
 
 
 def all_of(conditions: Iterable[ir.Expr]) -> ir.Expr:

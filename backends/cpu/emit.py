@@ -13,6 +13,7 @@ from krn.backends.cpu.llvm.vectors import Value, Vectors
 from krn.backends.cpu.llvm.writer import Writer
 from krn.backends.cpu.lowering.phases import lower
 from krn.backends.cpu.lowering.plan import FIRST, LAST, THREADS, Launch, Plan
+from krn.backends.cpu.lowering.reductions import SHARED
 from krn.backends.cpu.policy import choose, row_order
 from krn.backends.cpu.target import Target, host_target
 from krn.compiler import build, ir
@@ -88,6 +89,7 @@ class _Module:
             Control(state, None).block(plan.opening)
             give(0, "i64", state.evaluate(plan.tasks).text)
             give(1, "double", state.evaluate(plan.cost).text)
+            give(4, "i64", str(plan.shared_words))
         give(2, "i64", str(len(self.launch.phases)))
         give(
             3, "i64", self.offsets(state, map(bytes_of, self.launch.workspaces))[-1] if self.launch.workspaces else "0"
@@ -119,7 +121,7 @@ class _Module:
         out.jump("claim")
         out.start("finish")
         if plan.finish:
-            out.call("void", "krn_lock", ("ptr", "%worker"))
+            state.storage.locate(SHARED, out.call("ptr", "krn_lock", ("ptr", "%worker")))
             Control(state, None).block(plan.finish)
             out.call("void", "krn_unlock", ("ptr", "%worker"))
         out.enter("stop")

@@ -2,7 +2,7 @@
 ;
 ; A kernel is two functions, and runs as phases, one after another.
 ; `plan(block, pointers, phase, out)` stores a phase's number of tasks and a guess at their cost in cycles, then the
-; number of phases and the bytes of the workspace that they share.
+; number of phases, the bytes of the workspace that they share, and how many zeroed words the phase's threads share.
 ; `work(block, pointers, worker, threads, phase, workspace)` runs on each thread, and takes tasks through `krn_claim`.
 ; Each thread starts in a share of its own, so that repeated launches find their data in its cache, and then helps in
 ; the others. The caller never waits for a thread that has not begun, so a busy machine only makes a launch serial.
@@ -11,10 +11,10 @@
 %kernel = type { ptr, ptr }
 ; 0 work, 1 block, 2 pointers, 3 threads, 4 tasks in a claim, 5 shares, 6 cancelled, 7 merge lock,
 ; 8 `interrupted(context)` or null, 9 its context, 10 the clock tick in which it was last called, 11 phase,
-; 12 workspace
-%job = type { ptr, ptr, ptr, i64, i64, ptr, i64, i64, ptr, ptr, i64, i64, ptr }
-; tasks, cost, phases, bytes
-%planned = type { i64, double, i64, i64 }
+; 12 workspace, 13 the zeroed words
+%job = type { ptr, ptr, ptr, i64, i64, ptr, i64, i64, ptr, ptr, i64, i64, ptr, ptr }
+; tasks, cost, phases, bytes, words
+%planned = type { i64, double, i64, i64, i64 }
 ; 0 job, 1 number, 2 shares found empty
 %worker = type { ptr, i64, i64 }
 ; next task, end; alone in its pair of cache lines
@@ -48,6 +48,7 @@ declare void @free(ptr)
 declare i32 @sched_yield()
 declare i32 @usleep(i32)
 declare i32 @gettimeofday(ptr, ptr)
+declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
 declare i64 @llvm.smin.i64(i64, i64)
 declare i64 @llvm.smax.i64(i64, i64)
 declare i64 @llvm.fptosi.sat.i64.f64(double)
@@ -179,8 +180,8 @@ none:
   ret { i64, i64 } zeroinitializer
 }
 
-; Threads merge their private results one at a time.
-define void @krn_lock(ptr %worker) {
+; Threads merge their private results one at a time. Returns the words that they have for that.
+define ptr @krn_lock(ptr %worker) {
 entry:
   %job = load ptr, ptr %worker
   %lock = getelementptr %job, ptr %job, i64 0, i32 7
@@ -195,7 +196,9 @@ wait:
   %next.turn = add i64 %turn, 1
   br label %try
 done:
-  ret void
+  %words.at = getelementptr %job, ptr %job, i64 0, i32 13
+  %words = load ptr, ptr %words.at
+  ret ptr %words
 }
 
 define void @krn_unlock(ptr %worker) {
@@ -424,7 +427,7 @@ done:
 }
 
 ; `shared` has what is the same in all phases. Returns as `krn_launch` does.
-define internal i32 @run_phase(%job %shared, i64 %phase, i64 %tasks, double %cost) {
+define internal i32 @run_phase(%job %shared, i64 %phase, i64 %tasks, double %cost, i64 %count) {
 entry:
   %job = alloca %job, align 64
   %worker = alloca %worker, align 64
@@ -432,10 +435,14 @@ entry:
   %size = call i64 @claim_size(i64 %tasks, double %cost, i64 %threads)
   %shares = alloca %share, i64 %threads, align 128
   call void @deal(ptr %shares, i64 %tasks, i64 %threads)
+  %words = alloca i64, i64 %count, align 64
+  %bytes = shl i64 %count, 3
+  call void @llvm.memset.p0.i64(ptr %words, i8 0, i64 %bytes, i1 false)
   %job.3 = insertvalue %job %shared, i64 %threads, 3
   %job.4 = insertvalue %job %job.3, i64 %size, 4
   %job.5 = insertvalue %job %job.4, ptr %shares, 5
-  %job.11 = insertvalue %job %job.5, i64 %phase, 11
+  %job.13 = insertvalue %job %job.5, ptr %words, 13
+  %job.11 = insertvalue %job %job.13, i64 %phase, 11
   store %job %job.11, ptr %job
   %several = icmp sgt i64 %threads, 1
   br i1 %several, label %pooled, label %alone
@@ -496,7 +503,9 @@ look:
   br i1 %has.tasks, label %run, label %ended
 run:
   %cost = load double, ptr %cost.at
-  %outcome = call i32 @run_phase(%job %shared, i64 %phase, i64 %tasks, double %cost)
+  %words.at = getelementptr %planned, ptr %planned, i64 0, i32 4
+  %words = load i64, ptr %words.at
+  %outcome = call i32 @run_phase(%job %shared, i64 %phase, i64 %tasks, double %cost, i64 %words)
   br label %ended
 ended:
   %status = phi i32 [ 0, %look ], [ %outcome, %run ]

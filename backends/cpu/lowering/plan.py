@@ -42,6 +42,7 @@ class Plan:
     finish: ir.Block = ()  # after its last, one thread at a time
     outputs: tuple[Output, ...] = ()
     opening: ir.Block = ()  # defines what `tasks` needs of memory
+    shared_words: int = 0  # how many of `reductions.SHARED` it uses
 
 
 @dataclass(frozen=True)
