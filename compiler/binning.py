@@ -12,7 +12,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from krn.dsl.types import U64, Array, Scalar, Struct
+from krn.dsl.types import Scalar
 
 TAG_SHIFT = 59
 TAG_ROUNDING = 1 << TAG_SHIFT - 1  # a number may be negative
@@ -30,10 +30,6 @@ class Binning:
     @property
     def words(self) -> int:
         return self.bins * (2 if self.low_bits else 1)
-
-    @property
-    def element(self) -> Struct:
-        return Struct(f"bins{self.words}", (("words", Array(U64, (self.words,))),))
 
     @property
     def mantissa_bits(self) -> int:

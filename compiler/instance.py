@@ -6,17 +6,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from math import nan
 
-from krn.compiler import companions, ir, pipeline
+from krn.compiler import arguments, companions, ir, pipeline
 from krn.compiler.analysis.answers import Analysis
 from krn.compiler.analysis.mistakes import certain_faults, certain_races, missed_barriers, unprotected_updates
 from krn.compiler.analysis.shaping import shaping_scalars
 from krn.compiler.analysis.sharing import updates_follow_data
 from krn.compiler.arguments import Arguments
 from krn.compiler.checks.full import full_sites
-from krn.compiler.formula import Values
-from krn.compiler.lowering.kernel import lower
+from krn.compiler.formula import Values, evaluate
+from krn.compiler.lowering.kernel import formula_of, lower
+from krn.compiler.nest.normal_form import RowOrder
+from krn.compiler.nest.reduce_stages import ordered, writers_of
 from krn.compiler.passes.updates import only_operators, updates_in
-from krn.compiler.reductions.methods import with_methods
+from krn.compiler.reductions.methods import choose_methods, described
 from krn.compiler.signature import AccessorParameter, Box, Footprint, Site, ValueParameter, Variant
 from krn.dsl import tree
 from krn.dsl.arithmetic import identity
@@ -69,7 +71,8 @@ class Instance:
             self._own_sites = signature.sites
             stacks = [accessor.name for accessor in signature.accessors if accessor.mode == "push"]
             self._full_sites = full_sites(self._kernel, signature.sites, stacks)
-            signature = with_methods(self._kernel, signature)
+            self._methods = choose_methods(self._kernel)
+            signature = described(signature, self._methods)
             shaping = shaping_scalars(self._kernel, signature)
             self.signature = replace(signature, sites=tuple(self._full_sites.sites), shaping=shaping)
             self._analysis = Analysis(self._kernel, self.signature)
@@ -150,4 +153,15 @@ class Instance:
 
     def build(self, variant: Variant) -> tuple[ir.Kernel, Arguments]:
         with deep_recursion():
-            return pipeline.specialize(self._kernel, self.signature, self._full_sites, variant)
+            methods = self._methods.aliased() if variant.aliased else self._methods
+            return pipeline.specialize(self._kernel, self.signature, self._full_sites, methods, variant)
+
+    def slots(self, accessor: str, values: Values, part: Box, row_order: RowOrder) -> list[int]:
+        """How many runs a part has in each of the folds of a float `reduce`, if its axis is cut."""
+        given = dict(values)
+        for axis, (begin, end) in enumerate(part):
+            given |= {arguments.part_begin(axis): begin, arguments.part_end(axis): end}
+        with deep_recursion():
+            writers = writers_of(ordered(self._methods.stages, row_order))
+            stages = next(stages for memory, stages in writers.items() if memory.name == accessor)
+            return [evaluate(formula_of(stage.slots), given) for stage in stages]

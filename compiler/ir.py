@@ -9,11 +9,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from krn.compiler.binning import Binning
 from krn.dsl.source import Span
 from krn.dsl.types import BOOL, Border, ElementType, Number, Scalar, Struct
+
+if TYPE_CHECKING:
+    from krn.compiler.nest.model import Stage
 
 # Expressions
 
@@ -374,6 +377,10 @@ class Kernel:
     sizes: tuple[Var, ...] = ()  # the scalars that are never negative: shape symbols and a part's strides
     locals: tuple[Memory, ...] = ()
     accumulators: tuple[Accumulator, ...] = ()
+    # Stages that run before and after the body, each as a phase of its own; see `reductions.methods`.
+    before: tuple[Stage, ...] = ()
+    after: tuple[Stage, ...] = ()
+    notes: tuple[str, ...] = ()  # why a `reduce` is slow, for `krn explain`
     aliased: bool = False  # two buffers may be the same; each work-item then touches only its own elements of them
     small: bool = False  # shape symbols, domain bounds and every buffer's size in elements are within ±2^30
     fast_math: bool = False

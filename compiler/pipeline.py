@@ -21,7 +21,7 @@ from krn.compiler.passes.simplify import simplify
 from krn.compiler.passes.trips import expand_trips
 from krn.compiler.passes.unroll import unroll
 from krn.compiler.passes.updates import lower_updates, store_injective_updates
-from krn.compiler.reductions.methods import lower_reductions
+from krn.compiler.reductions.methods import Methods, lower_reductions
 from krn.compiler.signature import Signature, Variant
 from krn.dsl.layout import size_of
 
@@ -53,7 +53,7 @@ def prepare(kernel: ir.Kernel) -> ir.Kernel:
 
 
 def specialize(
-    kernel: ir.Kernel, signature: Signature, sites: FullSites, variant: Variant
+    kernel: ir.Kernel, signature: Signature, sites: FullSites, methods: Methods, variant: Variant
 ) -> tuple[ir.Kernel, arguments.Arguments]:
     """From a prepared kernel to one for a back end."""
     passes: list[Pass | None] = [
@@ -67,11 +67,11 @@ def specialize(
         place_dynamic_locals,
         expand_trips,
         simplify,
-        partial(lower_reductions, signature=signature, variant=variant),
+        partial(lower_reductions, methods=methods, variant=variant),
         None if variant.full else delay_fills,
     ]
     kernel = replace(kernel, aliased=variant.aliased, small=variant.small, fast_math=variant.fast_math)
-    kernel = _run([step for step in passes if step], kernel)
+    kernel = _run([step for step in passes if step], replace(kernel, before=tuple(methods.stages)))
     buffers = {memory.name: memory for memory in kernel.buffers}
     histories = ((accessor.name, buffers.get(arguments.history(accessor.name))) for accessor in signature.accessors)
     history_bytes = tuple((name, size_of(history.element)) for name, history in histories if history)

@@ -39,6 +39,8 @@ class AccessorParameter:
     window_inputs: tuple[str, ...]  # the accessors that its window's bounds are loaded from
     span: Span
     binning: Binning | None = None  # of a float sum whose terms may come in any order
+    # For each fold of a float `reduce`: the axis of the domain along which ranks may share out its runs.
+    cuts: tuple[int | None, ...] = ()
 
     @property
     def whole_axes(self) -> int:
@@ -93,6 +95,9 @@ class Signature:
     shaping: frozenset[str]
     may_be_apart: bool = False  # whether `Variant.apart` can hold anything
     bounds: tuple[AxisBounds, ...] = ()  # if one uses an earlier axis; `domain` is then the box around the work-items
+    # For the folds of a `reduce`: axes of the domain, and a length at whose multiples ranks may cut each. 0 for none.
+    quanta: tuple[tuple[int, Formula], ...] = ()
+    folds_survive_aliasing: bool = True  # else `cuts` do not apply to a launch that is given one array twice
 
     @property
     def accessors(self) -> tuple[AccessorParameter, ...]:
@@ -127,7 +132,8 @@ class Variant:
     full: bool = False  # also look for races and for reads of what was never written
     tracked: frozenset[str] = frozenset()  # with `full`: the accessors that come with marks of what was written
     addressing: tuple[tuple[str, Addressing], ...] = ()  # of the accessors that are not dense
-    partial: frozenset[str] = frozenset()  # the binned sums that point at a rank's private words, not at floats
+    partial: frozenset[str] = frozenset()  # the float `reduce`s that point at a rank's private words or slots
+    split: frozenset[int] = frozenset()  # the axes in `Signature.quanta` of which the launch runs only some
     aliased: bool = False
     small: bool = False  # see `ir.Kernel`
     fast_math: bool = False

@@ -29,9 +29,9 @@ def trust(kernel: ir.Kernel, checked: Container[int] = ()) -> ir.Kernel:
 
 def insert_checks(kernel: ir.Kernel, outranking: Container[int]) -> ir.Kernel:
     """For the `Require`s that are left. A fault at one of the `outranking` sites is reported before any other."""
-    # Merging belongs to no work-item, so it only keeps its guards.
-    merges = tuple(replace(each, merge=rewrite(each.merge, _guard)) for each in kernel.accumulators)
-    kernel = replace(kernel, accumulators=merges, buffers=(*kernel.buffers, RECORD))
+    # Only the body belongs to a work-item, so all else just keeps its guards.
+    guarded = map_bodies(replace(kernel, body=()), lambda block: rewrite(block, _guard))
+    kernel = replace(guarded, body=kernel.body, buffers=(*kernel.buffers, RECORD))
     required = [statement for statement in walk(kernel.body) if isinstance(statement, ir.Require)]
     if not required:
         return kernel

@@ -120,11 +120,11 @@ def distribute(nest: Nest, name: str, loop_name: str) -> Nest:
     position, loop = find_loop(stage.body, loop_name)
     if any(other.name == loop_name for other in nest.stages):
         raise Refused(f"loop {loop_name} already has a stage")
-    stages = _extracted(kernel, stage, position, loop) or _Cut(kernel, stage, position).stages(loop_name)
+    stages = extracted(kernel, stage, position, loop) or _Cut(kernel, stage, position).stages(loop_name)
     return without_idle_stores(nest.replaced(stage, *stages))
 
 
-def _extracted(kernel: ir.Kernel, stage: Stage, position: int, loop: ir.For) -> list[Stage]:
+def extracted(kernel: ir.Kernel, stage: Stage, position: int, loop: ir.For) -> list[Stage]:
     """A loop that only computes can go ahead of everything else. Empty if this one cannot."""
     if writes_in((loop,)) or has_effect(kernel, (loop,)) or changed_arrays((loop,)):
         return []

@@ -55,7 +55,7 @@ def loaded(kernel: ir.Kernel, block: ir.Block) -> set[Hashable]:
 def has_effect(kernel: ir.Kernel, block: ir.Block) -> bool:
     """Whether a user could tell if it ran twice, or not at all. A failed check does not count."""
     return (
-        any(not isinstance(write.place.memory, Temporary) for write in writes_in(block))
+        any(isinstance(own, ir.Reduce) or not isinstance(own.place.memory, Temporary) for own in writes_in(block))
         or not accumulators_of(kernel).isdisjoint(assigned_in(block))
         or has_barrier(block)
     )

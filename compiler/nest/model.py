@@ -196,6 +196,10 @@ class Nest:
             raise Refused(f"there is no stage {name}")
         return found
 
+    def has_groups(self, phase: Loop) -> bool:
+        """Whether it runs the kernel's work-groups. The stages before and after those have axes of their own."""
+        return bool(self.kernel.group) and [axis.var for axis in phase.axes] == [axis.var for axis in self.kernel.axes]
+
     def around(self, name: str) -> list[Loop]:
         """The loops that enclose a stage, from its phase inwards."""
         self.stage(name)

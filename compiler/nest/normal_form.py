@@ -19,6 +19,7 @@ from krn.compiler.nest.effects import Iterations, loaded, storage, writes_in, wr
 from krn.compiler.nest.faults import REPLAY
 from krn.compiler.nest.model import Loop, Nest, Stage, domain_axes
 from krn.compiler.nest.order import with_orders, without_folds
+from krn.compiler.nest.reduce_stages import ordered, with_slots
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import (
     exits_of,
@@ -30,6 +31,7 @@ from krn.compiler.traverse import (
     substitute,
     variables_in,
     walk,
+    without_lines,
 )
 
 RowOrder = Callable[[ir.Fold], ir.Order]
@@ -41,20 +43,29 @@ def unscheduled(kernel: ir.Kernel, row_order: RowOrder) -> Nest:
     if not kernel.group:
         body = _Replacement(kernel, body).result()
     merges = (replace(own, merge=without_folds(with_orders(own.merge, row_order))) for own in kernel.accumulators)
-    kernel = replace(kernel, body=with_unique_names(body, kernel), accumulators=tuple(merges))
-    axes = domain_axes(kernel)
-    return Nest(kernel, (Loop(axes, (Stage(BODY, axes, kernel.body),)),))
-
-
-def with_unique_names(body: ir.Block, kernel: ir.Kernel) -> ir.Block:
-    """A second loop `k` becomes `k'`, and a third `k''`."""
+    kernel, before = with_slots(kernel, ordered(kernel.before, row_order))
+    axes = (axis for stage in (*before, *kernel.after) for axis in stage.axes)
     uses = Counter([BODY, REPLAY, *(axis.var.name for axis in kernel.axes)])
+    kernel = replace(kernel, body=_with_unique_names(body, uses), accumulators=tuple(merges), before=())
+    uses |= Counter({axis.name: 1 for axis in axes})
+    before = [replace(own, name=_unique(own.name, uses), body=_with_unique_names(own.body, uses)) for own in before]
+    is_needed = without_lines(kernel.body) or not before
+    stages = (*before, *[Stage(BODY, domain_axes(kernel), kernel.body)] * bool(is_needed), *kernel.after)
+    return Nest(kernel, tuple(Loop(stage.axes, (stage,)) for stage in stages))
+
+
+def _unique(name: str, uses: Counter[str]) -> str:
+    """A second `k` becomes `k'`, and a third `k''`."""
+    count = uses[name]
+    uses[name] += 1
+    return name + ("'" * count if count < 4 else f"'{count}")
+
+
+def _with_unique_names(body: ir.Block, uses: Counter[str]) -> ir.Block:
     renamed: dict[ir.Var, ir.Var] = {}
     for loop in walk(body):
-        if isinstance(loop, ir.For):
-            if count := uses[name := loop.var.name]:
-                renamed[loop.var] = replace(loop.var, name=name + ("'" * count if count < 4 else f"'{count}"))
-            uses[name] += 1
+        if isinstance(loop, ir.For) and (name := _unique(loop.var.name, uses)) != loop.var.name:
+            renamed[loop.var] = replace(loop.var, name=name)
 
     def named(loop: ir.Statement) -> ir.Block:
         return (replace(loop, var=renamed.get(loop.var, loop.var)) if isinstance(loop, ir.For) else loop,)

@@ -18,6 +18,7 @@ from krn.dsl.types import I64, Scalar
 
 # An f32 sum of 10^9 terms then passes through fewer than 3,350 roundings, which keeps it within 2e-4.
 RUN, PRODUCT_RUN, GROUP = 512, 1024, 1280
+MAX_RUN = 1 << 13  # a multiple of the length of every run, on every back end
 _MAX_UNROLLED_STATEMENTS = 160
 _BEST_SO_FAR = {"argmin": "lt", "argmax": "gt"}
 

@@ -49,7 +49,7 @@ class Scheduler:
         self.nest = replace(unscheduled(kernel, row_order), sizes=sizes)
         self.extents = Extents(kernel, sizes)
         self.steps: Schedule = ()
-        self.notes: list[str] = []  # why something stays slow, for `krn explain`
+        self.notes = list(kernel.notes)  # why something stays slow, for `krn explain`
         self.refusal = ""  # the reason for the last
 
     def apply(self, step: Step, *arguments: Any) -> None:

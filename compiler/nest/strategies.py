@@ -19,7 +19,6 @@ from krn.compiler.nest.distribution import compute_root, distribute, parallelize
 from krn.compiler.nest.effects import carried_by, find_loop, has_effect, has_loop, in_place_of, loops_in, writes_in
 from krn.compiler.nest.faults import REPLAY
 from krn.compiler.nest.model import Axis, Refused, Stage, stages_in
-from krn.compiler.nest.normal_form import BODY
 from krn.compiler.nest.order import fold_of, is_exact, is_fold, ranges_of
 from krn.compiler.nest.privatizing import bound, max_terms, privatize
 from krn.compiler.nest.scheduler import Scheduler
@@ -51,32 +50,40 @@ def normalise(scheduler: Scheduler, *, strip: int) -> None:
     """`strip` is the size of the tiles of an ordered loop around a product."""
     if scheduler.nest.kernel.group:
         return
-    _unflatten_axes(scheduler)
-    _order_axes(scheduler)
-    if len(loops_in(scheduler.nest.stage(BODY).body)) > _MAX_LOOPS:
+    for name in [stage.name for stage in scheduler.nest.stages]:
+        if has_stage(scheduler, name):
+            _normalise_phase(scheduler, name, strip)
+
+
+def _normalise_phase(scheduler: Scheduler, name: str, strip: int) -> None:
+    others = {stage.name for stage in scheduler.nest.stages} - {name}
+    _unflatten_axes(scheduler, name)
+    _order_axes(scheduler, name)
+    if len(loops_in(scheduler.nest.stage(name).body)) > _MAX_LOOPS:
         scheduler.note(f"loops stay as they are written: there are more than {_MAX_LOOPS}")
         return
-    _hoist_loops(scheduler, BODY)
-    _expose_products(scheduler, BODY, strip)
+    _hoist_loops(scheduler, name)
+    _expose_products(scheduler, name, strip)
     for stage in scheduler.nest.stages:
-        _isolate_products(scheduler, stage.name)
+        if stage.name not in others:
+            _isolate_products(scheduler, stage.name)
 
 
 def has_stage(scheduler: Scheduler, name: str) -> bool:
     return any(stage.name == name for stage in scheduler.nest.stages)
 
 
-def _unflatten_axes(scheduler: Scheduler) -> None:
-    pending = [axis.name for axis in scheduler.nest.stage(BODY).axes]
+def _unflatten_axes(scheduler: Scheduler, name: str) -> None:
+    pending = [axis.name for axis in scheduler.nest.stage(name).axes]
     while pending:
-        axis = scheduler.nest.stage(BODY).axis(pending.pop())
-        if scheduler.attempt(unflatten, BODY, axis.name, is_whole(scheduler.nest, axis)):
+        axis = scheduler.nest.stage(name).axis(pending.pop())
+        if scheduler.attempt(unflatten, name, axis.name, is_whole(scheduler.nest, axis)):
             pending += f"{axis.name}.outer", f"{axis.name}.inner"
 
 
-def _order_axes(scheduler: Scheduler) -> None:
+def _order_axes(scheduler: Scheduler, name: str) -> None:
     """Axes go in the order in which memory has them, however the domain was written."""
-    stage = scheduler.nest.stage(BODY)
+    stage = scheduler.nest.stage(name)
     if len(stage.axes) < 2:
         return
     distances = dict.fromkeys(stage.axes, 0)
@@ -95,7 +102,7 @@ def _order_axes(scheduler: Scheduler) -> None:
     placed = iter(sorted((axis for axis in stage.axes if distances[axis]), key=lambda axis: -distances[axis]))
     order = tuple(next(placed) if distances[axis] else axis for axis in stage.axes)
     if order != stage.axes:
-        scheduler.attempt(reorder, BODY, [axis.name for axis in order])
+        scheduler.attempt(reorder, name, [axis.name for axis in order])
 
 
 def _hoist_loops(scheduler: Scheduler, name: str) -> None:

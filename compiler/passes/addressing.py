@@ -7,7 +7,7 @@ from dataclasses import replace
 from krn.compiler import arguments, build, ir
 from krn.compiler.borders import bordered_index
 from krn.compiler.signature import Signature, Variant
-from krn.compiler.traverse import MemoryAccess, replace_memories, rewrite
+from krn.compiler.traverse import MemoryAccess, map_bodies, replace_memories, rewrite
 from krn.compiler.writer import Writer
 from krn.dsl.types import I64
 
@@ -41,14 +41,8 @@ def address(kernel: ir.Kernel, signature: Signature, variant: Variant) -> ir.Ker
         out.emit(replace(statement, place=_mapped(out, statement.place, origins.get(statement.place.memory, []))))
         return out.draft.block
 
-    kernel = replace(
-        kernel,
-        block=arguments.block_of(signature, variant),
-        scalars=tuple(scalars),
-        sizes=tuple(sizes),
-        body=rewrite(kernel.body, addressed),
-    )
-    return replace_memories(kernel, final)
+    kernel = replace(kernel, block=arguments.block_of(signature, variant), scalars=tuple(scalars), sizes=tuple(sizes))
+    return replace_memories(map_bodies(kernel, lambda block: rewrite(block, addressed)), final)
 
 
 def _mapped(out: Writer, place: ir.Place, origins: list[ir.Expr]) -> ir.Place:

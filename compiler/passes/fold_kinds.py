@@ -5,7 +5,7 @@ It goes by the source alone, and so takes every array as row-major.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import replace
 from itertools import combinations
 
@@ -108,8 +108,11 @@ def product_ranges(kernel: ir.Kernel) -> set[ir.Var]:
     return {loop.var for nest in nests if loads.is_product(nest[0].var) for loop in nest}
 
 
-def classify_folds(kernel: ir.Kernel) -> ir.Kernel:
-    """A fold keeps several ranges only if they form a box, and are not rows. Else the inner are folds of their own."""
+def classify_folds(kernel: ir.Kernel, only: Set[ir.Var] | None = None) -> ir.Kernel:
+    """A fold keeps several ranges only if they form a box, and are not rows. Else the inner are folds of their own.
+
+    `only` has the totals of the folds to classify, if not all.
+    """
     if not any(isinstance(loop, ir.For) and loop.fold for loop in walk(kernel.body)):
         return kernel
     loads, definitions = _Loads(kernel), Definitions(kernel.body, kernel.scalars)
@@ -118,6 +121,8 @@ def classify_folds(kernel: ir.Kernel) -> ir.Kernel:
     def classified(loop: ir.Statement) -> ir.Block:
         if not isinstance(loop, ir.For) or not loop.fold:
             return (map_blocks(loop, lambda block: tuple(new for old in block for new in classified(old))),)
+        if only is not None and only.isdisjoint(loop.fold.totals):
+            return (loop,)
         fold, ranges = loop.fold, [loop]
         is_product = not kernel.group and loads.is_product(loop.var)
         for inner in perfect_nest(loop)[1:]:

@@ -7,14 +7,16 @@ A float sum becomes an `ir.BinnedSum` instead.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import replace
+from itertools import combinations
 
 from krn.compiler import build, ir
 from krn.compiler.binning import ADD_BINS, binning_of
-from krn.compiler.linear import Linear, expression, linear
+from krn.compiler.linear import expression, linear
+from krn.compiler.nest.reduce_stages import with_last_axis
 from krn.compiler.reductions.bins import value_of
-from krn.compiler.reductions.sites import fixed_indices, reductions_in
+from krn.compiler.reductions.sites import Indices, is_float, reductions_in, surely_differ
 from krn.compiler.traverse import clone, rewrite
 from krn.compiler.writer import Writer
 from krn.dsl import arithmetic
@@ -25,39 +27,40 @@ _MAX_ELEMENTS = 16  # of one buffer
 
 def has_few_elements(kernel: ir.Kernel, memory: ir.Memory) -> bool:
     """Whether each update goes to one of a few elements, which are the same in all work-items and surely differ."""
-    sites = reductions_in(kernel.body)[memory]
-    found = fixed_indices(kernel, sites)
-    if None in found or any(site.place.path for site in sites):
+    sites, indices = reductions_in(kernel.body)[memory], Indices(kernel)
+    if not all(indices.are_fixed(*site.place.indices) for site in sites):
         return False
-    elements = {tuple(map(linear, indices or ())) for indices in found}
-
-    def differ(a: Sequence[Linear[ir.Expr]], b: Sequence[Linear[ir.Expr]]) -> bool:
-        return not memory.borders and any(x.terms == y.terms and x != y for x, y in zip(a, b, strict=True))
-
-    return len(elements) <= _MAX_ELEMENTS and all(a is b or differ(a, b) for a in elements for b in elements)
+    elements = {tuple(map(linear, indices.of(site))): indices.of(site) for site in sites}.values()
+    return len(elements) <= _MAX_ELEMENTS and all(surely_differ(*pair) for pair in combinations(elements, 2))
 
 
-def hold_in_registers(kernel: ir.Kernel, binned: Iterable[str]) -> ir.Kernel:
-    """`binned` names the float sums that are held so. Their bits depend on that, so all variants must agree."""
-    accumulators: dict[ir.Place, ir.Accumulator] = {}
+def hold_in_registers(kernel: ir.Kernel, binned: Container[str], partial: Container[str]) -> ir.Kernel:
+    """`binned` names the float sums that are held so. Their bits depend on that, so all variants must agree.
+
+    Those that are `partial` too leave their words in a rank's private copy.
+    """
+    accumulators: dict[Hashable, ir.Accumulator] = {}
     updates: dict[int, ir.Statement] = {}
+    buffers = list(kernel.buffers)
     for memory, sites in reductions_in(kernel.body).items():
-        op, type_ = sites[0].op, sites[0].value.type
-        is_sum = op == "add" and type_.is_float
+        op, type_, is_sum = sites[0].op, sites[0].value.type, is_float(sites, "add")
         if not (memory.name in binned if is_sum else has_few_elements(kernel, memory)):
             continue
-        for site, indices in zip(sites, fixed_indices(kernel, sites), strict=True):
-            assert indices is not None
-            place = ir.Place(memory, tuple(expression(linear(index)) for index in indices))
-            place = next((known for known in accumulators if _is_same(known, place)), place)
-            own = accumulators.setdefault(place, _binned_sum(place, type_) if is_sum else _plain(place, op, type_))
-            updates[id(site)] = _update(own, site)
-    body = rewrite(kernel.body, lambda statement: (updates.get(id(statement), statement),))
-    return replace(kernel, body=body, accumulators=(*kernel.accumulators, *accumulators.values()))
+        indices, words = Indices(kernel), None
+        if is_sum and memory.name in partial:
+            count = build.const(binning_of(type_, "registers").words)
+            words = buffers[buffers.index(memory)] = with_last_axis(replace(memory, element=U64), count)
+        for site in sites:
+            forms = tuple(map(linear, indices.of(site)))
+            place = ir.Place(memory, tuple(map(expression, forms)))
+            new = _binned_sum(place, type_, words) if is_sum else _plain(place, op, type_)
+            updates[id(site.place)] = _update(accumulators.setdefault((memory, forms), new), site)
 
+    def updated(site: ir.Statement) -> ir.Block:
+        return (updates.get(id(site.place), site) if isinstance(site, ir.Reduce) else site,)
 
-def _is_same(a: ir.Place, b: ir.Place) -> bool:
-    return a.memory is b.memory and list(map(linear, a.indices)) == list(map(linear, b.indices))
+    held = (*kernel.accumulators, *accumulators.values())
+    return replace(kernel, body=rewrite(kernel.body, updated), buffers=tuple(buffers), accumulators=held)
 
 
 def _plain(place: ir.Place, op: str, type_: Scalar, count: int = 1) -> ir.Accumulator:
@@ -68,10 +71,13 @@ def _plain(place: ir.Place, op: str, type_: Scalar, count: int = 1) -> ir.Accumu
     return ir.Accumulator((place,), totals, identity, others, merge, op)
 
 
-def _binned_sum(place: ir.Place, type_: Scalar) -> ir.BinnedSum:
-    form = binning_of(type_, "registers")
-    words = _plain(place, ADD_BINS, U64, form.words)
-    return ir.BinnedSum(**vars(words), form=form, terms=ir.Memory(place.memory.name, ir.Space.BUFFER, type_, (), ()))
+def _binned_sum(place: ir.Place, type_: Scalar, words: ir.Memory | None) -> ir.BinnedSum:
+    form, terms = binning_of(type_, "registers"), ir.Memory(place.memory.name, ir.Space.BUFFER, type_, (), ())
+    plain = _plain(place, ADD_BINS, U64, form.words)
+    if words:
+        places = (ir.Place(words, (*place.indices, build.const(at))) for at in range(form.words))
+        plain = replace(plain, places=tuple(places))
+    return ir.BinnedSum(**vars(plain), form=form, terms=terms)
 
 
 def _update(accumulator: ir.Accumulator, site: ir.Reduce) -> ir.Statement:

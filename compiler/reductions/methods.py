@@ -1,47 +1,197 @@
-"""Chooses how each float sum is added up. That fixes its bits, so it follows from the source alone."""
+"""Chooses how each `reduce` is added up. That fixes a float's bits, so it follows from the source alone.
+
+| The indices | Method |
+|---|---|
+| Are a few, and the same in all work-items | Registers, where a float sum is binned; see `accumulators` |
+| Give each update an element of its own | A load and a store |
+| Are affine | The fold that it means; see `folds` |
+| Are anything else but data | A float sum is binned in a workspace; see `workspaces` |
+| Come from data | The back end's private copies, locks or atomics, in no set order |
+
+A float product, and a user's function that rounds, are folds even where they have one element.
+"""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-from krn.compiler import ir
-from krn.compiler.binning import binning_of
+from krn.compiler import build, ir
+from krn.compiler.binning import Binning, binning_of
+from krn.compiler.lowering.kernel import formula_of
+from krn.compiler.nest.effects import has_effect, has_loop
+from krn.compiler.nest.model import Refused, Stage
+from krn.compiler.nest.reduce_stages import ReduceStage, writers_of
+from krn.compiler.passes.simplify import simplify_block
+from krn.compiler.reductions import commits, folds
 from krn.compiler.reductions.accumulators import has_few_elements, hold_in_registers
-from krn.compiler.reductions.sites import reductions_in
+from krn.compiler.reductions.inversion import Inverter
+from krn.compiler.reductions.sites import Site, is_float, reductions_in, with_loops
+from krn.compiler.reductions.slicing import stale_load
+from krn.compiler.reductions.workspaces import in_bins
 from krn.compiler.signature import AccessorParameter, Signature, ValueParameter, Variant
-from krn.compiler.traverse import replace_memories
-from krn.dsl.types import I64
+from krn.compiler.traverse import expressions_of, rewrite, subexpressions, walk
+
+_UNORDERED = ", so its rounding may differ between runs"
+_MAX_STAGES = 9  # for one buffer
+_ROUNDING = frozenset({"add", "sub", "mul", "div", "fma", "sqrt", *ir.APPROXIMATE})
 
 
-def with_methods(kernel: ir.Kernel, signature: Signature) -> Signature:
+@dataclass
+class Methods:
+    """Of buffers, by name."""
+
+    binned: dict[str, Binning] = field(default_factory=dict)  # the float sums that are neither direct nor from data
+    direct: set[str] = field(default_factory=set)
+    folded: set[str] = field(default_factory=set)
+    ordered: set[str] = field(default_factory=set)  # those of `folded` that round
+    stages: list[Stage] = field(default_factory=list)
+    quanta: folds.Quanta = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    survives_aliasing: bool = True  # else nothing is folded where one array is passed twice
+
+    def aliased(self) -> Methods:
+        note = "no `reduce` is a fold: one array is passed twice, and may change before its terms are loaded"
+        return self if self.survives_aliasing else Methods(self.binned, self.direct, notes=[note])
+
+
+def choose_methods(kernel: ir.Kernel) -> Methods:
     """For a prepared kernel."""
-    memories = {memory.name: memory for memory in reductions_in(kernel.body)}
+    return _Chooser(kernel).methods if kernel.accumulators or reductions_in(kernel.body) else Methods()
 
-    def chosen(parameter: ValueParameter | AccessorParameter) -> ValueParameter | AccessorParameter:
-        if isinstance(parameter, ValueParameter) or parameter.reduce_op != "add" or parameter.name not in memories:
+
+class _Chooser:
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self.kernel, self.inverter, self.methods = kernel, Inverter(kernel), Methods()
+        self.sites = [site for site in with_loops(kernel.body) if isinstance(site.statement, ir.Reduce)]
+        folded = [memory for memory, updates in reductions_in(kernel.body).items() if self.choose(memory, updates)]
+        for group in folds.grouped(self.inverter, self.sites_of(*folded)):
+            self.add(folds.stages_of(kernel, self.inverter, group))
+        for accumulator in kernel.accumulators:
+            self.choose_for_function(accumulator)
+
+    def sites_of(self, *memories: ir.Memory) -> list[Site]:
+        return [site for site in self.sites if getattr(site.statement, "place").memory in memories]  # noqa: B009
+
+    def add(self, found: tuple[list[Stage], folds.Quanta]) -> None:
+        self.methods.stages += found[0]
+        self.methods.quanta += found[1]
+
+    def choose(self, memory: ir.Memory, updates: list[ir.Reduce]) -> bool:
+        """Whether it is folded."""
+        methods, name, type_ = self.methods, memory.name, updates[0].value.type
+        is_sum, rounds = is_float(updates, "add"), is_float(updates, "add", "mul")
+        if has_few_elements(self.kernel, memory) and not is_float(updates, "mul"):
+            methods.binned |= {name: binning_of(type_, "registers")} if is_sum else {}
+            return False
+        if self.inverter.indices.follow_data(updates):
+            return False
+        methods.binned |= {name: binning_of(type_, "memory")} if is_sum else {}
+        try:
+            groups = folds.grouped(self.inverter, self.sites_of(memory))
+            if self.is_direct(groups, self.sites_of(memory)):
+                methods.direct.add(name)
+                methods.binned.pop(name, None)
+                return False
+            if len(groups) > _MAX_STAGES:
+                raise Refused(f"its updates would take more than {_MAX_STAGES} passes")
+            slices = [group.slice(self.kernel) for group in groups]
+            if not rounds and self.repeats_a_loop(slices):
+                raise Refused("that would repeat a loop")
+            self.require_ahead(slices)
+        except Refused as refusal:
+            cost = ", so each term is added exactly, which is slow" if is_sum else _UNORDERED * rounds
+            methods.notes.append(f"{name} is not a fold{cost}: {refusal}")
+            return False
+        methods.folded.add(name)
+        methods.ordered |= {name} if rounds else set()
+        return True
+
+    def is_direct(self, groups: Sequence[folds.Group], sites: Sequence[Site]) -> bool:
+        (group, *others), changes = groups, groups[0].inversion.changes
+        counters = [loop.var for site in sites for loop in site.loops if isinstance(loop, ir.For)]
+        variables = [*(axis.var for axis in self.kernel.axes), *counters]
+        has_one_term = not group.rounds or len({place for _, place in group.updates}) == len(sites)
+        return not others and has_one_term and all(var in changes and not changes[var].counter for var in variables)
+
+    def repeats_a_loop(self, slices: Sequence[ir.Block]) -> bool:
+        """Whether the terms come from a loop that other stages need too."""
+        loops = (loop for block in slices for loop in walk(block) if isinstance(loop, ir.For))
+        own = {id(update.place) for block in slices for update in walk(block) if isinstance(update, ir.Reduce)}
+        rest = rewrite(self.kernel.body, lambda each: () if id(getattr(each, "place", None)) in own else (each,))
+        has_rest = len(slices) > 1 or (has_effect(self.kernel, rest) and has_loop(simplify_block(rest)))
+        return has_rest and any(not reductions_in(loop.body) for loop in loops)
+
+    def require_ahead(self, slices: Sequence[ir.Block]) -> None:
+        """That slices can run before the rest of the kernel."""
+        if self.kernel.group:
+            raise Refused("the kernel has work-groups")
+        for block in slices:
+            if memory := stale_load(self.kernel, block):
+                raise Refused(f"its terms load {memory.name} after the kernel has stored to it")
+        aliased = replace(self.kernel, aliased=True)
+        self.methods.survives_aliasing &= not any(stale_load(aliased, block) for block in slices)
+
+    def choose_for_function(self, accumulator: ir.Accumulator) -> None:
+        """One that only compares and chooses gives the same bits in any order."""
+        exprs = (expr for statement in walk(accumulator.merge) for expr in expressions_of(statement))
+        operations = (node for expr in exprs for node in subexpressions(expr) if isinstance(node, ir.Op))
+        if not any(node.type.is_float and node.name in _ROUNDING for node in operations):
+            return
+        name = accumulator.places[0].memory.name
+        try:
+            self.require_ahead([folds.function_slice(self.kernel, accumulator)])
+        except Refused as refusal:
+            self.methods.notes.append(f"{name} is not a fold{_UNORDERED}: {refusal}")
+            return
+        self.add(folds.function_stages(self.kernel, self.inverter, accumulator))
+        self.methods.folded.add(name)
+        self.methods.ordered.add(name)
+
+
+def described(signature: Signature, methods: Methods) -> Signature:
+    """With what the runtime needs to keep the bits on several ranks."""
+    writers = {memory.name: stages for memory, stages in writers_of(methods.stages).items()}
+
+    def with_method(parameter: ValueParameter | AccessorParameter) -> ValueParameter | AccessorParameter:
+        if isinstance(parameter, ValueParameter):
             return parameter
-        memory = memories[parameter.name]
-        type_ = reductions_in(kernel.body)[memory][0].value.type
-        if type_.is_float and has_few_elements(kernel, memory):
-            return replace(parameter, binning=binning_of(type_, "registers"))
-        return parameter
+        cuts = tuple(stage.cut for stage in writers[parameter.name]) if parameter.name in methods.ordered else ()
+        return replace(parameter, binning=methods.binned.get(parameter.name), cuts=cuts)
 
-    return replace(signature, parameters=tuple(map(chosen, signature.parameters)))
+    return replace(
+        signature,
+        parameters=tuple(map(with_method, signature.parameters)),
+        quanta=tuple(dict.fromkeys((axis, formula_of(own or build.ZERO)) for axis, own in methods.quanta)),
+        folds_survive_aliasing=methods.survives_aliasing,
+    )
 
 
-def lower_reductions(kernel: ir.Kernel, signature: Signature, variant: Variant) -> ir.Kernel:
-    binnings = {accessor.name: accessor.binning for accessor in signature.accessors if accessor.binning}
-    kernel = hold_in_registers(kernel, binnings)
-    wide = {
-        memory: replace(memory, element=binnings[memory.name].element)
-        for memory in kernel.buffers
-        if memory.name in variant.partial
-    }
+def lower_reductions(kernel: ir.Kernel, methods: Methods, variant: Variant) -> ir.Kernel:
+    """The kernel has the methods' stages, and its checks."""
+    gone = [own for own in kernel.accumulators if own.places[0].memory.name in methods.folded]
+    totals = {total for accumulator in gone for total in accumulator.totals}
 
-    def in_words(accumulator: ir.Accumulator) -> ir.Accumulator:
-        if (place := accumulator.places[0]).memory not in wide:
-            return accumulator
-        paths = (("words", ir.Const(at, I64)) for at in range(len(accumulator.totals)))
-        return replace(accumulator, places=tuple(replace(place, path=path) for path in paths))
+    def lowered(update: ir.Statement) -> ir.Block:
+        if isinstance(update, ir.Reduce) and update.place.memory.name in methods.direct:
+            old = ir.Var("old", update.value.type)
+            return ir.Load(old, update.place), ir.Store(update.place, build.op(update.op, old, update.value))
+        is_folded = isinstance(update, ir.Reduce) and update.place.memory.name in methods.folded
+        return () if is_folded or (isinstance(update, ir.Assign) and update.var in totals) else (update,)
 
-    return replace_memories(replace(kernel, accumulators=tuple(map(in_words, kernel.accumulators))), wide)
+    if methods.direct or methods.folded:
+        kernel = replace(
+            kernel,
+            body=simplify_block(rewrite(kernel.body, lowered)),
+            accumulators=tuple(own for own in kernel.accumulators if own not in gone),
+            before=tuple(
+                commits.specialized(kernel, stage, variant) if isinstance(stage, ReduceStage) else stage
+                for stage in kernel.before
+            ),
+        )
+    in_registers = {name for name, form in methods.binned.items() if form.low_bits}
+    kernel = hold_in_registers(kernel, in_registers, variant.partial)
+    for memory in [memory for memory in reductions_in(kernel.body) if memory in kernel.buffers]:
+        if form := methods.binned.get(memory.name):
+            kernel = in_bins(kernel, memory, form, is_partial=memory.name in variant.partial)
+    return replace(kernel, notes=tuple(methods.notes))

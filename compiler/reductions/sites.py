@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from krn.compiler import ir
-from krn.compiler.traverse import accesses_in, assigned_in, has_more_nodes, substitute, variables_in, walk
+from krn.compiler.linear import linear
+from krn.compiler.traverse import (
+    accesses_in,
+    assigned_in,
+    blocks_of,
+    has_more_nodes,
+    substitute,
+    variables_in,
+    walk,
+)
+from krn.compiler.uniformity import variation
 
 _MAX_NODES = 400
 
@@ -18,13 +29,54 @@ def reductions_in(block: ir.Block) -> dict[ir.Memory, list[ir.Reduce]]:
     return found
 
 
-def fixed_indices(kernel: ir.Kernel, sites: Sequence[ir.Reduce]) -> list[tuple[ir.Expr, ...] | None]:
-    """Each site's indices in terms of the kernel's scalars, where they follow from those alone."""
-    scalars, assigned, values = set(kernel.scalars), assigned_in(kernel.body), dict[ir.Var, ir.Expr]()
-    for statement in walk(kernel.body):
-        if isinstance(statement, ir.Let) and statement.var not in assigned:
-            value = substitute(statement.value, values)
-            if not has_more_nodes(value, _MAX_NODES) and variables_in(value) <= scalars:
-                values[statement.var] = value
-    found = (tuple(substitute(index, values) for index in site.place.indices) for site in sites)
-    return [indices if variables_in(*indices) <= scalars else None for indices in found]
+def is_float(sites: Sequence[ir.Reduce], *ops: str) -> bool:
+    """Whether a buffer's updates apply one of these operators to floats."""
+    return sites[0].op in ops and sites[0].value.type.is_float
+
+
+def surely_differ(a: Sequence[ir.Expr], b: Sequence[ir.Expr]) -> bool:
+    """Whether two lists of indices are a constant apart."""
+    pairs = zip(map(linear, a), map(linear, b), strict=True)
+    return any(first.terms == second.terms and first != second for first, second in pairs)
+
+
+def with_loops(block: ir.Block, loops: tuple[ir.For | ir.Loop, ...] = ()) -> Iterator[Site]:
+    for statement in block:
+        yield Site(statement, loops)
+        around = (*loops, statement) if isinstance(statement, ir.For | ir.Loop) else loops
+        for inner in blocks_of(statement):
+            yield from with_loops(inner, around)
+
+
+@dataclass(frozen=True)
+class Site:
+    statement: ir.Statement
+    loops: tuple[ir.For | ir.Loop, ...]  # around it, from the outermost
+
+
+class Indices:
+    """Looks through a kernel's `let`s."""
+
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self._kernel, self._values = kernel, dict[ir.Var, ir.Expr]()
+        assigned = assigned_in(kernel.body)
+        for statement in walk(kernel.body):
+            if isinstance(statement, ir.Let) and statement.var not in assigned:
+                value = self.inlined(statement.value)
+                if not has_more_nodes(value, _MAX_NODES) and assigned.isdisjoint(variables_in(value)):
+                    self._values[statement.var] = value
+
+    def inlined(self, expr: ir.Expr) -> ir.Expr:
+        return substitute(expr, self._values)
+
+    def of(self, site: ir.Reduce) -> tuple[ir.Expr, ...]:
+        return tuple(map(self.inlined, site.place.indices))
+
+    def are_fixed(self, *exprs: ir.Expr) -> bool:
+        """Whether they have one value throughout a launch."""
+        return variables_in(*map(self.inlined, exprs)) <= {*self._kernel.scalars}
+
+    def follow_data(self, sites: Sequence[ir.Reduce]) -> bool:
+        """Whether what a buffer holds decides where some update goes."""
+        from_data = variation(self._kernel.body, self._kernel.buffers)
+        return any(from_data.varies(index) for site in sites for index in site.place.indices)

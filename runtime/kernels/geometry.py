@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import count
-from math import prod
+from math import lcm, prod
 from operator import add, mul
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
@@ -85,6 +85,19 @@ class Geometry:
     def work(self) -> Work | None:
         """None if every position in `domain` is a work-item."""
         return Work(self.signature.bounds, self.domain, self.values) if self.signature.bounds else None
+
+    @cached_property
+    def quanta(self) -> Shape:
+        """For each axis: ranks may cut it only at multiples of this from its begin."""
+        quanta = list(self.group)
+        for axis, formula in self.signature.quanta:
+            begin, end = self.domain[axis]
+            quanta[axis] = max(1, min(lcm(quanta[axis], evaluate(formula, self.values)) or end - begin, end - begin))
+        return tuple(quanta)
+
+    def split_axes(self, *parts: Box) -> frozenset[int]:
+        """See `Variant.split`."""
+        return frozenset(a for a, _ in self.signature.quanta if any(part[a] != self.domain[a] for part in parts))
 
     @property
     def instance(self) -> Instance:

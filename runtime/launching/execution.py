@@ -12,7 +12,7 @@ from krn.compiler.signature import AccessorParameter, Box, Variant
 from krn.runtime.binding.binder import Call
 from krn.runtime.devices import host
 from krn.runtime.faults.watch import GEOMETRY_BITS, Record, Watch
-from krn.runtime.launching.partials import identity_of
+from krn.runtime.launching.partials import Partials
 from krn.runtime.launching.runs import Address, Run, block_address, empty_address, pack_ticket, prepare
 from krn.runtime.launching.setting import Setting
 from krn.runtime.launching.staging import Staged
@@ -38,6 +38,7 @@ class Execution:
     stores: list[tuple[Store, Accessors]] = field(default_factory=list)  # as the plan's uses
     arrays: list[tuple[Staged, Accessors]] = field(default_factory=list)  # all that this rank holds whole
     pointers: dict[str, Allocation] = field(default_factory=dict)
+    partials: dict[str, Partials] = field(default_factory=dict)  # for each private reduction
     # Known once it has run:
     early: Sequence[Run] = ()
     late: Sequence[Run] = ()
@@ -115,14 +116,11 @@ class Execution:
             if self.full and store.placement.tracked and isinstance(own, SharedPlan)
             for accessor in accessors
         )
-        private = (
-            own for (_, (own, *_)), use in zip(self.stores, plan.uses, strict=True) if isinstance(use, PrivatePlan)
-        )
         return Variant(
             checked=frozenset() if self.setting.check == "off" else self.call.geometry.checked,
             full=self.full,
             tracked=frozenset(tracked),
-            partial=frozenset(accessor.name for accessor in private if accessor.binning),
+            partial=frozenset(name for name, partials in self.partials.items() if partials.is_wide),
             aliased=bool(self.call.aliases),
             fast_math=self.setting.fast_math,
         )
@@ -135,6 +133,8 @@ class Execution:
                 if isinstance(own, PrivatePlan):
                     if (box := own.boxes[self.team.rank]) is not None:
                         address = block_address(store.shape, box, tuple(begin for begin, _ in box))
+                        count = self.partials[accessor.name].count(self.team.rank)
+                        address = address._replace(elements=address.elements * count)
                 elif own.moves.target is not None:
                     box = own.moves.during.blocks[own.moves.target].box
                     address = block_address(store.shape, box, own.origins[accessor.name])
@@ -170,7 +170,8 @@ class Execution:
             return [] if plan.moves.target is None else store.chunks[plan.moves.target]
         if (box := plan.boxes[self.team.rank]) is None:
             return []
-        identity = identity_of(accessor)
+        partials = self.partials[accessor.name]
+        identity = partials.neutral * partials.count(self.team.rank)
         copy = self.copies[accessor.name] = Plane.allocate(self.setting.device, store.shape, box, len(identity))
         copy.fill(box, identity)
         return [copy]

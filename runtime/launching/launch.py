@@ -90,11 +90,15 @@ def launch(call: Call, setting: Setting) -> Launched | None:
     plan, was_planned = _plan(execution)
     if plan.split.unsplit is not None:
         _warn_once(call.geometry, team, plan.split.unsplit)
+    pairs = zip(execution.stores, plan.uses, strict=True)
+    private = [(store, accessor, own) for (store, (accessor, *_)), own in pairs if isinstance(own, PrivatePlan)]
+    for _, accessor, _ in private:
+        merge, parts = partial(_merge, call, accessor, setting), plan.split.parts
+        execution.partials[accessor.name] = partials_of(accessor, merge, call, parts, setting.device)
     execution.run(plan)
-    for (store, (accessor, *_)), own in zip(execution.stores, plan.uses, strict=True):
-        if isinstance(own, PrivatePlan):
-            partials = partials_of(accessor, partial(_merge, call, accessor, setting))
-            combine(store, own.boxes, execution.copies.get(accessor.name), partials, setting.device)
+    for store, accessor, own in private:
+        copy, partials = execution.copies.get(accessor.name), execution.partials[accessor.name]
+        combine(store, own.boxes, copy, partials, setting.device)
     for step in afterwards:
         step()
     if has_host_arrays:

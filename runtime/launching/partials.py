@@ -1,47 +1,156 @@
-"""What the ranks' private copies of a `reduce` buffer hold, and how the host combines them."""
+"""What the ranks' private copies of a `reduce` buffer hold, and how the host combines them.
+
+| A copy's element | For | Combined |
+|---|---|---|
+| The buffer's own | Exact operators, and indices from data | By the operator |
+| The words of a binned sum | See `compiler.binning` | Exactly, and then rounded once |
+| A slot for each of the rank's runs | See `compiler.nest.reduce_stages` | In the order of the fold |
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from math import nan
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from krn.compiler.binning import INFINITE, TAG_ROUNDING, TAG_SHIFT, Binning
-from krn.compiler.signature import AccessorParameter
+from krn.compiler.boxes import with_axis
+from krn.compiler.signature import AccessorParameter, Box
 from krn.dsl import arithmetic
-from krn.dsl.layout import dtype_of, size_of
+from krn.dsl.layout import dtype_of
+from krn.dsl.types import Scalar
 from krn.runtime.binding.values import pack
 from krn.runtime.memory.plane import Array
+from krn.runtime.planning.placement import Layout
 
+if TYPE_CHECKING:
+    from krn.backends.device import Device
+    from krn.runtime.binding.binder import Call
+    from krn.runtime.kernels.geometry import Geometry
+
+Fold: TypeAlias = Callable[[Array, Sequence[Array]], None]  # folds some arrays, in order, into one of their shape
 _OPERATORS: dict[str, Callable[[Array, Array], Array]] = {
     "add": np.add, "mul": np.multiply, "min": arithmetic.least, "max": arithmetic.greatest,
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
 }  # fmt: skip
+_NEUTRAL = {"add": -0.0, "mul": 1.0, "min": nan, "max": nan}  # these change no float's bits
 
 
-@dataclass(frozen=True)
 class Partials:
-    dtype: np.dtype[Any]  # of a copy's elements
-    merge: Callable[[Array, Sequence[Array]], None]  # folds some copies, in order, into one of their shape
-    commit: Callable[[Array, Array], None] | None = None  # adds the merged copies to the buffer, if they differ from it
+    """Copies with the buffer's own elements, which are merged straight into it."""
+
+    is_wide = False
+
+    def __init__(self, accessor: AccessorParameter, with_function: Fold) -> None:
+        element, op = accessor.element, str(accessor.reduce_op)
+        self.element, self.op = dtype_of(element), op
+        self.fold = with_function if op == "function" else partial(_fold, op)
+        is_float = isinstance(element, Scalar) and element.is_float and op in _NEUTRAL
+        self.neutral = pack(_NEUTRAL[op] if is_float else accessor.identity, element)
+
+    def count(self, rank: int | None) -> int:
+        """How many values of `element` stand for one of the buffer's, in a rank's copy or in all of them merged."""
+        return 1
+
+    def dtype(self, rank: int | None) -> np.dtype[Any]:
+        return self.element
+
+    def start(self, shape: Sequence[int]) -> Array | None:
+        """What to merge into, if not the buffer."""
+        return None
+
+    def merge(self, merged: Array, copies: Mapping[int, Array]) -> None:
+        self.fold(merged, list(copies.values()))
+
+    def commit(self, merged: Array, buffer: Array) -> None:
+        """Adds what `start` gave to the buffer."""
 
 
-def identity_of(accessor: AccessorParameter) -> bytes:
-    """One element of a fresh copy."""
-    return bytes(size_of(accessor.binning.element)) if accessor.binning else pack(accessor.identity, accessor.element)
+class _Wide(Partials):
+    is_wide = True
+
+    def dtype(self, rank: int | None) -> np.dtype[Any]:
+        return np.dtype([("all", self.element, (self.count(rank),))])
+
+    def start(self, shape: Sequence[int]) -> Array:
+        merged = np.empty(shape, self.dtype(None))
+        merged["all"] = np.frombuffer(self.neutral, self.element)[0]
+        return merged
 
 
-def partials_of(accessor: AccessorParameter, with_function: Callable[[Array, Sequence[Array]], None]) -> Partials:
-    if form := accessor.binning:
-        return Partials(dtype_of(form.element), _merge_bins, partial(_commit_bins, form))
-    merge = with_function if accessor.reduce_op == "function" else partial(_merge, str(accessor.reduce_op))
-    return Partials(dtype_of(accessor.element), merge)
+class _Words(_Wide):
+    def __init__(self, form: Binning) -> None:
+        self._form, self.element, self.neutral = form, np.dtype(np.uint64), bytes(8)
+
+    def count(self, rank: int | None) -> int:
+        return self._form.words
+
+    def merge(self, merged: Array, copies: Mapping[int, Array]) -> None:
+        words = np.array([merged["all"], *(copy["all"] for copy in copies.values())])
+        tags = _tags(words)
+        highest = tags.max(axis=0)
+        merged["all"] = (highest << TAG_SHIFT) + (words - (tags << TAG_SHIFT)).sum(axis=0, where=tags == highest)
+
+    def commit(self, merged: Array, buffer: Array) -> None:
+        _add_bins(self._form, merged["all"], buffer)
 
 
-def _merge(op: str, total: Array, parts: Sequence[Array]) -> None:
+class _Slots(_Wide):
+    def __init__(
+        self, accessor: AccessorParameter, with_function: Fold, geometry: Geometry, parts: Layout, device: Device
+    ) -> None:
+        super().__init__(accessor, with_function)
+        domain, split = geometry.domain, geometry.split_axes(*filter(None, parts))
+
+        def runs(fold: int, part: Box) -> int:
+            if accessor.cuts[fold] not in split:
+                return 1
+            return geometry.instance.slots(accessor.name, geometry.values, part, device.row_order)[fold]
+
+        def slots(fold: int, part: Box) -> range:
+            first, axis = sum(self._runs[:fold]), accessor.cuts[fold]
+            if axis is not None and axis in split and part[axis][0] > domain[axis][0]:
+                first += runs(fold, with_axis(domain, axis, domain[axis][0], part[axis][0]))
+            return range(first, first + runs(fold, part))
+
+        folds = range(len(accessor.cuts))
+        self._runs = [runs(fold, domain) for fold in folds]
+        self._slots = [[slot for fold in folds for slot in slots(fold, part)] if part else [] for part in parts]
+
+    def count(self, rank: int | None) -> int:
+        return sum(self._runs) if rank is None else len(self._slots[rank])
+
+    def merge(self, merged: Array, copies: Mapping[int, Array]) -> None:
+        """At most one rank has filled each slot. With a function, no other even has it."""
+        for rank, copy in copies.items():
+            slots = (..., self._slots[rank])
+            is_plain = self.op == "function"
+            merged["all"][slots] = copy["all"] if is_plain else _OPERATORS[self.op](merged["all"][slots], copy["all"])
+
+    def commit(self, merged: Array, buffer: Array) -> None:
+        from krn.compiler.nest.order import GROUP
+
+        for runs in np.split(np.moveaxis(merged["all"], -1, 0), np.cumsum(self._runs)[:-1]):
+            total = self._in_order(np.array([self._in_order(runs[at : at + GROUP]) for at in range(0, len(runs), GROUP)]))
+            self.fold(buffer, [np.where(total == 0, -total.dtype.type(0), total) if self.op == "add" else total])
+
+    def _in_order(self, values: Array) -> Array:
+        total = values[0, ...].copy()
+        if len(values) > 1:
+            self.fold(total, values[1:])  # type: ignore[arg-type]
+        return total
+
+
+def partials_of(accessor: AccessorParameter, with_function: Fold, call: Call, parts: Layout, device: Device) -> Partials:
+    if accessor.cuts and (not call.aliases or call.geometry.signature.folds_survive_aliasing):
+        return _Slots(accessor, with_function, call.geometry, parts, device)
+    return _Words(accessor.binning) if accessor.binning else Partials(accessor, with_function)
+
+
+def _fold(op: str, total: Array, parts: Sequence[Array]) -> None:
     with np.errstate(all="ignore"):
         for part in parts:
             total[...] = _OPERATORS[op](total, part)
@@ -51,17 +160,9 @@ def _tags(words: Array) -> Array:
     return (words + TAG_ROUNDING) >> TAG_SHIFT  # type: ignore[no-any-return]
 
 
-def _merge_bins(total: Array, parts: Sequence[Array]) -> None:
-    words = np.array([total["words"], *(part["words"] for part in parts)])
-    tags = _tags(words)
-    highest = tags.max(axis=0)
-    numbers = (words - (tags << TAG_SHIFT)).sum(axis=0, where=tags == highest)
-    total["words"] = (highest << TAG_SHIFT) + numbers
-
-
-def _commit_bins(form: Binning, sums: Array, buffer: Array) -> None:
+def _add_bins(form: Binning, sums: Array, buffer: Array) -> None:
     """To the bit as `compiler.reductions.bins.value_of`."""
-    words = sums["words"].reshape(-1, form.words // form.bins, form.bins)
+    words = sums.reshape(-1, form.words // form.bins, form.bins)
     tags = _tags(words[:, 0]).astype(np.int64)
     top = (tags * form.bins + np.arange(form.bins)).max(axis=1)
     kept = top[:, None] + np.arange(1 - form.bins, 1)

@@ -30,8 +30,9 @@ def combine(store: Store, boxes: Layout, copy: Plane | None, partials: Partials,
     """`boxes` are those of the ranks' copies. Collective."""
     present = [box for box in boxes if box is not None]
     around = hull(present)
+    size = sum(partials.dtype(rank).itemsize for rank, box in enumerate(boxes) if box is not None)
     with span("message", "reduce"):
-        if not store.shape or volume(around) * partials.dtype.itemsize * len(present) <= _REPLICATED_BYTES:
+        if not store.shape or volume(around) * size <= _REPLICATED_BYTES:
             _combine_everywhere(store, boxes, around, copy, partials)
         else:
             _combine_at_home(store, boxes, around, copy, partials, device)
@@ -50,15 +51,15 @@ def _combine_everywhere(store: Store, boxes: Layout, around: Box, copy: Plane | 
     payloads = team.share(mine)
     COUNTERS.bytes_sent += len(mine) * (team.size - 1)
     COUNTERS.bytes_received += sum(map(len, payloads)) - len(mine)
-    by_box: dict[Box, list[Array]] = {}
-    for box, payload in zip(boxes, payloads, strict=True):
+    by_box: dict[Box, dict[int, Array]] = {}
+    for rank, (box, payload) in enumerate(zip(boxes, payloads, strict=True)):
         if box is not None:
-            by_box.setdefault(box, []).append(np.frombuffer(payload, partials.dtype).reshape(extents(box)))
+            by_box.setdefault(box, {})[rank] = np.frombuffer(payload, partials.dtype(rank)).reshape(extents(box))
     total = access.read_everywhere(store, around).view(store.dtype)
-    merged = np.zeros(total.shape, partials.dtype) if partials.commit else total
+    merged = partials.start(total.shape)
     for box, parts in by_box.items():
-        partials.merge(view_of(merged, box, around), parts)
-    if partials.commit:
+        partials.merge(view_of(total if merged is None else merged, box, around), parts)
+    if merged is not None:
         partials.commit(merged, total)
     access.write_replicas(store, around, total)
 
@@ -76,50 +77,52 @@ def _combine_at_home(
     moves = plan(store.placement, Demand(parts, parts, device.name, None if mine is None else home[team.rank]))
     carry_out(store, moves, device)
     chunk = [] if moves.target is None else store.chunks[moves.target]
+    per_slab = max(1, planes.SLAB_BYTES // partials.dtype(None).itemsize)
 
     def pieces(source: int, target: int) -> list[Box]:
         sent, kept = boxes[source], owned[target]
         common = None if sent is None or kept is None else intersect(sent, kept)
-        return [] if common is None else list(slabs(common, planes.SLAB_BYTES // partials.dtype.itemsize))
+        return [] if common is None else list(slabs(common, per_slab))
 
-    def message_for(box: Box) -> Array:
-        return np.empty(STAMP_BYTES + volume(box) * partials.dtype.itemsize, np.uint8)
+    def message_for(box: Box, source: int) -> Array:
+        return np.empty(STAMP_BYTES + volume(box) * partials.dtype(source).itemsize, np.uint8)
 
-    def contents(message: Array, box: Box) -> Array:
-        return np.ndarray(extents(box), planes.raw_dtype(partials.dtype.itemsize), message, STAMP_BYTES)
+    def contents(message: Array, box: Box, source: int) -> Array:
+        return np.ndarray(extents(box), planes.raw_dtype(partials.dtype(source).itemsize), message, STAMP_BYTES)
 
-    merged = np.zeros(extents(mine), partials.dtype) if partials.commit and mine is not None else None
+    merged = None if mine is None else partials.start(extents(mine))
 
     def update(box: Box, change: Callable[[Array], None]) -> None:
         total = _read(chunk[DATA], box).view(store.dtype)
         change(total)
         chunk[DATA].write(box, as_raw(total))
 
-    def fold_in(box: Box, part: Array) -> None:
+    def fold_in(box: Box, part: Array, source: int) -> None:
+        copies = {source: part.view(partials.dtype(source))}
         if merged is not None and mine is not None:
-            partials.merge(view_of(merged, box, mine), [part.view(partials.dtype)])
+            partials.merge(view_of(merged, box, mine), copies)
         else:
-            update(box, lambda total: partials.merge(total, [part.view(partials.dtype)]))
+            update(box, lambda total: partials.merge(total, copies))
 
     for box in pieces(team.rank, team.rank):
-        fold_in(box, _read(copy, box))
+        fold_in(box, _read(copy, box), team.rank)
     for distance in range(1, team.size):
         target, source = (team.rank + distance) % team.size, (team.rank - distance) % team.size
         for outgoing, incoming in zip_longest(pieces(team.rank, target), pieces(source, team.rank)):
-            sends = [] if outgoing is None else [(target, message_for(outgoing))]
-            receives = [] if incoming is None else [(source, message_for(incoming))]
+            sends = [] if outgoing is None else [(target, message_for(outgoing, team.rank))]
+            receives = [] if incoming is None else [(source, message_for(incoming, source))]
             if copy and outgoing is not None:
-                copy.read(outgoing, contents(sends[0][1], outgoing))
+                copy.read(outgoing, contents(sends[0][1], outgoing, team.rank))
                 COUNTERS.bytes_sent += sends[0][1].size - STAMP_BYTES
             route = Route(team, sends, receives)
             route.start()
             route.wait()
             if incoming is not None:
                 COUNTERS.bytes_received += receives[0][1].size - STAMP_BYTES
-                fold_in(incoming, contents(receives[0][1], incoming))
-    if (commit := partials.commit) and merged is not None and mine is not None:
-        for box in slabs(mine, planes.SLAB_BYTES // partials.dtype.itemsize):
-            update(box, partial(commit, view_of(merged, box, mine)))
+                fold_in(incoming, contents(receives[0][1], incoming, source), source)
+    if merged is not None and mine is not None:
+        for box in slabs(mine, per_slab):
+            update(box, partial(partials.commit, view_of(merged, box, mine)))
     if mine is not None and store.placement.tracked:
         mark_written(chunk[MARKS], mine)
     store.finish(moves)

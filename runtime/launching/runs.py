@@ -71,6 +71,7 @@ def _prepare(geometry: Geometry, device: Device, checks: Variant, addresses: Map
             sorted((name, own.addressing) for name, own in addresses.items() if own.addressing != "dense")
         ),
         apart=geometry.apart,
+        split=geometry.split_axes(part),
         small=geometry.small and all(own.elements <= SMALL for own in addresses.values()),
     )
     compiled = geometry.specialization.compiled(device, variant, Sizes.of(geometry.values, geometry.domain, part))

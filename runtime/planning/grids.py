@@ -59,8 +59,8 @@ def by_preference(shape: Shape, candidates: Sequence[Shape]) -> list[Shape]:
 def block_at(box: Box, grid: Shape, group: Shape, position: Sequence[int]) -> Box:
     spans = []
     for (begin, end), count, size, index in zip(box, grid, group, position, strict=True):
-        units = (end - begin) // size
-        spans.append((begin + units * index // count * size, begin + units * (index + 1) // count * size))
+        units = -((begin - end) // size)
+        spans.append((begin + units * index // count * size, min(begin + units * (index + 1) // count * size, end)))
     return tuple(spans)
 
 
@@ -68,6 +68,18 @@ def blocks_of(box: Box, grid: Shape, group: Shape, ranks: int) -> Layout:
     """In whole groups, for the ranks in row-major order."""
     blocks = [block_at(box, grid, group, position) for position in product(*map(range, grid))]
     return (*blocks, *[None] * (ranks - len(blocks)))
+
+
+def rounded(layout: Layout, box: Box, quanta: Shape) -> Layout:
+    """Moves each cut of a box to the nearest multiple of a quantum from its begin, or to its end."""
+
+    def nearest(cut: int, axis: int) -> int:
+        (begin, end), size = box[axis], quanta[axis]
+        below = cut - (cut - begin) % size
+        return min(min(below + size, end), below, key=lambda own: abs(own - cut))
+
+    parts = (part and tuple((nearest(a, axis), nearest(b, axis)) for axis, (a, b) in enumerate(part)) for part in layout)
+    return tuple(None if part is None or is_empty(part) else part for part in parts)
 
 
 def on_first_rank(box: Box, ranks: int) -> Layout:

@@ -23,7 +23,7 @@ from krn.compiler.signature import Box
 from krn.runtime.planning.directory import EVERYONE
 from krn.runtime.planning.moves import Demand, Moves, plan, plan_handover, room_for
 from krn.runtime.planning.placement import Layout, Placement
-from krn.runtime.planning.splits import Split, conflict, on_one_rank
+from krn.runtime.planning.splits import Split, conflict, grid_of, on_one_rank
 from krn.runtime.planning.uses import Footprints, Use, accessor_room, circular_axes
 
 if TYPE_CHECKING:
@@ -102,9 +102,11 @@ def plan_launch(geometry: Geometry, uses: Sequence[Use], split: Split, rank: int
         for use, own in zip(uses, plans, strict=True)
         if isinstance(own, SharedPlan) and own.moves.receives
     ]
-    # A float sum that is added to its element after each of several runs would be rounded each time.
-    is_rounded = any(use.is_float_sum and isinstance(own, SharedPlan) for use, own in zip(uses, plans, strict=True))
-    overlaps = arriving and volume(part) >= _OVERLAP_FROM and not is_rounded
+    # A fold needs its runs whole, and a sum that is added to its element after each of several pieces rounds each time.
+    is_whole = geometry.signature.quanta or any(
+        use.accessors[0].binning and isinstance(own, SharedPlan) for use, own in zip(uses, plans, strict=True)
+    )
+    overlaps = arriving and volume(part) >= _OVERLAP_FROM and not is_whole
     interior = _interior(geometry, part, arriving) if overlaps else None
     early = () if interior is None else (interior,)
     return LaunchPlan(split, plans, early, without([part], early))
@@ -114,7 +116,8 @@ def plan_private(use: Use, split: Split) -> PrivatePlan | None:
     if not use.is_reduced or len(split.parts) == 1:
         return None
     writes = [(rank, box) for rank, own in enumerate(split.footprints) if own for box in use.writes(own)]
-    if find_overlap(writes) is None:
+    grid = grid_of(split.parts)
+    if find_overlap(writes) is None and not any(axis is not None and grid[axis] > 1 for axis in use.accessors[0].cuts):
         return None
     return PrivatePlan(tuple(use.room(own) if own else None for own in split.footprints))
 

@@ -76,6 +76,8 @@ def choose_split(
     atomic = next((accessor for accessor in geometry.signature.accessors if accessor.mode == "atomic"), None)
     if atomic is not None and prod(chooser.units) > 1:
         return on_one_rank(geometry, uses, ranks, f"{atomic.name} is an atomic accessor")
+    if prod(chooser.units) == 1 < volume(geometry.domain) and any(own == 0 for _, own in geometry.signature.quanta):
+        return on_one_rank(geometry, uses, ranks, "a float `reduce` adds each element's terms in one order")
     reason = None
     for parts in chooser.candidates():
         footprints = tuple(None if part is None else geometry.footprints(part) for part in parts)
@@ -103,7 +105,7 @@ class _Chooser:
 
     @cached_property
     def units(self) -> Shape:
-        return tuple(n // size for n, size in zip(extents(self.geometry.domain), self.geometry.group, strict=True))
+        return tuple(-(-n // size) for n, size in zip(extents(self.geometry.domain), self.geometry.quanta, strict=True))
 
     @cached_property
     def alignments(self) -> tuple[Alignment | None, ...]:
@@ -125,7 +127,14 @@ class _Chooser:
 
     def _following(self, index: int) -> Layout | None:
         alignment, home = self.alignments[index], self.uses[index].placement.home
-        return None if alignment is None or home is None else alignment.parts_along(home)
+        if alignment is None or home is None or (parts := alignment.parts_along(home)) is None:
+            return None
+        rounded = self._rounded(parts)
+        return rounded if _largest(rounded) <= _LOPSIDED * _largest(parts) else None
+
+    def _rounded(self, parts: Layout) -> Layout:
+        geometry = self.geometry
+        return parts if geometry.quanta == geometry.group else grids.rounded(parts, geometry.domain, geometry.quanta)
 
     def candidates(self) -> Iterator[Layout]:
         """Best first."""
@@ -170,8 +179,8 @@ class _Chooser:
 
     def _blocks(self, grid: Shape) -> Layout:
         if work := self.geometry.work:
-            return work.blocks(grid, self.ranks)
-        return grids.blocks_of(self.geometry.domain, grid, self.geometry.group, self.ranks)
+            return self._rounded(work.blocks(grid, self.ranks))
+        return grids.blocks_of(self.geometry.domain, grid, self.geometry.quanta, self.ranks)
 
     def _cost_of_parts(self, parts: Layout) -> Fraction:
         busy = [(rank, part) for rank, part in enumerate(parts) if part is not None]
@@ -182,7 +191,7 @@ class _Chooser:
             return self._cost_of_parts(self._blocks(grid))
         middle = [count // 2 for count in grid]
         rank = sum(index * prod(grid[axis + 1 :]) for axis, index in enumerate(middle))
-        return self._cost([(rank, grids.block_at(self.geometry.domain, grid, self.geometry.group, middle))])
+        return self._cost([(rank, grids.block_at(self.geometry.domain, grid, self.geometry.quanta, middle))])
 
     def _cost(self, sample: Sequence[tuple[int, Box]]) -> Fraction:
         """The bytes that each such launch would move, once the buffers without a settled home have followed it."""
@@ -197,6 +206,12 @@ class _Chooser:
             for rank, own in footprints:
                 kept = None if home is None else home[rank]
                 away += total_volume(without(disjoint(use.touched(own)), [] if kept is None else [kept]))
+            # Each run of a fold that is cut leaves a copy of its own.
+            for axis in (axis for axis in use.accessors[0].cuts if axis is not None):
+                begin, end = sample[0][1][axis]
+                if (begin, end) != self.geometry.domain[axis]:
+                    away *= -((begin - end) // self.geometry.quanta[axis])
+                    break
             cost += (scale * away - (touched_volume if home is None else 0)) * use.placement.dtype.itemsize
         return cost
 

@@ -44,11 +44,6 @@ class Use:
         return all(accessor.reduce_op for accessor in self.accessors)
 
     @property
-    def is_float_sum(self) -> bool:
-        """With the same bits on any number of ranks."""
-        return self.accessors[0].binning is not None
-
-    @property
     def has_window(self) -> bool:
         """Whether its footprint depends on data, and so is known only after the inspector has run."""
         return any(accessor.window_inputs for accessor in self.accessors)

@@ -16,7 +16,7 @@ from krn.backends.cpu.lowering.temporaries import Temporaries
 from krn.backends.cpu.target import Target
 from krn.compiler import build, ir
 from krn.compiler.nest.faults import SUSPECT, launch_id
-from krn.compiler.nest.model import WHOLE, Axis, Loop, Nest, Node, Stage, loops_of, with_body
+from krn.compiler.nest.model import WHOLE, Axis, Loop, Nest, Node, Stage, loops_of, stages_in, with_body
 from krn.compiler.nest.order import unravel, without_folds
 from krn.dsl.types import F64
 
@@ -27,12 +27,16 @@ def lower(nest: Nest, target: Target) -> Launch:
     kernel = nest.kernel
     merges = (replace(own, merge=expand_functions(own.merge, kernel, target)) for own in kernel.accumulators)
     kernel = replace(kernel, accumulators=tuple(merges))
-    if kernel.group:
-        (stage,) = nest.stages
-        kernel = replace(kernel, body=expand_functions(without_folds(stage.body), kernel, target))
-        return Launch(kernel, (with_reductions(plan_groups(kernel, target), kernel),), nest.limits)
     temporaries = Temporaries(nest, target)
-    plans = tuple(with_reductions(_Phase(kernel, phase, temporaries, target).plan(), kernel) for phase in nest.phases)
+
+    def plan(phase: Loop) -> Plan:
+        if not nest.has_groups(phase):
+            return _Phase(kernel, phase, temporaries, target).plan()
+        (stage,) = stages_in(phase)
+        body = expand_functions(without_folds(temporaries.placing(stage)(stage.body)), kernel, target)
+        return plan_groups(replace(kernel, body=body), target)
+
+    plans = tuple(with_reductions(plan(phase), kernel) for phase in nest.phases)
     return Launch(kernel, plans, nest.limits, temporaries.workspaces)
 
 

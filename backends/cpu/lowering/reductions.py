@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from krn.backends.cpu.lowering.plan import FIRST, LAST, THREADS, Lanes, Plan, index, let, load, store, thread_array
 from krn.compiler import build, ir
-from krn.compiler.binning import Binning
+from krn.compiler.binning import ADD_BINS, Binning
 from krn.compiler.reductions.accumulators import binned_sums_in, committed, merged
 from krn.compiler.traverse import accesses_in, assigned_in, rewrite
 from krn.compiler.writer import Writer
@@ -106,10 +106,11 @@ def _merged(accumulator: ir.Accumulator, totals: list[ir.Var], places: list[ir.P
 
 def with_private_copies(plan: Plan, kernel: ir.Kernel) -> Plan:
     """A thread reduces into its own copy of a buffer, unless the launch is too short to pay for clearing it."""
+    sums = {own.terms for own in binned_sums_in(kernel, plan.run)}
     ops = {
         access.place.memory: access.op
         for access in accesses_in(plan.run)
-        if isinstance(access, ir.Reduce) and access.place.memory in kernel.buffers and not access.place.path
+        if isinstance(access, ir.Reduce) and access.place.memory.space == ir.Space.BUFFER and access.place.memory not in sums
     }
     setup, finish = list(plan.setup), list(plan.finish)
     copies: dict[ir.Memory, tuple[ir.Expr, ir.Memory]] = {}
@@ -119,7 +120,7 @@ def with_private_copies(plan: Plan, kernel: ir.Kernel) -> Plan:
         extents = (build.select(pays, buffer.extents[0], 0), *buffer.extents[1:]) if buffer.extents else ()
         copy = thread_array(buffer.name, element, *extents)
         # Adding -0.0 changes nothing, while adding 0.0 changes -0.0.
-        neutral = build.const(-0.0 if op == "add" and element.is_float else arithmetic.identity(op, element), element)
+        neutral = build.const(-0.0 if op == "add" and element.is_float else arithmetic.identity("add" if op == ADD_BINS else op, element), element)
         copies[buffer] = let(setup, "private", pays), copy
         at = tuple(index("at") for _ in extents)
         setup += _for_each_element(copy, at, (store(copy, *at, value=neutral),))
