@@ -23,6 +23,7 @@ class Machine:
     local_bytes: int = 30 << 10  # for the arrays of a block, less a little for its collectives
     processors: int = 128  # about; each runs blocks of its own
     serial: bool = False  # a CPU: few threads, and no gain from adjacent ones working together
+    has_f64: bool = True
 
 
 ANY_GPU, PROCESSOR = Machine(), Machine(serial=True)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from krn.backends.cpu.llvm.accesses import Accesses, Address
 from krn.backends.cpu.llvm.control import Control
+from krn.backends.cpu.llvm.locks import PageLock
 from krn.backends.cpu.llvm.state import State
 from krn.backends.cpu.llvm.storage import PADDING, Scratch, Storage, bytes_of
 from krn.backends.cpu.llvm.vectors import Value, Vectors
@@ -14,6 +15,7 @@ from krn.backends.cpu.llvm.writer import Writer
 from krn.backends.cpu.lowering.phases import lower
 from krn.backends.cpu.lowering.plan import FIRST, LAST, THREADS, Launch, Plan
 from krn.backends.cpu.lowering.reductions import SHARED
+from krn.backends.cpu.lowering.scatters import LockedReduce
 from krn.backends.cpu.policy import choose, row_order
 from krn.backends.cpu.target import Target, host_target
 from krn.compiler import build, ir
@@ -110,6 +112,8 @@ class _Module:
             pointer = f"%buffer{self.kernel.buffers.index(output.place.memory)}"
             state.define(output.address, Value(I64, out.value(f"ptrtoint ptr {pointer} to i64")))
             state.storage.streams |= dict.fromkeys(output.streamed, state.evaluate(output.streams).text)
+        if any(isinstance(access, LockedReduce) for access in accesses_in(plan.run)):
+            state.lock = PageLock(out)
         control.block(plan.setup)
         out.enter("claim")
         claimed = out.call("{ i64, i64 }", "krn_claim", ("ptr", "%worker"))
@@ -125,6 +129,8 @@ class _Module:
             Control(state, None).block(plan.finish)
             out.call("void", "krn_unlock", ("ptr", "%worker"))
         out.enter("stop")
+        if state.lock:
+            state.lock.release()
         if state.storage.streams:
             out.call("void", "llvm.x86.sse.sfence")
         out.do("ret void")
@@ -133,7 +139,7 @@ class _Module:
         return out.definition(header), scratch
 
     def run_parameters(self, plan: Plan, scratch: list[Scratch]) -> str:
-        atomic = {access.place.memory for access in accesses_in(plan.run) if isinstance(access, ir.Atomic)}
+        atomic = {own.place.memory for own in accesses_in(plan.run) if isinstance(own, ir.Atomic | ir.Reduce)}
         parameters = [f"ptr noalias readonly dereferenceable({size_of(self.kernel.block)}) %block", _THREAD_PARAMETERS]
         for number, memory in enumerate(self.kernel.buffers):
             parameters.append(f"ptr {'' if self.kernel.aliased or memory in atomic else 'noalias '}%buffer{number}")

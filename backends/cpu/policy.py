@@ -35,6 +35,7 @@ from krn.compiler.nest.strategies import (
     root_hoisted_stages,
     spread_long_loops,
     spread_loop,
+    widen_long_sums,
 )
 from krn.compiler.nest.strides import NEAR, Stride, Strides, buffer_accesses, crossing_loads
 from krn.compiler.nest.strip_mining import strip_mine
@@ -70,6 +71,7 @@ class _Policy:
 
     def run(self) -> None:
         scheduler = self.scheduler
+        widen_long_sums(scheduler)
         if not scheduler.nest.kernel.group:
             normalise(scheduler, strip=_TILE_ROW_BYTES // 4)
             root_hoisted_stages(scheduler, min_rows=self.tasks)

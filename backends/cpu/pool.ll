@@ -27,6 +27,8 @@
 @wanted = internal global i64 1
 @started = internal global i64 0
 @sleepers = internal global i64 0, align 128
+; Pages share these locks, each of which has a cache line.
+@page.locks = internal global [1024 x [8 x i64]] zeroinitializer, align 64
 @mutex = internal global [128 x i8] zeroinitializer, align 64
 @wakeup = internal global [128 x i8] zeroinitializer, align 64
 
@@ -180,11 +182,8 @@ none:
   ret { i64, i64 } zeroinitializer
 }
 
-; Threads merge their private results one at a time. Returns the words that they have for that.
-define ptr @krn_lock(ptr %worker) {
+define internal void @take(ptr %lock) {
 entry:
-  %job = load ptr, ptr %worker
-  %lock = getelementptr %job, ptr %job, i64 0, i32 7
   br label %try
 try:
   %turn = phi i64 [ 0, %entry ], [ %next.turn, %wait ]
@@ -196,6 +195,62 @@ wait:
   %next.turn = add i64 %turn, 1
   br label %try
 done:
+  ret void
+}
+
+; The locks of a key's first and last page, which may be one. The lower comes first.
+define internal { ptr, ptr } @locks_of(i64 %key) {
+  %first = lshr i64 %key, 1
+  %last = sub i64 %key, %first
+  %a = and i64 %first, 1023
+  %b = and i64 %last, 1023
+  %low = call i64 @llvm.smin.i64(i64 %a, i64 %b)
+  %high = call i64 @llvm.smax.i64(i64 %a, i64 %b)
+  %low.at = getelementptr [8 x i64], ptr @page.locks, i64 %low
+  %high.at = getelementptr [8 x i64], ptr @page.locks, i64 %high
+  %one = insertvalue { ptr, ptr } poison, ptr %low.at, 0
+  %both = insertvalue { ptr, ptr } %one, ptr %high.at, 1
+  ret { ptr, ptr } %both
+}
+
+; Gives up the locks of one key, and then takes those of another; see llvm/locks.py.
+define void @krn_trade_pages(i64 %held, i64 %wanted) {
+entry:
+  %holds = icmp ne i64 %held, 0
+  br i1 %holds, label %give, label %free
+give:
+  %old = call { ptr, ptr } @locks_of(i64 %held)
+  %old.low = extractvalue { ptr, ptr } %old, 0
+  %old.high = extractvalue { ptr, ptr } %old, 1
+  store atomic i64 0, ptr %old.low release, align 8
+  %held.two = trunc i64 %held to i1
+  br i1 %held.two, label %give.high, label %free
+give.high:
+  store atomic i64 0, ptr %old.high release, align 8
+  br label %free
+free:
+  %wants = icmp ne i64 %wanted, 0
+  br i1 %wants, label %take, label %done
+take:
+  %new = call { ptr, ptr } @locks_of(i64 %wanted)
+  %new.low = extractvalue { ptr, ptr } %new, 0
+  %new.high = extractvalue { ptr, ptr } %new, 1
+  call void @take(ptr %new.low)
+  %wants.two = trunc i64 %wanted to i1
+  br i1 %wants.two, label %take.high, label %done
+take.high:
+  call void @take(ptr %new.high)
+  br label %done
+done:
+  ret void
+}
+
+; Threads merge their private results one at a time. Returns the words that they have for that.
+define ptr @krn_lock(ptr %worker) {
+entry:
+  %job = load ptr, ptr %worker
+  %lock = getelementptr %job, ptr %job, i64 0, i32 7
+  call void @take(ptr %lock)
   %words.at = getelementptr %job, ptr %job, i64 0, i32 13
   %words = load ptr, ptr %words.at
   ret ptr %words

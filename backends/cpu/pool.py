@@ -12,7 +12,7 @@ from krn.backends.cpu.target import Target
 
 OUT_OF_MEMORY = 2  # a status of `launch`
 
-_FOR_KERNELS = ("krn_claim", "krn_poll", "krn_lock", "krn_unlock")
+_FOR_KERNELS = ("krn_claim", "krn_poll", "krn_lock", "krn_unlock", "krn_trade_pages")
 
 
 def pool_text(target: Target) -> str:

@@ -84,6 +84,11 @@ class Traffic:
                 name, stride = access.place.memory.name, strides.of(access.place)
                 if isinstance(access, ir.Atomic) and not name.startswith("launch."):
                     yield f"{name} is updated atomically, a lane at a time"
+                elif isinstance(access, ir.Reduce) and stride in (*_FAR, Stride.NEAR):
+                    yield (
+                        f"{name} is updated a lane at a time, since its index does not step by 1 with {var.name}: "
+                        "in a copy for each thread, or atomically if the launch is too short to repay that"
+                    )
                 elif stride in _FAR and not isinstance(access, ir.Atomic):
                     why = "its index is not affine in" if stride == Stride.UNKNOWN else "it is not contiguous along"
                     yield f"{name} is {'gathered' if isinstance(access, ir.Load) else 'scattered'}: {why} {var.name}"

@@ -79,7 +79,9 @@ def with_slots(kernel: ir.Kernel, stages: Sequence[Stage]) -> tuple[ir.Kernel, l
             place, others = commit.place, writers[commit.place.memory]
             earlier = others[: next(at for at, other in enumerate(others) if other is stage)]
             slot = build.add(build.total(other.slots for other in earlier), run)
-            return (ir.Store(replace(place, memory=copies[place.memory], indices=(*place.indices, slot)), commit.value),)
+            return (
+                ir.Store(replace(place, memory=copies[place.memory], indices=(*place.indices, slot)), commit.value),
+            )
 
         return Stage(stage.name, axes, rewrite(body, stored))
 

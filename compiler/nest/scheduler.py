@@ -22,13 +22,14 @@ from krn.compiler.nest.operands import stage_operands
 from krn.compiler.nest.peeling import peel
 from krn.compiler.nest.privatizing import bound, privatize
 from krn.compiler.nest.strip_mining import fission, strip_mine
+from krn.compiler.nest.widening import widen
 from krn.compiler.signature import Schedule, Sizes
 
 Step = Callable[..., Nest]
 STEPS: dict[str, Step] = {
     step.__name__: step
     for step in (
-        unflatten, reorder, deferred, distribute, parallelize, compute_root, privatize, strip_mine, fission, bound,
+        widen, unflatten, reorder, deferred, distribute, parallelize, compute_root, privatize, strip_mine, fission, bound,
         peel, collapse, split, stage_operands, transpose, broadcast, limit, bind,
     )
 }  # fmt: skip

@@ -11,22 +11,28 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations
+from math import inf, prod
 
-from krn.compiler import ir
+from krn.compiler import build, ir
 from krn.compiler.build import ONE, ZERO
 from krn.compiler.nest.collapsing import is_whole, reorder, unflatten
 from krn.compiler.nest.distribution import compute_root, distribute, parallelize
 from krn.compiler.nest.effects import carried_by, find_loop, has_effect, has_loop, in_place_of, loops_in, writes_in
 from krn.compiler.nest.faults import REPLAY
 from krn.compiler.nest.model import Axis, Refused, Stage, stages_in
+from krn.compiler.nest.normal_form import BODY
 from krn.compiler.nest.order import fold_of, is_exact, is_fold, ranges_of
 from krn.compiler.nest.privatizing import bound, max_terms, privatize
 from krn.compiler.nest.scheduler import Scheduler
 from krn.compiler.nest.strides import Dependence, Stride, Strides, buffer_accesses
 from krn.compiler.nest.strip_mining import fission, strip_mine
+from krn.compiler.nest.widening import MAX_ELEMENTS, narrow_sums, widen
+from krn.compiler.reductions.sites import with_loops
+from krn.compiler.reductions.workspaces import Shadow
 from krn.compiler.traverse import accesses_in, perfect_nest, rewrite, used_in, usual_statements
 
 MAX_WORKSPACE = 1 << 24  # elements that a temporary of a whole launch may have, beyond what the arguments take
+_MAX_NARROW_TERMS = 2048  # roundings that keep an f32 sum within 2e-4
 _MIN_TERMS = 4
 _MIN_HOISTED_WORK = 16
 _MAX_LOOPS = 12  # in a stage; more would take long to schedule
@@ -44,6 +50,22 @@ class Sides:
     def names(self) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
         """As `stage_operands` takes them."""
         return self.loop, tuple(axis.name for axis in self.rows), tuple(axis.name for axis in self.columns)
+
+
+def widen_long_sums(scheduler: Scheduler) -> None:
+    """Comes first. An f32 sum needs it if the array may be small, and an element may get very many terms."""
+    extents = scheduler.extents
+    for buffer in narrow_sums(scheduler.nest):
+        stage, kernel = scheduler.nest.stage(BODY), scheduler.nest.kernel
+        sites = [site for site in with_loops(stage.body) if isinstance(site.statement, ir.Reduce)]
+        terms = sum(
+            prod(extents.max_trips(stage.body, loop) if isinstance(loop, ir.For) else inf for loop in site.loops)
+            for site in sites
+        )
+        terms *= prod(extents.range_of(build.sub(axis.end, axis.begin))[1] for axis in kernel.axes)
+        least = prod(max(0, extents.range_of(own)[0]) for own in Shadow(kernel, buffer).extents)
+        if terms > _MAX_NARROW_TERMS and least <= MAX_ELEMENTS:
+            scheduler.apply(widen, buffer.name)
 
 
 def normalise(scheduler: Scheduler, *, strip: int) -> None:

@@ -82,9 +82,7 @@ def grouped(inverter: Inverter, sites: Sequence[Site]) -> list[Group]:
 
 
 def stages_of(kernel: ir.Kernel, inverter: Inverter, group: Group) -> tuple[list[Stage], Quanta]:
-    totals = {
-        place: ir.Var(place.memory.name, update.value.type, mutable=True) for update, place in group.updates
-    }
+    totals = {place: ir.Var(place.memory.name, update.value.type, mutable=True) for update, place in group.updates}
     total_of = {id(update.place): totals[place] for update, place in group.updates}
 
     def accumulated(update: ir.Statement) -> ir.Block:

@@ -134,7 +134,9 @@ class _Slots(_Wide):
         from krn.compiler.nest.order import GROUP
 
         for runs in np.split(np.moveaxis(merged["all"], -1, 0), np.cumsum(self._runs)[:-1]):
-            total = self._in_order(np.array([self._in_order(runs[at : at + GROUP]) for at in range(0, len(runs), GROUP)]))
+            total = self._in_order(
+                np.array([self._in_order(runs[at : at + GROUP]) for at in range(0, len(runs), GROUP)])
+            )
             self.fold(buffer, [np.where(total == 0, -total.dtype.type(0), total) if self.op == "add" else total])
 
     def _in_order(self, values: Array) -> Array:
@@ -144,7 +146,9 @@ class _Slots(_Wide):
         return total
 
 
-def partials_of(accessor: AccessorParameter, with_function: Fold, call: Call, parts: Layout, device: Device) -> Partials:
+def partials_of(
+    accessor: AccessorParameter, with_function: Fold, call: Call, parts: Layout, device: Device
+) -> Partials:
     if accessor.cuts and (not call.aliases or call.geometry.signature.folds_survive_aliasing):
         return _Slots(accessor, with_function, call.geometry, parts, device)
     return _Words(accessor.binning) if accessor.binning else Partials(accessor, with_function)

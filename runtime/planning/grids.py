@@ -78,7 +78,9 @@ def rounded(layout: Layout, box: Box, quanta: Shape) -> Layout:
         below = cut - (cut - begin) % size
         return min(min(below + size, end), below, key=lambda own: abs(own - cut))
 
-    parts = (part and tuple((nearest(a, axis), nearest(b, axis)) for axis, (a, b) in enumerate(part)) for part in layout)
+    parts = (
+        part and tuple((nearest(a, axis), nearest(b, axis)) for axis, (a, b) in enumerate(part)) for part in layout
+    )
     return tuple(None if part is None or is_empty(part) else part for part in parts)
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 from krn.backends.cfamily.entry import THREAD, Entry
 from krn.compiler import build, ir
+from krn.compiler.binning import ADD_BINS
+from krn.compiler.reductions.accumulators import binned_sums_in
 from krn.compiler.reductions.sites import reductions_in
 from krn.compiler.traverse import rewrite
 from krn.dsl import arithmetic
@@ -26,8 +28,9 @@ class Bins:
     fit: ir.Expr  # whether the copy has room for them, and so is used
 
 
-def bins_of(kernel: ir.Kernel) -> list[Bins]:
-    reductions = {own: sites[0].op for own, sites in reductions_in(kernel.body).items() if own in kernel.buffers}
+def bins_of(kernel: ir.Kernel, body: ir.Block) -> list[Bins]:
+    sums = {own.terms for own in binned_sums_in(kernel, body)}
+    reductions = {own: sites[0].op for own, sites in reductions_in(body).items() if own not in sums}
     if kernel.locals:  # they may need all the room
         return []
     found = []
@@ -39,7 +42,7 @@ def bins_of(kernel: ir.Kernel) -> list[Bins]:
             fit = build.op("le", count, room)
             extents = (build.const(max(1, min(room, build.integer_value(count) or room))),)
             copy = ir.Memory(f"{buffer.name}_bins", ir.Space.LOCAL, element, extents, (build.ONE,))
-            identity = build.const(-0.0 if op == "add" else arithmetic.identity(op, element), element)
+            identity = build.const(-0.0 if op in ("add", ADD_BINS) else arithmetic.identity(op, element), element)
             found += [Bins(buffer, copy, op, identity, count, fit)] * (fit != ir.FALSE)
     return found
 

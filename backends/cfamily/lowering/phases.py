@@ -40,19 +40,20 @@ _REPLAY_BLOCKS = 256  # they mostly just start and end
 
 def lower(nest: Nest, machine: Machine) -> Lowered:
     kernel = nest.kernel
-    grids = [_grid(kernel, phase, machine) for phase in nest.phases]
+    nests = [nest if nest.has_groups(own) else replace(nest, kernel=replace(kernel, group=None)) for own in nest.phases]
+    grids = [_grid(own.kernel, phase, machine) for own, phase in zip(nests, nest.phases, strict=True)]
     finish_threads = 1 if machine.serial else _FINISH_THREADS
     threads = max([finish_threads, *(grid.threads for grid in grids)])
     merging = Merging(kernel, threads, _MAX_BLOCKS) if kernel.accumulators else None
     temporaries, entries = Temporaries(nest, merging.scratch_bytes if merging else 0), []
     for number, (phase, grid) in enumerate(zip(nest.phases, grids, strict=True)):
         body = tuple(statement for stage in stages_in(phase) for statement in stage.body)
-        bins = bins_of(replace(kernel, body=body)) if phase.axes else []
+        has_bins = bool(phase.axes and bins_of(kernel, body))
         own = merging if binned_sums_in(kernel, body) or accumulators_of(kernel) & assigned_in(body) else None
-        max_blocks = own.most_blocks if own else _MAX_BLOCKS if bins else _REPLAY_BLOCKS * phase.replays
-        local_bytes = machine.local_bytes - BINS_BYTES * bool(bins)
+        max_blocks = own.most_blocks if own else _MAX_BLOCKS if has_bins else _REPLAY_BLOCKS * phase.replays
+        local_bytes = machine.local_bytes - BINS_BYTES * has_bins
         grid, arrays, local_bytes = temporaries.allocate(phase, replace(grid, max_blocks=max_blocks), local_bytes)
-        tiling = Tiling(nest, machine, grid, phase, local_bytes)
+        tiling = Tiling(nests[number], machine, grid, phase, local_bytes)
         tiling.emit(*map(ir.Allocate, arrays))
         for child in phase.children:
             _lower_node(tiling, child, temporaries, is_alone=len(list(stages_in(phase))) == 1)
@@ -60,8 +61,8 @@ def lower(nest: Nest, machine: Machine) -> Lowered:
         entry = tiling.entry(suffix)
         if phase.replays:
             entry = replace(entry, body=if_suspect(kernel, entry.body))
-        if bins:
-            entry = with_bins(entry, bins)
+        if has_bins:
+            entry = with_bins(entry, bins_of(kernel, entry.body))
         entries.append(own.around(entry) if own else entry)
         if own and phase.axes:
             entries.append(replace(own.finish(finish_threads), suffix=f"{suffix}_finish", merges=True))

@@ -13,7 +13,7 @@ from krn.backends.cfamily.policy.structure import restructure
 from krn.compiler import ir
 from krn.compiler.nest.order import RUN
 from krn.compiler.nest.scheduler import Scheduler
-from krn.compiler.nest.strategies import bound_folds
+from krn.compiler.nest.strategies import bound_folds, widen_long_sums
 from krn.compiler.signature import Sizes
 
 
@@ -24,6 +24,8 @@ def row_order(fold: ir.Fold) -> ir.Order:
 
 def schedule(kernel: ir.Kernel, sizes: Sizes, machine: Machine) -> Scheduler:
     scheduler = Scheduler(kernel, row_order, sizes)
+    if machine.has_f64:
+        widen_long_sums(scheduler)
     if kernel.group:
         return scheduler
     if not machine.serial:

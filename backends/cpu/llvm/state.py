@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 
 from krn.backends.cpu.llvm.accesses import Accesses, Address
 from krn.backends.cpu.llvm.blending import Overwrite
+from krn.backends.cpu.llvm.locks import PageLock
 from krn.backends.cpu.llvm.operations import operate
 from krn.backends.cpu.llvm.storage import Storage
 from krn.backends.cpu.llvm.updates import Updates
 from krn.backends.cpu.llvm.vectors import Mask, Value, Vectors, constant, scalar_type
 from krn.backends.cpu.lowering.prefetching import Prefetch
+from krn.backends.cpu.lowering.scatters import LockedReduce, OwnReduce, Unlock
 from krn.compiler import build, ir
 from krn.compiler.intervals import Interval
 from krn.compiler.traverse import MemoryAccess
@@ -44,6 +46,7 @@ class State:
         self.mask: Mask | None = None
         self.variation = UNIFORM
         self.sums: dict[ir.Memory, ThreadSum] = {}
+        self.lock: PageLock | None = None
         self._limits = limits
         self._variables: dict[ir.Var, Value | _Cell] = {}
 
@@ -100,6 +103,9 @@ class State:
                 self.define(var, self.evaluate(value))
             case ir.Assign(var, value):
                 self.assign(var, self.evaluate(value), not isinstance(statement, Overwrite))
+            case Unlock():
+                assert self.lock
+                self.lock.release()
             case ir.Allocate(memory):
                 self.storage.allocate(memory, self.lanes.width if memory in self.variation.varying else 1)
             case Prefetch(_, place, distance):
@@ -115,8 +121,13 @@ class State:
                 self.define(var, self._result(place, lambda at, mask: updates.atomic(op, at, values, mask, shared)))
             case ir.Reduce(_, place, value) if place.memory in self.sums:
                 self.sums[place.memory].add(self.lanes, self.evaluate(build.select(place.when, value, 0.0)), self.mask)
+            case LockedReduce(op, place, value):
+                assert self.lock
+                term, hold = self.evaluate(value), self.lock.hold
+                self._effect(place, lambda at, mask: Updates(self.lanes, hold).reduce(op, at, term, mask, False))
             case ir.Reduce(op, place, value):
-                term, shared = self.evaluate(value), place.memory.space == ir.Space.BUFFER
+                term = self.evaluate(value)
+                shared = place.memory.space == ir.Space.BUFFER and not isinstance(statement, OwnReduce)
                 self._effect(place, lambda at, mask: Updates(self.lanes).reduce(op, at, term, mask, shared))
 
     def _taking_part(self, when: Value) -> tuple[Mask | None, str]:

@@ -1,4 +1,4 @@
-"""A thread's binned sum. The loop keeps one vector for each bin, and all else is left to a function that it seldom calls.
+"""A thread's binned sum. The loop keeps a vector for each bin, and leaves all else to a function that it seldom calls.
 
 All lanes share the top bin, and an idle lane adds 0. So terms may come in vectors of any width.
 """

@@ -19,7 +19,9 @@ _MAX_UNROLLED_LANES = 16
 class Updates:
     """Some lane is active at each call. Memory is `shared` if other threads can reach it."""
 
-    def __init__(self, lanes: Vectors) -> None:
+    def __init__(self, lanes: Vectors, hold: Callable[[Address, int], None] | None = None) -> None:
+        """`hold` makes some adjacent elements the thread's own."""
+        self.hold = hold
         self.lanes = lanes
         self.out = lanes.out
         self.accesses = Accesses(lanes)
@@ -82,6 +84,8 @@ class Updates:
         return operands[0] if op == "exchange" else self.merged(op, old, operands[0])
 
     def in_place(self, op: str, address: Address, operands: Sequence[Value], mask: Mask | None) -> Value:
+        if self.hold:
+            self.hold(address, self.lanes.width if address.stride else 1)
         old = self.accesses.load(address, mask)
         if op != "load":
             self.accesses.store(address, self.updated(op, old, operands), mask)

@@ -1,21 +1,18 @@
-"""Private totals and private copies for `reduce` accessors."""
+"""Accumulators for each lane, and binned sums for each thread."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from krn.backends.cpu.lowering.plan import FIRST, LAST, THREADS, Lanes, Plan, index, let, load, store, thread_array
+from krn.backends.cpu.lowering.plan import FIRST, LAST, Lanes, Plan, index, thread_array
+from krn.backends.cpu.lowering.scatters import with_scatters
 from krn.compiler import build, ir
-from krn.compiler.binning import ADD_BINS, Binning
+from krn.compiler.binning import Binning
 from krn.compiler.reductions.accumulators import binned_sums_in, committed, merged
-from krn.compiler.traverse import accesses_in, assigned_in, rewrite
+from krn.compiler.traverse import assigned_in
 from krn.compiler.writer import Writer
-from krn.dsl import arithmetic
-from krn.dsl.layout import size_of
-from krn.dsl.types import F64, I64, SCALARS, U32, U64, Scalar
+from krn.dsl.types import I64, U64
 
-_MAX_COPY_BYTES = 32 << 20
-_WIDTH = 8
 # Zeroed words that the threads of one launch have in common. Only a plan's `finish` may touch them.
 SHARED = thread_array("shared", U64, 1 << 20)
 
@@ -69,7 +66,7 @@ class Totals:
 
 
 def with_reductions(plan: Plan, kernel: ir.Kernel) -> Plan:
-    return with_binned_sums(with_private_copies(plan, kernel), kernel)
+    return with_binned_sums(with_scatters(plan, kernel), kernel)
 
 
 def with_binned_sums(plan: Plan, kernel: ir.Kernel) -> Plan:
@@ -102,64 +99,3 @@ def with_binned_sums(plan: Plan, kernel: ir.Kernel) -> Plan:
 def _merged(accumulator: ir.Accumulator, totals: list[ir.Var], places: list[ir.Place]) -> ir.Block:
     others = list(map(replace, accumulator.others))
     return (*map(ir.Load, others, places), *merged(accumulator, totals, others))
-
-
-def with_private_copies(plan: Plan, kernel: ir.Kernel) -> Plan:
-    """A thread reduces into its own copy of a buffer, unless the launch is too short to pay for clearing it."""
-    sums = {own.terms for own in binned_sums_in(kernel, plan.run)}
-    ops = {
-        access.place.memory: access.op
-        for access in accesses_in(plan.run)
-        if isinstance(access, ir.Reduce) and access.place.memory.space == ir.Space.BUFFER and access.place.memory not in sums
-    }
-    setup, finish = list(plan.setup), list(plan.finish)
-    copies: dict[ir.Memory, tuple[ir.Expr, ir.Memory]] = {}
-    for buffer, op in ops.items():
-        pays = _copy_pays(buffer, plan)
-        element = buffer.element if isinstance(buffer.element, Scalar) else U32
-        extents = (build.select(pays, buffer.extents[0], 0), *buffer.extents[1:]) if buffer.extents else ()
-        copy = thread_array(buffer.name, element, *extents)
-        # Adding -0.0 changes nothing, while adding 0.0 changes -0.0.
-        neutral = build.const(-0.0 if op == "add" and element.is_float else arithmetic.identity("add" if op == ADD_BINS else op, element), element)
-        copies[buffer] = let(setup, "private", pays), copy
-        at = tuple(index("at") for _ in extents)
-        setup += _for_each_element(copy, at, (store(copy, *at, value=neutral),))
-        finish += _for_each_element(copy, at, _merge_element(op, copy, neutral, buffer, at))
-
-    def redirected(statement: ir.Statement) -> ir.Block:
-        if not isinstance(statement, ir.Reduce) or statement.place.memory not in copies:
-            return (statement,)
-        pays, copy = copies[statement.place.memory]
-        return (ir.If(pays, (replace(statement, place=replace(statement.place, memory=copy)),), (statement,)),)
-
-    return replace(plan, setup=tuple(setup), run=rewrite(plan.run, redirected), finish=tuple(finish)) if ops else plan
-
-
-def _copy_pays(buffer: ir.Memory, plan: Plan) -> ir.Expr:
-    count: ir.Expr = build.const(1, F64)
-    for extent in buffer.extents:
-        count = build.mul(count, build.cast(extent, F64))
-    is_small = build.op("le", count, _MAX_COPY_BYTES // size_of(buffer.element))
-    return build.op("and", is_small, build.op("le", build.mul(count, build.cast(THREADS, F64)), plan.cost))
-
-
-def _for_each_element(array: ir.Memory, at: tuple[ir.Var, ...], body: ir.Block) -> ir.Block:
-    for var, extent in reversed(list(zip(at, array.extents, strict=True))):
-        if var is at[-1]:
-            body = (Lanes(var, build.ZERO, extent, body, lane=index("lane"), width=_WIDTH),)
-        else:
-            body = (ir.For(var, build.ZERO, extent, body),)
-    return body
-
-
-def _merge_element(op: str, copy: ir.Memory, neutral: ir.Const, buffer: ir.Memory, at: tuple[ir.Var, ...]) -> ir.Block:
-    """Only what the thread changed is touched: a rank may hold less of a buffer than its extents say."""
-    block: list[ir.Statement] = []
-    value = load(block, copy, *at)
-    changed = build.op("ne", _bits(value), _bits(neutral))
-    old, place = ir.Var("old", value.type), ir.Place(buffer, at)
-    return (*block, ir.If(changed, (ir.Load(old, place), ir.Store(place, build.combined(op, old, value)))))
-
-
-def _bits(value: ir.Expr) -> ir.Expr:
-    return build.bitcast(value, SCALARS[f"u{value.type.bits}"]) if value.type.is_float else value
