@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 from contextlib import suppress
 from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property, partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -67,7 +68,8 @@ class OpenCLDevice(DriverDevice):
         # Oclgrind claims every type, and is no reason for `auto` to leave the CPU back end.
         self.is_gpu = bool(device.type & cl.device_type.GPU) and not device.type & cl.device_type.CPU
         has_ptx = "cl_nv_device_attribute_query" in device.extensions and device.compute_capability_major_nv >= 7
-        super().__init__(PROCESSOR if not self.is_gpu else NVIDIA_OPENCL if has_ptx else ANY_GPU)
+        machine = PROCESSOR if not self.is_gpu else NVIDIA_OPENCL if has_ptx else ANY_GPU
+        super().__init__(replace(machine, has_f64="cl_khr_fp64" in device.extensions.split()))
         self.compiler = f"opencl {self.description} {device.driver_version}"
 
     @cached_property
