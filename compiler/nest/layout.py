@@ -30,7 +30,7 @@ def bind(nest: Nest, name: str, target: str, role: Role, count: int) -> Nest:
         loops = [each for each in walk(stage.body) if isinstance(each, ir.For) and each.var.name == target]
         if not loops:
             raise Refused(f"stage {name} has no axis or loop {target}")
-        for loop in loops:
+        for loop in loops if role != "unroll" else ():  # copies of a body keep its order
             _require_parallel(nest.kernel, stage.body, loop)
     return nest.replaced(stage, replace(stage, bindings=(*stage.bindings, Binding(target, role, count))))
 

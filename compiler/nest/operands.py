@@ -32,6 +32,7 @@ from krn.compiler.nest.effects import (
 from krn.compiler.nest.faults import is_suspicion, movable
 from krn.compiler.nest.model import Axis, Bounds, Nest, Refused, Stage, Staging, unannotated
 from krn.compiler.nest.order import is_exact, merged, ranges_of
+from krn.compiler.nest.reuse import without_repeated_loads
 from krn.compiler.passes.dead_code import remove_dead_code
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import (
@@ -109,7 +110,7 @@ class Product:
         self.accumulators, self._originals = tuple(own), self.accumulators
         self.fold = self.fold and replace(self.fold, totals=self.accumulators)
         self.ranges = tuple(replace(each, fold=self.fold) for each in self.ranges)
-        block = (*before, *body)
+        block = (*before, *without_repeated_loads(kernel, body))
         if conditions or guards or body != _without_selects(body):
             box = {axis.var: axis.domain for axis in stage.axes} | hulls
             block = Affine(kernel, block).speculated(block, box)

@@ -21,6 +21,7 @@ from krn.compiler.nest.faults import movable
 from krn.compiler.nest.model import Axis, Loop, Nest, Refused, Stage, temporary, unannotated, used_axes, with_body
 from krn.compiler.nest.order import (
     bounded,
+    flattened,
     fold_of,
     fresh,
     is_fold,
@@ -41,13 +42,16 @@ def privatize(nest: Nest, name: str, loop_name: str) -> Nest:
     nest = movable(nest, name)
     kernel, stage = nest.kernel, unannotated(nest.stage(name))
     position, loop = find_loop(stage.body, loop_name)
-    if not loop.fold or not loop.fold.order.runs or len(ranges_of(loop)) > 1:
-        raise Refused(f"loop {loop_name} is not a long fold with one range")
-    fold, affine = loop.fold, Affine(kernel, stage.body)
-    begin, end = affine.closed(loop.begin), affine.closed(loop.end)
-    if begin is None or end is None or {*carried_by(kernel, loop)} != {*fold.totals}:
-        raise Refused(f"the bounds of loop {loop_name} differ between work-items")
-    loop = replace(loop, begin=begin, end=end)
+    if not loop.fold or not loop.fold.order.runs:
+        raise Refused(f"loop {loop_name} is not a long fold")
+    fold, affine, ranges = loop.fold, Affine(kernel, stage.body), ranges_of(loop)
+    body = ranges[-1].body
+    for inner in reversed(ranges):
+        begin, end = affine.closed(inner.begin), affine.closed(inner.end)
+        if begin is None or end is None or {*carried_by(kernel, loop)} != {*fold.totals}:
+            raise Refused(f"the bounds of loop {loop_name} differ between work-items")
+        body = (closed := replace(inner, begin=begin, end=end, body=body),)
+    loop = flattened(closed)
     first, last = run_numbers(loop)
     axis = Axis(ir.Var(f"{loop_name}.run", I64), first, last, (first, last))
     own, block = fresh(fold.totals), list[ir.Statement]()

@@ -213,7 +213,7 @@ def alone_in_a_stage(scheduler: Scheduler, name: str, loop_name: str) -> str:
     stage, kernel = scheduler.nest.stage(name), scheduler.nest.kernel
     position, _ = find_loop(stage.body, loop_name)
     rest = in_place_of(stage.body, position, ())
-    if not (has_loop(rest) or writes_in(rest) or has_effect(kernel, rest)):
+    if name == loop_name or not (has_loop(rest) or writes_in(rest) or has_effect(kernel, rest)):
         return name
     names = [loop.var.name for loop in loops_in(stage.body)]
     for own in names[: names.index(loop_name) + 1]:

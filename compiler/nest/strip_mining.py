@@ -35,7 +35,7 @@ from krn.compiler.nest.effects import (
 )
 from krn.compiler.nest.faults import is_suspicion, movable
 from krn.compiler.nest.model import Axis, Loop, Nest, Node, Refused, Stage, Temporary, temporary, unannotated
-from krn.compiler.nest.order import is_exact, with_run_tests
+from krn.compiler.nest.order import flattened, is_exact, with_run_tests
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import (
     accesses_in,
@@ -121,7 +121,7 @@ def fission(nest: Nest, name: str, loop_name: str) -> Nest:
     kernel, stage = nest.kernel, unannotated(nest.stage(name))
     position, loop = find_loop(stage.body, loop_name)
     _require_first(kernel, stage, position, loop)
-    carried = carried_by(kernel, loop)
+    loop, carried = flattened(loop) if loop.fold else loop, carried_by(kernel, loop)
     if reason := Iterations(kernel, stage.body, loop).why_ordered(allowed={*carried}):
         raise Refused(reason)
     if any(other.name in (f"{loop_name}.front", f"{loop_name}.back") for other in nest.stages):

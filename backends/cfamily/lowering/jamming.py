@@ -1,4 +1,4 @@
-"""Unroll-and-jam: several points in one thread, statement by statement, so their loads are shared and in flight at once.
+"""Unroll-and-jam: several points in one thread, statement by statement, so their loads are shared and overlap.
 
 A work-item that is not active still computes, since expressions are total. It touches no memory.
 """

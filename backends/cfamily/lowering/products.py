@@ -6,7 +6,7 @@ before (double buffering). Each thread keeps a rectangle of accumulators in regi
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from math import prod
@@ -15,13 +15,15 @@ from krn.backends.cfamily.entry import WARP, Rolled
 from krn.backends.cfamily.lowering.addresses import cost
 from krn.backends.cfamily.lowering.layout import Layout
 from krn.backends.cfamily.lowering.loops import in_one_thread
+from krn.backends.cfamily.lowering.odometer import Odometer
 from krn.backends.cfamily.lowering.staging import Staged, staged_bytes
 from krn.backends.cfamily.lowering.tiles import Offsets, Tiling
 from krn.compiler import build, ir
+from krn.compiler.intervals import interval
 from krn.compiler.nest.effects import has_loop
 from krn.compiler.nest.model import Stage
 from krn.compiler.nest.operands import Product
-from krn.compiler.nest.order import fresh, is_exact, origin_of, starts, unravel
+from krn.compiler.nest.order import fresh, is_exact, merged, origin_of, starts, unravel
 from krn.compiler.traverse import clone, substitute, used_in
 from krn.dsl.layout import size_of
 from krn.dsl.types import I64
@@ -30,6 +32,8 @@ _MAX_COST = 6000  # of what follows the loop, for all of a thread's points; more
 _WARP_COLUMNS = 8
 _REGISTER_BYTES = 256 << 10  # of a multiprocessor
 _SPARE_REGISTER_BYTES = 128  # a thread's, beside its accumulators and operands
+
+Follower = Callable[[ir.Expr], Mapping[ir.Var, ir.Expr]]  # from each batch's number, in turn, to counters
 
 
 def lower_product(tiling: Tiling, stage: Stage) -> bool:
@@ -73,7 +77,9 @@ class _Products:
         tiling = self.tiling
         self.ranges = [
             replace(
-                own, **{end: tiling.named(end, substitute(getattr(own, end), self.outer)) for end in ("begin", "end")}
+                own,
+                begin=tiling.named("begin", substitute(own.begin, self.outer)),
+                end=tiling.named("end", substitute(own.end, self.outer)),
             )
             for own in self.found.ranges
         ]
@@ -95,9 +101,19 @@ class _Products:
         pairs = zip(self.ranges, offsets, strict=True)
         return {own.var: self.tiling.let(own.var.name, build.add(own.begin, offset)) for own, offset in pairs}
 
-    def nearest_counters(self, step: ir.Expr) -> dict[ir.Var, ir.Expr]:
-        step = step if self.skipped == build.ZERO else build.op("max", step, self.skipped)
-        return self.counters(build.op("min", step, build.sub(self.end, 1)))
+    def follower(self, step: ir.Expr) -> Follower:
+        """For one step of each batch. Where that does not exist, it gives the counters of one that does."""
+        if len(self.ranges) > 1:
+            longest = [interval(build.length(own), self.tiling.limits)[1] for own in self.found.ranges]
+            odometer = Odometer(self.tiling, self.ranges, longest, step, self.depth)
+            return lambda _: odometer.next()
+
+        def nearest(batch: ir.Expr) -> dict[ir.Var, ir.Expr]:
+            own = build.add(build.mul(batch, self.depth), step)
+            own = own if self.skipped == build.ZERO else build.op("max", own, self.skipped)
+            return self.counters(build.op("min", own, build.sub(self.end, 1)))
+
+        return nearest
 
     def offsets(self, row: int, column: int) -> Offsets:
         return {**self.rows.offsets[row], **self.columns.offsets[column]}
@@ -154,9 +170,15 @@ class _Products:
         tiling, depth, batch = self.tiling, self.depth, ir.Var("batch", I64)
         first = tiling.named("first_batch", build.op("div", self.skipped, depth))
         last = tiling.let("last_batch", build.op("div", build.op("max", build.sub(self.end, 1), 0), depth))
-        tiling.emit(*self.fetch(first), ir.Barrier())
+        followers = {side: list(map(self.follower, side.steps)) for side in (self.rows, self.columns)}
+
+        def fetch(number: ir.Expr) -> list[ir.Statement]:
+            counters = {side: [follow(number) for follow in own] for side, own in followers.items()}
+            return [store for side, own in counters.items() for store in side.fetch(self.half(number), own)]
+
+        tiling.emit(*fetch(first), ir.Barrier())
         with tiling.into() as each:
-            stores = self.fetch(build.add(batch, 1))
+            stores = fetch(build.add(batch, 1))
             self.whole_batch(batch)
             tiling.emit(*stores, ir.Barrier())
         if not self.runs:
@@ -175,15 +197,6 @@ class _Products:
             self.some_steps(last)
             levels.finish()
         tiling.barrier()
-
-    def fetch(self, batch: ir.Expr) -> ir.Block:
-        """Computes a batch's operands, and gives the statements that store them."""
-        first, half = build.mul(batch, self.depth), self.half(batch)
-        return tuple(
-            store
-            for side in (self.rows, self.columns)
-            for store in side.fetch(half, lambda step: self.nearest_counters(build.add(first, step)))
-        )
 
     def half(self, batch: ir.Expr) -> ir.Expr:
         """The first row of the half of a tile that holds a batch."""
@@ -246,8 +259,11 @@ class _Levels:
         self.group, self.top = products.arrays(), products.arrays()
         self.has_group, self.has_top = (tiling.let(name, ir.FALSE, mutable=True) for name in ("has_group", "has_top"))
 
-    def _taken_in(self, arrays: Sequence[ir.Memory], at: ir.Expr, values: Sequence[ir.Expr]) -> list[ir.Expr]:
-        return [build.op(self.fold.op, *pair) for pair in zip(self.products.loaded(arrays, at), values, strict=True)]
+    def _taken_in(self, arrays: Sequence[ir.Memory], at: ir.Expr, values: Sequence[ir.Expr]) -> list[ir.Var]:
+        tiling = self.products.tiling
+        upper = [tiling.let("sum", value, mutable=True) for value in self.products.loaded(arrays, at)]
+        tiling.emit(*merged(self.fold, upper, values))
+        return upper
 
     def _take_in(self, arrays: Sequence[ir.Memory], exists: ir.Expr) -> None:
         tiling = self.products.tiling

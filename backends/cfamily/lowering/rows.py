@@ -14,7 +14,6 @@ from krn.backends.cfamily.entry import ALL_THAT_FIT, WARP
 from krn.backends.cfamily.lowering.addresses import cost
 from krn.backends.cfamily.lowering.layout import Layout, loop_counts
 from krn.backends.cfamily.lowering.loops import in_one_thread
-from krn.backends.cfamily.lowering.reuse import without_repeated_loads
 from krn.backends.cfamily.lowering.teams import Team
 from krn.backends.cfamily.lowering.tiles import Tiling
 from krn.compiler import build, ir
@@ -34,6 +33,7 @@ from krn.compiler.nest.faults import is_suspicion
 from krn.compiler.nest.interleaving import can_interleave
 from krn.compiler.nest.model import Refused, Stage
 from krn.compiler.nest.order import fold_of, is_fold
+from krn.compiler.nest.reuse import without_repeated_loads
 from krn.compiler.traverse import (
     accesses_in,
     blocks_of,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import gcd, prod
 
 from krn.backends.cfamily.lowering.layout import Layout
@@ -66,8 +66,9 @@ class Staged:
         places = [load.place for load, _ in buffer_accesses(body)]
         moving = [place for place in places if any(own.of(place) != Stride.ZERO for own in steps)]
         along, near = Strides(body, self.side.axes[-1].var), (Stride.UNIT, Stride.NEAR)
+        adjacent = _MIN_ADJACENT if len(counters) == 1 else _MIN_ADJACENT // 4  # each step then costs more
         if not moving or any(along.of(place) in near for place in moving):
-            across = min(self.length, threads, max(_MIN_ADJACENT, threads // self.depth))
+            across = min(self.length, threads, max(adjacent, threads // self.depth))
             down = min(self.depth, threads // across)
             step, place = build.op("div", tiling.thread, across), build.op("mod", tiling.thread, across)
         else:
@@ -76,6 +77,7 @@ class Staged:
             step, place = build.op("mod", tiling.thread, down), build.op("div", tiling.thread, down)
         self._fetches = ir.TRUE if across * down == threads else build.op("lt", tiling.thread, across * down)
         self._steps = self._spread("step", step, down, self.depth)
+        self.steps = [step for step, _ in self._steps]  # of each batch, that this thread fetches
         spread = self._spread("place", place, across, self.length)
         self._places = [(place, exists, tiling.nearest(self.offsets_of(place))) for place, exists in spread]
 
@@ -89,12 +91,11 @@ class Staged:
             for at in range(0, total, count)
         ]
 
-    def fetch(self, first_row: ir.Expr, counters_at: Callable[[ir.Expr], Mapping[ir.Var, ir.Expr]]) -> ir.Block:
-        """Computes the thread's share of a batch, and gives the statements that store it."""
+    def fetch(self, first_row: ir.Expr, at_steps: Sequence[Mapping[ir.Var, ir.Expr]]) -> ir.Block:
+        """Computes the thread's share of a batch, from the counters at `steps`. Gives the statements that store it."""
         stores: list[ir.Statement] = []
         body = without_folds(self.side.body)
-        for step, has_step in self._steps:
-            counters = counters_at(step)
+        for (step, has_step), counters in zip(self._steps, at_steps, strict=True):
             for place, has_place, values in self._places:
                 at, when = (build.add(first_row, step), place), build.all_of([self._fetches, has_step, has_place])
                 keep = tuple(ir.Store(ir.Place(tile, at, when=when), var) for var, tile in self.tiles.items())

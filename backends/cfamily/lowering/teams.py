@@ -21,7 +21,7 @@ from krn.compiler.linear import expression, linear
 from krn.compiler.nest.effects import defined_in, has_loop
 from krn.compiler.nest.interleaving import Shares, interleaved
 from krn.compiler.nest.model import Stage
-from krn.compiler.nest.order import RUN, Cascade, OneRun, distances, fold_of, fresh, is_exact, is_fold
+from krn.compiler.nest.order import RUN, Cascade, OneRun, distances, fold_of, fresh, is_exact, is_fold, merged
 from krn.compiler.traverse import (
     assigned_in,
     blocks_of,
@@ -183,16 +183,19 @@ class Team:
         return (*block, *map(ir.Let, shares.results, shares.own))
 
     def _one_run(self, longest: int, is_short: bool, fold: ir.Fold, loop: ir.For, shares: Shares) -> ir.Block:
-        lanes = [shares.own, *(fresh(shares.own) for _ in range(fold.order.lanes // self.width - 1))]
+        count = len(fold.totals)  # one flag for failed checks serves all lanes
+        totals, flag = shares.own[:count], shares.own[count:]
+        lanes = [shares.own, *((*fresh(totals), *flag) for _ in range(fold.order.lanes // self.width - 1))]
         together = partial(self._terms, loop, lanes)
         return (
-            *(ir.Let(*pair) for lane in lanes for pair in zip(lane, shares.starts, strict=True)),
+            *map(ir.Let, shares.own, shares.starts),
+            *(let for lane in lanes[1:] for let in map(ir.Let, lane[:count], shares.starts)),
             *self._share(loop, _count(loop), longest, is_short=is_short, min_items=len(lanes), together=together),
             *(
                 each
                 for far in distances(len(lanes))
                 for at in range(far)
-                for each in _merged(shares, lanes[at], lanes[at + far])
+                for each in merged(fold, lanes[at][:count], lanes[at + far][:count])
             ),
             *self._across_lanes(shares),
             *map(ir.Let, shares.results, shares.own),
@@ -216,9 +219,7 @@ class Team:
         if cascade.levels[0] != list(fold.totals):
             block = (*cascade.start(), *block, *cascade.finish())
         for flag in flags if self.warps > 1 else ():  # a check may have failed in one warp alone
-            block += self._across_warps(
-                [flag], lambda its, _, flag=flag: (ir.Assign(flag, build.op("or", flag, its[0])),)
-            )
+            block += self._across_warps([flag], partial(_raised, flag))
         return block
 
     def _across_lanes(self, shares: Shares) -> ir.Block:
@@ -267,6 +268,10 @@ class Team:
 def _count(loop: ir.For) -> ir.Expr:
     """Of a loop from `Team._rounds`. It is negative past the end."""
     return expression(linear(loop.end) - linear(loop.begin))
+
+
+def _raised(flag: ir.Var, others: Sequence[ir.Var], warp: ir.Expr) -> ir.Block:
+    return (ir.Assign(flag, build.op("or", flag, others[0])),)
 
 
 def _usual(block: ir.Block) -> list[ir.Statement]:

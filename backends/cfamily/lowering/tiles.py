@@ -112,9 +112,11 @@ class Tiling(Writer):
             with self._pieces(axis, axis.begin, axis.length, size, longest):
                 yield
             return
-        with self.when(build.op("gt", axis.length, 0)):
-            with self._current(axis, self._span(axis, axis.begin, axis.end, longest)):
-                yield
+        with (
+            self.when(build.op("gt", axis.length, 0)),
+            self._current(axis, self._span(axis, axis.begin, axis.end, longest)),
+        ):
+            yield
 
     @contextmanager
     def cut(self, sizes: Mapping[Axis, int]) -> Iterator[None]:

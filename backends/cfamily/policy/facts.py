@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import prod
 
 from krn.backends.cfamily.entry import WARP
 from krn.backends.cfamily.grid import Machine
@@ -10,7 +11,7 @@ from krn.compiler import build, ir
 from krn.compiler.nest.effects import has_loop
 from krn.compiler.nest.extents import Extents
 from krn.compiler.nest.model import Axis, Stage
-from krn.compiler.nest.order import RUN
+from krn.compiler.nest.order import RUN, ranges_of
 from krn.compiler.nest.strides import Stride, Strides, buffer_accesses
 from krn.compiler.traverse import usual_statements
 
@@ -51,6 +52,11 @@ def fastest_axis(extents: Extents, stage: Stage) -> Axis:
         return total * (8 if extents.of(axis) < _SHORT else 1)
 
     return min(reversed(stage.axes), key=cost) if len(stage.axes) > 1 else stage.axes[0]
+
+
+def terms_of(extents: Extents, stage: Stage, loop: ir.For) -> int:
+    """An estimate, for all of a fold's ranges."""
+    return prod(extents.trips(stage, own) for own in (ranges_of(loop) if loop.fold else [loop]))
 
 
 def innermost_loops(block: ir.Block) -> Iterator[ir.For]:

@@ -12,7 +12,14 @@ from krn.backends.cfamily.lowering.addresses import cost
 from krn.backends.cfamily.lowering.broadcasts import broadcast_loop
 from krn.backends.cfamily.lowering.jamming import Item, Jam
 from krn.backends.cfamily.lowering.vectors import VECTOR_BYTES
-from krn.backends.cfamily.policy.facts import enough_threads, fastest_axis, power_above, power_below
+from krn.backends.cfamily.policy.facts import (
+    enough_threads,
+    fastest_axis,
+    innermost_loops,
+    power_above,
+    power_below,
+    traffic,
+)
 from krn.backends.cfamily.policy.products import lay_out_product
 from krn.backends.cfamily.policy.rows import share_rows
 from krn.compiler import build, ir
@@ -20,7 +27,7 @@ from krn.compiler.nest.allocation import homes
 from krn.compiler.nest.collapsing import collapse
 from krn.compiler.nest.effects import has_loop
 from krn.compiler.nest.layout import bind, broadcast, split, transpose
-from krn.compiler.nest.model import WHOLE, Axis, Loop, Stage, loops_of, stages_in
+from krn.compiler.nest.model import WHOLE, Axis, Loop, Refused, Stage, loops_of, stages_in
 from krn.compiler.nest.order import without_folds
 from krn.compiler.nest.peeling import peel
 from krn.compiler.nest.scheduler import Scheduler
@@ -34,6 +41,12 @@ _MAX_COST = 4000  # of all of a thread's points together
 _MAX_LOADS = 128  # likewise, since each takes a register
 _MAX_ROWS = 4  # of a thread, that share loads
 _MAX_COPIES = 8
+_MAX_IN_FLIGHT = 64  # loads of a thread that has few others beside it
+_MIN_THREADS = 8
+_MIN_UNROLLED_WORK = 128
+_STRIP_POINTS = 16 * _LINE_THREADS
+_STRIP_BLOCKS = 4  # on a multiprocessor, so that some load while others step
+_MIN_STRIP_ROWS, _MIN_STRIP_STEPS = 8, 16
 _SHORT_ROW = 32  # up to this length a last axis joins the one before
 _CROWDED = 4  # times enough threads: then even a loop's common loads need no staging
 _TRANSPOSED_BYTES, _TRANSPOSED_COST = 20 << 10, 2000 * 256
@@ -122,6 +135,27 @@ class _Layout:
         self.sizes = counts | dict.fromkeys(later, WHOLE) | self.sizes
         return True
 
+    def strips(self, ordered: Sequence[Axis]) -> tuple[int, dict[Axis, int]]:
+        """How many points a block takes through ordered loops, and how many steps at a time.
+
+        All of a tile's loads are in flight at once, so fewer points get more steps.
+        """
+        point_bytes = max(1, self.temporary_bytes(len(self.phase.axes) + 1))
+        room = power_below(min(self.machine.local_bytes * 5 // 8 // point_bytes, _STRIP_POINTS))
+        busy = power_below(self.extents.points(self.phase.axes) // (_STRIP_BLOCKS * self.machine.processors))
+        rows = max(1, min(max(busy, _MIN_STRIP_ROWS), WARP, room // _MIN_STRIP_STEPS))
+        steps = {axis: min(room // rows, power_above(self.extents.of(axis))) for axis in ordered}
+        return max(rows, min(busy, room // max(steps.values()), _LINE_THREADS)), steps
+
+    def unroll_loops(self, name: str, max_copies: int) -> None:
+        """So that a thread has many loads in flight."""
+        stage = self.scheduler.nest.stage(name)
+        for loop in innermost_loops(stage.body):
+            loads = sum(isinstance(each, ir.Load) for each in usual_statements(loop.body))
+            limits = _MAX_IN_FLIGHT // max(loads, 1), _MAX_COST // 4 // cost(loop.body), self.extents.trips(stage, loop)
+            if loads and (copies := power_below(min(max_copies, *limits))) >= _MAX_COPIES:
+                self.scheduler.attempt(bind, name, loop.var.name, "unroll", copies)
+
     def in_one_block(self, names: Sequence[str]) -> None:
         """Stages that pass values to one another."""
         phase, nest = self.phase, self.scheduler.nest
@@ -129,13 +163,7 @@ class _Layout:
         if not self.threads:
             self.threads = rows = _THREADS
             if ordered:
-                room = (
-                    self.machine.local_bytes
-                    // 3
-                    // max(1, self.temporary_bytes(len(phase.axes) + 1) * max(ordered.values()))
-                )
-                busy = self.extents.points(phase.axes) // (2 * self.machine.processors)
-                self.threads, rows = _LINE_THREADS, power_below(max(4, min(room, busy, 2 * WARP)))
+                self.threads, (rows, ordered) = _LINE_THREADS, self.strips(list(ordered))
             whole = {axis: WHOLE for axis in phase.axes if any(axis not in own.axes for own in stages_in(phase))}
             cut = [axis for axis in phase.axes if axis not in whole]
             self.sizes = self.spread(cut, 1 if whole and cut else rows, {}) | whole
@@ -154,13 +182,16 @@ class _Layout:
             left = {axis: max(1, limits[axis] // threads[axis]) for axis in axes}
             self.bind(name, "thread", threads)
             if not has_loop(stage.body):
-                copies = power_below(min(_MAX_COPIES, _MAX_COST // 4 // cost(stage.body)))
+                copies = power_below(min(2 * _MAX_COPIES, _MAX_COST // 4 // cost(stage.body)))
                 self.bind(name, "unroll", self.spread(axes, copies, left))
+            elif ordered:
+                self.unroll_loops(name, 2 * _MAX_COPIES)
 
     def alone(self, name: str) -> None:
         """A stage that is all of its phase. In a small launch, each thread just takes a point."""
         scheduler, stage = self.scheduler, self.scheduler.nest.stage(name)
         if not stage.axes:
+            self.unroll_loops(name, _MAX_IN_FLIGHT)
             return
         points, enough = self.extents.points(stage.axes), enough_threads(self.machine)
         fastest = fastest_axis(self.extents, stage)
@@ -171,8 +202,15 @@ class _Layout:
         ):
             scheduler.apply(broadcast, name)
             self.points(stage, fastest, _THREADS, {})
+        elif points < enough and has_loop(stage.body):
+            # Small blocks reach every multiprocessor.
+            self.points(
+                stage, fastest, min(_THREADS, max(_MIN_THREADS, power_below(points // self.machine.processors))), {}
+            )
+            if self.extents.work(stage) >= _MIN_UNROLLED_WORK:
+                self.unroll_loops(name, _MAX_COPIES * 2 * enough // points)
         elif points < enough:
-            if fastest is not stage.axes[-1] or has_loop(stage.body):
+            if fastest is not stage.axes[-1]:
                 self.points(stage, fastest, _THREADS, {})
         elif not self.transposed(stage, fastest):
             self.coarsened(name, points // enough)
@@ -210,6 +248,21 @@ class _Layout:
                 return True
         return False
 
+    def collapsed(self, name: str) -> bool:
+        """Joins a short last axis to the one before, unless threads do better along another."""
+        scheduler, stage = self.scheduler, self.scheduler.nest.stage(name)
+        if self.extents.of(stage.axes[-1]) > _SHORT_ROW:
+            return False
+        before = [traffic(stage, axis.var, stage.usual_body) for axis in stage.axes if self.extents.of(axis) > 1]
+        with scheduler.together():
+            if not scheduler.attempt(collapse, name, True):
+                scheduler.apply(collapse, name, False)
+            joined = scheduler.nest.stage(name)
+            if before and min(before) < min(before[-1], traffic(joined, joined.axes[-1].var, joined.usual_body)):
+                raise Refused("adjacent threads would be far apart")
+            return True
+        return False
+
     def coarsened(self, name: str, max_items: int) -> None:
         scheduler = self.scheduler
         loops = [
@@ -220,9 +273,8 @@ class _Layout:
             self.points(stage, fastest_axis(self.extents, stage), _THREADS, {}, WARP)
             return
         scheduler.attempt(peel, name)
-        while self.extents.of(scheduler.nest.stage(name).axes[-1]) <= _SHORT_ROW:
-            if not (scheduler.attempt(collapse, name, True) or scheduler.attempt(collapse, name, False)):
-                break
+        while self.collapsed(name):
+            pass
         fastest = fastest_axis(self.extents, scheduler.nest.stage(name))
         stage = scheduler.nest.stage(name)
         body, strides = without_folds(stage.usual_body), Strides(stage.usual_body, fastest.var)
@@ -248,7 +300,8 @@ class _Layout:
             ] //= 2
         # Atomics are coalesced between threads, not within one.
         is_vector = not loops and all(isinstance(each, ir.Load | ir.Store) for each in streamed)
-        self.points(stage, fastest, _LINE_THREADS if len(stage.axes) == 1 and not loops else _THREADS, items, WARP)
+        threads = _LINE_THREADS if len(stage.axes) == 1 and not loops else _THREADS
+        self.points(stage, fastest, threads, items, WARP if fastest is stage.axes[-1] or not loops else 0)
         self.bind(name, "vector" if is_vector else "unroll", {fastest: items.pop(fastest)})
         self.bind(name, "unroll", items)
 

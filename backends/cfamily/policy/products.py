@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from krn.backends.cfamily.grid import Machine
 from krn.backends.cfamily.lowering.addresses import cost
-from krn.backends.cfamily.policy.facts import power_above, power_below
+from krn.backends.cfamily.policy.facts import power_above, power_below, terms_of
 from krn.compiler.nest.effects import find_loop
 from krn.compiler.nest.extents import Extents
 from krn.compiler.nest.faults import deferred
@@ -19,7 +19,7 @@ from krn.compiler.nest.strategies import Sides
 from krn.dsl.layout import size_of
 
 _MAX_ITEMS = 64  # a thread's accumulators
-_FETCHED_BYTES = {True: 64, False: 64}  # by a thread for one batch, with that many accumulators and with fewer
+_FETCHED_BYTES = 64  # by a thread for one batch
 _MAX_DEPTH = 32
 _MAX_COST = 6000  # of a batch's updates
 _MIN_WORK = 1 << 17  # less ends before staging has paid
@@ -55,7 +55,7 @@ def _others(stage: Stage, sides: Sides) -> tuple[Axis, ...]:
 def lacks_tiles(scheduler: Scheduler, stage: Stage, sides: Sides, machine: Machine) -> bool:
     """Whether the largest tiles would leave much of the device idle, through a long sum."""
     extents, loop = scheduler.extents, find_loop(stage.body, sides.loop)[1]
-    if not loop.fold or not loop.fold.order.runs or extents.trips(stage, loop) <= loop.fold.order.runs[0]:
+    if not loop.fold or not loop.fold.order.runs or terms_of(extents, stage, loop) <= loop.fold.order.runs[0]:
         return False
     rows, columns = extents.points(sides.rows), extents.points(sides.columns)
     tiles = extents.points(_others(stage, sides)) * -(-rows // 128) * -(-columns // 128)
@@ -102,7 +102,7 @@ def lay_out_product(
     step_bytes = sum(length * size_of(var.type) for side, length in pairs for var in side.values)
     items = shape.rows_of_thread * shape.columns_of_thread
     depth = min(
-        (_FETCHED_BYTES[items >= _MAX_ITEMS] * shape.threads) // step_bytes,
+        _FETCHED_BYTES * shape.threads // step_bytes,
         _MAX_COST // (items * cost(product.update)),
         _MAX_DEPTH,
     )

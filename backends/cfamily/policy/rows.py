@@ -6,17 +6,14 @@ from krn.backends.cfamily.entry import WARP
 from krn.backends.cfamily.grid import Machine
 from krn.backends.cfamily.lowering.rows import why_unshared
 from krn.backends.cfamily.policy.facts import enough_threads, innermost_loops, power_above, team_for, walks_a_row
-from krn.compiler.checks.faults import FAULTED
-from krn.compiler.nest.effects import Iterations
-from krn.compiler.nest.faults import deferred
 from krn.compiler.nest.layout import bind, limit
 from krn.compiler.nest.order import RUN
 from krn.compiler.nest.scheduler import Scheduler
 from krn.compiler.nest.strides import buffer_accesses
-from krn.compiler.traverse import assigned_in
 
 _PASSES = 8  # of a block over short ragged rows, in a large launch: what one pass gathers is still cached for the next
 _RAGGED_TERMS = 4  # for each thread, in a row of the mean length
+_MIN_RAGGED_TEAM = 4  # fewer would each hold too many lanes
 _MAX_HELD = 32  # elements of a row for each thread
 _MAX_REPEATED = 4  # what a team's threads all repeat may take this many times as long as their shares
 
@@ -29,11 +26,6 @@ def share_rows(scheduler: Scheduler, name: str, machine: Machine, *, is_reread: 
         for loop in innermost_loops(stage.body)
         if walks_a_row(stage, loop) or (loop.fold and loop.fold.order.lanes >= WARP)
     ]
-    checked = (loop for loop in rows if not loop.fold and FAULTED in assigned_in(loop.body))
-    if any(not Iterations(kernel, stage.body, loop).why_ordered({FAULTED}) for loop in checked) and scheduler.attempt(
-        deferred
-    ):
-        return share_rows(scheduler, name, machine, is_reread=is_reread, max_team=max_team)
     reasons = {loop: why_unshared(kernel, stage, loop) for loop in rows}
     for loop in (loop for loop, reason in reasons.items() if reason and any(buffer_accesses(loop.body))):
         scheduler.note(f"loop {loop.var.name} walks along a row in one thread: {reasons[loop]}")
@@ -45,7 +37,7 @@ def share_rows(scheduler: Scheduler, name: str, machine: Machine, *, is_reread: 
     if is_ragged := any(loop.fold and loop.fold.ragged for loop in rows):
         if not machine.shuffles and length < WARP:
             return 1, 1
-        team = max(2, min(WARP, power_above(length) // _RAGGED_TERMS)) if machine.shuffles else WARP
+        team = max(_MIN_RAGGED_TEAM, min(WARP, power_above(length) // _RAGGED_TERMS)) if machine.shuffles else WARP
         passes = _PASSES if team < WARP and points * team >= _PASSES * enough_threads(machine) else 1
     else:
         team = team_for(length, points, is_reread, machine)

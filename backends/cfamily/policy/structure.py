@@ -9,32 +9,35 @@ from __future__ import annotations
 
 from krn.backends.cfamily.entry import WARP
 from krn.backends.cfamily.grid import Machine
-from krn.backends.cfamily.policy.facts import enough_threads, innermost_loops, power_above, team_for, walks_a_row
+from krn.backends.cfamily.policy.facts import enough_threads, innermost_loops, team_for, terms_of, walks_a_row
 from krn.backends.cfamily.policy.products import lacks_tiles
 from krn.compiler import ir
 from krn.compiler.checks.faults import FAULTED
 from krn.compiler.nest.distribution import compute_root, distribute, parallelize
 from krn.compiler.nest.effects import Iterations, has_loop, loops_in
+from krn.compiler.nest.faults import REPLAY, deferred
 from krn.compiler.nest.model import Refused, Stage, stages_in
-from krn.compiler.nest.order import is_exact
+from krn.compiler.nest.order import is_exact, ranges_of
 from krn.compiler.nest.privatizing import privatize
 from krn.compiler.nest.scheduler import Scheduler
-from krn.compiler.nest.strategies import MAX_WORKSPACE, normalise, products_in, root_hoisted_stages
+from krn.compiler.nest.strategies import MAX_WORKSPACE, normalise, products_in, root_hoisted_stages, spread_loop
 from krn.compiler.nest.strides import Dependence, buffer_accesses
 from krn.compiler.nest.strip_mining import fission, strip_mine
-from krn.dsl.layout import size_of
+from krn.compiler.traverse import assigned_in
 
-_STRIP = 64  # of an ordered loop around a product
+_STRIP = 64  # of an ordered loop, unless its layout finds a better one
 _MIN_ROWS = 512  # for a row kernel to keep the device busy
 _MIN_PARTED_WORK = 2000  # of one thread; less takes about as long as another launch
 _MIN_ROOTED_TERMS = 128  # of a product whose results then pass through memory
 _MIN_STRIP_WORK = 1 << 18
+_MIN_DEFERRED_WORK = 1 << 27  # beside which another launch hardly counts
 _MIN_FRONT_WORK = 16
-_LINE_BYTES = 128
+_MIN_STREAMED_TRIPS = 128
 
 
 def restructure(scheduler: Scheduler, machine: Machine) -> None:
     normalise(scheduler, strip=_STRIP)
+    _defer_checks(scheduler)
     root_hoisted_stages(scheduler, min_rows=_MIN_ROWS)
     _root_products(scheduler)
     done: set[str] = set()
@@ -46,6 +49,17 @@ def restructure(scheduler: Scheduler, machine: Machine) -> None:
         # A stage that has changed may need more.
         if scheduler.steps == before or any(step[0] == "strip_mine" for step in scheduler.steps[len(before) :]):
             done.add(stage.name)
+
+
+def _defer_checks(scheduler: Scheduler) -> None:
+    """Checks that come in order keep a loop's loads from overlapping, and threads from sharing it."""
+    for stage in scheduler.nest.stages:
+        work = scheduler.extents.points(stage.axes) * scheduler.extents.work(stage)
+        for loop in innermost_loops(stage.body) if stage.name != REPLAY else ():
+            if FAULTED in assigned_in(loop.body) and work >= (_MIN_DEFERRED_WORK if loop.fold else _MIN_STRIP_WORK):
+                if not scheduler.attempt(deferred):
+                    scheduler.note(f"the checks in loop {loop.var.name} come in order: {scheduler.refusal}")
+                return
 
 
 def _root(scheduler: Scheduler, name: str) -> None:
@@ -86,39 +100,47 @@ class _Restructuring:
             self.separate()
         elif "tiles" in wants:
             self.strip(self.loops[0])
+        elif "terms" in wants:
+            self.spread(self.loops[0])
         elif self.loops[0].fold:
             self.privatize(self.loops[0])
         else:
             self.parallelize(self.loops[0])
 
     def wants(self, loop: ir.For) -> str:
-        """One thread for each point, a team for each, another axis, or tiles."""
-        stage, trips = self.stage, self.extents.trips(self.stage, loop)
+        """One thread for each point, a team for each, an axis of its iterations or runs, one of its terms, or tiles."""
+        stage, trips = self.stage, terms_of(self.extents, self.stage, loop)
         work, enough = self.extents.work(stage, (loop,)), enough_threads(self.machine)
+        is_nested = has_loop((ranges_of(loop)[-1] if loop.fold else loop).body)
         is_row = any(walks_a_row(stage, inner) and self.is_parallel(inner) for inner in innermost_loops((loop,)))
-        team = team_for(trips, self.points, False, self.machine) if is_row and not has_loop(loop.body) else WARP**is_row
+        team = team_for(trips, self.points, False, self.machine) if is_row and not is_nested else WARP**is_row
         is_starved = self.points * team < enough and work >= _MIN_PARTED_WORK * team
-        if (
-            loop.fold
-            and is_starved
-            and loop.fold.order.runs
-            and trips > loop.fold.order.runs[0]
-            and not loop.fold.ragged
-        ):
+        if is_starved and not loop.fold and self.is_parallel(loop):
             return "axis"
-        if not loop.fold and is_starved and self.is_parallel(loop):
+        if is_starved and is_nested and self.is_sized and self.points * trips <= MAX_WORKSPACE:
+            return "terms"
+        runs = loop.fold.order.runs if loop.fold and not loop.fold.ragged else ()
+        if is_starved and runs and trips > runs[0]:
             return "axis"
         if is_row:
             return "team"
         if has_loop(loop.body) or self.points * work < _MIN_STRIP_WORK or trips < WARP or not stage.axes:
             return "points"
         has_front = self.points * 4 < enough and work >= trips * _MIN_FRONT_WORK and is_starved
-        return "tiles" if has_front or walks_a_row(stage, loop) else "points"
+        is_streamed = not loop.fold and self.points * 2 < enough and trips >= _MIN_STREAMED_TRIPS and self.streams(loop)
+        return "tiles" if has_front or is_streamed or walks_a_row(stage, loop) else "points"
 
     def is_parallel(self, loop: ir.For) -> bool:
         if loop.fold:
-            return is_exact(loop.fold) or loop.fold.order.lanes > 1
-        return not Iterations(self.kernel, self.stage.body, loop).why_ordered({FAULTED})
+            return len(ranges_of(loop)) == 1 and (is_exact(loop.fold) or loop.fold.order.lanes > 1)
+        return not Iterations(self.kernel, self.stage.body, loop).why_ordered()
+
+    def streams(self, loop: ir.For) -> bool:
+        """Whether it touches another element in each iteration, at each point."""
+        counters = [own.var for own in ranges_of(loop)] if loop.fold else [loop.var]
+        seeds = {*counters, *(axis.var for axis in self.stage.axes)}
+        dependence = Dependence(self.stage.body, seeds)
+        return any(dependence.of_place(access.place) == seeds for access, _ in buffer_accesses(loop.body))
 
     def separate(self) -> None:
         scheduler, names = self.scheduler, [loop.var.name for loop in self.loops]
@@ -138,18 +160,19 @@ class _Restructuring:
     def privatize(self, loop: ir.For) -> None:
         scheduler, name = self.scheduler, loop.var.name
         with scheduler.together():
-            if not (self.is_sized or self.reads_each_term(loop)):
+            if not (self.is_sized or self.streams(loop)):  # then the runs' results take less than an argument
                 raise Refused("the sizes are not known")
             scheduler.apply(privatize, self.stage.name, name)
             scheduler.apply(compute_root, f"{name}.runs")
             return
         scheduler.note(f"fold {name} is long and has few threads: {scheduler.refusal}")
 
-    def reads_each_term(self, loop: ir.For) -> bool:
-        """Then the runs' results take less memory than an argument."""
-        seeds = {loop.var, *(axis.var for axis in self.stage.axes)}
-        dependence = Dependence(self.stage.body, seeds)
-        return any(dependence.of_place(access.place) == seeds for access, _ in buffer_accesses(loop.body))
+    def spread(self, loop: ir.For) -> None:
+        scheduler, name = self.scheduler, loop.var.name
+        with scheduler.together():
+            spread_loop(scheduler, self.stage.name, name)
+            return
+        scheduler.note(f"loop {name} is long and has few threads: {scheduler.refusal}")
 
     def parallelize(self, loop: ir.For) -> None:
         scheduler, name, own = self.scheduler, loop.var.name, self.stage.name
@@ -163,14 +186,12 @@ class _Restructuring:
 
     def strip(self, loop: ir.For) -> None:
         scheduler, name, own = self.scheduler, loop.var.name, self.stage.name
-        widest = max((size_of(access.place.memory.element) for access, _ in buffer_accesses(loop.body)), default=4)
-        size = max(8, min(WARP, _LINE_BYTES // power_above(widest))) if walks_a_row(self.stage, loop) else 2 * WARP
         with scheduler.together():
             if len(list(stages_in(scheduler.nest.around(own)[0]))) > 1 and self.points <= MAX_WORKSPACE:
                 _root(scheduler, own)
-            if not scheduler.attempt(strip_mine, own, name, size):
+            if not scheduler.attempt(strip_mine, own, name, _STRIP):
                 scheduler.apply(distribute, own, name)
-                scheduler.apply(strip_mine, name, name, size)
+                scheduler.apply(strip_mine, name, name, _STRIP)
             scheduler.apply(fission, f"{name}.steps", name)
             return
         scheduler.note(f"loop {name} runs in one thread for each work-item: {scheduler.refusal}")

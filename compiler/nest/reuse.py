@@ -1,4 +1,4 @@
-"""Redundant load elimination. A compiler does not do it for loads under a mask."""
+"""Redundant load elimination, for where a compiler would not see it: under a mask, or in a product's operands."""
 
 from __future__ import annotations
 
