@@ -83,7 +83,7 @@ def interleaved(loop: ir.For, in_lanes: InLanes, in_runs: Callable[[ir.For, OneR
     if not ranges and not may_fail:
         return usual
     earlier = fresh(fold.totals, mutable=False)
-    again = (*map(ir.Assign, fold.totals, earlier), *without_folds(clone((loop,)), unrolled=False))
+    again = (*map(ir.Assign, fold.totals, earlier), *without_folds(clone((loop,)), max_unrolled=0))
     return (
         ir.Let(failed, build.negate(build.all_of(dict.fromkeys(ranges.values())))),
         *map(ir.Let, earlier, fold.totals),

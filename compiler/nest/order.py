@@ -18,7 +18,7 @@ from krn.dsl.types import I64, Scalar
 
 # An f32 sum of 10^9 terms then passes through fewer than 3,350 roundings, which keeps it within 2e-4.
 RUN, PRODUCT_RUN, GROUP = 512, 1024, 1280
-_MAX_UNROLLED_STATEMENTS = 160
+MAX_UNROLLED = 160  # statements
 _BEST_SO_FAR = {"argmin": "lt", "argmax": "gt"}
 
 # Gives statements that fold one run's loop, and the results. The loop's accumulators are not yet defined.
@@ -257,8 +257,8 @@ def with_run_tests(loop: ir.For) -> tuple[ir.Block, ir.For, ir.Block]:
     return (*map(ir.Let, own, starts(fold)), *cascade.start()), nested(ranges, body), cascade.finish(*own)
 
 
-def in_order(loop: ir.For, unrolled: bool = True) -> ir.Block:
-    """One fold as plain loops in one thread. Folds inside it stay. With `unrolled`, a few lanes get a copy each."""
+def in_order(loop: ir.For, max_unrolled: int = MAX_UNROLLED) -> ir.Block:
+    """One fold as plain loops in one thread. Folds inside it stay. Lanes get a copy each, if that many statements do."""
     fold = fold_of(loop)
     if is_exact(fold) or len(ranges_of(loop)) > 1:
         before, plain, after = with_run_tests(loop)
@@ -266,18 +266,18 @@ def in_order(loop: ir.For, unrolled: bool = True) -> ir.Block:
     lanes = fold.order.lanes
     if lanes == 1:
         return by_runs(loop, _in_one_lane)
-    is_short = unrolled and lanes * size(loop.body) <= _MAX_UNROLLED_STATEMENTS
+    is_short = lanes * size(loop.body) <= max_unrolled
     return by_runs(loop, _in_variables if is_short else _in_an_array)
 
 
-def without_folds(block: ir.Block, unrolled: bool = True) -> ir.Block:
+def without_folds(block: ir.Block, max_unrolled: int = MAX_UNROLLED) -> ir.Block:
     """Every fold that is left, in one thread."""
     result: list[ir.Statement] = []
     for statement in block:
         if is_fold(statement):
-            result += without_folds(in_order(statement, unrolled), unrolled)
+            result += without_folds(in_order(statement, max_unrolled), max_unrolled)
         else:
-            result.append(map_blocks(statement, lambda inner: without_folds(inner, unrolled)))
+            result.append(map_blocks(statement, lambda inner: without_folds(inner, max_unrolled)))
     return tuple(result)
 
 

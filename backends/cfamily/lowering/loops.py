@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from krn.backends.cfamily.entry import Rolled, Unrolled
+from krn.backends.cfamily.entry import WARP, Rolled, Unrolled
 from krn.backends.cfamily.lowering.addresses import cost
 from krn.backends.cfamily.lowering.layout import loop_counts
 from krn.compiler import build, ir
 from krn.compiler.nest.effects import has_loop
 from krn.compiler.nest.model import Stage
-from krn.compiler.nest.order import without_folds
+from krn.compiler.nest.order import MAX_UNROLLED, without_folds
 from krn.compiler.traverse import MemoryAccess, assigned_in, clone, exits_of, rewrite, usual_statements, variables_in
 from krn.dsl.types import I64
 
 _IN_FLIGHT = 8
+_MAX_LANE_STATEMENTS = 12 * WARP  # past this, a fold's lanes lie in an array
 _LIGHT_COST = 32
 
 
@@ -29,7 +30,10 @@ def in_one_thread(stage: Stage, body: ir.Block) -> ir.Block:
             loop, copies.get(loop.var.name) or (_IN_FLIGHT if stage.bindings and _mostly_loads(loop) else 1)
         )
 
-    return rewrite(rewrite(without_folds(body), _rolled_if_rare), unrolled)
+    return rewrite(
+        rewrite(without_folds(body, _MAX_LANE_STATEMENTS if stage.bindings else MAX_UNROLLED), _rolled_if_rare),
+        unrolled,
+    )
 
 
 def _rolled_if_rare(branch: ir.Statement) -> ir.Block:

@@ -18,6 +18,7 @@ from krn.compiler.traverse import usual_statements
 # About how many times longer than a coalesced one an access takes, by its distance between adjacent threads.
 _COST = {Stride.ZERO: 0.5, Stride.UNIT: 1, Stride.NEAR: 2, Stride.CONSTANT: 5, Stride.ROW: 6, Stride.UNKNOWN: 6}
 _SHORT = 8
+_MAX_TEAM = 1024
 _THREADS_FOR_EACH_PROCESSOR = 512  # that hide the wait for memory, with a few loads each
 
 
@@ -73,11 +74,24 @@ def walks_a_row(stage: Stage, loop: ir.For) -> bool:
     return along > 0 and all(along < traffic(stage, axis.var, loop.body) for axis in stage.axes)
 
 
+def suits_a_team(extents: Extents, stage: Stage, loop: ir.For, machine: Machine) -> bool:
+    """An interleaved fold does, unless the arguments' layout makes it run down the columns of many points."""
+    if walks_a_row(stage, loop):
+        return True
+    if not loop.fold or loop.fold.order.lanes < WARP:
+        return False
+    along = traffic(stage, loop.var, loop.body)
+    is_column = any(
+        2 * traffic(stage, axis.var, loop.body) < along for axis in stage.axes if extents.of(axis) >= _SHORT
+    )
+    return loop.fold.ragged or not is_column or extents.points(stage.axes) < enough_threads(machine) // WARP
+
+
 def team_for(length: int, rows: int, is_reread: bool, machine: Machine) -> int:
     """How many threads share a row. One that several loops pass over gets as many as keep it in their registers."""
     if length <= RUN:
         return max(2, min(WARP, power_above(length) // 4)) if machine.shuffles else WARP
-    most = min(WARP * power_above(length) // RUN, machine.max_threads)
+    most = min(WARP * power_above(length) // RUN, machine.max_threads, _MAX_TEAM)
     if is_reread:
         return most
     return min(most, max(WARP, power_above(16 * enough_threads(machine) // rows)), 256)

@@ -41,6 +41,7 @@ _MAX_COST = 4000  # of all of a thread's points together
 _MAX_LOADS = 128  # likewise, since each takes a register
 _MAX_ROWS = 4  # of a thread, that share loads
 _MAX_COPIES = 8
+_LOOP_ITEMS = 4
 _MAX_IN_FLIGHT = 64  # loads of a thread that has few others beside it
 _MIN_THREADS = 8
 _MIN_UNROLLED_WORK = 128
@@ -289,7 +290,9 @@ class _Layout:
             ):
                 items[sharing] = _MAX_ROWS
         elif max_items >= _CROWDED and self.shares_loads(body, fastest):
-            items[fastest] = 2  # a loop keeps a thread busy as it is, and gains only from loads that serve several
+            items[fastest] = (
+                _LOOP_ITEMS  # a loop keeps a thread busy as it is, and gains only from loads that serve several
+            )
         while prod(items.values()) > 1 and (
             prod(items.values()) * cost(body) > _MAX_COST
             or self.loads(body, items) > _MAX_LOADS
@@ -315,4 +318,6 @@ class _Layout:
         return jam.load_count
 
     def shares_loads(self, body: ir.Block, axis: Axis) -> bool:
-        return self.extents.of(axis) >= _MAX_ROWS and self.loads(body, {axis: 4}) < 4 * self.loads(body, {}) - 3
+        return self.extents.of(axis) >= _MAX_ROWS and self.loads(body, {axis: 4}) <= 4 * self.loads(body, {}) - 3 - (
+            not has_loop(body)
+        )

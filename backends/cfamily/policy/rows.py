@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import combinations
+
 from krn.backends.cfamily.entry import WARP
 from krn.backends.cfamily.grid import Machine
 from krn.backends.cfamily.lowering.rows import why_unshared
-from krn.backends.cfamily.policy.facts import enough_threads, innermost_loops, power_above, team_for, walks_a_row
+from krn.backends.cfamily.policy.facts import enough_threads, innermost_loops, power_above, suits_a_team, team_for
+from krn.compiler import ir
 from krn.compiler.nest.layout import bind, limit
+from krn.compiler.nest.model import Stage
 from krn.compiler.nest.order import RUN
 from krn.compiler.nest.scheduler import Scheduler
-from krn.compiler.nest.strides import buffer_accesses
+from krn.compiler.nest.strides import Dependence, buffer_accesses
 
 _PASSES = 8  # of a block over short ragged rows, in a large launch: what one pass gathers is still cached for the next
 _RAGGED_TERMS = 4  # for each thread, in a row of the mean length
@@ -18,14 +23,18 @@ _MAX_HELD = 32  # elements of a row for each thread
 _MAX_REPEATED = 4  # what a team's threads all repeat may take this many times as long as their shares
 
 
+def _reread(stage: Stage, rows: Sequence[ir.For]) -> bool:
+    """Whether two loops touch one array, in a part that is the point's own."""
+    dependence = Dependence(stage.body, (axis.var for axis in stage.axes))
+    places = ([access.place for access, _ in buffer_accesses(loop.body)] for loop in rows)
+    touched = [{place.memory for place in own if dependence.of_place(place) or not stage.axes} for own in places]
+    return any(a & b for a, b in combinations(touched, 2))
+
+
 def share_rows(scheduler: Scheduler, name: str, machine: Machine, *, is_reread: bool, max_team: int) -> tuple[int, int]:
     """Gives how many threads share a point, and how many points each team should take in turn."""
     kernel, extents, stage = scheduler.nest.kernel, scheduler.extents, scheduler.nest.stage(name)
-    rows = [
-        loop
-        for loop in innermost_loops(stage.body)
-        if walks_a_row(stage, loop) or (loop.fold and loop.fold.order.lanes >= WARP)
-    ]
+    rows = [loop for loop in innermost_loops(stage.body) if suits_a_team(extents, stage, loop, machine)]
     reasons = {loop: why_unshared(kernel, stage, loop) for loop in rows}
     for loop in (loop for loop, reason in reasons.items() if reason and any(buffer_accesses(loop.body))):
         scheduler.note(f"loop {loop.var.name} walks along a row in one thread: {reasons[loop]}")
@@ -33,7 +42,7 @@ def share_rows(scheduler: Scheduler, name: str, machine: Machine, *, is_reread: 
     if not rows:
         return 1, 1
     points, length = extents.points(stage.axes), max(extents.trips(stage, loop) for loop in rows)
-    passes, is_reread = 1, is_reread or len(rows) > 1
+    passes, is_reread = 1, is_reread or _reread(stage, rows)
     if is_ragged := any(loop.fold and loop.fold.ragged for loop in rows):
         if not machine.shuffles and length < WARP:
             return 1, 1
