@@ -21,6 +21,8 @@ from krn.compiler.traverse import walk
 from krn.dsl.limits import deep_recursion
 from krn.runtime.kernels.specialization import Specialization
 
+TEAMS = [("thread", size) for size in (2, 4, 16, 32, 64, 256)]
+
 
 @contextmanager
 def forced(choose):
@@ -52,6 +54,7 @@ class RandomPolicy:
         self.random, self.steps = Random(seed), ()
 
     def __call__(self, device, kernel, sizes):
+        self.has_blocks = hasattr(device, "machine") and not device.machine.serial
         self.scheduler = scheduler = Scheduler(kernel, device.row_order, sizes)
         if self.random.random() < 0.4:
             strategies.normalise(scheduler, strip=self.random.choice([3, 16]))
@@ -103,6 +106,20 @@ class RandomPolicy:
         for role, counts in (("vector", [0]), ("thread", [0, 2, 8]), ("unroll", [1, 2, 4])):
             if axes and random.random() < 0.5:
                 self.attempt("bind", name, choice(axes), role, choice(counts))
+        if self.has_blocks:
+            self.fill_block(name, axes, loops)
+
+    def fill_block(self, name, axes, loops):
+        random, choice = self.random, self.random.choice
+        for loop in (loop for loop in loops if random.random() < 0.5):
+            self.attempt("bind", name, loop, *choice([("unroll", 3), ("unroll", 32), *TEAMS]))
+            if random.random() < 0.5:
+                self.attempt("limit", name, loop, choice([16, 64, 1024]))
+        for axis in (axis for axis in axes if random.random() < 0.5):
+            self.attempt("bind", name, axis, "thread", choice([2, 3, 4, 8, 16]))
+            self.attempt("bind", name, axis, "unroll", choice([1, 1, 2, 4]))
+        if random.random() < 0.15:
+            self.attempt("broadcast", name)
 
 
 def _launched(source, given, backend, choose):

@@ -2,7 +2,7 @@
 
 import traceback
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from math import prod
 from pathlib import Path
 from random import Random
@@ -17,8 +17,10 @@ from krn.compiler.instance import Instance, check_module
 from krn.dsl.limits import deep_recursion
 from krn.dsl.loading import source_from_text
 from krn.dsl.module import check_source
+from support.machine import as_gpu
 
-TARGETS = ("analysis", "cpu", "opencl", "cuda", "nvrtc")  # `nvrtc` only compiles
+OPENCL_GPU = "opencl-gpu"  # for nests: a GPU's schedules on any OpenCL device
+TARGETS = ("analysis", "cpu", "opencl", OPENCL_GPU, "cuda", "nvrtc")  # `nvrtc` only compiles
 LEVELS = ("off", "bounds", "full")
 
 
@@ -59,8 +61,8 @@ def try_nest(source, seed, targets, levels=()):
     """As `try_program`, for a source from `nests`."""
     counts = Counter()
     for target in targets:
-        with _blaming(target):
-            counts += schedules.try_nest(source, seed, target)
+        with _blaming(target), as_gpu("opencl") if target == OPENCL_GPU else nullcontext():
+            counts += schedules.try_nest(source, seed, target.partition("-")[0])
     return counts
 
 

@@ -4,8 +4,10 @@ import importlib
 import os
 import shutil
 import sys
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -42,6 +44,14 @@ def require_backend(backend):
     if reason := _why_unusable(backend):
         # CI has no GPU.
         (pytest.skip if backend == "cuda" else missing)(f"no {backend} back end: {reason}")
+
+
+def as_gpu(backend, **changes):
+    """Inside, an OpenCL processor takes the schedules of a GPU."""
+    from krn.runtime.devices import choose
+
+    device = choose(backend)
+    return patch.object(device, "machine", replace(device.machine, serial=False, **changes))
 
 
 def require_nvrtc():
