@@ -62,6 +62,7 @@ def _explain(inputs: Inputs, ranks: int, axes: tuple[int, ...] | None) -> tuple[
     found |= {
         "values": assumed | geometry.values,
         "domain": geometry.domain,
+        "work_items": facts.work_items(geometry),
         "group": geometry.signature.group,
         "footprints": facts.footprints(geometry),
         "checks": facts.checks(inputs.specialization, geometry.values),
@@ -69,5 +70,5 @@ def _explain(inputs: Inputs, ranks: int, axes: tuple[int, ...] | None) -> tuple[
     if geometry.is_empty:
         return found, []
     explanation = explain(geometry, ranks, axes)
-    found["split"] = facts.split(explanation) if ranks > 1 else None
+    found["split"] = facts.split(geometry, explanation) if ranks > 1 else None
     return found, drawing.panels(geometry.domain, explanation)

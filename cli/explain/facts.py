@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from krn.compiler.boxes import coalesce, disjoint
+from krn.compiler.boxes import coalesce, disjoint, volume
 from krn.compiler.formula import Values
+from krn.compiler.signature import Box
 from krn.runtime.planning.explanation import Explanation
 
 if TYPE_CHECKING:
@@ -33,6 +34,23 @@ def checks(specialization: Specialization, values: Values | None) -> list[dict[s
     ]
 
 
+def work_items(geometry: Geometry) -> dict[str, Any]:
+    """Where bounds use earlier axes, `domain` is a box around the work-items, in which an axis may be `skewed`."""
+    bounds, work = geometry.signature.bounds, geometry.work
+    return {
+        "count": _count(geometry, geometry.domain),
+        "exact": work is None or work.is_exact,
+        "bounds": [own.text for own in bounds],
+        "skewed": [own.name for own, slopes in zip(bounds, geometry.slopes, strict=True) if any(slopes)],
+    }
+
+
+def _count(geometry: Geometry, part: Box | None) -> int:
+    if part is None or geometry.is_empty:
+        return 0
+    return geometry.work.items_in(part) if geometry.work else volume(part)
+
+
 def footprints(geometry: Geometry) -> dict[str, dict[str, Any]]:
     found = {}
     for own in geometry.signature.accessors:
@@ -48,8 +66,11 @@ def footprints(geometry: Geometry) -> dict[str, dict[str, Any]]:
     return found
 
 
-def split(explanation: Explanation) -> dict[str, Any]:
-    parts: list[dict[str, Any]] = [{"items": part, "bytes_received": 0, "receives": []} for part in explanation.parts]
+def split(geometry: Geometry, explanation: Explanation) -> dict[str, Any]:
+    parts: list[dict[str, Any]] = [
+        {"items": part, "count": _count(geometry, part), "bytes_received": 0, "receives": []}
+        for part in explanation.parts
+    ]
     buffers = {own.name: {"bytes_moved": 0, "combined": own.is_combined} for own in explanation.buffers}
     for own in explanation.transfers:
         parts[own.target]["receives"].append(

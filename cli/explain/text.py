@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from krn.cli.output import counted, in_bytes, say, say_table
-from krn.compiler.boxes import describe, volume
+from krn.compiler.boxes import describe
 
 _RANKS_SHOWN = 16
 _BOXES_SHOWN = 4
@@ -20,12 +20,20 @@ def show(facts: dict[str, Any]) -> None:
     if facts["missing"]:
         say(f"  This holds for any launch. For footprints and a split, give {', '.join(facts['missing'])}.")
     else:
-        groups = f", in groups of {' x '.join(map(str, facts['group']))}" if facts["group"] else ""
-        say(f"  {counted(max(0, volume(facts['domain'])), 'work-item')} over {describe(facts['domain'])}{groups}")
+        _show_domain(facts)
         _show_footprints(facts["footprints"])
     _show_checks(facts["checks"], facts["file"])
     if facts.get("split"):
         _show_split(facts["split"])
+
+
+def _show_domain(facts: dict[str, Any]) -> None:
+    items, where = facts["work_items"], describe(facts["domain"])
+    if items["bounds"]:
+        where = f"({', '.join(items['bounds'])}), within {where}"
+    where += "".join(f", where {name} is an offset in the band" for name in items["skewed"])
+    groups = f", in groups of {' x '.join(map(str, facts['group']))}" if facts["group"] else ""
+    say(f"  {'' if items['exact'] else 'about '}{counted(items['count'], 'work-item')} over {where}{groups}")
 
 
 def _show_footprints(footprints: dict[str, dict[str, Any]]) -> None:

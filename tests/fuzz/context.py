@@ -14,6 +14,7 @@ FEATURES = {  # Each program has some of them, with these odds. Those that lack 
     "arrays": 0.35, "structs": 0.3, "functions": 0.4, "branches": 0.7, "loops": 0.55, "exits": 0.5, "folds": 0.5,
     "borders": 0.5, "windows": 0.25, "spans": 0.2, "reductions": 0.4, "atomics": 0.15, "stacks": 0.1, "groups": 0.15,
     "gathers": 0.5, "wraps": 0.35, "risks": 0.3, "races": 0.06, "inexact": 0.25, "builtins": 0.7, "values": 0.6,
+    "triangles": 0.3,
 }  # fmt: skip
 
 

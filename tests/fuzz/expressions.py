@@ -1,7 +1,7 @@
 """Random expressions whose value the language fixes to the bit.
 
-So no inexact product meets a sum, as it may be fused; a float sum adds whole numbers; and the sign of a NaN, or of a
-zero from `min` or `max`, is never seen. `inexact` alone does all that.
+So no inexact product meets a sum, as it may be fused; a float sum adds whole numbers; and the sign of a NaN is
+never seen. `inexact` alone does all that.
 """
 
 import math
@@ -10,7 +10,7 @@ from fuzz.context import FLOATS, INTEGERS, Accessor, Variable
 from fuzz.indices import Indices
 from fuzz.pieces import Piece, joined, text
 from fuzz.values import element_of
-from krn.dsl.types import BOOL, F32, F64, I8, I64, Array, Struct
+from krn.dsl.types import BOOL, F32, F64, I8, I64, U8, U32, Array, Struct
 
 _FLOATS = ("0.0", "-0.0", "1.0", "-1.0", "0.5", "2.0", "2.5", "0.1", "-3.0", "1e10", "1e-40", "3e38", "inf", "-inf")
 _MATH = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tan", "atan", "tanh", "erf", "rsqrt", "asin")
@@ -168,6 +168,7 @@ class Expressions(Indices):
             (1.5, by_constant),
             (0.7, form("($ / $)", "($ % $)"), "risks"),
             (2, shift),
+            (0.7, form("($ ** 2)", "($ ** 3)", "(-$ ** 2)", "($ ** 0)", "($ ** 11)")),
             (3, lambda: self.cast(scope, type_, depth)),
             (0.7, widened),
             (3, form("abs($)", "min($, #)", "max($, #)", "clamp($, 2, 100)", "popcount($)", "clz($)"), "builtins"),
@@ -201,11 +202,12 @@ class Expressions(Indices):
         return c.choose(
             (6, form("($ + #)", "($ - #)", "(# - $)", "(-$)", "($ / $)", "($ + # - #)")),
             (2, form("abs($ * #)", "($ * # / 3.0)", "abs($ / #)")),
+            (0.5, form("abs($ ** 2)", "abs($ ** 3)", "abs($ ** -2)", "abs($ ** -1)")),
             (3, fused),
             (0.5, form("($ % #)")),
             (3, lambda: self.cast(scope, type_, depth)),
             (2, form("abs($)", "floor($)", "ceil($)", "round($)", "trunc($)", "sqrt($)", "fma($, #, #)"), "builtins"),
-            (2, form("(min($, #) + 0.0)", "(max($, #) + 0.0)", "(clamp($, -1.0, 2.5) + 0.0)"), "builtins"),
+            (2, form("min($, #)", "max($, #)", "clamp($, -1.0, 2.5)"), "builtins"),
             (type_ in FLOATS and 0.3, signed, "builtins"),
         )
 
@@ -257,13 +259,36 @@ class Expressions(Indices):
         return joined(", ", written), scope
 
     def fold(self, scope, type_, depth):
-        element = element_of(type_)
-        if element not in INTEGERS + FLOATS or (element.is_float and element != type_):
+        c, element = self.c, element_of(type_)
+        if isinstance(element, Struct) or (element.is_float and element != type_):
             return None
-        op = self.c.pick("sum", "sum", "sum", "min", "max")
-        ranges, inner = self.ranges(scope.having(pure=True), self.c.pick(1, 1, 1, 2))
-        template = f"({op}($ for $) + 0.0)" if element.is_float and op != "sum" else f"{op}($ for $)"
-        return typed(type_, template, self.term(inner, type_, op, depth), ranges)
+        if type_ == element and c.chance(0.5 if type_ == I64 else 0.1):
+            return self.search(scope, depth) if type_ == I64 else self.fold_of_array(scope, type_, depth)
+        ops = ("sum", "sum", "sum", "min", "max", "fold", *["prod"] * element.is_integer)
+        op = c.pick("any", "all") if element == BOOL else c.pick(*ops)
+        ranges, inner = self.filtered_ranges(scope, c.pick(1, 1, 1, 2), depth)
+        term = self.term(inner, type_, op, depth)
+        if op == "fold" and type_ == U32:
+            top = self.value(inner, U8, depth - 1)
+            return typed(type_, "fold(merged, Tally(0, 0), Tally($, $) for $).total", term, top, ranges)
+        if op == "fold":
+            return typed(type_, "fold(plus, $, $ for $)", self.term(scope, type_, op, 0), term, ranges)
+        return typed(type_, f"{op}($ for $)", term, ranges)
+
+    def filtered_ranges(self, scope, count, depth):
+        ranges, inner = self.ranges(scope.having(pure=True), count)
+        return text("$ if $", ranges, self.value(inner, BOOL, depth)) if self.c.chance(0.3) else ranges, inner
+
+    def search(self, scope, depth):
+        ranges, inner = self.filtered_ranges(scope, 1, depth)
+        return typed(
+            I64, f"{self.c.pick('argmin', 'argmax')}($ for $)", self.value(inner, self.c.number(), depth), ranges
+        )
+
+    def fold_of_array(self, scope, type_, depth):
+        ops = ("any", "all") if type_ == BOOL else ("min", "max", *("sum", "prod") * type_.is_integer)
+        array = self.value(scope, Array(type_, self.c.pick((3,), (2, 2))), depth)
+        return typed(type_, f"{self.c.pick(*ops)}($)", array)
 
     def call(self, scope, type_, depth):
         known = [function for function in self.c.functions if function.result == type_]
@@ -311,6 +336,13 @@ class Expressions(Indices):
         if scope.loops < 2 and c.chance(0.2):
             ranges, inner = self.ranges(scope.having(pure=True), 1)
             return typed(type_, "sum($ for $)", self.inexact(inner, type_, depth - 1), ranges)
-        template = c.pick("($ * $ + $)", "($ - $ * $)", "($ * $)", "($ + $)", f"{c.pick(*_MATH)}($)", "pow($, $)")
+        template = c.pick(
+            "($ * $ + $)",
+            "($ - $ * $)",
+            "($ * $)",
+            "($ + $)",
+            f"{c.pick(*_MATH)}($)",
+            c.pick("pow($, $)", "($ ** -1.5)"),
+        )
         fewer = math.ceil(template.count("$") / 2)
         return typed(type_, template, *[self.inexact(scope, type_, depth - fewer) for _ in range(template.count("$"))])

@@ -1,5 +1,7 @@
 """Whole random programs, each with one kernel named `k`."""
 
+import re
+from itertools import starmap
 from random import Random
 
 from fuzz.context import Accessor, Function, Scope, Variable, new_context
@@ -10,10 +12,17 @@ from krn.dsl.types import I64
 
 _PRELUDE = {
     "tame(": "fn tame<T>(x: T) -> T { return isnan(x) ? 2.0 : x; }\n",
+    "plus": "fn plus<T>(a: T, b: T) -> T { return a + b; }\n",
     "merged": "struct Tally { total: u32, top: u8 }\n"
     "fn merged(a: Tally, b: Tally) -> Tally { return Tally(a.total + b.total, max(a.top, b.top)); }\n",
 }
 _GROUPS = {1: ((1,), (4,), (7,), (8,), (16,), (20,), (32,)), 2: ((2, 2), (1, 8), (3, 5), (2, 16)), 3: ((2, 1, 4),)}
+# `@` is an earlier axis. Each stays within 0..$.
+_SLANTED = (
+    "@..$", "@ + 1..$", "0..min(@ + 1, $)", "0..$ - @", "0..$ - 3 * @", "K * @..$", "@ / 2..$ - @", "min(@, 2)..$",
+    "max(@ - 2, 0)..min(@ + 3, $)", "K * @..min(K * (@ + 1), $)", "max(0, $ - 1 - @ - K)..$ - @",
+    "max(0, 2 * @ - 1)..min($ - 1, 2 * @ + K) + 1", "clamp(@ - 1, 0, $)..clamp(5 - @ * (K - 3), 0, $)",
+)  # fmt: skip
 
 
 def program(seed):
@@ -47,7 +56,17 @@ def _domain(c):
         extents = [f"round_up({extent}, {size})" for extent, size in zip(extents, c.group, strict=True)]
     c.axes = tuple(Variable(name, I64, affine=True, below=extent) for name, extent in zip(names, extents, strict=True))
     bounds = ["0..$"] * 8 + ([] if c.group else ["1..$", "1..$ - 1", "0..$ / 2"])
-    ranges = ", ".join(f"{axis.name} in {c.pick(*bounds).replace('$', axis.below)}" for axis in c.axes)
+
+    def range_(number, axis):
+        own = c.pick(*_SLANTED) if number and not c.group and c.chance(0.7, "triangles") else c.pick(*bounds)
+        own = (
+            re.sub("@", lambda _: c.pick(*names[:number]), own)
+            if c.chance(0.3)
+            else own.replace("@", names[number - 1])
+        )
+        return f"{axis.name} in {own.replace('$', axis.below)}"
+
+    ranges = ", ".join(starmap(range_, enumerate(c.axes)))
     return (f" over ({ranges})" if count else "") + (f" group ({', '.join(map(str, c.group))})" if c.group else "")
 
 

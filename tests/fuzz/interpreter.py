@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial, reduce
+from operator import floordiv, sub
 
 from fuzz import scalars, values
 from fuzz.memory import Memory, Stack, View
@@ -33,7 +34,7 @@ class Fault:
 class Launch:
     kernel: tree.Kernel
     bindings: dict  # for each parameter and symbol
-    domain: list = field(default_factory=list)
+    items: list = field(default_factory=list)  # all of the domain, in row-major order
     faults: dict = field(default_factory=dict)  # by work-item: those that may be reported as its first
     fault_kinds: set = field(default_factory=set)
     looped_after_fault: bool = False  # A back end may leave such a loop early, and so compute something else.
@@ -58,8 +59,19 @@ def evaluate(expression, variables):
     return Item(Launch(None, variables), ()).value(expression)
 
 
-def run(kernel, arguments, part=None):
-    """`arguments` has an array for each accessor, a capacity for each stack, and each value and shape symbol."""
+def work_items(ranges, variables):
+    if not ranges:
+        return [()]
+    first, *rest = ranges
+    positions = range(evaluate(first.begin, variables), evaluate(first.end, variables))
+    return [(at, *inner) for at in positions for inner in work_items(rest, variables | {first.variable: at})]
+
+
+def run(kernel, arguments, only=None):
+    """`arguments` has an array for each accessor, a capacity for each stack, and each value and shape symbol.
+
+    `only` is a set of work-items, in whole groups.
+    """
     launch = Launch(kernel, {})
     for name in (*kernel.parameters, *kernel.symbols):
         given = arguments[name.name]
@@ -69,15 +81,14 @@ def run(kernel, arguments, part=None):
             launch.bindings[name] = Stack(given, Memory(name.name, (given,), {}))
         else:
             launch.bindings[name] = View(Memory.of(name.name, given), given.shape, name)
-    launch.domain = [range(*(evaluate(bound, launch.bindings) for bound in (r.begin, r.end))) for r in kernel.domain]
-    part = launch.domain if part is None else [range(*bounds) for bounds in part]
+    launch.items = work_items(kernel.domain, launch.bindings)
+    items = [item for item in launch.items if only is None or item in only]
     if kernel.group is None:
-        for position in itertools.product(*part):
+        for position in items:
             Item(launch, position).run()
         return launch
-    axes = zip(part, launch.domain, kernel.group, strict=True)
-    numbers = [[(at - whole.start) // size for at in own[::size]] for own, whole, size in axes]
-    for group_id in itertools.product(*numbers):
+    numbers = (tuple(map(floordiv, map(sub, item, launch.items[0]), kernel.group)) for item in items)
+    for group_id in sorted(set(numbers)):
         Group(launch, group_id).run()
     return launch
 
@@ -100,9 +111,9 @@ class Group:
                 raise error
 
     def _run_item(self, local_id):
-        axes = zip(self.launch.domain, self.id, self.launch.kernel.group, local_id, strict=True)
+        axes = zip(self.launch.items[0], self.id, self.launch.kernel.group, local_id, strict=True)
         try:
-            Item(self.launch, tuple(axis[g * size + k] for axis, g, size, k in axes), self, local_id).run()
+            Item(self.launch, tuple(first + g * size + k for first, g, size, k in axes), self, local_id).run()
         except BaseException:
             self.barrier.abort()
             raise

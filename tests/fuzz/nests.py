@@ -1,11 +1,18 @@
 """Random kernels of loops: folds, products, recurrences and best-so-far, under guards and over triangular domains."""
 
+import re
 from random import Random
 
 import numpy as np
 
 SIDE = 40  # of every array; loops and axes are shorter
-HEAD = """kernel k(a: read T[S, S], b: read T[S, S] border zero, c: read T[S, S, 3], v: read T[S], at: read i32[S],
+# `mixed` is not associative, so that any change of order shows.
+HEAD = """struct Pair { count: T[1], value: T }
+fn mixed(a: Pair, b: Pair) -> Pair {
+    if a.count[0] > b.count[0] { return Pair(a.count + b.count, a.value - b.value); }
+    return Pair(a.count + b.count, b.value + a.value);
+}
+kernel k(a: read T[S, S], b: read T[S, S] border zero, c: read T[S, S, 3], v: read T[S], at: read i32[S],
     n: read u8[N], m: read u8[M], l: read u8[L], p: read u8[P], y: readwrite T[S, S, P], z: readwrite T[S, S, P, S],
     found: readwrite i64[S, S, P], count: reduce(+) i64, bins: reduce(+) i64[S])"""
 
@@ -65,12 +72,13 @@ class _Kernel:
             ("j in 1..M, i in 0..N", "", "ij"),
             ("i in 0..N, j in 0..i + 1", "", "ij"),
             ("i in 0..N, j in i..M", "", "ij"),
+            ("i in 0..N, j in max(0, i - 3)..min(M, i + L)", "", "ij"),
             ("h in 0..P, i in 0..N, j in 0..M", "", "hij"),
             ("i in 0..N, j in 0..M, h in 0..P", "", "hij"),
             ("f in 0..N * M", "let i = f / M; let j = f % M;", "ij"),
         )
         body = self.block(list(axes), 2)
-        head = HEAD.replace("T[", f"{self.type}[") + (f" over ({domain})" if domain else "")
+        head = re.sub(r"\bT\b", self.type, HEAD) + (f" over ({domain})" if domain else "")
         return f"{head} {{\n{opening}\n{body}\n}}\n"
 
     def own(self, axes):
@@ -124,7 +132,13 @@ class _Kernel:
         if self.chance(0.1):
             term = self.fold([*axes, counter])
         condition = f" if {self.guard([*axes, counter, counter])}" if self.chance(0.2) else ""
-        return f"{self.pick('sum', 'sum', 'sum', 'max', 'min')}({term} for {ranges}{condition})"
+        forms = [f"{op}({term} for {ranges}{condition})" for op in ("sum", "sum", "sum", "max", "min")]
+        rare = (
+            f"prod({term} for {ranges}{condition})",
+            f"{self.type}({self.pick('any', 'all')}({term} > 1 for {ranges}{condition}))",
+            f"fold(mixed, Pair([0], v[6]), Pair([1], {term}) for {ranges}{condition}).value",
+        )
+        return self.pick(*forms, self.pick(*rare))
 
     def statement(self, axes, depth):
         own, name = self.own(axes), self.name("s")

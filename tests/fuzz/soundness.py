@@ -1,11 +1,13 @@
 """Holds the compiler's analysis to what the interpreter did."""
 
-from itertools import product
+from itertools import product, zip_longest
+from operator import mul
 
 import numpy as np
 
 from fuzz import interpreter
 from fuzz.findings import require
+from krn.compiler.formula import evaluate
 
 
 def check_proofs(instance, known, launch):
@@ -17,12 +19,24 @@ def check_proofs(instance, known, launch):
         require(any((fault.kind, fault.span) in unproved for fault in faults), "unsound proof", detail)
 
 
-def random_part(launch, random):
-    def cut(axis, size):
-        begin, end = sorted(random.sample(range(axis.start, axis.stop + 1, size), 2))
-        return (begin, end) if random.random() < 0.7 else (axis.start, axis.stop)
+def random_part(signature, known, launch, random):
+    """A box, and the work-items in it."""
 
-    return tuple(map(cut, launch.domain, launch.kernel.group or [1] * len(launch.domain)))
+    def cut(axis, size):
+        begin, end = sorted(random.sample(range(axis[0], axis[1] + 1, size), 2))
+        return (begin, end) if random.random() < 0.7 else axis
+
+    def position(item):
+        found = []
+        for at, bounds in zip_longest(item, signature.bounds):
+            slopes = [evaluate(slope, known) for slope in bounds.slopes] if bounds else []
+            found.append(at - sum(map(mul, slopes, found)))
+        return found
+
+    whole = [(evaluate(begin, known), evaluate(end, known)) for begin, end in signature.domain]
+    require(all(_inside(position(item), whole) for item in launch.items), "work-item outside the box", whole)
+    part = tuple(map(cut, whole, signature.group or [1] * len(whole)))
+    return part, {item for item in launch.items if _inside(position(item), part)}
 
 
 def _inside(point, box):
@@ -33,14 +47,14 @@ def _elements(boxes):
     return {point for box in boxes for point in product(*(range(*bounds) for bounds in box))}
 
 
-def _matter(name, elements, covered, kernel, given, part):
+def _matter(name, elements, covered, kernel, given, items):
     """Whether other values there change the part's results. The compiler drops a load whose value does not."""
     changed = given[name].copy()
     for at in elements:
         changed[at] = np.ones((), changed.dtype) if changed[at] == np.zeros((), changed.dtype) else 0
     results = []
     for array in (given[name], changed):
-        launch = interpreter.run(kernel, given | {name: array}, part)
+        launch = interpreter.run(kernel, given | {name: array}, items)
         for at in elements - covered:
             del launch.buffers[name].cells[at]
         memories = [*launch.buffers.values(), *(stack.memory for stack in launch.stacks.values())]
@@ -49,12 +63,12 @@ def _matter(name, elements, covered, kernel, given, part):
     return results[0] != results[1]
 
 
-def check_footprints(instance, known, given, launch, part):
+def check_footprints(instance, known, given, launch, part, items):
     footprints = instance.footprints(known, part)
     # A kernel loads a window's bounds at its start, and the interpreter only where it needs them.
     window_inputs = {name for accessor in instance.signature.accessors for name in accessor.window_inputs}
     for name, memory in launch.buffers.items():
-        touches = [(at, t.kind) for at, all_ in memory.touches.items() for t in all_ if _inside(t.item, part)]
+        touches = [(at, t.kind) for at, all_ in memory.touches.items() for t in all_ if t.item in items]
         read = {at for at, kind in touches if kind not in ("write", "atomic", "reduce")}
         written = {at for at, kind in touches if kind != "read"}
         require(name in footprints or not touches, "footprint missing", name)
@@ -64,7 +78,7 @@ def check_footprints(instance, known, given, launch, part):
         boxes = (*footprint.reads, *footprint.writes, *footprint.covered)
         require(_elements(boxes) <= set(memory.cells), "footprint leaves its buffer", detail)
         if left_out := read - _elements(footprint.reads):
-            matter = _matter(name, left_out, _elements(footprint.covered), launch.kernel, given, part)
+            matter = _matter(name, left_out, _elements(footprint.covered), launch.kernel, given, items)
             require(not matter, "read outside footprint", detail)
         require(written <= _elements(footprint.writes), "write outside footprint", detail)
         if not launch.faults:

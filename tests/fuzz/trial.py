@@ -3,7 +3,6 @@
 import traceback
 from collections import Counter
 from contextlib import contextmanager
-from math import prod
 from pathlib import Path
 from random import Random
 
@@ -33,9 +32,7 @@ def try_program(source, seed, targets, levels=()):
         try:
             check_module(module)
         except krn.CompileError as error:
-            may_be_certain = (
-                launch.faults or not prod(map(len, launch.domain)) or "race" in error.diagnostics[0].message
-            )
+            may_be_certain = launch.faults or not launch.items or "race" in error.diagnostics[0].message
             require(may_be_certain, "sound program refused", error)
             return Counter(refused=1)
     counts = Counter(programs=1, faulting=int(bool(launch.faults)), racing=int(launch.has_race()))
@@ -74,9 +71,10 @@ def _try_analysis(instance, given, launch, random):
     known = {name: int(value) for name, value in given.items() if isinstance(value, int | np.integer)}
     known = {name: value for name, value in known.items() if name not in launch.stacks}
     soundness.check_proofs(instance, known, launch)
-    if all(launch.domain) and not launch.has_race():
+    if launch.items and not launch.has_race():
         for _ in range(3):
-            soundness.check_footprints(instance, known, given, launch, soundness.random_part(launch, random))
+            part = soundness.random_part(instance.signature, known, launch, random)
+            soundness.check_footprints(instance, known, given, launch, *part)
 
 
 def _try_backend(source, given, launch, backend, levels, in_buffers):
