@@ -11,6 +11,7 @@ from math import nan
 from typing import TypeGuard
 
 from krn.compiler import build, ir
+from krn.compiler.nest.effects import has_loop
 from krn.compiler.traverse import clone, map_blocks, perfect_nest, size, usual_statements
 from krn.dsl import arithmetic
 from krn.dsl.types import I64, Scalar
@@ -231,6 +232,10 @@ def by_runs(loop: ir.For, one_run: OneRun) -> ir.Block:
     if is_exact(fold) or not fold.order.runs:
         block, values = one_run(loop)
         return (*block, *merged(fold, fold.totals, values))
+    if fold.ragged and not has_loop(loop.body):  # most rows are then short, and the levels would cost more than they do
+        run = fold.order.runs[0]
+        long, short = (replace(loop, fold=own) for own in (replace(fold, ragged=False), bounded(fold, run)))
+        return (ir.If(build.op("gt", build.length(loop), run), by_runs(long, one_run), by_runs(short, one_run)),)
     cascade, number, body = Cascade.of(fold), ir.Var("run", I64), list[ir.Statement]()
     block, values = one_run(run_of(loop, number, body))
     runs = ir.For(number, *run_numbers(loop), (*body, *block, *cascade.add(values, number)))
