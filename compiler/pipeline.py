@@ -16,6 +16,7 @@ from krn.compiler.passes.exact_folds import recognise_exact_folds
 from krn.compiler.passes.fold_kinds import classify_folds
 from krn.compiler.passes.late_fills import delay_fills
 from krn.compiler.passes.local_layout import dynamic_local_bytes, place_dynamic_locals
+from krn.compiler.passes.positions import narrow_positions
 from krn.compiler.passes.promote import freeze_variables, promote_arrays
 from krn.compiler.passes.simplify import simplify
 from krn.compiler.passes.trips import expand_trips
@@ -66,6 +67,7 @@ def specialize(
         place_dynamic_locals,
         expand_trips,
         simplify,
+        narrow_positions,
         None if variant.full else delay_fills,
     ]
     kernel = replace(kernel, aliased=variant.aliased, small=variant.small, fast_math=variant.fast_math)

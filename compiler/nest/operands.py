@@ -75,7 +75,9 @@ class Product:
         self._kernel, self._stage = kernel, stage
         self._position, loop = find_loop(stage.body, staging.loop)
         self.fold, self.accumulators = loop.fold, tuple(carried_by(kernel, loop))
-        if loop.fold and loop.fold.combiner:  # which takes them in its own order
+        if loop.fold and loop.fold.op in ("argmin", "argmax"):  # each point goes on from its own best so far
+            self.fold = None
+        elif loop.fold and loop.fold.combiner:  # which takes them in its own order
             self.accumulators = loop.fold.totals
         self._tiled = [stage.axis(name) for name in (*staging.rows, *staging.columns)]
         nest = ranges_of(loop) if loop.fold else perfect_nest(loop)
@@ -118,10 +120,8 @@ class Product:
 
     def _require_plain(self, nest: list[ir.For]) -> None:
         kernel, loop, body = self._kernel, nest[0], nest[-1].body
-        if loop.fold and (
-            loop.fold.op in ("argmin", "argmax") or (loop.fold.order.lanes > 1 and not is_exact(loop.fold))
-        ):
-            raise Refused(f"fold {loop.var.name} is interleaved, or seeks a position")
+        if loop.fold and loop.fold.order.lanes > 1 and not is_exact(loop.fold):
+            raise Refused(f"fold {loop.var.name} is interleaved")
         if has_loop(body) or exits_of(body) or any(own.var.type != I64 for own in nest):
             raise Refused(f"loop {loop.var.name} holds another, or may end early")
         stores = (each for each in accesses_in(_without_suspicions(body)) if not isinstance(each, ir.Load))

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from krn.compiler import build, ir
 from krn.compiler.nest.affine import Affine
@@ -26,6 +27,7 @@ from krn.compiler.nest.effects import (
     changed_arrays,
     find_loop,
     has_effect,
+    has_loop,
     in_place_of,
     leaves,
     loaded,
@@ -50,6 +52,7 @@ from krn.compiler.traverse import (
     substitute,
     used_in,
     usual_statements,
+    variables_in,
     variables_in,
     walk,
 )
@@ -154,6 +157,38 @@ def fission(nest: Nest, name: str, loop_name: str) -> Nest:
     return without_idle_stores(nest.replaced(stage, *front, replace(core, axes=stage.axes), *back))
 
 
+def _with_filter_apart(kernel: ir.Kernel, body: ir.Block, carried: Sequence[ir.Var]) -> ir.Block:
+    """Splits `if c { let v = a loop; s += v; }` into `var t; if c { t = the loop; }` and `if c { s += t; }`."""
+    varying = variation(body, (*carried, *accumulators_of(kernel))).varying
+
+    def is_free(statement: ir.Statement) -> bool:
+        block = (statement,)
+        return not writes_in(block) and varying.isdisjoint(used_in(block) | assigned_in(block))
+
+    last = body[-1] if body else None
+    if (
+        not isinstance(last, ir.If)
+        or last.otherwise
+        or last.rare
+        or not varying.isdisjoint(variables_in(last.condition))
+    ):
+        return body
+    then = _with_filter_apart(kernel, last.then, carried)
+    term = tuple(takewhile(is_free, then))
+    update, own = then[len(term) :], set(map(defined_by, term))
+    if not has_loop(term) or own & assigned_in(update) or any(isinstance(each, ir.Allocate) for each in term):
+        return body
+    passed = {var: replace(var, mutable=True) for each in update for var in ordered_uses(each) if var in own}
+    taken = ir.Var("taken", last.condition.type)
+    return (
+        *body[:-1],
+        ir.Let(taken, last.condition),
+        *(ir.Let(var, build.const(0, var.type)) for var in passed.values()),
+        ir.If(taken, (*term, *map(ir.Assign, passed.values(), passed))),
+        ir.If(taken, rewrite_expressions(update, lambda expr: substitute(expr, passed))),
+    )
+
+
 class _Fission:
     """Sorts the statements of a loop's body. The core has those that depend on what is carried."""
 
@@ -165,7 +200,7 @@ class _Fission:
         of_front: Sequence[Axis],
         of_back: Sequence[Axis],
     ) -> None:
-        self._counter, body = loop.var, loop.body
+        self._counter, body = loop.var, _with_filter_apart(kernel, loop.body, carried)
         self._carried = variation(body, (*carried, *accumulators_of(kernel))).varying
         self._from_memory = variation(body, (each.place.memory for each in accesses_in(body))).varying
         self._own = {var for var in map(defined_by, body) if var}

@@ -52,8 +52,12 @@ class _Loads:
             around = outer
             if isinstance(statement, ir.For):
                 yield statement, outer
-                is_reduction = statement.fold and statement.fold.op in ("add", "mul")
-                around = outer if is_reduction or _is_short(statement.begin, statement.end) else [*outer, statement.var]
+                is_outer_range = statement.fold and any(
+                    isinstance(inner, ir.For) and inner.fold == statement.fold for inner in statement.body
+                )
+                around = (
+                    outer if is_outer_range or _is_short(statement.begin, statement.end) else [*outer, statement.var]
+                )
             for inner in blocks_of(statement):
                 yield from self._with_outer(inner, around)
 

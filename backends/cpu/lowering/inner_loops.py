@@ -41,7 +41,7 @@ class InnerLoops:
         fold = fold_of(loop)
         width = row_lanes(fold) if is_exact(fold) else fold.order.lanes
         if fold.op in ("argmin", "argmax"):
-            width = min(width, self._target.vector_bytes // 4)  # a position takes 64 bits
+            width = min(width, 32 * self._target.vector_bytes // max(own.type.bits for own in fold.totals))
 
         def in_lanes(run: ir.For, shares: Shares) -> ir.Block:
             shares = replace(shares, merge=expand_functions(shares.merge, self._kernel, self._target))
