@@ -22,6 +22,7 @@ from krn.compiler.passes.simplify import simplify
 from krn.compiler.passes.trips import expand_trips
 from krn.compiler.passes.unroll import unroll
 from krn.compiler.passes.updates import lower_updates, store_injective_updates
+from krn.compiler.reductions.methods import lower_reductions
 from krn.compiler.signature import Signature, Variant
 from krn.dsl.layout import size_of
 
@@ -68,6 +69,7 @@ def specialize(
         expand_trips,
         simplify,
         narrow_positions,
+        partial(lower_reductions, signature=signature, variant=variant),
         None if variant.full else delay_fills,
     ]
     kernel = replace(kernel, aliased=variant.aliased, small=variant.small, fast_math=variant.fast_math)

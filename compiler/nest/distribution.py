@@ -51,6 +51,7 @@ from krn.compiler.nest.model import (
     used_axes,
 )
 from krn.compiler.passes.simplify import simplify_block
+from krn.compiler.reductions.accumulators import binned_sums_in
 from krn.compiler.traverse import accesses_in, rewrite, rewrite_expressions, substitute, used_in, walk
 
 
@@ -271,6 +272,11 @@ def compute_root(nest: Nest, name: str) -> Nest:
     groups = [group for group in (phase.children[:at], (own,), phase.children[at + 1 :]) if group]
     if len(groups) == 1 or phase.tiles:
         raise Refused(f"stage {name} is alone in its phase, or that is already tiled")
+    # A phase ends by adding its share of a binned sum to the element, which rounds.
+    bodies = (tuple(each for stage in stages_in(*group) for each in stage.body) for group in groups)
+    sums = [own.terms for body in bodies for own in binned_sums_in(nest.kernel, body)]
+    if twice := [memory for memory in sums if sums.count(memory) > 1]:
+        raise Refused(f"another stage adds to {twice[0].name} too")
     return nest.replaced(phase, *(phase_of(phase.axes, group) for group in groups))
 
 

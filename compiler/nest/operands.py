@@ -47,7 +47,7 @@ from krn.compiler.traverse import (
     without_lines,
 )
 from krn.compiler.uniformity import variation
-from krn.dsl.types import I64
+from krn.dsl.types import BOOL, I64
 
 _MAX_ACCUMULATORS, _MAX_OPERANDS = 4, 8
 
@@ -216,7 +216,8 @@ def _if_converted(body: ir.Block, accumulators: Sequence[ir.Var], when: ir.Expr 
     outer = assigned_in(body) - defined_in(body)
     for statement in body:
         assigned = assigned_in((statement,))
-        if isinstance(statement, ir.If) and (assigned & {*accumulators} or (when != ir.TRUE and assigned & outer)):
+        carries = assigned & {*accumulators} or (when != ir.TRUE and assigned & outer)
+        if isinstance(statement, ir.If) and (carries or _is_short_circuit(statement)):
             taken = ir.Var("taken", statement.condition.type)
             result.append(ir.Let(taken, statement.condition))
             for arm, condition in ((statement.then, taken), (statement.otherwise, build.negate(taken))):
@@ -226,6 +227,12 @@ def _if_converted(body: ir.Block, accumulators: Sequence[ir.Var], when: ir.Expr 
         else:
             result.append(statement)
     return tuple(result)
+
+
+def _is_short_circuit(branch: ir.If) -> bool:
+    """As in `a[i, k] > 0 && b[k, j] > 0`, whose loads belong to different sides."""
+    results = assigned_in((branch,)) - defined_in((branch,))
+    return not branch.rare and not branch.otherwise and {var.type for var in results} == {BOOL}
 
 
 def _separated(

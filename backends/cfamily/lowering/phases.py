@@ -29,6 +29,7 @@ from krn.compiler.nest.faults import if_suspect
 from krn.compiler.nest.model import Loop, Nest, Node, Stage, loops_of, stages_in
 from krn.compiler.passes.narrow import narrow_block
 from krn.compiler.passes.simplify import simplify_block
+from krn.compiler.reductions.accumulators import binned_sums_in
 from krn.compiler.traverse import MemoryAccess, assigned_in, rewrite
 
 _THREADS = 128  # where each takes a tile
@@ -47,7 +48,7 @@ def lower(nest: Nest, machine: Machine) -> Lowered:
     for number, (phase, grid) in enumerate(zip(nest.phases, grids, strict=True)):
         body = tuple(statement for stage in stages_in(phase) for statement in stage.body)
         bins = bins_of(replace(kernel, body=body)) if phase.axes else []
-        own = None if accumulators_of(kernel).isdisjoint(assigned_in(body)) else merging
+        own = merging if binned_sums_in(kernel, body) or accumulators_of(kernel) & assigned_in(body) else None
         max_blocks = own.most_blocks if own else _MAX_BLOCKS if bins else _REPLAY_BLOCKS * phase.replays
         local_bytes = machine.local_bytes - BINS_BYTES * bool(bins)
         grid, arrays, local_bytes = temporaries.allocate(phase, replace(grid, max_blocks=max_blocks), local_bytes)

@@ -15,9 +15,11 @@ from krn.backends.cpu.llvm.operations import operate
 from krn.backends.cpu.llvm.records import Records
 from krn.backends.cpu.llvm.squares import transpose
 from krn.backends.cpu.llvm.state import UNIFORM, State
+from krn.backends.cpu.llvm.sums import ThreadSum
 from krn.backends.cpu.llvm.vectors import Mask, Value, Vectors, constant, scalar_type
 from krn.backends.cpu.lowering.cost import own_cost
 from krn.backends.cpu.lowering.plan import Lanes
+from krn.backends.cpu.lowering.reductions import SettleSum, StartSum
 from krn.backends.cpu.lowering.transposes import Square
 from krn.compiler import build, ir
 from krn.compiler.nest.interleaving import Shares
@@ -66,6 +68,10 @@ class Control:
                     self.lanes_loop(statement)
                 case Square():
                     transpose(self.state, statement)
+                case StartSum(memory):
+                    self.state.sums[memory] = ThreadSum(self.state, statement, _run_to_the_end)
+                case SettleSum(memory):
+                    self.state.sums[memory].settle()
                 case ir.If():
                     self.branch(statement)
                 case ir.For():
@@ -306,6 +312,10 @@ class Control:
             value = state.evaluate(own)
             value = Value(own.type, failed) if failed and own is shares.own[-1] else value
             state.define(result, value if value.is_uniform else lanes.lane(value, "0"))
+
+
+def _run_to_the_end(state: State, block: ir.Block) -> None:
+    Control(state, None).block(block)
 
 
 def _only_exit(block: ir.Block) -> ir.Label | None:

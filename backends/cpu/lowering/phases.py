@@ -9,7 +9,7 @@ from krn.backends.cpu.lowering.functions import expand_functions
 from krn.backends.cpu.lowering.groups import plan_groups
 from krn.backends.cpu.lowering.plan import FIRST, LAST, Launch, Plan, index, let
 from krn.backends.cpu.lowering.products import Blocking
-from krn.backends.cpu.lowering.reductions import with_private_copies
+from krn.backends.cpu.lowering.reductions import with_reductions
 from krn.backends.cpu.lowering.segments import Segments
 from krn.backends.cpu.lowering.stages import Stages, lane_axis, over_tile
 from krn.backends.cpu.lowering.temporaries import Temporaries
@@ -30,9 +30,9 @@ def lower(nest: Nest, target: Target) -> Launch:
     if kernel.group:
         (stage,) = nest.stages
         kernel = replace(kernel, body=expand_functions(without_folds(stage.body), kernel, target))
-        return Launch(kernel, (with_private_copies(plan_groups(kernel, target)),), nest.limits)
+        return Launch(kernel, (with_reductions(plan_groups(kernel, target), kernel),), nest.limits)
     temporaries = Temporaries(nest, target)
-    plans = tuple(with_private_copies(_Phase(kernel, phase, temporaries, target).plan()) for phase in nest.phases)
+    plans = tuple(with_reductions(_Phase(kernel, phase, temporaries, target).plan(), kernel) for phase in nest.phases)
     return Launch(kernel, plans, nest.limits, temporaries.workspaces)
 
 

@@ -75,8 +75,9 @@ class Segments:
         return tuple(block)
 
     def fetching(self, body: ir.Block) -> ir.Block:
-        # AMD's own prefetcher does better with one long row when it is left alone.
-        if self.widths.masked == 1 or (self.target.is_amd and len(self.stage.axes) == 1):
+        # AMD's own prefetcher does better with one long row when it is left alone, unless a binned sum holds up loads.
+        is_binned = any(isinstance(own, ir.BinnedSum) for own in self.kernel.accumulators)
+        if self.widths.masked == 1 or (self.target.is_amd and len(self.stage.axes) == 1 and not is_binned):
             return body
         return with_prefetches(body, self.along.var, {*self.kernel.scalars, *(axis.var for axis in self.stage.axes)})
 
