@@ -74,6 +74,14 @@ def test_explain_says_why_a_launch_is_not_split(cli):
     assert "0 work-items" in cli("explain k.krn N=0 --ranks 2").out
 
 
+def test_explain_and_bench_count_the_work_of_a_triangular_domain(cli):
+    source = "kernel k(y: write f32[N, N]) over (i in 0..N, j in 0..i + 1) { y[i, j] = 1.0; }"
+    assert "55 work-items over (i in 0..N, j in 0..i + 1)" in cli("explain k.krn N=10", source=source).out
+    (facts,) = cli("explain k.krn N=10 --ranks 2 --format json").json["kernels"]
+    assert [part["count"] for part in facts["split"]["parts"]] == [28, 27]
+    assert cli("bench k.krn N=10 --seconds 0 --format json").json["bytes"] == 55 * 4
+
+
 def test_bench_counts_the_bytes_that_a_launch_touches(cli, backend):
     report = cli("bench", WAVE, "wave H=30 W=20 c=0.1 --seconds 0 --format json").json
     assert report["bytes"] == 3 * 30 * 20 * 4 == round(report["bytes_per_second"] * report["median_seconds"])
