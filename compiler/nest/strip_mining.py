@@ -53,7 +53,6 @@ from krn.compiler.traverse import (
     used_in,
     usual_statements,
     variables_in,
-    variables_in,
     walk,
 )
 from krn.compiler.uniformity import variation

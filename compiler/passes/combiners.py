@@ -28,6 +28,7 @@ def prepare_combiners(kernel: ir.Kernel, prepare: Callable[[ir.Kernel], ir.Kerne
             return (loop,)
         if (key := id(loop.fold.combiner)) not in combiners:
             combiners[key] = prepared(loop.fold.combiner)
-        return (replace(loop, fold=combiners[key] and replace(loop.fold, combiner=combiners[key])),)
+        combiner = combiners[key]
+        return (replace(loop, fold=replace(loop.fold, combiner=combiner) if combiner else None),)
 
     return map_bodies(kernel, lambda block: rewrite(block, marked))
