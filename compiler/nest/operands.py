@@ -48,7 +48,7 @@ from krn.compiler.traverse import (
     without_lines,
 )
 from krn.compiler.uniformity import variation
-from krn.dsl.types import I64
+from krn.dsl.types import BOOL, I64
 
 _MAX_ACCUMULATORS, _MAX_OPERANDS = 4, 8
 
@@ -76,7 +76,9 @@ class Product:
         self._kernel, self._stage = kernel, stage
         self._position, loop = find_loop(stage.body, staging.loop)
         self.fold, self.accumulators = loop.fold, tuple(carried_by(kernel, loop))
-        if loop.fold and loop.fold.combiner:  # which takes them in its own order
+        if loop.fold and loop.fold.op in ("argmin", "argmax"):  # each point goes on from its own best so far
+            self.fold = None
+        elif loop.fold and loop.fold.combiner:  # which takes them in its own order
             self.accumulators = loop.fold.totals
         self._tiled = [stage.axis(name) for name in (*staging.rows, *staging.columns)]
         nest = ranges_of(loop) if loop.fold else perfect_nest(loop)
@@ -119,10 +121,8 @@ class Product:
 
     def _require_plain(self, nest: list[ir.For]) -> None:
         kernel, loop, body = self._kernel, nest[0], nest[-1].body
-        if loop.fold and (
-            loop.fold.op in ("argmin", "argmax") or (loop.fold.order.lanes > 1 and not is_exact(loop.fold))
-        ):
-            raise Refused(f"fold {loop.var.name} is interleaved, or seeks a position")
+        if loop.fold and loop.fold.order.lanes > 1 and not is_exact(loop.fold):
+            raise Refused(f"fold {loop.var.name} is interleaved")
         if has_loop(body) or exits_of(body) or any(own.var.type != I64 for own in nest):
             raise Refused(f"loop {loop.var.name} holds another, or may end early")
         stores = (each for each in accesses_in(_without_suspicions(body)) if not isinstance(each, ir.Load))
@@ -217,7 +217,8 @@ def _if_converted(body: ir.Block, accumulators: Sequence[ir.Var], when: ir.Expr 
     outer = assigned_in(body) - defined_in(body)
     for statement in body:
         assigned = assigned_in((statement,))
-        if isinstance(statement, ir.If) and (assigned & {*accumulators} or (when != ir.TRUE and assigned & outer)):
+        carries = assigned & {*accumulators} or (when != ir.TRUE and assigned & outer)
+        if isinstance(statement, ir.If) and (carries or _is_short_circuit(statement)):
             taken = ir.Var("taken", statement.condition.type)
             result.append(ir.Let(taken, statement.condition))
             for arm, condition in ((statement.then, taken), (statement.otherwise, build.negate(taken))):
@@ -227,6 +228,12 @@ def _if_converted(body: ir.Block, accumulators: Sequence[ir.Var], when: ir.Expr 
         else:
             result.append(statement)
     return tuple(result)
+
+
+def _is_short_circuit(branch: ir.If) -> bool:
+    """As in `a[i, k] > 0 && b[k, j] > 0`, whose loads belong to different sides."""
+    results = assigned_in((branch,)) - defined_in((branch,))
+    return not branch.rare and not branch.otherwise and {var.type for var in results} == {BOOL}
 
 
 def _separated(
