@@ -66,6 +66,7 @@ def _explain(inputs: Inputs, ranks: int, axes: tuple[int, ...] | None) -> tuple[
     found |= {
         "values": assumed | geometry.values,
         "domain": geometry.domain,
+        "work_items": facts.work_items(geometry),
         "group": geometry.signature.group,
         "footprints": facts.footprints(geometry),
         "checks": facts.checks(inputs.specialization, geometry.values),
@@ -75,5 +76,5 @@ def _explain(inputs: Inputs, ranks: int, axes: tuple[int, ...] | None) -> tuple[
     explanation = explain(geometry, ranks, axes)
     part = next((own for own in explanation.parts if own is not None), None)
     found["schedule"] = facts.schedule(inputs.specialization, kernel.options, geometry, part)
-    found["split"] = facts.split(explanation) if ranks > 1 else None
+    found["split"] = facts.split(geometry, explanation) if ranks > 1 else None
     return found, drawing.panels(geometry.domain, explanation)
