@@ -207,6 +207,8 @@ def _folded_integer(name: str, args: tuple[ir.Expr, ...], type_: Scalar) -> ir.E
         return op(name, b, a)
     if name in ("sub", "and", "or", "min", "max") and a == b:
         return const(0, type_) if name == "sub" else a
+    if name == "div" and integer_value(a) == 0:
+        return a
     right = integer_value(b)
     return None if right is None else _folded_with_constant(name, a, right, type_)
 

@@ -20,6 +20,7 @@ from krn.compiler.nest.faults import REPLAY
 from krn.compiler.nest.model import Loop, Nest, Stage, domain_axes
 from krn.compiler.nest.order import with_orders, without_folds
 from krn.compiler.nest.reduce_stages import ordered, with_slots
+from krn.compiler.nest.shifting import fuse_shifted
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import (
     exits_of,
@@ -44,6 +45,7 @@ def unscheduled(kernel: ir.Kernel, row_order: RowOrder) -> Nest:
         body = _Replacement(kernel, body).result()
     merges = (replace(own, merge=without_folds(with_orders(own.merge, row_order))) for own in kernel.accumulators)
     kernel, before = with_slots(kernel, ordered(kernel.before, row_order))
+    before = fuse_shifted(before)
     axes = (axis for stage in (*before, *kernel.after) for axis in stage.axes)
     uses = Counter([BODY, REPLAY, *(axis.var.name for axis in kernel.axes)])
     kernel = replace(kernel, body=_with_unique_names(body, uses), accumulators=tuple(merges), before=())

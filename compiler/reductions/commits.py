@@ -34,7 +34,10 @@ def specialized(kernel: ir.Kernel, stage: ReduceStage, variant: Variant) -> Redu
             return (commit,) if commit.place.memory.name in variant.partial else _by_operator(commit)
 
         body = simplify_block((ir.If(guard, rewrite(body, committed)),))
-    return replace(stage, body=body, cut=stage.cut if stage.cut in variant.split else None)
+    axes = stage.axes
+    if not stage.temporaries(ir.Load):  # which know the axes as they are
+        axes = tuple(replace(own, begin=substitute(own.begin, bounds), end=substitute(own.end, bounds)) for own in axes)
+    return replace(stage, axes=axes, body=body, cut=stage.cut if stage.cut in variant.split else None)
 
 
 def _is_changed(commit: ir.Reduce) -> ir.Expr:

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 
 from krn.compiler import build, ir
 from krn.compiler.linear import expression, linear
@@ -244,7 +245,7 @@ class _Builder:
         for axis, change in changes.items():
             (number,), quantum = axis.sources, change.quantum
             if not self.rounds:
-                quantum = None if change.counter and change.bounds == axis.domain else build.ONE
+                quantum = None if change.counter is axis.var and change.bounds == axis.domain else quantum or build.ONE
             elif quantum and change.counter and axis.begin in variables_in(change.bounds[0]):
                 is_cut = [loop.var for loop in loops] == [change.counter] and self._has_fixed_runs(loops[0])
                 quantum = build.mul(quantum, _QUANTA[fold_of(loops[0]).kind]) if is_cut else None
@@ -261,6 +262,8 @@ class _Builder:
 
 def _defined(var: ir.Var, begin: ir.Expr, end: ir.Expr, change: Change, body: ir.Block) -> ir.Block:
     """Runs a body where the old variable is in its range."""
-    if change.is_guarded:
-        body = (ir.If(build.op("and", build.op("ge", var, begin), build.op("lt", var, end)), body),)
+    if any(change.guards):
+        body = (
+            ir.If(build.all_of(compress((build.op("ge", var, begin), build.op("lt", var, end)), change.guards)), body),
+        )
     return (ir.Let(var, change.value), *body) if change.value else body

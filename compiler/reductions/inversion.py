@@ -32,7 +32,7 @@ class Change:
     counter: ir.Var | None = None  # of the loop that is left, over an element's terms
     bounds: Bounds = (build.ZERO, build.ZERO)
     value: ir.Expr | None = None  # of the old variable, unless that is the counter or an axis
-    is_guarded: bool = False  # the old variable may be outside its range
+    guards: tuple[bool, bool] = (False, False)  # whether the old variable may pass the begin, and the end, of its range
     # Ranks that cut the old range at multiples of this share no term, or no step of the counter. None if none will do.
     quantum: ir.Expr | None = build.ONE
 
@@ -42,6 +42,10 @@ class Inversion:
     axes: tuple[Axis, ...]  # each point has an element of its own
     changes: Mapping[ir.Var, Change]  # a loop that is not here runs over terms as it is
     indices: tuple[ir.Expr, ...] = field(compare=False)  # in terms of the axes
+
+    @property
+    def is_skewed(self) -> bool:
+        return any(change.quantum is None for change in self.changes.values())
 
 
 class Inverter:
@@ -67,7 +71,7 @@ class Inverter:
             if length := self._divisor(indices, axis):
                 indices = self._split(indices, axis, length, changes, axes)
             else:
-                changes[var], axes[var] = Change(is_guarded=not is_exact), axis
+                changes[var], axes[var] = Change(guards=(not is_exact,) * 2), axis
         for position in range(len(indices)):
             if not self.are_apart(_used(axes, indices[position : position + 1]), [indices[position : position + 1]]):
                 indices = self._skew(indices, position, loops, order, changes, axes)
@@ -130,7 +134,7 @@ class Inverter:
         axes: dict[ir.Var, Axis],
     ) -> tuple[ir.Expr, ...]:
         """Takes a variable apart into its quotient and its remainder."""
-        rows = build.quotient(axis.begin, length), build.pieces(axis.end, length)
+        rows = build.op("div", axis.begin, length), build.pieces(axis.end, length)
         all_rows, columns = (build.ZERO, build.pieces(axis.domain[1], length)), (build.ZERO, length)
         outer = self._axis(
             (axis, "div", length), lambda: Axis(ir.Var(f"{axis.name}.outer", I64), *rows, all_rows, axis.sources)
@@ -143,13 +147,15 @@ class Inverter:
             substitute(transform(index, lambda node: halves.get(node, node)), {axis.var: whole})  # type: ignore[call-overload]
             for index in indices
         )
-        used, change = variables_in(*indices), Change(value=whole, is_guarded=True)
+        used, change = variables_in(*indices), Change(value=whole, guards=(True, True))
         if outer.var not in used:
-            change = replace(change, counter=outer.var, bounds=rows, quantum=length)
+            change = replace(change, counter=outer.var, bounds=rows, guards=(False, True), quantum=length)
         elif inner.var not in used:
             is_short = (build.integer_value(length) or SHORT + 1) <= SHORT
             end = length if is_short else build.op("min", length, build.sub(axis.end, first))
-            change = replace(change, counter=inner.var, bounds=(build.ZERO, end), quantum=length)
+            change = replace(
+                change, counter=inner.var, bounds=(build.ZERO, end), guards=(False, is_short), quantum=length
+            )
         changes[axis.var] = change
         axes |= {outer.var: outer, inner.var: inner}
         return indices
@@ -163,7 +169,7 @@ class Inverter:
         changes: dict[ir.Var, Change],
         axes: dict[ir.Var, Axis],
     ) -> tuple[ir.Expr, ...]:
-        """Makes an axis of `factor * outer + sign * inner`. The outer variable runs over its terms."""
+        """Makes an axis of `factor * outer + sign * inner`. One of the two runs over its terms, and tells the other."""
         form, others = linear(indices[position]), (*indices[:position], *indices[position + 1 :])
         pair = [var for var in order if var in form.terms]
         offset = Linear({term: factor for term, factor in form.terms.items() if term not in pair}, form.constant)
@@ -178,15 +184,20 @@ class Inverter:
         moving = Linear[ir.Expr]({outer: factor, inner: sign})
         bounds = self._bounds(self._extreme(moving, loops, -1), self._extreme(moving + 1, loops, 1))
         axis = self._axis(moving, lambda: Axis(ir.Var(f"{outer.name}+{inner.name}", I64), *bounds, bounds))
-        low, high = (self._extreme(Linear({inner: sign}), loops, side) for side in (-1, 1))
-        begin, end = (loops[outer].begin, loops[outer].end) if outer in loops else (axes[outer].begin, axes[outer].end)
-        first = build.op("div", build.add(build.sub(axis.var, high), factor - 1), factor)
-        last = build.op("div", build.sub(axis.var, low), factor)
-        steps = build.op("max", begin, first), build.op("min", end, build.add(last, 1))
-        value = expression(Linear({axis.var: sign, outer: -sign * factor}))
-        changes[outer] = Change(outer, steps, quantum=None)
-        changes[inner] = replace(changes[inner], value=value, quantum=None)
         axes[axis.var] = axis
+        if factor == 1 and outer not in loops and inner in loops and not any(changes[inner].guards):
+            # A work-item's loop is taken to be a short filter. With fixed bounds, it suits lanes along the new axis.
+            value = expression(Linear({axis.var: 1, inner: -sign}))
+            changes[outer] = Change(inner, (axes[inner].begin, axes[inner].end), value, (True, True), quantum=None)
+        else:
+            low, high = (self._extreme(Linear({inner: sign}), loops, side) for side in (-1, 1))
+            whole = loops.get(outer, axes[outer])
+            first = build.op("div", build.add(build.sub(axis.var, high), factor - 1), factor)
+            last = build.op("div", build.sub(axis.var, low), factor)
+            steps = build.op("max", whole.begin, first), build.op("min", whole.end, build.add(last, 1))
+            value = expression(Linear({axis.var: sign, outer: -sign * factor}))
+            changes[outer] = Change(outer, steps, quantum=None)
+            changes[inner] = replace(changes[inner], value=value, quantum=None)
         return (*indices[:position], expression(offset + Linear({axis.var: direction})), *indices[position + 1 :])
 
 

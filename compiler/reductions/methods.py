@@ -33,7 +33,7 @@ from krn.compiler.signature import AccessorParameter, Signature, ValueParameter,
 from krn.compiler.traverse import expressions_of, rewrite, subexpressions, walk
 
 _UNORDERED = ", so its rounding may differ between runs"
-_MAX_STAGES = 9  # for one buffer
+_MAX_FOLDS = 32  # for one buffer
 _ROUNDING = frozenset({"add", "sub", "mul", "div", "fma", "sqrt", *ir.APPROXIMATE})
 
 
@@ -93,10 +93,10 @@ class _Chooser:
                 methods.direct.add(name)
                 methods.binned.pop(name, None)
                 return False
-            if len(groups) > _MAX_STAGES:
-                raise Refused(f"its updates would take more than {_MAX_STAGES} passes")
+            if len(groups) > _MAX_FOLDS:
+                raise Refused(f"its updates would take more than {_MAX_FOLDS} of them")
             slices = [group.slice(self.kernel) for group in groups]
-            if not rounds and self.repeats_a_loop(slices):
+            if self.repeats_a_loop(groups, slices):
                 raise Refused("that would repeat a loop")
             self.require_ahead(slices)
         except Refused as refusal:
@@ -114,13 +114,16 @@ class _Chooser:
         has_one_term = not group.rounds or len({place for _, place in group.updates}) == len(sites)
         return not others and has_one_term and all(var in changes and not changes[var].counter for var in variables)
 
-    def repeats_a_loop(self, slices: Sequence[ir.Block]) -> bool:
-        """Whether the terms come from a loop that other stages need too."""
+    def repeats_a_loop(self, groups: Sequence[folds.Group], slices: Sequence[ir.Block]) -> bool:
+        """Whether the terms come from a loop that would run too often. Twice is cheaper than binning each term."""
         loops = (loop for block in slices for loop in walk(block) if isinstance(loop, ir.For))
-        own = {id(update.place) for block in slices for update in walk(block) if isinstance(update, ir.Reduce)}
+        if all(reductions_in(loop.body) for loop in loops):
+            return False
+        if len(groups) > 1 + groups[0].rounds or any(group.inversion.is_skewed for group in groups):
+            return True
+        own = {id(update.place) for update, _ in groups[0].updates}
         rest = rewrite(self.kernel.body, lambda each: () if id(getattr(each, "place", None)) in own else (each,))
-        has_rest = len(slices) > 1 or (has_effect(self.kernel, rest) and has_loop(simplify_block(rest)))
-        return has_rest and any(not reductions_in(loop.body) for loop in loops)
+        return not groups[0].rounds and has_effect(self.kernel, rest) and has_loop(simplify_block(rest))
 
     def require_ahead(self, slices: Sequence[ir.Block]) -> None:
         """That slices can run before the rest of the kernel."""

@@ -54,8 +54,7 @@ def with_scatters(plan: Plan, kernel: ir.Kernel) -> Plan:
         element = buffer.element if isinstance(buffer.element, Scalar) else U32
         extents = (build.select(pays, buffer.extents[0], 0), *buffer.extents[1:]) if buffer.extents else ()
         copy = thread_array(buffer.name, element, *extents)
-        # Adding -0.0 changes nothing, while adding 0.0 changes -0.0.
-        neutral = build.const(-0.0 if op in ("add", ADD_BINS) else arithmetic.identity(op, element), element)
+        neutral = _neutral(op, element)
         copies[buffer] = pays if pays == ir.TRUE else let(setup, "private", pays), copy
         at = tuple(index("at") for _ in extents)
         setup += _for_each_element(copy, at, (store(copy, *at, value=neutral),))
@@ -72,10 +71,18 @@ def with_scatters(plan: Plan, kernel: ir.Kernel) -> Plan:
         private = ir.Reduce(op, replace(place, memory=copy), value)
         shared: ir.Statement = LockedReduce(op, place, value)
         if place.memory not in by_rows:
+            # Unmasked lanes are faster. The copy is padded, so it has a first element even if it is empty.
+            indices = tuple(build.select(place.when, index, 0) for index in place.indices)
+            private = ir.Reduce(op, ir.Place(copy, indices), build.select(place.when, value, _neutral(op, value.type)))
             shared = ir.If(build.op("eq", THREADS, 1), (OwnReduce(op, place, value),), (statement,))
         return (private if pays == ir.TRUE else ir.If(pays, (private,), (shared,)),)
 
     return replace(plan, setup=tuple(setup), run=rewrite(plan.run, redirected), finish=tuple(finish))
+
+
+def _neutral(op: str, type_: Scalar) -> ir.Const:
+    """Adding -0.0 changes nothing, while adding 0.0 changes -0.0."""
+    return build.const(-0.0 if op in ("add", ADD_BINS) else arithmetic.identity(op, type_), type_)
 
 
 def _updated_by_rows(block: ir.Block) -> set[ir.Memory]:
