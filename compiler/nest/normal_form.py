@@ -15,6 +15,7 @@ from dataclasses import replace
 
 from krn.compiler import build, ir
 from krn.compiler.linear import expression
+from krn.compiler.nest.commoning import commoned
 from krn.compiler.nest.effects import Iterations, loaded, storage, writes_in, written
 from krn.compiler.nest.faults import REPLAY
 from krn.compiler.nest.model import Loop, Nest, Stage, domain_axes
@@ -39,7 +40,7 @@ BODY = "body"  # the stage that does what the kernel is for
 def unscheduled(kernel: ir.Kernel, row_order: RowOrder) -> Nest:
     body = with_orders(kernel.body, row_order)
     if not kernel.group:
-        body = _Replacement(kernel, body).result()
+        body = with_scalars(kernel, body)
     merges = (replace(own, merge=without_folds(with_orders(own.merge, row_order))) for own in kernel.accumulators)
     kernel = replace(kernel, body=with_unique_names(body, kernel), accumulators=tuple(merges))
     axes = domain_axes(kernel)
@@ -62,21 +63,26 @@ def with_unique_names(body: ir.Block, kernel: ir.Kernel) -> ir.Block:
     return rewrite_expressions(rewrite(body, named), lambda expr: substitute(expr, renamed)) if renamed else body
 
 
+def with_scalars(kernel: ir.Kernel, body: ir.Block) -> ir.Block:
+    """Scalar replacement, and predictive commoning."""
+    replaced = _Replacement(kernel, body).block(body)
+    return body if replaced == body else simplify_block(replaced)
+
+
 class _Replacement:
     def __init__(self, kernel: ir.Kernel, body: ir.Block) -> None:
         self._kernel, self._body = kernel, body
 
-    def result(self) -> ir.Block:
-        body = self._block(self._body)
-        return self._body if body == self._body else simplify_block(body)
-
-    def _block(self, block: ir.Block) -> ir.Block:
+    def block(self, block: ir.Block) -> ir.Block:
         result: list[ir.Statement] = []
         for statement in block:
             after: list[ir.Statement] = []
             while isinstance(statement, ir.For) and (found := self._updated_element(statement)):
                 statement = self._in_a_variable(statement, found, result, after)
-            result += (map_blocks(statement, self._block), *after)
+            if isinstance(statement, ir.For):
+                *opening, statement = commoned(self._kernel, self._body, statement)
+                result += opening
+            result += (map_blocks(statement, self.block), *after)
         return tuple(result)
 
     def _updated_element(self, loop: ir.For) -> ir.Place | None:
