@@ -1,7 +1,7 @@
 """Predictive commoning: what a loop stored a few iterations ago is carried in variables, as a recurrence.
 
-    for k in 1..N { y[k] = y[k - 1] + x[k]; }
-    var last = y[0];  for k in 1..N { last = last + x[k];  y[k] = last; }
+for k in 1..N { y[k] = y[k - 1] + x[k]; }
+var last = y[0];  for k in 1..N { last = last + x[k];  y[k] = last; }
 """
 
 from __future__ import annotations

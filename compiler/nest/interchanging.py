@@ -1,7 +1,7 @@
 """Loop interchange, for a loop around one whose iterations each keep to elements of their own.
 
-    for k { let x = a[i, k];  for j { c[i, j] += x * b[k, j]; } }
-    for j { var c = c[i, j];  for k { c += a[i, k] * b[k, j]; }  c[i, j] = c; }
+for k { let x = a[i, k];  for j { c[i, j] += x * b[k, j]; } }
+for j { var c = c[i, j];  for k { c += a[i, k] * b[k, j]; }  c[i, j] = c; }
 """
 
 from __future__ import annotations

@@ -15,6 +15,7 @@ from krn.compiler.nest.collapsing import collapse, reorder, unflatten
 from krn.compiler.nest.distribution import compute_root, distribute, parallelize
 from krn.compiler.nest.extents import Extents
 from krn.compiler.nest.faults import deferred
+from krn.compiler.nest.interchanging import interchange
 from krn.compiler.nest.layout import bind, broadcast, limit, split, transpose
 from krn.compiler.nest.model import Nest, Refused
 from krn.compiler.nest.normal_form import RowOrder, unscheduled
@@ -22,14 +23,15 @@ from krn.compiler.nest.operands import stage_operands
 from krn.compiler.nest.peeling import peel
 from krn.compiler.nest.privatizing import bound, privatize
 from krn.compiler.nest.strip_mining import fission, strip_mine
+from krn.compiler.nest.symmetry import mirror
 from krn.compiler.signature import Schedule, Sizes
 
 Step = Callable[..., Nest]
 STEPS: dict[str, Step] = {
     step.__name__: step
     for step in (
-        unflatten, reorder, deferred, distribute, parallelize, compute_root, privatize, strip_mine, fission, bound,
-        peel, collapse, split, stage_operands, transpose, broadcast, limit, bind,
+        unflatten, reorder, deferred, interchange, distribute, parallelize, compute_root, mirror, privatize,
+        strip_mine, fission, bound, peel, collapse, split, stage_operands, transpose, broadcast, limit, bind,
     )
 }  # fmt: skip
 

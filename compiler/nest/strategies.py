@@ -3,6 +3,7 @@
 - An axis that is only taken apart becomes two.
 - A loop that does not use all the axes of its stage is hoisted into a stage over those that it does use.
 - A loop around a product becomes an axis, or is cut into tiles where it carries a value.
+- A sum that is written outside a product's other loop goes inside it.
 - Each product gets a stage in which it is the only loop.
 """
 
@@ -18,6 +19,7 @@ from krn.compiler.nest.collapsing import is_whole, reorder, unflatten
 from krn.compiler.nest.distribution import compute_root, distribute, parallelize
 from krn.compiler.nest.effects import carried_by, find_loop, has_effect, has_loop, in_place_of, loops_in, writes_in
 from krn.compiler.nest.faults import REPLAY
+from krn.compiler.nest.interchanging import interchange
 from krn.compiler.nest.model import Axis, Refused, Stage, stages_in
 from krn.compiler.nest.normal_form import BODY
 from krn.compiler.nest.order import fold_of, is_exact, is_fold, ranges_of
@@ -25,11 +27,13 @@ from krn.compiler.nest.privatizing import bound, max_terms, privatize
 from krn.compiler.nest.scheduler import Scheduler
 from krn.compiler.nest.strides import Dependence, Stride, Strides, buffer_accesses
 from krn.compiler.nest.strip_mining import fission, strip_mine
+from krn.compiler.nest.symmetry import mirror
 from krn.compiler.traverse import accesses_in, perfect_nest, rewrite, used_in, usual_statements
 
 MAX_WORKSPACE = 1 << 24  # elements that a temporary of a whole launch may have, beyond what the arguments take
 _MIN_TERMS = 4
 _MIN_HOISTED_WORK = 16
+_MIN_MIRRORED_SIDE = 256
 _MAX_LOOPS = 12  # in a stage; more would take long to schedule
 
 
@@ -56,6 +60,7 @@ def normalise(scheduler: Scheduler, *, strip: int) -> None:
     if len(loops_in(scheduler.nest.stage(BODY).body)) > _MAX_LOOPS:
         scheduler.note(f"loops stay as they are written: there are more than {_MAX_LOOPS}")
         return
+    _bring_sums_inside(scheduler)
     _hoist_loops(scheduler, BODY)
     _expose_products(scheduler, BODY, strip)
     for stage in scheduler.nest.stages:
@@ -96,6 +101,20 @@ def _order_axes(scheduler: Scheduler) -> None:
     order = tuple(next(placed) if distances[axis] else axis for axis in stage.axes)
     if order != stage.axes:
         scheduler.attempt(reorder, BODY, [axis.name for axis in order])
+
+
+def _bring_sums_inside(scheduler: Scheduler) -> None:
+    """A product that is written with its sum outside, as `for k { for j { c[i, j] += ... } }`."""
+    for number, loop in enumerate(loops_in(scheduler.nest.stage(BODY).body)):
+        if loop.fold or not has_loop(loop.body) or not writes_in(loop.body):
+            continue
+        with scheduler.together():
+            scheduler.apply(interchange, BODY, loop.var.name)
+            stage = scheduler.nest.stage(BODY)
+            if not _surrounds_product(stage, loops_in(stage.body)[number], [axis.var for axis in stage.axes]):
+                raise Refused("it is no product")
+            if any(writes_in(inner.body) for inner in loops_in(loops_in(stage.body)[number].body)):
+                raise Refused("its sum stays in memory")
 
 
 def _hoist_loops(scheduler: Scheduler, name: str) -> None:
@@ -248,6 +267,21 @@ def root_hoisted_stages(scheduler: Scheduler, *, min_rows: int) -> None:
         is_rows = stage.axes == phase.axes[: len(stage.axes)] and scheduler.extents.points(stage.axes) >= min_rows
         if not is_rows or any(products_in(scheduler, other) for other in stages_in(phase)):
             scheduler.attempt(compute_root, name)
+
+
+def halve_symmetric_products(scheduler: Scheduler, *, min_terms: int) -> None:
+    """With fewer than `min_terms`, a result costs less to compute again than to pass through memory."""
+    extents = scheduler.extents
+    for stage in scheduler.nest.stages if scheduler.nest.sizes and scheduler.nest.sizes.part else ():
+        for sides in products_in(scheduler, stage)[:1]:
+            loop, (row, *_), (column, *_) = find_loop(stage.body, sides.loop)[1], sides.rows, sides.columns
+            is_worth = extents.trips(stage, loop) >= min_terms and extents.of(row) >= _MIN_MIRRORED_SIDE
+            if is_worth and row.domain == column.domain and extents.points(stage.axes) <= 4 * MAX_WORKSPACE:
+                with scheduler.together():
+                    if stage.name != sides.loop:
+                        scheduler.apply(distribute, stage.name, sides.loop)
+                    scheduler.attempt(compute_root, sides.loop)
+                    scheduler.apply(mirror, sides.loop, row.name, column.name)
 
 
 def spread_loop(scheduler: Scheduler, name: str, loop_name: str) -> str:

@@ -1,10 +1,10 @@
 """A stage that gives the same bits when two of its axes trade places is computed for one triangle only.
 
-    stage k over i, j:      total[i, j] = sum(a[k, i] * a[k, j] for k)
-    stage body over i, j:   c[i, j] = total[i, j]
+stage k over i, j:      total[i, j] = sum(a[k, i] * a[k, j] for k)
+stage body over i, j:   c[i, j] = total[i, j]
 
-    stage k over i, j:      if j <= i { total[i, j] = sum(a[k, i] * a[k, j] for k) }
-    stage body over i, j:   c[i, j] = j <= i ? total[i, j] : total[j, i]
+stage k over i, j:      if j <= i { total[i, j] = sum(a[k, i] * a[k, j] for k) }
+stage body over i, j:   c[i, j] = j <= i ? total[i, j] : total[j, i]
 """
 
 from __future__ import annotations
@@ -59,7 +59,9 @@ def mirror(nest: Nest, name: str, first_name: str, second_name: str) -> Nest:
         is_lower, lower, upper = build.op("le", column, row), replace(load.var), replace(load.var)
         return (
             ir.Load(lower, replace(place, when=build.op("and", place.when, is_lower))),
-            ir.Load(upper, ir.Place(place.memory, tuple(indices), when=build.op("and", place.when, build.negate(is_lower)))),
+            ir.Load(
+                upper, ir.Place(place.memory, tuple(indices), when=build.op("and", place.when, build.negate(is_lower)))
+            ),
             ir.Let(load.var, build.select(is_lower, lower, upper)),
         )
 

@@ -70,6 +70,7 @@ class RandomPolicy:
         axes = [axis.name for axis in self.scheduler.nest.around(name)[0].axes]
         steps = [("compute_root", name), ("reorder", name, self.random.sample(axes, len(axes)))]
         steps += [("unflatten", name, axis, choice([True, False])) for axis in axes[:1]]
+        steps += [("mirror", name, *self.random.sample(axes, 2))] * 2 if len(axes) > 1 else []
         for loop in (own.var.name for own in loops_in(stage.body)):
             steps += [
                 (step, name, loop) for step in ("distribute", "parallelize", "privatize", "fission", "interchange")
@@ -78,9 +79,7 @@ class RandomPolicy:
                 ("strip_mine", name, loop, choice([1, 4, 7, 16])),
                 ("bound", name, loop, choice([4, 16, 64, 1024])),
             ]
-        step, *arguments = choice(steps)
-        if step in STEPS:
-            self.attempt(step, *arguments)
+        self.attempt(*choice(steps))
 
     def lay_out(self, name):
         random, choice, scheduler = self.random, self.random.choice, self.scheduler

@@ -7,16 +7,17 @@ from dataclasses import replace
 from krn.backends.cpu.lowering.cost import block_cost
 from krn.backends.cpu.lowering.functions import expand_functions
 from krn.backends.cpu.lowering.groups import plan_groups
+from krn.backends.cpu.lowering.jamming import jammed
 from krn.backends.cpu.lowering.plan import FIRST, LAST, Launch, Plan, index, let
 from krn.backends.cpu.lowering.products import Blocking
 from krn.backends.cpu.lowering.reductions import with_reductions
 from krn.backends.cpu.lowering.segments import Segments
-from krn.backends.cpu.lowering.stages import Stages, lane_axis, over_tile
+from krn.backends.cpu.lowering.stages import Stages, over_tile
 from krn.backends.cpu.lowering.temporaries import Temporaries
 from krn.backends.cpu.target import Target
 from krn.compiler import build, ir
 from krn.compiler.nest.faults import SUSPECT, launch_id
-from krn.compiler.nest.model import WHOLE, Axis, Loop, Nest, Node, Stage, loops_of, with_body
+from krn.compiler.nest.model import WHOLE, Axis, Loop, Nest, Node, Stage, loops_of, stages_in, with_body
 from krn.compiler.nest.order import unravel, without_folds
 from krn.dsl.types import F64
 
@@ -95,13 +96,14 @@ class _Phase:
 
     def _tiles(self, loop: Loop, number: ir.Var, repeats: ir.Expr) -> tuple[ir.Expr, ir.Block]:
         """How many tiles a loop has, and what runs for one of them, in row-major order."""
+        lengths = [self._even_length(loop, axis) for axis in loop.axes]
         counts = [
-            build.op("min", axis.length, 1) if loop.tile(axis) == WHOLE else build.pieces(axis.length, loop.tile(axis))
-            for axis in loop.axes
+            build.op("min", axis.length, 1) if loop.tile(axis) == WHOLE else build.pieces(axis.length, length)
+            for axis, length in zip(loop.axes, lengths, strict=True)
         ]
         block: list[ir.Statement] = []
-        for axis, position in zip(loop.axes, unravel(block, number, counts), strict=True):
-            (begin, end), length = axis.tile, self.lengths[axis]
+        for axis, position, length in zip(loop.axes, unravel(block, number, counts), lengths, strict=True):
+            begin, end = axis.tile
             block.append(ir.Let(begin, build.add(axis.begin, build.mul(position, length))))
             block.append(ir.Let(end, build.add(begin, build.op("min", build.sub(axis.end, begin), length))))
         if any(axis.ordered for axis in loop.axes):
@@ -109,6 +111,17 @@ class _Phase:
         for child in loop.children:
             block += self._node(child, repeats)
         return build.product(counts), tuple(block)
+
+    def _even_length(self, loop: Loop, axis: Axis) -> ir.Expr:
+        """A product's tiles are whole blocks, and about equal, since a sliver would pack as much as any other."""
+        blocks = [
+            own.count for stage in stages_in(loop) if stage.staging for own in stage.bindings if own.axis == axis.name
+        ]
+        size = loop.tile(axis)
+        if size == WHOLE or not blocks or not blocks[0]:
+            return self.lengths[axis]
+        share = build.pieces(axis.length, build.op("max", build.pieces(axis.length, size), 1))
+        return build.clamp(build.mul(build.pieces(share, blocks[0]), blocks[0]), build.ONE, build.const(size))
 
     def _node(self, node: Node, repeats: ir.Expr) -> ir.Block:
         if isinstance(node, Loop):
@@ -120,9 +133,9 @@ class _Phase:
             blocking = Blocking(self.stages, node, self.temporaries.placing(node))
             block, per_point = over_tile(blocking.other_axes, blocking.tile(), self.lengths), blocking.cost
         else:
-            stage = self._lowered(node)
+            stage = self._lowered(jammed(self.kernel, node))
             block = self.stages.in_tile(stage, is_alone=self.phase.children == (node,))
-            per_point = build.mul(block_cost(self.kernel, stage.usual_body), 1 / _LANES if lane_axis(stage) else 1)
+            per_point = build.mul(block_cost(self.kernel, node.usual_body), 1 / _LANES if stage.bound("vector") else 1)
         points = _count(build.product(axis.length for axis in node.axes if not axis.ordered))
         self.cost = build.add(self.cost, build.mul(build.mul(points, repeats), per_point))
         return (*before, *block)

@@ -9,6 +9,7 @@ from krn.backends.cpu.lowering.inner_loops import InnerLoops
 from krn.backends.cpu.lowering.outputs import Output, find_output
 from krn.backends.cpu.lowering.plan import Lanes, Plan, index, thread_array
 from krn.backends.cpu.lowering.reductions import Totals
+from krn.backends.cpu.lowering.rows import with_held_rows
 from krn.backends.cpu.lowering.segments import Segments
 from krn.backends.cpu.lowering.transposes import transposed
 from krn.backends.cpu.lowering.widths import Widths, choose_widths
@@ -58,7 +59,7 @@ class Stages:
     def lowered(self, stage: Stage) -> Stage:
         """Without folds and math functions."""
         bound = set() if lane_axis(stage) else {binding.axis for binding in stage.bound("vector")}
-        stage = stage if lane_axis(stage) else replace(stage, interior=None)
+        stage = stage if lane_axis(stage) else with_held_rows(self.kernel, replace(stage, interior=None))
         return with_body(stage, InnerLoops(self.kernel, bound, self._new_totals, self.target).lowered)
 
     def segments(self, stage: Stage, *, may_overhang: bool) -> Segments:

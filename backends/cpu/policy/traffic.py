@@ -75,6 +75,14 @@ class Traffic:
                 return axis
         return None
 
+    def walks_a_row(self, loop: ir.For) -> bool:
+        """Whether an innermost loop goes along memory that lanes across points would have to gather or scatter."""
+        steps, others = Strides(self._body, loop.var), [Strides(self._body, axis.var) for axis in self._stage.axes]
+        places = [each.place for each, _ in buffer_accesses(loop.body) if steps.of(each.place) != Stride.ZERO]
+        if has_loop(loop.body) or any(steps.of(place) in _FAR for place in places):
+            return False
+        return bool(others) and all(any(strides.of(place) in _FAR for place in places) for strides in others)
+
     def slow_accesses(self, along: Axis | None, targets: Container[str]) -> Iterator[str]:
         """In a user's terms."""
         loops = [each for each in walk(self._body) if isinstance(each, ir.For) and each.var.name in targets]
@@ -84,6 +92,8 @@ class Traffic:
                 name, stride = access.place.memory.name, strides.of(access.place)
                 if isinstance(access, ir.Atomic) and not name.startswith("launch."):
                     yield f"{name} is updated atomically, a lane at a time"
+                elif self._stage.transposes and isinstance(access, ir.Load) and stride != Stride.UNKNOWN:
+                    continue
                 elif stride in _FAR and not isinstance(access, ir.Atomic):
                     why = "its index is not affine in" if stride == Stride.UNKNOWN else "it is not contiguous along"
                     yield f"{name} is {'gathered' if isinstance(access, ir.Load) else 'scattered'}: {why} {var.name}"

@@ -1,0 +1,36 @@
+"""Chooses the steps for a CPU: first the phases and stages (`structure`), and then a layout for each phase.
+
+- A product gets tiles that suit the second cache, and blocks of registers (`products`).
+- Any other stage gets lanes along the axis, or in the loops, where a traffic model finds them cheapest (`lanes`).
+"""
+
+from __future__ import annotations
+
+from krn.backends.cpu.lowering.widths import row_lanes
+from krn.backends.cpu.policy.choices import Choices
+from krn.backends.cpu.policy.phases import lay_out
+from krn.backends.cpu.policy.structure import restructure
+from krn.backends.cpu.target import Target
+from krn.compiler import ir
+from krn.compiler.nest.order import RUN
+from krn.compiler.nest.scheduler import Scheduler
+from krn.compiler.nest.strategies import bound_folds
+from krn.compiler.signature import Sizes
+
+_ANY_THREADS = 16  # where they are not known
+
+
+def row_order(fold: ir.Fold) -> ir.Order:
+    lanes = row_lanes(fold)
+    return ir.Order(lanes, (lanes * RUN // 2,))
+
+
+def choose(kernel: ir.Kernel, sizes: Sizes, target: Target, threads: int = _ANY_THREADS) -> Scheduler:
+    scheduler = Scheduler(kernel, row_order, sizes)
+    choices = Choices(scheduler, target, tasks=1 if threads == 1 else 4 * threads)
+    if not kernel.group:
+        restructure(choices)
+    bound_folds(scheduler)
+    for number in range(0 if kernel.group else len(scheduler.nest.phases)):
+        lay_out(choices, scheduler.nest.phases[number])
+    return scheduler

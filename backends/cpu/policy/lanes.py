@@ -1,0 +1,111 @@
+"""Where a stage's lanes go."""
+
+from __future__ import annotations
+
+from krn.backends.cpu.lowering.jamming import can_jam
+from krn.backends.cpu.lowering.rows import repeated_work
+from krn.backends.cpu.policy.choices import Choices
+from krn.backends.cpu.policy.traffic import Traffic
+from krn.compiler import ir
+from krn.compiler.nest.collapsing import collapse
+from krn.compiler.nest.effects import Iterations, has_loop, loops_in
+from krn.compiler.nest.layout import bind, limit
+from krn.compiler.nest.model import Axis, Nest, Refused, Stage
+from krn.compiler.nest.order import ranges_of
+from krn.compiler.nest.peeling import peel
+from krn.compiler.traverse import walk
+
+_SHORT_ROW = 32
+_MAX_HELD_ROW = 1 << 16
+_MIN_STREAMED_WORK, _MIN_STREAMED_TRIPS, _MAX_STREAMED_STEP = 1 << 20, 128, 8
+
+
+def can_have_lanes(nest: Nest, stage: Stage, loop: ir.For) -> bool:
+    try:
+        bind(nest, stage.name, loop.var.name, "vector", 0)
+    except Refused:
+        return False
+    return not has_loop(loop.body) and len(ranges_of(loop)) == 1
+
+
+def layout_of(choices: Choices, stage: Stage) -> tuple[float, list[str]]:
+    """The least cost of a point, and the axis or the loops whose lanes give it."""
+    if stage.name in choices.lanes:
+        return 0, [choices.lanes[stage.name]]
+    traffic, nest = Traffic(choices.extents, stage), choices.scheduler.nest
+    loops = [loop for loop in walk(stage.body) if isinstance(loop, ir.For) and can_have_lanes(nest, stage, loop)]
+    # Lanes across rows of unlike lengths would wait for the longest, and gather.
+    ragged = [loop for loop in loops if loop.fold and loop.fold.ragged and loop.fold.kind == "row"]
+    loops = [loop for loop in loops if loop in ragged or traffic.gains_by_lanes(loop)]
+    layouts = [] if ragged else [(traffic.along(axis), [axis.name]) for axis in reversed(stage.axes)]
+    if loops or not layouts:
+        layouts.append((traffic.in_loops(loops), [loop.var.name for loop in loops]))
+    return min(layouts, key=lambda layout: layout[0])
+
+
+def give_lanes(choices: Choices, name: str, *, is_alone: bool) -> Axis | None:
+    """Returns the axis that has them."""
+    scheduler = choices.scheduler
+    stage = scheduler.nest.stage(name)
+    cost, targets = layout_of(choices, stage)
+    if any(axis.name in targets for axis in stage.axes):
+        scheduler.attempt(peel, name)
+        while is_alone and (joined := _join_short_rows(choices, name, cost)):
+            stage, cost = scheduler.nest.stage(name), joined
+            targets = [stage.axes[-1].name]
+    for target in targets:
+        scheduler.apply(bind, name, target, "vector", 0)
+    along = next((axis for axis in stage.axes if axis.name in targets), None)
+    if not along:
+        _tune_rows(choices, scheduler.nest.stage(name), targets)
+    return along
+
+
+def _join_short_rows(choices: Choices, name: str, cost: float) -> float | None:
+    """Returns the new cost, if it is lower."""
+    scheduler, stage = choices.scheduler, choices.scheduler.nest.stage(name)
+    if choices.is_large(stage) and choices.extents.of(stage.axes[-1]) <= _SHORT_ROW:
+        with scheduler.together():
+            if not scheduler.attempt(collapse, name, True):
+                scheduler.apply(collapse, name, False)
+            joined = scheduler.nest.stage(name)
+            if (own := Traffic(choices.extents, joined).along(joined.axes[-1])) >= cost:
+                raise Refused("nothing is gained")
+            return own
+    return None
+
+
+def _tune_rows(choices: Choices, stage: Stage, with_lanes: list[str]) -> None:
+    """Holds a row's costly values for a later loop. Or else reads several rows at once, since one stream is slower."""
+    scheduler, extents, loops = choices.scheduler, choices.extents, loops_in(stage.body)
+    if not choices.is_large(stage):
+        return
+    if any(
+        [
+            scheduler.attempt(limit, stage.name, name, _MAX_HELD_ROW)
+            for name in repeated_work(scheduler.nest.kernel, stage)
+        ]
+    ):
+        return
+    streams = all(
+        loop.var.name in with_lanes
+        and extents.trips(stage, loop) >= _MIN_STREAMED_TRIPS
+        and extents.work(stage, loop.body) <= _MAX_STREAMED_STEP
+        for loop in loops
+    )
+    if loops and streams and choices.work(stage) >= _MIN_STREAMED_WORK and can_jam(scheduler.nest.kernel, stage):
+        rows = min(4, choices.target.vector_registers * choices.target.vector_bytes // 160)
+        if extents.points(stage.axes) >= 4 * rows * choices.tasks:
+            scheduler.apply(bind, stage.name, stage.axes[-1].name, "unroll", rows)
+
+
+def note_cliffs(choices: Choices, name: str) -> None:
+    scheduler, stage = choices.scheduler, choices.scheduler.nest.stage(name)
+    targets = [binding.axis for binding in stage.bound("vector")]
+    along = next((axis for axis in stage.axes if axis.name in targets), None)
+    for reason in Traffic(choices.extents, stage).slow_accesses(along, targets):
+        scheduler.note(reason)
+    for loop in walk(stage.body) if not along else ():
+        if isinstance(loop, ir.For) and loop.var.name not in targets and not has_loop(loop.body) and not loop.fold:
+            if reason := Iterations(scheduler.nest.kernel, stage.body, loop).why_ordered():
+                scheduler.note(f"loop {loop.var.name} stays scalar: {reason}")

@@ -1,0 +1,134 @@
+"""Gives a nest the phases and stages that a CPU needs, after the shared strategies.
+
+- A long loop down columns walks a few rows at a time across a wide tile, so that memory is read in order.
+- A recurrence along a row gets lanes across rows. What it loads and stores has lanes along them, and is transposed.
+- Where there are too few points for the threads, a fold's runs or a loop's iterations become an axis.
+"""
+
+from __future__ import annotations
+
+from krn.backends.cpu.policy.choices import MIN_THREADED_WORK, Choices
+from krn.backends.cpu.policy.lanes import can_have_lanes, layout_of
+from krn.backends.cpu.policy.products import TILE_ROW_BYTES, product_of
+from krn.backends.cpu.policy.traffic import LANES, Traffic
+from krn.compiler import ir
+from krn.compiler.nest.collapsing import reorder
+from krn.compiler.nest.distribution import compute_root
+from krn.compiler.nest.effects import carried_by, loops_in
+from krn.compiler.nest.faults import REPLAY, deferred
+from krn.compiler.nest.model import Axis, Refused, Stage
+from krn.compiler.nest.strategies import (
+    alone_in_a_stage,
+    halve_symmetric_products,
+    has_stage,
+    normalise,
+    root_hoisted_stages,
+    spread_long_loops,
+    spread_loop,
+)
+from krn.compiler.nest.strip_mining import fission, strip_mine
+from krn.compiler.traverse import walk
+
+_STRIP, _MIN_STRIPPED_TRIPS = 8, 64
+_SWEEP_ROWS, _SWEEP_LENGTH, _MIN_SWEEP_TRIPS = 16, 256, 16
+
+
+def restructure(choices: Choices) -> None:
+    scheduler = choices.scheduler
+    normalise(scheduler, strip=TILE_ROW_BYTES // 8)
+    root_hoisted_stages(scheduler, min_rows=choices.tasks)
+    halve_symmetric_products(scheduler, min_terms=128)
+    for name in [stage.name for stage in scheduler.nest.stages]:
+        _split_long_product(choices, name)
+        _walk_rows(choices, name)
+    spread_long_loops(scheduler, min_points=choices.tasks, min_work=MIN_THREADED_WORK)
+    _free_inner_loops(choices)
+    for name in [stage.name for stage in scheduler.nest.stages]:
+        _sweep_across_rows(choices, name)
+
+
+def _plain_stage(choices: Choices, name: str) -> Stage | None:
+    """If it is large, no product, and directly in its phase."""
+    scheduler = choices.scheduler
+    if name == REPLAY or not has_stage(scheduler, name) or len(scheduler.nest.around(name)) > 1:
+        return None
+    stage = scheduler.nest.stage(name)
+    return stage if loops_in(stage.body) and choices.is_large(stage) and not product_of(choices, stage) else None
+
+
+def _split_long_product(choices: Choices, name: str) -> None:
+    """Where there are few outputs, the runs give the tasks."""
+    scheduler = choices.scheduler
+    stage = scheduler.nest.stage(name)
+    if (
+        choices.tasks > 1
+        and product_of(choices, stage)
+        and choices.extents.points(stage.axes) < choices.tasks * 64 * 64
+    ):
+        with scheduler.together():
+            spread_loop(scheduler, name, loops_in(stage.body)[0].var.name)
+
+
+def _walk_rows(choices: Choices, name: str) -> None:
+    first, extents = _plain_stage(choices, name), choices.extents
+    for loop_name in [loop.var.name for loop in loops_in(first.body)] if first else ():
+        stage = _plain_stage(choices, name)
+        loop = next((own for own in loops_in(stage.body) if own.var.name == loop_name), None) if stage else None
+        if stage and loop and (axis := Traffic(extents, stage).column_axis(loop)):
+            if extents.trips(stage, loop) >= _MIN_STRIPPED_TRIPS and extents.of(axis) > 4 * LANES:
+                with choices.scheduler.together():
+                    _in_strips(choices, name, loop, axis)
+
+
+def _in_strips(choices: Choices, name: str, loop: ir.For, axis: Axis) -> None:
+    scheduler, loop_name, own = choices.scheduler, loop.var.name, None
+    with scheduler.together():
+        own = spread_loop(scheduler, name, loop_name)
+    if own is None:
+        own = alone_in_a_stage(scheduler, name, loop_name)
+        scheduler.attempt(compute_root, own)
+    names = [each.name for each in scheduler.nest.around(own)[0].axes]
+    scheduler.apply(reorder, own, sorted(names, key=axis.name.__eq__))
+    if carried_by(scheduler.nest.kernel, loop):
+        scheduler.apply(strip_mine, own, loop_name, _STRIP)
+
+
+def _free_inner_loops(choices: Choices) -> None:
+    """A loop that stores can only get lanes once its checks need not come in order."""
+    scheduler = choices.scheduler
+    for stage in scheduler.nest.stages:
+        if any(not loop.fold for loop in walk(stage.body) if isinstance(loop, ir.For)) and choices.is_large(stage):
+            with scheduler.together():
+                nest, before = scheduler.nest, layout_of(choices, stage)[0]
+                scheduler.apply(deferred)
+                if scheduler.nest is nest or layout_of(choices, scheduler.nest.stage(stage.name))[0] >= before * 0.8:
+                    raise Refused("nothing is gained")
+                return
+
+
+def _sweep_across_rows(choices: Choices, name: str) -> None:
+    scheduler, extents, stage = choices.scheduler, choices.extents, _plain_stage(choices, name)
+    if not stage or extents.points(stage.axes) < LANES:
+        return
+    across = max(reversed(stage.axes), key=lambda axis: min(extents.of(axis), _SWEEP_ROWS))
+    traffic, loops = Traffic(extents, stage), loops_in(stage.body)
+    sweeps = [
+        loop.var.name
+        for loop in loops
+        if extents.trips(stage, loop) >= _MIN_SWEEP_TRIPS and traffic.walks_a_row(loop)
+        if not can_have_lanes(scheduler.nest, stage, loop)
+    ]
+    if not sweeps:
+        return
+    with scheduler.together():
+        last = loops[-1].var.name
+        own_stages = {loop.var.name: loop.var.name for loop in loops} | {last: alone_in_a_stage(scheduler, name, last)}
+        for loop_name in sweeps:
+            scheduler.apply(strip_mine, own_stages[loop_name], loop_name, _SWEEP_LENGTH)
+            scheduler.apply(fission, f"{loop_name}.steps", loop_name)
+        for loop_name in sweeps:
+            choices.lanes.update({f"{loop_name}.{part}": f"{loop_name}.tiles" for part in ("front", "back")})
+            choices.lanes[f"{loop_name}.steps"] = across.name
+        choices.tiles[across.name] = _SWEEP_ROWS
+        return
+    scheduler.note(f"the rows of loop {sweeps[0]} are not transposed: {scheduler.refusal}")
