@@ -17,7 +17,16 @@ from krn.compiler import ir
 from krn.compiler.build import ONE, ZERO
 from krn.compiler.nest.collapsing import is_whole, reorder, unflatten
 from krn.compiler.nest.distribution import compute_root, distribute, parallelize
-from krn.compiler.nest.effects import carried_by, find_loop, has_effect, has_loop, in_place_of, loops_in, writes_in
+from krn.compiler.nest.effects import (
+    carried_by,
+    changed_arrays,
+    find_loop,
+    has_effect,
+    has_loop,
+    in_place_of,
+    loops_in,
+    writes_in,
+)
 from krn.compiler.nest.faults import REPLAY
 from krn.compiler.nest.interchanging import interchange
 from krn.compiler.nest.model import Axis, Refused, Stage, stages_in
@@ -122,7 +131,7 @@ def _hoist_loops(scheduler: Scheduler, name: str) -> None:
     for loop_name in [loop.var.name for loop in loops_in(scheduler.nest.stage(name).body)]:
         stage, kernel = scheduler.nest.stage(name), scheduler.nest.kernel
         loop = next((own for own in loops_in(stage.body) if own.var.name == loop_name), None)
-        if loop is None or writes_in((loop,)) or has_effect(kernel, (loop,)):
+        if loop is None or writes_in((loop,)) or has_effect(kernel, (loop,)) or changed_arrays((loop,)):
             continue
         used = _axes_of(stage, loop)
         repeats = extents.points(tuple(axis for axis in stage.axes if axis not in used))

@@ -1,4 +1,7 @@
-"""Transposes a square of elements in registers."""
+"""Transposes a square of elements in registers.
+
+Shuffles are cheap only within a vector's blocks of 16 bytes, so the loads already put each block in its place.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,9 @@ from krn.backends.cpu.llvm.state import State
 from krn.backends.cpu.llvm.vectors import Vectors, stored_type
 from krn.backends.cpu.lowering.transposes import Square
 from krn.compiler import build, ir
+from krn.dsl.layout import size_of
 
-_AHEAD = 1024  # bytes
+_AHEAD, _BLOCK = 1024, 16  # bytes
 
 
 def transpose(state: State, square: Square) -> None:
@@ -17,17 +21,38 @@ def transpose(state: State, square: Square) -> None:
     assert isinstance(inner, ir.For)
     load, store = inner.body
     assert isinstance(load, ir.Load) and isinstance(store, ir.Store)
-    lanes = Vectors(state.out, state.lanes.target, side, 32)
-    accesses, type_ = Accesses(lanes), lanes.of(stored_type(load.var.type))
+    size, target = size_of(load.var.type), state.lanes.target
+    short = min(side, _BLOCK // size)
+    lanes, piece = (Vectors(state.out, target, width, 32) for width in (side, short))
+    element = stored_type(load.var.type)
 
     def line(place: ir.Place, row: int, column: int) -> Address:
         state.define(square.var, state.evaluate(build.add(square.begin, row)))
         state.define(inner.var, state.evaluate(build.add(inner.begin, column)))
         return Address(load.var.type, state.storage.address(place, state.lanes, state.evaluate).base, 1)
 
-    rows = []
-    for row in range(side):
-        accesses.prefetch(address := line(load.place, row, 0), _AHEAD)
-        rows.append(accesses.load_whole(address))
-    for column, text in enumerate(lanes.interleaved(type_, rows)):
-        accesses.store_whole(line(store.place, 0, column), text)
+    def joined(texts: list[str], width: int) -> str:
+        while len(texts) > 1:
+            pairs, type_ = zip(texts[::2], texts[1::2], strict=True), f"<{width} x {element}>"
+            texts, width = [lanes.shuffle(type_, a, b, range(2 * width)) for a, b in pairs], 2 * width
+        return texts[0]
+
+    for row in range(side) if load.place.memory.space == ir.Space.BUFFER else ():
+        Accesses(lanes).prefetch(line(load.place, row, 0), _AHEAD)
+    # Each round interleaves within the blocks, and so rotates the bits of an element's number by one.
+    half = short // 2
+    picks = [
+        [lane // short * short + start + lane % short // 2 + lane % 2 * side for lane in range(side)]
+        for start in (0, half)
+    ]
+    for first in range(0, side, short):
+        rows = [
+            joined([Accesses(piece).load_whole(line(load.place, at, first)) for at in range(row, side, short)], short)
+            for row in range(short)
+        ]
+        for _ in range(half.bit_length()):
+            rows = [
+                lanes.shuffle(lanes.of(element), rows[at], rows[at + half], own) for at in range(half) for own in picks
+            ]
+        for column, text in enumerate(rows, first):
+            Accesses(lanes).store_whole(line(store.place, 0, column), text)

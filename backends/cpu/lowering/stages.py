@@ -11,12 +11,12 @@ from krn.backends.cpu.lowering.plan import Lanes, Plan, index, thread_array
 from krn.backends.cpu.lowering.reductions import Totals
 from krn.backends.cpu.lowering.rows import with_held_rows
 from krn.backends.cpu.lowering.segments import Segments
-from krn.backends.cpu.lowering.transposes import transposed
+from krn.backends.cpu.lowering.transposes import moves_of, transposed
 from krn.backends.cpu.lowering.widths import Widths, choose_widths
 from krn.backends.cpu.target import CACHE_LINE, Target
 from krn.compiler import build, ir
 from krn.compiler.nest.model import Axis, Stage, with_body
-from krn.compiler.nest.strides import Strides, crossing_loads
+from krn.compiler.nest.strides import Stride, Strides, crossing_loads
 from krn.compiler.traverse import assigned_in
 
 ONE_LANE = Widths(1, None, 32)
@@ -78,6 +78,8 @@ class Stages:
         if not stage.axes:
             totals = self._totals_for(stage.body, 1)
             return (Lanes(index("item"), build.ZERO, build.ONE, totals.around(stage.body), lane=totals.lane, width=1),)
+        if stage.transposes and not is_alone and (copies := self._transposed_copies(stage)):
+            return copies
         along = lane_axis(stage) or stage.axes[-1]
         outer = [axis for axis in stage.axes if axis is not along]
         cross, loads = self._crossing(stage, along)
@@ -98,6 +100,21 @@ class Stages:
             block += transposed(load, places[load.var], (along.var, left, reach), (cross.var, *cross.tile), self.target)
         block += over_tile([cross], row, self.lengths)
         return over_tile([axis for axis in outer if axis is not cross], tuple(block), self.lengths)
+
+    def _transposed_copies(self, stage: Stage) -> ir.Block:
+        """A stage that only copies to or from a temporary needs no tile in between."""
+
+        def contiguous(place: ir.Place) -> Axis | None:
+            return next((axis for axis in stage.axes if Strides((), axis.var).of(place) == Stride.UNIT), None)
+
+        block: list[ir.Statement] = []
+        for load, place in moves_of(stage):
+            rows, columns = contiguous(place), contiguous(load.place)
+            if not rows or not columns or rows is columns or place.memory.space == load.place.memory.space:
+                return ()
+            copy = transposed(load, place, (rows.var, *rows.tile), (columns.var, *columns.tile), self.target)
+            block += over_tile([axis for axis in stage.axes if axis not in (rows, columns)], copy, self.lengths)
+        return tuple(block)
 
     def _crossing(self, stage: Stage, along: Axis) -> tuple[Axis | None, list[ir.Load]]:
         known = {*self.kernel.scalars, *(axis.var for axis in stage.axes)}

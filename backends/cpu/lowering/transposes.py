@@ -7,6 +7,10 @@ from dataclasses import dataclass, field
 from krn.backends.cpu.lowering.plan import Lanes, index, let
 from krn.backends.cpu.target import Target
 from krn.compiler import build, ir
+from krn.compiler.nest.effects import defined_in
+from krn.compiler.nest.model import Stage
+from krn.compiler.nest.strides import Strides
+from krn.compiler.traverse import used_in, without_lines
 from krn.dsl.layout import size_of
 
 _MAX_SIDE = 16
@@ -18,6 +22,26 @@ class Square(ir.For):
     """Two loops of `side` steps around a load that is contiguous in the inner one, and its store, in the outer."""
 
     side: int = field(kw_only=True)
+
+
+def moves_of(stage: Stage) -> list[tuple[ir.Load, ir.Place]]:
+    """If all that a stage does is to copy: each load, and where it goes. Their indices use nothing of the body."""
+    body, own = without_lines(stage.body), defined_in(stage.body)
+    loads = {each.var: each for each in body if isinstance(each, ir.Load)}
+    stores = [each for each in body if isinstance(each, ir.Store)]
+    if not stage.axes or not all(isinstance(each, ir.Let | ir.Load | ir.Store) for each in body):
+        return []
+    if {store.place.memory for store in stores} & {load.place.memory for load in loads.values()}:
+        return []
+    strides, known = Strides(body, stage.axes[-1].var), used_in(body) - own
+    moves = []
+    for store in stores:
+        load = loads.get(store.value) if isinstance(store.value, ir.Var) else None
+        source, place = load and strides.closed(load.place, known), strides.closed(store.place, known)
+        if not (load and source and place):
+            return []
+        moves.append((ir.Load(load.var, source), place))
+    return moves
 
 
 def transposed(load: ir.Load, place: ir.Place, rows: Range, columns: Range, target: Target) -> ir.Block:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from krn.backends.cpu.lowering.jamming import can_jam
 from krn.backends.cpu.lowering.rows import repeated_work
+from krn.backends.cpu.lowering.transposes import moves_of
 from krn.backends.cpu.policy.choices import Choices
 from krn.backends.cpu.policy.traffic import Traffic
 from krn.compiler import ir
 from krn.compiler.nest.collapsing import collapse
-from krn.compiler.nest.effects import Iterations, has_loop, loops_in
-from krn.compiler.nest.layout import bind, limit
+from krn.compiler.nest.effects import has_loop, loops_in
+from krn.compiler.nest.layout import bind, limit, transpose
 from krn.compiler.nest.model import Axis, Nest, Refused, Stage
 from krn.compiler.nest.order import ranges_of
 from krn.compiler.nest.peeling import peel
+from krn.compiler.nest.strides import Stride, Strides
 from krn.compiler.traverse import walk
 
 _SHORT_ROW = 32
+_MINOR = 50  # a stage with this many times less work than another needs no note
 _MAX_HELD_ROW = 1 << 16
 _MIN_STREAMED_WORK, _MIN_STREAMED_TRIPS, _MAX_STREAMED_STEP = 1 << 20, 128, 8
 
@@ -26,6 +29,12 @@ def can_have_lanes(nest: Nest, stage: Stage, loop: ir.For) -> bool:
     except Refused:
         return False
     return not has_loop(loop.body) and len(ranges_of(loop)) == 1
+
+
+def only_copies(stage: Stage) -> bool:
+    """Whether it moves rows as they are, which can be transposed on the way."""
+    places = [place for load, target in moves_of(stage) for place in (load.place, target)]
+    return bool(places) and all(Strides((), stage.axes[-1].var).of(place) == Stride.UNIT for place in places)
 
 
 def layout_of(choices: Choices, stage: Stage) -> tuple[float, list[str]]:
@@ -48,7 +57,9 @@ def give_lanes(choices: Choices, name: str, *, is_alone: bool) -> Axis | None:
     scheduler = choices.scheduler
     stage = scheduler.nest.stage(name)
     cost, targets = layout_of(choices, stage)
-    if any(axis.name in targets for axis in stage.axes):
+    if name in choices.lanes and only_copies(stage):
+        scheduler.attempt(transpose, name)
+    elif any(axis.name in targets for axis in stage.axes):
         scheduler.attempt(peel, name)
         while is_alone and (joined := _join_short_rows(choices, name, cost)):
             stage, cost = scheduler.nest.stage(name), joined
@@ -80,12 +91,9 @@ def _tune_rows(choices: Choices, stage: Stage, with_lanes: list[str]) -> None:
     scheduler, extents, loops = choices.scheduler, choices.extents, loops_in(stage.body)
     if not choices.is_large(stage):
         return
-    if any(
-        [
+    if costly := repeated_work(scheduler.nest.kernel, stage):
+        for name in costly:
             scheduler.attempt(limit, stage.name, name, _MAX_HELD_ROW)
-            for name in repeated_work(scheduler.nest.kernel, stage)
-        ]
-    ):
         return
     streams = all(
         loop.var.name in with_lanes
@@ -101,11 +109,17 @@ def _tune_rows(choices: Choices, stage: Stage, with_lanes: list[str]) -> None:
 
 def note_cliffs(choices: Choices, name: str) -> None:
     scheduler, stage = choices.scheduler, choices.scheduler.nest.stage(name)
+    if name in choices.lanes or choices.work(stage) * _MINOR < max(map(choices.work, scheduler.nest.stages)):
+        return
     targets = [binding.axis for binding in stage.bound("vector")]
     along = next((axis for axis in stage.axes if axis.name in targets), None)
     for reason in Traffic(choices.extents, stage).slow_accesses(along, targets):
         scheduler.note(reason)
     for loop in walk(stage.body) if not along else ():
-        if isinstance(loop, ir.For) and loop.var.name not in targets and not has_loop(loop.body) and not loop.fold:
-            if reason := Iterations(scheduler.nest.kernel, stage.body, loop).why_ordered():
-                scheduler.note(f"loop {loop.var.name} stays scalar: {reason}")
+        if isinstance(loop, ir.For) and loop.var.name not in targets and not has_loop(loop.body):
+            with scheduler.together():
+                bind(scheduler.nest, name, loop.var.name, "vector", 0)
+                continue
+            scheduler.note(f"loop {loop.var.name} stays scalar: {scheduler.refusal}")
+        elif isinstance(loop, ir.Loop):
+            scheduler.note("a while loop stays scalar: its iterations come in order")

@@ -8,7 +8,7 @@
 from __future__ import annotations
 
 from krn.backends.cpu.policy.choices import MIN_THREADED_WORK, Choices
-from krn.backends.cpu.policy.lanes import can_have_lanes, layout_of
+from krn.backends.cpu.policy.lanes import can_have_lanes, layout_of, only_copies
 from krn.backends.cpu.policy.products import TILE_ROW_BYTES, product_of
 from krn.backends.cpu.policy.traffic import LANES, Traffic
 from krn.compiler import ir
@@ -127,8 +127,11 @@ def _sweep_across_rows(choices: Choices, name: str) -> None:
             scheduler.apply(strip_mine, own_stages[loop_name], loop_name, _SWEEP_LENGTH)
             scheduler.apply(fission, f"{loop_name}.steps", loop_name)
         for loop_name in sweeps:
-            choices.lanes.update({f"{loop_name}.{part}": f"{loop_name}.tiles" for part in ("front", "back")})
             choices.lanes[f"{loop_name}.steps"] = across.name
+            for own in (
+                own for own in scheduler.nest.stages if own.name in (f"{loop_name}.front", f"{loop_name}.back")
+            ):
+                choices.lanes[own.name] = across.name if only_copies(own) else own.axes[-1].name
         choices.tiles[across.name] = _SWEEP_ROWS
         return
     scheduler.note(f"the rows of loop {sweeps[0]} are not transposed: {scheduler.refusal}")
