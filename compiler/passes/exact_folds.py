@@ -7,14 +7,17 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 
 from krn.compiler import ir
 from krn.compiler.traverse import (
     accesses_in,
+    assigned_in,
     defined_by,
     exits_of,
     expressions_of,
     has_barrier,
+    place_expressions,
     rewrite,
     subexpressions,
     variables_in,
@@ -95,7 +98,24 @@ def _is_in_inner_loop(loop: ir.For, test: ir.If) -> bool:
 
 def _is_same(loop: ir.For, a: ir.Expr | None, b: ir.Expr) -> bool:
     """Two loads of one element count as one, since the loop stores nothing."""
-    places = {each.var: each.place for each in walk(loop.body) if isinstance(each, ir.Load)}
-    if a is None or any(var.mutable for var in variables_in(a, b)):
-        return a == b
-    return a == b or (isinstance(a, ir.Var) and isinstance(b, ir.Var) and a in places and places[a] == places.get(b))
+    definitions = {var: each for each in walk(loop.body) if (var := defined_by(each)) and not var.mutable}
+    changing = assigned_in(loop.body)
+
+    @cache
+    def same(a: ir.Expr, b: ir.Expr) -> bool:
+        if a == b:
+            return variables_in(a).isdisjoint(changing)
+        if isinstance(a, ir.Op) and isinstance(b, ir.Op):
+            return (a.name, a.type) == (b.name, b.type) and all(map(same, a.args, b.args))
+        match [definitions.get(own) if isinstance(own, ir.Var) else None for own in (a, b)]:
+            case ir.Let(_, value), _:
+                return same(value, b)
+            case _, ir.Let(_, value):
+                return same(a, value)
+            case ir.Require() as first, ir.Require() as second:
+                return same(first.condition, second.condition)
+            case ir.Load(_, first), ir.Load(_, second) if (first.memory, first.path) == (second.memory, second.path):
+                return all(map(same, place_expressions(first), place_expressions(second)))
+        return False
+
+    return a is not None and (a == b or same(a, b))

@@ -2,8 +2,7 @@
 
 import traceback
 from collections import Counter
-from contextlib import contextmanager
-from math import prod
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from random import Random
 
@@ -17,8 +16,10 @@ from krn.compiler.instance import Instance, check_module
 from krn.dsl.limits import deep_recursion
 from krn.dsl.loading import source_from_text
 from krn.dsl.module import check_source
+from support.machine import as_gpu
 
-TARGETS = ("analysis", "cpu", "opencl", "cuda", "nvrtc")  # `nvrtc` only compiles
+OPENCL_GPU = "opencl-gpu"  # for nests: a GPU's schedules on any OpenCL device
+TARGETS = ("analysis", "cpu", "opencl", OPENCL_GPU, "cuda", "nvrtc")  # `nvrtc` only compiles
 LEVELS = ("off", "bounds", "full")
 
 
@@ -33,9 +34,7 @@ def try_program(source, seed, targets, levels=()):
         try:
             check_module(module)
         except krn.CompileError as error:
-            may_be_certain = (
-                launch.faults or not prod(map(len, launch.domain)) or "race" in error.diagnostics[0].message
-            )
+            may_be_certain = launch.faults or not launch.items or "race" in error.diagnostics[0].message
             require(may_be_certain, "sound program refused", error)
             return Counter(refused=1)
     counts = Counter(programs=1, faulting=int(bool(launch.faults)), racing=int(launch.has_race()))
@@ -59,8 +58,8 @@ def try_nest(source, seed, targets, levels=()):
     """As `try_program`, for a source from `nests`."""
     counts = Counter()
     for target in targets:
-        with _blaming(target):
-            counts += schedules.try_nest(source, seed, target)
+        with _blaming(target), as_gpu("opencl") if target == OPENCL_GPU else nullcontext():
+            counts += schedules.try_nest(source, seed, target.partition("-")[0])
     return counts
 
 
@@ -74,9 +73,10 @@ def _try_analysis(instance, given, launch, random):
     known = {name: int(value) for name, value in given.items() if isinstance(value, int | np.integer)}
     known = {name: value for name, value in known.items() if name not in launch.stacks}
     soundness.check_proofs(instance, known, launch)
-    if all(launch.domain) and not launch.has_race():
+    if launch.items and not launch.has_race():
         for _ in range(3):
-            soundness.check_footprints(instance, known, given, launch, soundness.random_part(launch, random))
+            part = soundness.random_part(instance.signature, known, launch, random)
+            soundness.check_footprints(instance, known, given, launch, *part)
 
 
 def _try_backend(source, given, launch, backend, levels, in_buffers):
