@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Set
+from functools import cached_property
 
 from krn.compiler import build, ir
 from krn.compiler.checks.faults import FAULTED
@@ -176,10 +177,13 @@ class Iterations:
 
     def __init__(self, kernel: ir.Kernel, context: ir.Block, loop: ir.For) -> None:
         """`context` is a block that holds the loop."""
-        self._kernel, self._loop = kernel, loop
-        self.definitions = Definitions(context, kernel.scalars)
+        self._kernel, self._context, self._loop = kernel, context, loop
         self._changing = defined_in((loop,)) | assigned_in(loop.body)
         self._accesses = [each for each in usual_statements(loop.body) if isinstance(each, MemoryAccess)]
+
+    @cached_property
+    def definitions(self) -> Definitions:
+        return Definitions(self._context, self._kernel.scalars)
 
     def accesses_to(self, memory: ir.Memory) -> list[MemoryAccess]:
         own = storage(self._kernel, memory)

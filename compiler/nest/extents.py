@@ -21,6 +21,7 @@ class Extents:
 
     def __init__(self, kernel: ir.Kernel, sizes: Sizes) -> None:
         self._kernel, self._sizes = kernel, sizes
+        self._definitions: dict[int, tuple[ir.Block, Definitions]] = {}
         given = dict(sizes.scalars)
         self._known = launch_limits(kernel)
         self._known |= {var: size_range(given[var.name]) for var in kernel.scalars if var.name in given}
@@ -53,7 +54,9 @@ class Extents:
         return prod(map(self.of, axes))
 
     def _length(self, context: ir.Block, loop: ir.For) -> Linear[ir.Expr]:
-        definitions = Definitions(context, self._kernel.scalars)
+        if id(context) not in self._definitions:  # which keeps the block, so that no other gets its id
+            self._definitions[id(context)] = context, Definitions(context, self._kernel.scalars)
+        definitions = self._definitions[id(context)][1]
         return definitions.form(loop.end) - definitions.form(loop.begin)
 
     def max_trips(self, context: ir.Block, loop: ir.For) -> int:

@@ -43,7 +43,7 @@ MAX_WORKSPACE = 1 << 24  # elements that a temporary of a whole launch may have,
 _MIN_TERMS = 4
 _MIN_HOISTED_WORK = 16
 _MIN_MIRRORED_SIDE = 256
-_MAX_LOOPS = 12  # in a stage; more would take long to schedule
+MAX_LOOPS = 12  # in a stage; more would take long to schedule
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,8 @@ def normalise(scheduler: Scheduler, *, strip: int) -> None:
         return
     _unflatten_axes(scheduler)
     _order_axes(scheduler)
-    if len(loops_in(scheduler.nest.stage(BODY).body)) > _MAX_LOOPS:
-        scheduler.note(f"loops stay as they are written: there are more than {_MAX_LOOPS}")
+    if len(loops_in(scheduler.nest.stage(BODY).body)) > MAX_LOOPS:
+        scheduler.note(f"loops stay as they are written: there are more than {MAX_LOOPS}")
         return
     _bring_sums_inside(scheduler)
     _hoist_loops(scheduler, BODY)
@@ -199,7 +199,9 @@ def product_sides(scheduler: Scheduler, stage: Stage, loop: ir.For) -> Sides | N
 
 
 def products_in(scheduler: Scheduler, stage: Stage) -> list[Sides]:
-    loops = [] if stage.name == REPLAY else loops_in(stage.body)
+    loops = loops_in(stage.body)
+    if stage.name == REPLAY or len(loops) > MAX_LOOPS:
+        return []
     return [sides for loop in loops if (sides := product_sides(scheduler, stage, loop))]
 
 
@@ -329,7 +331,7 @@ def spread_long_loops(scheduler: Scheduler, *, min_points: int, min_work: int) -
                 loops = (loop for loop in loops_in(stage.body) if points * extents.work(stage, (loop,)) >= min_work)
                 yield from ((stage.name, loop.var.name) for loop in loops if (stage.name, loop.var.name) not in tried)
 
-    while not scheduler.nest.kernel.group and len(tried) < _MAX_LOOPS and (found := next(candidates(), None)):
+    while not scheduler.nest.kernel.group and len(tried) < MAX_LOOPS and (found := next(candidates(), None)):
         tried.add(found)
         with scheduler.together():
             spread_loop(scheduler, *found)

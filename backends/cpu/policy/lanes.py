@@ -14,6 +14,7 @@ from krn.compiler.nest.layout import bind, limit, transpose
 from krn.compiler.nest.model import Axis, Nest, Refused, Stage
 from krn.compiler.nest.order import ranges_of
 from krn.compiler.nest.peeling import peel
+from krn.compiler.nest.strategies import MAX_LOOPS
 from krn.compiler.nest.strides import Stride, Strides
 from krn.compiler.traverse import walk
 
@@ -42,7 +43,8 @@ def layout_of(choices: Choices, stage: Stage) -> tuple[float, list[str]]:
     if stage.name in choices.lanes:
         return 0, [choices.lanes[stage.name]]
     traffic, nest = Traffic(choices.extents, stage), choices.scheduler.nest
-    loops = [loop for loop in walk(stage.body) if isinstance(loop, ir.For) and can_have_lanes(nest, stage, loop)]
+    loops = [loop for loop in walk(stage.body) if isinstance(loop, ir.For)]
+    loops = [loop for loop in loops if len(loops) <= 2 * MAX_LOOPS and can_have_lanes(nest, stage, loop)]
     # Lanes across rows of unlike lengths would wait for the longest, and gather.
     ragged = [loop for loop in loops if loop.fold and loop.fold.ragged and loop.fold.kind == "row"]
     loops = [loop for loop in loops if loop in ragged or traffic.gains_by_lanes(loop)]

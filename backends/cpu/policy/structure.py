@@ -18,6 +18,7 @@ from krn.compiler.nest.effects import carried_by, loops_in
 from krn.compiler.nest.faults import REPLAY, deferred
 from krn.compiler.nest.model import Axis, Refused, Stage
 from krn.compiler.nest.strategies import (
+    MAX_LOOPS,
     alone_in_a_stage,
     halve_symmetric_products,
     has_stage,
@@ -53,7 +54,8 @@ def _plain_stage(choices: Choices, name: str) -> Stage | None:
     if name == REPLAY or not has_stage(scheduler, name) or len(scheduler.nest.around(name)) > 1:
         return None
     stage = scheduler.nest.stage(name)
-    return stage if loops_in(stage.body) and choices.is_large(stage) and not product_of(choices, stage) else None
+    is_plain = 0 < len(loops_in(stage.body)) <= MAX_LOOPS
+    return stage if is_plain and choices.is_large(stage) and not product_of(choices, stage) else None
 
 
 def _split_long_product(choices: Choices, name: str) -> None:
