@@ -15,8 +15,8 @@ from krn.compiler.arguments import Arguments
 from krn.compiler.checks.full import full_sites
 from krn.compiler.formula import Values, evaluate
 from krn.compiler.lowering.kernel import formula_of, lower
-from krn.compiler.nest.normal_form import RowOrder
-from krn.compiler.nest.reduce_stages import ordered, writers_of
+from krn.compiler.nest.normal_form import RowOrder, ordered
+from krn.compiler.nest.reduce_stages import writers_of
 from krn.compiler.passes.updates import only_operators, updates_in
 from krn.compiler.reductions.methods import choose_methods, described
 from krn.compiler.signature import AccessorParameter, Box, Footprint, Site, ValueParameter, Variant

@@ -1,4 +1,4 @@
-"""Reductions of a whole array. None uses a float `reduce(+)`, so each gives the same bits on any number of ranks."""
+"""Reductions of a whole array. Each gives the same bits on any number of ranks."""
 
 from __future__ import annotations
 

@@ -47,10 +47,6 @@ class ReduceStage(Stage):
         return run_numbers(flattened(self.outermost_fold))[1]
 
 
-def ordered(stages: Sequence[Stage], row_order: Callable[[ir.Fold], ir.Order]) -> list[Stage]:
-    return [replace(stage, body=with_orders(stage.body, row_order)) for stage in stages]
-
-
 def writers_of(stages: Sequence[Stage]) -> dict[ir.Memory, list[ReduceStage]]:
     found: dict[ir.Memory, list[ReduceStage]] = {}
     for stage in (stage for stage in stages if isinstance(stage, ReduceStage)):

@@ -3,6 +3,7 @@
 - An axis that is only taken apart becomes two.
 - A loop that does not use all the axes of its stage is hoisted into a stage over those that it does use.
 - A loop around a product becomes an axis, or is cut into tiles where it carries a value.
+- A sum that is written outside a product's other loop goes inside it.
 - Each product gets a stage in which it is the only loop.
 """
 
@@ -17,8 +18,18 @@ from krn.compiler import build, ir
 from krn.compiler.build import ONE, ZERO
 from krn.compiler.nest.collapsing import is_whole, reorder, unflatten
 from krn.compiler.nest.distribution import compute_root, distribute, parallelize
-from krn.compiler.nest.effects import carried_by, find_loop, has_effect, has_loop, in_place_of, loops_in, writes_in
+from krn.compiler.nest.effects import (
+    carried_by,
+    changed_arrays,
+    find_loop,
+    has_effect,
+    has_loop,
+    in_place_of,
+    loops_in,
+    writes_in,
+)
 from krn.compiler.nest.faults import REPLAY
+from krn.compiler.nest.interchanging import interchange
 from krn.compiler.nest.model import Axis, Refused, Stage, stages_in
 from krn.compiler.nest.normal_form import BODY
 from krn.compiler.nest.order import fold_of, is_exact, is_fold, ranges_of
@@ -29,13 +40,15 @@ from krn.compiler.nest.strip_mining import fission, strip_mine
 from krn.compiler.nest.widening import MAX_ELEMENTS, narrow_sums, widen
 from krn.compiler.reductions.sites import with_loops
 from krn.compiler.reductions.workspaces import Shadow
+from krn.compiler.nest.symmetry import mirror
 from krn.compiler.traverse import accesses_in, perfect_nest, rewrite, used_in, usual_statements
 
 MAX_WORKSPACE = 1 << 24  # elements that a temporary of a whole launch may have, beyond what the arguments take
 _MAX_NARROW_TERMS = 2048  # roundings that keep an f32 sum within 2e-4
 _MIN_TERMS = 4
 _MIN_HOISTED_WORK = 16
-_MAX_LOOPS = 12  # in a stage; more would take long to schedule
+_MIN_MIRRORED_SIDE = 256
+MAX_LOOPS = 12  # in a stage; more would take long to schedule
 
 
 @dataclass(frozen=True)
@@ -81,9 +94,10 @@ def _normalise_phase(scheduler: Scheduler, name: str, strip: int) -> None:
     others = {stage.name for stage in scheduler.nest.stages} - {name}
     _unflatten_axes(scheduler, name)
     _order_axes(scheduler, name)
-    if len(loops_in(scheduler.nest.stage(name).body)) > _MAX_LOOPS:
-        scheduler.note(f"loops stay as they are written: there are more than {_MAX_LOOPS}")
+    if len(loops_in(scheduler.nest.stage(name).body)) > MAX_LOOPS:
+        scheduler.note(f"loops stay as they are written: there are more than {MAX_LOOPS}")
         return
+    _bring_sums_inside(scheduler, name)
     _hoist_loops(scheduler, name)
     _expose_products(scheduler, name, strip)
     for stage in scheduler.nest.stages:
@@ -127,12 +141,26 @@ def _order_axes(scheduler: Scheduler, name: str) -> None:
         scheduler.attempt(reorder, name, [axis.name for axis in order])
 
 
+def _bring_sums_inside(scheduler: Scheduler, name: str) -> None:
+    """A product that is written with its sum outside, as `for k { for j { c[i, j] += ... } }`."""
+    for number, loop in enumerate(loops_in(scheduler.nest.stage(name).body)):
+        if loop.fold or not has_loop(loop.body) or not writes_in(loop.body):
+            continue
+        with scheduler.together():
+            scheduler.apply(interchange, name, loop.var.name)
+            stage = scheduler.nest.stage(name)
+            if not _surrounds_product(stage, loops_in(stage.body)[number], [axis.var for axis in stage.axes]):
+                raise Refused("it is no product")
+            if any(writes_in(inner.body) for inner in loops_in(loops_in(stage.body)[number].body)):
+                raise Refused("its sum stays in memory")
+
+
 def _hoist_loops(scheduler: Scheduler, name: str) -> None:
     extents = scheduler.extents
     for loop_name in [loop.var.name for loop in loops_in(scheduler.nest.stage(name).body)]:
         stage, kernel = scheduler.nest.stage(name), scheduler.nest.kernel
         loop = next((own for own in loops_in(stage.body) if own.var.name == loop_name), None)
-        if loop is None or writes_in((loop,)) or has_effect(kernel, (loop,)):
+        if loop is None or writes_in((loop,)) or has_effect(kernel, (loop,)) or changed_arrays((loop,)):
             continue
         used = _axes_of(stage, loop)
         repeats = extents.points(tuple(axis for axis in stage.axes if axis not in used))
@@ -200,7 +228,9 @@ def product_sides(scheduler: Scheduler, stage: Stage, loop: ir.For) -> Sides | N
 
 
 def products_in(scheduler: Scheduler, stage: Stage) -> list[Sides]:
-    loops = [] if stage.name == REPLAY else loops_in(stage.body)
+    loops = loops_in(stage.body)
+    if stage.name == REPLAY or len(loops) > MAX_LOOPS:
+        return []
     return [sides for loop in loops if (sides := product_sides(scheduler, stage, loop))]
 
 
@@ -279,6 +309,21 @@ def root_hoisted_stages(scheduler: Scheduler, *, min_rows: int) -> None:
             scheduler.attempt(compute_root, name)
 
 
+def halve_symmetric_products(scheduler: Scheduler, *, min_terms: int) -> None:
+    """With fewer than `min_terms`, a result costs less to compute again than to pass through memory."""
+    extents = scheduler.extents
+    for stage in scheduler.nest.stages if scheduler.nest.sizes and scheduler.nest.sizes.part else ():
+        for sides in products_in(scheduler, stage)[:1]:
+            loop, (row, *_), (column, *_) = find_loop(stage.body, sides.loop)[1], sides.rows, sides.columns
+            is_worth = extents.trips(stage, loop) >= min_terms and extents.of(row) >= _MIN_MIRRORED_SIDE
+            if is_worth and row.domain == column.domain and extents.points(stage.axes) <= 4 * MAX_WORKSPACE:
+                with scheduler.together():
+                    if stage.name != sides.loop:
+                        scheduler.apply(distribute, stage.name, sides.loop)
+                    scheduler.attempt(compute_root, sides.loop)
+                    scheduler.apply(mirror, sides.loop, row.name, column.name)
+
+
 def spread_loop(scheduler: Scheduler, name: str, loop_name: str) -> str:
     """Makes a parallel axis of a loop's iterations, its runs or its terms, in a phase of its own.
 
@@ -315,7 +360,7 @@ def spread_long_loops(scheduler: Scheduler, *, min_points: int, min_work: int) -
                 loops = (loop for loop in loops_in(stage.body) if points * extents.work(stage, (loop,)) >= min_work)
                 yield from ((stage.name, loop.var.name) for loop in loops if (stage.name, loop.var.name) not in tried)
 
-    while not scheduler.nest.kernel.group and len(tried) < _MAX_LOOPS and (found := next(candidates(), None)):
+    while not scheduler.nest.kernel.group and len(tried) < MAX_LOOPS and (found := next(candidates(), None)):
         tried.add(found)
         with scheduler.together():
             spread_loop(scheduler, *found)

@@ -14,7 +14,8 @@ fn mixed(a: Pair, b: Pair) -> Pair {
 }
 kernel k(a: read T[S, S], b: read T[S, S] border zero, c: read T[S, S, 3], v: read T[S], at: read i32[S],
     n: read u8[N], m: read u8[M], l: read u8[L], p: read u8[P], y: readwrite T[S, S, P], z: readwrite T[S, S, P, S],
-    found: readwrite i64[S, S, P], count: reduce(+) i64, bins: reduce(+) i64[S])"""
+    found: readwrite i64[S, S, P], count: reduce(+) i64, bins: reduce(+) i64[S], sums: reduce(+) T[S, S],
+    total: reduce(+) T)"""
 
 
 def source(seed):
@@ -44,6 +45,8 @@ def arguments(seed, dtype):
         "found": np.zeros((SIDE, SIDE, lengths["p"]), "i8"),
         "count": np.zeros((), "i8"),
         "bins": np.zeros(SIDE, "i8"),
+        "sums": np.ones((SIDE, SIDE), dtype),
+        "total": np.ones((), dtype),
     }
 
 
@@ -145,6 +148,7 @@ class _Kernel:
         counter, bounds = self.range(axes)
         inner, zero = [*axes, counter], f"{self.type}(0)"
         kind = self.pick(*["fold"] * 5, "for", "memory", "recurrence", "best", "row", "axis", "position", "reduce")
+        kind = self.pick(kind, "sums") if kind == "reduce" else kind
         if kind == "axis" and depth and (free := [axis for axis in "ij" if axis not in axes]):
             return f"for {free[0]} in 0..{self.pick('M', 'N')} {{\n{self.block([*axes, free[0]], depth - 1)}\n}}"
         term = self.term(axes, [counter])
@@ -158,6 +162,8 @@ class _Kernel:
             "position": f"found[{own}] += {self.pick('argmin', 'argmax')}({self.pick(term, self.fold(inner))} for {bounds});"
             f" let {name} = v[4];",
             "reduce": f"for {bounds} {{ count += i64({term}); bins[{self.index(inner)}] += 1; }} let {name} = v[5];",
+            "sums": f"for {bounds} {{ total += {term}; sums[{self.pick(*inner)}, {self.pick('0', *inner)}] += {term}; }}"
+            f" let {name} = v[5];",
         }.get(kind, f"let {name} = {self.fold(axes)};")
         self.values.append(name)
         return text

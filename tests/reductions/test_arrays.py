@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from scipy import sparse
 
 import krn
 from krn.runtime.devices import host
@@ -82,3 +83,97 @@ def test_any_number_of_ranks(backend, name):
 
     (alone,) = simulate(1, program)
     assert simulate(3, program) == [alone] * 3
+
+
+def test_ranks_share_out_the_rows_of_a_column_sum():
+    def program(team):
+        x = krn.buffer(whole_numbers((4096, 8)), comm=team)
+        module().columns(x)
+        return [part.shape for _, part in x.local_parts()]
+
+    assert simulate(4, program) == [[(1024, 8)]] * 4
+
+
+def test_more_runs_than_a_group_on_ranks():
+    x = np.random.default_rng(2).random((700_000, 2), "f4")
+    found = [simulate(n, lambda team: module().columns(krn.buffer(x, comm=team)).numpy().tobytes()) for n in (1, 3)]
+    assert found[1] == found[0] * 3
+
+
+@pytest.fixture
+def threads():
+    cpu = host()
+    before = cpu.threads
+    yield cpu.set_threads
+    cpu.set_threads(before)
+
+
+@pytest.mark.parametrize("name", ["both", "gram", "hashed", "moments"])
+def test_any_number_of_threads(threads, name):
+    x, found = np.random.default_rng(3).standard_normal((20_000, 37), "f4"), set()
+    for count in (1, 5, 5):
+        threads(count)
+        found.add(b"".join(own.tobytes() for own in results(getattr(module(), name), x)))
+    assert len(found) == 1
+
+
+def test_a_function_and_a_product(backend):
+    x = np.random.default_rng(4).standard_normal(SHAPE, "f4")
+    assert module().moments(x).tolist() == ((x > 0).sum(), pytest.approx(x[x > 0].sum(dtype="f8")), x.max())
+    factors = (1 + x / np.float32(1024)).astype("f8")
+    product, columns = module().products(x)
+    assert product == pytest.approx(factors.prod(), rel=1e-4) and columns == pytest.approx(factors.prod(0), rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["columns", "running"])
+def test_special_values_and_old_contents(backend, name):
+    x, s = np.ones(SHAPE, "f4"), np.full(SHAPE[1], 0.5, "f4")
+    x[[3, 900], 1], x[5, 2], x[7, 3], x[:, 4] = [np.inf, -np.inf], np.nan, -np.inf, 3e38
+    getattr(module(), name)(x, s)
+    with np.errstate(all="ignore"):
+        assert_array_equal(s, expected(name, x)[0] + 0.5)
+
+
+def test_min_and_max_order_the_zeros(backend):
+    x = np.zeros(SHAPE, "f4")
+    x[::2, ::2] = x[1::2, 1::2] = -0.0
+    low, high = module().extremes(x)
+    assert np.signbit(low).all() and not np.signbit(high).any()
+
+
+def test_terms_are_loaded_after_a_store_to_the_same_array(backend):
+    x = whole_numbers(SHAPE)
+    wanted = 2 * x.sum(0)
+    assert_array_equal(module().stored(x, x), wanted)
+
+
+@pytest.mark.parametrize("check", ["bounds", "full"])
+def test_a_fold_keeps_its_faults(backend, check):
+    x, s = whole_numbers((9, 5)), np.zeros(4, "f4")
+    with pytest.raises(krn.KernelFault, match="out-of-bounds") as caught:
+        module(check=check).shifted(x, s, 1)
+    assert (caught.value.item, caught.value.index, caught.value.count) == ((0, 3), (4,), 18)
+    assert_array_equal(s[1:], x.sum(0)[:3])
+
+
+@pytest.mark.parametrize("name", ["scaled", "hashed"])
+def test_checks_change_no_bit(backend, name):
+    x = np.random.default_rng(5).standard_normal(SHAPE, "f4")
+    assert_array_equal(*(results(getattr(module(check=check), name), x)[-1] for check in ("bounds", "full")))
+
+
+@pytest.mark.parametrize("rows", [1, 400])
+def test_long_sums_at_indices_from_data(backend, rows):
+    x, s = np.full((200_000, 37), 0.1, "f4"), np.zeros((rows, 37), "f4")
+    module().by_data(x, np.zeros(len(x), "i8"), s)
+    assert s[0] == pytest.approx(20_000, rel=1e-6)
+
+
+@pytest.mark.parametrize("count", [1, 6])
+def test_rows_scattered_into_a_large_table(threads, count):
+    """Half of them go to three rows, of which some straddle a page."""
+    x, rng, table = whole_numbers((30_000, 333)), np.random.default_rng(6), np.zeros((20_000, 333), "f4")
+    at = np.where(rng.random(len(x)) < 0.5, rng.integers(2, 5, len(x)), rng.integers(0, len(table), len(x)))
+    threads(count)
+    module().by_data(x, at, table)
+    assert_array_equal(table, sparse.coo_array((np.ones(len(x), "f4"), (at, range(len(x)))), (len(table), len(x))) @ x)
