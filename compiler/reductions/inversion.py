@@ -70,6 +70,7 @@ class Inverter:
             axis, is_exact = self._range(var, loops)
             if length := self._divisor(indices, axis):
                 indices = self._split(indices, axis, length, changes, axes)
+                changes[var] = changes[var] if is_exact else replace(changes[var], guards=(True, True))
             else:
                 changes[var], axes[var] = Change(guards=(not is_exact,) * 2), axis
         for position in range(len(indices)):

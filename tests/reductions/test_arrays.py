@@ -88,10 +88,12 @@ def test_any_number_of_ranks(backend, name):
 def test_ranks_share_out_the_rows_of_a_column_sum():
     def program(team):
         x = krn.buffer(whole_numbers((4096, 8)), comm=team)
+        module().rows(x)
+        before = krn.stats()["bytes_sent"]
         module().columns(x)
-        return [part.shape for _, part in x.local_parts()]
+        return krn.stats()["bytes_sent"] - before
 
-    assert simulate(4, program) == [[(1024, 8)]] * 4
+    assert max(simulate(4, program)) < 1024
 
 
 def test_more_runs_than_a_group_on_ranks():
