@@ -95,16 +95,20 @@ class Affine:
             case _:
                 yield condition
 
+    def at_least_zero(self, test: ir.Expr, ranges: Ranges) -> list[Form]:
+        """Forms of which none is negative exactly where a comparison holds. Empty unless it is affine."""
+        if not isinstance(test, ir.Op) or test.name not in _AT_LEAST_ZERO or test.args[0].type != I64:
+            return []
+        a, b = map(self.definitions.form, test.args)
+        sides_fit = self.extremes(a, ranges) and self.extremes(b, ranges)
+        return [(a - b) * sign + offset for sign, offset in _AT_LEAST_ZERO[test.name]] if sides_fit else []
+
     def may_hold_in_tile(self, conditions: Sequence[ir.Expr], axes: Sequence[Axis], tiles: Ranges = {}) -> ir.Expr:
         """False only if no point of the current tile meets all the conditions."""
         tests, ranges = [], {axis.var: (axis.begin, axis.end) for axis in axes}
         for conjunct in (each for condition in conditions for each in self.conjuncts(condition)):
-            if not isinstance(conjunct, ir.Op) or conjunct.args[0].type != I64:
-                continue
-            for sign, offset in _AT_LEAST_ZERO.get(conjunct.name, ()):
-                a, b = map(self.definitions.form, conjunct.args)
-                sides_fit = self.extremes(a, ranges) and self.extremes(b, ranges)
-                if sides_fit and (extremes := self.over_tiles((a - b) * sign + offset, axes, tiles)):
+            for form in self.at_least_zero(conjunct, ranges):
+                if extremes := self.over_tiles(form, axes, tiles):
                     tests.append(build.op("ge", extremes[1], 0))
         return build.all_of(tests)
 

@@ -147,14 +147,15 @@ class Accesses:
         return self.out.value(f"load {type_}, ptr {slot}")
 
     def load_some(self, address: Address, mask: Mask | None) -> str:
-        type_ = self.lanes.of(stored_type(address.type))
-        if address.stride == 1:
-            name, where = "load", ("ptr", address.base)
-        else:
+        type_, active = self.lanes.of(stored_type(address.type)), (self.lanes.bools, self.lanes.active(mask))
+        name, where, stride = "load", ("ptr", address.base), address.stride or 0
+        if spreads := stride == 2 and self.masks_loads(address):
+            type_, active = type_.replace(str(self.lanes.width), str(2 * self.lanes.width), 1), self.spread(*active, 2)
+        elif stride != 1:
             name, where = "gather", (self.lanes.of("ptr"), self.pointers(address))
         function = f"llvm.masked.{name}.{suffix(type_)}.{suffix(where[0])}"
-        active = (self.lanes.bools, self.lanes.active(mask))
-        return self.out.call(type_, function, where, ("i32", str(address.size)), active, (type_, "zeroinitializer"))
+        text = self.out.call(type_, function, where, ("i32", str(address.size)), active, (type_, "zeroinitializer"))
+        return self.lanes.shuffle(type_, text, "poison", range(0, 2 * self.lanes.width, 2)) if spreads else text
 
     def store(self, address: Address, value: Value, mask: Mask | None) -> None:
         """Where lanes collide, the last one's value stays."""

@@ -32,6 +32,7 @@ from krn.dsl.types import I32, I64
 _FUEL = 1 << 21  # about how many cycles pass between two questions whether to stop
 _MAX_UNBRANCHED_COST = 12
 _MAX_UNPOLLED_TRIPS = 1 << 16
+_MAX_STEPPED = 12  # accesses in a body
 _MAX_SINGLY = 64  # accesses in a body; with more, loads lane by lane would take long to compile
 
 
@@ -257,8 +258,8 @@ class Control:
         known = (begin.bounds[0], max(begin.bounds[0], end.bounds[1] - 1))
         slot, done = out.slot("i64"), out.name("lanes.done")
         out.do(f"store i64 {begin.text}, ptr {slot}")
-        is_long = len(list(buffer_accesses(loop.body))) > _MAX_SINGLY
-        gathers = not outside.target.has_slow_gathers or loop.is_ragged or is_long
+        accesses = len(list(buffer_accesses(loop.body)))
+        gathers = not outside.target.has_slow_gathers or loop.is_ragged or accesses > _MAX_SINGLY
         state.lanes = Vectors(out, outside.target, loop.width, loop.mask_bits, gathers)
         shares = loop.shares or Shares((), (), (), (), ())
         seeds = (loop.var, loop.lane, *shares.own, *shares.others)
@@ -273,7 +274,9 @@ class Control:
             left = out.value(f"sub i64 {end.text}, {first}")
             if peels:
                 out.go_on_if(out.value(f"icmp uge i64 {left}, {loop.width}"), last)
-            self.one_vector(loop, Value(I64, first, 0, known), None if loop.whole or peels else left)
+            # LLVM would step a pointer for each row, even where they do not fit in registers, unless it sees no counter.
+            at = out.value(f'call i64 asm "", "=r,0"(i64 {first}) memory(none)') if accesses > _MAX_STEPPED else first
+            self.one_vector(loop, Value(I64, at, 0, known), None if loop.whole or peels else left)
             out.do(f"store i64 {out.value(f'add i64 {first}, {loop.width}')}, ptr {slot}")
             out.go_on_if(out.value(f"icmp ugt i64 {left}, {loop.width}"), done)
         if peels:

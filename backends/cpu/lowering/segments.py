@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from krn.backends.cpu.lowering.guards import RowLimits
 from krn.backends.cpu.lowering.outputs import Output
 from krn.backends.cpu.lowering.plan import Lanes, index, let
 from krn.backends.cpu.lowering.prefetching import Prefetch, with_prefetches
@@ -11,8 +12,11 @@ from krn.backends.cpu.lowering.reductions import Totals
 from krn.backends.cpu.lowering.widths import Widths
 from krn.backends.cpu.target import Target
 from krn.compiler import build, ir
+from krn.compiler.linear import linear
 from krn.compiler.nest.model import Axis, Bounds, Stage
+from krn.compiler.nest.strides import Stride, Strides, buffer_accesses
 from krn.compiler.traverse import map_place, substitute
+from krn.dsl.layout import size_of
 
 _MIN_ALIGNED_VECTORS = 16  # a shorter row loses more by its masked start than it gains
 _BORDER_WIDTH = 4  # a border is thin, and each lane may gather
@@ -27,6 +31,7 @@ class Segments:
         stage: Stage,
         along: Axis,
         *,
+        limits: RowLimits,
         widths: Widths,
         output: Output | None,
         totals: Totals,
@@ -36,6 +41,7 @@ class Segments:
         self.kernel = kernel
         self.stage = stage
         self.along = along
+        self.limits = limits
         self.widths = widths
         self.output = output if widths.whole else None
         self.totals = totals
@@ -46,7 +52,7 @@ class Segments:
         return self.output.per_line - 1 if self.output else 0
 
     def between(self, first: ir.Expr, last: ir.Expr) -> ir.Block:
-        """The offsets are from the row's start. With an output, both move on to a cache line, so that none is shared."""
+        """The offsets are from the row's start. With an output, both move on to a cache line, so none is shared."""
         along, block = self.along, list[ir.Statement]()
         phase: ir.Expr = build.ZERO
         period: ir.Expr = build.ONE
@@ -62,17 +68,43 @@ class Segments:
 
         begin = let(block, "begin", build.select(build.op("gt", first, 0), position(first), along.begin))
         end = let(block, "end", position(last))
+        for bound in self.limits.begins:
+            begin = let(block, "begin", build.clamp(bound, begin, end))
+        for bound in self.limits.ends:
+            end = let(block, "end", build.clamp(bound, begin, end))
         if not self.widths.whole:
             return (*block, self.lanes(self.fetching(self.stage.body), begin, end, self.widths.masked))
         low, high = self.inside(block, begin, end)
+        if border_width := self.border_width():
+            # The ends of the interior then fill up the border's vectors, and need no code of their own.
+            filled = build.add(begin, build.mul(build.pieces(build.sub(low, begin), border_width), border_width))
+            low = let(block, "low", build.select(build.op("eq", period, 1), build.op("min", filled, high), low))
         skipped = build.op("and", build.sub(build.add(along.begin, phase), low), build.sub(period, 1))
         entry = let(block, "entry", build.add(low, build.op("min", skipped, build.sub(high, low))))
         block += self.next_ends(begin, end)
-        block += self.middle_and_ends(low, entry, high, self.widths.whole)
+        body, whole = self.stage.usual_body, self.widths.whole
+        tail = let(block, "tail", build.sub(high, build.op("and", build.sub(high, entry), whole - 1)))
+        block.append(self.lanes(self.fetching(body), entry, tail, whole, whole=True))
+        if border_width:
+            return (*block, self.both_sides(self.stage.body, (begin, entry), (tail, end), border_width))
+        block.append(self.both_sides(body, (low, entry), (tail, high), self.widths.masked))
         if self.stage.interior:
             width = min(self.widths.masked, _BORDER_WIDTH)
             block.append(self.both_sides(self.stage.body, (begin, low), (high, end), width))
         return tuple(block)
+
+    def border_width(self) -> int | None:
+        """If the border only masks its accesses, as `border zero` does, and the processor can."""
+        if not self.stage.interior or not self.target.has("avx"):
+            return None
+        strides, var = Strides(self.stage.body, self.along.var), self.along.var
+        for access, _ in buffer_accesses(self.stage.body):
+            terms = (term for at in access.place.indices for term in linear(strides.inlined(at)).terms)
+            is_affine = all(term is var or not strides.variation.varies(term) for term in terms)
+            has_masks = self.target.has_mask_registers or size_of(access.place.memory.element) >= 4
+            if not (is_affine and has_masks and strides.of(access.place) in (Stride.ZERO, Stride.UNIT)):
+                return None
+        return self.widths.masked
 
     def fetching(self, body: ir.Block) -> ir.Block:
         # AMD's own prefetcher does better with one long row when it is left alone, unless a binned sum holds up loads.
@@ -105,12 +137,6 @@ class Segments:
             for at in (begin, end)
         )
         return (ir.If(self.output.streams, tuple(Prefetch(index("ahead"), place) for place in places)),)
-
-    def middle_and_ends(self, low: ir.Expr, entry: ir.Expr, high: ir.Expr, width: int) -> ir.Block:
-        body, block = self.stage.usual_body, list[ir.Statement]()
-        tail = let(block, "tail", build.sub(high, build.op("and", build.sub(high, entry), width - 1)))
-        block.append(self.lanes(self.fetching(body), entry, tail, width, whole=True))
-        return (*block, self.both_sides(body, (low, entry), (tail, high), self.widths.masked))
 
     def both_sides(self, body: ir.Block, left: Bounds, right: Bounds, width: int) -> ir.For:
         """Runs two ranges in a loop of two turns, so that the body is compiled once."""

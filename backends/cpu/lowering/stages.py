@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from krn.backends.cpu.lowering.guards import without_guard
 from krn.backends.cpu.lowering.inner_loops import InnerLoops
 from krn.backends.cpu.lowering.outputs import Output, find_output
 from krn.backends.cpu.lowering.plan import Lanes, Plan, index, thread_array
@@ -64,14 +65,18 @@ class Stages:
 
     def segments(self, stage: Stage, *, may_overhang: bool) -> Segments:
         """Of a lowered stage with axes."""
-        along, body, output = lane_axis(stage), stage.usual_body, None
+        along, output = lane_axis(stage), None
+        stage, limits = without_guard(self.kernel, stage, along or stage.axes[-1])
+        body = stage.usual_body
         widths = choose_widths(body, along.var, self.target) if along else ONE_LANE
         if along and may_overhang and widths.whole:
             output = find_output(self.kernel, stage, Strides(body, along.var), self.target)
             self._outputs += [output] if output else []
         totals = self._totals_for(stage.body, widths.widest)
         along = along or stage.axes[-1]
-        return Segments(self.kernel, stage, along, widths=widths, output=output, totals=totals, target=self.target)
+        return Segments(
+            self.kernel, stage, along, limits=limits, widths=widths, output=output, totals=totals, target=self.target
+        )
 
     def in_tile(self, stage: Stage, *, is_alone: bool, may_stream: bool = True) -> ir.Block:
         """Of a lowered stage. One that is alone in its phase may shift its tile's edges to cache lines."""

@@ -9,13 +9,15 @@ from krn.backends.cpu.policy.lanes import give_lanes, note_cliffs
 from krn.backends.cpu.policy.products import block, product_of
 from krn.backends.cpu.policy.traffic import LANES
 from krn.compiler import ir
+from krn.compiler.linear import linear
 from krn.compiler.nest.layout import split, transpose
 from krn.compiler.nest.model import WHOLE, Axis, Loop, Temporary, loops_of, stages_in
-from krn.compiler.nest.strides import NEAR, Stride, Strides, crossing_loads
+from krn.compiler.nest.strides import NEAR, Stride, Strides, buffer_accesses, crossing_loads
 from krn.compiler.traverse import accesses_in
 from krn.dsl.layout import size_of
 
 _STRIP_WIDTH = 2048
+_SWEPT_BYTES, _MIN_SWEPT_ROWS, _MIN_SWEPT_PLANES = 256 << 10, 16, 32
 _JAMMED_GROUPS = 4  # in a tile
 _CROSSING_LENGTH, _CROSSING_HEIGHT, _CROSSING_BYTES = 64, 32, 512
 
@@ -30,7 +32,8 @@ def lay_out(choices: Choices, phase: Loop) -> None:
             lanes[stage.name] = give_lanes(choices, stage.name, is_alone=phase.children == (stage,))
     if len(stages) == 1 and not tiles:
         along = lanes[stages[0].name]
-        tiles = _crossing_tiles(choices, stages[0].name, along) if along else {}
+        name = stages[0].name
+        tiles = _crossing_tiles(choices, name, along) or _plane_tiles(choices, name, along) if along else {}
     elif not tiles:
         tiles = _shared_tiles(choices, phase, [axis for axis in lanes.values() if axis])
     for name in lanes:
@@ -82,3 +85,25 @@ def _crossing_tiles(choices: Choices, name: str, along: Axis) -> dict[Axis, int]
         height = max(1, _CROSSING_BYTES // size // _CROSSING_HEIGHT if size else 1) * _CROSSING_HEIGHT
         return {cross: height, along: _CROSSING_LENGTH}
     return {}
+
+
+def _plane_tiles(choices: Choices, name: str, along: Axis) -> dict[Axis, int]:
+    """Where a stencil reads several planes that the second cache cannot hold, it sweeps them a few rows at a time."""
+    stage, extents = choices.scheduler.nest.stage(name), choices.extents
+    if len(stage.axes) < 3 or along is not stage.axes[-1]:
+        return {}
+    (planes, rows), strides = stage.axes[-3:-1], Strides(stage.usual_body, stage.axes[-3].var)
+    touched = {
+        (access.place.memory, form)
+        for access, _ in buffer_accesses(stage.usual_body)
+        for form in (linear(strides.inlined(at)) for at in access.place.indices)
+        if form.coefficient(planes.var)
+    }
+    row_bytes = extents.of(along) * sum(size_of(memory.element) for memory, _ in touched)
+    is_reused = len(touched) > 2 * len({memory for memory, _ in touched})
+    if not is_reused or row_bytes * extents.of(rows) <= 4 * _SWEPT_BYTES:
+        return {}
+    height, depth = max(_MIN_SWEPT_ROWS, _SWEPT_BYTES // row_bytes), extents.of(planes)
+    while depth > _MIN_SWEPT_PLANES and extents.points(stage.axes[:-1]) < 2 * choices.tasks * height * depth:
+        depth //= 2
+    return {planes: depth, rows: height, along: WHOLE}
