@@ -61,7 +61,9 @@ class Segments:
             aligns = let(block, "aligns", build.op("or", output.streams, is_long))
             distance = substitute(output.to_next_line(), {along.var: along.begin})
             phase = let(block, "phase", build.select(aligns, distance, 0))
-            period = build.select(aligns, output.per_line, period)
+            # Only a streamed store needs its whole line, and a border that reaches the next is costly.
+            vector = min(output.per_line, self.widths.masked) if self.stage.interior else output.per_line
+            period = build.select(aligns, build.select(output.streams, output.per_line, vector), period)
 
         def position(offset: ir.Expr) -> ir.Expr:
             return build.add(along.begin, build.op("min", build.add(offset, phase), along.length))
