@@ -8,6 +8,7 @@ from dataclasses import replace
 from math import prod
 
 from krn.compiler import build, ir
+from krn.compiler.intervals import floor_of
 from krn.compiler.signature import Site
 from krn.compiler.traverse import has_more_nodes
 from krn.dsl.types import BOOL, Scalar
@@ -39,6 +40,7 @@ class Writer:
         self.draft = Draft()
         self.sites: list[Site] = []
         self.products: dict[ir.Expr, int] = {}  # the `product_sign` of float variables and constants
+        self.floors: dict[ir.Var, float] = {}  # see `floor_of`
 
     def emit(self, *statements: ir.Statement) -> None:
         self.draft.items += statements
@@ -58,6 +60,8 @@ class Writer:
         var = ir.Var(name, value.type, mutable)
         self.emit(ir.Let(var, value))
         self.note_product(var, value)
+        if value.type.is_float and not mutable:
+            self.floors[var] = floor_of(value, self.floors)
         return var
 
     def note_product(self, var: ir.Var, value: ir.Expr) -> None:

@@ -5,9 +5,10 @@ No intermediate result lies further from 1 than the power does, so none overflow
 
 from __future__ import annotations
 
-from math import inf
+from math import copysign, inf
 
 from krn.compiler import build, ir
+from krn.compiler.intervals import floor_of
 from krn.compiler.writer import Writer
 from krn.dsl import arithmetic
 
@@ -43,6 +44,8 @@ def power(out: Writer, base: ir.Expr, exponent: ir.Expr) -> ir.Expr:
     else:
         root = build.op("sqrt", base)
         magnitude = build.mul(whole_power(out, base, whole), root) if whole else root
+    if copysign(1, floor_of(base, out.floors)) > 0:
+        return out.named("power", magnitude)
     # A root keeps the sign of -0.0, and is NaN for -inf.
     return build.select(build.op("eq", base, -inf), 0.0 if whole < 0 else inf, build.op("abs", magnitude))
 
