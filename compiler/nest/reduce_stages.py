@@ -10,13 +10,13 @@ copy instead, and `runtime.launching.partials` combines the slots of all ranks a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from krn.compiler import build, ir
 from krn.compiler.nest.effects import loops_in
 from krn.compiler.nest.model import Axis, Stage
-from krn.compiler.nest.order import MAX_RUN, flattened, fold_of, run_numbers, run_of, with_orders
+from krn.compiler.nest.order import MAX_RUN, flattened, fold_of, run_numbers, run_of
 from krn.compiler.traverse import accesses_in, assigned_in, rewrite, variables_in
 from krn.dsl.types import I64
 

@@ -37,10 +37,10 @@ from krn.compiler.nest.privatizing import bound, max_terms, privatize
 from krn.compiler.nest.scheduler import Scheduler
 from krn.compiler.nest.strides import Dependence, Stride, Strides, buffer_accesses
 from krn.compiler.nest.strip_mining import fission, strip_mine
+from krn.compiler.nest.symmetry import mirror
 from krn.compiler.nest.widening import MAX_ELEMENTS, narrow_sums, widen
 from krn.compiler.reductions.sites import with_loops
 from krn.compiler.reductions.workspaces import Shadow
-from krn.compiler.nest.symmetry import mirror
 from krn.compiler.traverse import accesses_in, perfect_nest, rewrite, used_in, usual_statements
 
 MAX_WORKSPACE = 1 << 24  # elements that a temporary of a whole launch may have, beyond what the arguments take

@@ -61,7 +61,7 @@ def _by_function(combiner: ir.Combiner, commits: list[ir.Reduce]) -> ir.Block:
     olds, results = fresh(combiner.first, mutable=False), fresh(combiner.first)
     places, totals = [commit.place for commit in commits], [commit.value for commit in commits]
     values = dict(zip((*combiner.first, *combiner.second), (*results, *totals), strict=True))
-    loads = (*map(ir.Load, olds, places), *map(ir.Let, results, olds))
+    loads: ir.Block = (*map(ir.Load, olds, places), *map(ir.Let, results, olds))
     return (*loads, *clone(combiner.body, values), *map(ir.Store, places, results))
 
 

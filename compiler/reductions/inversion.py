@@ -141,12 +141,14 @@ class Inverter:
             (axis, "div", length), lambda: Axis(ir.Var(f"{axis.name}.outer", I64), *rows, all_rows, axis.sources)
         )
         inner = self._axis((axis, "mod", length), lambda: Axis(ir.Var(f"{axis.name}.inner", I64), *columns, columns))
-        halves = {ir.Op("div", (axis.var, length), I64): outer.var, ir.Op("mod", (axis.var, length), I64): inner.var}
+        halves: dict[ir.Expr, ir.Expr] = {
+            ir.Op("div", (axis.var, length), I64): outer.var,
+            ir.Op("mod", (axis.var, length), I64): inner.var,
+        }
         first = build.mul(outer.var, length)
         whole = build.add(first, inner.var)
         indices = tuple(
-            substitute(transform(index, lambda node: halves.get(node, node)), {axis.var: whole})  # type: ignore[call-overload]
-            for index in indices
+            substitute(transform(index, lambda node: halves.get(node, node)), {axis.var: whole}) for index in indices
         )
         used, change = variables_in(*indices), Change(value=whole, guards=(True, True))
         if outer.var not in used:

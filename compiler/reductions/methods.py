@@ -63,7 +63,7 @@ def choose_methods(kernel: ir.Kernel) -> Methods:
 class _Chooser:
     def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel, self.inverter, self.methods = kernel, Inverter(kernel), Methods()
-        self.sites = [site for site in with_loops(kernel.body) if isinstance(site.statement, ir.Reduce)]
+        self.sites = list(with_loops(kernel.body))
         folded = [memory for memory, updates in reductions_in(kernel.body).items() if self.choose(memory, updates)]
         for group in folds.grouped(self.inverter, self.sites_of(*folded)):
             self.add(folds.stages_of(kernel, self.inverter, group))
@@ -71,7 +71,8 @@ class _Chooser:
             self.choose_for_function(accumulator)
 
     def sites_of(self, *memories: ir.Memory) -> list[Site]:
-        return [site for site in self.sites if getattr(site.statement, "place").memory in memories]  # noqa: B009
+        updates = ((site, site.statement) for site in self.sites)
+        return [site for site, own in updates if isinstance(own, ir.Reduce) and own.place.memory in memories]
 
     def add(self, found: tuple[list[Stage], folds.Quanta]) -> None:
         self.methods.stages += found[0]

@@ -162,8 +162,8 @@ class _Kernel:
             "position": f"found[{own}] += {self.pick('argmin', 'argmax')}({self.pick(term, self.fold(inner))} for {bounds});"
             f" let {name} = v[4];",
             "reduce": f"for {bounds} {{ count += i64({term}); bins[{self.index(inner)}] += 1; }} let {name} = v[5];",
-            "sums": f"for {bounds} {{ total += {term}; sums[{self.pick(*inner)}, {self.pick('0', *inner)}] += {term}; }}"
-            f" let {name} = v[5];",
+            "sums": f"for {bounds} {{ total += {term};"
+            f" sums[{self.pick(*inner)}, {self.pick('0', *inner)}] += {term}; }} let {name} = v[5];",
         }.get(kind, f"let {name} = {self.fold(axes)};")
         self.values.append(name)
         return text

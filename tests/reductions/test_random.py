@@ -11,8 +11,10 @@ from numpy.testing import assert_array_equal
 import krn
 from support.simulated_ranks import simulate
 
-INDICES = ["{0}", "{0}", "{0} + 1", "{0} + {1}", "2 * {0} + {1}", "{0} - {1} + 20", "{0} / 3", "{0} % 4", "{0} / M", "{0} % M",
-           "{0} * M + {1}", "20 - {0}", "2", "M", "{0} * {1} % 5"]  # fmt: skip
+INDICES = [
+    "{0}", "{0}", "{0} + 1", "{0} + {1}", "2 * {0} + {1}", "{0} - {1} + 20", "{0} / 3", "{0} % 4",
+    "{0} / M", "{0} % M", "{0} * M + {1}", "20 - {0}", "2", "M", "{0} * {1} % 5",
+]  # fmt: skip
 SIDE = 160
 OPERATORS = {"+": lambda a, b: a + b, "min": min}
 
