@@ -62,6 +62,20 @@ def linear(expr: ir.Expr, definitions: Mapping[ir.Var, Linear[ir.Expr]] | None =
     return Linear({expr: 1})
 
 
+def expanded(form: Linear[ir.Expr]) -> Linear[ir.Expr]:
+    """Multiplies out the products of a sum and one other term, so that `(i + 1) * N - i * N` is `N`."""
+    result = Linear[ir.Expr]({}, form.constant)
+    for term, coefficient in form.terms.items():
+        product = Linear[ir.Expr]({term: 1})
+        if isinstance(term, ir.Op) and term.name == "mul":
+            for side, (a, b) in enumerate((term.args, term.args[::-1])):
+                if (parts := linear(a)).constant and linear(b) == Linear({b: 1}):
+                    rest = expression(parts - parts.constant)
+                    product = Linear[ir.Expr]({b: parts.constant}) + linear(build.mul(*(rest, b)[:: -1 if side else 1]))
+        result += product * coefficient
+    return result
+
+
 def expression(form: Linear[ir.Expr], type_: Scalar = I64) -> ir.Expr:
     result: ir.Expr = build.const(0, type_)
     for term, coefficient in sorted(form.terms.items(), key=lambda item: item[1] < 0):

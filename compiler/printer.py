@@ -94,6 +94,9 @@ class _Printer:
                 return f"if{' rarely' * statement.rare} {self.expr(statement.condition)}"
             case ir.For(var, begin, end, _, fold):
                 note = f" {fold.kind} fold of {self.listed(fold.totals)}" if fold else ""
+                if fold and fold.order != ir.Order():
+                    note += f" in {fold.order.lanes} lanes" * (fold.order.lanes > 1)
+                    note += f" by runs of {fold.order.runs[0]}" if fold.order.runs else ""
                 return f"for {self.name(var)} in {self.expr(begin)}..{self.expr(end)}{note}"
             case ir.Loop():
                 return "loop"

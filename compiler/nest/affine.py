@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from krn.compiler import build, ir
 from krn.compiler.intervals import interval, launch_limits, within
-from krn.compiler.linear import Definitions, Linear, expression
+from krn.compiler.linear import Definitions, Linear, expanded, expression
 from krn.compiler.nest.model import Axis, Bounds, Refused, Temporary
-from krn.compiler.traverse import rewrite, walk
+from krn.compiler.traverse import rewrite, variables_in, walk
 from krn.dsl.types import BOOL, I64
 
 Form = Linear[ir.Expr]
@@ -24,7 +24,7 @@ class Affine:
     def __init__(self, kernel: ir.Kernel, block: ir.Block, fixed: Sequence[Axis] = ()) -> None:
         """`fixed` has the axes that keep one value throughout a box."""
         self.definitions = Definitions(block, (*kernel.scalars, *(axis.var for axis in fixed)))
-        self._limits = launch_limits(kernel)
+        self._scalars, self._limits = set(kernel.scalars), launch_limits(kernel)
         for axis in fixed:
             self._limits[axis.var] = interval(axis.begin, self._limits)[0], interval(axis.end, self._limits)[1]
         self._conditions = {
@@ -56,13 +56,15 @@ class Affine:
             (low, high) if all(within(interval(expression(f), self._limits), _NO_WRAP) for f in (low, high)) else None
         )
 
-    def over_tiles(self, form: Form, axes: Sequence[Axis], tiles: Ranges = {}) -> tuple[ir.Expr, ir.Expr] | None:
+    def over_tiles(
+        self, form: Form, axes: Sequence[Axis], tiles: Ranges | None = None
+    ) -> tuple[ir.Expr, ir.Expr] | None:
         """As `extremes`, for the current tile. `tiles` stands in for some axes' own."""
         if self.extremes(form, {axis.var: (axis.begin, axis.end) for axis in axes}) is None:
             return None
         low = high = form
         for axis in axes:
-            begin, end = tiles.get(axis.var, axis.tile)
+            begin, end = (tiles or {}).get(axis.var, axis.tile)
             factor, ends = form.coefficient(axis.var), (Form({begin: 1}), Form({end: 1}, -1))
             first, last = ends[:: 1 if factor > 0 else -1]
             low, high = low.without(axis.var) + first * factor, high.without(axis.var) + last * factor
@@ -80,6 +82,11 @@ class Affine:
             begin, end = expression(first[0]), expression(last[1])
         is_ordered = interval(begin, self._limits)[1] <= interval(end, self._limits)[0]
         return (begin, end if is_ordered else build.op("max", begin, end)), is_exact
+
+    def common_length(self, loop: ir.For) -> ir.Expr | None:
+        """From the kernel's scalars, if the bounds move together. Where one wraps, the loop is shorter."""
+        length = expression(expanded(self.definitions.form(loop.end) - self.definitions.form(loop.begin)))
+        return build.op("max", length, 0) if variables_in(length) <= self._scalars else None
 
     def max_trips(self, loop: ir.For) -> int:
         length = self.definitions.form(loop.end) - self.definitions.form(loop.begin)
@@ -103,7 +110,9 @@ class Affine:
         sides_fit = self.extremes(a, ranges) and self.extremes(b, ranges)
         return [(a - b) * sign + offset for sign, offset in _AT_LEAST_ZERO[test.name]] if sides_fit else []
 
-    def may_hold_in_tile(self, conditions: Sequence[ir.Expr], axes: Sequence[Axis], tiles: Ranges = {}) -> ir.Expr:
+    def may_hold_in_tile(
+        self, conditions: Sequence[ir.Expr], axes: Sequence[Axis], tiles: Ranges | None = None
+    ) -> ir.Expr:
         """False only if no point of the current tile meets all the conditions."""
         tests, ranges = [], {axis.var: (axis.begin, axis.end) for axis in axes}
         for conjunct in (each for condition in conditions for each in self.conjuncts(condition)):

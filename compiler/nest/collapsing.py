@@ -63,7 +63,7 @@ def is_whole(nest: Nest, axis: Axis) -> bool:
 def collapse(nest: Nest, name: str, fits: bool) -> Nest:
     """Joins the last two axes. With `fits`, the joined one is known to stay within ±2^30."""
     phase, stage = _alone(nest, name)
-    if len(stage.axes) < 2 or not nest.kernel.small:
+    if len(stage.axes) < 2 or not nest.kernel.small or (stage.interior and stage.interior.along):
         raise Refused("it has only one axis, or is huge")
     (*others, outer, inner), interior = stage.axes, stage.interior
     length = inner.domain[1]

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from krn.compiler import ir
 from krn.compiler.nest.model import WHOLE, Axis, Binding, Loop, Nest, Node, Stage
+from krn.compiler.printer import show
+from krn.compiler.traverse import rewrite
 
 _ROLES = {"vector": "lanes", "unroll": "copies", "thread": "threads"}
 
 
-def describe(nest: Nest) -> list[str]:
-    return [line for phase in nest.phases for line in _lines(phase, "")]
+def describe(nest: Nest, *, with_bodies: bool = False) -> list[str]:
+    return [line for phase in nest.phases for line in _lines(phase, "", with_bodies)]
 
 
-def _lines(node: Node, indent: str) -> Iterator[str]:
+def _lines(node: Node, indent: str, with_bodies: bool) -> Iterator[str]:
     if isinstance(node, Stage):
         yield indent + _stage(node)
+        if with_bodies:
+            yield from (f"{indent}    {line}" for line in _body(node))
     elif node.replays:
         yield "only if a check has failed: the checks again, in order"
     else:
@@ -23,7 +28,18 @@ def _lines(node: Node, indent: str) -> Iterator[str]:
         axes = ", ".join(_tiled(node, axis) for axis in node.axes)
         yield indent + (f"{kind} over {axes}" if axes else "once")
         for child in node.children:
-            yield from _lines(child, indent + "  ")
+            yield from _lines(child, indent + "  ", with_bodies)
+
+
+def _body(stage: Stage) -> Iterator[str]:
+    def lines(block: ir.Block) -> list[str]:
+        return show(rewrite(block, lambda each: () if isinstance(each, ir.Line) else (each,))).splitlines()
+
+    yield from lines(stage.body)
+    if stage.interior:
+        box = zip(stage.axes, stage.interior.bounds, strict=True)
+        yield "or, for " + ", ".join(f"{axis.name} in {show(begin)}..{show(end)}" for axis, (begin, end) in box)
+        yield from lines(stage.interior.body)
 
 
 def _tiled(loop: Loop, axis: Axis) -> str:

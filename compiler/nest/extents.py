@@ -6,7 +6,7 @@ from math import prod
 
 from krn.compiler import build, ir
 from krn.compiler.intervals import Interval, interval, launch_limits
-from krn.compiler.linear import Definitions, Linear, expression
+from krn.compiler.linear import Definitions, Linear, expanded, expression
 from krn.compiler.nest.model import Axis, Stage
 from krn.compiler.signature import Sizes, size_range
 from krn.compiler.traverse import blocks_of, expressions_of, subexpressions, substitute, variables_in, walk
@@ -69,7 +69,7 @@ class Extents:
 
     def trips(self, stage: Stage, loop: ir.For) -> int:
         """An estimate of the mean."""
-        length = expression(self._length(stage.body, loop))
+        length = expression(expanded(self._length(stage.body, loop)))
         if isinstance(length, ir.Op) and length.name == "min" and (run := build.integer_value(length.args[1])):
             return run
         middles = {axis.var: build.op("div", build.add(axis.begin, axis.end), 2) for axis in stage.axes}

@@ -26,6 +26,8 @@ def bind(nest: Nest, name: str, target: str, role: Role, count: int) -> Nest:
     stage = nest.stage(name)
     if any((binding.axis, binding.role) == (target, role) for binding in stage.bindings):
         raise Refused(f"{target} is already bound")
+    if stage.interior and stage.interior.along not in ("", target):
+        raise Refused(f"its border is found along {stage.interior.along}")
     if all(axis.name != target for axis in stage.axes):
         loops = [each for each in walk(stage.body) if isinstance(each, ir.For) and each.var.name == target]
         if not loops:

@@ -104,6 +104,7 @@ class Interior:
 
     bounds: tuple[Bounds, ...]  # for each of the stage's axes, from the kernel's scalars
     body: ir.Block  # may define the same variables as the stage's
+    along: str = ""  # an axis whose bounds may use the others too, and which alone can then have lanes
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from krn.compiler import build, ir
 from krn.compiler.linear import expression
+from krn.compiler.nest.affine import Affine
 from krn.compiler.nest.commoning import commoned
 from krn.compiler.nest.effects import Iterations, loaded, storage, writes_in, written
 from krn.compiler.nest.faults import REPLAY
@@ -23,15 +25,19 @@ from krn.compiler.nest.order import with_orders, without_folds
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import (
     exits_of,
+    expressions_of,
     has_barrier,
     map_blocks,
     perfect_nest,
     rewrite,
     rewrite_expressions,
+    subexpressions,
     substitute,
+    transform,
     variables_in,
     walk,
 )
+from krn.dsl.types import I64
 
 RowOrder = Callable[[ir.Fold], ir.Order]
 BODY = "body"  # the stage that does what the kernel is for
@@ -40,7 +46,7 @@ BODY = "body"  # the stage that does what the kernel is for
 def unscheduled(kernel: ir.Kernel, row_order: RowOrder) -> Nest:
     body = with_orders(kernel.body, row_order)
     if not kernel.group:
-        body = with_scalars(kernel, body)
+        body = _without_sure_tests(kernel, with_scalars(kernel, body))
     merges = (replace(own, merge=without_folds(with_orders(own.merge, row_order))) for own in kernel.accumulators)
     kernel = replace(kernel, body=with_unique_names(body, kernel), accumulators=tuple(merges))
     axes = domain_axes(kernel)
@@ -61,6 +67,20 @@ def with_unique_names(body: ir.Block, kernel: ir.Kernel) -> ir.Block:
         return (replace(loop, var=renamed.get(loop.var, loop.var)) if isinstance(loop, ir.For) else loop,)
 
     return rewrite_expressions(rewrite(body, named), lambda expr: substitute(expr, renamed)) if renamed else body
+
+
+def _without_sure_tests(kernel: ir.Kernel, body: ir.Block) -> ir.Block:
+    """A check or a border tests every index of its access, though most are plain counters."""
+    nodes = (node for each in walk(body) for expr in expressions_of(each) for node in subexpressions(expr))
+    if not (tests := {node for node in nodes if isinstance(node, ir.Op) and node.name == "inside"}):
+        return body
+    affine, ranges = Affine(kernel, body), {axis.var: (axis.begin, axis.end) for axis in kernel.axes}
+    for loop in (each for each in walk(body) if isinstance(each, ir.For)):
+        if (begin := affine.closed(loop.begin)) and (end := affine.closed(loop.end)):
+            ranges[loop.var] = begin, end
+    sure = {test for test in tests if test.args[0].type == I64 and affine.is_inside(test.args[0], test.args[1], ranges)}
+    held = partial(transform, function=lambda expr: ir.TRUE if expr in sure else expr)
+    return simplify_block(rewrite_expressions(body, held)) if sure else body
 
 
 def with_scalars(kernel: ir.Kernel, body: ir.Block) -> ir.Block:

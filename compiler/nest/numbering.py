@@ -15,7 +15,7 @@ _COMMUTATIVE = frozenset(("add", "mul", "fma", "min", "max", "and", "or", "xor",
 class Numbering:
     """Follows a block in the order of its text. Numberings that share a `table` can be compared."""
 
-    def __init__(self, kernel: ir.Kernel, table: dict[Hashable, int], aliases: Mapping[ir.Var, ir.Var] = {}) -> None:
+    def __init__(self, kernel: ir.Kernel, table: dict[Hashable, int], aliases: Mapping[ir.Var, ir.Var]) -> None:
         """A variable in `aliases` is taken to have the value of another."""
         self._kernel, self._table, self._aliases = kernel, table, aliases
         self._values: dict[ir.Var, int] = {}

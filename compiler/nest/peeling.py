@@ -13,7 +13,7 @@ from krn.compiler.linear import Definitions, Linear, expression
 from krn.compiler.nest.model import Interior, Nest, Refused, Stage, unannotated
 from krn.compiler.passes.promote import frozen
 from krn.compiler.passes.simplify import simplify_block
-from krn.compiler.traverse import rewrite_expressions, size, transform, walk
+from krn.compiler.traverse import rewrite_expressions, size, transform, variables_in, walk
 from krn.dsl.types import I64
 
 Form = Linear[ir.Expr]
@@ -22,11 +22,12 @@ _EDGE = 64  # a guard that cuts off more than this is no matter of the edge
 _WHEN_ABOVE = {"gt": True, "ge": True, "ne": True, "lt": False, "le": False, "eq": False}
 
 
-def peel(nest: Nest, name: str) -> Nest:
+def peel(nest: Nest, name: str, along: str = "") -> Nest:
+    """The bounds of the axis `along` may differ from row to row, as those for a checked flat index do."""
     stage = unannotated(nest.stage(name))
     if nest.kernel.group or size(stage.body) > _MAX_STATEMENTS:
         raise Refused("its body is too long to copy")
-    box = _Box(nest.kernel, stage)
+    box = _Box(nest.kernel, stage, stage.axis(along).var if along else None)
     body = rewrite_expressions(stage.body, lambda expr: transform(expr, box.simplified))
     if not any(box.begins.values()) and not any(box.ends.values()):
         raise Refused("it has no border")
@@ -35,7 +36,7 @@ def peel(nest: Nest, name: str) -> Nest:
         for axis in stage.axes
     )
     # An index that only a border would have changed is then plainly affine.
-    interior = Interior(bounds, simplify_block(frozen(simplify_block(body))))
+    interior = Interior(bounds, simplify_block(frozen(simplify_block(body))), along)
     return nest.replaced(stage, replace(stage, interior=interior))
 
 
@@ -50,8 +51,9 @@ def _tightest(op: str, forms: list[Form], default: ir.Expr) -> ir.Expr:
 class _Box:
     """Each simplification adds the bounds that make it true."""
 
-    def __init__(self, kernel: ir.Kernel, stage: Stage) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: ir.Kernel, stage: Stage, along: ir.Var | None) -> None:
+        self.kernel, self.along = kernel, along
+        self.of_row = {*kernel.scalars, *(axis.var for axis in stage.axes if axis.var is not along)}
         self.definitions = Definitions(stage.body, kernel.scalars)
         self.axes = {axis.var: axis for axis in stage.axes}
         self.begins: dict[ir.Var, list[Form]] = {var: [] for var in self.axes}
@@ -65,14 +67,14 @@ class _Box:
 
     def offsets(self, form: Form) -> tuple[ir.Var, Form, Form] | None:
         """For a domain variable plus an offset: that variable, and the offset's least and greatest value."""
-        var = next((var for var in self.axes if form.coefficient(var) == 1), None)
+        var = next((var for var in (self.along, *self.axes) if var and form.coefficient(var) == 1), None)
         if var is None:
             return None
         low = high = Form({}, form.constant)
         for term, factor in form.without(var).terms.items():
             if term in self.counters:
                 first, last = self.counters[term][:: 1 if factor > 0 else -1]
-            elif self.definitions.is_fixed(term):
+            elif self.definitions.is_fixed(term) or (var is self.along and variables_in(term) <= self.of_row):
                 first = last = Form({term: 1})
             else:
                 return None

@@ -1,11 +1,12 @@
-"""Steps on a loop that carries values: `strip_mine` cuts it into ordered tiles, and `fission` frees what it need not carry.
+"""For a loop that carries values: `strip_mine` cuts it into ordered tiles, and `fission` frees the rest of its work.
 
     stage body over i:              s = 0;  for k { s = s * a[i, k] + b[i, k];  c[i, k] = s; }
 
     stage k.start over i:           carried[i] = 0
     loop k (ordered tiles)
         stage k.front over i, k:    x[i, k] = a[i, k];  y[i, k] = b[i, k]
-        stage k.steps over i:       s = carried[i];  for k in tile { s = s * x[i, k] + y[i, k];  z[i, k] = s; }  carried[i] = s
+        stage k.steps over i:       s = carried[i];  for k in tile { s = s * x[i, k] + y[i, k];  z[i, k] = s; }
+                                    carried[i] = s
         stage k.back over i, k:     c[i, k] = z[i, k]
 
 Each stage can then have its lanes along the axis that suits it. A front that holds a product can be tiled as one.
@@ -62,7 +63,7 @@ _MAX_RELATIVE_TRIPS = 1 << 16
 
 
 def _from_zero(loop: ir.For) -> ir.For:
-    """For a short loop that begins in another place at each point, as a run does."""
+    """For a loop that begins in another place at each point, as a run or a flat row does."""
     offset, counter = replace(loop.var), replace(loop.var, name="at")
     body = (ir.Let(counter, build.add(loop.begin, offset)), *clone(loop.body, {loop.var: counter}))
     fold = loop.fold if loop.fold and loop.fold.op not in ("argmin", "argmax") else None
@@ -93,8 +94,9 @@ def strip_mine(nest: Nest, name: str, loop_name: str, size: int) -> Nest:
         opening, loop, closing = with_run_tests(loop)
     affine = Affine(kernel, stage.body)
     max_trips, is_fixed = affine.max_trips(loop), not any(var.mutable for var in variables_in(loop.begin))
-    if max_trips <= _MAX_RELATIVE_TRIPS and is_fixed and affine.closed(loop.begin) is None:
-        loop, (begin, end), is_exact_hull = _from_zero(loop), (build.ZERO, build.const(max_trips)), False
+    length = build.const(max_trips) if max_trips <= _MAX_RELATIVE_TRIPS else affine.common_length(loop)
+    if length and is_fixed and affine.closed(loop.begin) is None:
+        loop, (begin, end), is_exact_hull = _from_zero(loop), (build.ZERO, length), False
     else:
         (begin, end), is_exact_hull = affine.hull(loop, stage.axes)
     axis = Axis(ir.Var(f"{loop_name}.tiles", I64), begin, end, (begin, end), ordered=True)

@@ -68,6 +68,17 @@ def test_explain_tells_proved_from_checked_without_sizes(cli):
     assert "needs M, N" in cli("explain", GATHER, "--ranks 2", status=2).err
 
 
+def test_explain_shows_the_schedule_and_its_cliffs(cli, backend):
+    source = (
+        "kernel k(x: read f32[N], y: write f32[N]) { var s = 1.0; for k in 0..N { s = s * x[k] + 1.0; y[k] = s; } }"
+    )
+    text = cli("explain k.krn N=10000000", source=source).out
+    assert f"Schedule on {backend}" in text
+    assert "Note: loop k stays serial: it carries s." in cli("explain k.krn N=10000000 --backend cpu").out
+    (facts,) = cli("explain", WAVE, "wave --backend cpu --format json").json["kernels"]
+    assert facts["schedule"]["loops"][-1].endswith("lanes along x; borders apart")
+
+
 def test_explain_says_why_a_launch_is_not_split(cli):
     source = "kernel k(next: atomic i32[1], N: i64) over (i in 0..N) { atomic_add(next[0], 1); }"
     assert "next is an atomic accessor" in cli("explain k.krn N=9 --ranks 2", source=source).out

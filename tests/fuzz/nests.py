@@ -69,6 +69,7 @@ class _Kernel:
             ("i in 0..N", "", "i"),
             ("i in 0..N, j in 0..M", "", "ij"),
             ("i in 0..N, j in 0..M", "", "ij"),
+            ("i in 0..N, j in 0..N", "", "ij"),
             ("j in 1..M, i in 0..N", "", "ij"),
             ("i in 0..N, j in 0..i + 1", "", "ij"),
             ("i in 0..N, j in i..M", "", "ij"),
@@ -113,6 +114,8 @@ class _Kernel:
     def term(self, axes, counters):
         sides = self.random.sample(axes, min(2, len(axes))) if self.chance(0.75) else axes[:1]
         a, b = self.load(sides[:1], counters), self.load(sides[-1:], counters)
+        if sides[1:] and self.chance(0.25):  # a symmetric product
+            b = re.sub(rf"\b{sides[0]}\b", sides[1], a)
         if self.values and self.chance(0.25):
             a = f"({a} - {self.pick(*self.values)})"
         return self.pick(a, f"{a} * {b}", f"{a} * {b}", f"{a} * {b}", f"abs({a} - {b})", f"max({a}, {b})")
@@ -145,10 +148,17 @@ class _Kernel:
         counter, bounds = self.range(axes)
         inner, zero = [*axes, counter], f"{self.type}(0)"
         kind = self.pick(*["fold"] * 5, "for", "memory", "recurrence", "best", "row", "axis", "position", "reduce")
+        kind = self.pick(kind, kind, kind, kind, self.pick("history", "outer", "twice"))
         if kind == "axis" and depth and (free := [axis for axis in "ij" if axis not in axes]):
             return f"for {free[0]} in 0..{self.pick('M', 'N')} {{\n{self.block([*axes, free[0]], depth - 1)}\n}}"
         term = self.term(axes, [counter])
+        costly = term if self.type == "i32" else f"sin({term})"
         text = {
+            "history": f"for {bounds} {{ z[{own}, {counter} + 2] = {term} - z[{own}, {counter} + {self.pick(0, 1)}]; }}"
+            f" let {name} = v[6];",
+            "outer": f"for {bounds} {{ let f = {self.load(axes, [counter])}; for e in 0..M {{"
+            f" z[{own}, e] += f * {self.load(['e'], [counter])}; }} }} let {name} = v[7];",
+            "twice": f"let {name} = sum({costly} for {bounds}); for {bounds} {{ z[{own}, {counter}] = {costly} * {name}; }}",
             "for": f"var {name} = v[1]; for {bounds} {{ {name} += {term}; }}",
             "memory": f"{self.pick('', f'y[{own}] = {zero};')} for {bounds} {{ y[{own}] += {term}; }} let {name} = v[2];",
             "recurrence": f"var {name} = {zero}; for {bounds} {{ {name} = {term} - {name}; z[{own}, {counter}] = {name}; }}",

@@ -56,8 +56,11 @@ class RandomPolicy:
     def __call__(self, device, kernel, sizes):
         self.has_blocks = hasattr(device, "machine") and not device.machine.serial
         self.scheduler = scheduler = Scheduler(kernel, device.row_order, sizes)
+        self.is_cpu = device.name == "cpu"
         if self.random.random() < 0.4:
             strategies.normalise(scheduler, strip=self.random.choice([3, 16]))
+            with patch.object(strategies, "_MIN_MIRRORED_SIDE", 0):
+                strategies.halve_symmetric_products(scheduler, min_terms=0)
         for _ in range(self.random.randrange(12)):
             self.restructure(self.random.choice(scheduler.nest.stages))
         for stage in scheduler.nest.stages:
@@ -90,6 +93,10 @@ class RandomPolicy:
         if products and random.random() < 0.85:
             loop, *sides = choice(products).names
             self.attempt("stage_operands", name, loop, *random.sample(sides, 2), choice([4, 8, 16]))
+        if self.is_cpu and (axes := scheduler.nest.stage(name).axes) and random.random() < 0.3:
+            along = choice(axes).name
+            if self.attempt("peel", name, along):
+                self.attempt("bind", name, along, "vector", 0)
         for step in (("peel", name), ("collapse", name, choice([True, False])), ("transpose", name)):
             if random.random() < 0.35:
                 self.attempt(*step)
@@ -105,6 +112,8 @@ class RandomPolicy:
         for role, counts in (("vector", [0]), ("thread", [0, 2, 8]), ("unroll", [1, 2, 4])):
             if axes and random.random() < 0.5:
                 self.attempt("bind", name, choice(axes), role, choice(counts))
+        if self.is_cpu and loops and random.random() < 0.5:
+            self.attempt("limit", name, choice(loops), 64)
         if self.has_blocks:
             self.fill_block(name, axes, loops)
 

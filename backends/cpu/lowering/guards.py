@@ -1,30 +1,43 @@
-"""Turns a stage's affine guard into the bounds of its row, so that a triangle costs only its own points.
+"""Turns a stage's guard into the bounds of its row, so that a triangle costs only its own points.
 
 for j in 0..N { if j <= i && ... { } }        for j in 0..min(N, i + 1) { if ... { } }
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from krn.compiler import build, ir
 from krn.compiler.linear import expression
-from krn.compiler.nest.affine import Affine, Form
+from krn.compiler.nest.affine import Affine
 from krn.compiler.nest.model import Axis, Stage, with_body
 from krn.compiler.passes.simplify import simplify_block
-from krn.compiler.traverse import without_lines
+from krn.compiler.traverse import variables_in, without_lines
+from krn.dsl.types import I64
 
 
 @dataclass(frozen=True)
-class RowLimits:
-    """In terms of the other axes."""
-
-    begins: list[ir.Expr] = field(default_factory=list)
-    ends: list[ir.Expr] = field(default_factory=list)
+class RowLimit:
+    bound: ir.Expr  # in terms of the other axes
+    is_end: bool
 
 
-def without_guard(kernel: ir.Kernel, stage: Stage, along: Axis) -> tuple[Stage, RowLimits]:
-    others, tests = [axis for axis in stage.axes if axis is not along], list[Form]()
+def _limits(affine: Affine, test: ir.Expr, along: Axis, of_row: set[ir.Var]) -> list[RowLimit]:
+    """Those that hold exactly where a test does. Empty if there are none."""
+    if isinstance(test, ir.Op) and test.name in ("lt", "ge") and test.args[0].type == I64:
+        var, bound = (expression(affine.definitions.form(arg)) for arg in test.args)
+        if var is along.var and variables_in(bound) <= of_row:
+            return [RowLimit(bound, test.name == "lt")]
+    forms = affine.at_least_zero(test, {along.var: (along.begin, along.end)})
+    if any(abs(form.coefficient(along.var)) != 1 for form in forms):
+        return []
+    pairs = ((form.without(along.var), form.coefficient(along.var) < 0) for form in forms)
+    return [RowLimit(expression(rest + 1 if is_end else rest * -1), is_end) for rest, is_end in pairs]
+
+
+def without_guard(kernel: ir.Kernel, stage: Stage, along: Axis) -> tuple[Stage, list[RowLimit]]:
+    others, limits = [axis for axis in stage.axes if axis is not along], list[RowLimit]()
+    of_row = {*kernel.scalars, *(axis.var for axis in others), *along.tile}
 
     def opened(body: ir.Block) -> ir.Block:
         """An interior loses only the tests that the whole body has."""
@@ -35,16 +48,11 @@ def without_guard(kernel: ir.Kernel, stage: Stage, along: Axis) -> tuple[Stage, 
             return body
         affine, rest = Affine(kernel, body, others), list[ir.Expr]()
         for conjunct in affine.conjuncts(guard.condition):
-            forms = affine.at_least_zero(conjunct, {along.var: (along.begin, along.end)})
-            is_bound = bool(forms) and all(abs(form.coefficient(along.var)) == 1 for form in forms)
-            tests.extend(forms if is_bound and body is stage.body else ())
-            rest += [] if is_bound and all(form in tests for form in forms) else [conjunct]
+            found = _limits(affine, conjunct, along, of_row)
+            limits.extend(found if body is stage.body else ())
+            rest += [] if found and all(limit in limits for limit in found) else [conjunct]
         inner = replace(guard, condition=build.all_of(rest))
-        return simplify_block(tuple(inner if each is guard else each for each in body)) if tests else body
+        return simplify_block(tuple(inner if each is guard else each for each in body)) if limits else body
 
     body = opened(stage.body)
-    if not tests:
-        return stage, RowLimits()
-    begins = [expression(form.without(along.var) * -1) for form in tests if form.coefficient(along.var) > 0]
-    ends = [expression(form.without(along.var) + 1) for form in tests if form.coefficient(along.var) < 0]
-    return with_body(stage, lambda own: body if own is stage.body else opened(own)), RowLimits(begins, ends)
+    return with_body(stage, lambda own: body if own is stage.body else opened(own)) if limits else stage, limits

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from krn.backends.cpu.lowering.guards import RowLimits
+from krn.backends.cpu.lowering.guards import RowLimit
 from krn.backends.cpu.lowering.outputs import Output
 from krn.backends.cpu.lowering.plan import Lanes, index, let
 from krn.backends.cpu.lowering.prefetching import Prefetch, with_prefetches
@@ -31,7 +31,7 @@ class Segments:
         stage: Stage,
         along: Axis,
         *,
-        limits: RowLimits,
+        limits: list[RowLimit],
         widths: Widths,
         output: Output | None,
         totals: Totals,
@@ -70,10 +70,9 @@ class Segments:
 
         begin = let(block, "begin", build.select(build.op("gt", first, 0), position(first), along.begin))
         end = let(block, "end", position(last))
-        for bound in self.limits.begins:
-            begin = let(block, "begin", build.clamp(bound, begin, end))
-        for bound in self.limits.ends:
-            end = let(block, "end", build.clamp(bound, begin, end))
+        for limit in self.limits:
+            bound = let(block, "bound", build.clamp(limit.bound, begin, end))
+            begin, end = (begin, bound) if limit.is_end else (bound, end)
         if not self.widths.whole:
             return (*block, self.lanes(self.fetching(self.stage.body), begin, end, self.widths.masked))
         low, high = self.inside(block, begin, end)

@@ -41,9 +41,9 @@ class Temporaries:
                 own = _lanes_of(stage, memory) if stage is not writers[0] and not stage.staging else None
                 is_one_tile = len(nest.around(stage.name)) == len(loops)
                 in_loops = {axis for loop in loops for axis in loop.axes} >= {*memory.axes}
-                if fastest and own and own is not fastest and is_one_tile and in_loops:
-                    if build.ONE not in (room(own, loops)[1], room(fastest, loops)[1]):
-                        self._turned[stage.name, memory] = own, fastest, room_for(memory, loops, own, _padded)
+                crosses = own is not fastest and is_one_tile and in_loops
+                if fastest and own and crosses and build.ONE not in (room(own, loops)[1], room(fastest, loops)[1]):
+                    self._turned[stage.name, memory] = own, fastest, room_for(memory, loops, own, _padded)
 
     @property
     def workspaces(self) -> tuple[ir.Memory, ...]:

@@ -62,7 +62,8 @@ def give_lanes(choices: Choices, name: str, *, is_alone: bool) -> Axis | None:
     if name in choices.lanes and only_copies(stage):
         scheduler.attempt(transpose, name)
     elif any(axis.name in targets for axis in stage.axes):
-        scheduler.attempt(peel, name)
+        is_short = is_alone and choices.extents.of(stage.axes[-1]) <= _SHORT_ROW  # and may yet be joined
+        scheduler.attempt(peel, name, "" if is_short else targets[0])
         while is_alone and (joined := _join_short_rows(choices, name, cost)):
             stage, cost = scheduler.nest.stage(name), joined
             targets = [stage.axes[-1].name]

@@ -76,10 +76,11 @@ def _walk_rows(choices: Choices, name: str) -> None:
     for loop_name in [loop.var.name for loop in loops_in(first.body)] if first else ():
         stage = _plain_stage(choices, name)
         loop = next((own for own in loops_in(stage.body) if own.var.name == loop_name), None) if stage else None
-        if stage and loop and (axis := Traffic(extents, stage).column_axis(loop)):
-            if extents.trips(stage, loop) >= _MIN_STRIPPED_TRIPS and extents.of(axis) > 4 * LANES:
-                with choices.scheduler.together():
-                    _in_strips(choices, name, loop, axis)
+        if not (stage and loop and extents.trips(stage, loop) >= _MIN_STRIPPED_TRIPS):
+            continue
+        if (axis := Traffic(extents, stage).column_axis(loop)) and extents.of(axis) > 4 * LANES:
+            with choices.scheduler.together():
+                _in_strips(choices, name, loop, axis)
 
 
 def _in_strips(choices: Choices, name: str, loop: ir.For, axis: Axis) -> None:
