@@ -2,7 +2,7 @@
 
 import pytest
 
-from fuzz import generator, pieces, trial
+from fuzz import generator, nests, pieces, schedules, trial
 
 
 def tried(seeds, target):
@@ -16,6 +16,10 @@ def test_the_analysis_is_sound(first):
 
 def test_back_ends_agree_with_the_interpreter(backend):
     assert tried(range(1000, 1060 if backend == "cpu" else 1020), backend) > 15
+
+
+def test_random_schedules_keep_the_bits_and_the_fault_on_the_cpu():
+    assert sum(schedules.try_nest(nests.source(seed), seed, "cpu")["cpu"] for seed in range(30)) > 25
 
 
 def test_nvrtc_compiles_random_programs(nvrtc):
