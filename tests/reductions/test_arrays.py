@@ -9,6 +9,9 @@ from numpy.testing import assert_array_equal
 from scipy import sparse
 
 import krn
+from krn.backends.cpu import policy
+from krn.compiler.nest.describing import describe
+from krn.compiler.signature import Sizes, Variant
 from krn.runtime.devices import host
 from support.simulated_ranks import simulate
 
@@ -83,6 +86,26 @@ def test_any_number_of_ranks(backend, name):
 
     (alone,) = simulate(1, program)
     assert simulate(3, program) == [alone] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [
+        ("gram", ["product over k"]),
+        ("flat_gram", ["product over k"]),
+        ("both", ["r over i: lanes along j", ".steps over i'.run, j: lanes along j"]),
+        ("flux", ["s over i, j: lanes along j; borders apart"]),
+        ("own", ["body over"]),
+        ("hashed", ["s.commit", "s is not a fold, so each term is added exactly, which is slow: its index is not affine"]),
+        ("running", ["loop j may end early, or carries a value"]),
+    ],
+)
+def test_schedules_and_reasons(name, parts):
+    geometry = module()[name].describe(T="f32", H=4096, W=512)
+    built = geometry.instance.build(Variant(geometry.checked, small=True))[0]
+    scheduler = policy.choose(built, Sizes.of(geometry.values, geometry.domain, geometry.domain), host().target, 8)
+    text = "\n".join(describe(scheduler.nest) + scheduler.notes)
+    assert [part for part in parts if part not in text] == [], text
 
 
 def test_ranks_share_out_the_rows_of_a_column_sum():
