@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -52,6 +52,18 @@ class Shuffle(ir.Collective):
 
     lanes: int
     distance: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatrixStep(ir.Collective):
+    """One result of a warp's matrix instruction; see `lowering.matrices`. Four of these in a row stand for it."""
+
+    number: int
+
+    @staticmethod
+    def of(results: Sequence[ir.Var], operands: Sequence[ir.Expr]) -> ir.Block:
+        value = ir.Op("operands", tuple(operands), results[0].type)
+        return tuple(MatrixStep(var, "add", value, number=number) for number, var in enumerate(results))
 
 
 @dataclass(frozen=True, kw_only=True)

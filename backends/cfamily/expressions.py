@@ -126,6 +126,9 @@ class Expressions:
                 limits=[self.text(build.const(limit, type_)) for limit in limits],
             )
             return self.call(function, operand)
+        if type_ == F32 and operand.type.is_integer and operand.type.bits < 32:
+            # NVIDIA's conversion of a short type is several times slower.
+            return self.converted(self.call(self.opaque(operand.type), operand), type_)
         return self.converted(self.code(operand), type_)
 
     def bitcast(self, code: Code, source: Scalar, target: Scalar) -> Code:
@@ -146,6 +149,15 @@ class Expressions:
         symbol, binding = ("&&", Binding.AND) if expr.name in ("and", "min", "mul") else ("||", Binding.OR)
         parts = [code.text if code.binding == binding else code.within(Binding.COMPARISON) for code in codes]
         return Code(f" {symbol} ".join(parts), binding)
+
+    def mask(self, condition: ir.Expr) -> Code:
+        """Without `&&`, which becomes a branch where its right side takes a few instructions."""
+        match condition:
+            case ir.Op("and", (a, b)):
+                first = self.mask(a)
+                first = Code(first.text) if isinstance(a, ir.Op) and a.name == "and" else first
+                return infix("and", first, self.mask(b))
+        return self.code(condition)
 
     def floating(self, expr: ir.Op) -> Code:
         name, type_ = expr.name, expr.args[0].type

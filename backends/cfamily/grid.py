@@ -22,11 +22,13 @@ class Machine:
     max_threads: int = 256  # in a block
     local_bytes: int = 30 << 10  # for the arrays of a block, less a little for its collectives
     processors: int = 128  # about; each runs blocks of its own
+    f64_matrices: bool = False  # it has matrix units for f64 that are faster than its others
     serial: bool = False  # a CPU: few threads, and no gain from adjacent ones working together
 
 
 ANY_GPU, PROCESSOR = Machine(), Machine(serial=True)
 CUDA_GPU = Machine(shuffles=True, max_threads=1024, local_bytes=62 << 10)
+CUDA_SERVER = Machine(shuffles=True, max_threads=1024, local_bytes=96 << 10, f64_matrices=True)  # as an A100 or H100
 NVIDIA_OPENCL = Machine(shuffles=True, local_bytes=46 << 10)
 
 

@@ -8,7 +8,17 @@ from itertools import groupby
 from math import isfinite, prod
 
 from krn.backends.cfamily import cooperation
-from krn.backends.cfamily.entry import THREAD, WARP, Rolled, Shuffle, Unrolled, WarpBarrier, Wide, underlying
+from krn.backends.cfamily.entry import (
+    THREAD,
+    WARP,
+    MatrixStep,
+    Rolled,
+    Shuffle,
+    Unrolled,
+    WarpBarrier,
+    Wide,
+    underlying,
+)
 from krn.backends.cfamily.expressions import Binding, Code, Expressions, choice, infix
 from krn.backends.cfamily.names import Names, comment, directive
 from krn.backends.cfamily.unit import unsigned
@@ -55,6 +65,7 @@ class Statements:
         self.jumps: dict[ir.Label, str] = {}  # how to leave for a label from inside the innermost loop
         self.labels: dict[ir.Label, str] = {}
         self.last_comment = ""
+        self.matrix = ""  # the results of the last `MatrixStep`
 
     def function(self, body: ir.Block) -> list[str]:
         return list(_indented(self.block(body, frozenset(), "return")))
@@ -102,7 +113,7 @@ class Statements:
 
     def or_zero(self, place: ir.Place, value: Code, type_: Scalar) -> str:
         zero = self.expressions.code(build.const(0, type_))
-        return (value if place.when == ir.TRUE else choice(self.expressions.code(place.when), value, zero)).text
+        return (value if place.when == ir.TRUE else choice(self.expressions.mask(place.when), value, zero)).text
 
     def loaded(self, place: ir.Place, type_: Scalar) -> str:
         value = Code(self.place(place))
@@ -211,6 +222,15 @@ class Statements:
                 yield f"{self.unit.dialect.warp_barrier.format(self.lane_mask(statement.lanes))};"
             case ir.Barrier():
                 yield f"{self.unit.dialect.barrier};"
+            case MatrixStep(var, number=number):
+                if number == 0:
+                    assert isinstance(statement.value, ir.Op)
+                    call = self.expressions.call(
+                        self.unit.helper("matrix_step", "matrix_step", var.type), *statement.value.args
+                    )
+                    self.matrix = self.names.fresh("sums")
+                    yield f"const krn_sums {self.matrix} = {call.text};"
+                self.expressions.names[var] = f"{self.matrix}.at[{number}]"
             case ir.Collective(var):
                 yield self.define(var, self.collective(statement))
             case ir.Line(span):

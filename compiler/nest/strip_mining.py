@@ -38,6 +38,7 @@ from krn.compiler.nest.effects import (
 from krn.compiler.nest.faults import is_suspicion, movable
 from krn.compiler.nest.model import Axis, Loop, Nest, Node, Refused, Stage, Temporary, temporary, unannotated
 from krn.compiler.nest.order import flattened, is_exact, with_run_tests
+from krn.compiler.nest.speculation import with_loads_ahead
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import (
     accesses_in,
@@ -198,7 +199,7 @@ class _Fission:
         of_front: Sequence[Axis],
         of_back: Sequence[Axis],
     ) -> None:
-        self._counter, body = loop.var, _with_filter_apart(kernel, loop.body, carried)
+        self._counter, body = loop.var, with_loads_ahead(_with_filter_apart(kernel, loop.body, carried))
         self._carried = variation(body, (*carried, *accumulators_of(kernel))).varying
         self._from_memory = variation(body, (each.place.memory for each in accesses_in(body))).varying
         self._own = {var for var in map(defined_by, body) if var}

@@ -6,11 +6,13 @@ from dataclasses import replace
 
 from krn.backends.cfamily.entry import WARP, Rolled, Unrolled
 from krn.backends.cfamily.lowering.addresses import cost
+from krn.backends.cfamily.lowering.early_loads import loads_first
 from krn.backends.cfamily.lowering.layout import loop_counts
 from krn.compiler import build, ir
-from krn.compiler.nest.effects import has_loop
+from krn.compiler.nest.effects import has_loop, writes_in
 from krn.compiler.nest.model import Stage
 from krn.compiler.nest.order import MAX_UNROLLED, without_folds
+from krn.compiler.nest.speculation import with_loads_ahead
 from krn.compiler.traverse import MemoryAccess, assigned_in, clone, exits_of, rewrite, usual_statements, variables_in
 from krn.dsl.types import I64
 
@@ -26,6 +28,8 @@ def in_one_thread(stage: Stage, body: ir.Block) -> ir.Block:
     def unrolled(loop: ir.Statement) -> ir.Block:
         if type(loop) is not ir.For or loop.var.type != I64 or has_loop(loop.body):
             return (loop,)
+        if stage.bindings and not writes_in(loop.body):
+            loop = replace(loop, body=loads_first(with_loads_ahead(loop.body), aliased=False))
         return in_batches(
             loop, copies.get(loop.var.name) or (_IN_FLIGHT if stage.bindings and _mostly_loads(loop) else 1)
         )
@@ -63,5 +67,5 @@ def in_batches(loop: ir.For, size: int) -> ir.Block:
     return (
         ir.Let(batches, build.op("div", build.length(loop), size)),
         ir.For(batch, build.ZERO, batches, (Unrolled(offset, build.ZERO, build.const(size), body),)),
-        *in_batches(rest, _IN_FLIGHT if size > 2 * _IN_FLIGHT else 1),
+        *in_batches(rest, _IN_FLIGHT if size > 2 * _IN_FLIGHT else 4 if size > 4 else 1),
     )

@@ -35,6 +35,10 @@ from krn.compiler.traverse import MemoryAccess, assigned_in, rewrite
 _THREADS = 128  # where each takes a tile
 _FINISH_THREADS = 256
 _MAX_BLOCKS = 4096  # where blocks keep totals or bins
+_STEPPING_BLOCKS, _STEPPING_THREADS = (
+    4,
+    1024,
+)  # on a multiprocessor, where few of a block's threads run its ordered loop
 _REPLAY_BLOCKS = 256  # they mostly just start and end
 
 
@@ -56,6 +60,10 @@ def lower(nest: Nest, machine: Machine) -> Lowered:
         tiling.emit(*map(ir.Allocate, arrays))
         for child in phase.children:
             _lower_node(tiling, child, temporaries, is_alone=len(list(stages_in(phase))) == 1)
+        if any(axis.ordered for loop in loops_of(phase) for axis in loop.axes) and not any(
+            stage.staging for stage in stages_in(phase)
+        ):
+            tiling.min_blocks = max(tiling.min_blocks, min(_STEPPING_BLOCKS, _STEPPING_THREADS // grid.threads))
         suffix = "replay" if phase.replays else f"phase{number}" if number else "kernel"
         entry = tiling.entry(suffix)
         if phase.replays:

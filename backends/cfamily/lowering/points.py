@@ -43,12 +43,21 @@ class _Coarsening:
         tiling, last, lanes = self.tiling, self.last, self.layout.vector
         firsts = {axis: build.mul(positions[axis], count) for axis, count in self.items.items()}
         # Where rows are not aligned, a thread's points lie a tile's width apart, so that a warp's are adjacent.
-        block = self.thread(firsts | {last: positions[last]}, self.layout.threads[last])[0]
+        apart, step = firsts | {last: positions[last]}, self.layout.threads[last]
+        block = self.thread(apart, step)[0]
         if lanes > 1 and tiling.spans[last].multiple % lanes == 0:
             adjacent, jam = self.thread(firsts, 1, lanes)
             if jam.vectors.joined > 2 * jam.vectors.scattered:
                 block = (ir.If(build.all_of([ALIGNED, *jam.vectors.conditions]), adjacent, block),)
         tiling.emit(*block)
+        if self.stage.interior and len(firsts) > 1:
+            # Points at a row's end then go to different threads.
+            steps = dict.fromkeys(firsts, 1) | {last: step}
+            inside = []
+            for axis, count in self.items.items():
+                ends = (build.add(apart[axis], offset) for offset in (0, (count - 1) * steps[axis]))
+                inside += (self.in_interior(axis, tiling.at({axis: end})[axis.var]) for end in ends)
+            tiling.emit(ir.If(build.negate(build.all_of(inside)), self.one_by_one(apart, steps, skip_interior=True)))
 
     def in_interior(self, axis: Axis, coordinate: ir.Expr) -> ir.Expr:
         if not self.stage.interior:
@@ -69,7 +78,6 @@ class _Coarsening:
                     at, exists = build.add(starts[axis], offset), tiling.holds({axis: build.add(firsts[axis], offset)})
                     own.append((at, tiling.named("active", build.op("and", exists, self.in_interior(axis, at)))))
                 along_axes.append(own)
-        everyone = build.all_of(active for own in along_axes for _, active in own)
         items = []
         for point in product(*along_axes):
             values = {axis.var: at for axis, (at, _) in zip(self.items, point, strict=True)}
@@ -78,13 +86,11 @@ class _Coarsening:
         if len(firsts) == 1:  # only the ends lack some points, and a vector there could leave the buffer
             jam = Jam([Item(item.values) for item in items], kernel.aliased, True, multiples, kernel.scalars)
             rest = self.one_by_one(firsts, steps, skip_interior=False)
+            everyone = build.all_of(active for _, active in along_axes[0])
             return (*opening.block, ir.If(everyone, jammed(kernel, body, jam), rest)), jam
         jam = Jam(items, kernel.aliased, True, multiples, kernel.scalars)
         someone = build.all_of(build.any_of(active for _, active in own) for own in along_axes)
-        block: ir.Block = (*opening.block, ir.If(someone, jammed(kernel, body, jam)))
-        if self.stage.interior:
-            block += (ir.If(build.negate(everyone), self.one_by_one(firsts, steps, skip_interior=True)),)
-        return block, jam
+        return (*opening.block, ir.If(someone, jammed(kernel, body, jam))), jam
 
     def one_by_one(self, firsts: Offsets, steps: Mapping[Axis, int], skip_interior: bool) -> ir.Block:
         tiling, count, turn = self.tiling, prod(self.items.values()), ir.Var("turn", I64)

@@ -10,8 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from math import prod
+from operator import mod
 
 from krn.backends.cfamily.entry import WARP, Rolled
+from krn.backends.cfamily.lowering import matrices
 from krn.backends.cfamily.lowering.addresses import cost
 from krn.backends.cfamily.lowering.layout import Layout
 from krn.backends.cfamily.lowering.loops import in_one_thread
@@ -30,6 +32,7 @@ from krn.dsl.types import I64
 
 _MAX_COST = 6000  # of what follows the loop, for all of a thread's points; more runs as a loop
 _WARP_COLUMNS = 8
+_Z = True
 _REGISTER_BYTES = 256 << 10  # of a multiprocessor
 _SPARE_REGISTER_BYTES = 128  # a thread's, beside its accumulators and operands
 
@@ -59,7 +62,11 @@ class _Products:
         self.outer = tiling.at({})
         height, width = (prod(layout.threads[axis] for axis in side.axes) for side in (found.rows, found.columns))
         self.has_points = ir.TRUE if height * width == tiling.threads else build.op("lt", tiling.thread, height * width)
-        row, column = _position(tiling, height, width)
+        items = [prod(layout.items[axis] for axis in side.axes) for side in (found.rows, found.columns)]
+        counts = height, width, depth, *items, height * width
+        multiples = matrices.WARP_ROWS, matrices.WARP_COLUMNS, matrices.STEPS, 2, 2, tiling.threads
+        self.has_matrices = matrices.suits_matrix_units(found, tiling.machine) and not any(map(mod, counts, multiples))
+        row, column = _position(tiling, height, width, self.has_matrices)
         counters = [loop.var for loop in found.ranges]
         self.rows = Staged(tiling, found.rows, layout, depth, row, counters)
         self.columns = Staged(tiling, found.columns, layout, depth, column, counters)
@@ -212,8 +219,12 @@ class _Products:
         if self.skipped != build.ZERO:
             is_plain = build.op("and", is_plain, build.op("ge", first, self.skipped))
         with tiling.into() as plain:
-            for step in range(self.depth):
-                self.update(build.add(self.half(batch), step), None)
+            for step in range(0, self.depth, matrices.STEPS if self.has_matrices else 1):
+                row = build.add(self.half(batch), step)
+                if self.has_matrices:
+                    matrices.matrix_steps(tiling, self.rows, self.columns, self.totals, row)
+                else:
+                    self.update(row, None)
         with tiling.into() as masked:
             if is_plain != ir.TRUE:
                 with tiling.when(substitute(self.found.may_count((begin, end)), self.outer)):
@@ -255,55 +266,59 @@ class _Levels:
 
     def __init__(self, products: _Products) -> None:
         assert products.fold
-        self.products, self.fold, tiling = products, products.fold, products.tiling
-        self.group, self.top = products.arrays(), products.arrays()
-        self.has_group, self.has_top = (tiling.let(name, ir.FALSE, mutable=True) for name in ("has_group", "has_top"))
+        self.products, self.fold, self.tiling = products, products.fold, products.tiling
+        self.levels = [products.arrays() for _ in products.runs]
+        self._for_each_point(lambda at: [self._store(level, at, starts(self.fold)) for level in self.levels])
+
+    def _for_each_point(self, write: Callable[[ir.Expr], object]) -> None:
+        at = ir.Var("point", I64)
+        with self.tiling.into() as each:
+            write(at)
+        self.tiling.emit(Rolled(at, build.ZERO, build.const(len(self.products.totals)), each.block))
+
+    def _store(self, arrays: Sequence[ir.Memory], at: ir.Expr, values: Sequence[ir.Expr]) -> None:
+        self.tiling.emit(*map(ir.Store, (ir.Place(array, (at,)) for array in arrays), values))
 
     def _taken_in(self, arrays: Sequence[ir.Memory], at: ir.Expr, values: Sequence[ir.Expr]) -> list[ir.Var]:
-        tiling = self.products.tiling
-        upper = [tiling.let("sum", value, mutable=True) for value in self.products.loaded(arrays, at)]
-        tiling.emit(*merged(self.fold, upper, values))
+        upper = [self.tiling.let("sum", value, mutable=True) for value in self.products.loaded(arrays, at)]
+        self.tiling.emit(*merged(self.fold, upper, values))
         return upper
 
-    def _take_in(self, arrays: Sequence[ir.Memory], exists: ir.Expr) -> None:
-        tiling = self.products.tiling
-        with tiling.when(exists):
-            for at, own in enumerate(self.products.totals.values()):
-                tiling.emit(*map(ir.Assign, own, self._taken_in(arrays, build.const(at), own)))
+    def _end_group(self, at: ir.Expr) -> None:
+        group, top = self.levels
+        self._store(top, at, self._taken_in(top, at, self.products.loaded(group, at)))
+        self._store(group, at, starts(self.fold))
 
     def carry(self, run: ir.Expr) -> None:
         """Ends a run that is not the last."""
-        products, tiling, at = self.products, self.products.tiling, ir.Var("point", I64)
-        self._take_in(self.group, self.has_group)
-        for number, own in enumerate(products.totals.values()):
-            places = (ir.Place(array, (build.const(number),)) for array in self.group)
-            tiling.emit(*map(ir.Store, places, own), *map(ir.Assign, own, starts(self.fold)))
-        tiling.emit(ir.Assign(self.has_group, ir.TRUE))
-        if len(products.runs) == 1:
-            return
-        with tiling.when(build.op("eq", build.op("mod", build.add(run, 1), products.runs[1]), 0)):
-            with tiling.into() as each:
-                values = [tiling.let("sum", value, mutable=True) for value in products.loaded(self.group, at)]
-                with tiling.when(self.has_top):
-                    tiling.emit(*map(ir.Assign, values, self._taken_in(self.top, at, values)))
-                tiling.emit(*map(ir.Store, (ir.Place(array, (at,)) for array in self.top), values))
-            tiling.emit(Rolled(at, build.ZERO, build.const(len(products.totals)), each.block))
-            tiling.emit(ir.Assign(self.has_top, ir.TRUE), ir.Assign(self.has_group, ir.FALSE))
+        group = self.levels[0]
+        for number, own in enumerate(self.products.totals.values()):
+            self._store(group, build.const(number), self._taken_in(group, build.const(number), own))
+            self.tiling.emit(*map(ir.Assign, own, starts(self.fold)))
+        for length in self.products.runs[1:]:
+            with self.tiling.when(build.op("eq", build.op("mod", build.add(run, 1), length), 0)):
+                self._for_each_point(self._end_group)
 
     def finish(self) -> None:
-        self._take_in(self.group, self.has_group)
-        self._take_in(self.top, self.has_top)
+        for number, own in enumerate(self.products.totals.values()):
+            for level in self.levels:
+                self.tiling.emit(*map(ir.Assign, own, self._taken_in(level, build.const(number), own)))
 
 
-def _position(tiling: Tiling, height: int, width: int) -> tuple[ir.Expr, ir.Expr]:
+def _position(tiling: Tiling, height: int, width: int, has_matrices: bool) -> tuple[ir.Expr, ir.Expr]:
     """A thread's row and column. A warp that is nearly square reads the fewest operands."""
     number = tiling.thread if height * width == tiling.threads else build.op("mod", tiling.thread, height * width)
     row, column = build.op("div", number, width), build.op("mod", number, width)
-    across, down = _WARP_COLUMNS, WARP // _WARP_COLUMNS
-    if width > across and width % across == 0 and height % down == 0:
+    across = matrices.WARP_COLUMNS if has_matrices else min(width, _WARP_COLUMNS)
+    if WARP % across == 0 and across > 1 and width % across == 0 and height % (down := WARP // across) == 0:
         warp, lane = build.op("div", number, WARP), build.op("mod", number, WARP)
-        row = build.add(build.mul(build.op("div", warp, width // across), down), build.op("div", lane, across))
-        column = build.add(build.mul(build.op("mod", warp, width // across), across), build.op("mod", lane, across))
+        row, column = build.op("div", lane, across), build.op("mod", lane, across)
+        if not has_matrices and _Z:
+            # A wide load takes half the time if each thread shares its address with one that is 1 or 2 away.
+            row = build.add(build.mul(build.op("div", lane, 2 * across), 2), build.op("mod", lane, 2))
+            column = build.op("mod", build.op("div", lane, 2), across)
+        row = build.add(build.mul(build.op("div", warp, width // across), down), row)
+        column = build.add(build.mul(build.op("mod", warp, width // across), across), column)
     return (
         tiling.within("row", build.cast(row, I64), (0, height - 1)),
         tiling.within("column", build.cast(column, I64), (0, width - 1)),

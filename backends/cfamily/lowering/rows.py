@@ -89,7 +89,9 @@ def lower_rows(tiling: Tiling, stage: Stage, size: int) -> None:
             found = ir.Var("longest", I32)
             tiling.emit(ir.Collective(found, "max", longest))
         low = high
-    if cost(tuple(each for each in usual_statements(stage.body) if not blocks_of(each))) <= _LIGHT_COST:
+    plain = tuple(each for each in usual_statements(stage.body) if not blocks_of(each))
+    totals = (total for each in usual_statements(stage.body) if is_fold(each) for total in fold_of(each).totals)
+    if cost(plain) <= _LIGHT_COST and sum(total.type.bits for total in totals) <= 32:
         tiling.min_blocks = ALL_THAT_FIT
 
 

@@ -16,13 +16,15 @@ from krn.compiler.traverse import clone
 from krn.dsl.layout import size_of
 from krn.dsl.types import I64
 
+_MIN_PADDING = 4  # elements
+_MAX_ADJACENT_STEPS = 64  # bytes; more threads along them would store to the same banks
 _MIN_ADJACENT = 32  # threads that fetch along a side whose places lie side by side
 
 
 def _pitch(side: Side, layout: Layout, var: ir.Var) -> int:
     """The padding spreads one place's steps over the banks, and keeps rows aligned."""
     lanes = VECTOR_BYTES // size_of(var.type)
-    return -(-prod(layout.sizes[axis] for axis in side.axes) // lanes) * lanes + lanes
+    return -(-prod(layout.sizes[axis] for axis in side.axes) // lanes) * lanes + max(lanes, _MIN_PADDING)
 
 
 def staged_bytes(side: Side, layout: Layout) -> int:
@@ -72,7 +74,8 @@ class Staged:
             down = min(self.depth, threads // across)
             step, place = build.op("div", tiling.thread, across), build.op("mod", tiling.thread, across)
         else:
-            down = min(self.depth, threads)
+            widest = max(size_of(var.type) for var in self.side.values)
+            down = min(self.depth, threads, max(_MAX_ADJACENT_STEPS // widest, threads // self.length))
             across = min(self.length, threads // down)
             step, place = build.op("mod", tiling.thread, down), build.op("div", tiling.thread, down)
         self._fetches = ir.TRUE if across * down == threads else build.op("lt", tiling.thread, across * down)

@@ -39,7 +39,8 @@ from krn.dsl.types import I32, I64
 _MAX_IN_FLIGHT = 16  # iterations that a thread loads for before it uses the first
 _MAX_LOADS = 64  # of those together, since each takes a register
 _MAX_COST = 2400
-_RAGGED_IN_FLIGHT = 4
+_RAGGED_IN_FLIGHT = 8
+_MAX_HELD_ROUNDS = 2
 
 
 class Team:
@@ -106,19 +107,24 @@ class Team:
 
     def _rounds(self, loop: ir.For, longest: int, run: int, each: Callable[[ir.For, ir.Expr], ir.Block]) -> ir.Block:
         """Each warp takes `run` iterations a round. `each` gets them as a loop, which may be empty, and the round."""
-        length, first, count, round_ = (ir.Var(name, I64) for name in ("length", "first", "count", "round"))
-        number: ir.Expr = round_ if longest > run * self.warps else build.ZERO
-        offset = build.mul(build.add(build.mul(number, self.warps), self.warp), run)
-        body = (
-            ir.Let(first, build.add(loop.begin, offset)),
-            ir.Let(count, build.op("min", build.sub(length, offset), run)),
-            *each(replace(loop, begin=first, end=build.add(first, count)), number),
-        )
-        rounds = build.pieces(length, run * self.warps)
-        return (
-            ir.Let(length, self._length(loop)),
-            *((ir.For(round_, build.ZERO, rounds, body),) if number is round_ else body),
-        )
+        length, round_ = ir.Var("length", I64), ir.Var("round", I64)
+
+        def one_round(number: ir.Expr) -> ir.Block:
+            first, count = ir.Var("first", I64), ir.Var("count", I64)
+            offset = build.mul(build.add(build.mul(number, self.warps), self.warp), run)
+            return (
+                ir.Let(first, build.add(loop.begin, offset)),
+                ir.Let(count, build.op("min", build.sub(length, offset), run)),
+                *each(replace(loop, begin=first, end=build.add(first, count)), number),
+            )
+
+        rounds = max(1, -(-longest // (run * self.warps)))
+        if rounds == 1 or (rounds <= _MAX_HELD_ROUNDS and loop.var.name in dict(self.stage.lengths)):
+            # Out of a loop, what they load can be reused.
+            body = tuple(statement for number in range(rounds) for statement in one_round(build.const(number)))
+        else:
+            body = (ir.For(round_, build.ZERO, build.pieces(length, run * self.warps), one_round(round_)),)
+        return (ir.Let(length, self._length(loop)), *body)
 
     def _in_turns(
         self, loop: ir.For, longest: int, is_short: bool, min_items: int, together: Callable[[Sequence[Item]], ir.Block]

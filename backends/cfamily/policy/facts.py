@@ -8,6 +8,7 @@ from math import prod
 from krn.backends.cfamily.entry import WARP
 from krn.backends.cfamily.grid import Machine
 from krn.compiler import build, ir
+from krn.compiler.linear import Definitions
 from krn.compiler.nest.effects import has_loop
 from krn.compiler.nest.extents import Extents
 from krn.compiler.nest.model import Axis, Stage
@@ -53,6 +54,17 @@ def fastest_axis(extents: Extents, stage: Stage) -> Axis:
         return total * (8 if extents.of(axis) < _SHORT else 1)
 
     return min(reversed(stage.axes), key=cost) if len(stage.axes) > 1 else stage.axes[0]
+
+
+def halo(body: ir.Block, var: ir.Var) -> int:
+    """How far apart the loads from one array lie along an axis."""
+    definitions, offsets = Definitions(body, ()), dict[ir.Memory, list[int]]()
+    for access, _ in buffer_accesses(body):
+        forms = map(definitions.form, access.place.indices)
+        offsets.setdefault(access.place.memory, []).extend(
+            form.constant for form in forms if form.coefficient(var) == 1
+        )
+    return max((max(own) - min(own) for own in offsets.values() if own), default=0)
 
 
 def terms_of(extents: Extents, stage: Stage, loop: ir.For) -> int:

@@ -15,6 +15,7 @@ from krn.backends.cfamily.lowering.vectors import VECTOR_BYTES
 from krn.backends.cfamily.policy.facts import (
     enough_threads,
     fastest_axis,
+    halo,
     innermost_loops,
     power_above,
     power_below,
@@ -28,7 +29,7 @@ from krn.compiler.nest.collapsing import collapse
 from krn.compiler.nest.effects import has_loop
 from krn.compiler.nest.layout import bind, broadcast, split, transpose
 from krn.compiler.nest.model import WHOLE, Axis, Loop, Refused, Stage, loops_of, stages_in
-from krn.compiler.nest.order import without_folds
+from krn.compiler.nest.order import fold_of, is_fold, without_folds
 from krn.compiler.nest.peeling import peel
 from krn.compiler.nest.scheduler import Scheduler
 from krn.compiler.nest.strategies import products_in
@@ -42,10 +43,12 @@ _MAX_LOADS = 128  # likewise, since each takes a register
 _MAX_ROWS = 4  # of a thread, that share loads
 _MAX_COPIES = 8
 _LOOP_ITEMS = 4
+_GATHERED_ROWS = 2
+_WIDE_HALO, _CUBE_WIDTH, _CUBE_THREADS = 4, 8, 256
 _MAX_IN_FLIGHT = 64  # loads of a thread that has few others beside it
 _MIN_THREADS = 8
 _MIN_UNROLLED_WORK = 128
-_STRIP_POINTS = 16 * _LINE_THREADS
+_STRIP_POINTS, _STRIP_BYTES = 16 * _LINE_THREADS, 36 << 10
 _STRIP_BLOCKS = 4  # on a multiprocessor, so that some load while others step
 _MIN_STRIP_ROWS, _MIN_STRIP_STEPS = 8, 16
 _SHORT_ROW = 32  # up to this length a last axis joins the one before
@@ -113,7 +116,9 @@ class _Layout:
         scheduler, stage = self.scheduler, self.scheduler.nest.stage(name)
         for sides in products_in(scheduler, stage):
             with scheduler.together():
-                max_points = self.machine.local_bytes * 2 // 3 // max(1, self.temporary_bytes(len(stage.axes)))
+                max_points = min(self.machine.local_bytes * 2 // 3, _STRIP_BYTES) // max(
+                    1, self.temporary_bytes(len(stage.axes))
+                )
                 self.sizes = lay_out_product(scheduler, name, sides, self.machine, max(256, max_points)) | self.sizes
                 threads = prod(binding.count for binding in scheduler.nest.stage(name).bound("thread"))
                 self.threads = max(self.threads, threads)
@@ -142,7 +147,7 @@ class _Layout:
         All of a tile's loads are in flight at once, so fewer points get more steps.
         """
         point_bytes = max(1, self.temporary_bytes(len(self.phase.axes) + 1))
-        room = power_below(min(self.machine.local_bytes * 5 // 8 // point_bytes, _STRIP_POINTS))
+        room = power_below(min(min(self.machine.local_bytes * 5 // 8, _STRIP_BYTES) // point_bytes, _STRIP_POINTS))
         busy = power_below(self.extents.points(self.phase.axes) // (_STRIP_BLOCKS * self.machine.processors))
         rows = max(1, min(max(busy, _MIN_STRIP_ROWS), WARP, room // _MIN_STRIP_STEPS))
         steps = {axis: min(room // rows, power_above(self.extents.of(axis))) for axis in ordered}
@@ -183,7 +188,8 @@ class _Layout:
             left = {axis: max(1, limits[axis] // threads[axis]) for axis in axes}
             self.bind(name, "thread", threads)
             if not has_loop(stage.body):
-                copies = power_below(min(2 * _MAX_COPIES, _MAX_COST // 4 // cost(stage.body)))
+                loads = max(1, len(list(buffer_accesses(stage.body))) - 1)
+                copies = power_below(min(2 * _MAX_COPIES, _MAX_COST // 4 // cost(stage.body), 3 * _MAX_COPIES // loads))
                 self.bind(name, "unroll", self.spread(axes, copies, left))
             elif ordered:
                 self.unroll_loops(name, 2 * _MAX_COPIES)
@@ -279,34 +285,47 @@ class _Layout:
         fastest = fastest_axis(self.extents, scheduler.nest.stage(name))
         stage = scheduler.nest.stage(name)
         body, strides = without_folds(stage.usual_body), Strides(stage.usual_body, fastest.var)
-        streamed = [each for each, _ in buffer_accesses(body) if strides.of(each.place) in (Stride.UNIT, Stride.NEAR)]
-        items = dict.fromkeys(stage.axes, 1)
+        moving = [
+            (each, stride) for each, _ in buffer_accesses(body) if (stride := strides.of(each.place)) != Stride.ZERO
+        ]
+        streamed = [each for each, stride in moving if stride in (Stride.UNIT, Stride.NEAR)]
+        # Atomics and gathers are coalesced between threads, not within one.
+        is_vector = not loops and all(isinstance(each, ir.Load | ir.Store) for each in streamed)
+        is_vector &= 2 * len(moving) <= 3 * len(streamed)
+        items, others = dict.fromkeys(stage.axes, 1), [axis for axis in stage.axes if axis is not fastest]
         if not loops:
-            items[fastest] = max(
-                2, VECTOR_BYTES // max((size_of(each.place.memory.element) for each in streamed), default=4)
-            )
-            if sharing := next(
-                (axis for axis in stage.axes if axis is not fastest and self.shares_loads(body, axis)), None
-            ):
-                items[sharing] = _MAX_ROWS
-        elif max_items >= _CROWDED and self.shares_loads(body, fastest):
-            items[fastest] = (
-                _LOOP_ITEMS  # a loop keeps a thread busy as it is, and gains only from loads that serve several
-            )
+            widest = max((size_of(each.place.memory.element) for each in streamed), default=4)
+            items[fastest] = max(2, VECTOR_BYTES // (widest if is_vector else max(widest, 4)))
+            saved = {axis: self.saved_loads(body, axis) for axis in others}
+            if any(saved.values()):
+                items[max(saved, key=saved.__getitem__)] = _MAX_ROWS
+            elif others and any(Strides(body, others[-1].var).of(each.place) == Stride.UNKNOWN for each in streamed):
+                items[others[-1]] = _GATHERED_ROWS
+        elif max_items >= _CROWDED and not any(is_fold(loop) and fold_of(loop).ragged for loop in loops):
+            # A loop keeps a thread busy as it is, and gains only from loads that serve several points.
+            items[fastest] = _LOOP_ITEMS if self.saved_loads(body, fastest) else 1
         while prod(items.values()) > 1 and (
             prod(items.values()) * cost(body) > _MAX_COST
             or self.loads(body, items) > _MAX_LOADS
             or prod(items.values()) > 4 * max_items
         ):
-            items[
-                next(axis for axis in (*(a for a in stage.axes if a is not fastest), fastest) if items[axis] > 1)
-            ] //= 2
-        # Atomics are coalesced between threads, not within one.
-        is_vector = not loops and all(isinstance(each, ir.Load | ir.Store) for each in streamed)
-        threads = _LINE_THREADS if len(stage.axes) == 1 and not loops else _THREADS
-        self.points(stage, fastest, threads, items, WARP if fastest is stage.axes[-1] or not loops else 0)
+            items[next(axis for axis in (*others, fastest) if items[axis] > 1)] //= 2
+        halos = {axis: halo(body, axis.var) for axis in others}
+        if sum(width >= _WIDE_HALO for width in halos.values()) > 1 and not loops:
+            self.cubic(stage, fastest, items, halos)
+        else:
+            threads = _LINE_THREADS if len(stage.axes) == 1 and not loops else _THREADS
+            self.points(stage, fastest, threads, items, WARP if fastest is stage.axes[-1] or not loops else 0)
         self.bind(name, "vector" if is_vector else "unroll", {fastest: items.pop(fastest)})
         self.bind(name, "unroll", items)
+
+    def cubic(self, stage: Stage, fastest: Axis, items: Mapping[Axis, int], halos: Mapping[Axis, int]) -> None:
+        """A block that is deep along several axes finds most of a wide stencil's loads in its own cache."""
+        counts = dict.fromkeys(halos, 1) | {fastest: _CUBE_WIDTH}
+        while prod(counts.values()) < _CUBE_THREADS:
+            counts[max(halos, key=lambda axis: halos[axis] / (counts[axis] * items[axis]))] *= 2
+        self.bind(stage.name, "thread", counts)
+        self.sizes = {axis: count * items[axis] for axis, count in counts.items()}
 
     def loads(self, body: ir.Block, items: Mapping[Axis, int]) -> int:
         variables = [axis.var for axis in items]
@@ -317,7 +336,9 @@ class _Layout:
         jam.run(body)
         return jam.load_count
 
-    def shares_loads(self, body: ir.Block, axis: Axis) -> bool:
-        return self.extents.of(axis) >= _MAX_ROWS and self.loads(body, {axis: 4}) <= 4 * self.loads(body, {}) - 3 - (
-            not has_loop(body)
-        )
+    def saved_loads(self, body: ir.Block, axis: Axis) -> int:
+        """By a thread that takes several points along an axis. A single one counts only in a loop."""
+        if self.extents.of(axis) < _MAX_ROWS:
+            return 0
+        saved = _MAX_ROWS * self.loads(body, {}) - self.loads(body, {axis: _MAX_ROWS})
+        return saved if saved >= _MAX_ROWS or has_loop(body) else 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import ceil, prod
 
 from krn.backends.cfamily.grid import Machine
 from krn.backends.cfamily.lowering.addresses import cost
@@ -16,11 +17,19 @@ from krn.compiler.nest.model import Axis, Refused, Stage, Staging
 from krn.compiler.nest.operands import Product, stage_operands
 from krn.compiler.nest.scheduler import Scheduler
 from krn.compiler.nest.strategies import Sides
+from krn.compiler.traverse import perfect_nest
 from krn.dsl.layout import size_of
 
 _MAX_ITEMS = 64  # a thread's accumulators
 _FETCHED_BYTES = 64  # by a thread for one batch
-_MAX_DEPTH = 32
+_MAX_DEPTH = 64
+_THIN = 16  # a tile with no more rows or columns waits for memory, and fetches twice as much at a time
+_LATENCY, _LANES, _REGISTERS = (
+    1400,
+    100,
+    1 << 16,
+)  # of a multiprocessor: cycles for a batch, and its best updates a cycle
+_TYPICAL_SHARE = 0.75  # of a length that is rounded up to a power of two
 _MAX_COST = 6000  # of a batch's updates
 _MIN_WORK = 1 << 17  # less ends before staging has paid
 
@@ -36,6 +45,10 @@ class Shape:
     def threads(self) -> int:
         return self.rows // self.rows_of_thread * (self.columns // self.columns_of_thread)
 
+    @property
+    def items(self) -> int:
+        return self.rows_of_thread * self.columns_of_thread
+
     def transposed(self) -> Shape:
         return Shape(self.columns, self.rows, self.columns_of_thread, self.rows_of_thread)
 
@@ -44,7 +57,7 @@ class Shape:
 _SHAPES = {
     Shape(128, 128, 8, 8): 1.0, Shape(128, 64, 8, 8): 0.95, Shape(128, 32, 8, 4): 0.75, Shape(64, 64, 8, 4): 0.8,
     Shape(256, 16, 8, 4): 0.7, Shape(64, 64, 4, 4): 0.6, Shape(128, 8, 4, 2): 0.4, Shape(32, 32, 4, 2): 0.35,
-    Shape(128, 4, 2, 2): 0.25, Shape(32, 8, 2, 1): 0.15, Shape(16, 16, 2, 1): 0.18, Shape(128, 2, 1, 2): 0.15,
+    Shape(128, 4, 2, 2): 0.25, Shape(32, 8, 2, 1): 0.15, Shape(64, 8, 2, 2): 0.25, Shape(64, 32, 4, 4): 0.55, Shape(16, 16, 2, 1): 0.18, Shape(128, 2, 1, 2): 0.15,
 }  # fmt: skip
 
 
@@ -62,20 +75,47 @@ def lacks_tiles(scheduler: Scheduler, stage: Stage, sides: Sides, machine: Machi
     return tiles < machine.processors * (1 if min(rows, columns) >= 64 else 8)
 
 
-def _shape(extents: Extents, stage: Stage, sides: Sides, machine: Machine, max_items: int, max_points: int) -> Shape:
-    rows, columns = extents.points(sides.rows), extents.points(sides.columns)
-    batches = extents.points(_others(stage, sides))
-    shapes = _SHAPES | {
-        shape.transposed(): speed * 0.99 for shape, speed in _SHAPES.items() if shape.rows != shape.columns
-    }
+@dataclass(frozen=True)
+class _Model:
+    """How long a product takes with each shape of tile."""
 
-    def time(shape: Shape) -> float:
-        tiles = batches * -(-rows // shape.rows) * -(-columns // shape.columns)
+    rows: float
+    columns: float
+    batches: float
+    steps: int
+    row_bytes: int  # of one step's operands
+    column_bytes: int
+    update_cost: int
+    machine: Machine
+
+    def depth(self, shape: Shape) -> int:
+        step_bytes = shape.rows * self.row_bytes + shape.columns * self.column_bytes
+        is_thin = min(shape.rows, shape.columns) <= _THIN
+        limits = (
+            _FETCHED_BYTES
+            * (2 if is_thin or self.row_bytes + self.column_bytes >= 16 else 1)
+            * shape.threads
+            // step_bytes,
+            self.machine.local_bytes * 3 // 8 // step_bytes,
+            _MAX_COST // (shape.items * self.update_cost),
+            self.steps // 4,
+            _MAX_DEPTH,
+        )
+        return power_below(max(min(limits), 4))
+
+    def cycles(self, shape: Shape, speed: float) -> float:
+        """For one step of all tiles."""
+        tiles = self.batches * ceil(self.rows / shape.rows) * ceil(self.columns / shape.columns)
+        each = max(1, tiles / self.machine.processors + 0.5)  # on the busiest multiprocessor
+        resident = max(1, min(_REGISTERS // (shape.threads * (shape.items + 56)), 16))
         # A multiprocessor needs about 256 threads.
-        return max(tiles, machine.processors * 256 / shape.threads) * shape.rows * shape.columns / shapes[shape]
+        arithmetic = max(each, 256 / shape.threads) * shape.rows * shape.columns / (_LANES * speed)
+        return max(arithmetic, max(1, each / resident) * _LATENCY / self.depth(shape))
 
-    fitting = (own for own in shapes if own.rows_of_thread * own.columns_of_thread <= max_items)
-    return min((own for own in fitting if own.rows * own.columns <= max_points), key=time)
+    def best(self, max_items: int, max_points: int) -> Shape:
+        shapes = _SHAPES | {own.transposed(): speed * 0.99 for own, speed in _SHAPES.items() if own.rows != own.columns}
+        fitting = (own for own in shapes if own.items <= max_items and own.rows * own.columns <= max_points)
+        return min(fitting, key=lambda own: self.cycles(own, shapes[own]))
 
 
 def _cut(extents: Extents, axes: Sequence[Axis], count: int) -> dict[Axis, int]:
@@ -97,16 +137,18 @@ def lay_out_product(
     product = Product(scheduler.nest.kernel, stage, Staging(*sides.names, 1))
     widths = [max(4, size_of(var.type)) for var in product.accumulators]
     max_items = min(_MAX_ITEMS * max(widths) // sum(widths), _MAX_COST // (4 * cost(product.update)))
-    shape = _shape(extents, stage, sides, machine, max(max_items, 2), max_points)
-    pairs = ((product.rows, shape.rows), (product.columns, shape.columns))
-    step_bytes = sum(length * size_of(var.type) for side, length in pairs for var in side.values)
-    items = shape.rows_of_thread * shape.columns_of_thread
-    depth = min(
-        _FETCHED_BYTES * shape.threads // step_bytes,
-        _MAX_COST // (items * cost(product.update)),
-        _MAX_DEPTH,
+    model = _Model(
+        *(
+            extents.points(axes) * _TYPICAL_SHARE ** sum(axis.fixed_length is None for axis in axes[1:])
+            for axes in (sides.rows, sides.columns, _others(stage, sides))
+        ),
+        prod(extents.trips(stage, own) for own in perfect_nest(find_loop(stage.body, sides.loop)[1])),
+        *(sum(size_of(var.type) for var in side.values) for side in (product.rows, product.columns)),
+        cost(product.update),
+        machine,
     )
-    scheduler.apply(stage_operands, name, *sides.names, power_below(max(depth, 4)))
+    shape = model.best(max(max_items, 2), max_points)
+    scheduler.apply(stage_operands, name, *sides.names, model.depth(shape))
     sizes = {}
     for axes, length, own in (
         (sides.rows, shape.rows, shape.rows_of_thread),

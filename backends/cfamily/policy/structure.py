@@ -9,7 +9,14 @@ from __future__ import annotations
 
 from krn.backends.cfamily.entry import WARP
 from krn.backends.cfamily.grid import Machine
-from krn.backends.cfamily.policy.facts import enough_threads, innermost_loops, team_for, terms_of, walks_a_row
+from krn.backends.cfamily.policy.facts import (
+    enough_threads,
+    innermost_loops,
+    suits_a_team,
+    team_for,
+    terms_of,
+    walks_a_row,
+)
 from krn.backends.cfamily.policy.products import lacks_tiles
 from krn.compiler import ir
 from krn.compiler.checks.faults import FAULTED
@@ -31,13 +38,14 @@ _MIN_PARTED_WORK = 2000  # of one thread; less takes about as long as another la
 _MIN_ROOTED_TERMS = 128  # of a product whose results then pass through memory
 _MIN_STRIP_WORK = 1 << 18
 _MIN_DEFERRED_WORK = 1 << 27  # beside which another launch hardly counts
+_SKIP = True
 _MIN_FRONT_WORK = 16
 _MIN_STREAMED_TRIPS = 128
 
 
 def restructure(scheduler: Scheduler, machine: Machine) -> None:
     normalise(scheduler, strip=_STRIP)
-    _defer_checks(scheduler)
+    _defer_checks(scheduler, machine)
     root_hoisted_stages(scheduler, min_rows=_MIN_ROWS)
     _root_products(scheduler)
     done: set[str] = set()
@@ -51,11 +59,13 @@ def restructure(scheduler: Scheduler, machine: Machine) -> None:
             done.add(stage.name)
 
 
-def _defer_checks(scheduler: Scheduler) -> None:
+def _defer_checks(scheduler: Scheduler, machine: Machine) -> None:
     """Checks that come in order keep a loop's loads from overlapping, and threads from sharing it."""
     for stage in scheduler.nest.stages:
         work = scheduler.extents.points(stage.axes) * scheduler.extents.work(stage)
         for loop in innermost_loops(stage.body) if stage.name != REPLAY else ():
+            if loop.fold and suits_a_team(scheduler.extents, stage, loop, machine) and _SKIP:
+                continue  # see `interleaving`
             if FAULTED in assigned_in(loop.body) and work >= (_MIN_DEFERRED_WORK if loop.fold else _MIN_STRIP_WORK):
                 if not scheduler.attempt(deferred):
                     scheduler.note(f"the checks in loop {loop.var.name} come in order: {scheduler.refusal}")
