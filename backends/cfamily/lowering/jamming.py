@@ -25,11 +25,13 @@ from krn.compiler.traverse import (
     map_expressions,
     place_expressions,
     rewrite_expressions,
+    subexpressions,
     substitute,
     variables_in,
     walk,
 )
 
+_COSTLY = frozenset({"min", "max", "div", "mod", "select"})
 _CHEAP_BRANCH = 24  # one that costs no more is run by all, under a mask
 
 
@@ -144,6 +146,11 @@ class Jam:
     def _frozen(self, run: _Run, name: str, expr: ir.Expr) -> ir.Expr:
         return expr if is_fixed(expr) else self._let(run, ir.Let(ir.Var(name, expr.type), expr))
 
+    def _out_of_mask(self, run: _Run, index: ir.Expr) -> ir.Expr:
+        """A compiler would repeat a costly index under each load's mask."""
+        is_costly = any(isinstance(node, ir.Op) and node.name in _COSTLY for node in subexpressions(index))
+        return self._let(run, ir.Let(ir.Var("index", index.type), index)) if is_costly and is_fixed(index) else index
+
     def _may_change(self, memory: ir.Memory) -> bool:
         return memory.writable or (self.aliased and memory.space == ir.Space.BUFFER)
 
@@ -170,6 +177,7 @@ class Jam:
             run.loads[known].masks[mask] = None
             return
         self.load_count += 1
+        place = replace(place, indices=tuple(self._out_of_mask(run, index) for index in place.indices))
         access = run.loads[load.var] = Access(place, address, load.var, {mask: None})
         run.lines[key, address.line].append(access)
         run.statements.append(access)

@@ -13,8 +13,9 @@ from krn.backends.cfamily.policy.structure import restructure
 from krn.compiler import ir
 from krn.compiler.nest.order import RUN
 from krn.compiler.nest.scheduler import Scheduler
-from krn.compiler.nest.strategies import bound_folds
+from krn.compiler.nest.strategies import MAX_LOOPS, bound_folds
 from krn.compiler.signature import Sizes
+from krn.compiler.traverse import usual_statements
 
 
 def row_order(fold: ir.Fold) -> ir.Order:
@@ -27,6 +28,9 @@ def schedule(kernel: ir.Kernel, sizes: Sizes, machine: Machine) -> Scheduler:
     if kernel.group:
         return scheduler
     if not machine.serial:
+        if sum(isinstance(each, ir.For) for each in usual_statements(kernel.body)) > 2 * MAX_LOOPS:
+            scheduler.note(f"each work-item runs in one thread, as written: it has more than {2 * MAX_LOOPS} loops")
+            return scheduler
         restructure(scheduler, machine)
     bound_folds(scheduler)
     for number in range(len(scheduler.nest.phases)):

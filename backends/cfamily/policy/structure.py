@@ -27,7 +27,14 @@ from krn.compiler.nest.model import Refused, Stage, stages_in
 from krn.compiler.nest.order import is_exact, ranges_of
 from krn.compiler.nest.privatizing import privatize
 from krn.compiler.nest.scheduler import Scheduler
-from krn.compiler.nest.strategies import MAX_WORKSPACE, normalise, products_in, root_hoisted_stages, spread_loop
+from krn.compiler.nest.strategies import (
+    MAX_WORKSPACE,
+    halve_symmetric_products,
+    normalise,
+    products_in,
+    root_hoisted_stages,
+    spread_loop,
+)
 from krn.compiler.nest.strides import Dependence, buffer_accesses
 from krn.compiler.nest.strip_mining import fission, strip_mine
 from krn.compiler.traverse import assigned_in
@@ -36,6 +43,7 @@ _STRIP = 64  # of an ordered loop, unless its layout finds a better one
 _MIN_ROWS = 512  # for a row kernel to keep the device busy
 _MIN_PARTED_WORK = 2000  # of one thread; less takes about as long as another launch
 _MIN_ROOTED_TERMS = 128  # of a product whose results then pass through memory
+_MIN_MIRRORED_TERMS = 512
 _MIN_STRIP_WORK = 1 << 18
 _MIN_DEFERRED_WORK = 1 << 27  # beside which another launch hardly counts
 _SKIP = True
@@ -47,6 +55,7 @@ def restructure(scheduler: Scheduler, machine: Machine) -> None:
     normalise(scheduler, strip=_STRIP)
     _defer_checks(scheduler, machine)
     root_hoisted_stages(scheduler, min_rows=_MIN_ROWS)
+    halve_symmetric_products(scheduler, min_terms=_MIN_MIRRORED_TERMS)
     _root_products(scheduler)
     done: set[str] = set()
     while stage := next((own for own in scheduler.nest.stages if own.name not in done), None):
