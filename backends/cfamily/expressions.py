@@ -152,12 +152,17 @@ class Expressions:
 
     def mask(self, condition: ir.Expr) -> Code:
         """Without `&&`, which becomes a branch where its right side takes a few instructions."""
-        match condition:
-            case ir.Op("and", (a, b)):
-                first = self.mask(a)
-                first = Code(first.text) if isinstance(a, ir.Op) and a.name == "and" else first
-                return infix("and", first, self.mask(b))
-        return self.code(condition)
+        terms, pending = list[Code](), [condition]
+        while pending:
+            term = pending.pop()
+            if isinstance(term, ir.Op) and term.name == "and":
+                pending += reversed(term.args)
+            else:
+                terms.append(self.code(term))
+        if len(terms) <= 2:
+            return self.code(condition)
+        terms[0] = self.converted(terms[0], I32)  # or a compiler warns
+        return Code(" & ".join(term.within(Binding.UNARY) for term in terms), Binding.BITS)
 
     def floating(self, expr: ir.Op) -> Code:
         name, type_ = expr.name, expr.args[0].type
