@@ -31,6 +31,9 @@ class Bins:
 def bins_of(kernel: ir.Kernel, body: ir.Block) -> list[Bins]:
     sums = {own.terms for own in binned_sums_in(kernel, body)}
     reductions = {own: sites[0].op for own, sites in reductions_in(body).items() if own not in sums}
+    # A sum that is widened goes straight to its buffer only if that is large.
+    widened = {own.name for own in reductions if own not in kernel.buffers}
+    reductions = {own: op for own, op in reductions.items() if own not in kernel.buffers or own.name not in widened}
     if kernel.locals:  # they may need all the room
         return []
     found = []
