@@ -18,9 +18,8 @@ def show(facts: dict[str, Any]) -> None:
     settings = ", ".join(f"{name}={value}" for name, value in facts["values"].items())
     say(f"kernel {facts['kernel']}{f' with {settings}' if settings else ''}")
     if facts["missing"]:
-        say(
-            f"  This holds for any launch, and the schedule for a large one. For footprints and a split, give {', '.join(facts['missing'])}."
-        )
+        say("  This holds for any launch, and the schedule for a large one.")
+        say(f"  For footprints and a split, give {', '.join(facts['missing'])}.")
     else:
         _show_domain(facts)
         _show_footprints(facts["footprints"])

@@ -158,15 +158,18 @@ class _Kernel:
             f" let {name} = v[6];",
             "outer": f"for {bounds} {{ let f = {self.load(axes, [counter])}; for e in 0..M {{"
             f" z[{own}, e] += f * {self.load(['e'], [counter])}; }} }} let {name} = v[7];",
-            "twice": f"let {name} = sum({costly} for {bounds}); for {bounds} {{ z[{own}, {counter}] = {costly} * {name}; }}",
+            "twice": f"let {name} = sum({costly} for {bounds});"
+            f" for {bounds} {{ z[{own}, {counter}] = {costly} * {name}; }}",
             "for": f"var {name} = v[1]; for {bounds} {{ {name} += {term}; }}",
-            "memory": f"{self.pick('', f'y[{own}] = {zero};')} for {bounds} {{ y[{own}] += {term}; }} let {name} = v[2];",
-            "recurrence": f"var {name} = {zero}; for {bounds} {{ {name} = {term} - {name}; z[{own}, {counter}] = {name}; }}",
+            "memory": f"{self.pick('', f'y[{own}] = {zero};')} for {bounds} {{ y[{own}] += {term}; }}"
+            f" let {name} = v[2];",
+            "recurrence": f"var {name} = {zero}; for {bounds} {{ {name} = {term} - {name};"
+            f" z[{own}, {counter}] = {name}; }}",
             "best": f"var {name} = v[0]; var w{name} = -1; for {bounds} {{ let d = {self.fold(inner)};"
             f" if d < {name} {{ {name} = d; w{name} = {counter}; }} }} found[{own}] = w{name};",
             "row": f"for {bounds} {{ z[{own}, {counter}] += {self.pick(term, self.fold(inner))}; }} let {name} = v[3];",
-            "position": f"found[{own}] += {self.pick('argmin', 'argmax')}({self.pick(term, self.fold(inner))} for {bounds});"
-            f" let {name} = v[4];",
+            "position": f"found[{own}] += {self.pick('argmin', 'argmax')}("
+            f"{self.pick(term, self.fold(inner))} for {bounds}); let {name} = v[4];",
             "reduce": f"for {bounds} {{ count += i64({term}); bins[{self.index(inner)}] += 1; }} let {name} = v[5];",
         }.get(kind, f"let {name} = {self.fold(axes)};")
         self.values.append(name)
