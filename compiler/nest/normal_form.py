@@ -22,8 +22,10 @@ from krn.compiler.nest.effects import Iterations, loaded, storage, writes_in, wr
 from krn.compiler.nest.faults import REPLAY
 from krn.compiler.nest.model import Loop, Nest, Stage, domain_axes
 from krn.compiler.nest.order import with_orders, without_folds
+from krn.compiler.nest.reuse import without_repeated_loads
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import (
+    accesses_in,
     exits_of,
     expressions_of,
     has_barrier,
@@ -47,6 +49,9 @@ def unscheduled(kernel: ir.Kernel, row_order: RowOrder) -> Nest:
     body = with_orders(kernel.body, row_order)
     if not kernel.group:
         body = _without_sure_tests(kernel, with_scalars(kernel, body))
+        # The second test of `lo <= x[k] && x[k] < hi` then needs no branch.
+        if any(isinstance(each, ir.If) and not each.rare and any(accesses_in((each,))) for each in walk(body)):
+            body = without_repeated_loads(kernel, body)
     merges = (replace(own, merge=without_folds(with_orders(own.merge, row_order))) for own in kernel.accumulators)
     kernel = replace(kernel, body=with_unique_names(body, kernel), accumulators=tuple(merges))
     axes = domain_axes(kernel)

@@ -14,6 +14,7 @@ from krn.compiler import ir
 from krn.compiler.nest.collapsing import collapse, reorder, unflatten
 from krn.compiler.nest.distribution import compute_root, distribute, parallelize
 from krn.compiler.nest.extents import Extents
+from krn.compiler.nest.extracting import extract
 from krn.compiler.nest.faults import deferred
 from krn.compiler.nest.interchanging import interchange
 from krn.compiler.nest.layout import bind, broadcast, limit, split, transpose
@@ -30,8 +31,8 @@ Step = Callable[..., Nest]
 STEPS: dict[str, Step] = {
     step.__name__: step
     for step in (
-        unflatten, reorder, deferred, interchange, distribute, parallelize, compute_root, mirror, privatize,
-        strip_mine, fission, bound, peel, collapse, split, stage_operands, transpose, broadcast, limit, bind,
+        unflatten, reorder, deferred, interchange, distribute, extract, parallelize, compute_root, mirror,
+        privatize, strip_mine, fission, bound, peel, collapse, split, stage_operands, transpose, broadcast, limit, bind,
     )
 }  # fmt: skip
 

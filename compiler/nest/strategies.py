@@ -1,7 +1,8 @@
 """The decisions that pay on every target. A policy begins with `normalise`, and then lays each phase out.
 
 - An axis that is only taken apart becomes two.
-- A loop that does not use all the axes of its stage is hoisted into a stage over those that it does use.
+- A loop that does not use all the axes of its stage is hoisted into a stage over those that it does use, also from
+  inside another.
 - A loop around a product becomes an axis, or is cut into tiles where it carries a value.
 - A sum that is written outside a product's other loop goes inside it.
 - Each product gets a stage in which it is the only loop.
@@ -27,6 +28,7 @@ from krn.compiler.nest.effects import (
     loops_in,
     writes_in,
 )
+from krn.compiler.nest.extracting import extract
 from krn.compiler.nest.faults import REPLAY
 from krn.compiler.nest.interchanging import interchange
 from krn.compiler.nest.model import Axis, Refused, Stage, stages_in
@@ -71,7 +73,9 @@ def normalise(scheduler: Scheduler, *, strip: int) -> None:
         return
     _bring_sums_inside(scheduler)
     _hoist_loops(scheduler, BODY)
-    _expose_products(scheduler, BODY, strip)
+    _hoist_inner_loops(scheduler, BODY)
+    for name in [stage.name for stage in scheduler.nest.stages if stage.name != REPLAY]:
+        _expose_products(scheduler, name, strip)
     for stage in scheduler.nest.stages:
         _isolate_products(scheduler, stage.name)
 
@@ -143,6 +147,25 @@ def _hoist_loops(scheduler: Scheduler, name: str) -> None:
                 raise Refused("it depends on what comes before it")
             continue
         scheduler.note(f"loop {loop_name} is repeated by many work-items: {scheduler.refusal}")
+
+
+def _hoist_inner_loops(scheduler: Scheduler, name: str) -> None:
+    """Those that many work-items would repeat. Their results for the whole launch must fit in a workspace."""
+    extents, sizes = scheduler.extents, scheduler.nest.sizes
+    for outer in loops_in(scheduler.nest.stage(name).body) if sizes and sizes.part else ():
+        for inner in loops_in(outer.body) if len(ranges_of(outer)) == 1 else ():
+            stage = scheduler.nest.stage(name)
+            points = extents.points(tuple(_axes_of(stage, inner)))
+            is_repeated = extents.points(stage.axes) >= _MIN_TERMS * points
+            if not is_repeated or extents.work(stage, (inner,)) < _MIN_HOISTED_WORK:
+                continue
+            with scheduler.together():
+                if points * extents.trips(stage, outer) > 4 * MAX_WORKSPACE:
+                    raise Refused("its results would take too much memory")
+                scheduler.apply(extract, name, outer.var.name, inner.var.name)
+                scheduler.apply(compute_root, inner.var.name)
+                continue
+            scheduler.note(f"loop {inner.var.name} is repeated by many work-items: {scheduler.refusal}")
 
 
 def _axes_of(stage: Stage, loop: ir.For) -> set[Axis]:

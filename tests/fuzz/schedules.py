@@ -85,6 +85,8 @@ class RandomPolicy:
                 ("strip_mine", name, loop, choice([1, 4, 7, 16])),
                 ("bound", name, loop, choice([4, 16, 64, 1024])),
             ]
+        for outer in loops_in(stage.body):
+            steps += [("extract", name, outer.var.name, inner.var.name) for inner in loops_in(outer.body)] * 2
         self.attempt(*choice(steps))
 
     def lay_out(self, name):

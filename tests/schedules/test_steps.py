@@ -26,6 +26,7 @@ COLUMNS = f"{ROWS} {{ c[0, i] = sum(a[k, i] for k in 0..N); }}"
 GRAM = f"{IJ} {{ c[i, j] = sum(a[k, i] * a[k, j] for k in 0..N); }}"
 SWEEP = f"{ROWS} {{ var s = 0.0; for k in 0..N {{ s = 0.5 * s + a[i, k] * b[i, k]; c[i, k] = s; }} }}"
 IKJ = f"{ROWS} {{ for k in 0..N {{ for j in 0..N {{ c[i, j] += a[i, k] * a[k, j]; }} }} }}"
+CHAIN = f"{IJ} {{ c[i, j] = sum(sum(a[i, k] * a[k, m] for k in 0..N) * a[m, j] for m in 0..N); }}"
 GATHER = f"{ROWS} {{ for j in 0..N {{ c[i, j] = a[at[j], i]; }} }}"
 APART = [("distribute", "body", "k"), ("compute_root", "k")]
 
@@ -36,6 +37,7 @@ CASES = {
     "deferred": (GATHER, [("deferred",)]),
     "interchange": (IKJ, [("interchange", "body", "k")]),
     "distribute": (NORMALISED, APART[:1]),
+    "extract": (CHAIN, [("extract", "body", "m", "k")]),
     "parallelize": (f"{ROWS} {{ for j in 0..i {{ c[i, j] = a[i, j]; }} }}", [("parallelize", "body", "j")]),
     "compute_root": (NORMALISED, APART),
     "mirror": (GRAM, [*APART, ("mirror", "k", "i", "j")]),

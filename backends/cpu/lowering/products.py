@@ -12,16 +12,17 @@ from dataclasses import replace
 from krn.backends.cpu.lowering.cost import block_cost, own_cost
 from krn.backends.cpu.lowering.functions import expand_functions
 from krn.backends.cpu.lowering.packing import Packer, at_point, at_step, number_of, step_bounds, tile_length
-from krn.backends.cpu.lowering.plan import Lanes, index, thread_array
+from krn.backends.cpu.lowering.plan import Lanes, index, let, thread_array
 from krn.backends.cpu.lowering.stages import Stages
 from krn.backends.cpu.lowering.transposes import transposed
 from krn.backends.cpu.lowering.widths import block_shape
 from krn.compiler import build, ir
-from krn.compiler.nest.model import Binding, Stage
+from krn.compiler.nest.model import Binding, Bounds, Stage
 from krn.compiler.nest.operands import Product, Side
 from krn.compiler.nest.order import Cascade, fresh, is_exact, run_numbers, run_of, starts
 from krn.compiler.traverse import clone, substitute
 
+_PIECE = 16  # steps
 _PADDING = 16  # elements, so that rows whose length is a power of two do not evict one another
 
 
@@ -146,7 +147,9 @@ class Blocking:
         block, panel = index("block"), index("panel")
         rows, all_rows = self.pack_rows(block)
         products = ir.For(panel, build.ZERO, self.panels, self.block_of_results(block, panel))
-        body: ir.Block = (*self.pack_columns(), *all_rows, ir.For(block, build.ZERO, self.blocks, (*rows, products)))
+        counts = self.product.may_count(self.batch) if len(self.product.ranges) == 1 else ir.TRUE
+        one_block = ir.If(self.narrowed(build.op("and", self.product.may_run, counts), block), (*rows, products))
+        body: ir.Block = (*self.pack_columns(), *all_rows, ir.For(block, build.ZERO, self.blocks, (one_block,)))
         if len(self.product.ranges) == 1:
             body = (ir.If(self.product.may_count(self.batch), body),)
         bounds = (
@@ -241,25 +244,40 @@ class Blocking:
 
     def block_of_results(self, block: ir.Var, panel: ir.Var) -> ir.Block:
         product = self.product
-        usual: ir.Block = (self.multiply(block, panel, ir.TRUE),)
-        if product.mask != ir.TRUE:
-            is_full = product.all_count(self.batch) if len(product.ranges) == 1 else ir.FALSE
-            may_count = product.may_count(self.batch) if len(product.ranges) == 1 else ir.TRUE
-            masked = ir.If(self.narrowed(may_count, block, panel), (self.multiply(block, panel, product.mask),))
-            usual = (ir.If(self.narrowed(is_full, block, panel), usual, (masked,)),)
+        if product.mask == ir.TRUE or len(product.ranges) > 1:
+            usual: ir.Block = (self.multiply(block, panel, product.mask, self.batch),)
+        else:
+            usual = self.along_an_edge(block, panel)
         return (ir.If(self.narrowed(product.may_run, block, panel), usual),)
 
-    def narrowed(self, test: ir.Expr, block: ir.Var, panel: ir.Var) -> ir.Expr:
-        """A test of the tile, as one of a block."""
+    def along_an_edge(self, block: ir.Var, panel: ir.Var) -> ir.Block:
+        """A batch that the mask cuts through goes in short pieces, of which few need the mask."""
+        product, (first, last), number = self.product, self.batch, index("piece")
+        opening: list[ir.Statement] = []
+        is_full = self.narrowed(product.all_count(self.batch), block, panel)
+        size = let(opening, "size", build.select(is_full, build.const(self.depth), build.const(_PIECE)))
+        body: list[ir.Statement] = []
+        begin = let(body, "begin", build.add(first, build.mul(number, size)))
+        steps = begin, let(body, "end", build.add(begin, build.op("min", build.sub(last, begin), size)))
+        masked = ir.If(
+            self.narrowed(product.may_count(steps), block, panel), (self.multiply(block, panel, product.mask, steps),)
+        )
+        plain = self.multiply(block, panel, ir.TRUE, steps)
+        body.append(ir.If(self.narrowed(product.all_count(steps), block, panel), (plain,), (masked,)))
+        pieces = ir.For(number, build.ZERO, build.pieces(build.sub(last, first), size), tuple(body))
+        return (ir.If(self.narrowed(product.may_count(self.batch), block, panel), (*opening, pieces)),)
+
+    def narrowed(self, test: ir.Expr, block: ir.Var, panel: ir.Var | None = None) -> ir.Expr:
+        """A test of the tile, as one of a block of rows, in one panel or all."""
         values: dict[ir.Var, ir.Expr] = {}
         for side, number, size in ((self.product.rows, block, self.height), (self.product.columns, panel, self.width)):
-            if len(side.axes) == 1:
+            if number and len(side.axes) == 1:
                 begin, end = side.axes[0].tile
                 values[begin] = build.add(begin, build.mul(number, size))
                 values[end] = build.op("min", build.add(values[begin], size), end)
         return substitute(test, values)
 
-    def multiply(self, block: ir.Var, panel: ir.Var, mask: ir.Expr) -> ir.Statement:
+    def multiply(self, block: ir.Var, panel: ir.Var, mask: ir.Expr, steps: Bounds) -> ir.Statement:
         product, step, column = self.product, index("step"), index("column")
         places: dict[ir.Var, ir.Place] = {}
         point, opening = build.add(build.mul(panel, self.width), column), list[ir.Statement]()
@@ -276,6 +294,6 @@ class Blocking:
             loads = tuple(ir.Load(var, ir.Place(self.packed[var], at)) for var in product.rows.values)
             update = self.update if mask == ir.TRUE else (*at_point(product.rows.axes, row), ir.If(mask, self.update))
             body += clone(loads + update, dict(zip(product.accumulators, own, strict=True)))
-        loop = ir.For(step, build.ZERO, build.sub(*reversed(self.batch)), tuple(body))
+        loop = ir.For(step, build.sub(steps[0], self.batch[0]), build.sub(steps[1], self.batch[0]), tuple(body))
         whole = (*opening, *map(ir.Load, places, places.values()), loop, *map(ir.Store, places.values(), places))
         return self.lanes(column, build.const(self.width), whole, self.width)

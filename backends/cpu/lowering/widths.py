@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from krn.backends.cpu.lowering.cost import own_cost
 from krn.backends.cpu.target import Target
 from krn.compiler import ir
+from krn.compiler.nest.effects import has_loop
 from krn.compiler.nest.operands import Product
 from krn.compiler.nest.strides import Stride, Strides, buffer_accesses, weighted
-from krn.compiler.traverse import MemoryAccess, expressions_of, subexpressions
+from krn.compiler.traverse import MemoryAccess, expressions_of, subexpressions, walk
 from krn.dsl.types import BOOL, I64
 
 MAX_WIDTH = 64
@@ -50,7 +51,9 @@ def choose_widths(body: ir.Block, var: ir.Var, target: Target) -> Widths:
     if cost > _MAX_COPIED_COST:
         return Widths(masked, None, bits)
     # A short loop waits for each step's sum, and for each row's page, unless it has more to do beside them.
-    vectors = 4 if cost < 30 and Stride.UNIT in _patterns_in_loops(body, var, ir.Load) else 2 if cost < 200 else 1
+    steps = [own_cost(each.body) for each in walk(body) if isinstance(each, ir.For) and not has_loop(each.body)]
+    is_light = cost < 30 or (cost < 200 and max(steps, default=cost) < 30)
+    vectors = 4 if is_light and Stride.UNIT in _patterns_in_loops(body, var, ir.Load) else 2 if cost < 200 else 1
     return Widths(masked, max(masked, min(MAX_WIDTH, register * vectors)), bits)
 
 

@@ -12,6 +12,7 @@ from krn.backends.cpu.policy.lanes import can_have_lanes, layout_of, only_copies
 from krn.backends.cpu.policy.products import TILE_ROW_BYTES, product_of
 from krn.backends.cpu.policy.traffic import LANES, Traffic
 from krn.compiler import ir
+from krn.compiler.checks.faults import FAULTED
 from krn.compiler.nest.collapsing import reorder
 from krn.compiler.nest.distribution import compute_root
 from krn.compiler.nest.effects import carried_by, loops_in
@@ -28,7 +29,7 @@ from krn.compiler.nest.strategies import (
     spread_loop,
 )
 from krn.compiler.nest.strip_mining import fission, strip_mine
-from krn.compiler.traverse import walk
+from krn.compiler.traverse import assigned_in, walk
 
 _STRIP, _MIN_STRIPPED_TRIPS = 8, 64
 _SWEEP_ROWS, _SWEEP_LENGTH, _MIN_SWEEP_TRIPS = 16, 256, 16
@@ -97,9 +98,17 @@ def _in_strips(choices: Choices, name: str, loop: ir.For, axis: Axis) -> None:
 
 
 def _free_inner_loops(choices: Choices) -> None:
-    """A loop that stores can only get lanes once its checks need not come in order."""
+    """While its checks come in order, a loop that stores cannot have lanes, and one inside lanes is heavy."""
     scheduler = choices.scheduler
     for stage in scheduler.nest.stages:
+        is_checked = stage.name != REPLAY and any(FAULTED in assigned_in(loop.body) for loop in loops_in(stage.body))
+        if (
+            is_checked
+            and choices.is_large(stage)
+            and {axis.name for axis in stage.axes} & {*layout_of(choices, stage)[1]}
+        ):
+            scheduler.attempt(deferred)
+            return
         if any(not loop.fold for loop in walk(stage.body) if isinstance(loop, ir.For)) and choices.is_large(stage):
             with scheduler.together():
                 nest, before = scheduler.nest, layout_of(choices, stage)[0]
