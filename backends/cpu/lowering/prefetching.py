@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from krn.compiler import build, ir
 from krn.compiler.linear import linear
-from krn.compiler.nest.effects import defined_in
+from krn.compiler.nest.effects import defined_in, has_loop
 from krn.compiler.nest.strides import Stride, Strides
-from krn.compiler.traverse import substitute, variables_in
+from krn.compiler.traverse import rewrite, substitute, variables_in
 
-_DISTANCE = 1024  # bytes
+_DISTANCE, _ROW_DISTANCE = 1024, 256  # bytes
 _REGULAR = (Stride.UNIT, Stride.NEAR, Stride.CONSTANT)
 
 
@@ -37,6 +37,26 @@ def with_prefetches(body: ir.Block, var: ir.Var, known: Set[ir.Var]) -> ir.Block
             if place.memory not in leaders or offsets > leaders[place.memory][0]:
                 leaders[place.memory] = offsets, Prefetch(ir.Var("ahead", load.var.type), place)
     return (*(prefetch for _, prefetch in leaders.values()), *body)
+
+
+def with_gathered_rows(body: ir.Block, var: ir.Var) -> ir.Block:
+    """For lanes along rows that a loop picks by data: they are too many and too short for a processor to follow."""
+    along = Strides(body, var)
+
+    def fetching(loop: ir.Statement) -> ir.Block:
+        if not isinstance(loop, ir.For) or has_loop(loop.body):
+            return (loop,)
+        steps, block = Strides(loop.body, loop.var), list[ir.Statement]()
+        for load in loop.body:
+            if isinstance(load, ir.Load) and (along.of(load.place), steps.of(load.place)) == (
+                Stride.UNIT,
+                Stride.UNKNOWN,
+            ):
+                block.append(Prefetch(ir.Var("ahead", load.var.type), replace(load.place, when=ir.TRUE), _ROW_DISTANCE))
+            block.append(load)
+        return (replace(loop, body=tuple(block)),)
+
+    return rewrite(body, fetching) if has_loop(body) else body
 
 
 def with_each_prefetched(body: ir.Block, var: ir.Var) -> ir.Block:

@@ -7,7 +7,7 @@ from functools import partial
 from krn.backends.cpu.lowering.guards import RowLimit
 from krn.backends.cpu.lowering.outputs import Output
 from krn.backends.cpu.lowering.plan import Lanes, index, let
-from krn.backends.cpu.lowering.prefetching import Prefetch, with_prefetches
+from krn.backends.cpu.lowering.prefetching import Prefetch, with_gathered_rows, with_prefetches
 from krn.backends.cpu.lowering.reductions import Totals
 from krn.backends.cpu.lowering.widths import Widths
 from krn.backends.cpu.target import Target
@@ -112,6 +112,7 @@ class Segments:
         is_binned = any(isinstance(own, ir.BinnedSum) for own in self.kernel.accumulators)
         if self.widths.masked == 1 or (self.target.is_amd and len(self.stage.axes) == 1 and not is_binned):
             return body
+        body = with_gathered_rows(body, self.along.var)
         return with_prefetches(body, self.along.var, {*self.kernel.scalars, *(axis.var for axis in self.stage.axes)})
 
     def inside(self, block: list[ir.Statement], begin: ir.Expr, end: ir.Expr) -> Bounds:
