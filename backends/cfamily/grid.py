@@ -24,6 +24,7 @@ class Machine:
     processors: int = 128  # about; each runs blocks of its own
     f64_matrices: bool = False  # it has matrix units for f64 that are faster than its others
     serial: bool = False  # a CPU: few threads, and no gain from adjacent ones working together
+    has_f64: bool = True
 
 
 ANY_GPU, PROCESSOR = Machine(), Machine(serial=True)

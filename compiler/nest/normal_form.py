@@ -10,7 +10,7 @@ Its loops have unique names and its folds their order. An element that a loop up
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -22,7 +22,9 @@ from krn.compiler.nest.effects import Iterations, loaded, storage, writes_in, wr
 from krn.compiler.nest.faults import REPLAY
 from krn.compiler.nest.model import Loop, Nest, Stage, domain_axes
 from krn.compiler.nest.order import with_orders, without_folds
+from krn.compiler.nest.reduce_stages import with_slots
 from krn.compiler.nest.reuse import without_repeated_loads
+from krn.compiler.nest.shifting import fuse_shifted
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import (
     accesses_in,
@@ -38,6 +40,7 @@ from krn.compiler.traverse import (
     transform,
     variables_in,
     walk,
+    without_lines,
 )
 from krn.dsl.types import I64
 
@@ -53,20 +56,34 @@ def unscheduled(kernel: ir.Kernel, row_order: RowOrder) -> Nest:
         if any(isinstance(each, ir.If) and not each.rare and any(accesses_in((each,))) for each in walk(body)):
             body = without_repeated_loads(kernel, body)
     merges = (replace(own, merge=without_folds(with_orders(own.merge, row_order))) for own in kernel.accumulators)
-    kernel = replace(kernel, body=with_unique_names(body, kernel), accumulators=tuple(merges))
-    axes = domain_axes(kernel)
-    return Nest(kernel, (Loop(axes, (Stage(BODY, axes, kernel.body),)),))
-
-
-def with_unique_names(body: ir.Block, kernel: ir.Kernel) -> ir.Block:
-    """A second loop `k` becomes `k'`, and a third `k''`."""
+    kernel, before = with_slots(kernel, ordered(kernel.before, row_order))
+    before = fuse_shifted(before)
+    axes = (axis for stage in (*before, *kernel.after) for axis in stage.axes)
     uses = Counter([BODY, REPLAY, *(axis.var.name for axis in kernel.axes)])
+    kernel = replace(kernel, body=_with_unique_names(body, uses), accumulators=tuple(merges), before=())
+    uses |= Counter({axis.name: 1 for axis in axes})
+    before = [replace(own, name=_unique(own.name, uses), body=_with_unique_names(own.body, uses)) for own in before]
+    is_needed = without_lines(kernel.body) or not before
+    stages = (*before, *[Stage(BODY, domain_axes(kernel), kernel.body)] * bool(is_needed), *kernel.after)
+    return Nest(kernel, tuple(Loop(stage.axes, (stage,)) for stage in stages))
+
+
+def ordered(stages: Sequence[Stage], row_order: RowOrder) -> list[Stage]:
+    return [replace(stage, body=with_orders(stage.body, row_order)) for stage in stages]
+
+
+def _unique(name: str, uses: Counter[str]) -> str:
+    """A second `k` becomes `k'`, and a third `k''`."""
+    count = uses[name]
+    uses[name] += 1
+    return name + ("'" * count if count < 4 else f"'{count}")
+
+
+def _with_unique_names(body: ir.Block, uses: Counter[str]) -> ir.Block:
     renamed: dict[ir.Var, ir.Var] = {}
     for loop in walk(body):
-        if isinstance(loop, ir.For):
-            if count := uses[name := loop.var.name]:
-                renamed[loop.var] = replace(loop.var, name=name + ("'" * count if count < 4 else f"'{count}"))
-            uses[name] += 1
+        if isinstance(loop, ir.For) and (name := _unique(loop.var.name, uses)) != loop.var.name:
+            renamed[loop.var] = replace(loop.var, name=name)
 
     def named(loop: ir.Statement) -> ir.Block:
         return (replace(loop, var=renamed.get(loop.var, loop.var)) if isinstance(loop, ir.For) else loop,)

@@ -25,13 +25,14 @@ from krn.compiler.nest.peeling import peel
 from krn.compiler.nest.privatizing import bound, privatize
 from krn.compiler.nest.strip_mining import fission, strip_mine
 from krn.compiler.nest.symmetry import mirror
+from krn.compiler.nest.widening import widen
 from krn.compiler.signature import Schedule, Sizes
 
 Step = Callable[..., Nest]
 STEPS: dict[str, Step] = {
     step.__name__: step
     for step in (
-        unflatten, reorder, deferred, interchange, distribute, extract, parallelize, compute_root, mirror,
+        widen, unflatten, reorder, deferred, interchange, distribute, extract, parallelize, compute_root, mirror,
         privatize, strip_mine, fission, bound, peel, collapse, split, stage_operands, transpose, broadcast, limit, bind,
     )
 }  # fmt: skip
@@ -52,7 +53,7 @@ class Scheduler:
         self.nest = replace(unscheduled(kernel, row_order), sizes=sizes)
         self.extents = Extents(kernel, sizes)
         self.steps: Schedule = ()
-        self.notes: list[str] = []  # why something stays slow, for `krn explain`
+        self.notes = list(kernel.notes)  # why something stays slow, for `krn explain`
         self.refusal = ""  # the reason for the last
 
     def apply(self, step: Step, *arguments: Any) -> None:

@@ -13,8 +13,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations
+from math import inf, prod
 
-from krn.compiler import ir
+from krn.compiler import build, ir
 from krn.compiler.build import ONE, ZERO
 from krn.compiler.nest.collapsing import is_whole, reorder, unflatten
 from krn.compiler.nest.distribution import compute_root, distribute, parallelize
@@ -39,9 +40,13 @@ from krn.compiler.nest.scheduler import Scheduler
 from krn.compiler.nest.strides import Dependence, Stride, Strides, buffer_accesses
 from krn.compiler.nest.strip_mining import fission, strip_mine
 from krn.compiler.nest.symmetry import mirror
+from krn.compiler.nest.widening import MAX_ELEMENTS, narrow_sums, widen
+from krn.compiler.reductions.sites import with_loops
+from krn.compiler.reductions.workspaces import Shadow
 from krn.compiler.traverse import accesses_in, perfect_nest, rewrite, used_in, usual_statements
 
 MAX_WORKSPACE = 1 << 24  # elements that a temporary of a whole launch may have, beyond what the arguments take
+_MAX_NARROW_TERMS = 2048  # roundings that keep an f32 sum within 2e-4
 _MIN_TERMS = 4
 _MIN_HOISTED_WORK = 16
 _MIN_MIRRORED_SIDE = 256
@@ -62,39 +67,63 @@ class Sides:
         return self.loop, tuple(axis.name for axis in self.rows), tuple(axis.name for axis in self.columns)
 
 
+def widen_long_sums(scheduler: Scheduler) -> None:
+    """Comes first. An f32 sum needs it if the array may be small, and an element may get very many terms."""
+    extents = scheduler.extents
+    for buffer in narrow_sums(scheduler.nest):
+        stage, kernel = scheduler.nest.stage(BODY), scheduler.nest.kernel
+        sites = [site for site in with_loops(stage.body) if isinstance(site.statement, ir.Reduce)]
+        terms = sum(
+            prod(extents.max_trips(stage.body, loop) if isinstance(loop, ir.For) else inf for loop in site.loops)
+            for site in sites
+        )
+        terms *= prod(extents.range_of(build.sub(axis.end, axis.begin))[1] for axis in kernel.axes)
+        least = prod(max(0, extents.range_of(own)[0]) for own in Shadow(kernel, buffer).extents)
+        if terms > _MAX_NARROW_TERMS and least <= MAX_ELEMENTS:
+            scheduler.apply(widen, buffer.name)
+
+
 def normalise(scheduler: Scheduler, *, strip: int) -> None:
     """`strip` is the size of the tiles of an ordered loop around a product."""
     if scheduler.nest.kernel.group:
         return
-    _unflatten_axes(scheduler)
-    _order_axes(scheduler)
-    if len(loops_in(scheduler.nest.stage(BODY).body)) > MAX_LOOPS:
+    for name in [stage.name for stage in scheduler.nest.stages]:
+        if has_stage(scheduler, name):
+            _normalise_phase(scheduler, name, strip)
+
+
+def _normalise_phase(scheduler: Scheduler, name: str, strip: int) -> None:
+    others = {stage.name for stage in scheduler.nest.stages} - {name}
+    _unflatten_axes(scheduler, name)
+    _order_axes(scheduler, name)
+    if len(loops_in(scheduler.nest.stage(name).body)) > MAX_LOOPS:
         scheduler.note(f"loops stay as they are written: there are more than {MAX_LOOPS}")
         return
-    _bring_sums_inside(scheduler)
-    _hoist_loops(scheduler, BODY)
-    _hoist_inner_loops(scheduler, BODY)
-    for name in [stage.name for stage in scheduler.nest.stages if stage.name != REPLAY]:
-        _expose_products(scheduler, name, strip)
+    _bring_sums_inside(scheduler, name)
+    _hoist_loops(scheduler, name)
+    _hoist_inner_loops(scheduler, name)
+    for own in [stage.name for stage in scheduler.nest.stages if stage.name not in (*others, REPLAY)]:
+        _expose_products(scheduler, own, strip)
     for stage in scheduler.nest.stages:
-        _isolate_products(scheduler, stage.name)
+        if stage.name not in others:
+            _isolate_products(scheduler, stage.name)
 
 
 def has_stage(scheduler: Scheduler, name: str) -> bool:
     return any(stage.name == name for stage in scheduler.nest.stages)
 
 
-def _unflatten_axes(scheduler: Scheduler) -> None:
-    pending = [axis.name for axis in scheduler.nest.stage(BODY).axes]
+def _unflatten_axes(scheduler: Scheduler, name: str) -> None:
+    pending = [axis.name for axis in scheduler.nest.stage(name).axes]
     while pending:
-        axis = scheduler.nest.stage(BODY).axis(pending.pop())
-        if scheduler.attempt(unflatten, BODY, axis.name, is_whole(scheduler.nest, axis)):
+        axis = scheduler.nest.stage(name).axis(pending.pop())
+        if scheduler.attempt(unflatten, name, axis.name, is_whole(scheduler.nest, axis)):
             pending += f"{axis.name}.outer", f"{axis.name}.inner"
 
 
-def _order_axes(scheduler: Scheduler) -> None:
+def _order_axes(scheduler: Scheduler, name: str) -> None:
     """Axes go in the order in which memory has them, however the domain was written."""
-    stage = scheduler.nest.stage(BODY)
+    stage = scheduler.nest.stage(name)
     if len(stage.axes) < 2:
         return
     distances = dict.fromkeys(stage.axes, 0)
@@ -113,17 +142,17 @@ def _order_axes(scheduler: Scheduler) -> None:
     placed = iter(sorted((axis for axis in stage.axes if distances[axis]), key=lambda axis: -distances[axis]))
     order = tuple(next(placed) if distances[axis] else axis for axis in stage.axes)
     if order != stage.axes:
-        scheduler.attempt(reorder, BODY, [axis.name for axis in order])
+        scheduler.attempt(reorder, name, [axis.name for axis in order])
 
 
-def _bring_sums_inside(scheduler: Scheduler) -> None:
+def _bring_sums_inside(scheduler: Scheduler, name: str) -> None:
     """A product that is written with its sum outside, as `for k { for j { c[i, j] += ... } }`."""
-    for number, loop in enumerate(loops_in(scheduler.nest.stage(BODY).body)):
+    for number, loop in enumerate(loops_in(scheduler.nest.stage(name).body)):
         if loop.fold or not has_loop(loop.body) or not writes_in(loop.body):
             continue
         with scheduler.together():
-            scheduler.apply(interchange, BODY, loop.var.name)
-            stage = scheduler.nest.stage(BODY)
+            scheduler.apply(interchange, name, loop.var.name)
+            stage = scheduler.nest.stage(name)
             if not _surrounds_product(stage, loops_in(stage.body)[number], [axis.var for axis in stage.axes]):
                 raise Refused("it is no product")
             if any(writes_in(inner.body) for inner in loops_in(loops_in(stage.body)[number].body)):

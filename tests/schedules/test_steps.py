@@ -32,6 +32,7 @@ APART = [("distribute", "body", "k"), ("compute_root", "k")]
 
 # The last step is the one that is shown.
 CASES = {
+    "widen": (f"{IJ} {{ c[at[i], j] += a[i, j]; }}", [("widen", "c")]),
     "unflatten": ("over (n in 0..N * N) { c[n / N, n % N] = a[n % N, n / N]; }", [("unflatten", "body", "n", True)]),
     "reorder": (COPY, [("reorder", "body", ("j", "i"))]),
     "deferred": (GATHER, [("deferred",)]),
@@ -58,6 +59,11 @@ NORMAL_FORMS = {
     "scalar_replacement": f"{ROWS} {{ for k in 0..N {{ c[i, 0] += a[i, k]; }} }}",
     "commoning": f"{ROWS} {{ for k in 2..N {{ c[i, k] = c[i, k - 1] - c[i, k - 2] + a[i, k]; }} }}",
 }
+REDUCES = {
+    "reduce_as_fold": f"{IJ} {{ c[0, j] += a[i, j] * b[i, j]; }}",
+    "reduce_hoisting": f"{ROWS} {{ let s = sum(a[i, k] for k in 0..N); for j in 0..N {{ c[0, j] += a[i, j] / s; }} }}",
+    "reduce_shifted": "over (i in 0..N - 1) { c[0, i] -= a[0, i]; c[0, i + 1] += a[0, i]; }",
+}
 ILLEGAL = [
     (SWEEP, [("parallelize", "body", "k")], "it carries s"),
     (SWEEP, [("bind", "body", "k", "vector", 0)], "it carries s"),
@@ -71,8 +77,8 @@ ILLEGAL = [
 ]
 
 
-def built(body):
-    instance = krn.compile(f"{HEAD} {body}").k.specialize().instance
+def built(body, head=HEAD):
+    instance = krn.compile(f"{head} {body}").k.specialize().instance
     return instance.build(Variant(instance.unproved(None), small=True, apart=instance.apart(None)))[0]
 
 
@@ -106,6 +112,11 @@ def test_before_and_after(name):
 @pytest.mark.parametrize("name", NORMAL_FORMS)
 def test_the_normal_form(name):
     compare(name, f"{NORMAL_FORMS[name]}\n\n{shown(built(NORMAL_FORMS[name]), ())}\n")
+
+
+@pytest.mark.parametrize("name", REDUCES)
+def test_the_normal_form_of_a_reduce(name):
+    compare(name, f"{REDUCES[name]}\n\n{shown(built(REDUCES[name], HEAD.replace('readwrite', 'reduce(+)')), ())}\n")
 
 
 @pytest.mark.parametrize("name", CASES)

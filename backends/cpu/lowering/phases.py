@@ -28,12 +28,16 @@ def lower(nest: Nest, target: Target) -> Launch:
     kernel = nest.kernel
     merges = (replace(own, merge=expand_functions(own.merge, kernel, target)) for own in kernel.accumulators)
     kernel = replace(kernel, accumulators=tuple(merges))
-    if kernel.group:
-        (stage,) = nest.stages
-        kernel = replace(kernel, body=expand_functions(without_folds(stage.body), kernel, target))
-        return Launch(kernel, (with_reductions(plan_groups(kernel, target), kernel),), nest.limits)
     temporaries = Temporaries(nest, target)
-    plans = tuple(with_reductions(_Phase(kernel, phase, temporaries, target).plan(), kernel) for phase in nest.phases)
+
+    def plan(phase: Loop) -> Plan:
+        if not nest.has_groups(phase):
+            return _Phase(kernel, phase, temporaries, target).plan()
+        (stage,) = stages_in(phase)
+        body = expand_functions(without_folds(temporaries.placing(stage)(stage.body)), kernel, target)
+        return plan_groups(replace(kernel, body=body), target)
+
+    plans = tuple(with_reductions(plan(phase), kernel) for phase in nest.phases)
     return Launch(kernel, plans, nest.limits, temporaries.workspaces)
 
 
