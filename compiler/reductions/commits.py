@@ -9,6 +9,7 @@ from krn.compiler import build, ir
 from krn.compiler.nest.order import fresh, identity
 from krn.compiler.nest.reduce_stages import ReduceStage
 from krn.compiler.passes.simplify import simplify_block
+from krn.compiler.reductions.accumulators import one_nan
 from krn.compiler.reductions.sites import Indices
 from krn.compiler.signature import Variant
 from krn.compiler.traverse import assigned_in, clone, rewrite, rewrite_expressions, substitute, variables_in
@@ -51,10 +52,11 @@ def _is_changed(commit: ir.Reduce) -> ir.Expr:
 def _by_operator(commit: ir.Reduce) -> ir.Block:
     out, total = Writer(), commit.value
     old = out.load("old", total.type, commit.place)
-    new = build.op(commit.op, old, total)
-    # Whether a sum of 0 is added depends on the variant, and would show in -0.0.
-    is_sum = commit.op == "add" and total.type.is_float
-    return (*out.draft.block, ir.Store(commit.place, build.select(_is_changed(commit), new, old) if is_sum else new))
+    new: ir.Expr = out.let("new", build.op(commit.op, old, total))
+    if total.type.is_float and commit.op in ("add", "mul"):
+        # Whether the identity is applied depends on the variant, and would show in -0.0 or a NaN.
+        new = build.select(_is_changed(commit), one_nan(new), old)
+    return (*out.draft.block, ir.Store(commit.place, new))
 
 
 def _by_function(combiner: ir.Combiner, commits: list[ir.Reduce]) -> ir.Block:

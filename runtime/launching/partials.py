@@ -137,7 +137,10 @@ class _Slots(_Wide):
             total = self._in_order(
                 np.array([self._in_order(runs[at : at + GROUP]) for at in range(0, len(runs), GROUP)])
             )
-            self.fold(buffer, [np.where(total == 0, -total.dtype.type(0), total) if self.op == "add" else total])
+            if self.op == "function":
+                self.fold(buffer, [total])
+            else:
+                _commit(self.op, total, buffer)
 
     def _in_order(self, values: Array) -> Array:
         total = values[0, ...].copy()
@@ -158,6 +161,13 @@ def _fold(op: str, total: Array, parts: Sequence[Array]) -> None:
     with np.errstate(all="ignore"):
         for part in parts:
             total[...] = _OPERATORS[op](total, part)
+
+
+def _commit(op: str, total: Array, buffer: Array) -> None:
+    """To the bit as a kernel does; see `compiler.reductions.commits`."""
+    with np.errstate(all="ignore"):
+        new = _OPERATORS[op](buffer, total)
+    np.copyto(buffer, np.where(np.isnan(new), nan, new), where=total != _NEUTRAL[op])
 
 
 def _tags(words: Array) -> Array:
@@ -185,5 +195,4 @@ def _add_bins(form: Binning, sums: Array, buffer: Array) -> None:
         value = np.ldexp(carry.astype(real) * real(2.0**form.width) + value, top * form.width + form.lowest_exponent)
         has_high, has_low = (tags[:, :2] == INFINITE).T
         value[has_high], value[has_low], value[has_high & has_low] = np.inf, -np.inf, np.nan
-        value = value.reshape(buffer.shape)
-        np.add(buffer, value, out=buffer, where=value != 0)
+    _commit("add", value.reshape(buffer.shape), buffer)

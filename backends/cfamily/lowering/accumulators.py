@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import isqrt
 
-from krn.backends.cfamily.entry import BLOCK, BLOCKS, SCRATCH, THREAD, Entry, grid_fields
+from krn.backends.cfamily.entry import BLOCK, BLOCKS, SCRATCH, THREAD, WARP, Entry, Shuffle, grid_fields
 from krn.backends.cfamily.grid import Grid
 from krn.backends.cfamily.lowering.sums import RunningSum, with_running_sums
 from krn.backends.cfamily.unit import unsigned
 from krn.compiler import build, ir
 from krn.compiler.intervals import launch_limits
+from krn.compiler.nest.order import distances, fresh
 from krn.compiler.reductions import accumulators
 from krn.compiler.traverse import usual_statements
 from krn.compiler.writer import Writer
@@ -59,8 +60,9 @@ def _merged(each: Sequence[ir.Accumulator], values: Sequence[ir.Expr]) -> ir.Blo
 class Merging:
     """Scratch memory has a row of words for each block's result, and then one for each thread."""
 
-    def __init__(self, kernel: ir.Kernel, threads: int, most_blocks: int) -> None:
+    def __init__(self, kernel: ir.Kernel, threads: int, most_blocks: int, *, shuffles: bool) -> None:
         """`threads` is the most that any entry has."""
+        self.shuffles = shuffles
         self.kernel, self.totals = kernel, [total for each in kernel.accumulators for total in each.totals]
         row = len(self.totals)
         self.most_blocks = max(1, min(most_blocks, _SCRATCH_WORDS // (row * (threads + 1))))
@@ -109,6 +111,8 @@ class Merging:
         if threads == 1:
             return then
         first = build.add(build.mul(build.cast(BLOCK, I64), threads), self.most_blocks)
+        if self.shuffles and threads % WARP == 0:
+            return (*self._by_warps(first, threads // WARP), ir.If(build.op("eq", THREAD, 0), then))
         own, run = build.add(first, build.cast(THREAD, I64)), isqrt(threads)
         columns = (self._merge_rows(build.add(own, run), build.add(first, threads), run), *self._store(own))
         return (
@@ -117,6 +121,29 @@ class Merging:
             ir.If(build.op("lt", THREAD, run), columns),
             ir.Barrier(),
             ir.If(build.op("eq", THREAD, 0), (self._merge_rows(build.add(first, 1), build.add(first, run), 1), *then)),
+        )
+
+    def _by_warps(self, first: ir.Expr, warps: int) -> ir.Block:
+        """Only each warp's result passes through a row."""
+
+        def butterfly(lanes: int) -> Iterator[ir.Statement]:
+            for distance in distances(1 << (lanes - 1).bit_length()):
+                others = fresh(self.totals, mutable=False)
+                for other, total in zip(others, self.totals, strict=True):
+                    yield Shuffle(other, "add", total, lanes=WARP, distance=distance)
+                yield from _merged(self.kernel.accumulators, others)
+
+        if warps == 1:
+            return tuple(butterfly(WARP))
+        thread = build.cast(THREAD, I64)
+        stored = self._store(build.add(first, build.op("div", thread, WARP)))
+        starts = (start for each in self.kernel.accumulators for start in each.identity)
+        row = self._merge_rows(build.add(first, thread), build.add(first, warps), WARP)
+        return (
+            *butterfly(WARP),
+            ir.If(build.op("eq", build.op("mod", THREAD, WARP), 0), stored),
+            ir.Barrier(),
+            ir.If(build.op("lt", THREAD, WARP), (*map(ir.Assign, self.totals, starts), row, *butterfly(warps))),
         )
 
     def _results(self) -> ir.Block:

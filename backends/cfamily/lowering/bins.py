@@ -6,16 +6,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from krn.backends.cfamily.entry import THREAD, Entry
+from krn.backends.cfamily.grid import Machine
 from krn.compiler import build, ir
 from krn.compiler.binning import ADD_BINS
+from krn.compiler.nest.model import Loop, Temporary, stages_in
 from krn.compiler.reductions.accumulators import binned_sums_in
 from krn.compiler.reductions.sites import reductions_in
 from krn.compiler.traverse import rewrite
 from krn.dsl import arithmetic
 from krn.dsl.layout import size_of
-from krn.dsl.types import I64, Scalar
+from krn.dsl.types import F64, I64, Scalar
 
-BINS_BYTES = 16 * 1024  # for all of a kernel's bins
+_BINS_BYTES = 16 * 1024  # for all of a kernel's bins
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,15 @@ class Bins:
     fit: ir.Expr  # whether the copy has room for them, and so is used
 
 
-def bins_of(kernel: ir.Kernel, body: ir.Block) -> list[Bins]:
+def room_for_bins(phase: Loop, machine: Machine) -> int:
+    """A sum that is widened keeps as many bins, where nothing else needs the room."""
+    first, *others = stages_in(phase)
+    is_wide = any(isinstance(own, Temporary) and own.element == F64 for own in reductions_in(first.body))
+    is_free = not (others or first.staging or first.transposes or first.broadcasts)
+    return _BINS_BYTES * (2 if is_wide and is_free and machine.local_bytes > 2.5 * _BINS_BYTES else 1)
+
+
+def bins_of(kernel: ir.Kernel, body: ir.Block, room_bytes: int) -> list[Bins]:
     sums = {own.terms for own in binned_sums_in(kernel, body)}
     reductions = {own: sites[0].op for own, sites in reductions_in(body).items() if own not in sums}
     # A sum that is widened goes straight to its buffer only if that is large.
@@ -41,7 +51,7 @@ def bins_of(kernel: ir.Kernel, body: ir.Block) -> list[Bins]:
         element, count = buffer.element, build.product(buffer.extents)
         # Short types have no atomics of their own, in local memory either.
         if isinstance(element, Scalar) and element.bits >= 32:
-            room = BINS_BYTES // len(reductions) // size_of(element)
+            room = room_bytes // len(reductions) // size_of(element)
             fit = build.op("le", count, room)
             extents = (build.const(max(1, min(room, build.integer_value(count) or room))),)
             copy = ir.Memory(f"{buffer.name}_bins", ir.Space.LOCAL, element, extents, (build.ONE,))

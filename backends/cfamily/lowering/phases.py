@@ -13,7 +13,7 @@ from math import prod
 from krn.backends.cfamily.entry import WARP, Entry, Lowered
 from krn.backends.cfamily.grid import Grid, Machine
 from krn.backends.cfamily.lowering.accumulators import Merging
-from krn.backends.cfamily.lowering.bins import BINS_BYTES, bins_of, with_bins
+from krn.backends.cfamily.lowering.bins import bins_of, room_for_bins, with_bins
 from krn.backends.cfamily.lowering.broadcasts import lower_broadcasts
 from krn.backends.cfamily.lowering.groups import lower_groups
 from krn.backends.cfamily.lowering.layout import Layout
@@ -48,14 +48,15 @@ def lower(nest: Nest, machine: Machine) -> Lowered:
     grids = [_grid(own.kernel, phase, machine) for own, phase in zip(nests, nest.phases, strict=True)]
     finish_threads = 1 if machine.serial else _FINISH_THREADS
     threads = max([finish_threads, *(grid.threads for grid in grids)])
-    merging = Merging(kernel, threads, _MAX_BLOCKS) if kernel.accumulators else None
+    merging = Merging(kernel, threads, _MAX_BLOCKS, shuffles=machine.shuffles) if kernel.accumulators else None
     temporaries, entries = Temporaries(nest, merging.scratch_bytes if merging else 0), []
     for number, (phase, grid) in enumerate(zip(nest.phases, grids, strict=True)):
         body = tuple(statement for stage in stages_in(phase) for statement in stage.body)
-        has_bins = bool(phase.axes and bins_of(kernel, body))
+        room = room_for_bins(phase, machine)
+        has_bins = bool(phase.axes and bins_of(kernel, body, room))
         own = merging if binned_sums_in(kernel, body) or accumulators_of(kernel) & assigned_in(body) else None
         max_blocks = own.most_blocks if own else _MAX_BLOCKS if has_bins else _REPLAY_BLOCKS * phase.replays
-        local_bytes = machine.local_bytes - BINS_BYTES * has_bins
+        local_bytes = machine.local_bytes - room * has_bins
         grid, arrays, local_bytes = temporaries.allocate(phase, replace(grid, max_blocks=max_blocks), local_bytes)
         tiling = Tiling(nests[number], machine, grid, phase, local_bytes)
         tiling.emit(*map(ir.Allocate, arrays))
@@ -70,7 +71,7 @@ def lower(nest: Nest, machine: Machine) -> Lowered:
         if phase.replays:
             entry = replace(entry, body=if_suspect(kernel, entry.body))
         if has_bins:
-            entry = with_bins(entry, bins_of(kernel, entry.body))
+            entry = with_bins(entry, bins_of(kernel, entry.body, room))
         entries.append(own.around(entry) if own else entry)
         if own and phase.axes:
             entries.append(replace(own.finish(finish_threads), suffix=f"{suffix}_finish", merges=True))
