@@ -96,7 +96,10 @@ def test_any_number_of_ranks(backend, name):
         ("both", ["r over i: lanes along j", ".steps over i'.run, j: lanes along j"]),
         ("flux", ["s over i, j: lanes along j; borders apart"]),
         ("own", ["body over"]),
-        ("hashed", ["s.commit", "s is not a fold, so each term is added exactly, which is slow: its index is not affine"]),
+        (
+            "hashed",
+            ["s.commit", "s is not a fold, so each term is added exactly, which is slow: its index is not affine"],
+        ),
         ("running", ["loop j may end early, or carries a value"]),
     ],
 )

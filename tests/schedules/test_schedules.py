@@ -206,3 +206,15 @@ def test_transposes_on_the_cpu(dtype):
     for shape in [(15, 16), (16, 17), (129, 65), (64, 513), *[(2051, 2049)] * (dtype == "f8")]:
         a = small(*shape, dtype=dtype)
         assert_array_equal(transpose(a), a.T)
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4, 7])
+def test_gathered_pixels(backend, channels):
+    pick = krn.compile("""
+        kernel pick(C: const i64, image: read u8[N, C] border zero, at: read i32[M], out: write u8[M, C]) over (i in 0..M) {
+            out[i] = image[at[i]];
+        }""").pick
+    for start in range(4):  # every alignment
+        image = rng.integers(0, 256, start + 50 * channels, "u1")[start:].reshape(50, channels)
+        at = rng.integers(-1, 51, 333, "i4")
+        assert_array_equal(pick(channels, image, at), np.pad(image, ((1, 1), (0, 0)))[at + 1])

@@ -46,7 +46,8 @@ def _may_join(statement: ir.Statement) -> TypeGuard[ir.Load | ir.Store]:
     if not isinstance(statement, ir.Load | ir.Store) or type(statement) not in (ir.Load, ir.Store):
         return False
     type_ = statement.var.type if isinstance(statement, ir.Load) else statement.value.type
-    return statement.place.memory.space == ir.Space.BUFFER and type_.bits >= 32
+    is_byte = isinstance(statement, ir.Load) and type_.bits == 8 and type_.is_integer
+    return statement.place.memory.space == ir.Space.BUFFER and (type_.bits >= 32 or is_byte)
 
 
 def _separates(statement: ir.Statement, access: ir.Load | ir.Store, aliased: bool) -> bool:

@@ -9,6 +9,7 @@ from krn.backends.cpu.llvm.accesses import Accesses, Address
 from krn.backends.cpu.llvm.neighbours import Run, find_runs
 from krn.backends.cpu.llvm.state import State
 from krn.backends.cpu.llvm.vectors import Mask, Value
+from krn.backends.cpu.llvm.writer import suffix
 from krn.compiler import ir
 
 _PIECE_BYTES = 32
@@ -49,7 +50,7 @@ class Records:
     def _address(self, access: ir.Load | ir.Store, offset: int, length: int) -> Address | None:
         address = self._state.storage.address(access.place, self._lanes, self._state.evaluate)
         is_solid = isinstance(access, ir.Store) and address.stride == length and self._mask(access) is None
-        if address.is_near and not is_solid:
+        if (address.is_near and not is_solid) or (address.size == 1 and length < 3):
             return None
         return replace(address, base=Accesses(self._lanes).moved(address, -offset))
 
@@ -88,6 +89,9 @@ class Records:
         lanes, out, element = self._lanes, self._out, f"i{address.type.bits}"
         zeros = f"@zeros{len(run)}"
         out.declarations[zeros] = f"{zeros} = private constant [{len(run)} x i64] zeroinitializer"
+        if address.size == 1:
+            self._load_bytes(run, address, mask, zeros)
+            return
         pointer = self._pointers(address, mask, zeros)
         for start, piece in self._pieces(run, address):
             places = (
@@ -100,6 +104,46 @@ class Records:
                 for at in range(0, lanes.width, share)
             ]
             self._bits.update(zip(piece, lanes.deinterleaved(lanes.of(element), rows), strict=True))
+
+    def _load_bytes(self, run: Run, address: Address, mask: Mask | None, zeros: str) -> None:
+        """A word for each lane. That of a pixel of three takes in a fourth byte, which is then dropped.
+
+        It comes from an aligned word that holds one of the three, so it cannot lie in another page.
+        """
+        lanes, out = self._lanes, self._out
+        words, wide, pointers = lanes.of("i32"), lanes.of("i64"), lanes.of("ptr")
+        first = Accesses(lanes).pointers(address)
+        spare = out.value(f"getelementptr i8, ptr {zeros}, {wide} zeroinitializer")
+        first = lanes.blend(mask, pointers, first, spare) if mask else first
+        back = "zeroinitializer"  # bytes before the first
+        if len(run) == 3:
+            low = out.value(f"trunc {wide} {out.value(f'ptrtoint {pointers} {first} to {wide}')} to {words}")
+            is_second = out.value(f"icmp eq {words} {out.value(f'and {words} {low}, splat (i32 3)')}, splat (i32 1)")
+            back = out.value(f"zext {lanes.bools} {is_second} to {words}")
+        for start in (min(at, max(0, len(run) - 4)) for at in range(0, len(run), 4)):
+            offsets = out.value(f"sub {words} splat (i32 {start}), {back}")
+            text = self._words_at(out.value(f"getelementptr i8, {pointers} {first}, {words} {offsets}"))
+            text = out.value(f"lshr {words} {text}, {out.value(f'shl {words} {back}, splat (i32 3)')}")
+            for number, position in enumerate(run[start : start + 4]):
+                byte = out.value(f"lshr {words} {text}, splat (i32 {8 * number})")
+                self._bits[position] = out.value(f"trunc {words} {byte} to {lanes.of('i8')}")
+
+    def _words_at(self, pointers: str) -> str:
+        lanes, out = self._lanes, self._out
+        words, type_, text = lanes.of("i32"), lanes.of("ptr"), "poison"
+        if lanes.gathers:
+            function, everywhere = (
+                f"llvm.masked.gather.{suffix(words)}.{suffix(type_)}",
+                (lanes.bools, lanes.active(None)),
+            )
+            return out.call(words, function, (type_, pointers), ("i32", "1"), everywhere, (words, text))
+        out.do(f"store {type_} {pointers}, ptr {(slot := out.slot(type_))}")
+        for lane in range(lanes.width):
+            at = out.value(f"load volatile ptr, ptr {out.value(f'getelementptr ptr, ptr {slot}, i64 {lane}')}")
+            text = out.value(
+                f"insertelement {words} {text}, i32 {out.value(f'load i32, ptr {at}, align 1')}, i32 {lane}"
+            )
+        return text
 
     def _store(self, run: Run, address: Address, mask: Mask | None) -> None:
         lanes, out, element = self._lanes, self._out, f"i{address.type.bits}"
