@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from krn.compiler import ir
-from krn.compiler.nest.effects import Iterations
+from krn.compiler.nest.effects import Iterations, has_effect
 from krn.compiler.nest.extents import Extents
 from krn.compiler.nest.interleaving import can_interleave
-from krn.compiler.nest.model import Binding, Nest, Refused, Role
+from krn.compiler.nest.model import WHOLE, Binding, Nest, Refused, Role, stages_in
 from krn.compiler.nest.order import is_exact
 from krn.compiler.traverse import walk
 
@@ -18,6 +18,9 @@ def split(nest: Nest, name: str, axis_name: str, size: int) -> Nest:
     loop = next((loop for loop in nest.around(name) if any(axis.name == axis_name for axis in loop.axes)), None)
     if loop is None or nest.kernel.group:
         raise Refused(f"no loop around stage {name} has the axis {axis_name}")
+    for stage in stages_in(loop) if size != WHOLE and dict(loop.tiles).get(axis_name) == WHOLE else ():
+        if all(axis.name != axis_name for axis in stage.axes) and has_effect(nest.kernel, stage.body):
+            raise Refused(f"stage {stage.name} would run once for each tile")
     return nest.replaced(loop, replace(loop, tiles=tuple((dict(loop.tiles) | {axis_name: size}).items())))
 
 

@@ -16,6 +16,7 @@ from krn.compiler.nest.distribution import compute_root, distribute, parallelize
 from krn.compiler.nest.extents import Extents
 from krn.compiler.nest.extracting import extract
 from krn.compiler.nest.faults import deferred
+from krn.compiler.nest.fusing import fuse_rows
 from krn.compiler.nest.interchanging import interchange
 from krn.compiler.nest.layout import bind, broadcast, limit, split, transpose
 from krn.compiler.nest.model import Nest, Refused
@@ -33,7 +34,8 @@ STEPS: dict[str, Step] = {
     step.__name__: step
     for step in (
         widen, unflatten, reorder, deferred, interchange, distribute, extract, parallelize, compute_root, mirror,
-        privatize, strip_mine, fission, bound, peel, collapse, split, stage_operands, transpose, broadcast, limit, bind,
+        privatize, strip_mine, fission, fuse_rows, bound, peel, collapse, split, stage_operands, transpose, broadcast,
+        limit, bind,
     )
 }  # fmt: skip
 

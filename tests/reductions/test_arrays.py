@@ -93,7 +93,7 @@ def test_any_number_of_ranks(backend, name):
     [
         ("gram", ["product over k"]),
         ("flat_gram", ["product over k"]),
-        ("both", ["r over i: lanes along j", ".steps over i'.run, j: lanes along j"]),
+        ("both", ["r over i'.run, i'.tiles: lanes along j", ".steps over i'.run, j: lanes along j"]),
         ("flux", ["s over i, j: lanes along j; borders apart"]),
         ("own", ["body over"]),
         (
@@ -104,7 +104,7 @@ def test_any_number_of_ranks(backend, name):
     ],
 )
 def test_schedules_and_reasons(name, parts):
-    geometry = module()[name].describe(T="f32", H=4096, W=512)
+    geometry = module()[name].describe(T="f32", H=16384, W=512)
     built = geometry.instance.build(Variant(geometry.checked, small=True))[0]
     scheduler = policy.choose(built, Sizes.of(geometry.values, geometry.domain, geometry.domain), host().target, 8)
     text = "\n".join(describe(scheduler.nest) + scheduler.notes)

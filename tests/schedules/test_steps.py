@@ -45,6 +45,13 @@ CASES = {
     "privatize": (COLUMNS, [("privatize", "body", "k")]),
     "strip_mine": (SWEEP, [("strip_mine", "body", "k", 8)]),
     "fission": (SWEEP, [("strip_mine", "body", "k", 8), ("fission", "k.steps", "k")]),
+    "fuse_rows": (
+        f"{ROWS} {{ c[0, i] = sum(a[k, i] for k in 0..N) + sum(a[i, q] for q in 0..N); }}",
+        [
+            *(("distribute", "body", "q"), ("compute_root", "q"), ("privatize", "body", "k")),
+            *(("compute_root", "k.runs"), ("strip_mine", "k.runs", "k", 8), ("fuse_rows", "q", "k.steps")),
+        ],
+    ),
     "bound": (COLUMNS, [("bound", "body", "k", 512)]),
     "peel": (f"{IJ} {{ c[i, j] = b[i - 1, j] + b[i, j + 2]; }}", [("peel", "body")]),
     "collapse": (f"{IJ} {{ c[i, j] += a[i, j]; }}", [("collapse", "body", True)]),

@@ -10,6 +10,7 @@ from krn.backends.cpu.lowering.inner_loops import InnerLoops
 from krn.backends.cpu.lowering.outputs import Output, find_output
 from krn.backends.cpu.lowering.plan import Lanes, Plan, index, thread_array
 from krn.backends.cpu.lowering.reductions import Totals
+from krn.backends.cpu.lowering.row_prefetching import with_later_rows
 from krn.backends.cpu.lowering.rows import with_held_rows
 from krn.backends.cpu.lowering.segments import Segments
 from krn.backends.cpu.lowering.transposes import moves_of, transposed
@@ -61,7 +62,8 @@ class Stages:
         """Without folds and math functions."""
         bound = set() if lane_axis(stage) else {binding.axis for binding in stage.bound("vector")}
         stage = stage if lane_axis(stage) else with_held_rows(self.kernel, replace(stage, interior=None))
-        return with_body(stage, InnerLoops(self.kernel, bound, self._new_totals, self.target).lowered)
+        stage = with_body(stage, InnerLoops(self.kernel, bound, self._new_totals, self.target).lowered)
+        return with_later_rows(self.kernel, stage)
 
     def segments(self, stage: Stage, *, may_overhang: bool) -> Segments:
         """Of a lowered stage with axes."""

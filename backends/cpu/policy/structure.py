@@ -2,6 +2,7 @@
 
 - A long loop down columns walks a few rows at a time across a wide tile, so that memory is read in order.
 - A recurrence along a row gets lanes across rows. What it loads and stores has lanes along them, and is transposed.
+- Other phases over the same rows then run beside it, a strip at a time.
 - Where there are too few points for the threads, a fold's runs or a loop's iterations become an axis.
 """
 
@@ -15,8 +16,9 @@ from krn.compiler import ir
 from krn.compiler.checks.faults import FAULTED
 from krn.compiler.nest.collapsing import reorder
 from krn.compiler.nest.distribution import compute_root
-from krn.compiler.nest.effects import carried_by, loops_in
+from krn.compiler.nest.effects import carried_by, loaded, loops_in
 from krn.compiler.nest.faults import REPLAY, deferred
+from krn.compiler.nest.fusing import fuse_rows
 from krn.compiler.nest.model import Axis, Refused, Stage
 from krn.compiler.nest.strategies import (
     MAX_LOOPS,
@@ -32,6 +34,7 @@ from krn.compiler.nest.strip_mining import fission, strip_mine
 from krn.compiler.traverse import assigned_in, walk
 
 _STRIP, _MIN_STRIPPED_TRIPS = 8, 64
+_MAX_NEAR_ROW = 8192  # elements; a strip of longer rows would not stay in the second cache
 _SWEEP_ROWS, _SWEEP_LENGTH, _MIN_SWEEP_TRIPS = 16, 256, 16
 
 
@@ -47,6 +50,8 @@ def restructure(choices: Choices) -> None:
     _free_inner_loops(choices)
     for name in [stage.name for stage in scheduler.nest.stages]:
         _sweep_across_rows(choices, name)
+    for name in [stage.name for stage in scheduler.nest.stages if stage.name.endswith(".steps")]:
+        _read_rows_once(choices, name)
 
 
 def _plain_stage(choices: Choices, name: str) -> Stage | None:
@@ -95,6 +100,23 @@ def _in_strips(choices: Choices, name: str, loop: ir.For, axis: Axis) -> None:
     scheduler.apply(reorder, own, sorted(names, key=axis.name.__eq__))
     if carried_by(scheduler.nest.kernel, loop):
         scheduler.apply(strip_mine, own, loop_name, _STRIP)
+
+
+def _read_rows_once(choices: Choices, steps_name: str) -> None:
+    """Other phases over the rows of a column fold join its strips, if its runs give enough tasks."""
+    scheduler, extents, kernel = choices.scheduler, choices.extents, choices.scheduler.nest.kernel
+    steps = scheduler.nest.stage(steps_name)
+    if (
+        len(steps.axes) != 2
+        or extents.of(steps.axes[0]) < choices.tasks // 2
+        or extents.of(steps.axes[1]) > _MAX_NEAR_ROW
+    ):
+        return
+    for stage in scheduler.nest.stages if choices.work(steps) >= MIN_THREADED_WORK else ():
+        if loaded(kernel, stage.body) & loaded(kernel, steps.body) and not product_of(choices, stage):
+            has_lanes_along_rows = layout_of(choices, stage)[1] != [axis.name for axis in stage.axes[:1]]
+            if has_lanes_along_rows and stage.name != REPLAY:
+                scheduler.attempt(fuse_rows, stage.name, steps_name)
 
 
 def _free_inner_loops(choices: Choices) -> None:
