@@ -56,7 +56,7 @@ def can_interleave(loop: ir.For, lanes: int) -> bool:
 
 def interleaved(loop: ir.For, in_lanes: InLanes, in_runs: Callable[[ir.For, OneRun], ir.Block] = by_runs) -> ir.Block:
     fold, failed = fold_of(loop), ir.Var("failed", BOOL, mutable=True)
-    ranges = _range_checks(loop)
+    ranges = range_checks(loop)
 
     def noted(statement: ir.Statement) -> ir.Block:
         if isinstance(statement, ir.If) and statement.rare:
@@ -92,7 +92,7 @@ def interleaved(loop: ir.For, in_lanes: InLanes, in_runs: Callable[[ir.For, OneR
     )
 
 
-def _range_checks(loop: ir.For) -> dict[ir.Let, ir.Expr]:
+def range_checks(loop: ir.For) -> dict[ir.Let, ir.Expr]:
     """For each check of an index that steps with the loop, a test for all iterations. An empty loop may fail it."""
     changing = defined_in((loop,)) | assigned_in(loop.body)
     conditions = [each.condition for each in loop.body if isinstance(each, ir.If) and each.rare]

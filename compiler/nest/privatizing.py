@@ -10,9 +10,12 @@ The fold's order already adds whole runs, so the bits stay.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
-from krn.compiler import ir
+from krn.compiler import build, ir
+from krn.compiler.linear import expression, linear
 from krn.compiler.nest.affine import Affine
 from krn.compiler.nest.distribution import lead_up, retargeted, saved
 from krn.compiler.nest.effects import carried_by, find_loop, in_place_of
@@ -55,7 +58,10 @@ def privatize(nest: Nest, name: str, loop_name: str) -> Nest:
     first, last = run_numbers(loop)
     axis = Axis(ir.Var(f"{loop_name}.run", I64), first, last, (first, last))
     own, block = fresh(fold.totals), list[ir.Statement]()
-    one_run = with_accumulators(run_of(loop, axis.var, block), own)
+    one_run = run_of(loop, axis.var, block)
+    if len(ranges) > 1:
+        one_run = _from_its_first_term(one_run, ranges_of(closed), block)
+    one_run = with_accumulators(one_run, own)
     one_run = replace(one_run, fold=replace(fold_of(one_run), aligned=False))
     stand_ins = [temporary(var.name, var.type, ()) for var in own]
     statements = (*block, *map(ir.Let, own, starts(fold)), one_run, *saved(own, stand_ins))
@@ -70,6 +76,25 @@ def privatize(nest: Nest, name: str, loop_name: str) -> Nest:
     combine = ir.For(counter, first, last, (*loads, *merged(fold, fold.totals, values)), upper)
     rest = replace(stage, body=simplify_block(in_place_of(stage.body, position, (combine,))))
     return nest.replaced(stage, Loop((axis,), (runs,)), rest)
+
+
+def _from_its_first_term(run: ir.For, ranges: Sequence[ir.For], block: list[ir.Statement]) -> ir.For:
+    """A run of flattened ranges. Only finding its first term then takes divisions of large numbers."""
+    step, body = replace(run.var), list[ir.Statement]()
+    rest, carry = run.begin, cast(ir.Expr, step)
+    for own in reversed(ranges[1:]):
+        length, first, moved, above = (ir.Var(name, I64) for name in ("length", "first", "moved", "above"))
+        block += ir.Let(length, build.op("max", build.length(own), 1)), ir.Let(first, build.op("mod", rest, length))
+        block.append(ir.Let(above, build.op("div", rest, length)))
+        body += (
+            ir.Let(moved, build.add(first, carry)),
+            ir.Let(own.var, build.add(own.begin, build.op("mod", moved, length))),
+        )
+        # The minimum only tells interval analysis that it is small.
+        rest, carry = above, build.op("min", build.op("div", moved, length), step)
+    body.append(ir.Let(ranges[0].var, build.add(ranges[0].begin, build.add(rest, carry))))
+    count = expression(linear(run.end) - linear(run.begin))
+    return ir.For(step, build.ZERO, count, (*body, *ranges[-1].body), run.fold)
 
 
 def max_terms(extents: Extents, stage: Stage, loop: ir.For) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 
 import krn
 from fuzz import nests
-from fuzz.findings import require
+from fuzz.findings import FindingError, require
 from krn.compiler import ir
 from krn.compiler.nest import normal_form, order, strategies
 from krn.compiler.nest.effects import loops_in
@@ -127,7 +127,8 @@ class RandomPolicy:
                 self.attempt("limit", name, loop, choice([16, 64, 1024]))
         for axis in (axis for axis in axes if random.random() < 0.5):
             self.attempt("bind", name, axis, "thread", choice([2, 3, 4, 8, 16]))
-            self.attempt("bind", name, axis, "unroll", choice([1, 1, 2, 4]))
+            if not loops or self.scheduler.nest.stage(name).staging:  # copies of loops take long to compile
+                self.attempt("bind", name, axis, "unroll", choice([1, 1, 2, 4]))
         if random.random() < 0.15:
             self.attempt("broadcast", name)
 
@@ -168,7 +169,10 @@ def try_nest(source, seed, backend):
             own_fault, found = _launched(source, given, backend, choose)
             require(own_fault == fault, "another fault", f"{own_fault} for {fault} under {policy.steps}")
             for name, array in expected.items():
-                same = np.array_equal(array, found[name], equal_nan=True)
-                require(same, "other bits", f"in {name} under {policy.steps}")
+                for at in map(
+                    tuple, np.argwhere((array != found[name]) & ((array == array) | (found[name] == found[name])))
+                ):
+                    detail = f"{name}{list(map(int, at))} is {found[name][at]}, not {array[at]}, under {policy.steps}"
+                    raise FindingError("other bits", detail)
             counts.update({step[0] for step in policy.steps})
     return counts

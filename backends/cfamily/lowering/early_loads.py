@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from krn.compiler import ir
-from krn.compiler.traverse import accesses_in, defined_by, exits_of, expressions_of, subexpressions, variables_in
+from krn.compiler.traverse import accesses_in, defined_by, exits_of, expressions_of, subexpressions, variables_in, walk
 
 _MOST_LOADS = 48  # since each takes a register
 _WITH_BRANCHES = ir.APPROXIMATE | {"div", "mod", "sqrt"}
 
 
 def loads_first(block: ir.Block, aliased: bool) -> ir.Block:
-    nodes = (node for each in block for expr in expressions_of(each) for node in subexpressions(expr))
+    nodes = (node for each in walk(block) for expr in expressions_of(each) for node in subexpressions(expr))
     if aliased or not any(isinstance(n, ir.Op) and n.type.is_float and n.name in _WITH_BRANCHES for n in nodes):
         return block
     early, late, unknown = list[ir.Statement](), list[ir.Statement](), set[ir.Var | None]()

@@ -34,13 +34,10 @@ def in_one_thread(stage: Stage, body: ir.Block) -> ir.Block:
             loop, copies.get(loop.var.name) or (_IN_FLIGHT if stage.bindings and _mostly_loads(loop) else 1)
         )
 
-    return rewrite(
-        rewrite(without_folds(body, _MAX_LANE_STATEMENTS if stage.bindings else MAX_UNROLLED), _rolled_if_rare),
-        unrolled,
-    )
+    return rewrite(without_folds(body, _MAX_LANE_STATEMENTS if stage.bindings else MAX_UNROLLED), unrolled)
 
 
-def _rolled_if_rare(branch: ir.Statement) -> ir.Block:
+def rolled_if_rare(branch: ir.Statement) -> ir.Block:
     """Unrolled loops on a fault's path would take registers from all of the kernel."""
 
     def rolled(loop: ir.Statement) -> ir.Block:

@@ -20,6 +20,7 @@ from krn.compiler.traverse import clone
 from krn.dsl.types import I64
 
 _RESIDENT_THREADS = 512  # on a multiprocessor, which limits each one's registers
+_LARGE_BLOCK = 256  # one of a wide stencil, whose threads share loads through the cache and need fewer registers
 
 
 def lower_points(tiling: Tiling, stage: Stage) -> None:
@@ -31,7 +32,8 @@ def lower_points(tiling: Tiling, stage: Stage) -> None:
             tiling.emit(ir.If(tiling.holds(positions), clone(stage.body, tiling.at(positions))))
         else:
             _Coarsening(tiling, stage, layout).emit(positions)
-            tiling.min_blocks = max(tiling.min_blocks, _RESIDENT_THREADS // tiling.grid.threads)
+            threads = _RESIDENT_THREADS * (2 if len(stage.axes) > 2 and tiling.grid.threads >= _LARGE_BLOCK else 1)
+            tiling.min_blocks = max(tiling.min_blocks, threads // tiling.grid.threads)
 
 
 class _Coarsening:

@@ -32,7 +32,6 @@ from krn.dsl.types import I64
 
 _MAX_COST = 6000  # of what follows the loop, for all of a thread's points; more runs as a loop
 _WARP_COLUMNS = 8
-_Z = True
 _REGISTER_BYTES = 256 << 10  # of a multiprocessor
 _SPARE_REGISTER_BYTES = 128  # a thread's, beside its accumulators and operands
 
@@ -192,18 +191,33 @@ class _Products:
             tiling.emit(ir.For(batch, first, last, each.block))
             self.some_steps(last)
         else:
-            levels, run, batches = _Levels(self), ir.Var("run", I64), self.runs[0] // depth
+            levels, run, batches = [_Level(self) for _ in self.runs], ir.Var("run", I64), self.runs[0] // depth
             end = build.mul(build.add(run, 1), batches)
             with tiling.into() as each_run:
                 begin = build.op("max", build.mul(run, batches), first)
                 tiling.emit(ir.For(batch, begin, build.op("min", end, last), each.block))
                 with tiling.when(build.op("le", end, last)):
-                    levels.carry(run)
+                    self.carry(levels, run)
             runs = build.op("div", first, batches), build.add(build.op("div", last, batches), 1)
             tiling.emit(ir.For(run, *runs, each_run.block))
             self.some_steps(last)
-            levels.finish()
+            for (at, own), level in product(enumerate(self.totals.values()), levels):
+                tiling.emit(*map(ir.Assign, own, level.merged(build.const(at), own)))
         tiling.barrier()
+
+    def carry(self, levels: Sequence[_Level], run: ir.Expr) -> None:
+        """Ends a run that is not the last."""
+        tiling, (group, *tops), point = self.tiling, levels, ir.Var("point", I64)
+        for at, own in enumerate(self.totals.values()):
+            group.take_in(build.const(at), own)
+            tiling.emit(*map(ir.Assign, own, starts(group.fold)))
+        tiling.emit(ir.Assign(group.is_stored, ir.TRUE))
+        for top in tops:
+            with tiling.when(build.op("eq", build.op("mod", build.add(run, 1), self.runs[1]), 0)):
+                with tiling.into() as each:
+                    top.take_in(point, group.values(point))
+                tiling.emit(Rolled(point, build.ZERO, build.const(len(self.totals)), each.block))
+                tiling.emit(ir.Assign(top.is_stored, ir.TRUE), ir.Assign(group.is_stored, ir.FALSE))
 
     def half(self, batch: ir.Expr) -> ir.Expr:
         """The first row of the half of a tile that holds a batch."""
@@ -261,62 +275,38 @@ class _Products:
             tiling.emit(*statements)
 
 
-class _Levels:
-    """The accumulators above a run's; see `order.Cascade`. They are seldom touched, and so lie in memory."""
+class _Level:
+    """Accumulators above a run's; see `order.Cascade`. They are seldom touched, and so lie in memory."""
 
     def __init__(self, products: _Products) -> None:
         assert products.fold
-        self.products, self.fold, self.tiling = products, products.fold, products.tiling
-        self.levels = [products.arrays() for _ in products.runs]
-        self._for_each_point(lambda at: [self._store(level, at, starts(self.fold)) for level in self.levels])
+        self.fold, self.tiling, self.arrays = products.fold, products.tiling, products.arrays()
+        self.is_stored = self.tiling.let("is_stored", ir.FALSE, mutable=True)  # else they have their first values
 
-    def _for_each_point(self, write: Callable[[ir.Expr], object]) -> None:
-        at = ir.Var("point", I64)
-        with self.tiling.into() as each:
-            write(at)
-        self.tiling.emit(Rolled(at, build.ZERO, build.const(len(self.products.totals)), each.block))
+    def values(self, at: ir.Expr) -> list[ir.Var]:
+        own = []
+        for array, start in zip(self.arrays, starts(self.fold), strict=True):
+            stored = self.tiling.load("sum", start.type, ir.Place(array, (at,), when=self.is_stored))
+            own.append(self.tiling.let("sum", build.select(self.is_stored, stored, start), mutable=True))
+        return own
 
-    def _store(self, arrays: Sequence[ir.Memory], at: ir.Expr, values: Sequence[ir.Expr]) -> None:
-        self.tiling.emit(*map(ir.Store, (ir.Place(array, (at,)) for array in arrays), values))
+    def merged(self, at: ir.Expr, lower: Sequence[ir.Expr]) -> list[ir.Var]:
+        own = self.values(at)
+        self.tiling.emit(*merged(self.fold, own, lower))
+        return own
 
-    def _taken_in(self, arrays: Sequence[ir.Memory], at: ir.Expr, values: Sequence[ir.Expr]) -> list[ir.Var]:
-        upper = [self.tiling.let("sum", value, mutable=True) for value in self.products.loaded(arrays, at)]
-        self.tiling.emit(*merged(self.fold, upper, values))
-        return upper
-
-    def _end_group(self, at: ir.Expr) -> None:
-        group, top = self.levels
-        self._store(top, at, self._taken_in(top, at, self.products.loaded(group, at)))
-        self._store(group, at, starts(self.fold))
-
-    def carry(self, run: ir.Expr) -> None:
-        """Ends a run that is not the last."""
-        group = self.levels[0]
-        for number, own in enumerate(self.products.totals.values()):
-            self._store(group, build.const(number), self._taken_in(group, build.const(number), own))
-            self.tiling.emit(*map(ir.Assign, own, starts(self.fold)))
-        for length in self.products.runs[1:]:
-            with self.tiling.when(build.op("eq", build.op("mod", build.add(run, 1), length), 0)):
-                self._for_each_point(self._end_group)
-
-    def finish(self) -> None:
-        for number, own in enumerate(self.products.totals.values()):
-            for level in self.levels:
-                self.tiling.emit(*map(ir.Assign, own, self._taken_in(level, build.const(number), own)))
+    def take_in(self, at: ir.Expr, lower: Sequence[ir.Expr]) -> None:
+        self.tiling.emit(*map(ir.Store, (ir.Place(array, (at,)) for array in self.arrays), self.merged(at, lower)))
 
 
 def _position(tiling: Tiling, height: int, width: int, has_matrices: bool) -> tuple[ir.Expr, ir.Expr]:
     """A thread's row and column. A warp that is nearly square reads the fewest operands."""
     number = tiling.thread if height * width == tiling.threads else build.op("mod", tiling.thread, height * width)
     row, column = build.op("div", number, width), build.op("mod", number, width)
-    across = matrices.WARP_COLUMNS if has_matrices else min(width, _WARP_COLUMNS)
-    if WARP % across == 0 and across > 1 and width % across == 0 and height % (down := WARP // across) == 0:
+    across = matrices.WARP_COLUMNS if has_matrices else _WARP_COLUMNS
+    if width % across == 0 and height % (down := WARP // across) == 0:
         warp, lane = build.op("div", number, WARP), build.op("mod", number, WARP)
         row, column = build.op("div", lane, across), build.op("mod", lane, across)
-        if not has_matrices and _Z:
-            # A wide load takes half the time if each thread shares its address with one that is 1 or 2 away.
-            row = build.add(build.mul(build.op("div", lane, 2 * across), 2), build.op("mod", lane, 2))
-            column = build.op("mod", build.op("div", lane, 2), across)
         row = build.add(build.mul(build.op("div", warp, width // across), down), row)
         column = build.add(build.mul(build.op("mod", warp, width // across), across), column)
     return (

@@ -13,13 +13,14 @@ from functools import partial
 from krn.backends.cfamily.entry import WARP, Shuffle, Unrolled, WarpBarrier
 from krn.backends.cfamily.lowering.addresses import buffer_accesses, cost
 from krn.backends.cfamily.lowering.jamming import Item, Jam, jammed
-from krn.backends.cfamily.lowering.loops import in_one_thread
+from krn.backends.cfamily.lowering.loops import in_one_thread, rolled_if_rare
 from krn.backends.cfamily.lowering.tiles import Tiling
 from krn.compiler import build, ir
 from krn.compiler.intervals import interval, whole, within
 from krn.compiler.linear import expression, linear
 from krn.compiler.nest.effects import defined_in, has_loop
-from krn.compiler.nest.interleaving import Shares, interleaved
+from krn.compiler.nest.faults import is_suspicion
+from krn.compiler.nest.interleaving import Shares, interleaved, range_checks
 from krn.compiler.nest.model import Stage
 from krn.compiler.nest.order import RUN, Cascade, OneRun, distances, fold_of, fresh, is_exact, is_fold, merged
 from krn.compiler.traverse import (
@@ -28,13 +29,14 @@ from krn.compiler.traverse import (
     clone,
     defined_by,
     expressions_of,
+    rewrite,
     rewrite_expressions,
     substitute,
     usual_statements,
     variables_in,
     walk,
 )
-from krn.dsl.types import I32, I64
+from krn.dsl.types import BOOL, I32, I64
 
 _MAX_IN_FLIGHT = 16  # iterations that a thread loads for before it uses the first
 _MAX_LOADS = 64  # of those together, since each takes a register
@@ -79,6 +81,20 @@ class Team:
         return self._in_turns(replace(loop, body=body), self._max_length(loop), self._is_short(loop), 1, together)
 
     def fold(self, loop: ir.For) -> ir.Block:
+        """A check of data that need not come in order only raises its thread's flag."""
+        failed, of_ranges = ir.Var("failed", BOOL, mutable=True), [build.negate(let.var) for let in range_checks(loop)]
+        suspicions: list[ir.If] = []
+
+        def noted(check: ir.Statement) -> ir.Block:
+            if not isinstance(check, ir.If) or not is_suspicion(check) or check.condition in of_ranges:
+                return (check,)
+            suspicions.append(check)
+            return (ir.Assign(failed, build.op("or", failed, check.condition)),)
+
+        block = rewrite(self._fold(replace(loop, body=rewrite(loop.body, noted))), rolled_if_rare)
+        return (ir.Let(failed, ir.FALSE), *block, replace(suspicions[0], condition=failed)) if suspicions else block
+
+    def _fold(self, loop: ir.For) -> ir.Block:
         fold, longest = fold_of(loop), self._max_length(loop)
         if fold.ragged and self.ragged_limit is not None:
             longest, self.ragged_limit = min(longest, self.ragged_limit), None

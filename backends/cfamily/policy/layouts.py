@@ -26,7 +26,7 @@ from krn.backends.cfamily.policy.rows import share_rows
 from krn.compiler import build, ir
 from krn.compiler.nest.allocation import homes
 from krn.compiler.nest.collapsing import collapse
-from krn.compiler.nest.effects import has_loop
+from krn.compiler.nest.effects import has_loop, writes_in
 from krn.compiler.nest.layout import bind, broadcast, split, transpose
 from krn.compiler.nest.model import WHOLE, Axis, Loop, Refused, Stage, loops_of, stages_in
 from krn.compiler.nest.order import fold_of, is_fold, without_folds
@@ -43,7 +43,6 @@ _MAX_LOADS = 128  # likewise, since each takes a register
 _MAX_ROWS = 4  # of a thread, that share loads
 _MAX_COPIES = 8
 _LOOP_ITEMS = 4
-_GATHERED_ROWS = 2
 _WIDE_HALO, _CUBE_WIDTH, _CUBE_THREADS = 4, 8, 256
 _MAX_IN_FLIGHT = 64  # loads of a thread that has few others beside it
 _MIN_THREADS = 8
@@ -158,8 +157,8 @@ class _Layout:
         stage = self.scheduler.nest.stage(name)
         for loop in innermost_loops(stage.body):
             loads = sum(isinstance(each, ir.Load) for each in usual_statements(loop.body))
-            limits = _MAX_IN_FLIGHT // max(loads, 1), _MAX_COST // 4 // cost(loop.body), self.extents.trips(stage, loop)
-            if loads and (copies := power_below(min(max_copies, *limits))) >= _MAX_COPIES:
+            limits = _MAX_IN_FLIGHT // max(loads, 1), _MAX_COST // 3 // cost(loop.body), self.extents.trips(stage, loop)
+            if loads and (copies := power_below(min(max_copies, *limits))) >= _MAX_COPIES // 2:
                 self.scheduler.attempt(bind, name, loop.var.name, "unroll", copies)
 
     def in_one_block(self, names: Sequence[str]) -> None:
@@ -291,16 +290,16 @@ class _Layout:
         streamed = [each for each, stride in moving if stride in (Stride.UNIT, Stride.NEAR)]
         # Atomics and gathers are coalesced between threads, not within one.
         is_vector = not loops and all(isinstance(each, ir.Load | ir.Store) for each in streamed)
-        is_vector &= 2 * len(moving) <= 3 * len(streamed)
+        is_vector &= 2 * sum(isinstance(each, ir.Load) and each not in streamed for each, _ in moving) <= len(streamed)
         items, others = dict.fromkeys(stage.axes, 1), [axis for axis in stage.axes if axis is not fastest]
+        halos = {axis: halo(body, axis.var) for axis in others}
+        is_cubic = not loops and sum(width >= _WIDE_HALO for width in halos.values()) > 1
         if not loops:
             widest = max((size_of(each.place.memory.element) for each in streamed), default=4)
             items[fastest] = max(2, VECTOR_BYTES // (widest if is_vector else max(widest, 4)))
             saved = {axis: self.saved_loads(body, axis) for axis in others}
-            if any(saved.values()):
+            if any(saved.values()) and not is_cubic:
                 items[max(saved, key=saved.__getitem__)] = _MAX_ROWS
-            elif others and any(Strides(body, others[-1].var).of(each.place) == Stride.UNKNOWN for each in streamed):
-                items[others[-1]] = _GATHERED_ROWS
         elif max_items >= _CROWDED and not any(is_fold(loop) and fold_of(loop).ragged for loop in loops):
             # A loop keeps a thread busy as it is, and gains only from loads that serve several points.
             items[fastest] = _LOOP_ITEMS if self.saved_loads(body, fastest) else 1
@@ -310,20 +309,21 @@ class _Layout:
             or prod(items.values()) > 4 * max_items
         ):
             items[next(axis for axis in (*others, fastest) if items[axis] > 1)] //= 2
-        halos = {axis: halo(body, axis.var) for axis in others}
-        if sum(width >= _WIDE_HALO for width in halos.values()) > 1 and not loops:
+        if is_cubic:
             self.cubic(stage, fastest, items, halos)
         else:
             threads = _LINE_THREADS if len(stage.axes) == 1 and not loops else _THREADS
             self.points(stage, fastest, threads, items, WARP if fastest is stage.axes[-1] or not loops else 0)
         self.bind(name, "vector" if is_vector else "unroll", {fastest: items.pop(fastest)})
         self.bind(name, "unroll", items)
+        if max_items < _CROWDED and not any(writes_in(loop.body) for loop in loops):
+            self.unroll_loops(name, _MAX_COPIES)
 
     def cubic(self, stage: Stage, fastest: Axis, items: Mapping[Axis, int], halos: Mapping[Axis, int]) -> None:
         """A block that is deep along several axes finds most of a wide stencil's loads in its own cache."""
         counts = dict.fromkeys(halos, 1) | {fastest: _CUBE_WIDTH}
         while prod(counts.values()) < _CUBE_THREADS:
-            counts[max(halos, key=lambda axis: halos[axis] / (counts[axis] * items[axis]))] *= 2
+            counts[max(halos, key=lambda axis: halos[axis] / counts[axis])] *= 2
         self.bind(stage.name, "thread", counts)
         self.sizes = {axis: count * items[axis] for axis, count in counts.items()}
 

@@ -24,11 +24,8 @@ _MAX_ITEMS = 64  # a thread's accumulators
 _FETCHED_BYTES = 64  # by a thread for one batch
 _MAX_DEPTH = 64
 _THIN = 16  # a tile with no more rows or columns waits for memory, and fetches twice as much at a time
-_LATENCY, _LANES, _REGISTERS = (
-    1400,
-    100,
-    1 << 16,
-)  # of a multiprocessor: cycles for a batch, and its best updates a cycle
+_LATENCY = 2000  # cycles for a batch's operands to arrive
+_LANES, _REGISTERS = 100, 1 << 16  # of a multiprocessor; the first is its most updates in a cycle
 _TYPICAL_SHARE = 0.75  # of a length that is rounded up to a power of two
 _MAX_COST = 6000  # of a batch's updates
 _MIN_WORK = 1 << 17  # less ends before staging has paid

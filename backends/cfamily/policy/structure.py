@@ -12,7 +12,6 @@ from krn.backends.cfamily.grid import Machine
 from krn.backends.cfamily.policy.facts import (
     enough_threads,
     innermost_loops,
-    suits_a_team,
     team_for,
     terms_of,
     walks_a_row,
@@ -46,14 +45,13 @@ _MIN_ROOTED_TERMS = 128  # of a product whose results then pass through memory
 _MIN_MIRRORED_TERMS = 512
 _MIN_STRIP_WORK = 1 << 18
 _MIN_DEFERRED_WORK = 1 << 27  # beside which another launch hardly counts
-_SKIP = True
 _MIN_FRONT_WORK = 16
 _MIN_STREAMED_TRIPS = 128
 
 
 def restructure(scheduler: Scheduler, machine: Machine) -> None:
     normalise(scheduler, strip=_STRIP)
-    _defer_checks(scheduler, machine)
+    _defer_checks(scheduler)
     root_hoisted_stages(scheduler, min_rows=_MIN_ROWS)
     halve_symmetric_products(scheduler, min_terms=_MIN_MIRRORED_TERMS)
     _root_products(scheduler)
@@ -68,13 +66,11 @@ def restructure(scheduler: Scheduler, machine: Machine) -> None:
             done.add(stage.name)
 
 
-def _defer_checks(scheduler: Scheduler, machine: Machine) -> None:
+def _defer_checks(scheduler: Scheduler) -> None:
     """Checks that come in order keep a loop's loads from overlapping, and threads from sharing it."""
     for stage in scheduler.nest.stages:
         work = scheduler.extents.points(stage.axes) * scheduler.extents.work(stage)
         for loop in innermost_loops(stage.body) if stage.name != REPLAY else ():
-            if loop.fold and suits_a_team(scheduler.extents, stage, loop, machine) and _SKIP:
-                continue  # see `interleaving`
             if FAULTED in assigned_in(loop.body) and work >= (_MIN_DEFERRED_WORK if loop.fold else _MIN_STRIP_WORK):
                 if not scheduler.attempt(deferred):
                     scheduler.note(f"the checks in loop {loop.var.name} come in order: {scheduler.refusal}")
@@ -146,7 +142,8 @@ class _Restructuring:
         if has_loop(loop.body) or self.points * work < _MIN_STRIP_WORK or trips < WARP or not stage.axes:
             return "points"
         has_front = self.points * 4 < enough and work >= trips * _MIN_FRONT_WORK and is_starved
-        is_streamed = not loop.fold and self.points * 2 < enough and trips >= _MIN_STREAMED_TRIPS and self.streams(loop)
+        is_idle = self.points * (2 if self.streams(loop) else 16) < enough and any(buffer_accesses(loop.body))
+        is_streamed = not loop.fold and trips >= _MIN_STREAMED_TRIPS and is_idle
         return "tiles" if has_front or is_streamed or walks_a_row(stage, loop) else "points"
 
     def is_parallel(self, loop: ir.For) -> bool:
