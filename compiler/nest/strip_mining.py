@@ -126,12 +126,12 @@ def fission(nest: Nest, name: str, loop_name: str) -> Nest:
     kernel, stage = nest.kernel, unannotated(nest.stage(name))
     position, loop = find_loop(stage.body, loop_name)
     _require_first(kernel, stage, position, loop)
-    loop, carried = flattened(loop) if loop.fold else loop, carried_by(kernel, loop)
+    axis = next((own for own in nest.around(name)[-1].axes if own.name == f"{loop_name}.tiles"), None)
+    loop, carried = flattened(loop) if loop.fold and axis is None else loop, carried_by(kernel, loop)
     if reason := Iterations(kernel, stage.body, loop).why_ordered(allowed={*carried}):
         raise Refused(reason)
     if any(other.name in (f"{loop_name}.front", f"{loop_name}.back") for other in nest.stages):
         raise Refused(f"loop {loop_name} is already split")
-    axis = next((own for own in nest.around(name)[-1].axes if own.name == f"{loop_name}.tiles"), None)
     is_tiled, is_exact_hull = axis is not None, axis is not None and (loop.begin, loop.end) == axis.tile
     if axis is None:
         (begin, end), is_exact_hull = Affine(kernel, stage.body).hull(loop, stage.axes)

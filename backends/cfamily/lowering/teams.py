@@ -201,7 +201,9 @@ class Team:
         terms = self._in_turns(loop, longest, is_short, 1, partial(self._terms, loop, [shares.own]))
         block = (*map(ir.Let, shares.own, shares.starts), *terms, *self._across_lanes(shares))
         if self.warps > 1:
-            block += self._across_warps(shares.own, lambda values, _: _merged(shares, shares.own, values))
+            of_warp = fresh(shares.own, mutable=False)
+            block += (*map(ir.Let, of_warp, shares.own), *map(ir.Assign, shares.own, shares.starts))
+            block += self._across_warps(of_warp, lambda values, _: _merged(shares, shares.own, values))
         return (*block, *map(ir.Let, shares.results, shares.own))
 
     def _one_run(self, longest: int, is_short: bool, fold: ir.Fold, loop: ir.For, shares: Shares) -> ir.Block:
