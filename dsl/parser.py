@@ -165,6 +165,10 @@ class _Parser:
             hint = did_you_mean(token.text, filter(self.accepts, sorted(KEYWORDS | SOFT_KEYWORDS)))
             if self.at and self.tokens[self.at - 1].type == "NAME" and self.accepts(";"):
                 hint = hint or f"declare it with `let {token.text} = ...;` or `var {token.text} = ...;`"
+        if token.text in ("if", "else", "for") and self.accepts(")"):
+            hint = "a fold has one filter, after all its ranges; a choice is written `c ? a : b`"
+        if token.text == "=" and self.at and self.tokens[self.at - 1].text == "**":
+            hint = "write `x = x ** n`"
         found = f"`{token.text}`" if token.text else "the end of the source"
         return mistake(f"expected {self.expected()}, found {found}", token.span, hint)
 

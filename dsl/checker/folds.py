@@ -77,7 +77,9 @@ class _Fold:
         function_node, identity_node, _ = self.node.arguments
         definition, identity = self.checker.meaning(function_node), self.checker.value(identity_node)
         if not isinstance(definition, Callee):
-            raise mistake(f"`{function_node.span.text}` is not a `fn`", function_node.span)
+            own = function_node.span.text
+            hint = f"write it as `{own}(x[k] for k in 0..N)`" if own in operators.FOLDS else ""
+            raise mistake(f"`{own}` is not a `fn`", function_node.span, hint)
         type_ = definition.plain_result()
         if type_ is None:
             untyped = [operand for operand in (identity, self.value) if isinstance(operand, Untyped)]

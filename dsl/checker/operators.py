@@ -109,6 +109,8 @@ def require_kind(name: str, kinds: tuple[str, ...], operand: Operand, span: Span
             wanted, hint = "bools", "" if kind == "struct" else "compare it, as in `x != 0`"
         elif kind == "bool":
             hint = {"~": "the opposite of a bool is `!x`", "sum": "count with `i64(...)`"}.get(name, hint)
+        elif (name, kind) == ("^", "float"):
+            hint = "a power is written `x ** 2`"
         raise mistake(f"`{name}` takes {wanted}, not {describe(operand)}", span, hint)
 
 
