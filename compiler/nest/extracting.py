@@ -47,6 +47,6 @@ def extract(nest: Nest, name: str, outer_name: str, inner_name: str) -> Nest:
     loads = [
         ir.Load(ir.Var(own.name, var.type), own.at(axis, outer.var)) for var, own in zip(results, kept, strict=True)
     ]
-    taken = (*loads, *map(ir.Assign, results, (load.var for load in loads)))
+    taken: ir.Block = (*loads, *map(ir.Assign, results, (load.var for load in loads)))
     rest = in_place_of(stage.body, position, (replace(outer, body=in_place_of(outer.body, at, taken)),))
     return nest.replaced(stage, Loop((axis,), (first,)), replace(stage, body=simplify_block(rest)))

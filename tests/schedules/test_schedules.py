@@ -211,7 +211,8 @@ def test_transposes_on_the_cpu(dtype):
 @pytest.mark.parametrize("channels", [2, 3, 4, 7])
 def test_gathered_pixels(backend, channels):
     pick = krn.compile("""
-        kernel pick(C: const i64, image: read u8[N, C] border zero, at: read i32[M], out: write u8[M, C]) over (i in 0..M) {
+        kernel pick(C: const i64, image: read u8[N, C] border zero, at: read i32[M], out: write u8[M, C])
+            over (i in 0..M) {
             out[i] = image[at[i]];
         }""").pick
     for start in range(4):  # every alignment

@@ -274,7 +274,7 @@ class Control:
             left = out.value(f"sub i64 {end.text}, {first}")
             if peels:
                 out.go_on_if(out.value(f"icmp uge i64 {left}, {loop.width}"), last)
-            # LLVM would step a pointer for each row, even where they do not fit in registers, unless it sees no counter.
+            # If it saw the counter, LLVM would step a pointer for each row, though they do not fit in registers.
             at = out.value(f'call i64 asm "", "=r,0"(i64 {first}) memory(none)') if accesses > _MAX_STEPPED else first
             self.one_vector(loop, Value(I64, at, 0, known), None if loop.whole or peels else left)
             out.do(f"store i64 {out.value(f'add i64 {first}, {loop.width}')}, ptr {slot}")
