@@ -18,6 +18,7 @@ from krn.dsl.types import I64, Scalar
 
 # An f32 sum of 10^9 terms then passes through fewer than 3,350 roundings, which keeps it within 2e-4.
 RUN, PRODUCT_RUN, GROUP = 512, 1024, 1280
+MAX_RUN = 1 << 13  # a multiple of the length of every run, on every back end
 MAX_UNROLLED = 160  # statements
 _BEST_SO_FAR = {"argmin": "lt", "argmax": "gt"}
 
@@ -258,7 +259,7 @@ def with_run_tests(loop: ir.For) -> tuple[ir.Block, ir.For, ir.Block]:
 
 
 def in_order(loop: ir.For, max_unrolled: int = MAX_UNROLLED) -> ir.Block:
-    """One fold as plain loops in one thread. Folds inside it stay. Lanes get a copy each, if that many statements do."""
+    """One fold as plain loops in one thread. Folds inside it stay. Lanes get a copy each, up to that size."""
     fold = fold_of(loop)
     if is_exact(fold) or len(ranges_of(loop)) > 1:
         before, plain, after = with_run_tests(loop)

@@ -14,6 +14,7 @@ from krn.compiler import ir
 from krn.compiler.nest.collapsing import collapse, reorder, unflatten
 from krn.compiler.nest.distribution import compute_root, distribute, parallelize
 from krn.compiler.nest.extents import Extents
+from krn.compiler.nest.extracting import extract
 from krn.compiler.nest.faults import deferred
 from krn.compiler.nest.interchanging import interchange
 from krn.compiler.nest.layout import bind, broadcast, limit, split, transpose
@@ -24,14 +25,15 @@ from krn.compiler.nest.peeling import peel
 from krn.compiler.nest.privatizing import bound, privatize
 from krn.compiler.nest.strip_mining import fission, strip_mine
 from krn.compiler.nest.symmetry import mirror
+from krn.compiler.nest.widening import widen
 from krn.compiler.signature import Schedule, Sizes
 
 Step = Callable[..., Nest]
 STEPS: dict[str, Step] = {
     step.__name__: step
     for step in (
-        unflatten, reorder, deferred, interchange, distribute, parallelize, compute_root, mirror, privatize,
-        strip_mine, fission, bound, peel, collapse, split, stage_operands, transpose, broadcast, limit, bind,
+        widen, unflatten, reorder, deferred, interchange, distribute, extract, parallelize, compute_root, mirror,
+        privatize, strip_mine, fission, bound, peel, collapse, split, stage_operands, transpose, broadcast, limit, bind,
     )
 }  # fmt: skip
 
@@ -51,7 +53,7 @@ class Scheduler:
         self.nest = replace(unscheduled(kernel, row_order), sizes=sizes)
         self.extents = Extents(kernel, sizes)
         self.steps: Schedule = ()
-        self.notes: list[str] = []  # why something stays slow, for `krn explain`
+        self.notes = list(kernel.notes)  # why something stays slow, for `krn explain`
         self.refusal = ""  # the reason for the last
 
     def apply(self, step: Step, *arguments: Any) -> None:

@@ -39,6 +39,7 @@ from krn.compiler.nest.effects import (
 from krn.compiler.nest.faults import is_suspicion, movable
 from krn.compiler.nest.model import Axis, Loop, Nest, Node, Refused, Stage, Temporary, temporary, unannotated
 from krn.compiler.nest.order import flattened, is_exact, with_run_tests
+from krn.compiler.nest.speculation import with_loads_ahead
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import (
     accesses_in,
@@ -125,12 +126,12 @@ def fission(nest: Nest, name: str, loop_name: str) -> Nest:
     kernel, stage = nest.kernel, unannotated(nest.stage(name))
     position, loop = find_loop(stage.body, loop_name)
     _require_first(kernel, stage, position, loop)
-    loop, carried = flattened(loop) if loop.fold else loop, carried_by(kernel, loop)
+    axis = next((own for own in nest.around(name)[-1].axes if own.name == f"{loop_name}.tiles"), None)
+    loop, carried = flattened(loop) if loop.fold and axis is None else loop, carried_by(kernel, loop)
     if reason := Iterations(kernel, stage.body, loop).why_ordered(allowed={*carried}):
         raise Refused(reason)
     if any(other.name in (f"{loop_name}.front", f"{loop_name}.back") for other in nest.stages):
         raise Refused(f"loop {loop_name} is already split")
-    axis = next((own for own in nest.around(name)[-1].axes if own.name == f"{loop_name}.tiles"), None)
     is_tiled, is_exact_hull = axis is not None, axis is not None and (loop.begin, loop.end) == axis.tile
     if axis is None:
         (begin, end), is_exact_hull = Affine(kernel, stage.body).hull(loop, stage.axes)
@@ -200,7 +201,7 @@ class _Fission:
         of_front: Sequence[Axis],
         of_back: Sequence[Axis],
     ) -> None:
-        self._counter, body = loop.var, _with_filter_apart(kernel, loop.body, carried)
+        self._counter, body = loop.var, with_loads_ahead(_with_filter_apart(kernel, loop.body, carried))
         self._carried = variation(body, (*carried, *accumulators_of(kernel))).varying
         self._from_memory = variation(body, (each.place.memory for each in accesses_in(body))).varying
         self._own = {var for var in map(defined_by, body) if var}

@@ -14,7 +14,8 @@ fn mixed(a: Pair, b: Pair) -> Pair {
 }
 kernel k(a: read T[S, S], b: read T[S, S] border zero, c: read T[S, S, 3], v: read T[S], at: read i32[S],
     n: read u8[N], m: read u8[M], l: read u8[L], p: read u8[P], y: readwrite T[S, S, P], z: readwrite T[S, S, P, S],
-    found: readwrite i64[S, S, P], count: reduce(+) i64, bins: reduce(+) i64[S])"""
+    found: readwrite i64[S, S, P], count: reduce(+) i64, bins: reduce(+) i64[S], sums: reduce(+) T[S, S],
+    total: reduce(+) T)"""
 
 
 def source(seed):
@@ -44,6 +45,8 @@ def arguments(seed, dtype):
         "found": np.zeros((SIDE, SIDE, lengths["p"]), "i8"),
         "count": np.zeros((), "i8"),
         "bins": np.zeros(SIDE, "i8"),
+        "sums": np.ones((SIDE, SIDE), dtype),
+        "total": np.ones((), dtype),
     }
 
 
@@ -148,7 +151,7 @@ class _Kernel:
         counter, bounds = self.range(axes)
         inner, zero = [*axes, counter], f"{self.type}(0)"
         kind = self.pick(*["fold"] * 5, "for", "memory", "recurrence", "best", "row", "axis", "position", "reduce")
-        kind = self.pick(kind, kind, kind, kind, self.pick("history", "outer", "twice"))
+        kind = self.pick(kind, kind, kind, kind, self.pick("history", "outer", "twice", "sums", "sums"))
         if kind == "axis" and depth and (free := [axis for axis in "ij" if axis not in axes]):
             return f"for {free[0]} in 0..{self.pick('M', 'N')} {{\n{self.block([*axes, free[0]], depth - 1)}\n}}"
         term = self.term(axes, [counter])
@@ -158,16 +161,21 @@ class _Kernel:
             f" let {name} = v[6];",
             "outer": f"for {bounds} {{ let f = {self.load(axes, [counter])}; for e in 0..M {{"
             f" z[{own}, e] += f * {self.load(['e'], [counter])}; }} }} let {name} = v[7];",
-            "twice": f"let {name} = sum({costly} for {bounds}); for {bounds} {{ z[{own}, {counter}] = {costly} * {name}; }}",
+            "twice": f"let {name} = sum({costly} for {bounds});"
+            f" for {bounds} {{ z[{own}, {counter}] = {costly} * {name}; }}",
             "for": f"var {name} = v[1]; for {bounds} {{ {name} += {term}; }}",
-            "memory": f"{self.pick('', f'y[{own}] = {zero};')} for {bounds} {{ y[{own}] += {term}; }} let {name} = v[2];",
-            "recurrence": f"var {name} = {zero}; for {bounds} {{ {name} = {term} - {name}; z[{own}, {counter}] = {name}; }}",
+            "memory": f"{self.pick('', f'y[{own}] = {zero};')} for {bounds} {{ y[{own}] += {term}; }}"
+            f" let {name} = v[2];",
+            "recurrence": f"var {name} = {zero}; for {bounds} {{ {name} = {term} - {name};"
+            f" z[{own}, {counter}] = {name}; }}",
             "best": f"var {name} = v[0]; var w{name} = -1; for {bounds} {{ let d = {self.fold(inner)};"
             f" if d < {name} {{ {name} = d; w{name} = {counter}; }} }} found[{own}] = w{name};",
             "row": f"for {bounds} {{ z[{own}, {counter}] += {self.pick(term, self.fold(inner))}; }} let {name} = v[3];",
-            "position": f"found[{own}] += {self.pick('argmin', 'argmax')}({self.pick(term, self.fold(inner))} for {bounds});"
-            f" let {name} = v[4];",
+            "position": f"found[{own}] += {self.pick('argmin', 'argmax')}("
+            f"{self.pick(term, self.fold(inner))} for {bounds}); let {name} = v[4];",
             "reduce": f"for {bounds} {{ count += i64({term}); bins[{self.index(inner)}] += 1; }} let {name} = v[5];",
+            "sums": f"for {bounds} {{ total += {term};"
+            f" sums[{self.pick(*inner)}, {self.pick('0', *inner)}] += {term}; }} let {name} = v[5];",
         }.get(kind, f"let {name} = {self.fold(axes)};")
         self.values.append(name)
         return text

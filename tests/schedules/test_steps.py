@@ -26,16 +26,19 @@ COLUMNS = f"{ROWS} {{ c[0, i] = sum(a[k, i] for k in 0..N); }}"
 GRAM = f"{IJ} {{ c[i, j] = sum(a[k, i] * a[k, j] for k in 0..N); }}"
 SWEEP = f"{ROWS} {{ var s = 0.0; for k in 0..N {{ s = 0.5 * s + a[i, k] * b[i, k]; c[i, k] = s; }} }}"
 IKJ = f"{ROWS} {{ for k in 0..N {{ for j in 0..N {{ c[i, j] += a[i, k] * a[k, j]; }} }} }}"
+CHAIN = f"{IJ} {{ c[i, j] = sum(sum(a[i, k] * a[k, m] for k in 0..N) * a[m, j] for m in 0..N); }}"
 GATHER = f"{ROWS} {{ for j in 0..N {{ c[i, j] = a[at[j], i]; }} }}"
 APART = [("distribute", "body", "k"), ("compute_root", "k")]
 
 # The last step is the one that is shown.
 CASES = {
+    "widen": (f"{IJ} {{ c[at[i], j] += a[i, j]; }}", [("widen", "c")]),
     "unflatten": ("over (n in 0..N * N) { c[n / N, n % N] = a[n % N, n / N]; }", [("unflatten", "body", "n", True)]),
     "reorder": (COPY, [("reorder", "body", ("j", "i"))]),
     "deferred": (GATHER, [("deferred",)]),
     "interchange": (IKJ, [("interchange", "body", "k")]),
     "distribute": (NORMALISED, APART[:1]),
+    "extract": (CHAIN, [("extract", "body", "m", "k")]),
     "parallelize": (f"{ROWS} {{ for j in 0..i {{ c[i, j] = a[i, j]; }} }}", [("parallelize", "body", "j")]),
     "compute_root": (NORMALISED, APART),
     "mirror": (GRAM, [*APART, ("mirror", "k", "i", "j")]),
@@ -56,6 +59,11 @@ NORMAL_FORMS = {
     "scalar_replacement": f"{ROWS} {{ for k in 0..N {{ c[i, 0] += a[i, k]; }} }}",
     "commoning": f"{ROWS} {{ for k in 2..N {{ c[i, k] = c[i, k - 1] - c[i, k - 2] + a[i, k]; }} }}",
 }
+REDUCES = {
+    "reduce_as_fold": f"{IJ} {{ c[0, j] += a[i, j] * b[i, j]; }}",
+    "reduce_hoisting": f"{ROWS} {{ let s = sum(a[i, k] for k in 0..N); for j in 0..N {{ c[0, j] += a[i, j] / s; }} }}",
+    "reduce_shifted": "over (i in 0..N - 1) { c[0, i] -= a[0, i]; c[0, i + 1] += a[0, i]; }",
+}
 ILLEGAL = [
     (SWEEP, [("parallelize", "body", "k")], "it carries s"),
     (SWEEP, [("bind", "body", "k", "vector", 0)], "it carries s"),
@@ -69,8 +77,8 @@ ILLEGAL = [
 ]
 
 
-def built(body):
-    instance = krn.compile(f"{HEAD} {body}").k.specialize().instance
+def built(body, head=HEAD):
+    instance = krn.compile(f"{head} {body}").k.specialize().instance
     return instance.build(Variant(instance.unproved(None), small=True, apart=instance.apart(None)))[0]
 
 
@@ -104,6 +112,11 @@ def test_before_and_after(name):
 @pytest.mark.parametrize("name", NORMAL_FORMS)
 def test_the_normal_form(name):
     compare(name, f"{NORMAL_FORMS[name]}\n\n{shown(built(NORMAL_FORMS[name]), ())}\n")
+
+
+@pytest.mark.parametrize("name", REDUCES)
+def test_the_normal_form_of_a_reduce(name):
+    compare(name, f"{REDUCES[name]}\n\n{shown(built(REDUCES[name], HEAD.replace('readwrite', 'reduce(+)')), ())}\n")
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -10,8 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from math import prod
+from operator import mod
 
 from krn.backends.cfamily.entry import WARP, Rolled
+from krn.backends.cfamily.lowering import matrices
 from krn.backends.cfamily.lowering.addresses import cost
 from krn.backends.cfamily.lowering.layout import Layout
 from krn.backends.cfamily.lowering.loops import in_one_thread
@@ -59,7 +61,11 @@ class _Products:
         self.outer = tiling.at({})
         height, width = (prod(layout.threads[axis] for axis in side.axes) for side in (found.rows, found.columns))
         self.has_points = ir.TRUE if height * width == tiling.threads else build.op("lt", tiling.thread, height * width)
-        row, column = _position(tiling, height, width)
+        items = [prod(layout.items[axis] for axis in side.axes) for side in (found.rows, found.columns)]
+        counts = height, width, depth, *items, height * width
+        multiples = matrices.WARP_ROWS, matrices.WARP_COLUMNS, matrices.STEPS, 2, 2, tiling.threads
+        self.has_matrices = matrices.suits_matrix_units(found, tiling.machine) and not any(map(mod, counts, multiples))
+        row, column = _position(tiling, height, width, self.has_matrices)
         counters = [loop.var for loop in found.ranges]
         self.rows = Staged(tiling, found.rows, layout, depth, row, counters)
         self.columns = Staged(tiling, found.columns, layout, depth, column, counters)
@@ -185,18 +191,33 @@ class _Products:
             tiling.emit(ir.For(batch, first, last, each.block))
             self.some_steps(last)
         else:
-            levels, run, batches = _Levels(self), ir.Var("run", I64), self.runs[0] // depth
+            levels, run, batches = [_Level(self) for _ in self.runs], ir.Var("run", I64), self.runs[0] // depth
             end = build.mul(build.add(run, 1), batches)
             with tiling.into() as each_run:
                 begin = build.op("max", build.mul(run, batches), first)
                 tiling.emit(ir.For(batch, begin, build.op("min", end, last), each.block))
                 with tiling.when(build.op("le", end, last)):
-                    levels.carry(run)
+                    self.carry(levels, run)
             runs = build.op("div", first, batches), build.add(build.op("div", last, batches), 1)
             tiling.emit(ir.For(run, *runs, each_run.block))
             self.some_steps(last)
-            levels.finish()
+            for (at, own), level in product(enumerate(self.totals.values()), levels):
+                tiling.emit(*map(ir.Assign, own, level.merged(build.const(at), own)))
         tiling.barrier()
+
+    def carry(self, levels: Sequence[_Level], run: ir.Expr) -> None:
+        """Ends a run that is not the last."""
+        tiling, (group, *tops), point = self.tiling, levels, ir.Var("point", I64)
+        for at, own in enumerate(self.totals.values()):
+            group.take_in(build.const(at), own)
+            tiling.emit(*map(ir.Assign, own, starts(group.fold)))
+        tiling.emit(ir.Assign(group.is_stored, ir.TRUE))
+        for top in tops:
+            with tiling.when(build.op("eq", build.op("mod", build.add(run, 1), self.runs[1]), 0)):
+                with tiling.into() as each:
+                    top.take_in(point, group.values(point))
+                tiling.emit(Rolled(point, build.ZERO, build.const(len(self.totals)), each.block))
+                tiling.emit(ir.Assign(top.is_stored, ir.TRUE), ir.Assign(group.is_stored, ir.FALSE))
 
     def half(self, batch: ir.Expr) -> ir.Expr:
         """The first row of the half of a tile that holds a batch."""
@@ -212,8 +233,12 @@ class _Products:
         if self.skipped != build.ZERO:
             is_plain = build.op("and", is_plain, build.op("ge", first, self.skipped))
         with tiling.into() as plain:
-            for step in range(self.depth):
-                self.update(build.add(self.half(batch), step), None)
+            for step in range(0, self.depth, matrices.STEPS if self.has_matrices else 1):
+                row = build.add(self.half(batch), step)
+                if self.has_matrices:
+                    matrices.matrix_steps(tiling, self.rows, self.columns, self.totals, row)
+                else:
+                    self.update(row, None)
         with tiling.into() as masked:
             if is_plain != ir.TRUE:
                 with tiling.when(substitute(self.found.may_count((begin, end)), self.outer)):
@@ -250,60 +275,40 @@ class _Products:
             tiling.emit(*statements)
 
 
-class _Levels:
-    """The accumulators above a run's; see `order.Cascade`. They are seldom touched, and so lie in memory."""
+class _Level:
+    """Accumulators above a run's; see `order.Cascade`. They are seldom touched, and so lie in memory."""
 
     def __init__(self, products: _Products) -> None:
         assert products.fold
-        self.products, self.fold, tiling = products, products.fold, products.tiling
-        self.group, self.top = products.arrays(), products.arrays()
-        self.has_group, self.has_top = (tiling.let(name, ir.FALSE, mutable=True) for name in ("has_group", "has_top"))
+        self.fold, self.tiling, self.arrays = products.fold, products.tiling, products.arrays()
+        self.is_stored = self.tiling.let("is_stored", ir.FALSE, mutable=True)  # else they have their first values
 
-    def _taken_in(self, arrays: Sequence[ir.Memory], at: ir.Expr, values: Sequence[ir.Expr]) -> list[ir.Var]:
-        tiling = self.products.tiling
-        upper = [tiling.let("sum", value, mutable=True) for value in self.products.loaded(arrays, at)]
-        tiling.emit(*merged(self.fold, upper, values))
-        return upper
+    def values(self, at: ir.Expr) -> list[ir.Var]:
+        own = []
+        for array, start in zip(self.arrays, starts(self.fold), strict=True):
+            stored = self.tiling.load("sum", start.type, ir.Place(array, (at,), when=self.is_stored))
+            own.append(self.tiling.let("sum", build.select(self.is_stored, stored, start), mutable=True))
+        return own
 
-    def _take_in(self, arrays: Sequence[ir.Memory], exists: ir.Expr) -> None:
-        tiling = self.products.tiling
-        with tiling.when(exists):
-            for at, own in enumerate(self.products.totals.values()):
-                tiling.emit(*map(ir.Assign, own, self._taken_in(arrays, build.const(at), own)))
+    def merged(self, at: ir.Expr, lower: Sequence[ir.Expr]) -> list[ir.Var]:
+        own = self.values(at)
+        self.tiling.emit(*merged(self.fold, own, lower))
+        return own
 
-    def carry(self, run: ir.Expr) -> None:
-        """Ends a run that is not the last."""
-        products, tiling, at = self.products, self.products.tiling, ir.Var("point", I64)
-        self._take_in(self.group, self.has_group)
-        for number, own in enumerate(products.totals.values()):
-            places = (ir.Place(array, (build.const(number),)) for array in self.group)
-            tiling.emit(*map(ir.Store, places, own), *map(ir.Assign, own, starts(self.fold)))
-        tiling.emit(ir.Assign(self.has_group, ir.TRUE))
-        if len(products.runs) == 1:
-            return
-        with tiling.when(build.op("eq", build.op("mod", build.add(run, 1), products.runs[1]), 0)):
-            with tiling.into() as each:
-                values = [tiling.let("sum", value, mutable=True) for value in products.loaded(self.group, at)]
-                with tiling.when(self.has_top):
-                    tiling.emit(*map(ir.Assign, values, self._taken_in(self.top, at, values)))
-                tiling.emit(*map(ir.Store, (ir.Place(array, (at,)) for array in self.top), values))
-            tiling.emit(Rolled(at, build.ZERO, build.const(len(products.totals)), each.block))
-            tiling.emit(ir.Assign(self.has_top, ir.TRUE), ir.Assign(self.has_group, ir.FALSE))
-
-    def finish(self) -> None:
-        self._take_in(self.group, self.has_group)
-        self._take_in(self.top, self.has_top)
+    def take_in(self, at: ir.Expr, lower: Sequence[ir.Expr]) -> None:
+        self.tiling.emit(*map(ir.Store, (ir.Place(array, (at,)) for array in self.arrays), self.merged(at, lower)))
 
 
-def _position(tiling: Tiling, height: int, width: int) -> tuple[ir.Expr, ir.Expr]:
+def _position(tiling: Tiling, height: int, width: int, has_matrices: bool) -> tuple[ir.Expr, ir.Expr]:
     """A thread's row and column. A warp that is nearly square reads the fewest operands."""
     number = tiling.thread if height * width == tiling.threads else build.op("mod", tiling.thread, height * width)
     row, column = build.op("div", number, width), build.op("mod", number, width)
-    across, down = _WARP_COLUMNS, WARP // _WARP_COLUMNS
-    if width > across and width % across == 0 and height % down == 0:
+    across = matrices.WARP_COLUMNS if has_matrices else _WARP_COLUMNS
+    if width % across == 0 and height % (down := WARP // across) == 0:
         warp, lane = build.op("div", number, WARP), build.op("mod", number, WARP)
-        row = build.add(build.mul(build.op("div", warp, width // across), down), build.op("div", lane, across))
-        column = build.add(build.mul(build.op("mod", warp, width // across), across), build.op("mod", lane, across))
+        row, column = build.op("div", lane, across), build.op("mod", lane, across)
+        row = build.add(build.mul(build.op("div", warp, width // across), down), row)
+        column = build.add(build.mul(build.op("mod", warp, width // across), across), column)
     return (
         tiling.within("row", build.cast(row, I64), (0, height - 1)),
         tiling.within("column", build.cast(column, I64), (0, width - 1)),

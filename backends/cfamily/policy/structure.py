@@ -9,7 +9,13 @@ from __future__ import annotations
 
 from krn.backends.cfamily.entry import WARP
 from krn.backends.cfamily.grid import Machine
-from krn.backends.cfamily.policy.facts import enough_threads, innermost_loops, team_for, terms_of, walks_a_row
+from krn.backends.cfamily.policy.facts import (
+    enough_threads,
+    innermost_loops,
+    team_for,
+    terms_of,
+    walks_a_row,
+)
 from krn.backends.cfamily.policy.products import lacks_tiles
 from krn.compiler import ir
 from krn.compiler.checks.faults import FAULTED
@@ -20,7 +26,14 @@ from krn.compiler.nest.model import Refused, Stage, stages_in
 from krn.compiler.nest.order import is_exact, ranges_of
 from krn.compiler.nest.privatizing import privatize
 from krn.compiler.nest.scheduler import Scheduler
-from krn.compiler.nest.strategies import MAX_WORKSPACE, normalise, products_in, root_hoisted_stages, spread_loop
+from krn.compiler.nest.strategies import (
+    MAX_WORKSPACE,
+    halve_symmetric_products,
+    normalise,
+    products_in,
+    root_hoisted_stages,
+    spread_loop,
+)
 from krn.compiler.nest.strides import Dependence, buffer_accesses
 from krn.compiler.nest.strip_mining import fission, strip_mine
 from krn.compiler.traverse import assigned_in
@@ -29,6 +42,7 @@ _STRIP = 64  # of an ordered loop, unless its layout finds a better one
 _MIN_ROWS = 512  # for a row kernel to keep the device busy
 _MIN_PARTED_WORK = 2000  # of one thread; less takes about as long as another launch
 _MIN_ROOTED_TERMS = 128  # of a product whose results then pass through memory
+_MIN_MIRRORED_TERMS = 512
 _MIN_STRIP_WORK = 1 << 18
 _MIN_DEFERRED_WORK = 1 << 27  # beside which another launch hardly counts
 _MIN_FRONT_WORK = 16
@@ -39,6 +53,7 @@ def restructure(scheduler: Scheduler, machine: Machine) -> None:
     normalise(scheduler, strip=_STRIP)
     _defer_checks(scheduler)
     root_hoisted_stages(scheduler, min_rows=_MIN_ROWS)
+    halve_symmetric_products(scheduler, min_terms=_MIN_MIRRORED_TERMS)
     _root_products(scheduler)
     done: set[str] = set()
     while stage := next((own for own in scheduler.nest.stages if own.name not in done), None):
@@ -127,7 +142,8 @@ class _Restructuring:
         if has_loop(loop.body) or self.points * work < _MIN_STRIP_WORK or trips < WARP or not stage.axes:
             return "points"
         has_front = self.points * 4 < enough and work >= trips * _MIN_FRONT_WORK and is_starved
-        is_streamed = not loop.fold and self.points * 2 < enough and trips >= _MIN_STREAMED_TRIPS and self.streams(loop)
+        is_idle = self.points * (2 if self.streams(loop) else 16) < enough and any(buffer_accesses(loop.body))
+        is_streamed = not loop.fold and trips >= _MIN_STREAMED_TRIPS and is_idle
         return "tiles" if has_front or is_streamed or walks_a_row(stage, loop) else "points"
 
     def is_parallel(self, loop: ir.For) -> bool:

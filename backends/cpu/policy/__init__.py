@@ -14,7 +14,7 @@ from krn.backends.cpu.target import Target
 from krn.compiler import ir
 from krn.compiler.nest.order import RUN
 from krn.compiler.nest.scheduler import Scheduler
-from krn.compiler.nest.strategies import bound_folds
+from krn.compiler.nest.strategies import bound_folds, widen_long_sums
 from krn.compiler.signature import Sizes
 
 _ANY_THREADS = 16  # where they are not known
@@ -28,6 +28,7 @@ def row_order(fold: ir.Fold) -> ir.Order:
 def choose(kernel: ir.Kernel, sizes: Sizes, target: Target, threads: int = _ANY_THREADS) -> Scheduler:
     scheduler = Scheduler(kernel, row_order, sizes)
     choices = Choices(scheduler, target, tasks=1 if threads == 1 else 4 * threads)
+    widen_long_sums(scheduler)
     if not kernel.group:
         restructure(choices)
     bound_folds(scheduler)
