@@ -377,9 +377,7 @@ class Kernel:
     sizes: tuple[Var, ...] = ()  # the scalars that are never negative: shape symbols and a part's strides
     locals: tuple[Memory, ...] = ()
     accumulators: tuple[Accumulator, ...] = ()
-    # Stages that run before and after the body, each as a phase of its own; see `reductions.methods`.
-    before: tuple[Stage, ...] = ()
-    after: tuple[Stage, ...] = ()
+    stages: tuple[Stage, ...] = ()  # that run beside the body, each as a phase of its own; see `reductions.methods`
     notes: tuple[str, ...] = ()  # why a `reduce` is slow, for `krn explain`
     aliased: bool = False  # two buffers may be the same; each work-item then touches only its own elements of them
     small: bool = False  # shape symbols, domain bounds and every buffer's size in elements are within ±2^30

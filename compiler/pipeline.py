@@ -73,7 +73,7 @@ def specialize(
         None if variant.full else delay_fills,
     ]
     kernel = replace(kernel, aliased=variant.aliased, small=variant.small, fast_math=variant.fast_math)
-    kernel = _run([step for step in passes if step], replace(kernel, before=tuple(methods.stages)))
+    kernel = _run([step for step in passes if step], replace(kernel, stages=tuple(methods.stages)))
     buffers = {memory.name: memory for memory in kernel.buffers}
     histories = ((accessor.name, buffers.get(arguments.history(accessor.name))) for accessor in signature.accessors)
     history_bytes = tuple((name, size_of(history.element)) for name, history in histories if history)

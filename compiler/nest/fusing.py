@@ -18,6 +18,7 @@ from krn.compiler.nest.extents import Extents
 from krn.compiler.nest.faults import movable
 from krn.compiler.nest.model import WHOLE, Axis, Loop, Nest, Refused, Stage, stages_in, unannotated
 from krn.compiler.passes.simplify import simplify_block
+from krn.compiler.traverse import clone
 
 
 def fuse_rows(nest: Nest, name: str, steps_name: str) -> Nest:
@@ -42,7 +43,7 @@ def fuse_rows(nest: Nest, name: str, steps_name: str) -> Nest:
     position = build.add(row.begin, build.add(build.mul(run.var, length), strips.var))
     body = ir.Let(row.var, position), ir.If(build.op("lt", row.var, row.end), stage.body)
     axes = (*(axis for axis in target.axes if axis not in others), strips)
-    loop = replace(inner[0], children=(*inner[0].children, Stage(name, axes, simplify_block(body))))
+    loop = replace(inner[0], children=(*inner[0].children, Stage(name, axes, simplify_block(clone(body)))))
     children = tuple(loop if child is inner[0] else child for child in target.children)
     tiles = dict(target.tiles) | {axis.name: WHOLE for axis in others}
     fused = replace(target, children=children, tiles=tuple(tiles.items()))

@@ -13,6 +13,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
+from operator import not_
 
 from krn.compiler import build, ir
 from krn.compiler.linear import expression
@@ -22,7 +24,7 @@ from krn.compiler.nest.effects import Iterations, loaded, storage, writes_in, wr
 from krn.compiler.nest.faults import REPLAY
 from krn.compiler.nest.model import Loop, Nest, Stage, domain_axes
 from krn.compiler.nest.order import with_orders, without_folds
-from krn.compiler.nest.reduce_stages import with_slots
+from krn.compiler.nest.reduce_stages import ReduceStage, with_slots
 from krn.compiler.nest.reuse import without_repeated_loads
 from krn.compiler.nest.shifting import fuse_shifted
 from krn.compiler.passes.simplify import simplify_block
@@ -56,16 +58,18 @@ def unscheduled(kernel: ir.Kernel, row_order: RowOrder) -> Nest:
         if any(isinstance(each, ir.If) and not each.rare and any(accesses_in((each,))) for each in walk(body)):
             body = without_repeated_loads(kernel, body)
     merges = (replace(own, merge=without_folds(with_orders(own.merge, row_order))) for own in kernel.accumulators)
-    kernel, before = with_slots(kernel, ordered(kernel.before, row_order))
-    before = fuse_shifted(before)
-    axes = (axis for stage in (*before, *kernel.after) for axis in stage.axes)
+    late = [isinstance(stage, ReduceStage) and stage.follows_body for stage in kernel.stages]
+    kernel, stages = with_slots(kernel, ordered(kernel.stages, row_order))
+    before, after = fuse_shifted([*compress(stages, map(not_, late))]), [*compress(stages, late)]
     uses = Counter([BODY, REPLAY, *(axis.var.name for axis in kernel.axes)])
-    kernel = replace(kernel, body=_with_unique_names(body, uses), accumulators=tuple(merges), before=())
-    uses |= Counter({axis.name: 1 for axis in axes})
-    before = [replace(own, name=_unique(own.name, uses), body=_with_unique_names(own.body, uses)) for own in before]
-    is_needed = without_lines(kernel.body) or not before
-    stages = (*before, *[Stage(BODY, domain_axes(kernel), kernel.body)] * bool(is_needed), *kernel.after)
-    return Nest(kernel, tuple(Loop(stage.axes, (stage,)) for stage in stages))
+    kernel = replace(kernel, body=_with_unique_names(body, uses), accumulators=tuple(merges), stages=())
+    uses |= Counter({axis.name: 1 for stage in (*before, *after) for axis in stage.axes})
+
+    def named(stage: Stage) -> Stage:
+        return replace(stage, name=_unique(stage.name, uses), body=_with_unique_names(stage.body, uses))
+
+    own = [Stage(BODY, domain_axes(kernel), kernel.body)] if without_lines(kernel.body) or not before else []
+    return Nest(kernel, tuple(Loop(stage.axes, (stage,)) for stage in (*map(named, before), *own, *map(named, after))))
 
 
 def ordered(stages: Sequence[Stage], row_order: RowOrder) -> list[Stage]:

@@ -25,9 +25,10 @@ FUNCTION = "function"  # as the operator of an `ir.Reduce` in such a stage, and 
 
 @dataclass(frozen=True, kw_only=True)
 class ReduceStage(Stage):
-    """Its body ends with an `ir.Reduce` for each element, and those that `reductions.commits` leaves go to slots."""
+    """Adds each element's total to a `reduce` buffer. An `ir.Reduce` that `reductions.commits` leaves goes to a slot."""
 
     combiner: ir.Combiner | None = None
+    follows_body: bool = False
     cut: int | None = None  # the axis of the domain along which ranks share out the runs of its outermost fold
 
     @property

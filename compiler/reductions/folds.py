@@ -19,7 +19,7 @@ from krn.compiler import build, ir
 from krn.compiler.linear import expression, linear
 from krn.compiler.nest.distribution import extracted, restored
 from krn.compiler.nest.effects import carried_by, leaves, loops_in
-from krn.compiler.nest.model import Axis, Refused, Stage
+from krn.compiler.nest.model import Axis, Stage
 from krn.compiler.nest.order import MAX_RUN, PRODUCT_RUN, RUN, fold_of, fresh, identity, ranges_of
 from krn.compiler.nest.reduce_stages import FUNCTION, ReduceStage
 from krn.compiler.passes.fold_kinds import classify_folds
@@ -111,13 +111,13 @@ def _combined(op: str, total: ir.Var, term: ir.Expr) -> ir.Expr:
 
 def function_slice(kernel: ir.Kernel, accumulator: ir.Accumulator) -> ir.Block:
     """For a `reduce` with a user's function. Raises `Refused`."""
-    if not all(isinstance(each, ir.Let | ir.Assign | ir.If | ir.Line) for each in walk(accumulator.merge)):
-        raise Refused("its function loops, reads a table or may fault")
     return sliced(kernel, lambda each: isinstance(each, ir.Assign) and each.var in accumulator.totals)
 
 
-def function_stages(kernel: ir.Kernel, inverter: Inverter, accumulator: ir.Accumulator) -> tuple[list[Stage], Quanta]:
-    """A share of a fold starts empty, and here takes the identity with its first step."""
+def function_stages(
+    kernel: ir.Kernel, inverter: Inverter, accumulator: ir.Accumulator, body: ir.Block
+) -> tuple[list[Stage], Quanta]:
+    """`body` gives a work-item's terms. A share of a fold starts empty, and takes the identity with its first step."""
     totals, has_value = fresh(accumulator.totals), ir.Var("has_value", BOOL, mutable=True)
     merge = rewrite(accumulator.merge, lambda each: without_lines((each,)))
     fold = ir.Fold(FUNCTION, (*totals, has_value), combiner=ir.Combiner(accumulator.totals, accumulator.others, merge))
@@ -126,7 +126,7 @@ def function_stages(kernel: ir.Kernel, inverter: Inverter, accumulator: ir.Accum
         *(ir.Assign(total, build.select(has_value, total, start)) for total, start in pairs),
         ir.Assign(has_value, ir.TRUE),
     )
-    body = clone(function_slice(kernel, accumulator), dict(zip(accumulator.totals, totals, strict=True)))
+    body = clone(body, dict(zip(accumulator.totals, totals, strict=True)))
     starts = (*(ir.Let(*pair) for pair in pairs), ir.Let(has_value, ir.FALSE))
     commits = tuple(ir.Reduce(FUNCTION, *pair) for pair in zip(accumulator.places, totals, strict=True))
     builder = _Builder(kernel, inverter.domain, Inversion((), {}, ()), fold, rounds=True, opening=opening)
@@ -155,7 +155,8 @@ class _Builder:
         hoisted, body = self._hoisted(name, simplify_block((*starts, *body, *commits)))
         stage = ReduceStage(name, axes, self._classified(body), combiner=self.fold.combiner)
         cut, quanta = self._cuts(stage, changes)
-        return [*hoisted, replace(stage, cut=cut)], quanta
+        # What is known of an axis of the domain does not hold for a `let` of its variable.
+        return [*hoisted, replace(stage, body=clone(stage.body), cut=cut)], quanta
 
     def _change(self, axis: Axis) -> Change:
         if axis.var in self.inversion.changes:

@@ -19,8 +19,9 @@ from dataclasses import dataclass, field, replace
 from krn.compiler import build, ir
 from krn.compiler.binning import Binning, binning_of
 from krn.compiler.lowering.kernel import formula_of
+from krn.compiler.nest.distribution import saved
 from krn.compiler.nest.effects import has_effect, has_loop
-from krn.compiler.nest.model import Refused, Stage
+from krn.compiler.nest.model import Refused, Stage, Temporary, temporary
 from krn.compiler.nest.reduce_stages import ReduceStage, writers_of
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.reductions import commits, folds
@@ -33,7 +34,7 @@ from krn.compiler.signature import AccessorParameter, Signature, ValueParameter,
 from krn.compiler.traverse import expressions_of, rewrite, subexpressions, walk
 
 _UNORDERED = ", so its rounding may differ between runs"
-_MAX_FOLDS = 32  # for one buffer
+_MAX_UPDATES, _MAX_FOLDS = 128, 32  # for one buffer
 _ROUNDING = frozenset({"add", "sub", "mul", "div", "fma", "sqrt", *ir.APPROXIMATE})
 
 
@@ -45,6 +46,7 @@ class Methods:
     direct: set[str] = field(default_factory=set)
     folded: set[str] = field(default_factory=set)
     ordered: set[str] = field(default_factory=set)  # those of `folded` that round
+    stored: dict[str, list[Temporary]] = field(default_factory=dict)  # those whose terms the body leaves to its stage
     stages: list[Stage] = field(default_factory=list)
     quanta: folds.Quanta = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -89,6 +91,8 @@ class _Chooser:
             return False
         methods.binned |= {name: binning_of(type_, "memory")} if is_sum else {}
         try:
+            if len(updates) > _MAX_UPDATES:
+                raise Refused(f"it has more than {_MAX_UPDATES} updates")
             groups = folds.grouped(self.inverter, self.sites_of(memory))
             if self.is_direct(groups, self.sites_of(memory)):
                 methods.direct.add(name)
@@ -143,12 +147,22 @@ class _Chooser:
         if not any(node.type.is_float and node.name in _ROUNDING for node in operations):
             return
         name = accumulator.places[0].memory.name
-        try:
-            self.require_ahead([folds.function_slice(self.kernel, accumulator)])
-        except Refused as refusal:
-            self.methods.notes.append(f"{name} is not a fold{_UNORDERED}: {refusal}")
+        if not all(isinstance(each, ir.Let | ir.Assign | ir.If | ir.Line) for each in walk(accumulator.merge)):
+            self.methods.notes.append(
+                f"{name} is not a fold{_UNORDERED}: its function loops, reads a table or may fault"
+            )
             return
-        self.add(folds.function_stages(self.kernel, self.inverter, accumulator))
+        try:
+            self.require_ahead([body := folds.function_slice(self.kernel, accumulator)])
+            self.add(folds.function_stages(self.kernel, self.inverter, accumulator, body))
+        except Refused as refusal:
+            self.methods.notes.append(f"{name} is folded from a value that each work-item stores: {refusal}")
+            kept = [temporary(total.name, total.type, self.inverter.domain) for total in accumulator.totals]
+            body = (*map(ir.Load, accumulator.others, (own.place for own in kept)), *accumulator.merge)
+            (stage,), quanta = folds.function_stages(self.kernel, self.inverter, accumulator, body)
+            assert isinstance(stage, ReduceStage)
+            self.add(([replace(stage, follows_body=True)], quanta))
+            self.methods.stored[name] = kept
         self.methods.folded.add(name)
         self.methods.ordered.add(name)
 
@@ -174,7 +188,12 @@ def described(signature: Signature, methods: Methods) -> Signature:
 def lower_reductions(kernel: ir.Kernel, methods: Methods, variant: Variant) -> ir.Kernel:
     """The kernel has the methods' stages, and its checks."""
     gone = [own for own in kernel.accumulators if own.places[0].memory.name in methods.folded]
-    totals = {total for accumulator in gone for total in accumulator.totals}
+    body, totals = kernel.body, set[ir.Var]()
+    for own in gone:
+        if kept := methods.stored.get(own.places[0].memory.name):
+            body = (*map(ir.Let, own.totals, own.identity), *body, *saved(own.totals, kept))
+        else:
+            totals |= {*own.totals}
 
     def lowered(update: ir.Statement) -> ir.Block:
         if isinstance(update, ir.Reduce) and update.place.memory.name in methods.direct:
@@ -186,11 +205,11 @@ def lower_reductions(kernel: ir.Kernel, methods: Methods, variant: Variant) -> i
     if methods.direct or methods.folded:
         kernel = replace(
             kernel,
-            body=simplify_block(rewrite(kernel.body, lowered)),
+            body=simplify_block(rewrite(body, lowered)),
             accumulators=tuple(own for own in kernel.accumulators if own not in gone),
-            before=tuple(
+            stages=tuple(
                 commits.specialized(kernel, stage, variant) if isinstance(stage, ReduceStage) else stage
-                for stage in kernel.before
+                for stage in kernel.stages
             ),
         )
     in_registers = {name for name, form in methods.binned.items() if form.low_bits}

@@ -11,7 +11,7 @@ from dataclasses import replace
 from krn.compiler import build, ir
 from krn.compiler.binning import ADD_BINS, Binning
 from krn.compiler.nest.model import Axis, Stage, Temporary, temporary
-from krn.compiler.nest.reduce_stages import with_last_axis
+from krn.compiler.nest.reduce_stages import ReduceStage, with_last_axis
 from krn.compiler.reductions import bins
 from krn.compiler.reductions.accumulators import added_to
 from krn.compiler.reductions.sites import Indices, reductions_in
@@ -61,7 +61,8 @@ def in_bins(kernel: ir.Kernel, buffer: ir.Memory, form: Binning, *, is_partial: 
         kernel = replace(kernel, buffers=tuple(words if own is buffer else own for own in kernel.buffers))
     else:
         clear, words, commit = shadow.stages(U64, form.words, lambda out, own: bins.value_of(out, form, own))
-        kernel = replace(kernel, before=(*kernel.before, clear), after=(*kernel.after, commit))
+        late = ReduceStage(commit.name, commit.axes, commit.body, follows_body=True)
+        kernel = replace(kernel, stages=(*kernel.stages, clear, late))
 
     def binned(update: ir.Statement) -> ir.Block:
         if not isinstance(update, ir.Reduce) or update.place.memory is not buffer:

@@ -67,6 +67,18 @@ def test_large_launches_give_the_same_bits(name, sizes, backend, tmp_path):
     assert [found[own].tobytes() == array.tobytes() for own, array in arrays.items()] == [True] * len(arrays)
 
 
+@pytest.mark.parametrize("name", ["scaled", "hashed"])
+def test_a_reduce_gives_the_same_bits(name, backend, tmp_path):
+    path, sizes = SCHEDULES.parents[1] / "reductions" / "kernels.krn", {"H": 1500, "W": 70}
+    kernel, rng = krn.load(path)[name], np.random.default_rng(0)
+    geometry = kernel.describe(T="f32", **sizes)
+    arrays = {own: rng.standard_normal(shape, np.float32) for own, shape in geometry.shapes.items()}
+    with Library(path, backend, tmp_path, name, "--with", "T=f32") as library:
+        status, found = library.run(geometry.signature, arrays | sizes)
+    kernel(**arrays)
+    assert (status, found["s"].tobytes()) == (OK, arrays["s"].tobytes())
+
+
 def test_floats_print_as_in_python(backend, tmp_path, capfd):
     path = tmp_path / "k.krn"
     path.write_text('kernel show(x: read f64[N]) over (i in 0..N) { print("100%s", x[i], f32(x[i])); }')

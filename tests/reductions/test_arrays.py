@@ -77,7 +77,7 @@ def test_values(backend, name):
 
 
 @pytest.mark.filterwarnings("ignore::krn.UnsplitWarning")
-@pytest.mark.parametrize("name", [*NAMES, "products", "moments", "line_moments"])
+@pytest.mark.parametrize("name", [*NAMES, "products", "moments", "line_moments", "halved_moments", "grouped_moments"])
 def test_any_number_of_ranks(backend, name):
     x = np.random.default_rng(1).standard_normal(40_000 if name == "line_moments" else SHAPE, "f4")
 
@@ -147,7 +147,9 @@ def test_any_number_of_threads(threads, name):
 
 def test_a_function_and_a_product(backend):
     x = np.random.default_rng(4).standard_normal(SHAPE, "f4")
-    assert module().moments(x).tolist() == ((x > 0).sum(), pytest.approx(x[x > 0].sum(dtype="f8")), x.max())
+    halves = (halves := np.stack([x / 2**k for k in range(8)]))[halves > 0.25]
+    for name, terms in (("moments", x[x > 0]), ("grouped_moments", x[x > 0]), ("halved_moments", halves)):
+        assert module()[name](x).tolist() == (len(terms), pytest.approx(terms.sum(dtype="f8")), x.max())
     factors = (1 + x / np.float32(1024)).astype("f8")
     product, columns = module().products(x)
     assert product == pytest.approx(factors.prod(), rel=1e-4) and columns == pytest.approx(factors.prod(0), rel=1e-4)

@@ -102,7 +102,7 @@ class ThreadSum:
         run(state, block)
         out.do(f"ret {scalar_type(form.type)} {state.evaluate(scale).text}")
         parameters = "ptr noalias %words, ptr noalias %lows, ptr noalias %terms, i64 %count, i64 %length"
-        return out.definition(f"define internal {scalar_type(form.type)} @{self._function}({parameters}) noinline cold")
+        return out.definition(f"define internal {scalar_type(form.type)} @{self._function}({parameters}) noinline")
 
 
 def _settling(form: Binning, words: ir.Memory, lows: ir.Memory, terms: ir.Memory) -> tuple[ir.Block, ir.Expr]:
@@ -125,12 +125,19 @@ def _settling(form: Binning, words: ir.Memory, lows: ir.Memory, terms: ir.Memory
         position = out.let("position", build.op("mod", number, form.bins))
         merge(position, bins.word(form, number, build.op("shr", total, form.low_bits)))
         merge(build.add(position, form.bins), bins.word(form, number, build.op("and", total, (1 << form.low_bits) - 1)))
+    largest = out.let("largest", build.const(0, whole), mutable=True)  # as bits, where a NaN is the greatest
     with out.counting(_LENGTH) as at:
         term = out.load("term", form.type, ir.Place(terms, (at,)))
-        with out.when(build.negate(bins.is_finite(term))):
-            out.emit(ir.Store(ir.Place(terms, (at,)), build.const(0, form.type)))
+        out.emit(ir.Assign(largest, build.op("max", largest, build.bitcast(build.op("abs", term), whole))))
+    with out.when(build.negate(bins.is_finite(build.bitcast(largest, form.type))), rare=True):
+        out.emit(ir.Assign(largest, build.const(0, whole)))
+        with out.counting(_LENGTH) as at:
+            term = out.load("term", form.type, ir.Place(terms, (at,)))
             for slot, is_marked in enumerate(bins.marks(term)):
                 out.emit(ir.Store(ir.Place(words, (build.const(slot),), when=is_marked), bins.MARK))
-        out.emit(ir.Assign(top, build.op("max", top, build.select(bins.is_finite(term), bins.top_bin(form, term), 0))))
+            finite = out.let("finite", build.select(bins.is_finite(term), term, 0.0))
+            out.emit(ir.Store(ir.Place(terms, (at,)), finite))
+            out.emit(ir.Assign(largest, build.op("max", largest, build.bitcast(build.op("abs", finite), whole))))
+    out.emit(ir.Assign(top, build.op("max", top, bins.top_bin(form, build.bitcast(largest, form.type)))))
     out.emit(ir.Store(top_place, build.cast(top, U64)))
     return out.draft.block, bins.unit(form, top, inverse=True)
