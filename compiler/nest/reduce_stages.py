@@ -25,7 +25,7 @@ FUNCTION = "function"  # as the operator of an `ir.Reduce` in such a stage, and 
 
 @dataclass(frozen=True, kw_only=True)
 class ReduceStage(Stage):
-    """Adds each element's total to a `reduce` buffer. An `ir.Reduce` that `reductions.commits` leaves goes to a slot."""
+    """Adds each element's total to a `reduce` buffer. Any `ir.Reduce` that is left in it goes to a slot."""
 
     combiner: ir.Combiner | None = None
     follows_body: bool = False
