@@ -261,7 +261,9 @@ def with_run_tests(loop: ir.For) -> tuple[ir.Block, ir.For, ir.Block]:
 def in_order(loop: ir.For, max_unrolled: int = MAX_UNROLLED) -> ir.Block:
     """One fold as plain loops in one thread. Folds inside it stay. Lanes get a copy each, up to that size."""
     fold = fold_of(loop)
-    if is_exact(fold) or len(ranges_of(loop)) > 1:
+    if is_exact(fold):  # whose inner ranges are folds by themselves, and may get lanes
+        return (replace(loop, fold=None),)
+    if len(ranges_of(loop)) > 1:
         before, plain, after = with_run_tests(loop)
         return (*before, plain, *after)
     lanes = fold.order.lanes

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from fuzz.schedules import forced
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import logsumexp
 
@@ -67,6 +68,14 @@ def test_rows(module, shape):
     assert_array_equal(product, np.where(x > 3, -1, 1).prod(1))
     assert_array_equal(kept, np.where(x > 2, x, 0).sum(1))
     assert_allclose(soft, logsumexp(x.astype("f8"), 1))
+
+
+def test_lanes_in_a_fold_under_a_guard_and_in_an_inner_range():
+    x = rng.random((3, 500), "f4")
+    with forced(lambda *_: (("bind", "body", "k", "vector", 0),)):
+        module = krn.load(SOURCE, backend="cpu")
+        assert_array_equal(module.across(x), np.tril((x[:, None] - x).argmax(2)))
+        assert_array_equal(module.pooled(x, 2), (np.maximum(x[:, None, :-2], x[:, None, 1:-1]) + x[:, :-2]).max(2))
 
 
 def test_columns(module):

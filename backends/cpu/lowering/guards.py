@@ -11,7 +11,6 @@ from krn.compiler import build, ir
 from krn.compiler.linear import expression
 from krn.compiler.nest.affine import Affine
 from krn.compiler.nest.model import Axis, Stage, with_body
-from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import variables_in, without_lines
 from krn.dsl.types import I64
 
@@ -51,8 +50,9 @@ def without_guard(kernel: ir.Kernel, stage: Stage, along: Axis) -> tuple[Stage, 
             found = _limits(affine, conjunct, along, of_row)
             limits.extend(found if body is stage.body else ())
             rest += [] if found and all(limit in limits for limit in found) else [conjunct]
-        inner = replace(guard, condition=build.all_of(rest))
-        return simplify_block(tuple(inner if each is guard else each for each in body)) if limits else body
+        # No pass may simplify this: it would not see what the lanes of a fold define and use.
+        inner = (replace(guard, condition=build.all_of(rest)),) if rest else guard.then
+        return tuple(new for old in body for new in (inner if old is guard else (old,))) if limits else body
 
     body = opened(stage.body)
     return with_body(stage, lambda own: body if own is stage.body else opened(own)) if limits else stage, limits
