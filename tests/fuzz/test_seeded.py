@@ -1,8 +1,12 @@
 """A short, fixed run of the fuzzer. `python -m fuzz`, in tests/, makes long ones."""
 
+import sys
+
 import pytest
 
 from fuzz import generator, nests, pieces, schedules, trial
+from support import machine
+from support.processes import run
 
 
 def tried(seeds, target):
@@ -20,6 +24,16 @@ def test_back_ends_agree_with_the_interpreter(backend):
 
 def test_random_schedules_keep_the_bits_and_the_fault_on_the_cpu():
     assert sum(schedules.try_nest(nests.source(seed), seed, "cpu")["cpu"] for seed in range(30)) > 25
+
+
+def test_random_gpu_schedules_keep_them_too_and_have_no_race():
+    """Under Oclgrind, since PoCL miscompiles some barriers. Oclgrind cannot run all that its optimiser makes."""
+    machine.require_backend("opencl")
+    oclgrind = [machine.require_program("oclgrind"), "--data-races", "--build-options", "-O0"]
+    options = ["--nests", "--targets", trial.OPENCL_GPU, "--count", "4", "--jobs", "0", "--no-shrink"]
+    done = run([*oclgrind, sys.executable, "-m", "fuzz", *options], cwd=machine.ROOT / "tests")
+    assert done.returncode == 0 and "opencl: 4" in done.stdout, done.stdout + done.stderr
+    assert "Kernel:" not in done.stderr, done.stderr  # as each of its findings has
 
 
 def test_nvrtc_compiles_random_programs(nvrtc):

@@ -1,6 +1,6 @@
 """Each schedule against NumPy, on shapes that are aligned, odd, and past one tile."""
 
-from dataclasses import replace
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 from scipy import ndimage, sparse
 
 import krn
-from krn.runtime.devices import choose
+from support.machine import as_gpu
 
 SOURCE = Path(__file__).with_name("kernels.krn")
 LENGTHS = [1, 1023, 4096]
@@ -18,12 +18,10 @@ rng = np.random.default_rng(0)
 
 
 @pytest.fixture
-def load(backend, monkeypatch):
+def load(backend):
     """OpenCL and CUDA take a GPU's largest tiles, which they otherwise keep for large launches."""
-    if backend != "cpu":
-        device = choose(backend)
-        monkeypatch.setattr(device, "machine", replace(device.machine, processors=1, serial=False))
-    return lambda **options: krn.load(SOURCE, **options)
+    with nullcontext() if backend == "cpu" else as_gpu(backend, processors=1):
+        yield lambda **options: krn.load(SOURCE, **options)
 
 
 def small(*shape, dtype="f4"):

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from itertools import product
 from math import prod
 
-from krn.backends.cfamily.entry import ALIGNED
+from krn.backends.cfamily.entry import ALIGNED, WARP
 from krn.backends.cfamily.lowering.jamming import Item, Jam, jammed
-from krn.backends.cfamily.lowering.layout import Layout
+from krn.backends.cfamily.lowering.layout import Layout, loop_counts
 from krn.backends.cfamily.lowering.loops import in_one_thread
 from krn.backends.cfamily.lowering.tiles import Offsets, Tiling
 from krn.compiler import build, ir
@@ -20,6 +20,7 @@ from krn.compiler.traverse import clone
 from krn.dsl.types import I64
 
 _RESIDENT_THREADS = 512  # on a multiprocessor, which limits each one's registers
+_MAX_BLOCKS = 16  # that every multiprocessor holds
 _LARGE_BLOCK = 256  # one of a wide stencil, whose threads share loads through the cache and need fewer registers
 
 
@@ -30,6 +31,9 @@ def lower_points(tiling: Tiling, stage: Stage) -> None:
     with tiling.when(has_place), tiling.cut(layout.sizes):
         if prod(layout.items.values()) == 1:
             tiling.emit(ir.If(tiling.holds(positions), clone(stage.body, tiling.at(positions))))
+            if loop_counts(stage, "unroll") and tiling.threads >= WARP:
+                # Without a stated aim, the compiler saves registers and overlaps few iterations.
+                tiling.min_blocks = max(tiling.min_blocks, min(_MAX_BLOCKS, _RESIDENT_THREADS // tiling.grid.threads))
         else:
             _Coarsening(tiling, stage, layout).emit(positions)
             threads = _RESIDENT_THREADS * (2 if len(stage.axes) > 2 and tiling.grid.threads >= _LARGE_BLOCK else 1)
@@ -55,7 +59,7 @@ class _Coarsening:
         if self.stage.interior and len(firsts) > 1:
             # Points at a row's end then go to different threads.
             steps = dict.fromkeys(firsts, 1) | {last: step}
-            inside = []
+            inside: list[ir.Expr] = []
             for axis, count in self.items.items():
                 ends = (build.add(apart[axis], offset) for offset in (0, (count - 1) * steps[axis]))
                 inside += (self.in_interior(axis, tiling.at({axis: end})[axis.var]) for end in ends)

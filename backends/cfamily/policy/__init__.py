@@ -9,6 +9,7 @@ from __future__ import annotations
 from krn.backends.cfamily.entry import WARP
 from krn.backends.cfamily.grid import Machine
 from krn.backends.cfamily.policy.layouts import lay_out, lay_out_serially
+from krn.backends.cfamily.policy.notes import add_notes
 from krn.backends.cfamily.policy.structure import restructure
 from krn.compiler import ir
 from krn.compiler.nest.order import RUN
@@ -40,4 +41,6 @@ def schedule(kernel: ir.Kernel, sizes: Sizes, machine: Machine) -> Scheduler:
             lay_out_serially(scheduler, scheduler.nest.phases[number])
         elif not scheduler.nest.phases[number].replays:
             lay_out(scheduler, number, machine)
+    if not machine.serial:
+        add_notes(scheduler, machine)
     return scheduler

@@ -317,7 +317,7 @@ class _Layout:
         self.bind(name, "vector" if is_vector else "unroll", {fastest: items.pop(fastest)})
         self.bind(name, "unroll", items)
         if max_items < _CROWDED and not any(writes_in(loop.body) for loop in loops):
-            self.unroll_loops(name, _MAX_COPIES)
+            self.unroll_loops(name, 2 * _MAX_COPIES // max_items)
 
     def cubic(self, stage: Stage, fastest: Axis, items: Mapping[Axis, int], halos: Mapping[Axis, int]) -> None:
         """A block that is deep along several axes finds most of a wide stencil's loads in its own cache."""

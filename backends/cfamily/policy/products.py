@@ -52,9 +52,10 @@ class Shape:
 
 # With the share of a device's peak that each reaches.
 _SHAPES = {
-    Shape(128, 128, 8, 8): 1.0, Shape(128, 64, 8, 8): 0.95, Shape(128, 32, 8, 4): 0.75, Shape(64, 64, 8, 4): 0.8,
-    Shape(256, 16, 8, 4): 0.7, Shape(64, 64, 4, 4): 0.6, Shape(128, 8, 4, 2): 0.4, Shape(32, 32, 4, 2): 0.35,
-    Shape(128, 4, 2, 2): 0.25, Shape(32, 8, 2, 1): 0.15, Shape(64, 8, 2, 2): 0.25, Shape(64, 32, 4, 4): 0.55, Shape(16, 16, 2, 1): 0.18, Shape(128, 2, 1, 2): 0.15,
+    Shape(128, 128, 8, 8): 1.0, Shape(128, 64, 8, 8): 0.95, Shape(64, 64, 8, 4): 0.8, Shape(128, 32, 8, 4): 0.75,
+    Shape(256, 16, 8, 4): 0.7, Shape(64, 64, 4, 4): 0.6, Shape(64, 32, 4, 4): 0.55, Shape(128, 8, 4, 2): 0.4,
+    Shape(32, 32, 4, 2): 0.35, Shape(128, 4, 2, 2): 0.25, Shape(64, 8, 2, 2): 0.25, Shape(16, 16, 2, 1): 0.18,
+    Shape(32, 8, 2, 1): 0.15, Shape(128, 2, 1, 2): 0.15,
 }  # fmt: skip
 
 
@@ -115,6 +116,11 @@ class _Model:
         return min(fitting, key=lambda own: self.cycles(own, shapes[own]))
 
 
+def _likely_points(extents: Extents, axes: tuple[Axis, ...]) -> float:
+    """With several axes, the rounding of their lengths adds up."""
+    return extents.points(axes) * _TYPICAL_SHARE ** sum(axis.fixed_length is None for axis in axes[1:])
+
+
 def _cut(extents: Extents, axes: Sequence[Axis], count: int) -> dict[Axis, int]:
     """Shares a power of two out, from the last axis."""
     sizes = {}
@@ -134,15 +140,16 @@ def lay_out_product(
     product = Product(scheduler.nest.kernel, stage, Staging(*sides.names, 1))
     widths = [max(4, size_of(var.type)) for var in product.accumulators]
     max_items = min(_MAX_ITEMS * max(widths) // sum(widths), _MAX_COST // (4 * cost(product.update)))
+    loops = perfect_nest(find_loop(stage.body, sides.loop)[1])
     model = _Model(
-        *(
-            extents.points(axes) * _TYPICAL_SHARE ** sum(axis.fixed_length is None for axis in axes[1:])
-            for axes in (sides.rows, sides.columns, _others(stage, sides))
-        ),
-        prod(extents.trips(stage, own) for own in perfect_nest(find_loop(stage.body, sides.loop)[1])),
-        *(sum(size_of(var.type) for var in side.values) for side in (product.rows, product.columns)),
-        cost(product.update),
-        machine,
+        rows=_likely_points(extents, sides.rows),
+        columns=_likely_points(extents, sides.columns),
+        batches=_likely_points(extents, _others(stage, sides)),
+        steps=prod(extents.trips(stage, loop) for loop in loops),
+        row_bytes=sum(size_of(var.type) for var in product.rows.values),
+        column_bytes=sum(size_of(var.type) for var in product.columns.values),
+        update_cost=cost(product.update),
+        machine=machine,
     )
     shape = model.best(max(max_items, 2), max_points)
     scheduler.apply(stage_operands, name, *sides.names, model.depth(shape))

@@ -36,7 +36,7 @@ def share_rows(scheduler: Scheduler, name: str, machine: Machine, *, is_reread: 
     kernel, extents, stage = scheduler.nest.kernel, scheduler.extents, scheduler.nest.stage(name)
     rows = [loop for loop in innermost_loops(stage.body) if suits_a_team(extents, stage, loop, machine)]
     reasons = {loop: why_unshared(kernel, stage, loop) for loop in rows}
-    for loop in (loop for loop, reason in reasons.items() if reason and any(buffer_accesses(loop.body))):
+    for loop in (loop for loop, reason in reasons.items() if reason and stage.axes and any(buffer_accesses(loop.body))):
         scheduler.note(f"loop {loop.var.name} walks along a row in one thread: {reasons[loop]}")
     rows = [loop for loop, reason in reasons.items() if not reason]
     if not rows:

@@ -1,0 +1,127 @@
+"""Which schedules the main kernels get on a card like the H100. It takes no GPU."""
+
+from pathlib import Path
+
+import pytest
+
+import krn
+from krn.backends.cfamily import policy
+from krn.backends.cfamily.compiling import source_of
+from krn.backends.cfamily.grid import CUDA_GPU, CUDA_SERVER
+from krn.backends.cuda.emit import CUDA
+from krn.backends.cuda.nvrtc import compile_cuda
+from krn.compiler.nest.describing import describe
+from krn.compiler.signature import Sizes, Variant
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+PRODUCT = {"M": 4000, "N": 4000, "K": 1000}
+ROWS = {"M": 16000, "N": 4000}
+IMAGES = {"B": 64, "C": 128, "H": 56, "W": 56}
+
+
+def scheduled(kernel, machine=CUDA_SERVER, **sizes):
+    geometry = kernel.describe(**sizes)
+    built = geometry.instance.build(Variant(geometry.checked, small=True, apart=geometry.apart))[0]
+    return built, policy.schedule(built, Sizes.of(geometry.values, geometry.domain, geometry.domain), machine)
+
+
+def chosen(kernel, **sizes):
+    scheduler = scheduled(kernel, **sizes)[1]
+    return "\n".join(describe(scheduler.nest)), scheduler.notes
+
+
+def loaded(name):
+    return pytest.fixture(scope="module", name=name)(lambda: krn.load(BENCHMARKS / name / f"{name}.krn"))
+
+
+_broad, _spellings, _kernels = map(loaded, ("broad", "spellings", "kernels"))
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "parts"),
+    [
+        ("triad", {"N": 2**28}, ["256 threads along i; 4 lanes along i"]),
+        ("histogram", {"N": 2**28}, ["16 lanes along i"]),
+        ("wave", {"H": 16384, "W": 16384}, ["4 lanes along x; 4 copies along y; borders apart"]),
+        ("transpose", {"H": 16384, "W": 16384}, ["loads pass through transposed tiles"]),
+        ("matmul", dict.fromkeys("MNK", 4096), ["i (tiles of 128), j (tiles of 128)", "8 copies along j"]),
+        ("nbody", {"N": 32768}, ["common loads are fetched once for a tile"]),
+        ("spmv", {"N": 2**22, "M": 2**22, "Z": 2**26}, ["4 threads along k; 64 threads along i"]),
+    ],
+)
+def test_the_standard_kernels(kernels, name, sizes, parts):
+    text = chosen(kernels[name], **sizes)[0]
+    assert [part for part in parts if part not in text] == [], text
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "parts"),
+    [
+        ("gemv", {"M": 16000, "N": 5001}, ["body over i: 64 threads along k"]),
+        ("both_ways", {"N": 12000}, ["k over i: 64 threads along k", "k'.runs over i, k'.run: 128 threads along i"]),
+        ("gram", {"N": 4000, "K": 1000}, ["k over i, j: product over k of i by j", "body over i, j"]),
+        ("long_product", {"M": 64, "N": 64, "K": 10**6}, ["k.runs over i, j, k.run: product over k"]),
+        ("gathered_product", PRODUCT | {"V": 5000}, ["product over k", "only if a check has failed"]),
+        ("cosine", PRODUCT, ["k over i: 64 threads along k", "k' over j: 64 threads along k'", "product over k''"]),
+        ("nearest", {"N": 500000, "D": 64, "K": 256}, ["product over d of i by k.tiles"]),
+        ("softmax", ROWS, ["256 threads along k; 256 threads along k'; 256 threads along j; k has at most 4096"]),
+        ("softmax", {"M": 10**6, "N": 30}, ["8 threads along k;", "32 threads along i"]),
+        ("layer_norm", ROWS, ["j (whole)", "k over i: 256 threads along k", "body over i, j: 256 threads along j"]),
+        ("channel_moments", IMAGES, ["b.front over c, b.terms: 16 threads along j"]),
+        ("strided_conv", IMAGES | {"F": 256, "R": 3}, ["product over c of f by b, i, j"]),
+        ("channels_last_conv", IMAGES | {"F": 128}, ["product over p of b, i, j by f"]),
+        ("column_sums", ROWS, ["i.runs over j, i.run: 128 threads along j"]),
+        ("running_sum", ROWS, ["j.steps over i: 32 threads along i", "32 threads along j.tiles"]),
+        ("channels_last", IMAGES, ["loads pass through transposed tiles"]),
+        ("wide_laplacian", dict.fromkeys("DHW", 512), ["z (tiles of 8), y (tiles of 4), x (tiles of 32)"]),
+    ],
+)
+def test_the_broad_kernels(broad, name, sizes, parts):
+    text, notes = chosen(broad[name], **sizes)
+    assert [part for part in parts if part not in text] == [], text
+    assert not notes
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "part"),
+    [
+        ("product", PRODUCT, "product over"),
+        ("sweep", ROWS, ".steps over i: 32 threads along i"),
+        ("columns", ROWS, "threads along j"),
+    ],
+)
+def test_every_spelling_gets_its_familys_schedule(spellings, family, sizes, part):
+    names = [name for name in spellings if name.startswith(family)]
+    assert len(names) > 3
+    assert [name for name in names if part not in chosen(spellings[name], **sizes)[0]] == []
+
+
+def test_a_product_in_f64_takes_the_matrix_units_where_there_are_any(nvrtc):
+    kernel = krn.compile(
+        "kernel k(a: read f64[M, K], b: read f64[K, N], c: write f64[M, N]) over (i in 0..M, j in 0..N) {"
+        "c[i, j] = sum(a[i, k] * b[k, j] for k in 0..K); }"
+    ).k
+    texts = {}
+    for machine in (CUDA_GPU, CUDA_SERVER):
+        built, scheduler = scheduled(kernel, machine, M=500, N=500, K=500)
+        texts[machine] = source_of(built, machine, CUDA, scheduler.steps).text
+    assert "mma" in texts[CUDA_SERVER] and "mma" not in texts[CUDA_GPU]
+    assert all(compile_cuda(texts[CUDA_SERVER], architecture) for architecture in ("sm_80", "sm_90"))
+
+
+@pytest.mark.parametrize(
+    ("body", "note"),
+    [
+        ("over (i in 0..N) { y[i] = x[at[i]]; }", "x is gathered: its index is not affine in i"),
+        ("{ var s = 0.0; for k in 0..N { s = s * x[k] + 1.0; y[k] = s; } }", "loop k stays serial: it carries s"),
+        ("over (i in 0..N) { atomic_add(n[at[i]], 1); }", "n is updated atomically"),
+        ("over (i in 0..N) { y[i] = a[i, 0]; }", "a is not coalesced: adjacent values of i are a row apart"),
+        (
+            "over (i in 0..N) { for k in 0..M { y[i] += a[i, k]; atomic_add(n[i], 1); } }",
+            "loop k walks along a row in one thread: its work-item has an atomic, a push or a print",
+        ),
+    ],
+)
+def test_a_cliff_has_a_note(body, note):
+    head = "kernel k(x: read f32[N], a: read f32[N, M], at: read i32[N], y: readwrite f32[N], n: atomic i32[N])"
+    assert note in chosen(krn.compile(f"{head} {body}").k, N=10**6, M=1000)[1]
