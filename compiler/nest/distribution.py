@@ -277,7 +277,20 @@ def compute_root(nest: Nest, name: str) -> Nest:
     sums = [own.terms for body in bodies for own in binned_sums_in(nest.kernel, body)]
     if twice := [memory for memory in sums if sums.count(memory) > 1]:
         raise Refused(f"another stage adds to {twice[0].name} too")
-    return nest.replaced(phase, *(phase_of(phase.axes, group) for group in groups))
+    phases = [phase_of(phase.axes, group) for group in groups]
+    for new in phases:
+        _require_fresh_starts(new)
+    return nest.replaced(phase, *phases)
+
+
+def _require_fresh_starts(phase: Loop) -> None:
+    """A stage runs again for each tile of an axis that it lacks, and so must not update what an earlier phase left."""
+    stored: set[Temporary] = set()
+    for stage in stages_in(phase):
+        updated = {*stage.temporaries(ir.Load)} & {*stage.temporaries(ir.Store)}
+        if updated - stored and not {*phase.axes} <= {*stage.axes}:
+            raise Refused(f"stage {stage.name} would be repeated without its start")
+        stored.update(stage.temporaries(ir.Store))
 
 
 def phase_of(axes: Sequence[Axis], children: Sequence[Node]) -> Loop:

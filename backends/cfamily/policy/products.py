@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil, prod
 
+from krn.backends.cfamily.entry import WARP
 from krn.backends.cfamily.grid import Machine
 from krn.backends.cfamily.lowering.addresses import cost
 from krn.backends.cfamily.policy.facts import power_above, power_below, terms_of
@@ -125,7 +126,10 @@ def _cut(extents: Extents, axes: Sequence[Axis], count: int) -> dict[Axis, int]:
     """Shares a power of two out, from the last axis."""
     sizes = {}
     for axis in reversed(axes):
-        sizes[axis] = count if axis is axes[0] else min(count, power_above(extents.of(axis)), 32)
+        length, before = axis.fixed_length, extents.points(tuple(axes[: axes.index(axis)]))
+        # A filter's 3 is better left whole to separate tiles than rounded up.
+        limit = length & -length if length and before >= count else power_above(extents.of(axis))
+        sizes[axis] = count if axis is axes[0] else min(count, limit, WARP)
         count //= sizes[axis]
     return sizes
 
