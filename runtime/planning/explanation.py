@@ -99,10 +99,10 @@ def _all_messages(geometry: Geometry, use: Use, split: Split) -> list[Message]:
     directory = use.placement.directory
     if (private := plan_private(use, split)) is not None:
         return [
-            _message(use, source, target, common)
-            for source, copy in enumerate(private.boxes)
+            Message(use.name, source, target, common, volume(common) * use.copy_bytes(part, geometry))
+            for source, (copy, part) in enumerate(zip(private.boxes, split.parts, strict=True))
             for target, home in enumerate(use.placement.home or ())
-            if source != target and copy is not None and home is not None
+            if source != target and copy is not None and part is not None and home is not None
             for common in clip([copy], home)
         ]
     return [

@@ -206,13 +206,10 @@ class _Chooser:
             for rank, own in footprints:
                 kept = None if home is None else home[rank]
                 away += total_volume(without(disjoint(use.touched(own)), [] if kept is None else [kept]))
-            # Each run of a fold that is cut leaves a copy of its own.
-            for axis in (axis for axis in use.accessors[0].cuts if axis is not None):
-                begin, end = sample[0][1][axis]
-                if (begin, end) != self.geometry.domain[axis]:
-                    away *= -((begin - end) // self.geometry.quanta[axis])
-                    break
-            cost += (scale * away - (touched_volume if home is None else 0)) * use.placement.dtype.itemsize
+            size = (
+                use.copy_bytes(sample[0][1], self.geometry) if use.accessors[0].cuts else use.placement.dtype.itemsize
+            )
+            cost += scale * away * size - (touched_volume if home is None else 0) * use.placement.dtype.itemsize
         return cost
 
     def new_home(self, index: int, parts: Layout) -> Layout | None:

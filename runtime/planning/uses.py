@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
-from krn.compiler.boxes import Boxes, Shape, disjoint, whole, without
+from krn.compiler.boxes import Boxes, Shape, disjoint, extents, whole, without
 from krn.compiler.signature import AccessorParameter, Box, Footprint
 from krn.runtime.planning.placement import Placement, cover, pieces
+
+if TYPE_CHECKING:
+    from krn.runtime.kernels.geometry import Geometry
 
 Footprints: TypeAlias = Mapping[str, Footprint]
 
@@ -42,6 +45,18 @@ class Use:
     @property
     def is_reduced(self) -> bool:
         return all(accessor.reduce_op for accessor in self.accessors)
+
+    def copy_bytes(self, part: Box, geometry: Geometry) -> int:
+        """For an element of a rank's private copy; see `launching.partials`. A row may have more runs than this."""
+        accessor, runs = self.accessors[0], 0
+        for axis in accessor.cuts:
+            is_cut = axis is not None and part[axis] != geometry.domain[axis]
+            runs += -(-extents(part)[axis] // geometry.quanta[axis]) if axis is not None and is_cut else 1
+        return (
+            8 * accessor.binning.words
+            if accessor.binning and not runs
+            else max(runs, 1) * self.placement.dtype.itemsize
+        )
 
     @property
     def has_window(self) -> bool:

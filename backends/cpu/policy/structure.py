@@ -100,6 +100,8 @@ def _in_strips(choices: Choices, name: str, loop: ir.For, axis: Axis) -> None:
     scheduler.apply(reorder, own, sorted(names, key=axis.name.__eq__))
     if carried_by(scheduler.nest.kernel, loop):
         scheduler.apply(strip_mine, own, loop_name, _STRIP)
+        if own.endswith(".runs"):  # lanes along the runs would put them all into one task
+            choices.lanes[own] = axis.name
 
 
 def _read_rows_once(choices: Choices, steps_name: str) -> None:
