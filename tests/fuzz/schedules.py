@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import replace
+from importlib import import_module
 from random import Random
 from unittest.mock import patch
 
@@ -43,6 +44,9 @@ def short_runs():
     def with_orders(block, of_row):
         return order.with_orders(block, lambda fold: replace(of_row(fold), runs=(of_row(fold).lanes,)))
 
+    # A module that is first imported inside would keep the short lengths for good.
+    for name in ("krn.backends.cpu.policy", "krn.backends.cfamily.compiling"):
+        import_module(name)
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(order, RUN=4, PRODUCT_RUN=8, GROUP=3))
         stack.enter_context(patch.object(normal_form, "with_orders", with_orders))

@@ -14,7 +14,7 @@ from krn.backends.cfamily.entry import ALL_THAT_FIT, WARP
 from krn.backends.cfamily.lowering.addresses import cost
 from krn.backends.cfamily.lowering.layout import Layout, loop_counts
 from krn.backends.cfamily.lowering.loops import in_one_thread
-from krn.backends.cfamily.lowering.teams import Team
+from krn.backends.cfamily.lowering.teams import Team, max_width
 from krn.backends.cfamily.lowering.tiles import Tiling
 from krn.compiler import build, ir
 from krn.compiler.nest.distribution import lead_up
@@ -45,8 +45,9 @@ from krn.compiler.traverse import (
 )
 from krn.dsl.types import I32
 
+_RESIDENT = 0
 _LIGHT_COST = 40  # such a body mostly waits for its gathers, so more threads are worth fewer registers
-_SHORT_TURNS = 4  # a ragged row that would take a few threads more turns than this goes to a warp
+_SHORT_TURNS = 4  # a ragged row that would take a few threads more turns than this gets a thread for each lane
 _LONG_ROW = 2048  # and one that is longer than this to the whole block
 
 
@@ -68,15 +69,18 @@ def team_size(kernel: ir.Kernel, stage: Stage) -> int:
 
 
 def lower_rows(tiling: Tiling, stage: Stage, size: int) -> None:
-    if size > WARP or not tiling.machine.shuffles:
+    width = max_width(stage)
+    if size > width or not tiling.machine.shuffles:
         size = tiling.threads  # it meets at the block's barriers, so the block runs one point at a time
-    length = _ragged_length(tiling.kernel, stage) if size <= WARP < tiling.threads else None
+    length = _ragged_length(tiling.kernel, stage) if size <= width < tiling.threads else None
     if length is None:
+        if _RESIDENT and size >= WARP:
+            tiling.min_blocks = max(tiling.min_blocks, min(16, _RESIDENT // tiling.threads))
         _pass(tiling, stage, size, Layout.of(stage, tiling.threads // size))
         return
     # Each row gets a team that suits its length. The larger teams run only in the blocks that have rows for them.
     longest = tiling.let("longest", build.const(0, I32), mutable=True)
-    low, limits = -1, {size: _SHORT_TURNS * WARP} | {WARP: _LONG_ROW, tiling.threads: I32.highest}
+    low, limits = -1, {size: _SHORT_TURNS * WARP} | {width: _LONG_ROW, tiling.threads: I32.highest}
     found: ir.Expr = longest
     for team, high in limits.items():
         layout = Layout.of(stage, tiling.threads // team)

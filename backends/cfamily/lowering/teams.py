@@ -36,13 +36,22 @@ from krn.compiler.traverse import (
     variables_in,
     walk,
 )
+from krn.compiler.uniformity import variation
 from krn.dsl.types import BOOL, I32, I64
 
 _MAX_IN_FLIGHT = 16  # iterations that a thread loads for before it uses the first
 _MAX_LOADS = 64  # of those together, since each takes a register
 _MAX_COST = 2400
-_RAGGED_IN_FLIGHT = 8
+_RAGGED_IN_FLIGHT = 4
+RAGGED_LANES = 16
 _MAX_HELD_ROUNDS = 2
+
+
+def max_width(stage: Stage) -> int:
+    """Of the threads that share a run. Ragged rows are mostly short, and so have fewer lanes."""
+    folds = (fold_of(each) for each in walk(stage.body) if is_fold(each))
+    is_ragged = any(fold.ragged and fold.kind == "row" for fold in folds)
+    return RAGGED_LANES if is_ragged else WARP
 
 
 class Team:
@@ -56,11 +65,11 @@ class Team:
             if not any(is_fold(each) and fold_of(each).ragged for each in walk(stage.body))
             else _RAGGED_IN_FLIGHT
         )
-        self.width = min(size, WARP)  # of the threads that share a run
+        self.width = min(size, max_width(stage))  # of the threads that share a run
         self.warps = size // self.width
         self.lane = tiling.let("lane", build.cast(build.op("mod", tiling.thread, self.width), I64))
         self.warp = tiling.named(
-            "warp", build.cast(build.op("div", tiling.thread, WARP), I64) if self.warps > 1 else build.ZERO
+            "warp", build.cast(build.op("div", tiling.thread, self.width), I64) if self.warps > 1 else build.ZERO
         )
         self.leads = tiling.let("leads", build.op("eq", build.op("mod", tiling.thread, size), 0))
         self.limits = dict(tiling.limits)
@@ -162,7 +171,9 @@ class Team:
         together: Callable[[Sequence[Item]], ir.Block],
     ) -> ir.Block:
         """One thread's iterations of its warp's loop. It takes a multiple of `min_items` at once, or all."""
-        needed, loads = -(-longest // self.width), len(buffer_accesses(loop.body))
+        moving = variation(loop.body, [loop.var])
+        places = {each.place for each in buffer_accesses(loop.body) if any(map(moving.varies, each.place.indices))}
+        needed, loads = -(-longest // self.width), len(places)
         room = min(
             1 if has_loop(loop.body) else self.in_flight,
             _MAX_LOADS // max(loads, 1),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from krn.backends.cfamily.entry import WARP
 from krn.backends.cfamily.grid import Machine
+from krn.backends.cfamily.lowering import teams
 from krn.backends.cfamily.policy.layouts import lay_out, lay_out_serially
 from krn.backends.cfamily.policy.notes import add_notes
 from krn.backends.cfamily.policy.structure import restructure
@@ -21,7 +22,7 @@ from krn.compiler.traverse import usual_statements
 
 def row_order(fold: ir.Fold) -> ir.Order:
     """A warp takes a run, and a block several."""
-    return ir.Order(WARP, (RUN,))
+    return ir.Order(teams.RAGGED_LANES if fold.ragged else WARP, (RUN,))
 
 
 def schedule(kernel: ir.Kernel, sizes: Sizes, machine: Machine) -> Scheduler:

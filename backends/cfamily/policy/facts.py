@@ -90,7 +90,7 @@ def suits_a_team(extents: Extents, stage: Stage, loop: ir.For, machine: Machine)
     """An interleaved fold does, unless the arguments' layout makes it run down the columns of many points."""
     if walks_a_row(stage, loop):
         return True
-    if not loop.fold or loop.fold.order.lanes < WARP:
+    if not loop.fold or loop.fold.order.lanes < (2 if loop.fold.ragged else WARP):
         return False
     along = traffic(stage, loop.var, loop.body)
     is_column = any(

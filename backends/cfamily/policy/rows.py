@@ -8,6 +8,7 @@ from itertools import combinations
 from krn.backends.cfamily.entry import WARP
 from krn.backends.cfamily.grid import Machine
 from krn.backends.cfamily.lowering.rows import why_unshared
+from krn.backends.cfamily.lowering.teams import max_width
 from krn.backends.cfamily.policy.facts import enough_threads, innermost_loops, power_above, suits_a_team, team_for
 from krn.compiler import ir
 from krn.compiler.nest.layout import bind, limit
@@ -46,8 +47,12 @@ def share_rows(scheduler: Scheduler, name: str, machine: Machine, *, is_reread: 
     if is_ragged := any(loop.fold and loop.fold.ragged for loop in rows):
         if not machine.shuffles and length < WARP:
             return 1, 1
-        team = max(_MIN_RAGGED_TEAM, min(WARP, power_above(length) // _RAGGED_TERMS)) if machine.shuffles else WARP
-        passes = _PASSES if team < WARP and points * team >= _PASSES * enough_threads(machine) else 1
+        team = (
+            max(_MIN_RAGGED_TEAM, min(max_width(stage), power_above(length) // _RAGGED_TERMS))
+            if machine.shuffles
+            else WARP
+        )
+        passes = _PASSES if team < max_width(stage) and points * team >= _PASSES * enough_threads(machine) else 1
     else:
         team = team_for(length, points, is_reread, machine)
     others = (loop for loop in innermost_loops(stage.body) if loop not in rows)
