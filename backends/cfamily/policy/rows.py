@@ -47,11 +47,8 @@ def share_rows(scheduler: Scheduler, name: str, machine: Machine, *, is_reread: 
     if is_ragged := any(loop.fold and loop.fold.ragged for loop in rows):
         if not machine.shuffles and length < WARP:
             return 1, 1
-        team = (
-            max(_MIN_RAGGED_TEAM, min(max_width(stage), power_above(length) // _RAGGED_TERMS))
-            if machine.shuffles
-            else WARP
-        )
+        wanted = max(_MIN_RAGGED_TEAM, power_above(length) // _RAGGED_TERMS)
+        team = min(wanted, max_width(stage)) if machine.shuffles else WARP
         passes = _PASSES if team < max_width(stage) and points * team >= _PASSES * enough_threads(machine) else 1
     else:
         team = team_for(length, points, is_reread, machine)
