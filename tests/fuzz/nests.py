@@ -156,6 +156,7 @@ class _Kernel:
             return f"for {free[0]} in 0..{self.pick('M', 'N')} {{\n{self.block([*axes, free[0]], depth - 1)}\n}}"
         term = self.term(axes, [counter])
         costly = term if self.type == "i32" else f"sin({term})"
+        fixed = [*axes, "1"] if "at[" in bounds else inner  # a float sum's order is free at an index from data
         text = {
             "history": f"for {bounds} {{ z[{own}, {counter} + 2] = {term} - z[{own}, {counter} + {self.pick(0, 1)}]; }}"
             f" let {name} = v[6];",
@@ -175,7 +176,7 @@ class _Kernel:
             f"{self.pick(term, self.fold(inner))} for {bounds}); let {name} = v[4];",
             "reduce": f"for {bounds} {{ count += i64({term}); bins[{self.index(inner)}] += 1; }} let {name} = v[5];",
             "sums": f"for {bounds} {{ total += {term};"
-            f" sums[{self.pick(*inner)}, {self.pick('0', *inner)}] += {term}; }} let {name} = v[5];",
+            f" sums[{self.pick(*fixed)}, {self.pick('0', *fixed)}] += {term}; }} let {name} = v[5];",
         }.get(kind, f"let {name} = {self.fold(axes)};")
         self.values.append(name)
         return text

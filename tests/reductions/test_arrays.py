@@ -94,6 +94,7 @@ def test_any_number_of_ranks(backend, name):
         ("gram", ["product over k"]),
         ("flat_gram", ["product over k"]),
         ("both", ["r over i'.run, i'.tiles: lanes along j", ".steps over i'.run, j: lanes along j"]),
+        ("columns", ["in parallel over i'.run, j (tiles"]),
         ("flux", ["s over i, j: lanes along j; borders apart"]),
         ("own", ["body over"]),
         (
