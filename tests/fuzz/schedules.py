@@ -20,8 +20,10 @@ from krn.compiler.nest.model import WHOLE
 from krn.compiler.nest.scheduler import STEPS, Scheduler
 from krn.compiler.traverse import walk
 from krn.dsl.limits import deep_recursion
+from krn.runtime.kernels.checked import CheckedSource
 from krn.runtime.kernels.specialization import Specialization
 
+_ON_THE_CPU = 5  # random schedules for each kernel
 TEAMS = [("thread", size) for size in (2, 4, 16, 32, 64, 256)]
 
 
@@ -150,7 +152,7 @@ def _launched(source, given, backend, choose):
 
 
 def try_nest(source, seed, backend):
-    """Under the device's own policy, and under a random one. Raises `FindingError`."""
+    """Under the device's own policy, and under random ones. Raises `FindingError`."""
     source = f"{source}// short runs\n" if seed % 4 else source
     dtype = next(
         numpy for name, numpy in (("f32", "f4"), ("f64", "f8"), ("i32", "i4")) if f"read {name}[S, S]" in source
@@ -164,13 +166,20 @@ def try_nest(source, seed, backend):
         policy.steps = device.schedule(kernel, larger if seed % 3 else sizes).steps
         return policy.steps
 
-    with short_runs() if seed % 4 else ExitStack():
+    instances, make = {}, CheckedSource.instance
+
+    def one_instance(checked, name, *fixed):
+        """Each launch needs a module of its own, but not another analysis."""
+        return instances.get(name) or instances.setdefault(name, make(checked, name, *fixed))
+
+    with short_runs() if seed % 4 else ExitStack(), patch.object(CheckedSource, "instance", one_instance):
         try:
             fault, expected = _launched(source, given, backend, lambda *_: ())
         except krn.CompileError:
             return Counter(refused=1)
         counts = Counter({backend: 1, "faulting": int(bool(fault))})
-        for choose in (policy, own_policy):
+        tried = {()}
+        for choose in (*[policy] * (_ON_THE_CPU if backend == "cpu" else 1), own_policy):
             own_fault, found = _launched(source, given, backend, choose)
             require(own_fault == fault, "another fault", f"{own_fault} for {fault} under {policy.steps}")
             for name, array in expected.items():
@@ -179,5 +188,6 @@ def try_nest(source, seed, backend):
                 ):
                     detail = f"{name}{list(map(int, at))} is {found[name][at]}, not {array[at]}, under {policy.steps}"
                     raise FindingError("other bits", detail)
-            counts.update({step[0] for step in policy.steps})
+            counts.update({step[0] for step in policy.steps}, schedules=int(policy.steps not in tried))
+            tried.add(policy.steps)
     return counts

@@ -23,7 +23,7 @@ def test_back_ends_agree_with_the_interpreter(backend):
 
 
 def test_random_schedules_keep_the_bits_and_the_fault_on_the_cpu():
-    assert sum(schedules.try_nest(nests.source(seed), seed, "cpu")["cpu"] for seed in range(30)) > 25
+    assert sum(schedules.try_nest(nests.source(seed), seed, "cpu")["cpu"] for seed in range(10)) > 7
 
 
 def test_random_gpu_schedules_keep_them_too_and_have_no_race():
