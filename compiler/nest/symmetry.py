@@ -49,6 +49,8 @@ def mirror(nest: Nest, name: str, first_name: str, second_name: str) -> Nest:
         raise Refused(f"stage {name} shares its phase, or the launch is split")
     if any(memory.axes != stage.axes for memory in results) or not is_symmetric(nest.kernel, stage, first, second):
         raise Refused(f"stage {name} is not symmetric in {first_name} and {second_name}")
+    if any({*other.temporaries(ir.Store)} & {*results} for other in nest.stages if other is not stage):
+        raise Refused(f"another stage updates the results of {name}")
     at = stage.axes.index(first), stage.axes.index(second)
 
     def from_the_triangle(load: ir.Statement) -> ir.Block:
