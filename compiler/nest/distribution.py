@@ -109,7 +109,7 @@ def without_idle_stores(nest: Nest) -> Nest:
         nest = nest.with_bodies(lambda body: simplify_block(rewrite(body, unless_idle)))
     for stage in nest.stages:
         if all(isinstance(statement, ir.Line) for statement in stage.body):
-            nest = nest.replaced(nest.stage(stage.name))
+            nest = nest.replaced(stage)
     return nest
 
 

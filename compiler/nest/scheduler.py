@@ -60,7 +60,10 @@ class Scheduler:
 
     def apply(self, step: Step, *arguments: Any) -> None:
         """Raises `Refused`."""
-        self.nest = step(self.nest, *arguments)
+        nest = step(self.nest, *arguments)
+        if len({stage.name for stage in nest.stages}) < len(nest.stages):
+            raise Refused("two stages would have one name")
+        self.nest = nest
         self.steps += ((step.__name__, *(tuple(own) if isinstance(own, list) else own for own in arguments)),)
 
     def attempt(self, step: Step, *arguments: Any) -> bool:

@@ -202,7 +202,9 @@ class _Fission:
         of_back: Sequence[Axis],
     ) -> None:
         self._counter, body = loop.var, with_loads_ahead(_with_filter_apart(kernel, loop.body, carried))
-        self._carried = variation(body, (*carried, *accumulators_of(kernel))).varying
+        # A statement that writes cannot go ahead, and so neither can what it assigns.
+        assigned = (var for each in body if writes_in((each,)) for var in carried_by(kernel, each))
+        self._carried = variation(body, (*carried, *assigned, *accumulators_of(kernel))).varying
         self._from_memory = variation(body, (each.place.memory for each in accesses_in(body))).varying
         self._own = {var for var in map(defined_by, body) if var}
         if any(isinstance(each, ir.Allocate) for each in body):

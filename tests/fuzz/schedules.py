@@ -140,7 +140,7 @@ class RandomPolicy:
             self.attempt("broadcast", name)
 
 
-def _launched(source, given, backend, choose):
+def launched(source, given, backend, choose):
     given, fault = deepcopy(given), None
     with forced(choose):
         try:
@@ -174,13 +174,13 @@ def try_nest(source, seed, backend):
 
     with short_runs() if seed % 4 else ExitStack(), patch.object(CheckedSource, "instance", one_instance):
         try:
-            fault, expected = _launched(source, given, backend, lambda *_: ())
+            fault, expected = launched(source, given, backend, lambda *_: ())
         except krn.CompileError:
             return Counter(refused=1)
         counts = Counter({backend: 1, "faulting": int(bool(fault))})
         tried = {()}
         for choose in (*[policy] * (_ON_THE_CPU if backend == "cpu" else 1), own_policy):
-            own_fault, found = _launched(source, given, backend, choose)
+            own_fault, found = launched(source, given, backend, choose)
             require(own_fault == fault, "another fault", f"{own_fault} for {fault} under {policy.steps}")
             for name, array in expected.items():
                 for at in map(

@@ -2,6 +2,8 @@
 
 import sys
 
+import re
+
 import pytest
 
 from fuzz import generator, nests, pieces, schedules, trial
@@ -24,6 +26,28 @@ def test_back_ends_agree_with_the_interpreter(backend):
 
 def test_random_schedules_keep_the_bits_and_the_fault_on_the_cpu():
     assert sum(schedules.try_nest(nests.source(seed), seed, "cpu")["cpu"] for seed in range(10)) > 7
+
+
+@pytest.mark.parametrize(
+    ("body", "steps"),
+    [
+        (  # a loop that both writes and assigns stays with what needs its result
+            "for j in 0..M { var s = 0.0; for k in 0..L { s = a[k, j] - s; z[i, j, 0, k] = s; } y[i, j, 0] = s + v[j]; }",
+            [("fission", "body", "j")],
+        ),
+        (  # an empty stage is dropped, and not another of its name
+            "for e in 0..M { z[i, 0, 0, e] = v[e]; } for k in 0..L { z[i, 1, 0, k] = a[i, k]; }",
+            [("distribute", "body", "k"), ("strip_mine", "k", "k", 4), ("distribute", "k.steps", "k")],
+        ),
+    ],
+)
+def test_what_the_fuzzer_has_found(body, steps):
+    source = re.sub(r"\bT\b", "f32", nests.HEAD) + f" over (i in 0..N) {{ {body} }}"
+    plain, found = (
+        schedules.launched(source, nests.arguments(5, "f4"), "cpu", lambda *_, own=own: own)[1]
+        for own in ((), tuple(steps))
+    )
+    assert plain["z"].any() and all(plain[name].tobytes() == found[name].tobytes() for name in "yz")
 
 
 def test_random_gpu_schedules_keep_them_too_and_have_no_race():
