@@ -1,8 +1,7 @@
 """A short, fixed run of the fuzzer. `python -m fuzz`, in tests/, makes long ones."""
 
-import sys
-
 import re
+import sys
 
 import pytest
 
@@ -32,7 +31,8 @@ def test_random_schedules_keep_the_bits_and_the_fault_on_the_cpu():
     ("body", "steps"),
     [
         (  # a loop that both writes and assigns stays with what needs its result
-            "for j in 0..M { var s = 0.0; for k in 0..L { s = a[k, j] - s; z[i, j, 0, k] = s; } y[i, j, 0] = s + v[j]; }",
+            "for j in 0..M { var s = 0.0; for k in 0..L { s = a[k, j] - s; z[i, j, 0, k] = s; }"
+            " y[i, j, 0] = s + v[j]; }",
             [("fission", "body", "j")],
         ),
         (  # an empty stage is dropped, and not another of its name
