@@ -92,7 +92,7 @@ def map_expressions(statement: ir.Statement, function: ExprRewrite) -> ir.Statem
         case ir.Collective():
             return replace(statement, value=function(statement.value))
         case ir.Load():
-            return ir.Load(statement.var, map_place(statement.place, function))
+            return replace(statement, place=map_place(statement.place, function))
         case ir.Update(place, value, op, term):
             return ir.Update(map_place(place, function), function(value), op, function(term))
         case ir.Store() | ir.Reduce():

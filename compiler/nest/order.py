@@ -289,6 +289,30 @@ def _in_one_lane(loop: ir.For) -> tuple[ir.Block, Sequence[ir.Expr]]:
     return (*map(ir.Let, own, starts(fold_of(loop))), replace(with_accumulators(loop, own), fold=None)), own
 
 
+def in_rotation(loop: ir.For) -> tuple[ir.Block, Sequence[ir.Expr]]:
+    """One run of a sum or product: each term goes to the first lane, which then moves to the end.
+
+    That needs no test for each lane. The lanes end up rotated, which changes only the order of a merge's two operands.
+    """
+    fold = fold_of(loop)
+    lanes, own = [fresh(fold.totals) for _ in range(fold.order.lanes)], fresh(fold.totals)
+    term = with_accumulators(loop, own)
+    moves = (
+        ir.Assign(*pair) for to, of in zip(lanes, (*lanes[1:], own), strict=True) for pair in zip(to, of, strict=True)
+    )
+    return (
+        *(ir.Let(*pair) for lane in lanes for pair in zip(lane, starts(fold), strict=True)),
+        replace(term, body=(*map(ir.Let, own, lanes[0]), *term.body, *moves), fold=None),
+        *_butterfly(fold, lanes),
+    ), lanes[0]
+
+
+def _butterfly(fold: ir.Fold, lanes: Sequence[Sequence[ir.Var]]) -> Iterator[ir.Statement]:
+    for far in distances(len(lanes)):
+        for at in range(far):
+            yield from merged(fold, lanes[at], lanes[at + far])
+
+
 def _in_variables(loop: ir.For) -> tuple[ir.Block, Sequence[ir.Expr]]:
     fold, turn, count = fold_of(loop), ir.Var("turn", I64), ir.Var("count", I64)
     lanes = [fresh(fold.totals) for _ in range(fold.order.lanes)]
@@ -301,12 +325,7 @@ def _in_variables(loop: ir.For) -> tuple[ir.Block, Sequence[ir.Expr]]:
         *(ir.Let(*pair) for own in lanes for pair in zip(own, starts(fold), strict=True)),
         ir.Let(count, build.length(loop)),
         ir.For(turn, build.ZERO, build.parts(count, len(lanes)), tuple(terms)),
-        *(
-            each
-            for far in distances(len(lanes))
-            for at in range(far)
-            for each in merged(fold, lanes[at], lanes[at + far])
-        ),
+        *_butterfly(fold, lanes),
     ), lanes[0]
 
 

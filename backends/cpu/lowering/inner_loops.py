@@ -13,10 +13,11 @@ from krn.backends.cpu.lowering.widths import choose_widths, row_lanes
 from krn.backends.cpu.target import Target
 from krn.compiler import ir
 from krn.compiler.nest.interleaving import Shares, interleaved
-from krn.compiler.nest.order import fold_of, in_order, is_exact, without_folds
-from krn.compiler.traverse import assigned_in, clone, map_blocks, size
+from krn.compiler.nest.order import by_runs, fold_of, in_order, in_rotation, is_exact, without_folds
+from krn.compiler.traverse import assigned_in, clone, exits_of, map_blocks, size
 
 _MAX_PEELED_STATEMENTS = 400
+_MAX_ROTATED = 8  # lanes
 NewTotals = Callable[[tuple[ir.Accumulator, ...], int], Totals]  # for lanes of some width
 
 
@@ -34,6 +35,9 @@ class InnerLoops:
         if isinstance(loop, ir.For) and loop.var.name in self._bound:
             return self._fold(loop) if loop.fold else (self._independent(loop),)
         if isinstance(loop, ir.For) and loop.fold:
+            rotates = 1 < loop.fold.order.lanes <= _MAX_ROTATED and loop.fold.op in ("add", "mul")
+            if rotates and not is_exact(loop.fold) and not exits_of(loop.body):
+                return self._block(by_runs(loop, in_rotation))
             return self._block(in_order(loop))
         return (map_blocks(loop, self._block),)
 

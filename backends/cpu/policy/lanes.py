@@ -16,7 +16,7 @@ from krn.compiler.nest.order import ranges_of
 from krn.compiler.nest.peeling import peel
 from krn.compiler.nest.strategies import MAX_LOOPS
 from krn.compiler.nest.strides import Stride, Strides
-from krn.compiler.traverse import walk
+from krn.compiler.traverse import usual_statements, walk
 
 _SHORT_ROW = 32
 _MINOR = 50  # a stage with this many times less work than another needs no note
@@ -45,10 +45,11 @@ def layout_of(choices: Choices, stage: Stage) -> tuple[float, list[str]]:
     traffic, nest = Traffic(choices.extents, stage), choices.scheduler.nest
     loops = [loop for loop in walk(stage.body) if isinstance(loop, ir.For)]
     loops = [loop for loop in loops if len(loops) <= 2 * MAX_LOOPS and can_have_lanes(nest, stage, loop)]
+    ragged = {loop.var: loop for loop in traffic.ragged_rows()}
+    loops = [loop for loop in loops if traffic.gains_by_lanes(loop, is_ragged=loop.var in ragged)]
     # Lanes across rows of unlike lengths would wait for the longest, and gather.
-    ragged = [loop for loop in loops if loop.fold and loop.fold.ragged and loop.fold.kind == "row"]
-    loops = [loop for loop in loops if loop in ragged or traffic.gains_by_lanes(loop)]
-    layouts = [] if ragged else [(traffic.along(axis), [axis.name]) for axis in reversed(stage.axes)]
+    axes = [axis for axis in reversed(stage.axes) if not any(traffic.differs(loop, axis) for loop in ragged.values())]
+    layouts = [(traffic.along(axis), [axis.name]) for axis in axes]
     if loops or not layouts:
         layouts.append((traffic.in_loops(loops), [loop.var.name for loop in loops]))
     return min(layouts, key=lambda layout: layout[0])
@@ -118,7 +119,7 @@ def note_cliffs(choices: Choices, name: str) -> None:
     along = next((axis for axis in stage.axes if axis.name in targets), None)
     for reason in Traffic(choices.extents, stage).slow_accesses(along, targets):
         scheduler.note(reason)
-    for loop in walk(stage.body) if not along else ():
+    for loop in usual_statements(stage.body) if not along else ():
         if isinstance(loop, ir.For) and loop.var.name not in targets and not has_loop(loop.body):
             with scheduler.together():
                 bind(scheduler.nest, name, loop.var.name, "vector", 0)

@@ -19,7 +19,7 @@ from krn.compiler.nest.distribution import compute_root
 from krn.compiler.nest.effects import carried_by, loaded, loops_in
 from krn.compiler.nest.faults import REPLAY, deferred
 from krn.compiler.nest.fusing import fuse_rows
-from krn.compiler.nest.model import Axis, Refused, Stage
+from krn.compiler.nest.model import Axis, Stage
 from krn.compiler.nest.strategies import (
     MAX_LOOPS,
     alone_in_a_stage,
@@ -31,7 +31,7 @@ from krn.compiler.nest.strategies import (
     spread_loop,
 )
 from krn.compiler.nest.strip_mining import fission, strip_mine
-from krn.compiler.traverse import assigned_in, walk
+from krn.compiler.traverse import assigned_in
 
 _STRIP, _MIN_STRIPPED_TRIPS = 8, 64
 _MAX_NEAR_ROW = 8192  # elements; a strip of longer rows would not stay in the second cache
@@ -47,7 +47,7 @@ def restructure(choices: Choices) -> None:
         _split_long_product(choices, name)
         _walk_rows(choices, name)
     spread_long_loops(scheduler, min_points=choices.tasks, min_work=MIN_THREADED_WORK)
-    _free_inner_loops(choices)
+    _defer_checks(choices)
     for name in [stage.name for stage in scheduler.nest.stages]:
         _sweep_across_rows(choices, name)
     for name in [stage.name for stage in scheduler.nest.stages if stage.name.endswith(".steps")]:
@@ -121,25 +121,14 @@ def _read_rows_once(choices: Choices, steps_name: str) -> None:
                 scheduler.attempt(fuse_rows, stage.name, steps_name)
 
 
-def _free_inner_loops(choices: Choices) -> None:
-    """While its checks come in order, a loop that stores cannot have lanes, and one inside lanes is heavy."""
+def _defer_checks(choices: Choices) -> None:
+    """While its checks come in order, only a fold can have lanes, and any other loop is short of registers."""
     scheduler = choices.scheduler
     for stage in scheduler.nest.stages:
-        is_checked = stage.name != REPLAY and any(FAULTED in assigned_in(loop.body) for loop in loops_in(stage.body))
-        if (
-            is_checked
-            and choices.is_large(stage)
-            and {axis.name for axis in stage.axes} & {*layout_of(choices, stage)[1]}
-        ):
+        checked = {loop.var.name for loop in loops_in(stage.body) if FAULTED in assigned_in(loop.body)}
+        if checked and stage.name != REPLAY and choices.is_large(stage) and checked - {*layout_of(choices, stage)[1]}:
             scheduler.attempt(deferred)
             return
-        if any(not loop.fold for loop in walk(stage.body) if isinstance(loop, ir.For)) and choices.is_large(stage):
-            with scheduler.together():
-                nest, before = scheduler.nest, layout_of(choices, stage)[0]
-                scheduler.apply(deferred)
-                if scheduler.nest is nest or layout_of(choices, scheduler.nest.stage(stage.name))[0] >= before * 0.8:
-                    raise Refused("nothing is gained")
-                return
 
 
 def _sweep_across_rows(choices: Choices, name: str) -> None:

@@ -10,6 +10,7 @@ from krn.compiler.nest.extents import Extents
 from krn.compiler.nest.model import Axis, Stage
 from krn.compiler.nest.strides import Stride, Strides, buffer_accesses
 from krn.compiler.traverse import MemoryAccess, blocks_of, walk
+from krn.compiler.uniformity import variation
 
 LANES = 8
 # For a whole vector.
@@ -18,6 +19,7 @@ _STORE = {Stride.ZERO: 6, Stride.UNIT: 2, Stride.NEAR: 6, Stride.CONSTANT: 14, S
 _OPERATION = 0.4
 _ROW_START, _LOOP_START, _FOLD_END = 20, 4, 20
 _WHILE_TRIPS = 32
+_LIGHT_STEP = 40  # operations, with checks
 _FAR = (Stride.CONSTANT, Stride.ROW, Stride.UNKNOWN)
 
 
@@ -33,8 +35,27 @@ class Traffic:
     def in_loops(self, loops: Sequence[ir.For]) -> float:
         return self._cost(self._body, None, {loop.var for loop in loops})
 
-    def gains_by_lanes(self, loop: ir.For) -> bool:
-        return self._cost((loop,), None, {loop.var}) < self._cost((loop,), None, ())
+    def gains_by_lanes(self, loop: ir.For, *, is_ragged: bool) -> bool:
+        if not is_ragged:
+            return self._cost((loop,), None, {loop.var}) < self._cost((loop,), None, ())
+        is_light = self._extents.work(self._stage, loop.body) <= _LIGHT_STEP
+        return not is_light or self._extents.trips(self._stage, loop) > LANES
+
+    def ragged_rows(self) -> list[ir.For]:
+        """The innermost loops whose bounds come from data, and that walk along memory."""
+        loops = [each for each in walk(self._body) if isinstance(each, ir.For) and not has_loop(each.body)]
+        memories = {each.place.memory for each, _ in buffer_accesses(self._body)}
+        from_data = variation(self._body, memories if loops else ())
+        return [
+            loop
+            for loop in loops
+            if from_data.varies(loop.begin)
+            if Stride.UNIT in (Strides(loop.body, loop.var).of(each.place) for each, _ in buffer_accesses(loop.body))
+        ]
+
+    def differs(self, loop: ir.For, axis: Axis) -> bool:
+        """Whether lanes along an axis would begin a loop in different places."""
+        return variation(self._body, [axis.var]).varies(loop.begin)
 
     def _cost(self, block: ir.Block, strides: Strides | None, with_lanes: Container[ir.Var]) -> float:
         """Of one vector, or without `strides` of one point."""
