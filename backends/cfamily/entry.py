@@ -94,6 +94,7 @@ class Entry:
     min_blocks: int = 1  # that must fit on one multiprocessor
     bounds: tuple[tuple[ir.Expr, ir.Expr], ...] = ()  # of the grid's axes, from the kernel's scalars
     merges: bool = False  # it finishes the entry before it, on one block, if that took several
+    prefetched: frozenset[ir.Memory] = frozenset()  # buffers whose loads must not be delayed past a barrier
     shares_writes: bool = False  # a thread may touch an element of a buffer that another one has written
 
 

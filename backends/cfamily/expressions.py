@@ -13,6 +13,7 @@ from typing import NamedTuple
 from krn.backends.cfamily.unit import Unit, unsigned
 from krn.compiler import build, ir
 from krn.compiler.intervals import Interval, floor_of, interval, unwrapped, whole, within
+from krn.compiler.traverse import has_more_nodes
 from krn.dsl.layout import dtype_of
 from krn.dsl.types import BOOL, F32, I16, I32, SCALARS, U16, U32, U64, Scalar
 
@@ -34,6 +35,7 @@ class Code(NamedTuple):
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%"}
 _BITS = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+_SHORT_MASK = 9  # nodes
 _WRAPPING = frozenset({"add", "sub", "mul", "neg"})
 _SIGN_BITS = (1 << 15, 1 << 31, 1 << 63)
 _LEAST_NORMAL = 2.0**-126  # in f32
@@ -159,7 +161,7 @@ class Expressions:
                 pending += reversed(term.args)
             else:
                 terms.append(self.code(term))
-        if len(terms) <= 2:
+        if len(terms) == 1 or not has_more_nodes(condition, _SHORT_MASK):
             return self.code(condition)
         terms[0] = self.converted(terms[0], I32)  # or a compiler warns
         return Code(" & ".join(term.within(Binding.UNARY) for term in terms), Binding.BITS)

@@ -212,7 +212,9 @@ class _Frame:
         watched = any(isinstance(access, ir.Atomic) for access in changes) or (
             changes and (self.entry.shares_writes or memory is SCRATCH)
         )
-        restrict = "" if self.kernel.aliased or watched else f" {dialect.restrict}"
+        # And it delays a load past a barrier, unless a store might change what that reads.
+        is_ordered = memory in self.entry.prefetched or (changes and self.entry.prefetched)
+        restrict = "" if self.kernel.aliased or watched or is_ordered else f" {dialect.restrict}"
         element = f"{'' if changes else 'const '}{dialect.pointers['buffer']}{self.unit.stored(memory.element)}"
         return f"{element}*{restrict} {self.memories[memory]}"
 

@@ -14,7 +14,7 @@ from operator import mod
 
 from krn.backends.cfamily.entry import WARP, Rolled
 from krn.backends.cfamily.lowering import matrices
-from krn.backends.cfamily.lowering.addresses import cost
+from krn.backends.cfamily.lowering.addresses import buffer_accesses, cost
 from krn.backends.cfamily.lowering.layout import Layout
 from krn.backends.cfamily.lowering.loops import in_one_thread
 from krn.backends.cfamily.lowering.odometer import Odometer
@@ -33,6 +33,7 @@ from krn.dsl.types import I64
 _MAX_COST = 6000  # of what follows the loop, for all of a thread's points; more runs as a loop
 _WARP_COLUMNS = 8
 _REGISTER_BYTES = 256 << 10  # of a multiprocessor
+_ODOMETER_BYTES = 96  # more, for several ranges; larger blocks cannot afford them
 _SPARE_REGISTER_BYTES = 128  # a thread's, beside its accumulators and operands
 
 Follower = Callable[[ir.Expr], Mapping[ir.Var, ir.Expr]]  # from each batch's number, in turn, to counters
@@ -49,6 +50,7 @@ def lower_product(tiling: Tiling, stage: Stage) -> bool:
         if (depth := depth // 2) == 0:
             return False
     tiling.local_bytes -= size
+    tiling.prefetched |= {load.place.memory for load in buffer_accesses(found.rows.body + found.columns.body)}
     tiled = {*found.rows.axes, *found.columns.axes}
     with tiling.cut({axis: size if axis in tiled else 1 for axis, size in layout.sizes.items()}):
         _Products(tiling, stage, found, layout, depth).emit()
@@ -76,6 +78,7 @@ class _Products:
         self._number_steps()
         held = len(self.totals) + 2 * len(self.rows.places) + 2 * len(self.columns.places)
         registers = held * sum(max(4, size_of(var.type)) for var in found.accumulators) + _SPARE_REGISTER_BYTES
+        registers += _ODOMETER_BYTES * (len(self.ranges) > 1 and tiling.threads <= 4 * WARP)
         tiling.min_blocks = max(1, min(_REGISTER_BYTES // (registers * tiling.threads), 1024 // tiling.threads, 16))
 
     def _number_steps(self) -> None:
@@ -182,42 +185,30 @@ class _Products:
             counters = {side: [follow(number) for follow in own] for side, own in followers.items()}
             return [store for side, own in counters.items() for store in side.fetch(self.half(number), own)]
 
-        tiling.emit(*fetch(first), ir.Barrier())
+        tiling.emit(*fetch(first))
         with tiling.into() as each:
             stores = fetch(build.add(batch, 1))
+            tiling.barrier()  # here, it also keeps the compiler from delaying the loads until their stores
             self.whole_batch(batch)
-            tiling.emit(*stores, ir.Barrier())
-        if not self.runs:
+            tiling.emit(*stores)
+        levels = _Levels(self) if self.runs else None
+        if levels is None:
             tiling.emit(ir.For(batch, first, last, each.block))
-            self.some_steps(last)
         else:
-            levels, run, batches = [_Level(self) for _ in self.runs], ir.Var("run", I64), self.runs[0] // depth
+            run, batches = ir.Var("run", I64), self.runs[0] // depth
             end = build.mul(build.add(run, 1), batches)
             with tiling.into() as each_run:
                 begin = build.op("max", build.mul(run, batches), first)
                 tiling.emit(ir.For(batch, begin, build.op("min", end, last), each.block))
                 with tiling.when(build.op("le", end, last)):
-                    self.carry(levels, run)
+                    levels.carry(run)
             runs = build.op("div", first, batches), build.add(build.op("div", last, batches), 1)
             tiling.emit(ir.For(run, *runs, each_run.block))
-            self.some_steps(last)
-            for (at, own), level in product(enumerate(self.totals.values()), levels):
-                tiling.emit(*map(ir.Assign, own, level.merged(build.const(at), own)))
         tiling.barrier()
-
-    def carry(self, levels: Sequence[_Level], run: ir.Expr) -> None:
-        """Ends a run that is not the last."""
-        tiling, (group, *tops), point = self.tiling, levels, ir.Var("point", I64)
-        for at, own in enumerate(self.totals.values()):
-            group.take_in(build.const(at), own)
-            tiling.emit(*map(ir.Assign, own, starts(group.fold)))
-        tiling.emit(ir.Assign(group.is_stored, ir.TRUE))
-        for top in tops:
-            with tiling.when(build.op("eq", build.op("mod", build.add(run, 1), self.runs[1]), 0)):
-                with tiling.into() as each:
-                    top.take_in(point, group.values(point))
-                tiling.emit(Rolled(point, build.ZERO, build.const(len(self.totals)), each.block))
-                tiling.emit(ir.Assign(top.is_stored, ir.TRUE), ir.Assign(group.is_stored, ir.FALSE))
+        self.some_steps(last)
+        if levels:
+            levels.finish()
+        tiling.barrier()
 
     def half(self, batch: ir.Expr) -> ir.Expr:
         """The first row of the half of a tile that holds a batch."""
@@ -275,28 +266,51 @@ class _Products:
             tiling.emit(*statements)
 
 
-class _Level:
-    """Accumulators above a run's; see `order.Cascade`. They are seldom touched, and so lie in memory."""
+class _Levels:
+    """The accumulators above a run's; see `order.Cascade`. They are seldom touched, and so lie in memory."""
 
     def __init__(self, products: _Products) -> None:
         assert products.fold
-        self.fold, self.tiling, self.arrays = products.fold, products.tiling, products.arrays()
-        self.is_stored = self.tiling.let("is_stored", ir.FALSE, mutable=True)  # else they have their first values
+        self.products, self.fold, self.tiling = products, products.fold, products.tiling
+        self.group, self.top = products.arrays(), products.arrays()
+        self.has_top = self.tiling.let("has_top", ir.FALSE, mutable=True)  # few sums are long enough
+        self._for_each_point(lambda at: self._store(self.group, at, starts(self.fold)))
 
-    def values(self, at: ir.Expr) -> list[ir.Var]:
-        own = []
-        for array, start in zip(self.arrays, starts(self.fold), strict=True):
-            stored = self.tiling.load("sum", start.type, ir.Place(array, (at,), when=self.is_stored))
-            own.append(self.tiling.let("sum", build.select(self.is_stored, stored, start), mutable=True))
-        return own
+    def _for_each_point(self, write: Callable[[ir.Expr], None]) -> None:
+        at = ir.Var("point", I64)
+        with self.tiling.into() as each:
+            write(at)
+        self.tiling.emit(Rolled(at, build.ZERO, build.const(len(self.products.totals)), each.block))
 
-    def merged(self, at: ir.Expr, lower: Sequence[ir.Expr]) -> list[ir.Var]:
-        own = self.values(at)
-        self.tiling.emit(*merged(self.fold, own, lower))
-        return own
+    def _store(self, arrays: Sequence[ir.Memory], at: ir.Expr, values: Sequence[ir.Expr]) -> None:
+        self.tiling.emit(*map(ir.Store, (ir.Place(array, (at,)) for array in arrays), values))
 
-    def take_in(self, at: ir.Expr, lower: Sequence[ir.Expr]) -> None:
-        self.tiling.emit(*map(ir.Store, (ir.Place(array, (at,)) for array in self.arrays), self.merged(at, lower)))
+    def _taken_in(self, arrays: Sequence[ir.Memory], at: ir.Expr, values: Sequence[ir.Expr]) -> list[ir.Var]:
+        upper = [self.tiling.let("sum", value, mutable=True) for value in self.products.loaded(arrays, at)]
+        self.tiling.emit(*merged(self.fold, upper, values))
+        return upper
+
+    def _end_group(self, at: ir.Expr) -> None:
+        with self.tiling.when(build.negate(self.has_top)):
+            self._store(self.top, at, starts(self.fold))
+        self._store(self.top, at, self._taken_in(self.top, at, self.products.loaded(self.group, at)))
+        self._store(self.group, at, starts(self.fold))
+
+    def carry(self, run: ir.Expr) -> None:
+        """Ends a run that is not the last."""
+        for number, own in enumerate(self.products.totals.values()):
+            self._store(self.group, build.const(number), self._taken_in(self.group, build.const(number), own))
+            self.tiling.emit(*map(ir.Assign, own, starts(self.fold)))
+        for length in self.products.runs[1:]:
+            with self.tiling.when(build.op("eq", build.op("mod", build.add(run, 1), length), 0)):
+                self._for_each_point(self._end_group)
+                self.tiling.emit(ir.Assign(self.has_top, ir.TRUE))
+
+    def finish(self) -> None:
+        for arrays, exists in ((self.group, ir.TRUE), (self.top, self.has_top)):
+            with self.tiling.when(exists):
+                for number, own in enumerate(self.products.totals.values()):
+                    self.tiling.emit(*map(ir.Assign, own, self._taken_in(arrays, build.const(number), own)))
 
 
 def _position(tiling: Tiling, height: int, width: int, has_matrices: bool) -> tuple[ir.Expr, ir.Expr]:

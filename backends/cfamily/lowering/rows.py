@@ -45,7 +45,7 @@ from krn.compiler.traverse import (
 )
 from krn.dsl.types import I32
 
-_RESIDENT = 0
+_RESIDENT_THREADS = 1024  # without a stated aim, the compiler saves registers and has few loads in flight
 _LIGHT_COST = 40  # such a body mostly waits for its gathers, so more threads are worth fewer registers
 _SHORT_TURNS = 4  # a ragged row that would take a few threads more turns than this gets a thread for each lane
 _LONG_ROW = 2048  # and one that is longer than this to the whole block
@@ -74,8 +74,8 @@ def lower_rows(tiling: Tiling, stage: Stage, size: int) -> None:
         size = tiling.threads  # it meets at the block's barriers, so the block runs one point at a time
     length = _ragged_length(tiling.kernel, stage) if size <= width < tiling.threads else None
     if length is None:
-        if _RESIDENT and size >= WARP:
-            tiling.min_blocks = max(tiling.min_blocks, min(16, _RESIDENT // tiling.threads))
+        if size > WARP:
+            tiling.min_blocks = max(tiling.min_blocks, _RESIDENT_THREADS // tiling.threads)
         _pass(tiling, stage, size, Layout.of(stage, tiling.threads // size))
         return
     # Each row gets a team that suits its length. The larger teams run only in the blocks that have rows for them.

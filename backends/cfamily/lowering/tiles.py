@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from krn.backends.cfamily.entry import BLOCK, BLOCKS, THREAD, Entry, grid_fields
@@ -40,6 +40,7 @@ class Tiling(Writer):
         self.threads = grid.threads // grid.tiles_in_block  # that share a tile
         self.thread: ir.Expr = THREAD if self.threads > 1 else build.const(0, U32)
         self.min_blocks, self.shares_writes = 1, False
+        self.prefetched = frozenset[ir.Memory]()
         self.repeats = bool(grid.max_blocks)  # whether a block may run what is being written more than once
         self.tile = ir.Var("tile", U32)
         self.limits = nest.limits | {
@@ -180,4 +181,5 @@ class Tiling(Writer):
             tile = ir.Let(self.tile, build.add(first, build.mul(turn, step)))
             body = (ir.For(turn, build.const(0, U32), turns, (tile, *work)),)
         bounds = tuple((axis.begin, axis.end) for axis in self._axes)
-        return Entry(suffix, self.grid, body, self.limits, self.min_blocks, bounds, shares_writes=self.shares_writes)
+        entry = Entry(suffix, self.grid, body, self.limits, self.min_blocks, bounds)
+        return replace(entry, prefetched=self.prefetched, shares_writes=self.shares_writes)
