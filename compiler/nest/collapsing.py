@@ -138,7 +138,8 @@ def reorder(nest: Nest, name: str, order: Sequence[str]) -> Nest:
 
     def sorted_in(node: Node) -> Node:
         if isinstance(node, Stage):
-            return replace(unannotated(node), axes=tuple(sorted(node.axes, key=position)))
+            unannotated(replace(node, bindings=(), transposes=False))  # those name their axes
+            return replace(node, axes=tuple(sorted(node.axes, key=position)))
         return replace(node, axes=tuple(sorted(node.axes, key=position)), children=tuple(map(sorted_in, node.children)))
 
     return nest.replaced(phase, sorted_in(phase))

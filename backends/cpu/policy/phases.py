@@ -10,6 +10,7 @@ from krn.backends.cpu.policy.products import block, product_of
 from krn.backends.cpu.policy.traffic import LANES
 from krn.compiler import ir
 from krn.compiler.linear import linear
+from krn.compiler.nest.collapsing import reorder
 from krn.compiler.nest.layout import split, transpose
 from krn.compiler.nest.model import WHOLE, Axis, Loop, Temporary, loops_of, stages_in
 from krn.compiler.nest.strides import NEAR, Stride, Strides, buffer_accesses, crossing_loads
@@ -82,6 +83,8 @@ def _crossing_tiles(choices: Choices, name: str, along: Axis) -> dict[Axis, int]
         known = {*kernel.scalars, *(axis.var for axis in stage.axes)}
         loads = crossing_loads(kernel, stage.body, along.var, cross.var, known)
         size = sum(size_of(load.var.type) for load in loads) if loads and scheduler.attempt(transpose, name) else 0
+        if size:  # the next tile then goes on with the same rows, which are being prefetched
+            scheduler.attempt(reorder, name, sorted((axis.name for axis in stage.axes), key=cross.name.__eq__))
         height = max(1, _CROSSING_BYTES // size // _CROSSING_HEIGHT if size else 1) * _CROSSING_HEIGHT
         return {cross: height, along: _CROSSING_LENGTH}
     return {}
