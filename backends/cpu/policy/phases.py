@@ -104,7 +104,8 @@ def _plane_tiles(choices: Choices, name: str, along: Axis) -> dict[Axis, int]:
     }
     row_bytes = extents.of(along) * sum(size_of(memory.element) for memory, _ in touched)
     is_reused = len(touched) > 2 * len({memory for memory, _ in touched})
-    if not is_reused or row_bytes * extents.of(rows) <= 4 * _SWEPT_BYTES:
+    # AMD's third cache is about as fast.
+    if not is_reused or row_bytes * extents.of(rows) <= (32 if choices.target.is_amd else 4) * _SWEPT_BYTES:
         return {}
     height, depth = max(_MIN_SWEPT_ROWS, _SWEPT_BYTES // row_bytes), extents.of(planes)
     while depth > _MIN_SWEPT_PLANES and extents.points(stage.axes[:-1]) < 2 * choices.tasks * height * depth:
