@@ -227,7 +227,8 @@ class Expressions:
             if expr.name == "neg":
                 return infix("sub", Code("0"), first)
             return infix(expr.name, first, self.modular(expr.args[1], leading=False))
-        return self.converted(self.code(expr), wide) if leading and expr.type != wide else self.code(expr)
+        is_cast = leading or (build.integer_value(expr) or 0) < 0  # nvcc warns of a constant that changes its sign
+        return self.converted(self.code(expr), wide) if is_cast and expr.type != wide else self.code(expr)
 
     def integer(self, expr: ir.Op) -> Code:
         name, type_, a, b = expr.name, expr.args[0].type, expr.args[0], expr.args[-1]

@@ -135,7 +135,10 @@ def fission(nest: Nest, name: str, loop_name: str) -> Nest:
     is_tiled, is_exact_hull = axis is not None, axis is not None and (loop.begin, loop.end) == axis.tile
     if axis is None:
         (begin, end), is_exact_hull = Affine(kernel, stage.body).hull(loop, stage.axes)
-        ahead, behind = (Axis(ir.Var(f"{loop_name}.terms", I64), begin, end, (begin, end)) for _ in range(2))
+        terms = f"{loop_name}.terms"
+        while any(own.name == terms for outer in nest.around(name) for own in outer.axes):  # `extract` makes one too
+            terms += "'"
+        ahead, behind = (Axis(ir.Var(terms, I64), begin, end, (begin, end)) for _ in range(2))
     else:
         ahead = behind = axis
     split = _Fission(kernel, loop, carried, (*stage.axes, ahead), (*stage.axes, behind))

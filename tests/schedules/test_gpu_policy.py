@@ -96,6 +96,14 @@ def test_every_spelling_gets_its_familys_schedule(spellings, family, sizes, part
     assert [name for name in names if part not in chosen(spellings[name], **sizes)[0]] == []
 
 
+def test_an_extracted_fold_can_be_spread_over_its_terms():
+    kernel = krn.compile(
+        "kernel k(a: read f32[L, M], at: read i32[L], y: write i64[N, M]) over (i in 0..N, j in 0..M) {"
+        "y[i, j] = argmax(prod(min(a[at[r], j] for r in 0..L) for q in 0..L) for p in 0..30); }"
+    ).k
+    assert "q.front over j, q.terms, q.terms'" in chosen(kernel, N=1000, M=32, L=1000)[0]
+
+
 def test_a_product_in_f64_takes_the_matrix_units_where_there_are_any(nvrtc):
     kernel = krn.compile(
         "kernel k(a: read f64[M, K], b: read f64[K, N], c: write f64[M, N]) over (i in 0..M, j in 0..N) {"
