@@ -5,7 +5,7 @@ A side's points in the tile are numbered in row-major order, and so are the step
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from krn.backends.cpu.lowering.plan import Lanes, index, let
@@ -22,7 +22,7 @@ from krn.compiler.traverse import accesses_in, rewrite, used_in
 
 _COST = {Stride.ZERO: 0, Stride.UNIT: 1, Stride.NEAR: 3, Stride.CONSTANT: 8, Stride.ROW: 8, Stride.UNKNOWN: 8}
 _STEPS_AHEAD = 4
-_MIN_RANGE = 8  # to put lanes along
+MAX_SHORT_RANGE = 8  # too short to put lanes along
 Destination = Callable[[ir.Var, ir.Expr, ir.Expr], ir.Place]  # of a value, for a point and a step of the batch
 
 
@@ -53,8 +53,10 @@ def at_step(ranges: Sequence[ir.For], step: ir.Expr, *, from_zero: bool = False)
     if len(ranges) == 1 and not from_zero:
         return (ir.Let(ranges[0].var, step),)
     block: list[ir.Statement] = []
-    offsets = unravel(block, step, list(map(build.length, ranges)))
-    return (*block, *(ir.Let(own.var, build.add(own.begin, by)) for own, by in zip(ranges, offsets, strict=True)))
+    for own, by in zip(ranges, unravel(block, step, list(map(build.length, ranges))), strict=True):
+        # The clamp changes nothing, but shows that a border's tests fit in 32 bits.
+        block.append(ir.Let(own.var, build.op("min", build.op("max", build.add(own.begin, by), own.begin), own.end)))
+    return tuple(block)
 
 
 def _cost(body: ir.Block, var: ir.Var) -> int:
@@ -65,14 +67,23 @@ def _cost(body: ir.Block, var: ir.Var) -> int:
 class Packer:
     """For one side, whose body is lowered."""
 
-    def __init__(self, kernel: ir.Kernel, side: Side, ranges: Sequence[ir.For], batch: Bounds, width: int) -> None:
+    def __init__(
+        self,
+        kernel: ir.Kernel,
+        side: Side,
+        ranges: Sequence[ir.For],
+        batch: Bounds,
+        width: int,
+        lengths: Mapping[str, int],
+    ) -> None:
+        """`lengths` has the most steps of some ranges, by name."""
         self.side, self._ranges, self._batch, self._width = side, ranges, batch, width
         self._joined, self._joined_body = list(ranges), side.body
         while len(self._joined) > 1 and self._join(kernel):
             pass
         last = self._joined[-1]
-        length = build.integer_value(build.length(last))
-        is_long = length is None or length >= _MIN_RANGE
+        length = build.integer_value(build.length(last)) or (lengths.get(last.var.name) if last is ranges[-1] else None)
+        is_long = length is None or length > MAX_SHORT_RANGE
         self.is_along_steps = is_long and _cost(self._joined_body, last.var) <= _cost(side.body, side.axes[-1].var)
 
     def _join(self, kernel: ir.Kernel) -> bool:

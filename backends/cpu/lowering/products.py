@@ -40,7 +40,14 @@ class Blocking:
         self.register = self.width // 2
         self.batch = index("first"), index("last")
         self.row_packer, self.column_packer = (
-            Packer(kernel, replace(side, body=self.lowered(side.body)), product.ranges, self.batch, self.register)
+            Packer(
+                kernel,
+                replace(side, body=self.lowered(side.body)),
+                product.ranges,
+                self.batch,
+                self.register,
+                dict(stage.lengths),
+            )
             for side in (product.rows, product.columns)
         )
         self.other_axes = [axis for axis in stage.axes if axis not in (*product.rows.axes, *product.columns.axes)]
@@ -48,8 +55,8 @@ class Blocking:
         self.max_rows = build.mul(build.pieces(self.capacity(product.rows), self.height), self.height)
         self.max_panels = build.pieces(self.capacity(product.columns), self.width)
         self.tiles = self.new_tiles(product.accumulators)
-        self.packed = {
-            value: thread_array("panels", value.type, self.max_panels, self.depth, self.width)
+        self.packed = {  # a spare step keeps the panels from evicting one another while they are filled
+            value: thread_array("panels", value.type, self.max_panels, self.depth + 1, self.width)
             for value in product.columns.values
         }
         by_rows, by_steps = (self.height, self.depth + _PADDING), (self.depth, build.add(self.max_rows, _PADDING))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from krn.backends.cpu.lowering.packing import MAX_SHORT_RANGE
 from krn.backends.cpu.lowering.widths import block_shape
 from krn.backends.cpu.policy.choices import MIN_THREADED_WORK, Choices
 from krn.backends.cpu.policy.traffic import LANES, Traffic
 from krn.compiler.nest.faults import deferred
-from krn.compiler.nest.layout import bind
+from krn.compiler.nest.layout import bind, limit
 from krn.compiler.nest.model import Axis, Stage, Staging
 from krn.compiler.nest.operands import Product, stage_operands
 from krn.compiler.nest.strategies import Sides, products_in
@@ -49,6 +50,8 @@ def block(choices: Choices, name: str, sides: Sides, tiles: dict[Axis, int]) -> 
         scheduler.apply(stage_operands, name, *sides.names, min(256, max(16, _PANELS_BYTES // line)))
         scheduler.apply(bind, name, sides.rows[-1].name, "unroll", height)
         scheduler.apply(bind, name, sides.columns[-1].name, "vector", width)
+        if product.ranges[1:]:  # a filter's short row is not worth lanes
+            scheduler.attempt(limit, name, product.ranges[-1].var.name, MAX_SHORT_RANGE)
         for axes, points in ((sides.rows, rows), (sides.columns, columns)):
             for axis in reversed(axes):
                 length = extents.of(axis)
