@@ -1,5 +1,7 @@
 """Which schedules the main kernels get on a processor with AVX2 and eight threads."""
 
+import re
+from math import prod
 from pathlib import Path
 
 import pytest
@@ -86,3 +88,16 @@ def test_every_spelling_of_a_sweep_has_lanes_across_rows(spellings):
 def test_a_cliff_has_a_note(body, note):
     kernel = krn.compile(f"kernel k(x: read f32[N], at: read i32[N], y: write f32[N], n: atomic i32[N]) {body}").k
     assert note in chosen(kernel, N=10**6)[1]
+
+
+def test_a_sweep_beside_a_hoisted_fold_keeps_its_tiles_small():
+    kernel = krn.compile("""
+        kernel k(a: read f64[P, N, L], y: write f64[P, N, M], z: write f64[N, M, P, L])
+            over (h in 0..P, i in 0..N, j in 0..M) {
+            var s: f64;
+            for k in 0..L { s = a[h, i, k] - s; z[i, j, h, k] = s; }
+            y[h, i, j] = s + sum(a[h, i, k] for k in 0..L);
+        }""").k
+    text = chosen(kernel, P=100, N=100, M=100, L=100)[0]
+    loops = text[: text.index("k.start")].splitlines()[-2]
+    assert "whole" not in loops and prod(map(int, re.findall(r"tiles of (\d+)", loops))) <= 64, text

@@ -17,7 +17,7 @@ from krn.compiler.nest.strides import NEAR, Stride, Strides, buffer_accesses, cr
 from krn.compiler.traverse import accesses_in
 from krn.dsl.layout import size_of
 
-_STRIP_WIDTH = 2048
+_STRIP_WIDTH, _SWEPT_POINTS = 2048, 64
 _SWEPT_BYTES, _MIN_SWEPT_ROWS, _MIN_SWEPT_PLANES = 256 << 10, 16, 32
 _JAMMED_GROUPS = 4  # in a tile
 _CROSSING_LENGTH, _CROSSING_HEIGHT, _CROSSING_BYTES = 64, 32, 512
@@ -53,7 +53,7 @@ def _shared_tiles(choices: Choices, phase: Loop, with_lanes: list[Axis]) -> dict
     stages, extents = list(stages_in(phase)), choices.extents
     tiles = {axis: WHOLE for axis in phase.axes if any(axis not in stage.axes for stage in stages)}
     shared = [axis for axis in phase.axes if axis not in tiles]
-    if any(stage.name in choices.lanes for stage in stages):
+    if is_swept := any(stage.name in choices.lanes for stage in stages):
         tiles |= {axis: choices.tiles[axis.name] for axis in shared if axis.name in choices.tiles}
     is_stripped = any(axis.ordered for loop in loops_of(phase) for axis in loop.axes)
     for axis in (axis for loop in loops_of(phase) for axis in loop.axes if axis in with_lanes and axis not in tiles):
@@ -62,6 +62,10 @@ def _shared_tiles(choices: Choices, phase: Loop, with_lanes: list[Axis]) -> dict
         while size > 16 * LANES and others * -(-extents.of(axis) // size) < choices.tasks // 2:
             size //= 2
         tiles[axis] = size
+    # Temporaries have room for a whole tile, so the sizes of several axes must not multiply up.
+    sized = [axis for axis in shared if axis in tiles]
+    while prod(tiles[axis] for axis in sized) > (_SWEPT_POINTS if is_swept else _STRIP_WIDTH):
+        tiles[max(sized, key=lambda axis: (axis.name not in choices.tiles and tiles[axis] > 1, tiles[axis]))] //= 2
     return tiles
 
 

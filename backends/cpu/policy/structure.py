@@ -19,7 +19,7 @@ from krn.compiler.nest.distribution import compute_root
 from krn.compiler.nest.effects import carried_by, loaded, loops_in
 from krn.compiler.nest.faults import REPLAY, deferred
 from krn.compiler.nest.fusing import fuse_rows
-from krn.compiler.nest.model import Axis, Stage
+from krn.compiler.nest.model import Axis, Stage, stages_in
 from krn.compiler.nest.strategies import (
     MAX_LOOPS,
     alone_in_a_stage,
@@ -146,6 +146,8 @@ def _sweep_across_rows(choices: Choices, name: str) -> None:
     if not sweeps:
         return
     with scheduler.together():
+        if any(other.axes != stage.axes for other in stages_in(scheduler.nest.around(name)[0])):
+            scheduler.apply(compute_root, name)  # else a tile would take in the whole of an axis
         last = loops[-1].var.name
         own_stages = {loop.var.name: loop.var.name for loop in loops} | {last: alone_in_a_stage(scheduler, name, last)}
         for loop_name in sweeps:
