@@ -23,9 +23,13 @@ def _backend(name: str | None) -> str | None:
     return name
 
 
-def _axes(text: str) -> frozenset[int]:
+class Axes(frozenset[int]):
+    """A type of its own, since typer takes a plain collection for an option that may be repeated."""
+
+
+def _axes(text: str) -> Axes:
     try:
-        return frozenset(map(int, text.split(",")))
+        return Axes(map(int, text.split(",")))
     except ValueError:
         raise typer.BadParameter(f"expected axes such as 0 or 0,1, got {text!r}") from None
 
@@ -52,6 +56,6 @@ Check = Annotated[Level | None, typer.Option(help="What to check; `bounds` by de
 CheckTarget = Annotated[Side | None, typer.Option(help="Check kernels, host views or both. (KRN_CHECK_TARGET)")]
 FastMath = Annotated[bool, typer.Option("--fast-math", help="Allow less exact float arithmetic.")]
 Split = Annotated[
-    frozenset[int] | None,
+    Axes | None,
     typer.Option(metavar="AXES", parser=_axes, help="Split the domain between ranks on these axes, such as `0,1`."),
 ]
