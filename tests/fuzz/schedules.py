@@ -14,7 +14,7 @@ import krn
 from fuzz import nests
 from fuzz.findings import FindingError, require
 from krn.compiler import ir
-from krn.compiler.nest import normal_form, order, strategies
+from krn.compiler.nest import normal_form, normalising, order, sides, strategies
 from krn.compiler.nest.effects import loops_in
 from krn.compiler.nest.model import WHOLE
 from krn.compiler.nest.scheduler import STEPS, Scheduler
@@ -64,7 +64,7 @@ class RandomPolicy:
         self.scheduler = scheduler = Scheduler(kernel, device.row_order, sizes)
         self.is_cpu = device.name == "cpu"
         if self.random.random() < 0.4:
-            strategies.normalise(scheduler, strip=self.random.choice([3, 16]))
+            normalising.normalise(scheduler, strip=self.random.choice([3, 16]))
             with patch.object(strategies, "_MIN_MIRRORED_SIDE", 0):
                 strategies.halve_symmetric_products(scheduler, min_terms=0)
         for _ in range(self.random.randrange(12)):
@@ -98,10 +98,10 @@ class RandomPolicy:
 
     def lay_out(self, name):
         random, choice, scheduler = self.random, self.random.choice, self.scheduler
-        products = strategies.products_in(scheduler, scheduler.nest.stage(name))
+        products = sides.products_in(scheduler, scheduler.nest.stage(name))
         if products and random.random() < 0.85:
-            loop, *sides = choice(products).names
-            self.attempt("stage_operands", name, loop, *random.sample(sides, 2), choice([4, 8, 16]))
+            loop, *both = choice(products).names
+            self.attempt("stage_operands", name, loop, *random.sample(both, 2), choice([4, 8, 16]))
         if self.is_cpu and (axes := scheduler.nest.stage(name).axes) and random.random() < 0.3:
             along = choice(axes).name
             if self.attempt("peel", name, along):

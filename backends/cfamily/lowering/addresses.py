@@ -58,11 +58,6 @@ class Addresses:
                 column += form * step
         return Address(tuple(rows), column)
 
-    def runs_along(self, place: ir.Place, var: ir.Var) -> bool:
-        """Whether adjacent values of the variable touch elements that are close."""
-        address = self.of(place)
-        return 0 < abs(address.column.coefficient(var)) <= 4 and not any(var in row.terms for row, _ in address.rows)
-
 
 def buffer_accesses(block: ir.Block) -> list[MemoryAccess]:
     accesses = (statement for statement in usual_statements(block) if isinstance(statement, MemoryAccess))

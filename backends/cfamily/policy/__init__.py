@@ -15,7 +15,8 @@ from krn.backends.cfamily.policy.structure import restructure
 from krn.compiler import ir
 from krn.compiler.nest.order import RUN
 from krn.compiler.nest.scheduler import Scheduler
-from krn.compiler.nest.strategies import MAX_LOOPS, bound_folds, widen_long_sums
+from krn.compiler.nest.sides import MAX_LOOPS
+from krn.compiler.nest.strategies import bound_folds, widen_long_sums
 from krn.compiler.signature import Sizes
 from krn.compiler.traverse import usual_statements
 

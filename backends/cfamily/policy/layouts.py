@@ -32,7 +32,7 @@ from krn.compiler.nest.model import WHOLE, Axis, Loop, Refused, Stage, loops_of,
 from krn.compiler.nest.order import fold_of, is_fold, without_folds
 from krn.compiler.nest.peeling import peel
 from krn.compiler.nest.scheduler import Scheduler
-from krn.compiler.nest.strategies import products_in
+from krn.compiler.nest.sides import products_in
 from krn.compiler.nest.strides import Stride, Strides, buffer_accesses, crossing_loads
 from krn.compiler.traverse import usual_statements
 from krn.dsl.layout import size_of

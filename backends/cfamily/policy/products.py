@@ -17,7 +17,7 @@ from krn.compiler.nest.layout import bind
 from krn.compiler.nest.model import Axis, Refused, Stage, Staging
 from krn.compiler.nest.operands import Product, stage_operands
 from krn.compiler.nest.scheduler import Scheduler
-from krn.compiler.nest.strategies import Sides
+from krn.compiler.nest.sides import Sides
 from krn.compiler.traverse import perfect_nest
 from krn.dsl.layout import size_of
 

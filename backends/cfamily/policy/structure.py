@@ -23,17 +23,12 @@ from krn.compiler.nest.distribution import compute_root, distribute, parallelize
 from krn.compiler.nest.effects import Iterations, has_loop, loops_in
 from krn.compiler.nest.faults import REPLAY, deferred
 from krn.compiler.nest.model import Refused, Stage, stages_in
+from krn.compiler.nest.normalising import MAX_WORKSPACE, normalise
 from krn.compiler.nest.order import is_exact, ranges_of
 from krn.compiler.nest.privatizing import privatize
 from krn.compiler.nest.scheduler import Scheduler
-from krn.compiler.nest.strategies import (
-    MAX_WORKSPACE,
-    halve_symmetric_products,
-    normalise,
-    products_in,
-    root_hoisted_stages,
-    spread_loop,
-)
+from krn.compiler.nest.sides import products_in
+from krn.compiler.nest.strategies import halve_symmetric_products, root_hoisted_stages, spread_loop
 from krn.compiler.nest.strides import Dependence, buffer_accesses
 from krn.compiler.nest.strip_mining import fission, strip_mine
 from krn.compiler.traverse import assigned_in

@@ -14,7 +14,7 @@ from krn.compiler.nest.layout import bind, limit, transpose
 from krn.compiler.nest.model import Axis, Nest, Refused, Stage
 from krn.compiler.nest.order import ranges_of
 from krn.compiler.nest.peeling import peel
-from krn.compiler.nest.strategies import MAX_LOOPS
+from krn.compiler.nest.sides import MAX_LOOPS
 from krn.compiler.nest.strides import Stride, Strides
 from krn.compiler.traverse import usual_statements, walk
 

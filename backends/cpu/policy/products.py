@@ -10,7 +10,7 @@ from krn.compiler.nest.faults import deferred
 from krn.compiler.nest.layout import bind, limit
 from krn.compiler.nest.model import Axis, Stage, Staging
 from krn.compiler.nest.operands import Product, stage_operands
-from krn.compiler.nest.strategies import Sides, products_in
+from krn.compiler.nest.sides import Sides, products_in
 from krn.dsl.layout import size_of
 
 # An operand is packed again for each tile of the other side, so tiles are large. The panels stay in the second cache.
