@@ -23,7 +23,7 @@ def commoned(kernel: ir.Kernel, context: ir.Block, loop: ir.For) -> ir.Block:
     stores = [each for each in loop.body if isinstance(each, ir.Store) and each.place.memory.space == ir.Space.BUFFER]
     if not stores or loop.var.type != I64 or exits_of(loop.body) or has_barrier(loop.body):
         return (loop,)
-    iterations, opening, body = Iterations(kernel, context, loop), list[ir.Statement](), loop.body
+    iterations, opening = Iterations(kernel, context, loop), list[ir.Statement]()
     carried: dict[ir.Var, ir.Var] = {}  # for the variables of loads
     moves: dict[ir.Store, list[ir.Var]] = {}
     for store in stores:
@@ -46,7 +46,7 @@ def commoned(kernel: ir.Kernel, context: ir.Block, loop: ir.For) -> ir.Block:
             return ir.Let(value, statement.value), ir.Store(statement.place, value)
         return (statement,)
 
-    return (*opening, replace(loop, body=(*rewrite(body, replaced), *closing))) if carried else (loop,)
+    return (*opening, replace(loop, body=(*rewrite(loop.body, replaced), *closing))) if carried else (loop,)
 
 
 def _distances(iterations: Iterations, loop: ir.For, store: ir.Store) -> dict[ir.Var, int]:

@@ -74,12 +74,19 @@ class Records:
 
     def _pointers(self, address: Address, mask: Mask | None, idle: str) -> Callable[[int], str]:
         """Gives a lane's pointer. Idle lanes point at `idle`, so that none needs a branch."""
-        lanes, out, accesses = self._lanes, self._out, Accesses(self._lanes)
+        accesses = Accesses(self._lanes)
         if mask is None and (stride := address.stride) is not None:
             return lambda lane: accesses.moved(address, lane * stride)
-        type_ = lanes.of("ptr")
-        slot, spare = out.slot(type_), out.value(f"getelementptr i8, ptr {idle}, {lanes.of('i64')} zeroinitializer")
-        out.do(f"store {type_} {lanes.blend(mask, type_, accesses.pointers(address), spare)}, ptr {slot}")
+        return self._each_of(self._all_pointers(address, mask, idle))
+
+    def _all_pointers(self, address: Address, mask: Mask | None, idle: str) -> str:
+        lanes = self._lanes
+        spare = self._out.value(f"getelementptr i8, ptr {idle}, {lanes.of('i64')} zeroinitializer")
+        return lanes.blend(mask, lanes.of("ptr"), Accesses(lanes).pointers(address), spare)
+
+    def _each_of(self, pointers: str) -> Callable[[int], str]:
+        out, type_ = self._out, self._lanes.of("ptr")
+        out.do(f"store {type_} {pointers}, ptr {(slot := out.slot(type_))}")
         # Volatile, since a load is cheaper than taking a lane from a register.
         return lambda lane: out.value(
             f"load volatile ptr, ptr {out.value(f'getelementptr ptr, ptr {slot}, i64 {lane}')}"
@@ -112,9 +119,7 @@ class Records:
         """
         lanes, out = self._lanes, self._out
         words, wide, pointers = lanes.of("i32"), lanes.of("i64"), lanes.of("ptr")
-        first = Accesses(lanes).pointers(address)
-        spare = out.value(f"getelementptr i8, ptr {zeros}, {wide} zeroinitializer")
-        first = lanes.blend(mask, pointers, first, spare) if mask else first
+        first = self._all_pointers(address, mask, zeros)
         back = "zeroinitializer"  # bytes before the first
         if len(run) == 3:
             low = out.value(f"trunc {wide} {out.value(f'ptrtoint {pointers} {first} to {wide}')} to {words}")
@@ -137,12 +142,10 @@ class Records:
                 (lanes.bools, lanes.active(None)),
             )
             return out.call(words, function, (type_, pointers), ("i32", "1"), everywhere, (words, text))
-        out.do(f"store {type_} {pointers}, ptr {(slot := out.slot(type_))}")
+        pointer = self._each_of(pointers)
         for lane in range(lanes.width):
-            at = out.value(f"load volatile ptr, ptr {out.value(f'getelementptr ptr, ptr {slot}, i64 {lane}')}")
-            text = out.value(
-                f"insertelement {words} {text}, i32 {out.value(f'load i32, ptr {at}, align 1')}, i32 {lane}"
-            )
+            word = out.value(f"load i32, ptr {pointer(lane)}, align 1")
+            text = out.value(f"insertelement {words} {text}, i32 {word}, i32 {lane}")
         return text
 
     def _store(self, run: Run, address: Address, mask: Mask | None) -> None:

@@ -31,12 +31,6 @@ def transpose(state: State, square: Square) -> None:
         state.define(inner.var, state.evaluate(build.add(inner.begin, column)))
         return Address(load.var.type, state.storage.address(place, state.lanes, state.evaluate).base, 1)
 
-    def joined(texts: list[str], width: int) -> str:
-        while len(texts) > 1:
-            pairs, type_ = zip(texts[::2], texts[1::2], strict=True), f"<{width} x {element}>"
-            texts, width = [lanes.shuffle(type_, a, b, range(2 * width)) for a, b in pairs], 2 * width
-        return texts[0]
-
     for row in range(side) if load.place.memory.space == ir.Space.BUFFER else ():
         Accesses(lanes).prefetch(line(load.place, row, 0), _AHEAD)
     # Each round interleaves within the blocks, and so rotates the bits of an element's number by one.
@@ -46,10 +40,10 @@ def transpose(state: State, square: Square) -> None:
         for start in (0, half)
     ]
     for first in range(0, side, short):
-        rows = [
-            joined([Accesses(piece).load_whole(line(load.place, at, first)) for at in range(row, side, short)], short)
-            for row in range(short)
-        ]
+        rows = []
+        for row in range(short):
+            blocks = [Accesses(piece).load_whole(line(load.place, at, first)) for at in range(row, side, short)]
+            rows.append(lanes.joined(element, short, blocks, side))
         for _ in range(half.bit_length()):
             rows = [
                 lanes.shuffle(lanes.of(element), rows[at], rows[at + half], own) for at in range(half) for own in picks

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from krn.backends.cpu.lowering.plan import index
+from krn.backends.cpu.lowering.stages import lane_axis
 from krn.compiler import build, ir
 from krn.compiler.nest.effects import accumulators_of, has_loop
 from krn.compiler.nest.model import Stage
@@ -35,8 +36,7 @@ def can_jam(kernel: ir.Kernel, stage: Stage) -> bool:
 def jammed(kernel: ir.Kernel, stage: Stage) -> Stage:
     """A stage that is bound so runs the tile of that axis itself, and no longer has the axis."""
     axis = next((axis for own in stage.bound("unroll") for axis in stage.axes if axis.name == own.axis), None)
-    has_axis_lanes = any(axis.name == own.axis for own in stage.bound("vector") for axis in stage.axes)
-    if axis is None or has_axis_lanes or stage.staging or not can_jam(kernel, stage):
+    if axis is None or lane_axis(stage) or stage.staging or not can_jam(kernel, stage):
         return stage
     count, group, (begin, end) = max(1, stage.bound("unroll")[0].count), index("group"), axis.tile
     first, groups = build.add(begin, build.mul(group, count)), build.quotient(build.sub(end, begin), count)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from krn.backends.cpu.lowering.jamming import can_jam
 from krn.backends.cpu.lowering.rows import repeated_work
+from krn.backends.cpu.lowering.stages import lane_axis
 from krn.backends.cpu.lowering.transposes import moves_of
 from krn.backends.cpu.policy.choices import Choices
 from krn.backends.cpu.policy.traffic import Traffic
@@ -116,7 +117,7 @@ def note_cliffs(choices: Choices, name: str) -> None:
     if name in choices.lanes or choices.work(stage) * _MINOR < max(map(choices.work, scheduler.nest.stages)):
         return
     targets = [binding.axis for binding in stage.bound("vector")]
-    along = next((axis for axis in stage.axes if axis.name in targets), None)
+    along = lane_axis(stage)
     for reason in Traffic(choices.extents, stage).slow_accesses(along, targets):
         scheduler.note(reason)
     for loop in usual_statements(stage.body) if not along else ():

@@ -35,8 +35,7 @@ def block(choices: Choices, name: str, sides: Sides, tiles: dict[Axis, int]) -> 
     """Axes that are in `tiles` already keep their sizes."""
     scheduler, extents = choices.scheduler, choices.extents
     with scheduler.together():
-        if deferred(scheduler.nest) is not scheduler.nest:
-            scheduler.apply(deferred)
+        scheduler.apply(deferred)
         stage = scheduler.nest.stage(name)
         product = Product(scheduler.nest.kernel, stage, Staging(*sides.names, 0))
         height, width = block_shape(product, choices.target)
