@@ -44,6 +44,10 @@ class Region:
     strides: tuple[int, ...] = ()  # in bytes, for each axis but the last; they do not grow from one axis to the next
 
 
+def whole_region(allocation: Allocation, size: int) -> Region:
+    return Region(allocation, 0, (size,))
+
+
 @dataclass(frozen=True)
 class Artifact:
     """Compiled code, as the disk cache keeps it."""

@@ -8,7 +8,7 @@ import typer
 from rich.filesize import decimal
 
 from krn.cli.output import counted, say, say_table
-from krn.runtime.kernels import cache as disk
+from krn.runtime.compiled import cache as disk
 
 Action = StrEnum("Action", ["info", "clear"])
 

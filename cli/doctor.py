@@ -16,8 +16,8 @@ from krn.backends.errors import BackendError
 from krn.cli import flags
 from krn.cli.devices import BACKENDS
 from krn.cli.output import say, say_json, say_table
+from krn.runtime.compiled import cache
 from krn.runtime.devices import devices_of
-from krn.runtime.kernels import cache
 
 _PATIENCE_SECONDS = 90
 _TRIAL = (sys.executable, "-m", "krn.cli.trial")

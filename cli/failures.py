@@ -8,7 +8,7 @@ from rich.text import Text
 from krn.backends.errors import BackendError, LaunchError
 from krn.dsl.errors import CompileError, KrnError
 from krn.runtime.faults.fault import KernelFault
-from krn.runtime.ranks.launcher import launched
+from krn.runtime.launcher import launched
 
 EXPECTED = (KrnError, OSError, MemoryError)
 _STATUSES = ((CompileError, 1), (LaunchError, 2), (OSError, 2), (KernelFault, 3))

@@ -14,7 +14,7 @@ import numpy as np
 from krn.backends.errors import BackendError
 from krn.compiler.signature import AccessorParameter
 from krn.dsl.layout import dtype_of
-from krn.runtime.memory.plane import Array
+from krn.runtime.arrays.host import Array
 
 PNG = b"\x89PNG"
 READINGS = ("labels", "colours")  # as in `labels:mask.png`

@@ -17,14 +17,14 @@ from krn.cli.assignments import literal
 from krn.cli.targets import sources_of
 from krn.compiler.signature import AccessorParameter
 from krn.dsl.layout import dtype_of
-from krn.runtime.binding.values import MismatchError
+from krn.runtime.arrays.host import Array
+from krn.runtime.arrays.values import MismatchError
+from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.compiled.specialization import Specialization
 from krn.runtime.containers import npy
 from krn.runtime.containers.base import element_bytes, elements
 from krn.runtime.errors import UsageError
-from krn.runtime.kernels.geometry import Geometry
-from krn.runtime.kernels.specialization import Specialization
 from krn.runtime.launching.outputs import initial_bytes
-from krn.runtime.memory.plane import Array
 
 _LIKELY_TYPES = ("f32", "f64", "i32", "i64", "u32", "u64", "bool")
 

@@ -12,7 +12,7 @@ from rich.filesize import decimal
 
 from krn.cli.failures import EXPECTED, as_json, is_mine_to_report, status_of
 from krn.cli.flags import Form
-from krn.runtime.ranks.launcher import launched
+from krn.runtime.launcher import launched
 
 
 def say(text: str = "") -> None:

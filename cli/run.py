@@ -21,7 +21,7 @@ from krn.runtime.errors import UsageError, suggestion
 from krn.runtime.launching.outputs import initial_bytes
 
 if TYPE_CHECKING:
-    from krn.runtime.kernels.geometry import Geometry
+    from krn.runtime.compiled.geometry import Geometry
 
 _WAITS = 100  # in a time loop: launches return early, so the bar moves on only after a wait
 

@@ -22,8 +22,8 @@ from krn.compiler.signature import Sizes, Variant
 from krn.compiler.traverse import map_bodies, rewrite
 from krn.dsl.layout import size_of
 from krn.dsl.types import U8
-from krn.runtime.binding.values import pack, to_value
-from krn.runtime.kernels.geometry import Geometry
+from krn.runtime.arrays.values import pack, to_value
+from krn.runtime.compiled.geometry import Geometry
 from krn.runtime.memory import access
 from krn.runtime.memory.store import Store
 from krn.runtime.ranks.world import SOLO, team_of

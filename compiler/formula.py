@@ -1,78 +1,151 @@
-"""Integer expressions over a launch's values, as plain data that turns into fast closures."""
+"""Integer expressions over a launch's values, as plain data that turns into Python, LLVM or C."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
-from krn.dsl.arithmetic import fold, wrap
-from krn.dsl.types import SCALARS
+from krn.compiler.interval_arithmetic import Interval, unwrapped, whole, within
+from krn.dsl.arithmetic import COMPARISONS, fold, wrap
+from krn.dsl.types import BOOL, I64, SCALARS, U64
 
-# A number, the name of a shape symbol or an integer parameter, or (operator, *operands). Arithmetic is exact, except
-# in ("typed", op, type name, *operands), which is the language's.
+# A number, the name of an integer or a bool, or (operator, *operands). False is 0, and true 1.
+#
+# - `add mul min max and or` take any number of operands, `sub div mod eq ne lt le gt ge` two, and `bit_length` one that
+#   is not negative. They are exact, but compiled code stops at the ends of an i64. `div` and `mod` round down, and
+#   their divisor is not 0. `and` and `or` are of bools.
+# - ("select", condition, a, b)
+# - ("typed", op, type name, *operands) is the language's operation on operands of that type, or a "cast" to it.
 Formula: TypeAlias = "int | str | tuple[Any, ...]"
 Values: TypeAlias = Mapping[str, int]
+Ranges: TypeAlias = Mapping[str, Interval]  # the least and greatest value of some names
 
 _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "//", "mod": "%", "and": "and", "or": "or",
     "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
 }  # fmt: skip
+_ANY = I64.lowest, U64.highest
 
 
-def _typed(op: str, type_name: str, *operands: int) -> Any:
+def operands_of(formula: tuple[Any, ...]) -> tuple[Formula, ...]:
+    return formula[3:] if formula[0] == "typed" else formula[1:]
+
+
+def names_in(*formulas: Formula) -> frozenset[str]:
+    names = (names_in(*operands_of(own)) for own in formulas if isinstance(own, tuple))
+    return frozenset(own for own in formulas if isinstance(own, str)).union(*names)
+
+
+def substituted(formula: Formula, formulas: Mapping[str, Formula]) -> Formula:
+    if not isinstance(formula, tuple):
+        return formulas.get(formula, formula) if isinstance(formula, str) else formula
+    operands = operands_of(formula)
+    return (*formula[: len(formula) - len(operands)], *(substituted(own, formulas) for own in operands))
+
+
+def bounds(formula: Formula, ranges: Ranges) -> Interval:
+    """Its values lie between these, ends included."""
+    if not isinstance(formula, tuple):
+        return ranges.get(formula, _ANY) if isinstance(formula, str) else (formula, formula)
+    operands = [bounds(own, ranges) for own in operands_of(formula)]
+    if formula[0] != "typed":
+        return _exact_bounds(formula[0], operands)
+    if all(low == high for low, high in operands):
+        return (value := int(typed(*formula[1:3], *(low for low, _ in operands))), value)
+    type_ = SCALARS[formula[2]]
+    return _unwrapped(formula, operands) or (type_.lowest, type_.highest)
+
+
+def _exact_bounds(op: str, operands: list[Interval]) -> Interval:
+    (low, high), (other_low, other_high) = operands[0], operands[-1]
+    if op in COMPARISONS:
+        gap = low - other_high, high - other_low
+        answers = [int(COMPARISONS[op](own, 0)) for own in (*gap, min(max(0, gap[0]), gap[1]))]
+        return min(answers), max(answers)
+    if op == "select":
+        arms = operands[1:2] * (operands[0] != (0, 0)) + operands[2:] * (low <= 0 <= high)
+        return min(own for own, _ in arms), max(own for _, own in arms)
+    if op == "bit_length":
+        return max(low, 0).bit_length(), max(high, 0).bit_length()
+    if op == "mod" and other_low == other_high > 0 and low // other_low == high // other_low:
+        return low % other_low, high % other_low
+    op = {"and": "min", "or": "max"}.get(op, op)
+    return reduce(lambda a, b: unwrapped(op, I64, [a, b]) or _ANY, operands)
+
+
+def _unwrapped(formula: tuple[Any, ...], operands: list[Interval]) -> Interval | None:
+    """The bounds of a typed operation that does not wrap."""
+    op, type_ = formula[1], SCALARS[formula[2]]
+    if op in COMPARISONS or (type_ == BOOL and op in ("and", "or")):
+        return _exact_bounds(op, operands)
+    found = unwrapped(op, type_, operands)
+    return found if found and within(found, whole(type_)) else None
+
+
+def is_surely_true(formula: Formula, ranges: Ranges | None = None) -> bool:
+    return bounds(formula, ranges or {})[0] > 0
+
+
+def typed(op: str, type_name: str, *operands: int) -> Any:
     type_ = SCALARS[type_name]
     return wrap(operands[0], type_) if op == "cast" else fold(op, type_, operands)
 
 
-def _python(formula: Formula) -> str:
-    if isinstance(formula, str):
-        return f"values[{formula!r}]"
-    if isinstance(formula, int):
-        return repr(formula)
-    op, *operands = formula
-    if op == "typed":
-        return f"typed({operands[0]!r}, {operands[1]!r}, {', '.join(map(_python, operands[2:]))})"
-    parts = [_python(operand) for operand in operands]
-    if op == "select":
-        return f"({parts[1]} if {parts[0]} else {parts[2]})"
-    if op == "tuple":
-        return f"({''.join(f'{part}, ' for part in parts)})"
-    if op in ("min", "max"):
-        return f"{op}({', '.join(parts)})"
+def python(formula: Formula, name: Callable[[str], str], ranges: Ranges) -> str:
+    """An expression that holds where the names are in their ranges. It may call `typed`."""
+    if not isinstance(formula, tuple):
+        return name(formula) if isinstance(formula, str) else f"({formula})" if formula < 0 else str(int(formula))
+    op, operands = formula[0], operands_of(formula)
+    if op != "tuple" and (known := bounds(formula, ranges))[0] == known[1]:
+        return python(known[0], name, ranges)
+    if op == "typed" and (exact := _as_exact(formula, ranges)) is not None:
+        return python(exact, name, ranges)
+    if (neutral := {"add": 0, "or": 0, "mul": 1, "and": 1}.get(op)) is not None:
+        operands = tuple(own for own in operands if bounds(own, ranges) != (neutral, neutral))
+    parts = [python(operand, name, ranges) for operand in operands]
+    match op:
+        case "typed":
+            return f"typed({formula[1]!r}, {formula[2]!r}, {', '.join(parts)})"
+        case "select":
+            return f"({parts[1]} if {parts[0]} else {parts[2]})"
+        case "tuple":
+            return f"({''.join(f'{part}, ' for part in parts)})"
+        case "bit_length":
+            return f"({parts[0]}).bit_length()"
+        case _ if len(parts) == 1:
+            return parts[0]
+        case "min" | "max" if len(parts) == 2 and not any(isinstance(own, tuple) for own in operands):
+            return f"({parts[0]} if {parts[0]} {'<' if op == 'min' else '>'} {parts[1]} else {parts[1]})"
+        case "min" | "max":
+            return f"{op}({', '.join(parts)})"
     return f"({f' {_INFIX[op]} '.join(parts)})"
+
+
+def _as_exact(formula: tuple[Any, ...], ranges: Ranges) -> Formula | None:
+    op, operands = formula[1], operands_of(formula)
+    known = [bounds(own, ranges) for own in operands]
+    if formula[2] == BOOL.name and op == "not":
+        return ("eq", *operands, 0)
+    if _unwrapped(formula, known) is None or (op in ("and", "or") and formula[2] != BOOL.name):
+        return None
+    if op in ("div", "mod") and known[1][0] <= 0 <= known[1][1]:
+        return ("select", operands[1], (op, *operands), 0)
+    if op in ("cast", "neg"):
+        return operands[0] if op == "cast" else ("sub", 0, *operands)
+    return (op, *operands) if op in _INFIX or op in ("min", "max") else None
 
 
 @lru_cache(maxsize=4096)
 def closure(formula: Formula) -> Callable[[Values], Any]:
     """A function of the launch's values. A ("tuple", ...) formula gives a tuple."""
-    function: Callable[[Values], Any] = eval(f"lambda values: {_python(formula)}", {"typed": _typed})
+    text = python(formula, lambda name: f"values[{name!r}]", {})
+    function: Callable[[Values], Any] = eval(f"lambda values: {text}", {"typed": typed})
     return function
 
 
 def evaluate(formula: Formula, values: Values) -> int:
     return formula if isinstance(formula, int) else int(closure(formula)(values))
-
-
-def _operands(formula: tuple[Any, ...]) -> tuple[Formula, ...]:
-    return formula[3:] if formula[0] == "typed" else formula[1:]
-
-
-def divides_by_zero(formula: Formula, values: Values) -> bool:
-    if not isinstance(formula, tuple):
-        return False
-    operands = _operands(formula)
-    if formula[0] == "select":
-        operands = operands[0], operands[1 if evaluate(operands[0], values) else 2]
-    elif formula[:2] in (("typed", "div"), ("typed", "mod")) and not evaluate(operands[1], values):
-        return True
-    return any(divides_by_zero(operand, values) for operand in operands)
-
-
-def names_in(formula: Formula) -> frozenset[str]:
-    if isinstance(formula, tuple):
-        return frozenset().union(*map(names_in, _operands(formula)))
-    return frozenset([formula] if isinstance(formula, str) else [])
 
 
 def describe(formula: Formula, nested: bool = False) -> str:
@@ -81,7 +154,7 @@ def describe(formula: Formula, nested: bool = False) -> str:
         return str(formula)
     op = formula[1] if formula[0] == "typed" else formula[0]
     if op not in _INFIX:
-        return f"{formula[2] if op == 'cast' else op}({', '.join(map(describe, _operands(formula)))})"
+        return f"{formula[2] if op == 'cast' else op}({', '.join(map(describe, operands_of(formula)))})"
     symbol = {"div": "/", "and": "&&", "or": "||"}.get(op, _INFIX[op])
-    text = f" {symbol} ".join(describe(operand, nested=True) for operand in _operands(formula))
+    text = f" {symbol} ".join(describe(operand, nested=True) for operand in operands_of(formula))
     return f"({text})" if nested else text

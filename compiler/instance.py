@@ -19,7 +19,7 @@ from krn.compiler.nest.normal_form import RowOrder, ordered
 from krn.compiler.nest.reduce_stages import writers_of
 from krn.compiler.passes.updates import only_operators, updates_in
 from krn.compiler.reductions.methods import choose_methods, described
-from krn.compiler.signature import AccessorParameter, Box, Footprint, Site, ValueParameter, Variant
+from krn.compiler.signature import AccessorParameter, Box, Conditions, Footprint, Site, ValueParameter, Variant
 from krn.dsl import tree
 from krn.dsl.arithmetic import identity
 from krn.dsl.errors import CompileError, Diagnostic
@@ -74,7 +74,7 @@ class Instance:
             self._methods = choose_methods(self._kernel)
             signature = described(signature, self._methods)
             shaping = shaping_scalars(self._kernel, signature)
-            self.signature = replace(signature, sites=tuple(self._full_sites.sites), shaping=shaping)
+            self.signature = replace(signature, sites=tuple(self._full_sites.sites), shaping=shaping, sizing=shaping)
             self._analysis = Analysis(self._kernel, self.signature)
             self._note_updates()
             mistakes = [
@@ -96,6 +96,12 @@ class Instance:
             for each in self.signature.parameters
         )
         self.signature = replace(self.signature, parameters=parameters, may_be_apart=bool(self._may_be_apart))
+
+    def conditions(self) -> Conditions:
+        checked, apart = self.unproved(None), self.apart(None)
+        can_improve = checked or len(apart) < len(self._may_be_apart)
+        pinned = tuple(sorted(self.signature.shaping)) if can_improve else ()
+        return Conditions(checked, apart=tuple((1, memory) for memory in sorted(apart)), pinned=pinned)
 
     def apart(self, values: Values | None) -> frozenset[int]:
         """The memories in which no two work-items update one element, where the indices alone do not show it."""

@@ -93,6 +93,7 @@ class Signature:
     # The integer parameters and symbols that dimensions, the domain, proofs or footprints depend on. Launches that
     # agree in these can share all of those answers.
     shaping: frozenset[str]
+    sizing: frozenset[str] = frozenset()  # those of them that the length of an axis, a loop or an array depends on
     may_be_apart: bool = False  # whether `Variant.apart` can hold anything
     bounds: tuple[AxisBounds, ...] = ()  # if one uses an earlier axis; `domain` is then the box around the work-items
     # For the folds of a `reduce`: axes of the domain, and a length at whose multiples ranks may cut each. 0 for none.
@@ -113,6 +114,22 @@ class Footprint:
     covered: tuple[Box, ...] = ()  # each element of these is stored to, unless the launch faults
     # Each element of these is loaded, and the kernel cannot have stored it. With the site of the load.
     certain_reads: tuple[tuple[int, Box], ...] = ()
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What the analysis has found for all launches with work whose shaping scalars are within ±2^30.
+
+    Each formula is a bool of those scalars, and no part of it passes the ends of an i64.
+    """
+
+    checked: frozenset[int] = frozenset()  # the sites that no formula proves
+    proofs: tuple[tuple[Formula, frozenset[int]], ...] = ()  # further sites, which need a check unless it holds
+    apart: tuple[tuple[Formula, int], ...] = ()  # the memories in `Variant.apart` where it holds
+    overwritten: tuple[tuple[Formula, str], ...] = ()  # the accessors whose old contents do not matter, bar a fault
+    # Launches that agree in these scalars and in the formulas may get fewer checks from `Instance.unproved` and more
+    # from `Instance.apart`, and all get the same. Empty if those would find no more than the formulas do.
+    pinned: tuple[str, ...] = ()
 
 
 Addressing: TypeAlias = Literal["dense", "part", "strided", "columns"]
@@ -154,6 +171,7 @@ class Sizes:
     scalars: tuple[tuple[str, int], ...] = ()  # shape symbols and shaping integers, where they are not negative
     part: tuple[int, ...] = ()  # the extents of what this rank runs
     split: tuple[int, ...] = ()  # the axes of which it runs only some
+    capped: tuple[str, ...] = ()  # the scalars that may be anything from 0 up, as a step number is; so may `part` be
 
     @staticmethod
     def of(values: Mapping[str, int], domain: Box, part: Box) -> Sizes:

@@ -12,9 +12,9 @@ from typing import Any
 from krn.backends.device import Device
 from krn.backends.errors import BackendError
 from krn.runtime.callers import user_stack_level
+from krn.runtime.cores import share_of_cores
 from krn.runtime.errors import UsageError
-from krn.runtime.ranks.cores import share_of_cores
-from krn.runtime.ranks.launcher import launched
+from krn.runtime.launcher import launched
 from krn.runtime.tracing import log
 
 

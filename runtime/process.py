@@ -2,22 +2,37 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from krn.runtime.errors import UsageError
 
 if TYPE_CHECKING:
     from krn.backends.device import Device
-    from krn.runtime.containers.base import Container
-    from krn.runtime.launching.launch import Launched
 
 # Launches and host accesses take turns. One launch already fills the processor, and a device's queue is one line.
 LOCK = threading.RLock()
 os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+
+
+_AT_EXIT: list[Callable[[], None]] = []
+
+
+def at_exit(function: Callable[[], None]) -> Callable[[], None]:
+    """Runs at exit, if `watch_exit` was ever called."""
+    _AT_EXIT.append(function)
+    return function
+
+
+def watch_exit() -> None:
+    """Call this once a driver has loaded: `atexit` runs the latest function first, and so before the driver's own."""
+    for function in _AT_EXIT:
+        atexit.unregister(function)
+        atexit.register(function)
 
 
 @dataclass(slots=True)
@@ -38,8 +53,8 @@ class Step:
     """Of a recording."""
 
     run: Callable[[], object]
-    containers: tuple[Container, ...] | None = None  # all that it uses, if it may go on a tape
-    observe: Callable[[], Launched | None] | None = None  # runs a launch the long way, and returns it if it was plain
+    containers: tuple[Any, ...] | None = None  # all that it uses, if it may go on a tape
+    observe: Callable[[], Any] | None = None  # runs a launch the long way, and returns it if it was plain
 
 
 # While a thread is inside `krn.record()`: the list that takes its steps in place of running them.

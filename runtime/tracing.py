@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from krn.runtime.errors import UsageError
-from krn.runtime.ranks.launcher import launched
+from krn.runtime.launcher import launched
 
 TRACE_FILE = Path(name).absolute() if (name := os.environ.get("KRN_TRACE")) else None
 _MOST_EVENTS = 1_000_000

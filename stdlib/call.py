@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from krn.compiler.boxes import whole
-from krn.runtime.binding.arrays import DeviceArray, Operand, as_operand
-from krn.runtime.binding.dtypes import native, parse_dtype
-from krn.runtime.binding.values import MismatchError
+from krn.runtime.arrays.dtypes import native, parse_dtype
+from krn.runtime.arrays.values import MismatchError
 from krn.runtime.containers.base import Container, data_key
 from krn.runtime.containers.buffer import Buffer
+from krn.runtime.containers.operands import DeviceArray, Operand, as_operand
 from krn.runtime.errors import UsageError
 from krn.runtime.kernels.kernel import Kernel
 from krn.runtime.kernels.module import Module, compile, load

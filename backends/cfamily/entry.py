@@ -8,7 +8,7 @@ from functools import cache
 
 from krn.backends.cfamily.grid import Grid, grid_struct
 from krn.compiler import build, ir
-from krn.compiler.intervals import Interval
+from krn.compiler.interval_arithmetic import Interval
 from krn.compiler.nest.allocation import Workspace
 from krn.dsl.types import BOOL, U32, U64, Scalar
 

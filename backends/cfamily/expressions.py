@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from krn.backends.cfamily.unit import Unit, unsigned
 from krn.compiler import build, ir
-from krn.compiler.intervals import Interval, floor_of, interval, unwrapped, whole, within
+from krn.compiler.interval_arithmetic import Interval, unwrapped, whole, within
+from krn.compiler.intervals import floor_of, interval
 from krn.compiler.traverse import has_more_nodes
 from krn.dsl.layout import dtype_of
 from krn.dsl.types import BOOL, F32, I16, I32, SCALARS, U16, U32, U64, Scalar

@@ -13,8 +13,8 @@ from krn.runtime.options import Options
 from krn.runtime.planning.explanation import Explanation
 
 if TYPE_CHECKING:
-    from krn.runtime.kernels.geometry import Geometry
-    from krn.runtime.kernels.specialization import Specialization
+    from krn.runtime.compiled.geometry import Geometry
+    from krn.runtime.compiled.specialization import Specialization
 
 
 def checks(specialization: Specialization, values: Values | None) -> list[dict[str, Any]]:

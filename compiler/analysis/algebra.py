@@ -28,7 +28,7 @@ from krn.compiler.analysis.terms import (
     number,
     terms_of,
 )
-from krn.compiler.intervals import Interval, unwrapped, whole, within
+from krn.compiler.interval_arithmetic import Interval, unwrapped, whole, within
 from krn.dsl.arithmetic import wrap
 from krn.dsl.types import Scalar
 

@@ -14,7 +14,7 @@ from krn.compiler.analysis.ranges import Region
 from krn.compiler.analysis.sets import System
 from krn.compiler.analysis.terms import Form, Launch, Variable, is_exact, number, terms_of
 from krn.compiler.boxes import Shape, coalesce, intersect
-from krn.compiler.intervals import Interval
+from krn.compiler.interval_arithmetic import Interval
 from krn.compiler.signature import Box, Footprint
 from krn.dsl.layout import scalars_in
 from krn.dsl.types import Border

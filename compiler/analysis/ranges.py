@@ -21,7 +21,7 @@ from krn.compiler.analysis.terms import (
     newest,
     terms_of,
 )
-from krn.compiler.intervals import Interval
+from krn.compiler.interval_arithmetic import Interval
 from krn.compiler.signature import Box
 
 

@@ -9,7 +9,7 @@ from math import gcd
 from typing import TypeAlias
 
 from krn.compiler.formula import Values
-from krn.compiler.intervals import Interval
+from krn.compiler.interval_arithmetic import Interval
 from krn.compiler.linear import Linear
 
 

@@ -25,7 +25,7 @@ from krn.compiler.analysis.terms import (
     number,
 )
 from krn.compiler.formula import Values
-from krn.compiler.intervals import whole
+from krn.compiler.interval_arithmetic import whole
 from krn.compiler.linear import Linear
 from krn.compiler.signature import SMALL
 from krn.compiler.traverse import MemoryAccess, accesses_in, assigned_in, exits_of

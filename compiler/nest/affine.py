@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from krn.compiler import build, ir
-from krn.compiler.intervals import interval, launch_limits, within
+from krn.compiler.interval_arithmetic import within
+from krn.compiler.intervals import interval, launch_limits
 from krn.compiler.linear import Definitions, Linear, expanded, expression
 from krn.compiler.nest.model import Axis, Bounds, Refused, Temporary
 from krn.compiler.traverse import rewrite, variables_in, walk

@@ -5,7 +5,8 @@ from __future__ import annotations
 from math import prod
 
 from krn.compiler import build, ir
-from krn.compiler.intervals import Interval, interval, launch_limits
+from krn.compiler.interval_arithmetic import Interval
+from krn.compiler.intervals import interval, launch_limits
 from krn.compiler.linear import Definitions, Linear, expanded, expression
 from krn.compiler.nest.model import Axis, Stage
 from krn.compiler.signature import Sizes, size_range
@@ -25,6 +26,8 @@ class Extents:
         given = dict(sizes.scalars)
         self._known = launch_limits(kernel)
         self._known |= {var: size_range(given[var.name]) for var in kernel.scalars if var.name in given}
+        self._known |= {var: (0, given[var.name]) for var in kernel.scalars if var.name in sizes.capped}
+        given |= {name: given[name] // 2 for name in sizes.capped}
         for axis in kernel.axes:
             begin, end = interval(axis.begin, self._known)[0], interval(axis.end, self._known)[1]
             self._known[axis.var] = (begin, max(begin, end - 1))

@@ -17,7 +17,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from krn.compiler import build, ir
-from krn.compiler.intervals import Interval, interval, launch_limits
+from krn.compiler.interval_arithmetic import Interval
+from krn.compiler.intervals import interval, launch_limits
 from krn.compiler.signature import Sizes
 from krn.compiler.traverse import accesses_in, used_in
 from krn.dsl.types import I64, Scalar

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from krn.compiler import build, ir
-from krn.compiler.intervals import Interval, interval, launch_limits, whole, within
+from krn.compiler.interval_arithmetic import Interval, whole, within
+from krn.compiler.intervals import interval, launch_limits
 from krn.compiler.nest.allocation import Workspace
 from krn.compiler.traverse import MemoryAccess, map_blocks, map_bodies, map_expressions
 from krn.dsl.types import I32, I64, U32

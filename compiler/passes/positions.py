@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from krn.compiler import build, ir
-from krn.compiler.intervals import interval, launch_limits, within
+from krn.compiler.interval_arithmetic import within
+from krn.compiler.intervals import interval, launch_limits
 from krn.compiler.traverse import map_expressions, rewrite, transform, walk
 from krn.dsl.types import I32, I64
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from krn.compiler import build, ir
-from krn.compiler.intervals import interval, launch_limits, whole, within
+from krn.compiler.interval_arithmetic import whole, within
+from krn.compiler.intervals import interval, launch_limits
 from krn.compiler.traverse import map_bodies, rewrite_expressions, transform
 from krn.dsl.types import I32, I64, U64
 

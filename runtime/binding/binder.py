@@ -18,17 +18,18 @@ from krn.compiler.signature import AccessorParameter
 from krn.dsl.header import KernelHeader
 from krn.dsl.layout import dtype_of
 from krn.dsl.types import I64, Type, Value
-from krn.runtime.binding import generics, libraries
-from krn.runtime.binding.arrays import DeviceArray, Operand, as_operand
-from krn.runtime.binding.dtypes import native, type_name
+from krn.runtime.arrays import libraries
+from krn.runtime.arrays.dtypes import native, type_name
+from krn.runtime.arrays.values import MismatchError, pack, shown, to_value
+from krn.runtime.binding import generics
 from krn.runtime.binding.overlap import find_aliases, overlaps_itself
-from krn.runtime.binding.values import MismatchError, pack, shown, to_value
+from krn.runtime.compiled.checked import CheckedSource
+from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.compiled.specialization import Specialization
 from krn.runtime.containers.base import Container
+from krn.runtime.containers.operands import DeviceArray, Operand, as_operand
 from krn.runtime.containers.stack import Stack
 from krn.runtime.errors import suggestion
-from krn.runtime.kernels.checked import CheckedSource
-from krn.runtime.kernels.geometry import Geometry
-from krn.runtime.kernels.specialization import Specialization
 
 _VALUE_KINDS = ("value", "const")
 _ALLOCATED_MODES = ("write", "reduce")

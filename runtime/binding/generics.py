@@ -9,8 +9,8 @@ import numpy as np
 
 from krn.dsl.header import ParameterHeader
 from krn.dsl.types import BOOL, F64, I64, ElementType, Id, Scalar, Struct, Type, Value
-from krn.runtime.binding.dtypes import declared_type, parse_dtype
-from krn.runtime.binding.values import MismatchError, shown, to_value
+from krn.runtime.arrays.dtypes import declared_type, parse_dtype
+from krn.runtime.arrays.values import MismatchError, shown, to_value
 
 Declared = Mapping[str, Struct | Id]
 

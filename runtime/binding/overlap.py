@@ -8,9 +8,9 @@ from itertools import combinations
 import numpy as np
 
 from krn.backends.errors import LaunchError
-from krn.runtime.binding.arrays import DeviceArray, Operand
-from krn.runtime.kernels.geometry import Geometry
-from krn.runtime.memory.plane import Array
+from krn.runtime.arrays.host import Array
+from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.containers.operands import DeviceArray, Operand
 
 _MOST_WORK = 100_000  # for NumPy's exact test; past it, arrays count as overlapping
 

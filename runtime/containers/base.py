@@ -13,12 +13,12 @@ import numpy as np
 from krn.backends.device import MemoryKind
 from krn.compiler.boxes import Shape
 from krn.runtime import options
-from krn.runtime.binding.dlpack import Strided
-from krn.runtime.binding.dtypes import native, parse_dtype, type_name, type_of
-from krn.runtime.binding.values import MismatchError, pack, shown, to_value
+from krn.runtime.arrays.dlpack import Strided
+from krn.runtime.arrays.dtypes import native, parse_dtype, type_name, type_of
+from krn.runtime.arrays.host import Array
+from krn.runtime.arrays.values import MismatchError, pack, shown, to_value
 from krn.runtime.errors import UsageError, WrongTypeError
 from krn.runtime.faults.watch import Suspect
-from krn.runtime.memory.plane import Array
 from krn.runtime.process import LOCK, refuse_while_recording
 from krn.runtime.ranks.checksums import checksum
 from krn.runtime.ranks.team import Team

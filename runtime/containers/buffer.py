@@ -19,9 +19,10 @@ from krn.backends.errors import LaunchError
 from krn.compiler.boxes import Shape, extents, intersect, slices, whole
 from krn.compiler.signature import Box
 from krn.runtime import options
-from krn.runtime.binding.dlpack import Strided
-from krn.runtime.binding.dtypes import native, type_name
-from krn.runtime.binding.libraries import refuse_while_capturing
+from krn.runtime.arrays.dlpack import Strided
+from krn.runtime.arrays.dtypes import native, type_name
+from krn.runtime.arrays.host import Array
+from krn.runtime.arrays.libraries import refuse_while_capturing
 from krn.runtime.callers import user_line
 from krn.runtime.containers import exports, npy
 from krn.runtime.containers.base import Container, about, data_key, element_bytes, elements, host_call, read_only
@@ -31,7 +32,6 @@ from krn.runtime.devices import host
 from krn.runtime.errors import UsageError, WrongTypeError
 from krn.runtime.faults.fault import KernelFault
 from krn.runtime.memory import access
-from krn.runtime.memory.plane import Array
 from krn.runtime.memory.store import Store
 from krn.runtime.process import LOCK, Step, recorded_steps, refuse_while_recording
 from krn.runtime.ranks.team import Team

@@ -10,12 +10,12 @@ import numpy as np
 from krn.compiler.boxes import Shape, whole
 from krn.dsl.layout import dtype_of
 from krn.dsl.types import RANGE
-from krn.runtime.binding.dtypes import type_name
-from krn.runtime.binding.values import shown
+from krn.runtime.arrays.dtypes import type_name
+from krn.runtime.arrays.host import Array, converted
+from krn.runtime.arrays.values import shown
 from krn.runtime.containers.base import Container, about, checked_dtype, element_bytes, elements, read_only
 from krn.runtime.errors import BadIndexError, UsageError
 from krn.runtime.memory import access
-from krn.runtime.memory.plane import Array, converted
 from krn.runtime.memory.store import Store
 from krn.runtime.process import LOCK, refuse_while_recording
 from krn.runtime.ranks.checksums import checksum

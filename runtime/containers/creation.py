@@ -13,17 +13,17 @@ import numpy as np
 from krn.backends.errors import BackendError
 from krn.compiler.boxes import Shape, describe, extents, find_overlap, is_empty, whole, without
 from krn.compiler.signature import Box
-from krn.runtime.binding.arrays import DeviceArray, as_operand
-from krn.runtime.binding.dtypes import native, type_name
-from krn.runtime.binding.libraries import refuse_while_capturing
-from krn.runtime.binding.values import MismatchError, shown
+from krn.runtime.arrays.dtypes import native, type_name
+from krn.runtime.arrays.host import Array, view_of
+from krn.runtime.arrays.libraries import refuse_while_capturing
+from krn.runtime.arrays.values import MismatchError, shown
 from krn.runtime.containers import npy
 from krn.runtime.containers.base import about, checked_count, checked_dtype, checked_memory, data_key, element_bytes
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.indexing import select
+from krn.runtime.containers.operands import DeviceArray, as_operand
 from krn.runtime.errors import UsageError
 from krn.runtime.memory import access
-from krn.runtime.memory.plane import Array, view_of
 from krn.runtime.memory.store import Store
 from krn.runtime.planning.directory import BLANK
 from krn.runtime.process import LOCK, recorded_steps

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from krn.backends.device import Device
 from krn.runtime import options
-from krn.runtime.binding import dlpack
-from krn.runtime.binding.dlpack import Strided
-from krn.runtime.binding.libraries import stream_number
+from krn.runtime.arrays import dlpack
+from krn.runtime.arrays.dlpack import Strided
+from krn.runtime.arrays.host import dense_strides
+from krn.runtime.arrays.libraries import stream_number
 from krn.runtime.containers.base import host_call
 from krn.runtime.devices import backend_of, choose, host, is_cuda
 from krn.runtime.errors import ExportError
 from krn.runtime.memory import access
-from krn.runtime.memory.plane import dense_strides
 from krn.runtime.memory.store import Store
 from krn.runtime.process import LOCK
 

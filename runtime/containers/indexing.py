@@ -10,7 +10,7 @@ import numpy as np
 
 from krn.compiler.boxes import Shape, extents
 from krn.compiler.signature import Box
-from krn.runtime.binding.values import shown
+from krn.runtime.arrays.values import shown
 from krn.runtime.errors import BadIndexError
 
 

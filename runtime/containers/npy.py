@@ -15,12 +15,12 @@ from typing import BinaryIO
 import numpy as np
 
 from krn.compiler.boxes import Shape, extents, slabs, whole
+from krn.runtime.arrays.host import Array, dense_strides
 from krn.runtime.containers.pages import Piece, write_pieces
 from krn.runtime.errors import UsageError
 from krn.runtime.files import is_stream, replacing
 from krn.runtime.memory import access
 from krn.runtime.memory import plane as planes
-from krn.runtime.memory.plane import Array, dense_strides
 from krn.runtime.memory.store import Store
 from krn.runtime.ranks.steps import together
 

@@ -11,10 +11,11 @@ import numpy as np
 from krn.backends.device import Device, MemoryKind
 from krn.compiler import records
 from krn.compiler.boxes import Shape, whole
-from krn.runtime.binding.dtypes import type_name
+from krn.runtime.arrays.dtypes import type_name
+from krn.runtime.arrays.host import Array
 from krn.runtime.containers.base import Container, checked_count, checked_dtype, checked_memory, host_call
 from krn.runtime.memory import access
-from krn.runtime.memory.plane import Array, Plane
+from krn.runtime.memory.plane import Plane
 from krn.runtime.memory.store import Store
 from krn.runtime.planning.placement import Block
 from krn.runtime.process import LOCK, Step, recorded_steps
@@ -45,7 +46,7 @@ class Stack(Container):
         with LOCK:
             self.team = team_of(comm)
             self.team.note(f"krn.Stack({type_name(self.dtype)}, {self.capacity})")
-            self.team.stacks.add(self)
+            self.team.users.add(self)
             self.number = self.team.next_store_number()
             self.slots = Store((self.capacity,), self.dtype, SOLO, kind)
             self.counters = Store((), np.dtype(f"V{len(_counters())}"), SOLO, counted=False)

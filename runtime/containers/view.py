@@ -9,12 +9,12 @@ import numpy as np
 
 from krn.compiler.boxes import Shape
 from krn.compiler.signature import Box
+from krn.runtime.arrays.host import Array, as_raw, view_of
 from krn.runtime.containers.base import about, elements
 from krn.runtime.containers.indexing import Selection, expanded
 from krn.runtime.errors import BadIndexError, UsageError
 from krn.runtime.faults.fault import KernelFault
 from krn.runtime.faults.reports import element_text, outside_label
-from krn.runtime.memory.plane import Array, as_raw, view_of
 
 if TYPE_CHECKING:
     from krn.runtime.containers.buffer import Buffer

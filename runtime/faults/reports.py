@@ -11,7 +11,7 @@ from krn.dsl.errors import excerpt
 from krn.runtime.faults.fault import KernelFault, Point
 
 if TYPE_CHECKING:
-    from krn.runtime.kernels.geometry import Geometry
+    from krn.runtime.compiled.geometry import Geometry
 
 
 def work_item(number: int, geometry: Geometry) -> Point:

@@ -9,19 +9,18 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from krn.backends.device import Allocation, Device, Stream
+from krn.backends.device import Allocation, Device, Stream, whole_region
 from krn.compiler import records
 from krn.compiler.printing import format_line
+from krn.runtime.compiled.geometry import GEOMETRY_BITS
 from krn.runtime.faults.fault import KernelFault
 from krn.runtime.faults.reports import report
-from krn.runtime.memory.plane import whole_region
 from krn.runtime.recent import Recent
 
 if TYPE_CHECKING:
-    from krn.runtime.kernels.geometry import Geometry
+    from krn.runtime.compiled.geometry import Geometry
 
 # A ticket is the number of the team's call, above the number of the launch's geometry.
-GEOMETRY_BITS = 24
 SEALED = 1 << 63  # set in a record's ticket once its launch is over, where a replay will use that ticket again
 _MOST_PENDING = 256
 _KEPT_STREAMS = 64

@@ -1,1 +1,1 @@
-"""Modules, their kernels, and the code made for them."""
+"""Modules, and their kernels and programs as Python callables."""

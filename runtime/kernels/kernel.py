@@ -17,16 +17,16 @@ from krn.backends.device import Device
 from krn.backends.errors import LaunchError
 from krn.compiler.signature import Variant
 from krn.dsl.header import KernelHeader
-from krn.runtime.binding.arrays import DeviceArray
+from krn.runtime.arrays.libraries import is_lazy, note_write, stream_number
 from krn.runtime.binding.binder import Binder, Call
-from krn.runtime.binding.libraries import is_lazy, note_write, stream_number
+from krn.runtime.compiled.checked import CheckedSource
+from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.compiled.specialization import Specialization
 from krn.runtime.containers.base import Container
 from krn.runtime.containers.buffer import Buffer
+from krn.runtime.containers.operands import DeviceArray
 from krn.runtime.containers.stack import Stack
 from krn.runtime.devices import backend_of, choose, is_cuda
-from krn.runtime.kernels.checked import CheckedSource
-from krn.runtime.kernels.geometry import Geometry
-from krn.runtime.kernels.specialization import Specialization
 from krn.runtime.launching.capture import launch_into_graph
 from krn.runtime.launching.launch import Launched, launch
 from krn.runtime.launching.outputs import allocate_outputs, initial_bytes, result_of

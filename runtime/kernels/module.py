@@ -16,9 +16,9 @@ from krn.dsl.source import Source
 from krn.runtime import options as settings
 from krn.runtime.binding.binder import Binder
 from krn.runtime.callers import user_line
+from krn.runtime.compiled.checked import CheckedSource
 from krn.runtime.devices import choose
 from krn.runtime.errors import UnknownNameError, UsageError, suggestion
-from krn.runtime.kernels.checked import CheckedSource
 from krn.runtime.kernels.kernel import Kernel
 from krn.runtime.process import LOCK
 from krn.runtime.ranks.world import set_default_comm

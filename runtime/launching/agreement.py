@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 
 from krn.compiler.boxes import Boxes, disjoint, whole
+from krn.runtime.arrays.host import Array, view_of
 from krn.runtime.binding.binder import Call
 from krn.runtime.containers.collection import Collection
 from krn.runtime.launching.setting import Setting
-from krn.runtime.memory.plane import Array, view_of
 from krn.runtime.ranks.checksums import checksum, checksum_for
 
 

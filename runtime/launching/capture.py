@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from krn.backends.errors import LaunchError
-from krn.runtime.binding.arrays import DeviceArray
+from krn.runtime.arrays.host import Array
+from krn.runtime.arrays.libraries import is_tensor
 from krn.runtime.binding.binder import Call
-from krn.runtime.binding.libraries import is_tensor
 from krn.runtime.containers import exports
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.collection import Collection
+from krn.runtime.containers.operands import DeviceArray
 from krn.runtime.containers.stack import Stack
 from krn.runtime.launching.helpers import helper_launch
 from krn.runtime.launching.launch import launch
@@ -21,7 +22,6 @@ from krn.runtime.launching.outputs import allocate_outputs
 from krn.runtime.launching.setting import Setting
 from krn.runtime.launching.staging import is_reachable
 from krn.runtime.launching.streams import arrays_on, in_order
-from krn.runtime.memory.plane import Array
 from krn.runtime.process import CAPTURING
 from krn.runtime.ranks.world import SOLO
 

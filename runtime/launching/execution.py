@@ -6,19 +6,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
-from krn.backends.device import Allocation
+from krn.backends.device import Allocation, whole_region
 from krn.compiler import arguments
 from krn.compiler.signature import AccessorParameter, Box, Variant
 from krn.runtime.binding.binder import Call
+from krn.runtime.compiled.geometry import GEOMETRY_BITS
 from krn.runtime.devices import host
-from krn.runtime.faults.watch import GEOMETRY_BITS, Record, Watch
+from krn.runtime.faults.watch import Record, Watch
 from krn.runtime.launching.partials import Partials
 from krn.runtime.launching.runs import Address, Run, block_address, empty_address, pack_ticket, prepare
 from krn.runtime.launching.setting import Setting
 from krn.runtime.launching.staging import Staged
 from krn.runtime.memory import access
 from krn.runtime.memory.exchange import Exchange, carry_out
-from krn.runtime.memory.plane import Plane, mark_written, whole_region
+from krn.runtime.memory.plane import Plane, mark_written
 from krn.runtime.memory.store import MARKS, Store
 from krn.runtime.planning.launches import LaunchPlan, PrivatePlan, SharedPlan
 from krn.runtime.planning.uses import Use

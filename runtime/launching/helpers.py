@@ -12,9 +12,9 @@ from krn.compiler.records import FAULT_OWNER, FAULT_WORDS, NONE_REFUSED, STACK_C
 from krn.compiler.signature import Variant
 from krn.dsl.source import Source
 from krn.runtime.binding.binder import Binder
+from krn.runtime.compiled.checked import CheckedSource
+from krn.runtime.compiled.geometry import Geometry
 from krn.runtime.faults.watch import SEALED
-from krn.runtime.kernels.checked import CheckedSource
-from krn.runtime.kernels.geometry import Geometry
 from krn.runtime.launching.runs import pack_ticket, prepare
 from krn.runtime.ranks.world import SOLO
 

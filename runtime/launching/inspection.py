@@ -10,10 +10,10 @@ import numpy as np
 
 from krn.compiler.signature import AccessorParameter, Box
 from krn.dsl.types import I64
-from krn.runtime.binding.arrays import Operand
 from krn.runtime.binding.binder import Call
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.collection import Collection
+from krn.runtime.containers.operands import Operand
 from krn.runtime.faults.watch import Watch
 from krn.runtime.launching.execution import Execution
 from krn.runtime.launching.operands import add_operands

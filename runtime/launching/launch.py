@@ -14,14 +14,15 @@ import numpy as np
 from krn.compiler.boxes import intersect, without
 from krn.compiler.signature import AccessorParameter
 from krn.dsl.layout import dtype_of
+from krn.runtime.arrays.host import Array
 from krn.runtime.binding.binder import Call
 from krn.runtime.callers import user_stack_level
+from krn.runtime.compiled.geometry import Geometry
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.stack import Stack
 from krn.runtime.devices import host
 from krn.runtime.errors import UnsplitWarning
 from krn.runtime.faults.reports import unwritten_total
-from krn.runtime.kernels.geometry import Geometry
 from krn.runtime.launching.agreement import comparisons
 from krn.runtime.launching.execution import Execution
 from krn.runtime.launching.inspection import inspect
@@ -29,7 +30,6 @@ from krn.runtime.launching.operands import add_operands, team_for
 from krn.runtime.launching.partials import partials_of
 from krn.runtime.launching.reductions import combine
 from krn.runtime.launching.setting import Setting
-from krn.runtime.memory.plane import Array
 from krn.runtime.planning.launches import LaunchPlan, PrivatePlan, plan_launch, with_windows
 from krn.runtime.planning.placement import Placement
 from krn.runtime.planning.splits import choose_split

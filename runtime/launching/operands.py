@@ -9,19 +9,19 @@ from functools import partial
 from krn.backends.errors import LaunchError
 from krn.compiler import arguments
 from krn.compiler.boxes import whole
-from krn.runtime.binding.arrays import DeviceArray, Operand
+from krn.runtime.arrays.dtypes import native
+from krn.runtime.arrays.host import Array
 from krn.runtime.binding.binder import Call
-from krn.runtime.binding.dtypes import native
 from krn.runtime.containers.base import Container
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.collection import Collection
+from krn.runtime.containers.operands import DeviceArray, Operand
 from krn.runtime.containers.stack import Stack
 from krn.runtime.launching.execution import Accessors, Execution
 from krn.runtime.launching.runs import dense_address
 from krn.runtime.launching.stacks import prepare_to_push, store_back
 from krn.runtime.launching.staging import Staged, stage
 from krn.runtime.memory import access
-from krn.runtime.memory.plane import Array
 from krn.runtime.memory.store import Store
 from krn.runtime.ranks.team import Team
 from krn.runtime.ranks.world import SOLO

@@ -10,14 +10,14 @@ import numpy as np
 from krn.compiler.boxes import Shape
 from krn.compiler.signature import AccessorParameter
 from krn.dsl.layout import dtype_of, size_of
-from krn.runtime.binding.arrays import DeviceArray
+from krn.runtime.arrays.host import Array, host_zeros
+from krn.runtime.arrays.values import pack
 from krn.runtime.binding.binder import Call
-from krn.runtime.binding.values import pack
 from krn.runtime.containers.base import Container
 from krn.runtime.containers.buffer import Buffer
+from krn.runtime.containers.operands import DeviceArray
 from krn.runtime.launching.operands import team_for
 from krn.runtime.memory import access
-from krn.runtime.memory.plane import Array, host_zeros
 from krn.runtime.memory.store import Store
 from krn.runtime.ranks.team import Team
 

@@ -22,14 +22,14 @@ from krn.compiler.signature import AccessorParameter, Box
 from krn.dsl import arithmetic
 from krn.dsl.layout import dtype_of
 from krn.dsl.types import Scalar
-from krn.runtime.binding.values import pack
-from krn.runtime.memory.plane import Array
+from krn.runtime.arrays.host import Array
+from krn.runtime.arrays.values import pack
 from krn.runtime.planning.placement import Layout
 
 if TYPE_CHECKING:
     from krn.backends.device import Device
     from krn.runtime.binding.binder import Call
-    from krn.runtime.kernels.geometry import Geometry
+    from krn.runtime.compiled.geometry import Geometry
 
 Fold: TypeAlias = Callable[[Array, Sequence[Array]], None]  # folds some arrays, in order, into one of their shape
 _OPERATORS: dict[str, Callable[[Array, Array], Array]] = {

@@ -11,11 +11,12 @@ import numpy as np
 from krn.backends.device import Device
 from krn.compiler.boxes import extents, hull, intersect, slabs, volume
 from krn.compiler.signature import Box
+from krn.runtime.arrays.host import Array, as_raw, raw_dtype, view_of
 from krn.runtime.launching.partials import Partials
 from krn.runtime.memory import access
 from krn.runtime.memory import plane as planes
 from krn.runtime.memory.exchange import carry_out
-from krn.runtime.memory.plane import Array, Plane, as_raw, mark_written, view_of
+from krn.runtime.memory.plane import Plane, mark_written
 from krn.runtime.memory.store import DATA, MARKS, Store
 from krn.runtime.planning.moves import Demand, plan
 from krn.runtime.planning.placement import Layout
@@ -88,7 +89,7 @@ def _combine_at_home(
         return np.empty(STAMP_BYTES + volume(box) * partials.dtype(source).itemsize, np.uint8)
 
     def contents(message: Array, box: Box, source: int) -> Array:
-        return np.ndarray(extents(box), planes.raw_dtype(partials.dtype(source).itemsize), message, STAMP_BYTES)
+        return np.ndarray(extents(box), raw_dtype(partials.dtype(source).itemsize), message, STAMP_BYTES)
 
     merged = None if mine is None else partials.start(extents(mine))
 

@@ -14,8 +14,8 @@ from krn.compiler.boxes import Shape, extents, whole
 from krn.compiler.formula import evaluate
 from krn.compiler.signature import SMALL, Addressing, Box, Sizes, Variant
 from krn.dsl.layout import size_of
-from krn.runtime.kernels.geometry import Geometry
-from krn.runtime.memory.plane import dense_strides
+from krn.runtime.arrays.host import dense_strides
+from krn.runtime.compiled.geometry import Geometry
 
 pack_ticket = struct.Struct("Q").pack
 

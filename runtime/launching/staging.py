@@ -12,11 +12,12 @@ from krn.backends.device import Allocation, Device
 from krn.compiler.boxes import whole, without
 from krn.compiler.signature import AccessorParameter
 from krn.dsl.layout import dtype_of, layout_of
-from krn.runtime.binding.arrays import DeviceArray
+from krn.runtime.arrays.host import Array, as_raw, dense_strides, host_zeros
+from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.containers.operands import DeviceArray
 from krn.runtime.devices import host
-from krn.runtime.kernels.geometry import Geometry
 from krn.runtime.launching.runs import Address, dense_address
-from krn.runtime.memory.plane import Array, Plane, as_raw, dense_strides, host_zeros
+from krn.runtime.memory.plane import Plane
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any
 
 from krn.backends.device import Stream
-from krn.runtime.binding.arrays import DeviceArray
+from krn.runtime.arrays.libraries import current_streams, is_cupy, is_tensor
 from krn.runtime.binding.binder import Call
-from krn.runtime.binding.libraries import current_streams, is_cupy, is_tensor
+from krn.runtime.containers.operands import DeviceArray
 from krn.runtime.launching.setting import Setting
 from krn.runtime.process import CAPTURING
 

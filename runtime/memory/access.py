@@ -19,9 +19,10 @@ from krn.compiler.boxes import (
     without,
 )
 from krn.compiler.signature import Box
+from krn.runtime.arrays.host import Array, as_raw, converted, host_zeros, view_of
 from krn.runtime.memory import plane as planes
 from krn.runtime.memory.exchange import carry_out
-from krn.runtime.memory.plane import Array, Plane, as_raw, converted, mark_written, view_of
+from krn.runtime.memory.plane import Plane, mark_written
 from krn.runtime.memory.store import DATA, MARKS, Store
 from krn.runtime.planning.directory import BLANK, EVERYONE
 from krn.runtime.planning.grids import default_layout
@@ -36,7 +37,7 @@ _SLABS_PER_GATHER = 16
 
 def host_array(box: Box, dtype: np.dtype[np.generic]) -> Array:
     """Zeros, so that what was never written does not show old memory."""
-    return planes.host_zeros(extents(box), dtype)
+    return host_zeros(extents(box), dtype)
 
 
 def home_of(store: Store) -> Layout:

@@ -12,8 +12,8 @@ from krn.backends.device import Device
 from krn.compiler.boxes import extents, slabs, volume
 from krn.compiler.signature import Box
 from krn.dsl.layout import round_up
+from krn.runtime.arrays.host import Array, view_of
 from krn.runtime.memory import plane as planes
-from krn.runtime.memory.plane import Array, view_of
 from krn.runtime.memory.store import DATA, Store
 from krn.runtime.planning.moves import Moves, sources
 from krn.runtime.process import COUNTERS

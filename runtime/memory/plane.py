@@ -4,36 +4,24 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-from collections.abc import Callable, Iterable
-from functools import cache, lru_cache, partial
+from collections.abc import Iterable
+from functools import cache, lru_cache
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from krn.backends.device import Allocation, Device, MemoryKind, Region
-from krn.backends.errors import BackendError
-from krn.compiler.boxes import Boxes, Shape, clip, extents, slabs, slices, volume, whole
+from krn.backends.device import Allocation, Device, MemoryKind, Region, whole_region
+from krn.compiler.boxes import Boxes, Shape, clip, extents, slabs, volume, whole
 from krn.compiler.signature import Box
+from krn.runtime.arrays.host import Array, dense_strides, raw_dtype
 from krn.runtime.devices import host
 from krn.runtime.planning.placement import pieces
 from krn.runtime.process import COUNTERS
 from krn.runtime.tracing import span
 
-Array: TypeAlias = NDArray[Any]
 SLAB_BYTES = 1 << 23  # large copies go in pieces of this size, so that they need little extra memory
 _RELEASED_AT_ONCE = 1 << 20
-
-
-@cache
-def raw_dtype(itemsize: int) -> np.dtype[Any]:
-    """Elements as bits, in the type that NumPy copies fastest."""
-    return np.dtype(f"u{itemsize}" if itemsize in (1, 2, 4, 8) else f"V{itemsize}")
-
-
-def as_raw(array: Array) -> Array:
-    return array.view(raw_dtype(array.itemsize))
 
 
 @cache
@@ -46,38 +34,6 @@ def marks_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
         return 1 if part.names is None else sum(scalars(part[name]) for name in part.names)
 
     return raw_dtype(scalars(dtype))
-
-
-@cache
-def has_padding(dtype: np.dtype[Any]) -> bool:
-    fields = [dtype[name] for name in dtype.names or ()]
-    return bool(fields) and (
-        sum(field.itemsize for field in fields) < dtype.itemsize or any(has_padding(field.base) for field in fields)
-    )
-
-
-def converted(array: Array, dtype: np.dtype[Any]) -> Array:
-    """As `numpy.asarray`, which leaves old memory in the padding of the structs that it makes."""
-    if array.dtype == dtype or not has_padding(dtype):
-        return np.asarray(array, dtype)
-    result = host_zeros(array.shape, dtype)
-    result[...] = array
-    return result
-
-
-def dense_strides(shape: Shape) -> Shape:
-    """In elements."""
-    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def view_of(array: Array, piece: Box, box: Box) -> Array:
-    """A piece of an array that holds `box`. It is a view even with no axes."""
-    index: tuple[Any, ...] = (*slices(piece, box), ...)
-    return np.asarray(array[index])
-
-
-def whole_region(allocation: Allocation, size: int) -> Region:
-    return Region(allocation, 0, (size,))
 
 
 @lru_cache(maxsize=1024)
@@ -213,13 +169,3 @@ def new_marks(data: Plane, dtype: np.dtype[Any], written: Iterable[Box]) -> Plan
 
 def mark_written(marks: Plane, box: Box) -> None:
     marks.fill(box, b"\1" * marks.dtype.itemsize)
-
-
-def _host_array(make: Callable[..., Array], shape: Shape, dtype: np.dtype[Any]) -> Array:
-    try:
-        return make(shape, dtype)
-    except (MemoryError, ValueError) as error:
-        raise BackendError(f"out of memory: the host has no room for shape {shape} of {dtype}") from error
-
-
-host_zeros, host_empty = partial(_host_array, np.zeros), partial(_host_array, np.empty)

@@ -11,9 +11,10 @@ import numpy as np
 from krn.backends.device import Device, MemoryKind
 from krn.compiler.boxes import Shape, clip, disjoint, total_volume
 from krn.compiler.signature import Box
+from krn.runtime.arrays.host import Array, has_padding, raw_dtype, view_of
 from krn.runtime.devices import host
 from krn.runtime.faults.watch import Suspect
-from krn.runtime.memory.plane import Array, Plane, has_padding, mark_written, marks_dtype, new_marks, raw_dtype, view_of
+from krn.runtime.memory.plane import Plane, mark_written, marks_dtype, new_marks
 from krn.runtime.planning.directory import BLANK
 from krn.runtime.planning.moves import Moves, sources
 from krn.runtime.planning.placement import Placement, pieces
@@ -38,6 +39,8 @@ class Store:
         self.is_announced = False  # another library has asked for its device
         self.lent = False  # its first block is memory that belongs to something else
         _live.add(self)
+        if team.size > 1:
+            team.users.add(self)
 
     @property
     def shape(self) -> Shape:
@@ -61,6 +64,7 @@ class Store:
         self.placement = Placement.unwritten(self.shape, self.dtype, self.team.rank, self.team.size)
         self.chunks, self.exported = [], None
         _live.discard(self)
+        self.team.users.discard(self)
 
     def track(self) -> None:
         """Start to keep marks. Until now, whatever the directory has counts as written."""
@@ -129,10 +133,6 @@ class Store:
         """Copy out what this rank holds of a box."""
         for index, piece in sources(self.placement.blocks, box, host().name):
             self.chunks[index][plane].read(piece, view_of(out, piece, box))
-
-
-def teams_in_use() -> set[Team]:
-    return {store.team for store in list(_live)}
 
 
 def bytes_held() -> int:

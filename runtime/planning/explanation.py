@@ -20,7 +20,7 @@ from krn.runtime.planning.splits import Split, choose_split, grid_of
 from krn.runtime.planning.uses import Use
 
 if TYPE_CHECKING:
-    from krn.runtime.kernels.geometry import Geometry
+    from krn.runtime.compiled.geometry import Geometry
 
 
 @dataclass(frozen=True)

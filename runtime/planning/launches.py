@@ -27,7 +27,7 @@ from krn.runtime.planning.splits import Split, conflict, grid_of, on_one_rank
 from krn.runtime.planning.uses import Footprints, Use, accessor_room, circular_axes
 
 if TYPE_CHECKING:
-    from krn.runtime.kernels.geometry import Geometry
+    from krn.runtime.compiled.geometry import Geometry
 
 Windows: TypeAlias = tuple[Mapping[str, Box], ...]  # for each rank: what the inspector found for each accessor
 

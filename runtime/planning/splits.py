@@ -17,7 +17,7 @@ from krn.runtime.planning.placement import Layout
 from krn.runtime.planning.uses import Footprints, Use
 
 if TYPE_CHECKING:
-    from krn.runtime.kernels.geometry import Geometry
+    from krn.runtime.compiled.geometry import Geometry
 
 _EXACT_UP_TO = 16  # ranks; with more, one inner part stands for all when candidates are compared
 _LOPSIDED = 1.5  # a home whose largest part is this much above the even share is not worth keeping

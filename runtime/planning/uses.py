@@ -11,7 +11,7 @@ from krn.compiler.signature import AccessorParameter, Box, Footprint
 from krn.runtime.planning.placement import Placement, cover, pieces
 
 if TYPE_CHECKING:
-    from krn.runtime.kernels.geometry import Geometry
+    from krn.runtime.compiled.geometry import Geometry
 
 Footprints: TypeAlias = Mapping[str, Footprint]
 

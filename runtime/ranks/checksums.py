@@ -9,7 +9,7 @@ from zlib import crc32
 import numpy as np
 
 from krn.compiler.boxes import slabs, whole
-from krn.runtime.memory.plane import Array, view_of
+from krn.runtime.arrays.host import Array, view_of
 
 _SLAB_BYTES = 1 << 20  # stays in the cache for a second pass
 _SUMMED_FROM = 1 << 16  # bytes

@@ -10,7 +10,7 @@ from contextlib import suppress
 from types import TracebackType
 from typing import NoReturn
 
-from krn.runtime.ranks.launcher import launched
+from krn.runtime.launcher import launched
 
 _last_exit: SystemExit | None = None
 

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from krn.runtime.ranks.launcher import launched
+from krn.runtime.launcher import launched
 
 STALL_SECONDS = 30.0
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
-from krn.runtime.binding.values import MismatchError
+from krn.runtime.arrays.values import MismatchError
 from krn.runtime.errors import UsageError
 from krn.runtime.ranks.team import Team
 

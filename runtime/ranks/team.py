@@ -22,19 +22,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from krn.backends.device import Device
+from krn.runtime.arrays.host import host_empty
 from krn.runtime.callers import user_line
 from krn.runtime.errors import DivergenceError
 from krn.runtime.faults.fault import KernelFault
 from krn.runtime.faults.watch import Suspect, Watch
-from krn.runtime.memory.plane import host_empty
 from krn.runtime.ranks import stalls
 from krn.runtime.ranks.history import REMEMBERED_CALLS, Call, Status, first_difference, positions
 from krn.runtime.recent import Recent
 from krn.runtime.tracing import span
 
 if TYPE_CHECKING:
-    from krn.runtime.memory.exchange import Exchange
-    from krn.runtime.planning.launches import LaunchPlan
     from krn.runtime.ranks.route import Route
 
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -64,9 +62,9 @@ class Team:
         self.divergence: DivergenceError | None = None
         self.deadline: tuple[float, Callable[[], object]] | None = None  # what to do if a wait lasts until then
         self.windows: Recent[object, Any] = Recent(_KEPT_WINDOWS)  # the inspector's results, alike on all ranks
-        self.exchanges: WeakKeyDictionary[LaunchPlan, Exchange] = WeakKeyDictionary()
+        self.exchanges: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
         self.routes: WeakSet[Route] = WeakSet()
-        self.stacks: WeakSet[object] = WeakSet()  # they need `comm`, though their stores are each rank's own
+        self.users: WeakSet[object] = WeakSet()  # the stores and stacks that need `comm`
         self.digest = 0
         self._history: deque[Call] = deque(maxlen=REMEMBERED_CALLS)
         self._store_numbers = count()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import json
 import os
 import sys
@@ -15,10 +14,9 @@ from krn.dsl.errors import KrnError
 from krn.runtime import tracing
 from krn.runtime.errors import UsageError
 from krn.runtime.faults.fault import KernelFault
-from krn.runtime.memory.store import teams_in_use
-from krn.runtime.process import LOCK, refuse_while_recording
+from krn.runtime.launcher import launched, learn
+from krn.runtime.process import LOCK, at_exit, refuse_while_recording, watch_exit
 from krn.runtime.ranks import ending
-from krn.runtime.ranks.launcher import launched, learn
 from krn.runtime.ranks.stalls import reporting_stall
 from krn.runtime.ranks.team import THE_END, Team
 
@@ -130,8 +128,7 @@ def _orphan(comm: Any, key: int, team: Team) -> None:
 
 
 def _close_unused() -> None:
-    used = teams_in_use() if _orphans else set()
-    for team in [team for team in _orphans if team not in used and not team.stacks]:
+    for team in [team for team in _orphans if not team.users]:
         _orphans.remove(team)
         try:
             team.watch.adopt(everyone=True)
@@ -183,12 +180,7 @@ def sync() -> None:
             raise _faults_of_closed.pop(0)
 
 
-def watch_exit() -> None:
-    """Call this once a driver has loaded: `atexit` runs the latest function first, and so before the driver's own."""
-    atexit.unregister(_finish)
-    atexit.register(_finish)
-
-
+@at_exit
 def _finish() -> None:
     if os.getpid() != _PROCESS:
         return

@@ -17,12 +17,12 @@ import numpy as np
 
 from krn.backends.device import Stream
 from krn.dsl.header import KernelHeader
-from krn.runtime.binding.arrays import DeviceArray, as_operand
+from krn.runtime.arrays.libraries import is_cupy, is_lazy, is_tensor
+from krn.runtime.arrays.values import MismatchError
 from krn.runtime.binding.binder import Call
-from krn.runtime.binding.libraries import is_cupy, is_lazy, is_tensor
-from krn.runtime.binding.values import MismatchError
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.collection import Collection
+from krn.runtime.containers.operands import DeviceArray, as_operand
 from krn.runtime.containers.stack import Stack
 from krn.runtime.devices import devices_of
 from krn.runtime.recent import Recent

@@ -17,13 +17,14 @@ from krn.compiler.records import FAULT_OWNER
 from krn.dsl.layout import dtype_of, layout_of, size_of
 from krn.dsl.types import F32, Id, Scalar, Type
 from krn.runtime import tracing
+from krn.runtime.arrays.host import host_empty
+from krn.runtime.arrays.values import MismatchError, format_code, pack, to_value
 from krn.runtime.binding.binder import Call
-from krn.runtime.binding.values import MismatchError, format_code, pack, to_value
+from krn.runtime.compiled.geometry import GEOMETRY_BITS
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.collection import Collection
 from krn.runtime.containers.stack import Stack
 from krn.runtime.devices import host, is_cuda
-from krn.runtime.faults.watch import GEOMETRY_BITS
 from krn.runtime.launching.agreement import comparisons
 from krn.runtime.launching.launch import Launched, describe_launch, setting_key
 from krn.runtime.launching.outputs import initial_bytes, new_array, new_buffer
@@ -31,7 +32,6 @@ from krn.runtime.launching.runs import Run
 from krn.runtime.launching.stacks import prepare_to_push
 from krn.runtime.launching.staging import is_overwritten
 from krn.runtime.launching.streams import WATCHED, arrays_on, keeper
-from krn.runtime.memory.plane import host_empty
 from krn.runtime.memory.store import DATA, Store
 from krn.runtime.planning.launches import SharedPlan
 from krn.runtime.planning.placement import Placement

@@ -10,11 +10,11 @@ from weakref import ref
 
 from krn.compiler.records import FAULT_OWNER
 from krn.compiler.signature import Box
-from krn.runtime.binding.arrays import DeviceArray
-from krn.runtime.binding.libraries import current_stream, is_tensor, note_write
+from krn.runtime.arrays.libraries import current_stream, is_tensor, note_write
 from krn.runtime.containers.base import Container
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.collection import Collection
+from krn.runtime.containers.operands import DeviceArray
 from krn.runtime.devices import host, is_cuda
 from krn.runtime.launching.helpers import helper_launch
 from krn.runtime.launching.launch import Launched

@@ -49,7 +49,7 @@ def test_mpi_tells_what_the_launcher_does_not():
         pytest.skip("needs MPICH")
     script = """
 import os, krn
-from krn.runtime.ranks.launcher import launched
+from krn.runtime.launcher import launched
 os.environ.pop("MPI_LOCALNRANKS")
 print(f"<{krn.size()} {launched().told_local_size}>")
 """

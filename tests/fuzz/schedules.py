@@ -20,8 +20,8 @@ from krn.compiler.nest.model import WHOLE
 from krn.compiler.nest.scheduler import STEPS, Scheduler
 from krn.compiler.traverse import walk
 from krn.dsl.limits import deep_recursion
-from krn.runtime.kernels.checked import CheckedSource
-from krn.runtime.kernels.specialization import Specialization
+from krn.runtime.compiled.checked import CheckedSource
+from krn.runtime.compiled.specialization import Specialization
 
 _ON_THE_CPU = 5  # random schedules for each kernel
 TEAMS = [("thread", size) for size in (2, 4, 16, 32, 64, 256)]

@@ -6,8 +6,8 @@ from math import inf
 import pytest
 
 from krn.backends.cpu.cores import quota
-from krn.runtime.ranks import cores
-from krn.runtime.ranks.launcher import read_launch
+from krn.runtime import cores
+from krn.runtime.launcher import read_launch
 
 STEP = "SLURM_STEP_NUM_TASKS=8 SLURM_PROCID=5 SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=4(x2)"
 DAEMON = "SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_STEP_TASKS_PER_NODE=1"  # of another launcher

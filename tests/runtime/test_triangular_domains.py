@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import krn
-from krn.runtime.kernels.geometry import Geometry
+from krn.runtime.compiled.geometry import Geometry
 from krn.runtime.planning.explanation import explain
 
 DOMAINS = {

@@ -16,7 +16,8 @@ from krn.backends.cfamily.lowering.jamming import Item, Jam, jammed
 from krn.backends.cfamily.lowering.loops import in_one_thread, rolled_if_rare
 from krn.backends.cfamily.lowering.tiles import Tiling
 from krn.compiler import build, ir
-from krn.compiler.intervals import interval, whole, within
+from krn.compiler.interval_arithmetic import whole, within
+from krn.compiler.intervals import interval
 from krn.compiler.linear import expression, linear
 from krn.compiler.nest.effects import defined_in, has_loop
 from krn.compiler.nest.faults import is_suspicion

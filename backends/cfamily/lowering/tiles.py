@@ -10,7 +10,8 @@ from math import prod
 from krn.backends.cfamily.entry import BLOCK, BLOCKS, THREAD, Entry, grid_fields
 from krn.backends.cfamily.grid import MAX_TILES, Grid, Machine
 from krn.compiler import build, ir
-from krn.compiler.intervals import Interval, interval
+from krn.compiler.interval_arithmetic import Interval
+from krn.compiler.intervals import interval
 from krn.compiler.nest.model import WHOLE, Axis, Loop, Nest
 from krn.compiler.writer import Writer
 from krn.dsl.types import I64, U32

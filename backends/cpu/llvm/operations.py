@@ -8,7 +8,7 @@ from dataclasses import replace
 from krn.backends.cpu.llvm.arithmetic import Arithmetic
 from krn.backends.cpu.llvm.vectors import Value, Vectors
 from krn.compiler.build import PREDICATES
-from krn.compiler.intervals import Interval, unwrapped, whole, within
+from krn.compiler.interval_arithmetic import Interval, unwrapped, whole, within
 from krn.dsl.types import BOOL, I32, U32, Scalar
 
 _MAX_STRIDE = 1 << 16

@@ -16,7 +16,7 @@ from krn.backends.cpu.llvm.vectors import Mask, Value, Vectors, constant, scalar
 from krn.backends.cpu.lowering.prefetching import Prefetch
 from krn.backends.cpu.lowering.scatters import LockedReduce, OwnReduce, Unlock
 from krn.compiler import build, ir
-from krn.compiler.intervals import Interval
+from krn.compiler.interval_arithmetic import Interval
 from krn.compiler.traverse import MemoryAccess
 from krn.compiler.uniformity import Variation
 from krn.dsl.types import BOOL

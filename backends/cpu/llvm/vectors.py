@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from krn.backends.cpu.llvm.writer import Writer, suffix
 from krn.backends.cpu.target import Target
-from krn.compiler.intervals import Interval, whole, within
+from krn.compiler.interval_arithmetic import Interval, whole, within
 from krn.dsl.arithmetic import wrap
 from krn.dsl.types import BOOL, I32, Number, Scalar
 

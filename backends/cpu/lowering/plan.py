@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from krn.backends.cpu.lowering.outputs import Output
 from krn.compiler import build, ir
-from krn.compiler.intervals import Interval
+from krn.compiler.interval_arithmetic import Interval
 from krn.compiler.nest.interleaving import Shares
 from krn.dsl.types import I64, ElementType, Scalar
 

@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from krn.backends.device import Artifact, Device, Program
 from krn.compiler.arguments import Arguments, block_of
-from krn.compiler.formula import Values
+from krn.compiler.formula import Values, closure
+from krn.compiler.program.guards import guards_of
+from krn.compiler.program.host import Guard
 from krn.compiler.signature import Schedule, Signature, Sizes, ValueParameter, Variant
 from krn.dsl.limits import deep_recursion
 from krn.dsl.types import Struct
-from krn.runtime.kernels import cache
-from krn.runtime.kernels.checked import CheckedSource
-from krn.runtime.kernels.geometry import Geometry
-from krn.runtime.process import COUNTERS
-from krn.runtime.ranks.world import watch_exit
+from krn.runtime.compiled import cache
+from krn.runtime.compiled.checked import CheckedSource
+from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.process import COUNTERS, watch_exit
 from krn.runtime.recent import Recent
 from krn.runtime.tracing import log, span
 
@@ -81,6 +82,19 @@ class Specialization:
         """The value parameters, which lie at the end of the argument block."""
         values = (own for own in self.signature.parameters if isinstance(own, ValueParameter))
         return Struct("values", tuple((own.name, own.type) for own in values))
+
+    @cached_property
+    def guards(self) -> tuple[Guard, ...]:
+        return guards_of(self.signature)
+
+    @cached_property
+    def measure(self) -> Callable[[Values], Any]:
+        """Gives whether each guard holds, the accessors' shapes, the domain, and the slopes of its axes."""
+        signature = self.signature
+        shapes = tuple(own.dims for own in signature.accessors if own.mode != "push")
+        tables = shapes, signature.domain, tuple(own.slopes for own in signature.bounds)
+        holds = ("tuple", *(guard.condition for guard in self.guards))
+        return closure(("tuple", holds, *(("tuple", *(("tuple", *row) for row in table)) for table in tables)))
 
     def geometry(self, values: Values) -> Geometry:
         key = tuple(values[name] for name in self._geometry_names)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from krn import backends, compiler, dsl
-from krn.runtime import kernels
+from krn.runtime import compiled
 from krn.runtime.files import replacing
 from krn.runtime.tracing import log
 
@@ -43,7 +43,7 @@ def clear() -> None:
 def _compiler_version() -> str:
     """Of the files that make entries. Their times and sizes change with any edit or upgrade, and are quick to read."""
     files = []
-    for package in (dsl, compiler, backends, kernels):
+    for package in (dsl, compiler, backends, compiled):
         for directory, subdirectories, names in os.walk(package.__path__[0]):
             subdirectories[:] = sorted(set(subdirectories) - {"__pycache__"})
             for name in sorted(names):

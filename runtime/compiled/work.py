@@ -11,7 +11,6 @@ import numpy as np
 from krn.compiler.boxes import Shape, is_empty, with_axis
 from krn.compiler.formula import Values, evaluate, names_in
 from krn.compiler.signature import AxisBounds, Box
-from krn.runtime.planning.placement import Layout
 
 _MAX_CELLS = 1024
 
@@ -47,7 +46,7 @@ class Work:
         lengths = np.minimum(self._ends, ends) - np.maximum(self._begins, begins)
         return int(np.maximum(lengths, 0).prod(axis=1).sum())
 
-    def blocks(self, grid: Shape, ranks: int) -> Layout:
+    def blocks(self, grid: Shape, ranks: int) -> tuple[Box | None, ...]:
         """Cuts the first axis, then each slab along the second, and so on. The parts fill the box."""
         parts = [self._box]
         for axis, count in enumerate(grid):

@@ -11,19 +11,18 @@ from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
 from krn.backends.errors import LaunchError
-from krn.compiler.boxes import Shape, is_empty, volume
-from krn.compiler.formula import Formula, describe, divides_by_zero, evaluate
-from krn.compiler.records import MAX_WORK_ITEMS
+from krn.compiler.boxes import Shape, is_empty
+from krn.compiler.formula import evaluate
+from krn.compiler.program.guards import message_of
 from krn.compiler.signature import SMALL, Box, Footprint
-from krn.dsl.types import I64
-from krn.runtime.faults.watch import GEOMETRY_BITS
-from krn.runtime.planning.work import Work
+from krn.runtime.compiled.work import Work
 from krn.runtime.recent import Recent
 
 if TYPE_CHECKING:
     from krn.compiler.instance import Instance
-    from krn.runtime.kernels.specialization import Specialization
+    from krn.runtime.compiled.specialization import Specialization
 
+GEOMETRY_BITS = 24
 _KEPT_PLANS = 64
 _numbers = count()
 
@@ -34,47 +33,20 @@ class Geometry:
         self.signature = signature = specialization.signature
         self.values = values
         self.number = next(_numbers) % (1 << GEOMETRY_BITS)
-        self.shapes = {own.name: self._shape(own.name, own.dims) for own in signature.accessors if own.mode != "push"}
-        self.domain: Box = tuple((self._value(begin), self._value(end)) for begin, end in signature.domain)
+        holds, shapes, domain, slopes = specialization.measure(values)
+        if not all(holds):
+            failed = specialization.guards[list(map(bool, holds)).index(False)]
+            raise LaunchError(f"kernel {signature.name}: {message_of(failed, values)}")
+        names = (own.name for own in signature.accessors if own.mode != "push")
+        self.shapes: dict[str, Shape] = dict(zip(names, shapes, strict=True))
+        self.domain: Box = domain
+        self.slopes: tuple[Shape, ...] = slopes
         self.group: Shape = signature.group or (1,) * len(self.domain)
         self.is_empty = is_empty(self.domain)
         # What the runtime has prepared for launches of this geometry, under keys of its own.
         self.plans: Recent[Any, Any] = Recent(_KEPT_PLANS)
         self.runs: Recent[Any, Any] = Recent(_KEPT_PLANS)
         self._own_elements: dict[tuple[str, str], bool] = {}
-        self.slopes = tuple(tuple(map(self._value, own.slopes)) for own in signature.bounds)
-        if not self.is_empty:
-            self._validate_domain()
-            for name, dims in signature.local_arrays:
-                self._shape(f"local array {name}", dims)
-
-    def _error(self, text: str) -> LaunchError:
-        return LaunchError(f"kernel {self.signature.name}: {text}")
-
-    def _value(self, formula: Formula) -> int:
-        if divides_by_zero(formula, self.values):
-            raise self._error(f"{describe(formula)} divides by zero")
-        value = evaluate(formula, self.values)
-        if not I64.lowest <= value <= I64.highest:
-            raise self._error(f"{describe(formula)} is {value}, which does not fit an i64")
-        return value
-
-    def _shape(self, name: str, dims: tuple[Formula, ...]) -> Shape:
-        for axis, dim in enumerate(dims):
-            if (extent := self._value(dim)) < 0:
-                raise self._error(f"axis {axis} of {name} has the negative length {describe(dim)} = {extent}")
-        return tuple(map(self._value, dims))
-
-    def _validate_domain(self) -> None:
-        for axis, ((begin, end), size) in enumerate(zip(self.domain, self.group, strict=True)):
-            if (end - begin) % size:
-                raise self._error(
-                    f"axis {axis} of the domain has {end - begin} work-items, which is not a multiple of the group's "
-                    f"{size}; run over round_up({describe(self.signature.domain[axis][1])}, {size}) and guard the rest"
-                )
-        if volume(self.domain) > MAX_WORK_ITEMS:
-            what = "the box around the domain" if self.signature.bounds else "the domain"
-            raise self._error(f"{what} has {volume(self.domain)} work-items, but the limit is {MAX_WORK_ITEMS}")
 
     def work_item(self, position: Sequence[int]) -> tuple[int, ...]:
         """The source's variables at a position in `domain`."""

@@ -12,8 +12,8 @@ import numpy as np
 from krn.compiler.boxes import Shape
 from krn.dsl.arithmetic import wrap
 from krn.dsl.types import I64
-from krn.runtime.binding.values import MismatchError
-from krn.runtime.memory.plane import Array, dense_strides
+from krn.runtime.arrays.host import Array, dense_strides
+from krn.runtime.arrays.values import MismatchError
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13  # DLDeviceType
 LEGACY_STREAM = 1  # how DLPack and the CUDA array interface spell CUDA's default stream

@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from krn.runtime.binding.values import MismatchError
+from krn.runtime.arrays.values import MismatchError
 from krn.runtime.errors import UsageError
 from krn.runtime.process import CAPTURING, is_capturing
 

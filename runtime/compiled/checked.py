@@ -12,8 +12,8 @@ from krn.dsl.header import KernelHeader
 from krn.dsl.limits import deep_recursion
 from krn.dsl.source import Source
 from krn.dsl.types import Id, Struct, Type, Value
-from krn.runtime.kernels import cache
-from krn.runtime.kernels.encoding import decode, encode
+from krn.runtime.compiled import cache
+from krn.runtime.compiled.encoding import decode, encode
 from krn.runtime.process import LOCK
 
 if TYPE_CHECKING:

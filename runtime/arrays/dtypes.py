@@ -11,7 +11,7 @@ import numpy as np
 
 from krn.dsl.layout import dtype_of
 from krn.dsl.types import RANGE, SCALARS, Array, ElementType, Struct, Type
-from krn.runtime.binding.values import MismatchError
+from krn.runtime.arrays.values import MismatchError
 
 _SCALARS = {(dtype_of(scalar).kind, scalar.bits // 8): scalar for scalar in SCALARS.values()}
 # Not "float" or "int", which are narrower in C, nor "i4", beside which krn's "i8" would be taken for NumPy's.

@@ -9,14 +9,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from krn.backends.device import Allocation, Device, Region, Stream
+from krn.backends.device import Allocation, Device, Region, Stream, whole_region
 from krn.compiler.boxes import Shape
-from krn.runtime.binding import dlpack, libraries
-from krn.runtime.binding.dlpack import Strided
-from krn.runtime.binding.values import MismatchError
+from krn.runtime.arrays import dlpack, libraries
+from krn.runtime.arrays.dlpack import Strided
+from krn.runtime.arrays.host import Array, dense_strides, host_empty
+from krn.runtime.arrays.values import MismatchError
 from krn.runtime.containers.base import Container
 from krn.runtime.devices import choose, devices_of
-from krn.runtime.memory.plane import Array, dense_strides, host_empty, whole_region
 
 
 @dataclass(frozen=True, eq=False)

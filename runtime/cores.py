@@ -6,7 +6,7 @@ import os
 from math import ceil
 
 from krn.backends.cpu.cores import allowed_cores, quota
-from krn.runtime.ranks.launcher import Launch
+from krn.runtime.launcher import Launch
 
 
 def share_of_cores(job: Launch) -> int:

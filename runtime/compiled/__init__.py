@@ -1,0 +1,1 @@
+"""What the compiler has made of a source, in memory and in the disk cache."""
