@@ -9,11 +9,11 @@ from math import nan
 from krn.compiler import arguments, companions, ir, pipeline
 from krn.compiler.analysis.answers import Analysis
 from krn.compiler.analysis.mistakes import certain_faults, certain_races, missed_barriers, unprotected_updates
+from krn.compiler.analysis.proofs import is_affine, is_on_data
 from krn.compiler.analysis.shaping import shaping_scalars
-from krn.compiler.analysis.sharing import updates_follow_data
 from krn.compiler.arguments import Arguments
 from krn.compiler.checks.full import full_sites
-from krn.compiler.formula import Values, evaluate
+from krn.compiler.formula import Formula, Values, evaluate
 from krn.compiler.lowering.kernel import formula_of, lower
 from krn.compiler.nest.normal_form import RowOrder, ordered
 from krn.compiler.nest.reduce_stages import writers_of
@@ -87,32 +87,27 @@ class Instance:
             raise CompileError(sorted(dict.fromkeys(mistakes), key=lambda each: (each.line, each.column)))
 
     def _note_updates(self) -> None:
-        memories = list(updates_in(self._kernel.body))
-        scattered = [memory for memory in memories if updates_follow_data(self._analysis.model, memory)]
-        self._may_be_apart = {number: memory for number, memory in enumerate(memories) if memory not in scattered}
+        scattered = set(updates_in(self._kernel.body)) - set(self._analysis.may_be_apart.values())
         operators = {memory.name: op for memory, op in only_operators(self._kernel).items() if memory in scattered}
         parameters = tuple(
             _as_reduction(each, operators[each.name]) if each.name in operators else each
             for each in self.signature.parameters
         )
-        self.signature = replace(self.signature, parameters=parameters, may_be_apart=bool(self._may_be_apart))
+        self.signature = replace(self.signature, parameters=parameters, may_be_apart=bool(self._analysis.may_be_apart))
 
     def conditions(self) -> Conditions:
-        checked, apart = self.unproved(None), self.apart(None)
-        can_improve = checked or len(apart) < len(self._may_be_apart)
-        pinned = tuple(sorted(self.signature.shaping)) if can_improve else ()
-        return Conditions(checked, apart=tuple((1, memory) for memory in sorted(apart)), pinned=pinned)
+        with deep_recursion():
+            return self._analysis.conditions
 
     def apart(self, values: Values | None) -> frozenset[int]:
         """The memories in which no two work-items update one element, where the indices alone do not show it."""
         with deep_recursion():
-            candidates = self._may_be_apart.items()
-            return frozenset(k for k, memory in candidates if self._analysis.updates_keep_apart(values, memory))
+            return self._analysis.apart(values)
 
     def unproved(self, values: Values | None) -> frozenset[int]:
         """The sites that need a check."""
         with deep_recursion():
-            return frozenset(proof.site for proof in self._analysis.failed_proofs(values))
+            return self._analysis.unproved(values)
 
     def footprints(self, values: Values, part: Box, windows: Mapping[str, Box] | None = None) -> dict[str, Footprint]:
         """`windows` has what an inspector found for this part."""
@@ -124,6 +119,11 @@ class Instance:
         with deep_recursion():
             return self._analysis.own_elements(values, first, second)
 
+    def own_elements_condition(self, first: str, second: str) -> Formula:
+        """Implies `own_elements`, for the launches that `Conditions` speaks of. Where it fails, ask that."""
+        with deep_recursion():
+            return self._analysis.own_elements_condition(first, second)
+
     def explain(self, values: Values | None) -> list[tuple[Site, bool, str]]:
         """Each requirement in the source, whether it is proved, and why."""
         verdicts: dict[tuple[object, ...], tuple[Site, bool, str]] = {}
@@ -134,15 +134,14 @@ class Instance:
         return list(verdicts.values())
 
     def _verdicts(self, values: Values | None) -> Iterator[tuple[Site, bool, str]]:
-        in_general = self.unproved(None)
-        with deep_recursion():
-            failed = {proof.site: proof for proof in self._analysis.failed_proofs(values)}
+        in_general, failed = self.unproved(None), self.unproved(values)
+        obligations = {obligation.site: obligation for obligation in self._analysis.model.obligations}
         for number, site in enumerate(self._own_sites):
-            if (proof := failed.get(number)) is None:
+            if number not in failed:
                 yield site, True, "holds for these sizes" if number in in_general else "holds for all sizes"
-            elif proof.is_on_data:
+            elif (obligation := obligations.get(number)) and is_on_data(obligation):
                 yield site, False, "depends on data, or on a value that the analysis does not follow"
-            elif proof.is_exact:
+            elif not obligation or is_affine(obligation):
                 yield site, False, f"can fail for {'some' if values is None else 'these'} sizes"
             else:
                 yield site, False, "is not affine, or its guard is not"

@@ -120,16 +120,21 @@ class Footprint:
 class Conditions:
     """What the analysis has found for all launches with work whose shaping scalars are within ±2^30.
 
-    Each formula is a bool of those scalars, and no part of it passes the ends of an i64.
+    Each formula is a bool of those scalars. No part of it passes the ends of an i64, where `and` and `or` stop at the
+    first operand that decides them.
     """
 
     checked: frozenset[int] = frozenset()  # the sites that no formula proves
     proofs: tuple[tuple[Formula, frozenset[int]], ...] = ()  # further sites, which need a check unless it holds
+    all_proofs: Formula = 1  # implies each formula of `proofs`, and is often much shorter than they are together
     apart: tuple[tuple[Formula, int], ...] = ()  # the memories in `Variant.apart` where it holds
-    overwritten: tuple[tuple[Formula, str], ...] = ()  # the accessors whose old contents do not matter, bar a fault
+    # The accessors whose old contents do not matter, bar a fault, unless another accessor reads the same array. The
+    # literal 1 holds for launches without work too.
+    overwritten: tuple[tuple[Formula, str], ...] = ()
     # Launches that agree in these scalars and in the formulas may get fewer checks from `Instance.unproved` and more
     # from `Instance.apart`, and all get the same. Empty if those would find no more than the formulas do.
     pinned: tuple[str, ...] = ()
+    complete: Formula = 1  # where it holds they find no more either, and `pinned` does not matter
 
 
 Addressing: TypeAlias = Literal["dense", "part", "strided", "columns"]

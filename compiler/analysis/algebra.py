@@ -6,20 +6,20 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import count
 
 from krn.compiler import build
+from krn.compiler.analysis.formulas import condition_formula, form_formula, operation_formula
 from krn.compiler.analysis.terms import (
     ALWAYS,
     NEVER,
     AtLeastZero,
     Condition,
     Form,
-    Launch,
+    Operation,
     Role,
     Variable,
     all_of,
     any_of,
     at_least,
     bounds_of,
-    decide,
     either,
     equal,
     forms_in,
@@ -28,6 +28,7 @@ from krn.compiler.analysis.terms import (
     number,
     terms_of,
 )
+from krn.compiler.formula import Formula
 from krn.compiler.interval_arithmetic import Interval, unwrapped, whole, within
 from krn.dsl.arithmetic import wrap
 from krn.dsl.types import Scalar
@@ -51,7 +52,7 @@ class Algebra:
         self._made: dict[Hashable, Form] = {}
 
     def scalar(self, name: str, bounds: Interval) -> Form:
-        return Variable(next(self._numbers), Role.PARAMETER, bounds, name=name, compute=lambda on: on.values[name]).form
+        return Variable(next(self._numbers), Role.PARAMETER, bounds, name=name, formula=name).form
 
     def free(self, bounds: Interval) -> Variable:
         return Variable(next(self._numbers), Role.FREE, bounds)
@@ -71,7 +72,8 @@ class Algebra:
         bounds: Interval,
         operands: Iterable[Form],
         definition: Callable[[Form], Condition],
-        compute: Callable[[Launch], int],
+        formula: Callable[[], Formula],
+        operation: Operation | None = None,
     ) -> Form:
         if bounds[0] == bounds[1]:
             return number(bounds[0])
@@ -80,7 +82,8 @@ class Algebra:
             # The bounds come last: they follow from the definition, so they must not simplify it.
             variable = Variable(next(self._numbers), Role.DEFINED, (-(1 << 200), 1 << 200), inputs)
             variable.definition, variable.bounds = definition(variable.form), bounds
-            variable.compute = compute if all(each.compute for each in inputs) else None
+            variable.formula = formula() if all(each.is_fixed for each in inputs) else None
+            variable.operation = operation
             variable.is_exact = all(each.is_exact for each in inputs)
             variable.is_data = any(each.is_data for each in inputs)
             variable.weight = 2 + sum(each.weight for each in inputs)
@@ -96,7 +99,7 @@ class Algebra:
             (min(a_low, b_low), max(a_high, b_high)),
             [*forms_in(condition), a, b],
             lambda result: either(condition, equal(result, a), equal(result, b)),
-            lambda on: on.value(a if decide(condition, on.bounds) else b),
+            lambda: ("select", condition_formula(condition), form_formula(a), form_formula(b)),
         )
 
     def _least(self, a: Form, b: Form) -> Form:
@@ -108,15 +111,16 @@ class Algebra:
             (min(a_low, b_low), min(a_high, b_high)),
             [a, b],
             lambda r: all_of([at_least(a, r), at_least(b, r), any_of([at_least(r, a), at_least(r, b)])]),
-            lambda on: min(on.value(a), on.value(b)),
+            lambda: ("min", form_formula(a), form_formula(b)),
+            Operation("min", (a, b)),
         )
 
     def _greatest(self, a: Form, b: Form) -> Form:
         return self._least(a * -1, b * -1) * -1
 
-    def _quotient(self, a: Form, divisor: int) -> Form:
+    def quotient(self, a: Form, divisor: int) -> Form:
         if divisor < 0:
-            return self._quotient(a * -1, -divisor)
+            return self.quotient(a * -1, -divisor)
         if all(factor % divisor == 0 for factor in a.terms.values()):
             return Form({term: factor // divisor for term, factor in a.terms.items()}, a.constant // divisor)
         low, high = bounds_of(a)
@@ -125,16 +129,16 @@ class Algebra:
             (low // divisor, high // divisor),
             [a],
             lambda q: all_of([at_least(a, q * divisor), at_least(q * divisor + (divisor - 1), a)]),
-            lambda on: on.value(a) // divisor,
+            lambda: ("div", form_formula(a), divisor),
         )
 
     def _remainder(self, a: Form, divisor: int) -> Form:
         bounds = (0, divisor - 1) if divisor > 0 else (divisor + 1, 0)
-        exact = a - self._quotient(a, divisor) * divisor
+        exact = a - self.quotient(a, divisor) * divisor
         if within(bounds_of(exact), bounds):
             return exact
         return self._defined(
-            ("mod", a, divisor), bounds, [exact], lambda r: equal(r, exact), lambda on: on.value(exact)
+            ("mod", a, divisor), bounds, [exact], lambda r: equal(r, exact), lambda: ("mod", form_formula(a), divisor)
         )
 
     def operation(self, name: str, type_: Scalar, operands: Sequence[Form], types: Sequence[Scalar]) -> Form:
@@ -172,18 +176,18 @@ class Algebra:
             case "mul":
                 return a * b.constant
             case "div" | "mod" if constant:
-                return self._quotient(a, constant) if name == "div" else self._remainder(a, constant)
+                return self.quotient(a, constant) if name == "div" else self._remainder(a, constant)
             case "shl" | "shr" if 0 <= b.constant < type_.bits:
-                return a * (1 << b.constant) if name == "shl" else self._quotient(a, 1 << b.constant)
+                return a * (1 << b.constant) if name == "shl" else self.quotient(a, 1 << b.constant)
             case "and" if _is_power_of_two(b.constant + 1):
                 return self._remainder(a, b.constant + 1)
             case "and" if _is_power_of_two(-b.constant):
-                return self._quotient(a, -b.constant) * -b.constant
+                return self.quotient(a, -b.constant) * -b.constant
             case "and" | "xor" if _is_power_of_two(b.constant):
-                bit = self._remainder(self._quotient(a, b.constant), 2) * b.constant
+                bit = self._remainder(self.quotient(a, b.constant), 2) * b.constant
                 return bit if name == "and" else a + b.constant - bit * 2
             case "trips" if constant:
-                return self._greatest(self._quotient(a - operands[1], constant) * -1, number(0))
+                return self._greatest(self.quotient(a - operands[1], constant) * -1, number(0))
         return None
 
     def _opaque(self, name: str, type_: Scalar, operands: Sequence[Form], types: Sequence[Scalar]) -> Form:
@@ -196,13 +200,14 @@ class Algebra:
         fits = bounds is not None and within(bounds, whole(type_))
         if bounds is None or not fits:
             bounds = whole(type_)
+        operation = self._described(name, type_, operands, types, fits)
         variable = Variable(next(self._numbers), Role.UNKNOWN, bounds, terms_of(operands))
         variable.weight += sum(each.weight for each in variable.inputs)
         if variable.weight > _MAX_WEIGHT:
             variable.inputs, variable.weight, variable.is_exact, variable.is_data = (), 1, False, True
         elif is_fixed(*operands):
             variable.role = Role.PARAMETER
-            variable.compute = lambda on: _evaluate(name, type_, list(map(on.value, operands)), types)
+            variable.formula = operation_formula(name, type_, operands, types, fits)
             if name == "mul" and fits:
                 variable.witness = _room(variable.form, *operands)
         else:
@@ -215,8 +220,20 @@ class Algebra:
                 variable.inputs = tuple(v for v in terms_of(forms_in(variable.definition)) if v is not variable)
             else:
                 variable.witness = _witness(name, type_, variable.form, operands[0], operands[-1])
+        variable.operation = operation if variable.weight > 1 else None
         self._made[key] = variable.form
         return variable.form
+
+    def _described(
+        self, name: str, type_: Scalar, operands: Sequence[Form], types: Sequence[Scalar], fits: bool
+    ) -> Operation | None:
+        """For those operations that are linear in what is not fixed."""
+        a, b = operands[0], operands[-1]
+        if name in ("shl", "shr") and is_fixed(b) and not is_fixed(a):
+            name, b = "mul" if name == "shl" else "div", self.operation("shl", type_, [number(1), b], types)
+        if name == "cast" or (name == "mul" and (is_fixed(a) or is_fixed(b))):
+            return Operation(name, (a,) if name == "cast" else (a, b), None if fits else type_)
+        return Operation(name, (a, b)) if name in ("div", "mod", "xor") and is_fixed(b) else None
 
 
 def _is_affine_once_fixed(name: str, operands: Sequence[Form]) -> bool:

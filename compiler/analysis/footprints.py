@@ -9,14 +9,13 @@ from itertools import product
 from krn.compiler import ir
 from krn.compiler.analysis.algebra import between
 from krn.compiler.analysis.covering import Cover, cover
-from krn.compiler.analysis.model import Access, Guard, Model, bearing_on
+from krn.compiler.analysis.model import Access, Guard, Model, bearing_on, store_whole_element
 from krn.compiler.analysis.ranges import Region
 from krn.compiler.analysis.sets import System
 from krn.compiler.analysis.terms import Form, Launch, Variable, is_exact, number, terms_of
 from krn.compiler.boxes import Shape, coalesce, intersect
 from krn.compiler.interval_arithmetic import Interval
 from krn.compiler.signature import Box, Footprint
-from krn.dsl.layout import scalars_in
 from krn.dsl.types import Border
 
 
@@ -35,15 +34,13 @@ class _Touch:
 def _touch(accesses: Sequence[Access]) -> _Touch:
     first = accesses[0]
     guard = bearing_on(first.guard, first.indices)
-    steps = [step for access in accesses for step in access.path if not isinstance(step, str)]
-    stored = {access.path for access in accesses if access.kind == "store"}
     loads = [access.site for access in accesses if access.kind == "load" and not access.may_follow_store]
     return _Touch(
         Region(first.indices, guard),
         is_exact=guard == first.guard and is_exact(*guard) and all(each.is_exact for each in terms_of(first.indices)),
         reads=any(access.kind in ("load", "atomic") for access in accesses),
         writes=any(access.kind != "load" for access in accesses),
-        stores_all=not terms_of(steps) and len(stored) == scalars_in(first.memory.element),
+        stores_all=store_whole_element(accesses),
         first_load=loads[0] if loads else None,
     )
 

@@ -7,10 +7,12 @@ from itertools import islice, product
 
 from krn.compiler import ir
 from krn.compiler.analysis.model import MAX_CONDITIONS, Access, Guard, Model, bearing_on
+from krn.compiler.analysis.proving import Prover
 from krn.compiler.analysis.sets import System, happens_in_all
-from krn.compiler.analysis.sharing import MAX_PAIRS, are_plainly_apart, meeting, rival_pairs, updates_keep_apart
+from krn.compiler.analysis.sharing import MAX_PAIRS, are_plainly_apart, meeting, rival_pairs, updates_meeting
 from krn.compiler.analysis.terms import (
     ALWAYS,
+    NEVER,
     Form,
     all_of,
     at_least,
@@ -94,8 +96,8 @@ def certain_races(
     growing = [length for length in lengths if bounds_of(length)[1] >= _LARGE]
     for memory, accesses in uses.items():
         for first, second in _suspects(model, accesses):
-            system = meeting(model, first, second, None, across_groups=has_barrier(kernel.body), certainly=True)
-            if _add_same_scalar(system, first, second) and happens_in_all(_launches(model, growing), [system.text()]):
+            race = meeting(model, first, second, across_groups=has_barrier(kernel.body), certainly=True)
+            if NEVER not in race and happens_in_all(_launches(model, growing), [System(race, witnesses=True).text()]):
                 yield _race(memory.name, first, second, sites)
                 break
 
@@ -117,19 +119,13 @@ def _suspects(model: Model, accesses: Sequence[Access]) -> Iterator[tuple[Access
 
 def unprotected_updates(model: Model, sites: Sequence[Site]) -> Iterator[Diagnostic]:
     for access in model.accesses:
-        if access.update == ir.STRUCT_FUNCTION and not updates_keep_apart(model, access.memory, None):
+        if (
+            access.update == ir.STRUCT_FUNCTION
+            and Prover(model).rule_out(updates_meeting(model, access.memory)).formula != 1
+        ):
             message = f"this may be a data race: several work-items can update the struct `{access.memory.name}`"
             yield Diagnostic(message, sites[access.site].span, "declare it as `reduce(f, identity)`")
             return
-
-
-def _add_same_scalar(system: System, first: Access, second: Access) -> bool:
-    for a, b in zip(first.path, second.path, strict=False):
-        if not isinstance(a, str) and not isinstance(b, str):
-            system.constraints.append(f"{system.form(a, 0)} = {system.form(b, 1)}")
-        elif a != b:
-            return False
-    return True
 
 
 def _race(name: str, first: Access, second: Access, sites: Sequence[Site]) -> Diagnostic:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from krn.compiler import ir
-from krn.compiler.analysis.terms import Condition, Form, Role, Variable, forms_in, reach
+from krn.compiler.analysis.terms import Condition, Form, Role, Variable, forms_in, reach, terms_of
+from krn.compiler.formula import Ranges
+from krn.dsl.layout import scalars_in
 
 Guard: TypeAlias = tuple[Condition, ...]  # all hold exactly when a work-item gets there
 MAX_CONDITIONS = 40
@@ -57,6 +59,15 @@ class Model:
     symbols: tuple[Form, ...]
     accesses: tuple[Access, ...]  # to buffers and local arrays
     obligations: tuple[Obligation, ...]
+    ranges: Ranges  # of the scalars that are variables
+    counters: dict[Variable, tuple[Form, Form]]  # the begin and end of each axis and `for` loop
+
+
+def store_whole_element(accesses: Sequence[Access]) -> bool:
+    """Whether these accesses to one element store each of its scalars."""
+    steps = [step for access in accesses for step in access.path if not isinstance(step, str)]
+    stored = {access.path for access in accesses if access.kind == "store"}
+    return not terms_of(steps) and len(stored) == scalars_in(accesses[0].memory.element)
 
 
 def _unknowns(forms: Iterable[Form]) -> set[Variable]:

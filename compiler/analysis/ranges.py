@@ -48,7 +48,7 @@ class Region:
 
     def __init__(self, indices: Sequence[Form], guard: Guard) -> None:
         self.indices, self.guard = tuple(indices), guard
-        self._variables = [each for each in terms_of([*indices, *forms_in(*guard)]) if not each.compute]
+        self._variables = [each for each in terms_of([*indices, *forms_in(*guard)]) if not each.is_fixed]
         self._limits: list[tuple[Variable, int, Form]] = []  # factor * variable + rest >= 0
         self._index_limits: list[tuple[int, int, Form]] = []  # likewise for the index on an axis
         self._loose: list[Condition] = []  # those that the limits do not state in full
@@ -56,7 +56,7 @@ class Region:
             if not isinstance(condition, AtLeastZero) or not self._add_limits(condition.form):
                 self._loose.append(condition)
         self._limits.sort(key=lambda limit: limit[0].number)
-        moving = [variable for index in indices for variable in index.terms if not variable.compute]
+        moving = [variable for index in indices for variable in index.terms if not variable.is_fixed]
         self._is_simple = all(each.role == Role.FREE for each in moving) and len(set(moving)) == len(moving)
         self._has_definitions = any(each.role == Role.DEFINED and each.is_exact for each in moving)
         self._moving = frozenset(moving)
@@ -64,7 +64,7 @@ class Region:
     def _add_limits(self, form: Form) -> bool:
         if is_fixed(form):
             return False
-        variable = newest(Form({each: 1 for each in form.terms if not each.compute}))
+        variable = newest(Form({each: 1 for each in form.terms if not each.is_fixed}))
         self._limits.append((variable, form.coefficient(variable), rest := form.without(variable)))
         if is_fixed(rest):
             return variable.role == Role.FREE

@@ -7,15 +7,21 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from krn.compiler.analysis.terms import AllOf, AtLeastZero, Condition, Form, Launch, Role, Variable
+from krn.compiler.formula import Formula
 from krn.compiler.signature import SMALL
 
 Answer = TypeVar("Answer")
 _MAX_OPERATIONS = 300_000
 _KEPT_ANSWERS = 4096
+# Those of isl's expressions that formulas name otherwise. Its `zdiv_r` is only compared with 0.
+_OPERATORS = {
+    "and_": "and", "and_then": "and", "or_": "or", "or_else": "or", "fdiv_q": "div", "pdiv_q": "div",
+    "pdiv_r": "mod", "zdiv_r": "mod", "cond": "select",
+}  # fmt: skip
 
 
 class System:
-    """Constraints on one work-item, or on several `copy`s. With a launch, what it fixes is written as numbers.
+    """Conditions as isl's text. With a launch, what it fixes is written as numbers.
 
     With `witnesses`, each unknown is kept to the cases in which its value is known.
     """
@@ -25,43 +31,42 @@ class System:
     ) -> None:
         self.launch, self._witnesses = launch, witnesses
         self.constraints: list[str] = []
-        self._parameters: list[str] = []
+        self.parameters: dict[str, Variable] = {}
         self._existential: list[str] = []
-        self._names: dict[tuple[Variable, int], str] = {}
+        self._names: dict[Variable, str] = {}
         self.require(conditions)
 
-    def require(self, conditions: Iterable[Condition], copy: int = 0) -> None:
+    def require(self, conditions: Iterable[Condition]) -> None:
         for condition in conditions:
-            self.constraints.append(self._condition(condition, copy))
+            self.constraints.append(self._condition(condition))
 
     def fresh(self) -> str:
         self._existential.append(f"v{len(self._existential)}")
         return self._existential[-1]
 
-    def form(self, form: Form, copy: int = 0) -> str:
+    def form(self, form: Form) -> str:
         form = self.launch.applied(form) if self.launch else form
-        terms = (f"{factor:+}*{self._name(variable, copy)}" for variable, factor in form.terms.items())
+        terms = (f"{factor:+}*{self._name(variable)}" for variable, factor in form.terms.items())
         return " ".join([str(form.constant), *terms])
 
-    def _condition(self, condition: Condition, copy: int) -> str:
+    def _condition(self, condition: Condition) -> str:
         if isinstance(condition, AtLeastZero):
-            return f"{self.form(condition.form, copy)} >= 0"
+            return f"{self.form(condition.form)} >= 0"
         word, empty = (" and ", "true") if isinstance(condition, AllOf) else (" or ", "false")
-        return f"({word.join([self._condition(part, copy) for part in condition.parts]) or empty})"
+        return f"({word.join([self._condition(part) for part in condition.parts]) or empty})"
 
-    def _name(self, variable: Variable, copy: int) -> str:
-        key = (variable, 0 if variable.compute else copy)
-        if key not in self._names:
+    def _name(self, variable: Variable) -> str:
+        if variable not in self._names:
             if variable.role == Role.PARAMETER:
-                self._parameters.append(f"p{variable.number}")
-            name = self._names[key] = self._parameters[-1] if variable.role == Role.PARAMETER else self.fresh()
+                self.parameters[f"p{variable.number}"] = variable
+            name = self._names[variable] = f"p{variable.number}" if variable.role == Role.PARAMETER else self.fresh()
             if variable.role in (Role.PARAMETER, Role.UNKNOWN):
                 # Wide bounds only slow isl down, and would hide what holds for every large launch.
                 low, high = variable.bounds
                 self.constraints += [f"{name} >= {low}"] * (abs(low) < SMALL)
                 self.constraints += [f"{name} <= {high}"] * (abs(high) < SMALL)
-            self.require([variable.witness if self._witnesses and variable.witness else variable.definition], copy)
-        return self._names[key]
+            self.require([variable.witness if self._witnesses and variable.witness else variable.definition])
+        return self._names[variable]
 
     def text(self, outputs: Sequence[Form] = ()) -> str:
         """The set of the values of `outputs`."""
@@ -70,7 +75,7 @@ class System:
         if self._existential:
             body = f"exists ({', '.join(self._existential)} : {body})"
         point = ", ".join(f"o{axis}" for axis in range(len(outputs)))
-        return f"[{', '.join(self._parameters)}] -> {{ [{point}] : {body} }}"
+        return f"[{', '.join(self.parameters)}] -> {{ [{point}] : {body} }}"
 
 
 def ask(question: Callable[..., Answer], *texts: str) -> Answer | None:
@@ -102,3 +107,27 @@ def happens_in_all(launches: str, cases: Sequence[str]) -> bool:
         return bool(rest.is_empty())
 
     return bool(ask(question, launches, *cases))
+
+
+def exclusion(case: System, launches: System) -> Formula | None:
+    """Of those launches, it holds in just the ones where the case has no solution. None if that is too much work."""
+    parameters = case.parameters | launches.parameters
+
+    def converted(node: Any) -> Formula:
+        kind = node.get_type().name
+        if kind != "op":
+            found = parameters[node.get_id().get_name()].formula if kind == "id" else node.get_val().to_python()
+            assert found is not None
+            return found
+        op, operands = node.get_op_type().name, [converted(node.get_op_arg(k)) for k in range(node.get_op_n_arg())]
+        return ("sub", 0, *operands) if op == "minus" else (_OPERATORS.get(op, op), *operands)
+
+    def question(failing: Any, context: Any) -> Formula:
+        import islpy
+
+        context = context.params().align_params(failing.get_space())
+        failing = failing.params().align_params(context.get_space()).compute_divs().gist(context).coalesce()
+        fails = converted(islpy.AstBuild.from_context(context).expr_from_set(failing))
+        return int(not fails) if isinstance(fails, int) else ("eq", fails, 0)
+
+    return ask(question, case.text(), launches.text())

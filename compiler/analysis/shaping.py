@@ -33,7 +33,7 @@ def shaping_scalars(kernel: ir.Kernel, signature: Signature) -> frozenset[str]:
     for forms, guard in uses:
         found = reach(forms)
         for form in forms_in(*reversed(guard)):
-            if any(variable in found and not variable.compute for variable in form.terms):
-                found |= reach([Form({v: 1 for v in form.terms if v.compute or v.role == Role.FREE})])
+            if any(variable in found and not variable.is_fixed for variable in form.terms):
+                found |= reach([Form({v: 1 for v in form.terms if v.is_fixed or v.role == Role.FREE})])
         names |= {variable.name for variable in found if variable.name}
     return frozenset(names)

@@ -3,12 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import combinations_with_replacement
+from dataclasses import replace
+from itertools import combinations_with_replacement, islice
 
 from krn.compiler import ir
-from krn.compiler.analysis.model import Access, Axis, Model, bearing_on
-from krn.compiler.analysis.sets import System, is_surely_empty
-from krn.compiler.analysis.terms import Form, Launch, all_of, at_least, is_fixed, negation, terms_of
+from krn.compiler.analysis.model import Access, Axis, Guard, Model, bearing_on
+from krn.compiler.analysis.terms import (
+    ALWAYS,
+    NEVER,
+    AtLeastZero,
+    Condition,
+    Form,
+    Variable,
+    all_of,
+    any_of,
+    at_least,
+    equal,
+    is_fixed,
+    negation,
+    terms_of,
+)
+from krn.compiler.linear import Linear
 
 MAX_PAIRS = 200
 
@@ -32,37 +47,57 @@ def rival_pairs(model: Model, accesses: Sequence[Access]) -> Iterator[tuple[Acce
             yield first, second
 
 
+class _Twin:
+    """The variables of a second work-item."""
+
+    def __init__(self) -> None:
+        self._twins: dict[Variable, Variable] = {}
+
+    def variable(self, variable: Variable) -> Variable:
+        if not variable.is_fixed and variable not in self._twins:
+            twin = self._twins[variable] = replace(variable)
+            twin.inputs = tuple(map(self.variable, variable.inputs))
+            twin.definition = self.condition(variable.definition)
+            twin.witness = variable.witness and self.condition(variable.witness)
+            if operation := variable.operation:
+                twin.operation = replace(operation, operands=tuple(map(self.form, operation.operands)))
+        return self._twins.get(variable, variable)
+
+    def form(self, form: Form) -> Form:
+        return Linear({self.variable(variable): factor for variable, factor in form.terms.items()}, form.constant)
+
+    def condition(self, condition: Condition) -> Condition:
+        if isinstance(condition, AtLeastZero):
+            return AtLeastZero(self.form(condition.form))
+        return type(condition)(tuple(map(self.condition, condition.parts)))
+
+
 def meeting(
-    model: Model,
-    first: Access,
-    second: Access,
-    launch: Launch | None,
-    *,
-    across_groups: bool = False,
-    certainly: bool = False,
-) -> System:
-    """Two different work-items make the two accesses, at the same indices.
+    model: Model, first: Access, second: Access, *, across_groups: bool = False, certainly: bool = False
+) -> Guard:
+    """Two different work-items make the two accesses, at the same indices. The goal is last, as in a `Case`.
 
-    The set holds every such meeting. With `certainly` it holds only true ones, and needs `is_witnessed` accesses.
+    It holds for every such meeting. With `certainly`, `is_witnessed` accesses and their witnesses, it holds only for
+    true ones at the same scalar of the element.
     """
-    system = System(launch=launch, witnesses=certainly)
-    for copy, access in enumerate((first, second)):
-        system.require(model.domain + (access.guard if certainly else bearing_on(access.guard, access.indices)), copy)
-    for axis in model.axes if first.memory.space == ir.Space.LOCAL else ():
-        system.constraints.append(f"{system.form(axis.unit.form, 0)} = {system.form(axis.unit.form, 1)}")
-    for a, b in zip(first.indices, second.indices, strict=True):
-        system.constraints.append(f"{system.form(a, 0)} = {system.form(b, 1)}")
+    twin = _Twin()
+    one, other = (model.domain + (a.guard if certainly else bearing_on(a.guard, a.indices)) for a in (first, second))
+    pairs = list(zip(first.indices, second.indices, strict=True))
+    if first.memory.space == ir.Space.LOCAL:
+        pairs += [(axis.unit.form, axis.unit.form) for axis in model.axes]
+    for a, b in zip(first.path, second.path, strict=False) if certainly else ():
+        if not isinstance(a, str) and not isinstance(b, str):
+            pairs.append((a, b))
+        elif a != b:
+            return (NEVER,)
     positions = [axis.unit.form if across_groups else axis.position for axis in model.axes]
-    differences = [f"{system.form(position, 0)} != {system.form(position, 1)}" for position in positions]
-    system.constraints.append(f"({' or '.join(differences) or 'false'})")
-    return system
+    differ = any_of(negation(equal(position, twin.form(position))) for position in positions)
+    return *one, *map(twin.condition, other), differ, all_of(equal(a, twin.form(b)) for a, b in pairs)
 
 
-def _never_meet(model: Model, accesses: Sequence[Access], launch: Launch | None) -> bool:
-    return all(
-        count < MAX_PAIRS and is_surely_empty(meeting(model, *pair, launch).text())
-        for count, pair in enumerate(rival_pairs(model, accesses))
-    )
+def _meetings(model: Model, accesses: Sequence[Access]) -> Iterator[Guard]:
+    for count, pair in enumerate(islice(rival_pairs(model, accesses), MAX_PAIRS + 1)):
+        yield meeting(model, *pair) if count < MAX_PAIRS else (ALWAYS,)
 
 
 def _updates_of(model: Model, memory: ir.Memory) -> list[Access]:
@@ -71,23 +106,24 @@ def _updates_of(model: Model, memory: ir.Memory) -> list[Access]:
 
 def updates_follow_data(model: Model, memory: ir.Memory) -> bool:
     """Whether data alone says where some update goes, so that no proof is worth trying."""
-    moving = ([v for v in terms_of(access.indices) if not v.compute] for access in _updates_of(model, memory))
+    moving = ([v for v in terms_of(access.indices) if not v.is_fixed] for access in _updates_of(model, memory))
     return any(variables and all(variable.is_data for variable in variables) for variables in moving)
 
 
-def updates_keep_apart(model: Model, memory: ir.Memory, launch: Launch | None) -> bool:
-    """Whether no two work-items update one element."""
-    return _never_meet(model, _updates_of(model, memory), launch)
+def updates_meeting(model: Model, memory: ir.Memory) -> Iterator[Guard]:
+    """The cases in which two work-items update one element."""
+    return _meetings(model, _updates_of(model, memory))
 
 
-def keep_to_own_elements(model: Model, names: Sequence[str], launch: Launch | None) -> bool:
-    """Whether no work-item touches what another one changes, if these accessors are one array."""
+def sharing_an_array(model: Model, names: Sequence[str]) -> Iterator[Guard]:
+    """The cases in which a work-item may touch what another one changes, if these accessors are one array."""
     accesses = [access for access in model.accesses if access.memory in model.extents and access.memory.name in names]
+    if len({len(access.indices) for access in accesses}) > 1:
+        yield (ALWAYS,)
+        return
     for access in accesses:
         if access.memory.borders:
             limits = zip(access.indices, model.extents[access.memory], strict=True)
             inside = all_of(part for index, extent in limits for part in (at_least(index), at_least(extent, index + 1)))
-            guard = bearing_on(access.guard, access.indices)
-            if not is_surely_empty(System((*model.domain, *guard, negation(inside)), launch).text()):
-                return False
-    return _never_meet(model, accesses, launch)
+            yield *model.domain, *bearing_on(access.guard, access.indices), negation(inside)
+    yield from _meetings(model, accesses)

@@ -8,9 +8,10 @@ from enum import Enum
 from math import gcd
 from typing import TypeAlias
 
-from krn.compiler.formula import Values
+from krn.compiler.formula import Formula, Values, evaluate
 from krn.compiler.interval_arithmetic import Interval
 from krn.compiler.linear import Linear
+from krn.dsl.types import Scalar
 
 
 class Role(Enum):
@@ -39,6 +40,15 @@ Condition: TypeAlias = AtLeastZero | AllOf | AnyOf
 ALWAYS, NEVER = AllOf(()), AnyOf(())
 
 
+@dataclass(frozen=True)
+class Operation:
+    """What a variable is the result of. A shift is a product or a quotient with a power of two."""
+
+    name: str
+    operands: tuple[Form, ...]
+    wraps: Scalar | None = None  # the result's type, if it may not fit
+
+
 @dataclass(eq=False)
 class Variable:
     """Its definition has a solution in `bounds` whatever its inputs are, so stating it never excludes a work-item."""
@@ -48,16 +58,21 @@ class Variable:
     bounds: Interval
     inputs: tuple[Variable, ...] = ()
     definition: Condition = ALWAYS
-    compute: Callable[[Launch], int] | None = None  # if it has one value in each launch
+    formula: Formula | None = None  # if it has one value in each launch
     name: str | None = None  # of a kernel's scalar
     is_exact: bool = True  # no unknown goes into it
     is_data: bool = False  # an unknown goes into it that the launch's integers would not make affine
     weight: int = 1  # of its definition with those of its inputs
     # For an unknown: some of the cases of its inputs, each with its true value. For a parameter: a further fact.
     witness: Condition | None = None
+    operation: Operation | None = None
 
     def __hash__(self) -> int:
         return self.number
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.formula is not None
 
     @property
     def form(self) -> Form:
@@ -72,7 +87,7 @@ def number(value: int) -> Form:
 
 
 def is_fixed(*forms: Form) -> bool:
-    return all(variable.compute for form in forms for variable in form.terms)
+    return all(variable.is_fixed for form in forms for variable in form.terms)
 
 
 def newest(form: Form) -> Variable:
@@ -175,15 +190,15 @@ class Launch:
         self._computed: dict[Variable, Interval] = {}
 
     def bounds(self, variable: Variable) -> Interval:
-        if variable.compute is None:
+        if variable.formula is None:
             return variable.bounds
         if variable not in self._computed:
-            self._computed[variable] = (value := variable.compute(self), value)
+            self._computed[variable] = (value := evaluate(variable.formula, self.values), value)
         return self._computed[variable]
 
     def value(self, form: Form) -> int:
         return bounds_of(form, self.bounds)[0]
 
     def applied(self, form: Form) -> Form:
-        fixed = Linear({variable: factor for variable, factor in form.terms.items() if variable.compute})
+        fixed = Linear({variable: factor for variable, factor in form.terms.items() if variable.is_fixed})
         return form - fixed + self.value(fixed)

@@ -15,6 +15,7 @@ from krn.compiler.analysis.terms import (
     NEVER,
     Condition,
     Form,
+    Variable,
     all_of,
     any_of,
     at_least,
@@ -25,7 +26,7 @@ from krn.compiler.analysis.terms import (
     number,
 )
 from krn.compiler.formula import Values
-from krn.compiler.interval_arithmetic import whole
+from krn.compiler.interval_arithmetic import Interval, whole
 from krn.compiler.linear import Linear
 from krn.compiler.signature import SMALL
 from krn.compiler.traverse import MemoryAccess, accesses_in, assigned_in, exits_of
@@ -41,8 +42,8 @@ _KINDS: dict[type, Literal["load", "store", "atomic", "reduce"]] = {
 
 
 def trace(kernel: ir.Kernel, shaping: Collection[str], values: Values | None = None) -> Model:
-    """For one launch, or without `values` for all whose `shaping` scalars are within ±2^30. Other scalars are data."""
-    return _Tracer(kernel, shaping, values).model()
+    """For the launches that have these `values`, and their other `shaping` scalars within ±2^30. The rest are data."""
+    return _Tracer(kernel, shaping, values or {}).model()
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class _Path:
 
 
 class _Tracer:
-    def __init__(self, kernel: ir.Kernel, shaping: Collection[str], values: Values | None) -> None:
+    def __init__(self, kernel: ir.Kernel, shaping: Collection[str], values: Values) -> None:
         self.kernel, self.algebra = kernel, Algebra()
         self.constants: dict[ir.Var, Value] = {}
         self.path = _Path((), {})
@@ -65,18 +66,21 @@ class _Tracer:
         self.stored: set[ir.Memory] = set()
         self.accesses: list[Access] = []
         self.obligations: list[Obligation] = []
+        self.ranges: dict[str, Interval] = {}
         for scalar in kernel.scalars:
             low, high = whole(scalar.type) if scalar.type.is_integer else (0, 0)
             low = 0 if scalar in kernel.sizes else low
-            if scalar.name in shaping and values is not None:
+            if scalar.name in shaping and scalar.name in values:
                 self.constants[scalar] = number(values[scalar.name])
             elif scalar.name in shaping:
-                self.constants[scalar] = self.algebra.scalar(scalar.name, (max(low, -SMALL), min(high, SMALL)))
+                self.ranges[scalar.name] = max(low, -SMALL), min(high, SMALL)
+                self.constants[scalar] = self.algebra.scalar(scalar.name, self.ranges[scalar.name])
             elif scalar.type.is_integer:
                 self.constants[scalar] = self.algebra.unknown((low, high))
         self.symbols = tuple(self.integer(size) for size in kernel.sizes if size.name in shaping)
         self.extents = {memory: tuple(map(self.integer, memory.extents)) for memory in kernel.buffers}
         limits = [(self.integer(axis.begin), self.integer(axis.end)) for axis in kernel.axes]
+        self.counters: dict[Variable, tuple[Form, Form]] = {}
         self.domain: Guard = ()
         self.axes = tuple(self.axis(index, *bounds) for index, bounds in enumerate(limits))
 
@@ -84,16 +88,16 @@ class _Tracer:
         own, free = self.kernel.axes[index], self.algebra.free
         if self.kernel.group:
             size = self.kernel.group[index]
-            groups = max(bounds_of(end - begin)[1] // size, 1)
-            axis = Axis(begin, end, free((0, groups - 1)), local := free((0, size - 1)), size)
-            self.domain += between(axis.unit.form * size, number(0), end - begin - (size - 1))
+            groups = self.algebra.quotient(end - begin, size)
+            axis = Axis(begin, end, free((0, max(bounds_of(groups)[1], 1) - 1)), local := free((0, size - 1)), size)
+            self.domain += between(axis.unit.form, number(0), groups)
             self.domain += between(local.form, number(0), number(size))
             self.constants |= {own.group_id: axis.unit.form, own.local_id: local.form}
         else:
             first = bounds_of(begin)[0]
             axis = Axis(begin, end, free((first, max(first, bounds_of(end)[1] - 1))), None, 1)
             self.domain += between(axis.position, begin, end)
-        self.constants[own.var] = axis.position
+        self.constants[own.var], self.counters[axis.unit] = axis.position, (begin, end)
         return axis
 
     def model(self) -> Model:
@@ -101,7 +105,9 @@ class _Tracer:
         for accumulator in self.kernel.accumulators:
             self.block(accumulator.merge, _Path((self.algebra.maybe(),), {}))
         accesses, obligations = tuple(self.accesses), tuple(self.obligations)
-        return Model(self.axes, self.domain, self.extents, self.symbols, accesses, obligations)
+        return Model(
+            self.axes, self.domain, self.extents, self.symbols, accesses, obligations, self.ranges, self.counters
+        )
 
     # Expressions
 
@@ -226,6 +232,7 @@ class _Tracer:
                 return path
             counter = self.algebra.free((bounds_of(begin)[0], bounds_of(end)[1] - 1))
             self.constants[loop.var], limits = counter.form, between(counter.form, begin, end)
+            self.counters[counter] = begin, end
         # What one iteration changes, the next may see.
         assigned, labels = assigned_in(loop.body), exits_of(loop.body)
         around = _Path(path.guard, {var: value for var, value in path.variables.items() if var not in assigned})
