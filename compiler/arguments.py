@@ -39,6 +39,11 @@ def stride(accessor: str, axis: int) -> str:
     return f"{accessor}.stride{axis}"
 
 
+def offset(accessor: str) -> str:
+    """In elements, and perhaps negative. It stands for a pointer into the memory, which OpenCL does not have."""
+    return f"{accessor}.offset"
+
+
 def capacity(stack: str) -> str:
     return f"{stack}.capacity"
 
@@ -72,6 +77,8 @@ def addressing_fields(accessor: AccessorParameter, addressing: Addressing) -> tu
     if addressing == "part":
         axes = axes[: len(axes) - accessor.whole_axes]
         return axes, axes[:-1]
+    if addressing in ("rows", "stepped"):
+        return axes, axes[:-1] if addressing == "rows" else axes
     return ([], []) if addressing == "dense" else ([], axes[addressing == "columns" :])
 
 
@@ -85,6 +92,8 @@ def block_of(signature: Signature, variant: Variant) -> Struct:
         fields += [(origin(accessor.name, axis), I64) for axis in origins]
         fields += [(extent(accessor.name, axis), I64) for axis in origins]
         fields += [(stride(accessor.name, axis), I64) for axis in strides]
+        if accessor.name in variant.shifted:
+            fields.append((offset(accessor.name), I64))
         if accessor.mode == "push":
             fields.append((capacity(accessor.name), I64))
     fields += [(value.name, value.type) for value in signature.parameters if isinstance(value, ValueParameter)]

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from krn.compiler.binning import Binning
 from krn.dsl.source import Span
-from krn.dsl.types import BOOL, Border, ElementType, Number, Scalar, Struct
+from krn.dsl.types import BOOL, I64, Border, ElementType, Number, Scalar, Struct
 
 if TYPE_CHECKING:
     from krn.compiler.nest.model import Stage
@@ -86,7 +86,7 @@ class Space(Enum):
 class Memory:
     """Elements in C layout. A bool takes one byte, and any but 0 loads as true.
 
-    The expressions are i64, and use only the kernel's scalars. Element `indices` is at `sum(indices * strides)`.
+    The expressions are i64, and use only the kernel's scalars. An element is at `shift + sum(indices * strides)`.
     """
 
     name: str
@@ -99,6 +99,7 @@ class Memory:
     # A local array whose size the launch fixes lies this many bytes into the group's dynamic local memory.
     dynamic_offset: Expr | None = None
     borders: tuple[Border, ...] = ()  # gone before a back end sees the kernel
+    shift: Expr = Const(0, I64)  # noqa: RUF009 (it is frozen)
 
 
 @dataclass(frozen=True)

@@ -132,7 +132,7 @@ class Conditions:
     pinned: tuple[str, ...] = ()
 
 
-Addressing: TypeAlias = Literal["dense", "part", "strided", "columns"]
+Addressing: TypeAlias = Literal["dense", "part", "rows", "stepped", "strided", "columns"]
 
 
 @dataclass(frozen=True)
@@ -141,14 +141,16 @@ class Variant:
 
     A "dense" accessor points at the whole row-major array. A "part" points at the element `origin` of a row-major box
     with its own strides, whose last stride is 1. On an axis with `border wrap` that box may run on past the end, and
-    holds element `i` at `(i - origin) % extent`. "strided" is the whole array with any strides, and
-    "columns" has a first stride of 1.
+    holds element `i` at `(i - origin) % extent`. Its short last axes are whole and packed, and its strides are not
+    negative. "rows" is a part without those two limits, and "stepped" also has any last stride. "strided" is the whole
+    array with any strides, and "columns" has a first stride of 1.
     """
 
     checked: frozenset[int] = frozenset()  # sites
     full: bool = False  # also look for races and for reads of what was never written
     tracked: frozenset[str] = frozenset()  # with `full`: the accessors that come with marks of what was written
     addressing: tuple[tuple[str, Addressing], ...] = ()  # of the accessors that are not dense
+    shifted: frozenset[str] = frozenset()  # the accessors that start `arguments.offset` elements past their pointer
     partial: frozenset[str] = frozenset()  # the float `reduce`s that point at a rank's private words or slots
     split: frozenset[int] = frozenset()  # the axes in `Signature.quanta` of which the launch runs only some
     aliased: bool = False

@@ -88,4 +88,4 @@ def with_slots(kernel: ir.Kernel, stages: Sequence[Stage]) -> tuple[ir.Kernel, l
 
 def with_last_axis(memory: ir.Memory, length: ir.Expr) -> ir.Memory:
     strides = (*(build.mul(stride, length) for stride in memory.strides), build.ONE)
-    return replace(memory, extents=(*memory.extents, length), strides=strides)
+    return replace(memory, extents=(*memory.extents, length), strides=strides, shift=build.mul(memory.shift, length))

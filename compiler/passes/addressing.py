@@ -19,20 +19,23 @@ def address(kernel: ir.Kernel, signature: Signature, variant: Variant) -> ir.Ker
     by_name = {memory.name: memory for memory in kernel.buffers}
     for accessor in signature.accessors:
         name, addressing = accessor.name, dict(variant.addressing).get(accessor.name, "dense")
-        if addressing == "dense":
+        if addressing == "dense" and name not in variant.shifted:
             continue
         with_origin, with_stride = arguments.addressing_fields(accessor, addressing)
         own_origins = [ir.Var(arguments.origin(name, axis), I64) for axis in with_origin]
         own_extents = [ir.Var(arguments.extent(name, axis), I64) for axis in with_origin]
         own_strides = {axis: ir.Var(arguments.stride(name, axis), I64) for axis in with_stride}
         scalars += [*own_origins, *own_extents, *own_strides.values()]
+        shift: ir.Expr = build.ZERO
+        if name in variant.shifted:
+            scalars.append(shift := ir.Var(arguments.offset(name), I64))
         sizes += [*own_extents, *(own_strides.values() if addressing == "part" else ())]
         for memory in filter(None, map(by_name.get, (name, arguments.marks(name), arguments.history(name)))):
             origins[memory] = list(own_origins)
             packed = [build.ONE] * len(memory.strides) if addressing == "columns" else memory.strides
             strides = tuple(own_strides.get(axis, stride) for axis, stride in enumerate(packed))
             extents = (*own_extents, *memory.extents[len(own_extents) :])
-            final[memory] = replace(memory, extents=extents, strides=strides, borders=())
+            final[memory] = replace(memory, extents=extents, strides=strides, shift=shift, borders=())
 
     def addressed(statement: ir.Statement) -> ir.Block:
         if not isinstance(statement, MemoryAccess) or statement.place.memory not in final:

@@ -10,7 +10,7 @@ from krn.compiler.traverse import MemoryAccess, map_bodies, rewrite
 
 
 def flat_index(place: ir.Place) -> ir.Expr:
-    return build.total(map(build.mul, place.indices, place.memory.strides))
+    return build.add(build.total(map(build.mul, place.indices, place.memory.strides)), place.memory.shift)
 
 
 def flatten_place(place: ir.Place) -> ir.Place:

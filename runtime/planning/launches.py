@@ -24,7 +24,7 @@ from krn.runtime.planning.directory import EVERYONE
 from krn.runtime.planning.moves import Demand, Moves, plan, plan_handover, room_for
 from krn.runtime.planning.placement import Layout, Placement
 from krn.runtime.planning.splits import Split, conflict, grid_of, on_one_rank
-from krn.runtime.planning.uses import Footprints, Use, accessor_room, circular_axes
+from krn.runtime.planning.uses import Footprints, Use
 
 if TYPE_CHECKING:
     from krn.runtime.compiled.geometry import Geometry
@@ -117,7 +117,8 @@ def plan_private(use: Use, split: Split) -> PrivatePlan | None:
         return None
     writes = [(rank, box) for rank, own in enumerate(split.footprints) if own for box in use.writes(own)]
     grid = grid_of(split.parts)
-    if find_overlap(writes) is None and not any(axis is not None and grid[axis] > 1 for axis in use.accessors[0].cuts):
+    is_cut = any(axis is not None and grid[axis] > 1 for axis in use.accessors[0].cuts)
+    if find_overlap(writes) is None and not is_cut and not use.is_private:
         return None
     return PrivatePlan(tuple(use.room(own) if own else None for own in split.footprints))
 
@@ -133,7 +134,7 @@ def _plan_shared(geometry: Geometry, use: Use, split: Split, home: Layout | None
             handover = plan_handover(before, left, home, memory)
     start = before if handover is None else handover.after
     mine = split.footprints[start.rank]
-    moves = plan(start, Demand(needs, writes, memory, room_for(start, use.room(mine)) if mine else None))
+    moves = plan(start, Demand(needs, writes, memory, room_for(start, use.lasting_room(mine, start.home)) if mine else None))
     origins = {} if mine is None or moves.target is None else _origins(use, mine, moves.during.blocks[moves.target].box)
     writes_all = sum(map(total_volume, writes)) == volume(whole(start.shape))
     return SharedPlan(before, handover, moves, origins, writes[start.rank], use.is_written, writes_all)
@@ -147,9 +148,9 @@ def _origins(use: Use, footprints: Footprints, block: Box) -> dict[str, Shape]:
     shape = use.placement.shape
     origins = {}
     for accessor in use.accessors:
-        room = accessor_room(accessor, footprints[accessor.name], shape) or block
+        room, circular = use.room_of(accessor, footprints) or block, use.circular_axes(accessor)
         origins[accessor.name] = tuple(
-            begin - extent * (begin + end > 2 * extent if axis in circular_axes(accessor) else room[axis][0] < begin)
+            begin - extent * (begin + end > 2 * extent if axis in circular else room[axis][0] < begin)
             for axis, ((begin, end), extent) in enumerate(zip(block, shape, strict=True))
         )
     return origins

@@ -123,7 +123,7 @@ class _Chooser:
         return tuple(total_volume(disjoint(use.touched(self.geometry.whole_footprints))) for use in self.uses)
 
     def _is_mostly_touched(self, index: int) -> bool:
-        return 2 * self.touched_volumes[index] > prod(self.uses[index].placement.shape)
+        return 2 * self.touched_volumes[index] > self.uses[index].elements
 
     def _following(self, index: int) -> Layout | None:
         alignment, home = self.alignments[index], self.uses[index].placement.home

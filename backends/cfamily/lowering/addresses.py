@@ -49,7 +49,7 @@ class Addresses:
                 self.definitions[let.var] = form
 
     def of(self, place: ir.Place) -> Address:
-        rows, column = [], Linear[ir.Expr]({})
+        rows, column = [], linear(place.memory.shift)
         for index, stride in zip(place.indices, place.memory.strides, strict=True):
             form, step = linear(index, self.definitions), build.integer_value(stride)
             if step is None:

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from math import prod
 
-from krn.backends.cfamily.entry import WARP, Entry, Lowered
+from krn.backends.cfamily.entry import WARP, Entry, Lowered, underlying
 from krn.backends.cfamily.grid import Grid, Machine
 from krn.backends.cfamily.lowering.accumulators import Merging
 from krn.backends.cfamily.lowering.bins import bins_of, room_for_bins, with_bins
@@ -146,8 +146,9 @@ def _with_strides(statement: ir.Statement) -> ir.Block:
     """The printer multiplies and adds these itself, as it knows that the results fit."""
     if not isinstance(statement, MemoryAccess):
         return (statement,)
-    place = statement.place
-    return (replace(statement, place=replace(place, indices=(*place.indices, *place.memory.strides))),)
+    place, memory = statement.place, underlying(statement.place.memory)
+    indices = (memory.shift, *place.indices, build.ONE, *place.memory.strides)
+    return (replace(statement, place=replace(place, indices=indices)),)
 
 
 def _finished(kernel: ir.Kernel, entry: Entry, fields: Mapping[ir.Var, ir.Var]) -> Entry:

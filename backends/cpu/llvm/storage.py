@@ -133,4 +133,6 @@ def terms_of(place: ir.Place) -> tuple[Scalar, list[tuple[ir.Expr, ir.Expr]]]:
     per_element = size_of(place.memory.element) // size
     strides = [build.mul(stride, per_element) for stride in place.memory.strides]
     terms = list(zip(place.indices, strides, strict=True))
+    if place.memory.shift != build.ZERO:
+        terms.append((place.memory.shift, build.const(per_element)))
     return stored_as(type_), terms + [(index, build.const(count // size)) for index, count in in_bytes]
