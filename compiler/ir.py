@@ -99,7 +99,7 @@ class Memory:
     # A local array whose size the launch fixes lies this many bytes into the group's dynamic local memory.
     dynamic_offset: Expr | None = None
     borders: tuple[Border, ...] = ()  # gone before a back end sees the kernel
-    shift: Expr = Const(0, I64)  # noqa: RUF009 (it is frozen)
+    shift: Expr = Const(0, I64)
 
 
 @dataclass(frozen=True)

@@ -134,7 +134,9 @@ def _plan_shared(geometry: Geometry, use: Use, split: Split, home: Layout | None
             handover = plan_handover(before, left, home, memory)
     start = before if handover is None else handover.after
     mine = split.footprints[start.rank]
-    moves = plan(start, Demand(needs, writes, memory, room_for(start, use.lasting_room(mine, start.home)) if mine else None))
+    moves = plan(
+        start, Demand(needs, writes, memory, room_for(start, use.lasting_room(mine, start.home)) if mine else None)
+    )
     origins = {} if mine is None or moves.target is None else _origins(use, mine, moves.during.blocks[moves.target].box)
     writes_all = sum(map(total_volume, writes)) == volume(whole(start.shape))
     return SharedPlan(before, handover, moves, origins, writes[start.rank], use.is_written, writes_all)

@@ -158,7 +158,9 @@ def in_store(footprint: Footprint, sliced: Sliced, store_shape: Shape) -> Footpr
     def without_gaps(box: Box) -> Box:
         """Its first slab, on each axis whose indices are not adjacent."""
         steps = (first.steps[axis] for axis in first.axes)
-        return tuple((begin, end if abs(step) == 1 else begin + 1) for (begin, end), step in zip(box, steps, strict=True))
+        return tuple(
+            (begin, end if abs(step) == 1 else begin + 1) for (begin, end), step in zip(box, steps, strict=True)
+        )
 
     if first != last:
         return Footprint(hulls(footprint.reads), hulls(footprint.writes))

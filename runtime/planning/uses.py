@@ -125,7 +125,9 @@ class Use:
         return room
 
 
-def uses_of(accessors: Sequence[AccessorParameter], slicings: Sequence[Sliced | None], placement: Placement) -> list[Use]:
+def uses_of(
+    accessors: Sequence[AccessorParameter], slicings: Sequence[Sliced | None], placement: Placement
+) -> list[Use]:
     """What a launch does with one store. All uses but one are private.
 
     On several ranks, a view that is reduced is parted from the other views, with which it shares no element.

@@ -47,7 +47,9 @@ def test_addresses_reach_just_what_a_block_holds():
             assert not np.isin(view, block).any() and (0 in address.extents or address.offset == 0)
             continue
         assert held == tuple((at, at + n) for at, n in zip(address.origins, address.extents, strict=True))
-        places = address.offset + sum(at * n for at, n in zip(np.indices(address.extents), address.strides, strict=True))
+        places = address.offset + sum(
+            at * n for at, n in zip(np.indices(address.extents), address.strides, strict=True)
+        )
         assert_array_equal(block[places], view[slices(held)])
         assert np.size(places) == np.isin(view, block).sum()
         values = dict(zip("abcxyz", slicing.begins + slicing.steps, strict=True))

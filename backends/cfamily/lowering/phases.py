@@ -23,7 +23,7 @@ from krn.backends.cfamily.lowering.rows import lower_rows, team_size
 from krn.backends.cfamily.lowering.temporaries import Temporaries
 from krn.backends.cfamily.lowering.tiles import Tiling
 from krn.backends.cfamily.lowering.transposes import lower_transposed
-from krn.compiler import ir
+from krn.compiler import build, ir
 from krn.compiler.nest.effects import accumulators_of
 from krn.compiler.nest.faults import if_suspect
 from krn.compiler.nest.model import Loop, Nest, Node, Stage, loops_of, stages_in
