@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from itertools import combinations
+from typing import Literal
 
 import numpy as np
 
 from krn.backends.errors import LaunchError
 from krn.runtime.arrays.host import Array
 from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.operands import DeviceArray, Operand
+from krn.runtime.planning.slicing import Slicing
 
 _MOST_WORK = 100_000  # for NumPy's exact test; past it, arrays count as overlapping
 
@@ -37,6 +40,18 @@ def _are_same(first: Array, second: Array) -> bool:
     )
 
 
+def _relation(one: Operand, other: Operand) -> Literal["same", "overlapping", "apart"]:
+    if one is other:
+        return "same"
+    if isinstance(one, Buffer) and isinstance(other, Buffer) and one.store is other.store:
+        first, second = (own.slicing or Slicing.whole(own.shape) for own in (one, other))
+        return "apart" if not first.meets(second) else "same" if first == second else "overlapping"
+    (memory, here), (other_memory, there) = _addresses(one), _addresses(other)
+    if here is None or there is None or memory is not other_memory or not _share_memory(here, there):
+        return "apart"
+    return "same" if _are_same(here, there) else "overlapping"
+
+
 def overlaps_itself(array: Array) -> bool:
     """Whether two indices may name one element, as after broadcasting."""
     if array.flags.c_contiguous or array.flags.f_contiguous:
@@ -58,15 +73,13 @@ def find_aliases(geometry: Geometry, operands: Mapping[str, Operand]) -> dict[st
         if first.mode == second.mode == "read":
             continue
         one, other = operands[first.name], operands[second.name]
-        if one is not other:
-            (memory, here), (other_memory, there) = _addresses(one), _addresses(other)
-            if here is None or there is None or memory is not other_memory or not _share_memory(here, there):
-                continue
-            if not _are_same(here, there):
-                raise LaunchError(
-                    f"kernel {signature.name}: {first.name} and {second.name} overlap in memory, and "
-                    f"{(second if first.mode == 'read' else first).name} is written; pass a copy of one"
-                )
+        if (relation := _relation(one, other)) == "apart":
+            continue
+        if relation == "overlapping":
+            raise LaunchError(
+                f"kernel {signature.name}: {first.name} and {second.name} overlap in memory, and "
+                f"{(second if first.mode == 'read' else first).name} is written; pass a copy of one"
+            )
         is_plain = {first.mode, second.mode} <= {"read", "write", "readwrite"}
         if not geometry.is_empty and not (is_plain and geometry.own_elements(first.name, second.name)):
             raise LaunchError(

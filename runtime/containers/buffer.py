@@ -33,6 +33,7 @@ from krn.runtime.errors import UsageError, WrongTypeError
 from krn.runtime.faults.fault import KernelFault
 from krn.runtime.memory import access
 from krn.runtime.memory.store import Store
+from krn.runtime.planning.slicing import Slicing
 from krn.runtime.process import LOCK, Step, recorded_steps, refuse_while_recording
 from krn.runtime.ranks.team import Team
 from krn.runtime.ranks.world import SOLO
@@ -47,6 +48,7 @@ class Buffer(Container):
     """
 
     team: Team
+    slicing: Slicing | None = None  # of a view
 
     def __init__(self, store: Store, name: str | None = None) -> None:
         self.store, self.team, self.dtype, self.name = store, store.team, store.placement.dtype, name
