@@ -60,8 +60,8 @@ class Program(ABC):
     is_replayable = True  # a launch copies nothing from the host, so a device can record it
 
     @abstractmethod
-    def launcher(self, extents: tuple[int, ...], dynamic_local_bytes: int) -> Launcher:
-        """Prepare launches of parts with these extents, none 0. A device's limit that is passed is a `LaunchError`."""
+    def launcher(self, dynamic_local_bytes: int) -> Launcher:
+        """Prepare launches of any parts that are not empty. A device's limit that is passed is a `LaunchError`."""
 
 
 class Device(ABC):

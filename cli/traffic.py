@@ -16,7 +16,7 @@ import numpy as np
 import krn
 from krn.backends.device import Device
 from krn.compiler import arguments, ir, records
-from krn.compiler.boxes import Boxes, disjoint, extents, total_volume, whole, without
+from krn.compiler.boxes import Boxes, disjoint, total_volume, whole, without
 from krn.compiler.formula import evaluate
 from krn.compiler.signature import Sizes, Variant
 from krn.compiler.traverse import map_bodies, rewrite
@@ -96,7 +96,7 @@ def _count(
     local_bytes = evaluate(layout.dynamic_local_bytes, geometry.values)
     sizes = Sizes.of(geometry.values, geometry.domain, geometry.domain)
     program = device.load(device.compile(kernel, device.schedule(kernel, sizes).steps))
-    program.launcher(extents(geometry.domain), local_bytes)(block, [plane.handle for plane in planes], None)
+    program.launcher(local_bytes)(block, [plane.handle for plane in planes], None)
     device.wait()
     return [int(np.count_nonzero(access.read_local(own, whole(own.shape)))) for own in marks.values()]
 

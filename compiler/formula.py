@@ -23,7 +23,7 @@ Ranges: TypeAlias = Mapping[str, Interval]  # the least and greatest value of so
 
 _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "//", "mod": "%", "and": "and", "or": "or",
-    "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
+    "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "shl": "<<",
 }  # fmt: skip
 _ANY = I64.lowest, U64.highest
 
@@ -99,8 +99,11 @@ def python(formula: Formula, name: Callable[[str], str], ranges: Ranges) -> str:
     op, operands = formula[0], operands_of(formula)
     if op != "tuple" and (known := bounds(formula, ranges))[0] == known[1]:
         return python(known[0], name, ranges)
-    if op == "typed" and (exact := _as_exact(formula, ranges)) is not None:
+    if op == "typed" and (exact := as_exact(formula, ranges)) is not None:
         return python(exact, name, ranges)
+    if op == "typed" and formula[1] in ("add", "sub", "mul") and (type_ := SCALARS[formula[2]]) != BOOL:
+        unsigned = ("mod", ("sub", (formula[1], *operands), type_.lowest), 1 << type_.bits)
+        return python(("add", unsigned, type_.lowest), name, ranges)
     if (neutral := {"add": 0, "or": 0, "mul": 1, "and": 1}.get(op)) is not None:
         operands = tuple(own for own in operands if bounds(own, ranges) != (neutral, neutral))
     parts = [python(operand, name, ranges) for operand in operands]
@@ -122,7 +125,8 @@ def python(formula: Formula, name: Callable[[str], str], ranges: Ranges) -> str:
     return f"({f' {_INFIX[op]} '.join(parts)})"
 
 
-def _as_exact(formula: tuple[Any, ...], ranges: Ranges) -> Formula | None:
+def as_exact(formula: tuple[Any, ...], ranges: Ranges) -> Formula | None:
+    """A typed operation without its type, if it cannot wrap. Only for printing: it may give an exact `shl`."""
     op, operands = formula[1], operands_of(formula)
     known = [bounds(own, ranges) for own in operands]
     if formula[2] == BOOL.name and op == "not":
@@ -131,6 +135,8 @@ def _as_exact(formula: tuple[Any, ...], ranges: Ranges) -> Formula | None:
         return None
     if op in ("div", "mod") and known[1][0] <= 0 <= known[1][1]:
         return ("select", operands[1], (op, *operands), 0)
+    if op == "shr" and isinstance(count := operands[1], int):
+        return ("div", operands[0], 1 << min(count, 64))
     if op in ("cast", "neg"):
         return operands[0] if op == "cast" else ("sub", 0, *operands)
     return (op, *operands) if op in _INFIX or op in ("min", "max") else None

@@ -247,7 +247,7 @@ class DriverDevice(Device):
         word = gcd(8, shape[-1], *steps, self.misalignment(source.allocation), self.misalignment(target.allocation))
         shape[-1] //= word
         values = [*(bound for extent in shape for bound in (0, extent)), *(step // word for step in steps)]
-        launch = self._mover(copy_kernel, len(shape), word).launcher(tuple(shape), 0)
+        launch = self._mover(copy_kernel, len(shape), word).launcher(0)
         launch(struct.pack(f"<{len(values)}q", *values), [source.allocation.handle, target.allocation.handle], None)
 
     def fill(self, target: Region, pattern: bytes) -> None:
@@ -261,5 +261,5 @@ class DriverDevice(Device):
 
         word = gcd(8, len(pattern), target.offset, self.misalignment(target.allocation))
         block = struct.pack("<3q", 0, size // word, target.offset // word) + pattern + bytes(-len(pattern) % 8)
-        launch = self._mover(fill_kernel, len(pattern) // word, word).launcher((size // word,), 0)
+        launch = self._mover(fill_kernel, len(pattern) // word, word).launcher(0)
         launch(block, [target.allocation.handle], None)

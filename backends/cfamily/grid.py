@@ -1,11 +1,9 @@
-"""How a phase's axes are cut into tiles for blocks of threads. This is the host's side of `lowering.tiles`."""
+"""How a phase's axes are cut into tiles for blocks of threads. `lowering.tiles` and `dispatch` both follow it."""
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
 
 from krn.dsl.types import I64, U32, Struct, Type
 
@@ -41,12 +39,6 @@ def grid_struct(axes: int) -> Struct:
     return Struct("grid", tuple(fields))
 
 
-def _divider(divisor: int) -> tuple[int, int]:
-    """`n // divisor == (mulhi(n, magic) + n) >> shift` for each `n` below 2^31."""
-    shift = (divisor - 1).bit_length()
-    return (1 << 32 + shift) // divisor + 1 - (1 << 32), shift
-
-
 @dataclass(frozen=True)
 class Grid:
     """Plain data; each sequence has an item for each axis."""
@@ -56,29 +48,3 @@ class Grid:
     alignment: Sequence[int] = ()  # tiles start at multiples of these
     tiles_in_block: int = 1  # 1, or `threads` where each thread takes a tile
     max_blocks: int = 0  # if not 0, a block goes on to further tiles
-
-    def launches(self, bounds: Sequence[tuple[int, int]], max_blocks: int) -> Iterator[tuple[int, bytes]]:
-        """The blocks that give each tile a place, and the `grid_struct`, for each launch that a phase takes."""
-        if any(begin >= end for begin, end in bounds):
-            return
-        firsts = [begin - begin % multiple for (begin, _), multiple in zip(bounds, self.alignment, strict=True)]
-        axes = zip(firsts, bounds, self.tile, strict=True)
-        pending = [(firsts, [-((first - end) // size) if size else 1 for first, (_, end), size in axes])]
-        while pending:
-            firsts, tiles = pending.pop()
-            if (count := prod(tiles)) <= min(MAX_TILES, max_blocks * self.tiles_in_block):
-                fields = (struct.pack("<q3I4x", first, n, *_divider(n)) for first, n in zip(firsts, tiles, strict=True))
-                yield -(-count // self.tiles_in_block), struct.pack("<2I", count, 0) + b"".join(fields)
-                continue
-            axis = tiles.index(max(tiles))
-            half = tiles[axis] // 2
-            later_firsts, later_tiles = firsts.copy(), tiles.copy()
-            later_firsts[axis] += half * self.tile[axis]
-            later_tiles[axis] -= half
-            tiles[axis] = half
-            pending += [(later_firsts, later_tiles), (firsts, tiles)]
-
-
-def with_partials(grid: bytes, partials: int) -> bytes:
-    """For the launch that merges what this many blocks have accumulated."""
-    return grid[:4] + struct.pack("<I", partials)

@@ -1,20 +1,21 @@
-"""Launches compiled entries: checks the device's limits, and lays out each phase's grid."""
+"""Launches compiled entries from Python, and checks the device's limits."""
 
 from __future__ import annotations
 
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from krn.backends.cfamily.device import DriverDevice
-from krn.backends.cfamily.grid import Grid, with_partials
+from krn.backends.cfamily.dispatch import Branch, Dispatch, Enqueue, Let, Repeat, Steps, resident
+from krn.backends.cfamily.grid import Grid
 from krn.backends.device import Launcher, Program, Stream
 from krn.backends.errors import LaunchError
-from krn.compiler.formula import Formula, closure
+from krn.compiler.formula import Formula, python, typed
 
 _MAX_PLANS = 256
 _Runner = Callable[[int, bytes, Any, Sequence[Any], Stream], None]
@@ -24,7 +25,6 @@ _Plan = tuple[list[tuple[_Runner, int, bytes]], int]  # each launch with its blo
 class Function(ABC):
     """One entry, loaded. `info` is its part of the artifact's."""
 
-    max_blocks: int  # in one launch
     local_bytes: int  # that it takes whatever the launch
 
     def __init__(self, info: dict[str, Any]) -> None:
@@ -73,9 +73,44 @@ def _check_local_bytes(device: DriverDevice, name: str, size: int) -> None:
         )
 
 
-def _formula(data: Any) -> Formula:
-    """JSON has made lists of its tuples."""
-    return tuple(map(_formula, data)) if isinstance(data, list | tuple) else data
+def _planner_text(info: dict[str, Any]) -> str:
+    """Defines `plan`, which takes the fields that `info` lists, gives a `_Plan`, and keeps it in `plans`."""
+    dispatch, entries = Dispatch(info), range(len(info["entries"]))
+    names = {resident(number): f"resident{number}" for number in entries}
+
+    def local(name: str) -> str:
+        return names.setdefault(name, f"v{len(names)}")
+
+    def text(formula: Formula) -> str:
+        return python(formula, local, dispatch.ranges)
+
+    def lines(steps: Steps, indent: str) -> Iterator[str]:
+        for step in steps:
+            match step:
+                case Let(name, value):
+                    yield f"{indent}{local(name)} = {text(value)}"
+                case Branch(condition, then, otherwise):
+                    yield from (f"{indent}if {text(condition)}:", *lines(then, indent + " "))
+                    if otherwise:
+                        yield from (f"{indent}else:", *lines(otherwise, indent + " "))
+                case Repeat(name, end, size, body):
+                    yield f"{indent}for {local(name)} in range(0, {text(end)}, {text(size)}):"
+                    yield from lines(body, indent + " ")
+                case Enqueue(number, blocks, grid):
+                    packed = f"pack{number}({', '.join(map(text, grid))})"
+                    yield f"{indent}launches.append((run{number}, {text(blocks)}, {packed}))"
+
+    return "\n".join(
+        [
+            "def plan(key):",
+            f" [{', '.join(local(name) for name, *_ in info['fields'])}] = key",
+            " launches = []",
+            *lines(dispatch.steps, " "),
+            f" if len(plans) >= {_MAX_PLANS}: plans.clear()",
+            f" found = plans[key] = launches, {text(dispatch.scratch_bytes)}",
+            " return found",
+        ]
+    )
 
 
 class GridProgram(Program):
@@ -83,44 +118,25 @@ class GridProgram(Program):
         self.device, self.info = device, info
         self.is_replayable = not info["indirect"]
         self.functions = list(map(load, info["entries"]))
-        bounds = (("tuple", *(("tuple", *axis) for axis in entry["bounds"])) for entry in info["entries"])
-        self._shape = closure(_formula(("tuple", info["scratch_bytes"], *bounds)))
-        # Reads from an argument block the fields that those formulas use.
+        self._planner = compile(_planner_text(info), "<krn grids>", "exec")
+        # Reads from an argument block the fields that the grids depend on.
         layout, position = "<", 0
-        for _, offset, letter in info["fields"]:
+        for _, offset, letter, _ in info["fields"]:
             layout += f"{offset - position}x{letter}"
             position = struct.calcsize(layout)
         self._key = struct.Struct(layout).unpack_from
 
-    def _phase(self, function: Function, dynamic_local_bytes: int) -> tuple[_Runner, int]:
-        """With the most blocks that one launch of it gets."""
-        dynamic_bytes = function.info["leading_bytes"] + dynamic_local_bytes * (not function.info["merges"])
-        _check_local_bytes(self.device, self.info["name"], function.local_bytes + dynamic_bytes)
-        limit = function.grid.max_blocks and min(function.grid.max_blocks, function.resident_blocks(dynamic_bytes))
-        return function.runner(dynamic_bytes), limit or function.max_blocks
-
-    def _plan(self, phases: Sequence[tuple[_Runner, int]], key: tuple[int, ...]) -> _Plan:
-        scratch_bytes, *bounds = self._shape({name: n for (name, *_), n in zip(self.info["fields"], key, strict=True)})
-        launches = []
-        for number, (function, (run, max_blocks)) in enumerate(zip(self.functions, phases, strict=True)):
-            if function.info["merges"]:
-                continue
-            is_merged = any(later.info["merges"] for later in self.functions[number + 1 : number + 2])
-            for wanted, grid in function.grid.launches(bounds[number], function.max_blocks):
-                launches.append((run, blocks := min(wanted, max_blocks), grid))
-                if is_merged and blocks > 1:
-                    launches.append((phases[number + 1][0], 1, with_partials(grid, blocks)))
-        return launches, scratch_bytes
-
-    def launcher(self, extents: tuple[int, ...], dynamic_local_bytes: int) -> Launcher:
-        phases, key_of = [self._phase(function, dynamic_local_bytes) for function in self.functions], self._key
+    def launcher(self, dynamic_local_bytes: int) -> Launcher:
         plans: dict[tuple[int, ...], _Plan] = {}
-
-        def planned(key: tuple[int, ...]) -> _Plan:
-            if len(plans) >= _MAX_PLANS:
-                plans.clear()
-            plan = plans[key] = self._plan(phases, key)
-            return plan
+        scope: dict[str, Any] = {"plans": plans, "typed": typed}
+        for number, function in enumerate(self.functions):
+            dynamic_bytes = function.info["leading_bytes"] + dynamic_local_bytes * (not function.info["merges"])
+            _check_local_bytes(self.device, self.info["name"], function.local_bytes + dynamic_bytes)
+            scope[f"run{number}"] = function.runner(dynamic_bytes)
+            scope[f"pack{number}"] = struct.Struct("<2I" + "q3I4x" * len(function.grid.tile)).pack
+            scope[f"resident{number}"] = function.grid.max_blocks and function.resident_blocks(dynamic_bytes)
+        exec(self._planner, scope)
+        key_of, planned = self._key, scope["plan"]
 
         def launch(block: bytes, pointers: Sequence[Any], stream: Stream) -> None:
             key = key_of(block)

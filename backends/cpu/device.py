@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 MAX_GROUP_SIZE = 4096
 MAX_LOCAL_BYTES = 16 << 20
 MAX_THREADS = 1024
-MAX_WORK_ITEMS = 1 << 62
 _PAGE = 4096
 _STAGGERED_FROM = 1 << 16
 _starts = count(0, 25 * CACHE_LINE)  # about the golden section of a page, which keeps any few in a row apart
@@ -42,12 +41,11 @@ class CpuProgram(Program):
         self._pool = pool
         self._library = Library(code)
 
-    def launcher(self, extents: tuple[int, ...], dynamic_local_bytes: int) -> Launcher:
+    def launcher(self, dynamic_local_bytes: int) -> Launcher:
         from krn.backends.cpu.pool import OUT_OF_MEMORY
 
         self._require(self._info["group_size"], MAX_GROUP_SIZE, "work-items in a group")
         self._require(self._info["local_bytes"] + dynamic_local_bytes, MAX_LOCAL_BYTES, "bytes of local memory")
-        self._require(prod(extents), MAX_WORK_ITEMS, "work-items in a launch")
         kernel = struct.pack("2P", self._library.address("krn_plan"), self._library.address("krn_work"))
         pack = struct.Struct(f"{self._info['pointers']}P").pack
         launch = self._pool.launch

@@ -23,8 +23,6 @@ _MOST_RESIDENT_BLOCKS = 32
 
 
 class CudaFunction(Function):
-    max_blocks = (1 << 31) - 1
-
     def __init__(self, device: CudaDevice, module: Any, program: dict[str, Any], info: dict[str, Any]) -> None:
         super().__init__(info)
         self.device, self.program = device, program

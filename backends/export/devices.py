@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import re
-import struct
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from krn.backends.cfamily import grid
@@ -19,9 +17,10 @@ from krn.backends.cpu.native import compile_object
 from krn.backends.cpu.pool import pool_text
 from krn.backends.cpu.target import Target
 from krn.backends.cuda import emit as cuda
+from krn.backends.export.grids import dispatch_function
 from krn.backends.export.lines import with_directives, with_line_table
 from krn.backends.export.processors import c_test
-from krn.backends.export.tables import braced, fields, formula_text
+from krn.backends.export.tables import braced, fields
 from krn.backends.opencl import emit as opencl
 from krn.compiler import ir
 
@@ -71,7 +70,6 @@ class CpuCode(DeviceCode):
         return {
             "PROCESSOR": string(self._target.cpu),
             "PROCESSOR_SUITS": c_test(self._target),
-            "GRID_AXES": 1,
             "MAX_THREADS": cpu.MAX_THREADS,
             "MAX_GROUP_SIZE": cpu.MAX_GROUP_SIZE,
             "MAX_LOCAL_BYTES": cpu.MAX_LOCAL_BYTES,
@@ -79,21 +77,6 @@ class CpuCode(DeviceCode):
 
     def contents(self) -> bytes:
         return compile_object(self._linked(pool_text(self._target)), self._target, False, self._modules)
-
-
-def _shape_function(name: str, info: dict[str, Any]) -> str:
-    """See `krn_code.shape`."""
-    values = {field: f"field{number}" for number, (field, *_) in enumerate(info["fields"])}
-    lines = ["(void)block, (void)entry, (void)bounds;"]
-    for field, offset, letter in info["fields"]:
-        type_ = f"{'u' * letter.isupper()}int{8 * struct.calcsize('<' + letter)}_t"
-        lines += [f"{type_} {values[field]};", f"memcpy(&{values[field]}, block + {offset}, sizeof({type_}));"]
-    text = partial(formula_text, value_of=lambda field: f"(int64_t){values[field]}")
-    for number, entry in enumerate(info["entries"]):
-        for axis, (begin, end) in enumerate(entry["bounds"]):
-            lines.append(f"if (entry == {number}) bounds[{axis}][0] = {text(begin)}, bounds[{axis}][1] = {text(end)};")
-    body = "".join(f"    {line}\n" for line in (*lines, f"return {text(info['scratch_bytes'])};"))
-    return f"static int64_t {name}(const unsigned char *block, int entry, int64_t (*bounds)[2]) {{\n{body}}}"
 
 
 class _GridCode(DeviceCode):
@@ -105,7 +88,7 @@ class _GridCode(DeviceCode):
     def constants(self) -> dict[str, object]:
         axes = max(len(entry["bounds"]) for source in self.sources.values() for entry in source.info["entries"])
         counts = {"CODES": len(self.sources), "ENTRIES": len(self.entries)}
-        return {**counts, "GRID_AXES": max(axes, 1), "MAX_TILES": grid.MAX_TILES}
+        return {**counts, "GRID_AXES": max(axes, 1)}
 
     def _entry(self, code: str, info: dict[str, Any]) -> str:
         own = grid.Grid(**info["grid"])
@@ -115,10 +98,6 @@ class _GridCode(DeviceCode):
             number=len(self.entries) - 1,
             threads=own.threads,
             axes=len(own.tile),
-            tile=braced(own.tile),
-            alignment=braced(own.alignment),
-            tiles_in_block=own.tiles_in_block,
-            max_blocks=own.max_blocks,
             merges=info["merges"],
             local_bytes=info["local_bytes"],
             leading_bytes=info["leading_bytes"],
@@ -130,13 +109,12 @@ class _GridCode(DeviceCode):
         entries = [self._entry(name, own) for own in info["entries"]]
         lines = "".join(f"    {own},\n" for own in entries)
         self.declarations.append(f"static const krn_entry krn_{name}_entries[] = {{\n{lines}}};")
-        self.declarations.append(_shape_function(f"krn_{name}_shape", info))
+        self.declarations.append(dispatch_function(f"krn_{name}_dispatch", info))
         return fields(
             number=len(self.sources) - 1,
             entries=f"krn_{name}_entries",
             entry_count=len(info["entries"]),
-            shape=f"krn_{name}_shape",
-            has_scratch=bool(info["scratch_bytes"]),
+            dispatch=f"krn_{name}_dispatch",
             parameter_bytes=info["parameter_bytes"],
             is_indirect=info["indirect"],
             **more,

@@ -22,7 +22,7 @@ from krn.dsl.types import Id, Struct
 
 _HERE = Path(__file__).parent
 CMAKE_DIRECTORY = _HERE / "cmake"
-_SHARED_PARTS = ("model", "integers", "reports", "printing", "arguments", "launch")
+_SHARED_PARTS = ("integers", "model", "reports", "printing", "arguments", "launch")
 _RECORD_CONSTANTS = """
     FAULT_OWNER FAULT_COUNT FAULT_PIECES FAULT_WORDS PIECE_BITS MAX_EVIDENCE PRINT_USED PRINT_LOST PRINT_LINES
     PRINT_LINE_HEADER PRINT_WORDS STACK_CURSOR STACK_REFUSED_AT STACK_DROPPED STACK_WORDS

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from functools import reduce
+from collections.abc import Iterable
 from math import prod
 
 from krn.backends.cfamily.names import Names, string
+from krn.backends.export.formulas import c_text
 from krn.backends.export.variants import Built, Exported
 from krn.compiler import arguments
 from krn.compiler.formula import Formula, describe
@@ -14,7 +14,7 @@ from krn.compiler.printing import pieces_of
 from krn.compiler.signature import PAST_TENSE, AccessorParameter, Site, ValueParameter
 from krn.dsl.errors import excerpt
 from krn.dsl.layout import layout_of, offset_of, size_of
-from krn.dsl.types import F32, I64, U64, Array, Scalar
+from krn.dsl.types import F32, U64, Array, Scalar
 
 _WRAPPER_NAMES = {"ctx", "block", "arguments", "integers", "call"}
 
@@ -26,21 +26,6 @@ def braced(items: Iterable[object]) -> str:
 def fields(**values: object) -> str:
     """An initialiser that leaves out what is zero."""
     return braced(f".{name} = {'true' if value is True else value}" for name, value in values.items() if value)
-
-
-def formula_text(formula: Formula, value_of: Callable[[str], str]) -> str:
-    if isinstance(formula, int):
-        bits = formula - (1 << 64) if formula > I64.highest else formula
-        return "INT64_MIN" if bits == I64.lowest else str(bits)
-    if isinstance(formula, str):
-        return value_of(formula)
-    op, *operands = formula
-    parts = [formula_text(operand, value_of) for operand in operands[2 if op == "typed" else 0 :]]
-    if op == "typed":
-        return f"krn_fold(KRN_{operands[0].upper()}, KRN_{operands[1].upper()}, {', '.join([*parts, '0'][:2])})"
-    if op == "select":
-        return "({} ? {} : {})".format(*parts)
-    return reduce(lambda a, b: f"krn_size(KRN_{op.upper()}, {a}, {b})", parts)
 
 
 def _letter(type_: Scalar) -> str:
@@ -129,10 +114,10 @@ class Tables:
         stacks = {arguments.capacity(own.name): own.name for own in self.signature.accessors}
         if name in stacks:
             return f"{self.names[stacks[name]]}->capacity"
-        return self.names[name] if name in self.signature.symbols else f"(int64_t){self.names[name]}"
+        return self.names[name] if name in self.signature.symbols else f"(krn_wide){self.names[name]}"
 
     def formula(self, formula: Formula) -> str:
-        return formula_text(formula, self._value)
+        return f"krn_clamped({c_text(formula, self._value, {})})"
 
     def required(self) -> list[tuple[str, str]]:
         """The pointers that the function itself follows: each one's C name, and its own as a literal."""
@@ -147,7 +132,7 @@ class Tables:
             if field in self.names and isinstance(type_, Array):
                 lines.append(f"memcpy((unsigned char *)block + {offset}, {self.names[field]}, {size_of(type_)});")
             elif field in self.names or field.endswith(arguments.capacity("")):
-                lines.append(f"KRN_PUT(block, {offset}, {self.names.get(field) or self.formula(field)});")
+                lines.append(f"KRN_PUT(block, {offset}, {self.names.get(field) or self._value(field)});")
         return lines
 
     def argument(self, accessor: AccessorParameter) -> str:
@@ -161,7 +146,7 @@ class Tables:
         for own in self.values:
             if own.name in self.signature.shaping:
                 value = self.formula(own.name)
-                found.append((own.name, f"{value} < 0 ? INT64_MAX : {value}" if own.type == U64 else value, "false"))
+                found.append((own.name, value, "false"))
         for name, dims in self.signature.local_arrays:
             dynamic = (dim for dim in dims if not isinstance(dim, int))
             found += [(f"{describe(dim)} in local array {name}", self.formula(dim), "true") for dim in dynamic]

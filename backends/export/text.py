@@ -19,6 +19,10 @@ def commented(text: str) -> str:
     return re.sub(r"[^ -~]|\\|(?<=\?)\?|(?<=\*)/|(?<=/)\*", " ", text).rstrip()
 
 
+def indented(lines: Iterable[str]) -> list[str]:
+    return [line if line.startswith("#") else f"    {line}" for line in lines]
+
+
 def identifier(name: str) -> str:
     return name if name.isascii() and name.isidentifier() else ascii_name(name)
 

@@ -20,7 +20,6 @@ class OpenCLFunction(Function):
     def __init__(self, device: OpenCLDevice, built: Any, program: dict[str, Any], info: dict[str, Any]) -> None:
         super().__init__(info)
         self.device, self.program = device, program
-        self.max_blocks = ((1 << 31) - 1) // self.grid.threads  # some drivers count work-items in 32 bits
         self.local_bytes = info["local_bytes"]
         with device.errors:
             self.kernel = cl.Kernel(built, info["name"])

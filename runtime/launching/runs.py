@@ -88,5 +88,5 @@ def _prepare(geometry: Geometry, device: Device, checks: Variant, addresses: Map
     fixed = struct.pack(f"{len(names)}q", *(numbers[name] for name in names))
     padding = bytes(size_of(block) - len(pack_ticket(0)) - len(fixed) - size_of(values))
     local_bytes = evaluate(compiled.arguments.dynamic_local_bytes, geometry.values)
-    launcher = compiled.program.launcher(extents(part), local_bytes)
+    launcher = compiled.program.launcher(local_bytes)
     return Run(launcher, fixed, padding, compiled.arguments, compiled.program.is_replayable)

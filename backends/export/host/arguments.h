@@ -15,11 +15,11 @@ static int krn_survey_domain(krn_context *ctx, const krn_call *call, krn_survey 
     for (int axis = 0; axis < call->kernel->axes; axis++)
         if (call->domain[axis][1] <= call->domain[axis][0]) survey->is_empty = true;
     for (int axis = 0; axis < call->kernel->axes && !survey->is_empty; axis++) {
-        const int64_t *bounds = call->domain[axis], extent = krn_size(KRN_SUB, bounds[1], bounds[0]);
+        const int64_t *bounds = call->domain[axis], extent = krn_clamped(krn_sub(bounds[1], bounds[0]));
         if (extent % call->kernel->group[axis])
             return KRN_REFUSE("axis %d of the domain has %" PRId64 " work-items, which is not a multiple of the "
                               "group's %" PRId64, axis, extent, call->kernel->group[axis]);
-        items = krn_size(KRN_MUL, items, extent);
+        items = krn_clamped(krn_mul(items, extent));
         krn_note_size(survey, bounds[0]);
         krn_note_size(survey, bounds[1]);
     }
@@ -37,12 +37,12 @@ static int krn_survey_argument(krn_context *ctx, const krn_call *call, int numbe
         if (argument->shape[axis] < 0)
             return KRN_REFUSE("axis %d of %s has the negative length %" PRId64, axis, accessor->name,
                               argument->shape[axis]);
-        argument->elements = krn_size(KRN_MUL, argument->elements, argument->shape[axis]);
+        argument->elements = krn_clamped(krn_mul(argument->elements, argument->shape[axis]));
     }
     if (argument->size && (*argument->size < 0 || *argument->size > argument->elements))
         return KRN_REFUSE("stack %s has the size %" PRId64 ", but its capacity is %" PRId64, accessor->name,
                           *argument->size, argument->elements);
-    const int64_t bytes = krn_size(KRN_MUL, argument->elements, accessor->element_bytes);
+    const int64_t bytes = krn_clamped(krn_mul(argument->elements, accessor->element_bytes));
     *place = (krn_place){NULL, 0, 0};
     if (!bytes) return KRN_OK;
     if (bytes == INT64_MAX) return KRN_REFUSE("%s is larger than any memory", accessor->name);

@@ -34,7 +34,7 @@ static int krn_open(krn_context *ctx, void *queue) {
     if (end && (*end || threads < 1))
         return krn_fail(ctx, KRN_DEVICE_ERROR, "KRN_THREADS must be a whole number from 1, not '%s'", asked);
     pthread_once(&once, krn_start_pool);
-    KRN_LINKED(krn_set_threads)(krn_size(KRN_MIN, threads, KRN_MAX_THREADS));
+    KRN_LINKED(krn_set_threads)((int64_t)krn_min(threads, KRN_MAX_THREADS));
     return KRN_OK;
 }
 
@@ -71,7 +71,7 @@ static int krn_wait(krn_context *ctx) { return (void)ctx, KRN_OK; }
 
 static int krn_run(krn_context *ctx, const krn_call *call, const krn_variant *variant, void **pointers) {
     const krn_kernel *kernel = call->kernel;
-    const int64_t local_bytes = krn_size(KRN_ADD, variant->code->local_bytes, call->dynamic_local_bytes);
+    const int64_t local_bytes = krn_clamped(krn_add(variant->code->local_bytes, call->dynamic_local_bytes));
     KRN_TRY(krn_within(ctx, kernel, kernel->group_size, KRN_MAX_GROUP_SIZE, "work-items in a group"));
     KRN_TRY(krn_within(ctx, kernel, local_bytes, KRN_MAX_LOCAL_BYTES, "bytes of local memory"));
     if (!KRN_LINKED(krn_launch)(variant->code->plan_and_work, call->block, pointers, NULL, NULL)) return KRN_OK;

@@ -72,8 +72,8 @@ static krn_limits krn_limits_of(krn_context *ctx) {
     return (krn_limits){ctx->device->threads, ctx->device->local_bytes, 4096, 0};
 }
 
-static int krn_prepare(krn_context *ctx, const krn_dispatch *dispatch, int64_t *max_blocks, int64_t *resident) {
-    const krn_entry *entry = dispatch->entry;
+static int krn_prepare(krn_context *ctx, const krn_dispatch *dispatch, int number, int64_t *resident) {
+    const krn_entry *entry = &dispatch->code->entries[number];
     const void *function = KRN_LINKED(krn_functions)[entry->number];
     struct krn_device *device = ctx->device;
     int *blocks = &device->entries[entry->number].resident_blocks;
@@ -83,21 +83,21 @@ static int krn_prepare(krn_context *ctx, const krn_dispatch *dispatch, int64_t *
         const int most = device->local_bytes - (int)attributes.sharedSizeBytes;
         KRN_CUDA(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
     }
-    if (!*blocks || device->entries[entry->number].dynamic_bytes != dispatch->dynamic_bytes) {
-        const size_t bytes = (size_t)dispatch->dynamic_bytes;
+    if (!*blocks || device->entries[entry->number].dynamic_bytes != krn_dynamic_bytes(dispatch, entry)) {
+        const size_t bytes = (size_t)krn_dynamic_bytes(dispatch, entry);
         KRN_CUDA(cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function, (int)entry->threads, bytes));
-        device->entries[entry->number].dynamic_bytes = dispatch->dynamic_bytes;
+        device->entries[entry->number].dynamic_bytes = krn_dynamic_bytes(dispatch, entry);
     }
-    *max_blocks = INT32_MAX;
-    *resident = krn_size(KRN_MAX, *blocks, 1) * device->processors;
+    *resident = (int64_t)krn_max(*blocks, 1) * device->processors;
     return KRN_OK;
 }
 
-static int krn_enqueue(krn_context *ctx, const krn_dispatch *dispatch, int64_t blocks, krn_grid *grid) {
+static int krn_enqueue(krn_context *ctx, const krn_dispatch *dispatch, const krn_entry *entry, int64_t blocks,
+                       krn_grid *grid) {
     void *arguments[KRN_MOST_POINTERS + 3] = {dispatch->code->is_indirect ? (void *)&ctx->block : dispatch->call->block};
     for (int k = 0; k < dispatch->pointer_count; k++) arguments[1 + k] = &dispatch->pointers[k];
     arguments[1 + dispatch->pointer_count] = grid;
-    const dim3 all = {(unsigned)blocks, 1, 1}, each = {(unsigned)dispatch->entry->threads, 1, 1};
-    return krn_cuda(ctx, cudaLaunchKernel(KRN_LINKED(krn_functions)[dispatch->entry->number], all, each, arguments,
-                                          (size_t)dispatch->dynamic_bytes, ctx->device->stream));
+    const dim3 all = {(unsigned)blocks, 1, 1}, each = {(unsigned)entry->threads, 1, 1};
+    return krn_cuda(ctx, cudaLaunchKernel(KRN_LINKED(krn_functions)[entry->number], all, each, arguments,
+                                          (size_t)krn_dynamic_bytes(dispatch, entry), ctx->device->stream));
 }

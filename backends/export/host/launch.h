@@ -71,7 +71,7 @@ static int krn_point(krn_context *ctx, const krn_call *call, const krn_pointer *
     } else if (wanted->role == KRN_DATA) {
         *pointer = argument->memory;
     } else if (wanted->role == KRN_HISTORY) {
-        KRN_TRY(krn_zeroed(ctx, (size_t)krn_size(KRN_MUL, argument->elements, wanted->history_bytes), &argument->history));
+        KRN_TRY(krn_zeroed(ctx, (size_t)krn_clamped(krn_mul(argument->elements, wanted->history_bytes)), &argument->history));
         *pointer = argument->history;
     } else {
         int64_t counters[KRN_STACK_WORDS] = {[KRN_STACK_CURSOR] = *argument->size, [KRN_STACK_REFUSED_AT] = INT64_MAX};
@@ -85,7 +85,7 @@ static int krn_point(krn_context *ctx, const krn_call *call, const krn_pointer *
 static int krn_settle(krn_context *ctx, const krn_argument *stack) {
     int64_t counters[KRN_STACK_WORDS];
     KRN_TRY(krn_read(ctx, counters, stack->counters, sizeof counters));
-    *stack->size = krn_size(KRN_MIN, counters[KRN_STACK_CURSOR], counters[KRN_STACK_REFUSED_AT]);
+    *stack->size = (int64_t)krn_min(counters[KRN_STACK_CURSOR], counters[KRN_STACK_REFUSED_AT]);
     *stack->dropped += counters[KRN_STACK_DROPPED];
     return KRN_OK;
 }

@@ -2,7 +2,6 @@
 
 #include <inttypes.h>
 #include <stdarg.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,6 +10,8 @@
 #define KRN_MESSAGE_BYTES 16384
 #define KRN_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 #define KRN_PUT(block, offset, value) memcpy((unsigned char *)(block) + (offset), &(value), sizeof(value))
+#define KRN_GET(type, block, offset) (*(type *)memcpy(&(type){0}, (const unsigned char *)(block) + (offset), sizeof(type)))
+#define KRN_LET(name, value) __attribute__((unused)) const krn_wide name = (value)
 #define KRN_TRY(call) do { const int krn_status = (call); if (krn_status != KRN_OK) return krn_status; } while (0)
 
 enum { KRN_OK, KRN_MISMATCH, KRN_BAD_ARGUMENT, KRN_FAULT, KRN_DEVICE_ERROR };
@@ -44,12 +45,15 @@ typedef struct {
     int64_t history_bytes; /* for each element */
 } krn_pointer;
 
-/* One device function, and how it cuts its axes into tiles. */
+typedef struct krn_context krn_context;
+typedef struct krn_dispatch krn_dispatch;
+
+/* One device function. */
 typedef struct {
     const char *name;
     int number; /* in the library */
     int axes;
-    int64_t threads, tile[KRN_GRID_AXES], alignment[KRN_GRID_AXES], tiles_in_block, max_blocks, local_bytes, leading_bytes;
+    int64_t threads, local_bytes, leading_bytes;
     bool has_dynamic_memory;
     bool merges; /* it finishes the entry before it, on one block, if that took several */
 } krn_entry;
@@ -61,10 +65,8 @@ typedef struct {
     void (*plan_and_work[2])(void); /* cpu */
     const krn_entry *entries; /* a launch runs them one after another */
     int entry_count;
-    /* Gives the bounds of an entry's axes, and returns the launch's bytes of scratch memory. */
-    int64_t (*shape)(const unsigned char *block, int entry, int64_t (*bounds)[2]);
+    int (*dispatch)(krn_context *ctx, krn_dispatch *dispatch); /* lays out the grids, and launches the entries */
     int64_t parameter_bytes;
-    bool has_scratch;
     bool is_indirect;          /* the argument block is too large to pass by value */
     const char *const *source; /* opencl: its lines, then NULL */
     bool needs_f64, needs_atomics64, needs_denormals, needs_division;
@@ -126,7 +128,7 @@ typedef struct {
     size_t length;
 } krn_text;
 
-typedef struct {
+struct krn_context {
     int broken; /* why creating it failed */
     char device_name[32];
     struct krn_device *device;
@@ -136,18 +138,18 @@ typedef struct {
     int pending_count; /* launches that may have faulted since the record was read */
     krn_launched pending[KRN_PENDING];
     krn_text message, fault;
-} krn_context;
+};
 
-__attribute__((format(printf, 2, 0))) static void krn_add_list(krn_text *to, const char *format, va_list values) {
+__attribute__((format(printf, 2, 0))) static void krn_append_list(krn_text *to, const char *format, va_list values) {
     const size_t room = sizeof to->text - to->length;
     const int wanted = vsnprintf(to->text + to->length, room, format, values);
     if (wanted > 0) to->length += (size_t)wanted < room ? (size_t)wanted : room - 1;
 }
 
-__attribute__((format(printf, 2, 3))) static void krn_add(krn_text *to, const char *format, ...) {
+__attribute__((format(printf, 2, 3))) static void krn_append(krn_text *to, const char *format, ...) {
     va_list values;
     va_start(values, format);
-    krn_add_list(to, format, values);
+    krn_append_list(to, format, values);
     va_end(values);
 }
 
@@ -155,7 +157,7 @@ __attribute__((format(printf, 3, 4))) static int krn_fail(krn_context *ctx, int 
     va_list values;
     va_start(values, format);
     ctx->message.length = 0;
-    krn_add_list(&ctx->message, format, values);
+    krn_append_list(&ctx->message, format, values);
     va_end(values);
     return status;
 }
@@ -164,10 +166,10 @@ static int krn_no_room(krn_context *ctx, size_t bytes) {
     return krn_fail(ctx, KRN_DEVICE_ERROR, "out of memory: %s has no room for %zu bytes", ctx->device_name, bytes);
 }
 
-static int krn_within(krn_context *ctx, const krn_kernel *kernel, int64_t amount, int64_t limit, const char *what) {
+static int krn_within(krn_context *ctx, const krn_kernel *kernel, krn_wide amount, int64_t limit, const char *what) {
     if (amount <= limit) return KRN_OK;
     return krn_fail(ctx, KRN_BAD_ARGUMENT, "kernel %s needs %" PRId64 " %s, but the limit on %s is %" PRId64,
-                    kernel->name, amount, what, ctx->device_name, limit);
+                    kernel->name, krn_clamped(amount), what, ctx->device_name, limit);
 }
 
 /* Where an argument lies: `offset` bytes into `base`, with `size` bytes to go if the device can tell. */

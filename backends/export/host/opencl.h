@@ -162,31 +162,31 @@ static int krn_build(krn_context *ctx, const krn_kernel *kernel, const krn_code 
                     (int)error, log);
 }
 
-static int krn_prepare(krn_context *ctx, const krn_dispatch *dispatch, int64_t *max_blocks, int64_t *resident) {
+static int krn_prepare(krn_context *ctx, const krn_dispatch *dispatch, int number, int64_t *resident) {
     struct krn_device *own = ctx->device;
-    const krn_entry *entry = dispatch->entry;
+    const krn_entry *entry = &dispatch->code->entries[number];
     int32_t error = 0;
     if (!own->programs[dispatch->code->number]) KRN_TRY(krn_build(ctx, dispatch->call->kernel, dispatch->code));
     if (!own->kernels[entry->number])
         own->kernels[entry->number] = clCreateKernel(own->programs[dispatch->code->number], entry->name, &error);
-    *max_blocks = INT32_MAX / entry->threads;
-    *resident = own->processors * krn_size(KRN_MAX, KRN_THREADS_FOR_EACH_UNIT / entry->threads, 1);
+    *resident = own->processors * (int64_t)krn_max(KRN_THREADS_FOR_EACH_UNIT / entry->threads, 1);
     return krn_opencl(ctx, error, "clCreateKernel");
 }
 
-static int krn_enqueue(krn_context *ctx, const krn_dispatch *dispatch, int64_t blocks, krn_grid *grid) {
+static int krn_enqueue(krn_context *ctx, const krn_dispatch *dispatch, const krn_entry *entry, int64_t blocks,
+                       krn_grid *grid) {
     const krn_call *call = dispatch->call;
-    void *kernel = ctx->device->kernels[dispatch->entry->number];
-    const size_t each = (size_t)dispatch->entry->threads, all = (size_t)blocks * each;
-    const size_t grid_bytes = offsetof(krn_grid, axes) + (size_t)dispatch->entry->axes * sizeof *grid->axes;
+    void *kernel = ctx->device->kernels[entry->number];
+    const size_t each = (size_t)entry->threads, all = (size_t)blocks * each;
+    const size_t grid_bytes = offsetof(krn_grid, axes) + (size_t)entry->axes * sizeof *grid->axes;
     uint32_t number = 1;
     if (dispatch->code->is_indirect) KRN_CL(clSetKernelArg(kernel, 0, sizeof ctx->block, &ctx->block));
     else KRN_CL(clSetKernelArg(kernel, 0, call->kernel->block_bytes, call->block));
     for (int k = 0; k < dispatch->pointer_count; k++)
         KRN_CL(clSetKernelArg(kernel, number++, sizeof(void *), &dispatch->pointers[k]));
     KRN_CL(clSetKernelArg(kernel, number++, grid_bytes, grid));
-    if (dispatch->entry->has_dynamic_memory)
-        KRN_CL(clSetKernelArg(kernel, number, (size_t)krn_size(KRN_MAX, dispatch->dynamic_bytes, 16), NULL));
+    if (entry->has_dynamic_memory)
+        KRN_CL(clSetKernelArg(kernel, number, (size_t)(int64_t)krn_max(krn_dynamic_bytes(dispatch, entry), 16), NULL));
     KRN_CL(clEnqueueNDRangeKernel(ctx->device->queue, kernel, 1, NULL, &all, &each, 0, NULL, NULL));
     return krn_opencl(ctx, clFlush(ctx->device->queue), "clFlush");
 }
