@@ -4,8 +4,6 @@ import ctypes
 import itertools
 from pathlib import Path
 
-import pytest
-
 from krn.backends.export import formulas
 from krn.compiler.formula import evaluate, python, substituted, typed
 from krn.dsl.types import BOOL, I64, SCALARS, U64
