@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from math import prod
 
-from krn.backends.cfamily.entry import WARP, Entry, Lowered
+from krn.backends.cfamily.entry import WARP, Entry, Lowered, underlying
 from krn.backends.cfamily.grid import Grid, Machine
 from krn.backends.cfamily.lowering.accumulators import Merging
 from krn.backends.cfamily.lowering.bins import bins_of, room_for_bins, with_bins
@@ -23,7 +23,7 @@ from krn.backends.cfamily.lowering.rows import lower_rows, team_size
 from krn.backends.cfamily.lowering.temporaries import Temporaries
 from krn.backends.cfamily.lowering.tiles import Tiling
 from krn.backends.cfamily.lowering.transposes import lower_transposed
-from krn.compiler import ir
+from krn.compiler import build, ir
 from krn.compiler.nest.effects import accumulators_of
 from krn.compiler.nest.faults import if_suspect
 from krn.compiler.nest.model import Loop, Nest, Node, Stage, loops_of, stages_in
@@ -146,8 +146,9 @@ def _with_strides(statement: ir.Statement) -> ir.Block:
     """The printer multiplies and adds these itself, as it knows that the results fit."""
     if not isinstance(statement, MemoryAccess):
         return (statement,)
-    place = statement.place
-    return (replace(statement, place=replace(place, indices=(*place.indices, *place.memory.strides))),)
+    place, memory = statement.place, underlying(statement.place.memory)
+    indices = (memory.shift, *place.indices, build.ONE, *place.memory.strides)
+    return (replace(statement, place=replace(place, indices=indices)),)
 
 
 def _finished(kernel: ir.Kernel, entry: Entry, fields: Mapping[ir.Var, ir.Var]) -> Entry:
