@@ -94,7 +94,7 @@ def _count(
     values |= {arguments.capacity(name): own.capacity for name, own in given.items() if isinstance(own, krn.Stack)}
     block = pack([to_value(values[name], type_) for name, type_ in layout.block.fields], layout.block)
     local_bytes = evaluate(layout.dynamic_local_bytes, geometry.values)
-    sizes = Sizes.of(geometry.values, geometry.domain, geometry.domain)
+    sizes = Sizes.of(geometry.signature, geometry.values, geometry.domain, geometry.domain)
     program = device.load(device.compile(kernel, device.schedule(kernel, sizes).steps))
     program.launcher(local_bytes)(block, [plane.handle for plane in planes], None)
     device.wait()

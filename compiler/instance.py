@@ -10,7 +10,7 @@ from krn.compiler import arguments, companions, ir, pipeline
 from krn.compiler.analysis.answers import Analysis
 from krn.compiler.analysis.mistakes import certain_faults, certain_races, missed_barriers, unprotected_updates
 from krn.compiler.analysis.proofs import is_affine, is_on_data
-from krn.compiler.analysis.shaping import shaping_scalars
+from krn.compiler.analysis.shaping import shaping_scalars, sizing_scalars
 from krn.compiler.arguments import Arguments
 from krn.compiler.checks.full import full_sites
 from krn.compiler.formula import Formula, Values, evaluate
@@ -74,8 +74,9 @@ class Instance:
             self._methods = choose_methods(self._kernel)
             signature = described(signature, self._methods)
             shaping = shaping_scalars(self._kernel, signature)
-            self.signature = replace(signature, sites=tuple(self._full_sites.sites), shaping=shaping, sizing=shaping)
+            self.signature = replace(signature, sites=tuple(self._full_sites.sites), shaping=shaping)
             self._analysis = Analysis(self._kernel, self.signature)
+            self.signature = replace(self.signature, sizing=sizing_scalars(self._analysis.model, self.signature))
             self._note_updates()
             mistakes = [
                 *missed_barriers(lowered),

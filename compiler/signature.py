@@ -175,15 +175,15 @@ class Sizes:
     Numbers are rounded up to powers of two, so that launches of like sizes share a schedule.
     """
 
-    scalars: tuple[tuple[str, int], ...] = ()  # shape symbols and shaping integers, where they are not negative
+    scalars: tuple[tuple[str, int], ...] = ()  # `Signature.sizing`, where they are not negative
     part: tuple[int, ...] = ()  # the extents of what this rank runs
     split: tuple[int, ...] = ()  # the axes of which it runs only some
     capped: tuple[str, ...] = ()  # the scalars that may be anything from 0 up, as a step number is; so may `part` be
 
     @staticmethod
-    def of(values: Mapping[str, int], domain: Box, part: Box) -> Sizes:
+    def of(signature: Signature, values: Mapping[str, int], domain: Box, part: Box) -> Sizes:
         return Sizes(
-            tuple((name, _rounded(value)) for name, value in sorted(values.items()) if 0 <= value <= SMALL),
+            tuple((name, _rounded(values[name])) for name in sorted(signature.sizing) if 0 <= values[name] <= SMALL),
             tuple(_rounded(end - begin) for begin, end in part),
             tuple(axis for axis, bounds in enumerate(part) if bounds != domain[axis]),
         )

@@ -82,7 +82,9 @@ def schedule(
         fast_math=options.fast_math,
         apart=instance.apart(values),
     )
-    sizes = Sizes.of(geometry.values, geometry.domain, part or geometry.domain) if geometry else Sizes()
+    sizes = (
+        Sizes.of(geometry.signature, geometry.values, geometry.domain, part or geometry.domain) if geometry else Sizes()
+    )
     chosen = specialization.scheduler(device, variant, sizes)
     return {"device": device.name, "loops": describe(chosen.nest), "notes": chosen.notes, "steps": chosen.steps}
 

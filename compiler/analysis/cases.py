@@ -83,7 +83,8 @@ class Constraints:
         if variable in self._seen:
             return
         self._seen.add(variable)
-        operation, own = variable.operation, {(self._eliminator.place(variable),): 1}
+        own: Polynomial = {(self._eliminator.place(variable),): 1}
+        operation = variable.operation
         wraps = operation.wraps if operation else None
         self.require(conjuncts(variable.definition))
         if wraps and (exact := self._unwrapped(variable, wraps.bits)) is not None:

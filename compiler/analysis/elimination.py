@@ -191,9 +191,9 @@ class Eliminator:
                 found.unsigned.append((factor, rest))
         variable = self.variables[at]
         (low, high), limit = variable.bounds, SMALL if variable.is_data else _NARROW
-        for side, rest in ((found.lower, {(): -low} if low else {}), (found.upper, {(): high} if high else {})):
-            if abs(rest.get((), 0)) < limit and (ONE, rest) not in side:
-                side.append((ONE, rest))
+        for side, constant in ((found.lower, -low), (found.upper, high)):
+            if abs(constant) < limit and (bound := (ONE, polynomial((), constant))) not in side:
+                side.append(bound)
         return found
 
     def _eliminate(self, system: Inequalities, x: _Bounds) -> Iterator[tuple[Inequalities | None, bool]]:

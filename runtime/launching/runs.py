@@ -74,7 +74,9 @@ def _prepare(geometry: Geometry, device: Device, checks: Variant, addresses: Map
         split=geometry.split_axes(part),
         small=geometry.small and all(own.elements <= SMALL for own in addresses.values()),
     )
-    compiled = geometry.specialization.compiled(device, variant, Sizes.of(geometry.values, geometry.domain, part))
+    compiled = geometry.specialization.compiled(
+        device, variant, Sizes.of(geometry.signature, geometry.values, geometry.domain, part)
+    )
     numbers = dict(geometry.values)
     for axis, (begin, end) in enumerate(part):
         numbers |= {arguments.part_begin(axis): begin, arguments.part_end(axis): end}

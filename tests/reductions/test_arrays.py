@@ -107,7 +107,9 @@ def test_any_number_of_ranks(backend, name):
 def test_schedules_and_reasons(name, parts):
     geometry = module()[name].describe(T="f32", H=16384, W=512)
     built = geometry.instance.build(Variant(geometry.checked, small=True))[0]
-    scheduler = policy.choose(built, Sizes.of(geometry.values, geometry.domain, geometry.domain), host().target, 8)
+    scheduler = policy.choose(
+        built, Sizes.of(geometry.signature, geometry.values, geometry.domain, geometry.domain), host().target, 8
+    )
     text = "\n".join(describe(scheduler.nest) + scheduler.notes)
     assert [part for part in parts if part not in text] == [], text
 

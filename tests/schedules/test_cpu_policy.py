@@ -22,7 +22,7 @@ IMAGES = {"B": 8, "C": 64, "H": 56, "W": 56}
 def chosen(kernel, **sizes):
     geometry = kernel.describe(**sizes)
     built = geometry.instance.build(Variant(geometry.checked, small=True, apart=geometry.apart))[0]
-    scheduler = choose(built, Sizes.of(geometry.values, geometry.domain, geometry.domain), AVX2, 8)
+    scheduler = choose(built, Sizes.of(geometry.signature, geometry.values, geometry.domain, geometry.domain), AVX2, 8)
     return "\n".join(describe(scheduler.nest)), scheduler.notes
 
 

@@ -36,7 +36,9 @@ def cpu_schedule(name, part, **values):
     instance = krn.load(SOURCE)[name].specialize().instance
     kernel, _ = instance.build(Variant(instance.unproved(values), small=True))
     box = tuple((0, extent) for extent in part)
-    return "\n".join(describe(policy.choose(kernel, Sizes.of(values, box, box), choose("cpu").target, 16).nest))
+    return "\n".join(
+        describe(policy.choose(kernel, Sizes.of(instance.signature, values, box, box), choose("cpu").target, 16).nest)
+    )
 
 
 def test_the_folds_of_a_row_get_lanes():

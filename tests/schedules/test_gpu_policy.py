@@ -22,7 +22,9 @@ IMAGES = {"B": 64, "C": 128, "H": 56, "W": 56}
 def scheduled(kernel, machine=CUDA_SERVER, **sizes):
     geometry = kernel.describe(**sizes)
     built = geometry.instance.build(Variant(geometry.checked, small=True, apart=geometry.apart))[0]
-    return built, policy.schedule(built, Sizes.of(geometry.values, geometry.domain, geometry.domain), machine)
+    return built, policy.schedule(
+        built, Sizes.of(geometry.signature, geometry.values, geometry.domain, geometry.domain), machine
+    )
 
 
 def chosen(kernel, **sizes):
