@@ -20,9 +20,9 @@ from krn.compiler.boxes import Boxes, disjoint, total_volume, whole, without
 from krn.compiler.formula import evaluate
 from krn.compiler.signature import Sizes, Variant
 from krn.compiler.traverse import map_bodies, rewrite
-from krn.dsl.layout import size_of
+from krn.dsl.layout import pack, size_of
 from krn.dsl.types import U8
-from krn.runtime.arrays.values import pack, to_value
+from krn.runtime.arrays.values import to_value
 from krn.runtime.compiled.geometry import Geometry
 from krn.runtime.memory import access
 from krn.runtime.memory.store import Store

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from krn.dsl.types import Array, Id, Scalar, Struct, Type, stored_as
+from krn.dsl.types import BOOL, Array, Id, Scalar, Struct, Type, stored_as
 
 
 @dataclass(frozen=True)
@@ -76,3 +77,28 @@ def dtype_of(type_: Type) -> np.dtype[Any]:
                     "aligned": True,
                 }
             )
+
+
+def format_code(type_: Scalar | Id) -> str:
+    """For the `struct` module, with standard sizes."""
+    scalar = stored_as(type_)
+    if scalar.is_float or scalar == BOOL:
+        return {8: "?", 32: "f", 64: "d"}[scalar.bits]
+    code = {8: "b", 16: "h", 32: "i", 64: "q"}[scalar.bits]
+    return code if scalar.is_signed else code.upper()
+
+
+def pack(value: Any, type_: Type) -> bytes:
+    """In C layout, with zeros for padding."""
+    match type_:
+        case Scalar() | Id():
+            return struct.pack(f"={format_code(type_)}", value)
+        case Array(Scalar() | Id() as element, _):
+            return np.array(value, dtype_of(element)).tobytes()
+        case Array():
+            return b"".join(pack(item, type_.indexed(1)) for item in value)
+        case Struct(_, fields):
+            layout, packed = layout_of(type_), b""
+            for (_, field), offset, item in zip(fields, layout.offsets, value, strict=True):
+                packed = packed.ljust(offset, b"\0") + pack(item, field)
+            return packed.ljust(layout.size, b"\0")

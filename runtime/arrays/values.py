@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from krn.dsl.arithmetic import convert
-from krn.dsl.layout import dtype_of, layout_of
+from krn.dsl.layout import dtype_of
 from krn.dsl.types import BOOL, F32, Array, Id, Number, Scalar, Struct, Type, Value, stored_as
 
 
@@ -92,28 +91,3 @@ def _to_struct(given: Any, type_: Struct) -> Value:
         except MismatchError as error:
             raise MismatchError(f"field {name}: {error}") from None
     return tuple(values)
-
-
-def format_code(type_: Scalar | Id) -> str:
-    """For the `struct` module, with standard sizes."""
-    scalar = stored_as(type_)
-    if scalar.is_float or scalar == BOOL:
-        return {8: "?", 32: "f", 64: "d"}[scalar.bits]
-    code = {8: "b", 16: "h", 32: "i", 64: "q"}[scalar.bits]
-    return code if scalar.is_signed else code.upper()
-
-
-def pack(value: Any, type_: Type) -> bytes:
-    """In C layout, with zeros for padding."""
-    match type_:
-        case Scalar() | Id():
-            return struct.pack(f"={format_code(type_)}", value)
-        case Array(Scalar() | Id() as element, _):
-            return np.array(value, dtype_of(element)).tobytes()
-        case Array():
-            return b"".join(pack(item, type_.indexed(1)) for item in value)
-        case Struct(_, fields):
-            layout, packed = layout_of(type_), b""
-            for (_, field), offset, item in zip(fields, layout.offsets, value, strict=True):
-                packed = packed.ljust(offset, b"\0") + pack(item, field)
-            return packed.ljust(layout.size, b"\0")

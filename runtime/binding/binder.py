@@ -16,11 +16,11 @@ from krn.compiler.boxes import Shape
 from krn.compiler.formula import describe
 from krn.compiler.signature import AccessorParameter
 from krn.dsl.header import KernelHeader
-from krn.dsl.layout import dtype_of
+from krn.dsl.layout import dtype_of, pack
 from krn.dsl.types import I64, Type, Value
 from krn.runtime.arrays import libraries
 from krn.runtime.arrays.dtypes import native, type_name
-from krn.runtime.arrays.values import MismatchError, pack, shown, to_value
+from krn.runtime.arrays.values import MismatchError, shown, to_value
 from krn.runtime.binding import generics
 from krn.runtime.binding.overlap import find_aliases, overlaps_itself
 from krn.runtime.compiled.checked import CheckedSource

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from krn.backends.errors import LaunchError
+from krn.compiler.reports import OVERLAP, SAME_ARRAY
 from krn.runtime.arrays.host import Array
 from krn.runtime.compiled.geometry import Geometry
 from krn.runtime.containers.buffer import Buffer
@@ -76,15 +77,10 @@ def find_aliases(geometry: Geometry, operands: Mapping[str, Operand]) -> dict[st
         if (relation := _relation(one, other)) == "apart":
             continue
         if relation == "overlapping":
-            raise LaunchError(
-                f"kernel {signature.name}: {first.name} and {second.name} overlap in memory, and "
-                f"{(second if first.mode == 'read' else first).name} is written; pass a copy of one"
-            )
+            written = (second if first.mode == "read" else first).name
+            raise LaunchError(f"kernel {signature.name}: {OVERLAP.format(first.name, second.name, written)}")
         is_plain = {first.mode, second.mode} <= {"read", "write", "readwrite"}
         if not geometry.is_empty and not (is_plain and geometry.own_elements(first.name, second.name)):
-            raise LaunchError(
-                f"kernel {signature.name}: {first.name} and {second.name} are the same array, so they overlap, and "
-                "a work-item may touch what another writes; pass a second array"
-            )
+            raise LaunchError(f"kernel {signature.name}: {SAME_ARRAY.format(first.name, second.name)}")
         aliases.setdefault(second.name, aliases.get(first.name, first.name))
     return aliases

@@ -12,11 +12,12 @@ import numpy as np
 
 from krn.backends.device import MemoryKind
 from krn.compiler.boxes import Shape
+from krn.dsl.layout import pack
 from krn.runtime import options
 from krn.runtime.arrays.dlpack import Strided
 from krn.runtime.arrays.dtypes import native, parse_dtype, type_name, type_of
 from krn.runtime.arrays.host import Array
-from krn.runtime.arrays.values import MismatchError, pack, shown, to_value
+from krn.runtime.arrays.values import MismatchError, shown, to_value
 from krn.runtime.errors import UsageError, WrongTypeError
 from krn.runtime.faults.watch import Suspect
 from krn.runtime.process import LOCK, refuse_while_recording

@@ -6,7 +6,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from krn.compiler.records import FaultRecord
-from krn.compiler.signature import PAST_TENSE, AccessorParameter, Signature, Site
+from krn.compiler.reports import OTHER_LABEL, Party, Text, wording
+from krn.compiler.signature import PAST_TENSE, AccessorParameter, Signature
+from krn.dsl.arithmetic import COMPARISONS
 from krn.dsl.errors import excerpt
 from krn.runtime.faults.fault import KernelFault, Point
 
@@ -39,26 +41,45 @@ def report(geometry: Geometry, record: FaultRecord, rank: int, device: str) -> K
     site = signature.sites[record.site]
     evidence = record.evidence(site.evidence)
     index, shape, rest = evidence[: site.axes], evidence[site.axes : 2 * site.axes], evidence[2 * site.axes :]
-    message, label = _explain(site, index, shape, rest)
+    item = work_item(record.item, geometry)
+    slots: dict[object, object] = {Party.ITEM: item, **dict(enumerate(evidence))}
+    if site.kind == "race":
+        other, other_item = signature.sites[rest[1]], work_item(rest[0], geometry)
+        slots |= {Party.OTHER_ITEM: other_item, Party.OTHER_DID: PAST_TENSE[other.access]}
+
+    def filled(text: Text) -> str:
+        return "".join(piece if isinstance(piece, str) else str(slots[piece]) for piece in text)
+
+    message, labels = wording(site)
+    label = next(own for own in labels if COMPARISONS[own.test](slots.get(own.left, 0), slots.get(own.right, 0)))
     has_element = site.name is not None and site.kind not in ("assert", "division-by-zero", "stack-full")
     fault = KernelFault(
         kind=site.kind,
-        message=f"kernel {signature.name} {message}",
+        message=f"kernel {signature.name} {filled(message)}",
         kernel=signature.name,
         name=site.name,
         access=site.access,
         index=index if has_element else None,
         shape=shape if has_element else None,
-        item=work_item(record.item, geometry),
+        item=item,
         file=site.span.source.name,
         line=site.span.line,
         column=site.span.column,
         count=record.count,
         rank=rank,
         device=device,
-        excerpt=excerpt(site.span, label),
+        excerpt=excerpt(site.span, filled(label.text)),
     )
-    return _with_other_party(fault, geometry, *rest[:2]) if site.kind == "race" else fault
+    if site.kind != "race":
+        return fault
+    return replace(
+        fault,
+        other_item=other_item,
+        other_access=other.access,
+        other_line=other.span.line,
+        other_column=other.span.column,
+        excerpt=f"{fault.excerpt}\n{excerpt(other.span, filled(OTHER_LABEL))}",
+    )
 
 
 def unwritten_total(signature: Signature, accessor: AccessorParameter) -> KernelFault:
@@ -76,44 +97,4 @@ def unwritten_total(signature: Signature, accessor: AccessorParameter) -> Kernel
         column=span.column,
         excerpt=excerpt(span, "its old value counts"),
         notes=("make it with krn.zeros or krn.full, or leave the argument out",),
-    )
-
-
-def _explain(site: Site, index: Point, shape: Point, rest: Point) -> tuple[str, str]:
-    """What the kernel did, and the label for the caret."""
-    did = f"{PAST_TENSE[site.access]} {element_text(site.name, index)}"
-    if site.is_slice:
-        did = f"took the span {element_text(site.name, (*index[:-1], f'{index[-1]}..{rest[0]}'))}"
-    match site.kind:
-        case "out-of-bounds":
-            label = outside_label(index[:-1] if site.is_slice else index, shape)
-            if site.is_slice and not label:
-                label = "it ends before it begins" if rest[0] < index[-1] else f"it is not within 0..{shape[-1]}"
-            return f"{did}, but {site.name} has shape {shape}", label
-        case "outside-window":
-            return f"{did}, which is outside this work-item's window", f"not in the window declared for {site.name}"
-        case "division-by-zero":
-            return "divided an integer by zero", "the divisor is 0"
-        case "assert":
-            return f"failed an assert{f': {site.message}' if site.message else ''}", "this is false"
-        case "stack-full":
-            return f"pushed onto {site.name}, which is full at {rest[0]} items", "nothing tests whether this fitted"
-        case "uninitialized":
-            return f"{did}, which has never been written", "nothing has written this element"
-        case "race":
-            return did, "nothing orders this with the access below"
-
-
-def _with_other_party(fault: KernelFault, geometry: Geometry, item: int, number: int) -> KernelFault:
-    site, other = geometry.signature.sites[number], work_item(item, geometry)
-    element = element_text(fault.name, fault.index or ())
-    return replace(
-        fault,
-        message=f"kernel {fault.kernel} has a race on {element}: work-item {fault.item} {PAST_TENSE[fault.access]} it "
-        f"and work-item {other} {PAST_TENSE[site.access]} it",
-        other_item=other,
-        other_access=site.access,
-        other_line=site.span.line,
-        other_column=site.span.column,
-        excerpt=f"{fault.excerpt}\n{excerpt(site.span, f'work-item {other} {PAST_TENSE[site.access]} it here')}",
     )

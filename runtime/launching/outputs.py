@@ -9,9 +9,8 @@ import numpy as np
 
 from krn.compiler.boxes import Shape
 from krn.compiler.signature import AccessorParameter
-from krn.dsl.layout import dtype_of, size_of
+from krn.dsl.layout import dtype_of, pack, size_of
 from krn.runtime.arrays.host import Array, host_zeros
-from krn.runtime.arrays.values import pack
 from krn.runtime.binding.binder import Call
 from krn.runtime.containers.base import Container
 from krn.runtime.containers.buffer import Buffer

@@ -20,10 +20,9 @@ from krn.compiler.binning import INFINITE, TAG_ROUNDING, TAG_SHIFT, Binning
 from krn.compiler.boxes import with_axis
 from krn.compiler.signature import AccessorParameter, Box
 from krn.dsl import arithmetic
-from krn.dsl.layout import dtype_of
+from krn.dsl.layout import dtype_of, pack
 from krn.dsl.types import Scalar
 from krn.runtime.arrays.host import Array
-from krn.runtime.arrays.values import pack
 from krn.runtime.planning.placement import Layout
 
 if TYPE_CHECKING:

@@ -14,11 +14,11 @@ import numpy as np
 
 from krn.compiler.arguments import FAULTS, counters
 from krn.compiler.records import FAULT_OWNER
-from krn.dsl.layout import dtype_of, layout_of, size_of
+from krn.dsl.layout import dtype_of, format_code, layout_of, pack, size_of
 from krn.dsl.types import F32, Id, Scalar, Type
 from krn.runtime import tracing
 from krn.runtime.arrays.host import host_empty
-from krn.runtime.arrays.values import MismatchError, format_code, pack, to_value
+from krn.runtime.arrays.values import MismatchError, to_value
 from krn.runtime.binding.binder import Call
 from krn.runtime.compiled.geometry import GEOMETRY_BITS
 from krn.runtime.containers.buffer import Buffer
