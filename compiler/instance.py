@@ -13,7 +13,7 @@ from krn.compiler.analysis.proofs import is_affine, is_on_data
 from krn.compiler.analysis.shaping import shaping_scalars, sizing_scalars
 from krn.compiler.arguments import Arguments
 from krn.compiler.checks.full import full_sites
-from krn.compiler.formula import Formula, Values, evaluate
+from krn.compiler.formula import Formula, Ranges, Values, evaluate
 from krn.compiler.lowering.kernel import formula_of, lower
 from krn.compiler.nest.normal_form import RowOrder, ordered
 from krn.compiler.nest.reduce_stages import writers_of
@@ -112,8 +112,14 @@ class Instance:
 
     def footprints(self, values: Values, part: Box, windows: Mapping[str, Box] | None = None) -> dict[str, Footprint]:
         """`windows` has what an inspector found for this part."""
-        with deep_recursion():
-            return self._analysis.footprints(values, part, windows or {})
+        return self._analysis.footprints(values, part, windows or {})
+
+    def footprints_over(self, values: Values, ranges: Ranges, part: Box) -> dict[str, Footprint]:
+        """For all launches with some scalars in `ranges`, within ±2^30, and the others as in `values`.
+
+        The reads and writes hold those of each launch's work-items in `part`. Each launch covers all that is covered.
+        """
+        return self._analysis.footprints_over(values, ranges, part)
 
     def own_elements(self, values: Values | None, first: str, second: str) -> bool:
         """Whether one array may be passed for both accessors."""

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
 from operator import methodcaller
 from threading import Lock
@@ -16,11 +15,12 @@ from krn.compiler.analysis.overwriting import overwritten
 from krn.compiler.analysis.proofs import failures
 from krn.compiler.analysis.proving import Case, Prover, Verdict
 from krn.compiler.analysis.sharing import sharing_an_array, updates_follow_data, updates_meeting
-from krn.compiler.analysis.terms import Launch, Role, forms_in, reach
+from krn.compiler.analysis.terms import Role, forms_in, is_fixed, reach
 from krn.compiler.analysis.tracing import trace
-from krn.compiler.formula import Formula, Values, evaluate
+from krn.compiler.formula import Formula, Ranges, Values, evaluate
 from krn.compiler.passes.updates import updates_in
 from krn.compiler.signature import SMALL, Box, Conditions, Footprint, Signature
+from krn.dsl.limits import deep_recursion
 
 _KEPT_MODELS = 32
 
@@ -55,13 +55,20 @@ class _Study:
 
     @cached_property
     def footprints(self) -> Footprints:
-        return Footprints(self.model, self._buffers)
+        with deep_recursion():
+            return Footprints(self.model, self._buffers)
 
     @cached_property
-    def can_improve_accesses(self) -> bool:
+    def worth_pinning(self) -> tuple[frozenset[str], ...]:
+        """Scalars that make more accesses affine as numbers: first factors, then sizes, then all that bear on them."""
         accesses = [access for access in self.model.accesses if access.memory in self.model.extents]
         forms = (form for access in accesses for form in (*access.indices, *forms_in(*access.guard)))
-        return any(variable.role == Role.UNKNOWN and not variable.is_data for variable in reach(forms))
+        unknowns = [variable for variable in reach(forms) if variable.role == Role.UNKNOWN and not variable.is_data]
+        inputs = self.model.sources(variable.form for variable in unknowns)
+        operands = (form for variable in unknowns if variable.operation for form in variable.operation.operands)
+        tiers = reach(filter(is_fixed, operands)), inputs & reach(self.model.symbols), inputs
+        names = (frozenset(variable.name for variable in tier if variable.name) for tier in tiers)
+        return tuple(filter(None, names))
 
 
 class Analysis:
@@ -76,17 +83,20 @@ class Analysis:
         self.may_be_apart = {
             number: memory for number, memory in updated if not updates_follow_data(self.model, memory)
         }
+        # The updates of a `reduce` without axes have no site.
+        self._totals = [own.name for own in signature.accessors if own.mode == "reduce" and not own.dims]
         self._study_of = lru_cache(_KEPT_MODELS)(self._trace_launches)
 
     def _trace_launches(self, values: tuple[tuple[str, int], ...]) -> _Study:
-        return _Study(trace(self._kernel, self._names, dict(values)), self._signature)
+        with deep_recursion():
+            return _Study(trace(self._kernel, self._names, dict(values)), self._signature)
 
     def _pinned(self, values: Values, names: Iterable[str]) -> _Study:
         """Of the launches that agree with this one in some scalars."""
         return self._study_of(tuple((name, values[name]) for name in sorted(names)))
 
     def _is_small(self, values: Values) -> bool:
-        return all(abs(values[name]) <= SMALL for name in self._names)
+        return not [name for name in self._names if not -SMALL <= values[name] <= SMALL]
 
     def _holds(self, claim: Callable[[_Study], Verdict], values: Values | None) -> bool:
         if values is not None and not self._is_small(values):
@@ -139,11 +149,33 @@ class Analysis:
             if memory.name in names and (formula := overwritten(self.model, memory, prover)) != 0:
                 yield formula, memory.name
 
+    def _for_footprints(self, values: Values, varying: Collection[str] = ()) -> _Study:
+        pinned = frozenset() if self._is_small(values) else frozenset(self._names).difference(varying)
+        study = self._pinned(values, pinned) if pinned else self._general
+        while study.worth_pinning and (
+            more := [own for names in study.worth_pinning if (own := names.difference(varying))]
+        ):
+            pinned |= more[0]
+            study = self._pinned(values, pinned)
+        return study
+
     def footprints(self, values: Values, part: Box, windows: Mapping[str, Box]) -> dict[str, Footprint]:
-        is_general = self._is_small(values) and not self._general.can_improve_accesses
-        study = self._general if is_general else self._pinned(values, self._names)
-        found = study.footprints.of(Launch(values), part, windows)
-        for accessor in self._signature.accessors:
-            if accessor.mode == "reduce" and not accessor.dims:  # its updates have no site
-                found[accessor.name] = replace(found[accessor.name], writes=((),))
+        return self._with_totals(self._for_footprints(values).footprints.of(values, part, windows))
+
+    def footprints_over(self, values: Values, ranges: Ranges, part: Box) -> dict[str, Footprint]:
+        varying = {name: ranges[name] for name in self._names if name in ranges}
+        if not all(-SMALL <= low <= high <= SMALL for low, high in varying.values()):
+            raise ValueError(f"the ranges {varying} are empty, or not within ±2^30")
+        values = {name: varying[name][0] if name in varying else values[name] for name in self._names}
+        study = self._for_footprints(values, [name for name, (low, high) in varying.items() if low < high])
+        # No launch has a value outside its scalar's type, or work with a negative size.
+        ranges = {}
+        for name, (least, greatest) in study.model.ranges.items():
+            low, high = varying.get(name, (values[name], values[name]))
+            ranges[name] = max(low, least), min(high, greatest)
+        return self._with_totals(study.footprints.over(ranges, part))
+
+    def _with_totals(self, found: dict[str, Footprint]) -> dict[str, Footprint]:
+        for name in self._totals:
+            found[name] = Footprint(found[name].reads, ((),), found[name].covered, found[name].certain_reads)
         return found

@@ -1,56 +1,55 @@
-"""The boxes of each buffer that one part of a launch touches."""
+"""The boxes of each buffer that one part of a launch touches, or of any launch in a range."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from itertools import product
 
 from krn.compiler import ir
 from krn.compiler.analysis.algebra import between
 from krn.compiler.analysis.covering import Cover, cover
+from krn.compiler.analysis.formulas import form_formula
+from krn.compiler.analysis.listing import Listing, constant, every, listed, named
 from krn.compiler.analysis.model import Access, Guard, Model, bearing_on, store_whole_element
-from krn.compiler.analysis.ranges import Region
+from krn.compiler.analysis.ranges import Region, Span, Spans, result_bounds, span_of
 from krn.compiler.analysis.sets import System
-from krn.compiler.analysis.terms import Form, Launch, Variable, is_exact, number, terms_of
-from krn.compiler.boxes import Shape, coalesce, intersect
-from krn.compiler.interval_arithmetic import Interval
+from krn.compiler.analysis.terms import Form, Role, Variable, bounds_of, is_exact, number, terms_of
+from krn.compiler.boxes import Boxes, Shape, coalesce, intersect, is_empty
+from krn.compiler.formula import Ranges, Values, bounds, closure, names_in
+from krn.compiler.interval_arithmetic import Interval, whole
 from krn.compiler.signature import Box, Footprint
-from krn.dsl.types import Border
+from krn.dsl.types import I64, Border
+
+_KEPT_COVERS = 64  # for each touch
 
 
-@dataclass(frozen=True)
 class _Touch:
     """The accesses to one memory that have the same indices and guard."""
 
-    region: Region
-    is_exact: bool
-    reads: bool
-    writes: bool
-    stores_all: bool  # of an element's scalars
-    first_load: int | None  # the site of one that no store can have come before
+    def __init__(self, accesses: Sequence[Access], in_part: Guard, positions: Collection[Variable]) -> None:
+        first = accesses[0]
+        guard = bearing_on(first.guard, first.indices)
+        self.region = Region(first.indices, guard + in_part)
+        self.is_exact = guard == first.guard and is_exact(*guard) and all(v.is_exact for v in terms_of(first.indices))
+        self.reads = any(access.kind in ("load", "atomic") for access in accesses)
+        self.writes = any(access.kind != "load" for access in accesses)
+        self.stores_all = store_whole_element(accesses)
+        # The site of a load that no store can have come before.
+        self.first_load = next((own.site for own in accesses if own.kind == "load" and not own.may_follow_store), None)
+        self.inputs = [variable for variable in self.region.variables if variable.is_fixed or variable in positions]
+        self.scalars = names_in(*(variable.formula or 0 for variable in self.inputs))
+        self.cover = lru_cache(_KEPT_COVERS)(self._cover)
+
+    def _cover(self, box: Box, inputs: tuple[Interval, ...]) -> Cover | None:
+        system = System(self.region.guard, dict(zip(self.inputs, inputs, strict=True)))
+        for index, (begin, end) in zip(self.region.indices, box, strict=True):
+            system.require(between(index, number(begin), number(end)))
+        return cover(system.text(self.region.indices))
 
 
-def _touch(accesses: Sequence[Access]) -> _Touch:
-    first = accesses[0]
-    guard = bearing_on(first.guard, first.indices)
-    loads = [access.site for access in accesses if access.kind == "load" and not access.may_follow_store]
-    return _Touch(
-        Region(first.indices, guard),
-        is_exact=guard == first.guard and is_exact(*guard) and all(each.is_exact for each in terms_of(first.indices)),
-        reads=any(access.kind in ("load", "atomic") for access in accesses),
-        writes=any(access.kind != "load" for access in accesses),
-        stores_all=store_whole_element(accesses),
-        first_load=loads[0] if loads else None,
-    )
-
-
-def positions_in(model: Model, launch: Launch, part: Box) -> dict[Variable, Interval]:
-    positions = {}
-    for axis, (begin, end) in zip(model.axes, part, strict=True):
-        origin = launch.value(axis.begin) if axis.local else 0
-        positions[axis.unit] = ((begin - origin) // axis.size, (end - origin) // axis.size - 1)
-    return positions
+# A touch's box, whether that is exact, whether it is inside the buffer, and its inputs if isl may do better.
+_Estimate = tuple[Box, bool, bool, tuple[Interval, ...] | None]
 
 
 class Footprints:
@@ -61,50 +60,175 @@ class Footprints:
         for access in model.accesses:
             if access.memory in groups:
                 groups[access.memory].setdefault((access.indices, access.guard), []).append(access)
-        self._touches = {memory: list(map(_touch, own.values())) for memory, own in groups.items()}
+        self._memories, out = list(groups), Listing()
+        given, in_part = _part(out, model)
+        self._touches = [[_Touch(own, in_part, given) for own in groups[memory].values()] for memory in groups]
+        forms = [extent for memory in groups for extent in model.extents[memory]]
+        forms += [bound for axis in model.axes for bound in (axis.begin, axis.end)]
+        inputs = (variable for touches in self._touches for touch in touches for variable in touch.inputs)
+        self._fixed = [own for own in dict.fromkeys((*terms_of(forms), *inputs)) if own.is_fixed and own not in given]
+        given |= {variable: _ends(variable) for variable in self._fixed}
+        for end, name in enumerate(("lows", "highs")):
+            out.lines.insert(0, f"{listed(out.text(given[own][end]) for own in self._fixed)} = {name}")
+        buffers = zip(groups, self._touches, strict=True)
+        result = listed([_estimates(out, model.extents[memory], touches, given) for memory, touches in buffers])
+        self._estimate = out.function(("lows", "highs", "part"), result, {"result_bounds": result_bounds})
+        self._values = closure(("tuple", *(variable.formula for variable in self._fixed)))
 
-    def of(self, launch: Launch, part: Box, windows: Mapping[str, Box]) -> dict[str, Footprint]:
-        positions = positions_in(self._model, launch, part)
+    def of(self, values: Values, part: Box, windows: Mapping[str, Box]) -> dict[str, Footprint]:
+        fixed = self._values(values)
+        buffers = zip(self._memories, self._touches, self._estimate(fixed, fixed, part), strict=True)
         return {
-            memory.name: self._footprint(memory, launch, positions, windows.get(memory.name))
-            for memory in self._touches
+            memory.name: _footprint(touches, estimates, shape, memory.borders, windows.get(memory.name))
+            for memory, touches, (shape, estimates) in buffers
         }
 
-    def _footprint(
-        self, memory: ir.Memory, launch: Launch, positions: Mapping[Variable, Interval], window: Box | None
-    ) -> Footprint:
-        shape = tuple(map(launch.value, self._model.extents[memory]))
-        reads, writes, covered, certain = list[Box](), list[Box](), list[Box](), list[tuple[int, Box]]()
-        for touch in self._touches[memory]:
-            for written, is_full in self._cover(touch.region, launch, positions):
-                inside = written if window is None else intersect(written, window)
-                boxes = [] if inside is None else list(_mapped(inside, shape, memory.borders))
-                reads += boxes * touch.reads
-                writes += boxes * touch.writes
-                if is_full and touch.is_exact:
-                    covered += boxes * touch.stores_all
-                    certain += [(touch.first_load, box) for box in boxes if touch.first_load is not None]
-        return Footprint(coalesce(reads), coalesce(writes), coalesce(covered), tuple(certain))
+    def over(self, ranges: Ranges, part: Box) -> dict[str, Footprint]:
+        """See `Instance.footprints_over`. `ranges` has every scalar of the model."""
+        varying, axes = {name for name, (low, high) in ranges.items() if low < high}, self._model.axes
+        with_work = self._with_work(ranges, part)
+        if any(low > high for low, high in with_work.values()):
+            return {memory.name: Footprint() for memory in self._memories}
+        found = {}
+        outer = self._clipped(with_work, part, in_all=False)
+        inner = self._clipped(ranges, part, in_all=True)
+        is_aligned = not any(axis.local and names_in(form_formula(axis.begin)) & varying for axis in axes)
+        for memory, touches, (shape, some), (_, each) in zip(self._memories, self._touches, outer, inner, strict=True):
+            is_resized = bool(names_in(*map(form_formula, self._model.extents[memory])) & varying)
+            if is_resized and memory.borders:  # where a border leads depends on the extent
+                some = [own and (tuple((0, extent) for extent in shape), False, False, None) for own in some]
+            touched = _footprint(touches, some, shape, memory.borders, None)
+            each = [
+                own if is_aligned and not touch.scalars & varying else None
+                for touch, own in zip(touches, each, strict=True)
+            ]
+            covered = () if is_resized else _footprint(touches, each, shape, memory.borders, None).covered
+            found[memory.name] = Footprint(touched.reads, touched.writes, covered)
+        return found
 
-    def _cover(self, region: Region, launch: Launch, positions: Mapping[Variable, Interval]) -> Cover:
-        estimate = region.estimate(launch, positions)
+    def _with_work(self, ranges: Ranges, part: Box) -> Ranges:
+        """Without some of the values for which the domain has nothing of the part."""
+        ranges = dict(ranges)
+        for axis, (begin, end) in zip(self._model.axes, part, strict=True):
+            for gap in (axis.end - axis.begin - 1, axis.end - begin - 1, number(end - 1) - axis.begin):
+                for variable, factor in gap.terms.items():
+                    if variable.name and all(low <= high for low, high in ranges.values()):
+                        limit = bounds_of(gap.without(variable), partial(_range_of, ranges))[1] // abs(factor)
+                        low, high = ranges[variable.name]
+                        ranges[variable.name] = (max(low, -limit), high) if factor > 0 else (low, min(high, limit))
+        return ranges
+
+    def _clipped(
+        self, ranges: Ranges, part: Box, *, in_all: bool
+    ) -> Sequence[tuple[Shape, Sequence[_Estimate | None]]]:
+        """For each buffer, from what the part has of some domain, or of all."""
+        known = {variable: _range_of(ranges, variable) for variable in self._fixed}
+        part = tuple(
+            (
+                max(begin, bounds_of(axis.begin, known.__getitem__)[in_all]),
+                min(end, bounds_of(axis.end, known.__getitem__)[not in_all]),
+            )
+            for axis, (begin, end) in zip(self._model.axes, part, strict=True)
+        )
+        lows, highs = ([own[end] for own in known.values()] for end in (0, 1))
+        if in_all:  # of whole groups only
+            part = tuple(
+                (begin + (origin - begin) % axis.size, end - (end - origin) % axis.size)
+                for axis, (begin, end) in zip(self._model.axes, part, strict=True)
+                for origin in bounds_of(axis.begin, known.__getitem__)[:1]
+            )
+        found = self._estimate(lows, highs, part)
+        return [(shape, [None] * len(estimates) if is_empty(part) else estimates) for shape, estimates in found]
+
+
+def _range_of(ranges: Ranges, variable: Variable) -> Interval:
+    assert variable.formula is not None
+    low, high = bounds(variable.formula, ranges)
+    return max(low, variable.bounds[0]), min(high, variable.bounds[1])
+
+
+def _ends(variable: Variable) -> Span:
+    return named(f"low{variable.number}"), named(f"high{variable.number}")
+
+
+def _part(out: Listing, model: Model) -> tuple[dict[Variable, Span], Guard]:
+    """The spans of the positions, and for groups whose begin may vary, that a work-item lies in the part."""
+    given, in_part = dict[Variable, Span](), Guard()
+    out.lines.append(f"{listed(f'(begin{at}, end{at})' for at in range(len(model.axes)))} = part")
+    for at, axis in enumerate(model.axes):
+        begin, end = named(f"begin{at}"), named(f"end{at}")
+        if axis.local is None:
+            given[axis.unit] = begin, end - 1
+            continue
+        first, last = span_of(axis.begin, {variable: _ends(variable) for variable in axis.begin.terms})
+        units = out.quotient(begin - last, axis.size), out.quotient(end - 1 - first, axis.size)
+        given |= {axis.unit: (out.greatest(units[0], constant(0)), units[1])}
+        given |= {axis.local: (constant(0), constant(axis.size - 1))}
+        if axis.begin.terms:
+            limits = [Variable(-1, Role.PARAMETER, whole(I64), formula=0) for _ in range(2)]
+            given |= {limits[0]: (begin, begin), limits[1]: (end, end)}
+            in_part += between(axis.position, limits[0].form, limits[1].form)
+    return given, in_part
+
+
+def _estimates(out: Listing, extents: Sequence[Form], touches: Iterable[_Touch], given: Spans) -> str:
+    """An expression for a buffer's greatest shape, and an `_Estimate` or None for each touch."""
+    shape, estimates = [span_of(extent, given)[1] for extent in extents], []
+    for touch in touches:
+        found = touch.region.estimate(out, given)
+        spans = [(low, high + 1) for low, high in found.spans]
+        box = listed(listed(map(out.text, span)) for span in spans)
+        is_inside = every(
+            test
+            for (begin, end), extent in zip(spans, shape, strict=True)
+            for test in (out.at_least(begin, constant(0)), out.at_least(extent, end))
+        )
+        inputs = "None"
+        if found.can_improve:
+            inputs = (
+                f"{listed(listed(map(out.text, given[own])) for own in touch.inputs)} if {found.can_improve} else None"
+            )
+        estimates.append(f"{listed([box, found.is_exact, is_inside, inputs])} if {found.is_reached} else None")
+    return listed([listed(map(out.text, shape)), listed(estimates)])
+
+
+def _footprint(
+    touches: Sequence[_Touch],
+    estimates: Sequence[_Estimate | None],
+    shape: Shape,
+    borders: Sequence[Border],
+    window: Box | None,
+) -> Footprint:
+    reads: Boxes = ()
+    writes: Boxes = ()
+    covered: Boxes = ()
+    certain: tuple[tuple[int, Box], ...] = ()
+    for touch, estimate in zip(touches, estimates, strict=True):
         if estimate is None:
-            return ()
-        if estimate.can_improve:
-            system = System(self._model.domain + region.guard, launch)
-            for variable, (low, high) in positions.items():
-                system.require(between(variable.form, number(low), number(high + 1)))
-            for index, (begin, end) in zip(region.indices, estimate.box, strict=True):
-                system.require(between(index, number(begin), number(end)))
-            if (found := cover(system.text(region.indices))) is not None:
-                return found
-        return ((estimate.box, estimate.is_exact),)
+            continue
+        box, is_dense, is_inside, inputs = estimate
+        pieces = None if inputs is None else touch.cover(box, inputs)
+        for written, is_full in ((box, is_dense),) if pieces is None else pieces:
+            inside = written if window is None else intersect(written, window)
+            boxes = () if inside is None else (inside,) if is_inside else tuple(_mapped(inside, shape, borders))
+            if touch.reads:
+                reads += boxes
+            if touch.writes:
+                writes += boxes
+            if is_full and touch.is_exact:
+                if touch.stores_all:
+                    covered += boxes
+                if touch.first_load is not None:
+                    certain += tuple([(touch.first_load, own) for own in boxes])
+    if len(reads) > 1 or len(writes) > 1:
+        return Footprint(coalesce(reads), coalesce(writes), coalesce(covered), certain)
+    return Footprint(reads, writes, covered, certain)
 
 
 def _mapped(box: Box, shape: Shape, borders: Sequence[Border]) -> Iterator[Box]:
     """The elements that these indices lead to."""
     rules = borders or ["zero"] * len(shape)
-    return product(*(_mapped_axis(*bounds, n, rule) for bounds, n, rule in zip(box, shape, rules, strict=True)))
+    return product(*(_mapped_axis(*span, n, rule) for span, n, rule in zip(box, shape, rules, strict=True)))
 
 
 def _mapped_axis(begin: int, end: int, extent: int, rule: Border) -> list[tuple[int, int]]:

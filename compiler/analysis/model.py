@@ -62,6 +62,14 @@ class Model:
     ranges: Ranges  # of the scalars that are variables
     counters: dict[Variable, tuple[Form, Form]]  # the begin and end of each axis and `for` loop
 
+    def sources(self, forms: Iterable[Form]) -> set[Variable]:
+        """The variables that go into some forms, also by way of a counter's bounds."""
+        found, followed = reach(forms), set[Variable]()
+        while counters := (found & self.counters.keys()) - followed:
+            followed |= counters
+            found |= reach(bound for counter in counters for bound in self.counters[counter])
+        return found
+
 
 def store_whole_element(accesses: Sequence[Access]) -> bool:
     """Whether these accesses to one element store each of its scalars."""

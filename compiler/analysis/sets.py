@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from krn.compiler.analysis.terms import AllOf, AtLeastZero, Condition, Form, Launch, Role, Variable
+from krn.compiler.analysis.terms import AllOf, AtLeastZero, Condition, Form, Role, Variable
 from krn.compiler.formula import Formula
+from krn.compiler.interval_arithmetic import Interval
 from krn.compiler.signature import SMALL
 
 Answer = TypeVar("Answer")
@@ -21,15 +22,18 @@ _OPERATORS = {
 
 
 class System:
-    """Conditions as isl's text. With a launch, what it fixes is written as numbers.
+    """Conditions as isl's text. Of the variables that are `given`, only those bounds are stated.
 
     With `witnesses`, each unknown is kept to the cases in which its value is known.
     """
 
     def __init__(
-        self, conditions: Iterable[Condition] = (), launch: Launch | None = None, witnesses: bool = False
+        self,
+        conditions: Iterable[Condition] = (),
+        given: Mapping[Variable, Interval] | None = None,
+        witnesses: bool = False,
     ) -> None:
-        self.launch, self._witnesses = launch, witnesses
+        self._given, self._witnesses = given or {}, witnesses
         self.constraints: list[str] = []
         self.parameters: dict[str, Variable] = {}
         self._existential: list[str] = []
@@ -45,7 +49,9 @@ class System:
         return self._existential[-1]
 
     def form(self, form: Form) -> str:
-        form = self.launch.applied(form) if self.launch else form
+        for variable in self._given.keys() & form.terms.keys():
+            if (own := self._given[variable])[0] == own[1]:
+                form = form.without(variable) + form.terms[variable] * own[0]
         terms = (f"{factor:+}*{self._name(variable)}" for variable, factor in form.terms.items())
         return " ".join([str(form.constant), *terms])
 
@@ -56,7 +62,10 @@ class System:
         return f"({word.join([self._condition(part) for part in condition.parts]) or empty})"
 
     def _name(self, variable: Variable) -> str:
-        if variable not in self._names:
+        if variable not in self._names and variable in self._given:
+            (low, high), self._names[variable] = self._given[variable], self.fresh()
+            self.constraints.append(f"{low} <= {self._names[variable]} <= {high}")
+        elif variable not in self._names:
             if variable.role == Role.PARAMETER:
                 self.parameters[f"p{variable.number}"] = variable
             name = self._names[variable] = f"p{variable.number}" if variable.role == Role.PARAMETER else self.fresh()

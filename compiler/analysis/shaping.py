@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from krn.compiler import ir
 from krn.compiler.analysis.model import Model
-from krn.compiler.analysis.terms import Form, Role, Variable, forms_in, reach
+from krn.compiler.analysis.terms import Form, Role, forms_in, reach
 from krn.compiler.analysis.tracing import trace
 from krn.compiler.formula import names_in
 from krn.compiler.signature import Signature, ValueParameter
@@ -43,11 +43,7 @@ def shaping_scalars(kernel: ir.Kernel, signature: Signature) -> frozenset[str]:
 def sizing_scalars(model: Model, signature: Signature) -> frozenset[str]:
     """The shaping scalars that the length of an axis, a loop or an array depends on."""
     lengths = [end - begin for begin, end in model.counters.values()]
-    found, followed = reach([*lengths, *model.symbols]), set[Variable]()
-    # The length of `0..i` depends on where `i` lies.
-    while counters := (found & model.counters.keys()) - followed:
-        followed |= counters
-        found |= reach(bound for counter in counters for bound in model.counters[counter])
+    found = model.sources([*lengths, *model.symbols])
     dims = [dim for accessor in signature.accessors for dim in accessor.dims]
     dims += [dim for _, own in signature.local_arrays for dim in own]
     return signature.shaping & names_in(*dims).union(variable.name for variable in found if variable.name)

@@ -8,7 +8,7 @@ from enum import Enum
 from math import gcd
 from typing import TypeAlias
 
-from krn.compiler.formula import Formula, Values, evaluate
+from krn.compiler.formula import Formula
 from krn.compiler.interval_arithmetic import Interval
 from krn.compiler.linear import Linear
 from krn.dsl.types import Scalar
@@ -170,35 +170,3 @@ def is_exact(*conditions: Condition) -> bool:
 
 def is_witnessed(forms: Iterable[Form]) -> bool:
     return all(variable.witness for variable in reach(forms) if variable.role == Role.UNKNOWN)
-
-
-def decide(condition: Condition, known: Callable[[Variable], Interval]) -> bool | None:
-    """Whether it holds for all values in the intervals, or for none."""
-    if isinstance(condition, AtLeastZero):
-        low, high = bounds_of(condition.form, known)
-        return True if low >= 0 else False if high < 0 else None
-    answers = {decide(part, known) for part in condition.parts}
-    decisive = isinstance(condition, AnyOf)
-    return decisive if decisive in answers else None if None in answers else not decisive
-
-
-class Launch:
-    """The values of the variables that are fixed in one launch."""
-
-    def __init__(self, values: Values) -> None:
-        self.values = values
-        self._computed: dict[Variable, Interval] = {}
-
-    def bounds(self, variable: Variable) -> Interval:
-        if variable.formula is None:
-            return variable.bounds
-        if variable not in self._computed:
-            self._computed[variable] = (value := evaluate(variable.formula, self.values), value)
-        return self._computed[variable]
-
-    def value(self, form: Form) -> int:
-        return bounds_of(form, self.bounds)[0]
-
-    def applied(self, form: Form) -> Form:
-        fixed = Linear({variable: factor for variable, factor in form.terms.items() if variable.is_fixed})
-        return form - fixed + self.value(fixed)

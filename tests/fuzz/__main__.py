@@ -14,6 +14,9 @@ parser = argparse.ArgumentParser("python -m fuzz", description=__doc__)
 parser.add_argument("--targets", nargs="+", choices=TARGETS, help="by default analysis and cpu")
 parser.add_argument("--levels", nargs="+", choices=LEVELS, default=(), help="by default, one or two for each program")
 parser.add_argument("--nests", action="store_true", help="try kernels of loops under random schedules, on back ends")
+parser.add_argument(
+    "--steps", action="store_true", help="try the analysis on many launches of kernels with step numbers"
+)
 parser.add_argument("--seed", type=int, default=0, help="the first one")
 parser.add_argument("--count", type=int, default=1000)
 parser.add_argument("--seconds", type=float, default=math.inf, help="start no program after this long")

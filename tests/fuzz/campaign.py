@@ -8,7 +8,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
-from fuzz import generator, nests, pieces, trial
+from fuzz import generator, nests, pieces, steps, trial
 from fuzz.findings import FindingError
 
 _HANG_SECONDS = 120
@@ -44,7 +44,7 @@ class Campaign:
         self.lock = threading.Lock()
 
     def run(self):
-        attempt = trial.try_nest if self.options.nests else trial.try_program
+        attempt = trial.try_nest if self.options.nests else trial.try_steps if self.options.steps else trial.try_program
         if not self.options.jobs:
             self.work(attempt)
             return
@@ -56,7 +56,8 @@ class Campaign:
         for seed in self.seeds:
             if time.monotonic() > self.deadline:
                 return
-            text = options.file.read_text("utf-8") if options.file else nests.source(seed) if options.nests else None
+            text = nests.source(seed) if options.nests else steps.source(seed) if options.steps else None
+            text = options.file.read_text("utf-8") if options.file else text
             program = pieces.text("$", text) if text else generator.program(seed)
             try:
                 counts = attempt(pieces.source_of(program), seed, options.targets, options.levels)

@@ -39,6 +39,7 @@ class Launch:
     fault_kinds: set = field(default_factory=set)
     looped_after_fault: bool = False  # A back end may leave such a loop early, and so compute something else.
     read_unwritten: bool = False
+    max_trips: int = _MAX_TRIPS
     local_arrays: list = field(default_factory=list)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -67,12 +68,12 @@ def work_items(ranges, variables):
     return [(at, *inner) for at in positions for inner in work_items(rest, variables | {first.variable: at})]
 
 
-def run(kernel, arguments, only=None):
+def run(kernel, arguments, only=None, max_trips=_MAX_TRIPS):
     """`arguments` has an array for each accessor, a capacity for each stack, and each value and shape symbol.
 
     `only` is a set of work-items, in whole groups.
     """
-    launch = Launch(kernel, {})
+    launch = Launch(kernel, {}, max_trips=max_trips)
     for name in (*kernel.parameters, *kernel.symbols):
         given = arguments[name.name]
         if isinstance(name, tree.Variable):
@@ -157,7 +158,7 @@ class Item:
     def trip(self):
         self.trips += 1
         self.launch.looped_after_fault |= bool(self.faults)
-        if self.trips > _MAX_TRIPS:
+        if self.trips > self.launch.max_trips:
             raise TooLongError
 
     def value(self, node):

@@ -7,20 +7,88 @@ import numpy as np
 
 from fuzz import interpreter
 from fuzz.findings import require
-from krn.compiler.formula import evaluate
+from krn.compiler.formula import evaluate, operands_of
+from krn.compiler.passes.updates import updates_in
+from krn.compiler.signature import SMALL
 
 
-def check_proofs(instance, known, launch):
-    """No check that the interpreter failed was proved to hold."""
+def _holds(formula, known):
+    """Evaluates as compiled code does, which must stay within an i64."""
+    if not isinstance(formula, tuple):
+        return known[formula] if isinstance(formula, str) else formula
+    operands = operands_of(formula)
+    if formula[0] in ("and", "or"):
+        return int((all if formula[0] == "and" else any)(_holds(operand, known) for operand in operands))
+    if formula[0] == "select":
+        return _holds(operands[1 if _holds(operands[0], known) else 2], known)
+    value = evaluate((*formula[: -len(operands)], *(_holds(operand, known) for operand in operands)), {})
+    require(-(1 << 63) <= value < 1 << 63, "formula overflows", formula)
+    return value
+
+
+def _is_small(instance, known):
+    return all(abs(known[name]) <= SMALL for name in instance.signature.shaping)
+
+
+def _check_sites(instance, checked, launch):
     sites = instance.signature.sites
-    unproved = {(sites[number].kind, sites[number].span) for number in instance.unproved(known)}
+    unproved = {(sites[number].kind, sites[number].span) for number in checked}
     for item, faults in launch.faults.items():
         detail = f"work-item {item} has {faults[0]}"
         require(any((fault.kind, fault.span) in unproved for fault in faults), "unsound proof", detail)
 
 
-def random_part(signature, known, launch, random):
-    """A box, and the work-items in it."""
+def check_proofs(instance, known, launch):
+    """No check that the interpreter failed was proved to hold."""
+    _check_sites(instance, instance.unproved(known), launch)
+
+
+def check_conditions(instance, known, launch, answers):
+    """For a launch with work. `answers` keeps what its kernel's earlier launches got."""
+    unproved, apart = instance.unproved(known), instance.apart(known)
+    if not launch.has_race():
+        updated = list(updates_in(instance._kernel.body))
+        for memory in (launch.buffers.get(updated[number].name) for number in apart):
+            for at, touches in memory.touches.items() if memory else ():
+                updating = {touch.item for touch in touches if touch.kind not in ("read", "write")}
+                require(len(updating) < 2, "updates are not apart", f"{memory.name}{list(at)}")
+    if not _is_small(instance, known):
+        return
+    conditions = instance.conditions()
+    checked = conditions.checked.union(*(sites for formula, sites in conditions.proofs if not _holds(formula, known)))
+    kept_apart = {number for formula, number in conditions.apart if _holds(formula, known)}
+    require(unproved <= checked and apart >= kept_apart, "formulas claim more than the launch", conditions)
+    require(checked == conditions.checked or not _holds(conditions.all_proofs, known), "all_proofs", conditions)
+    if _holds(conditions.complete, known):
+        require((unproved, apart) == (checked, kept_apart), "formulas are not complete", conditions)
+    key = checked, frozenset(kept_apart), *(known[name] for name in conditions.pinned)
+    require(answers.setdefault(key, (unproved, apart)) == (unproved, apart), "too little is pinned", conditions)
+
+
+def check_overwritten(instance, known, launch):
+    if launch.faults or not _is_small(instance, known):
+        return
+    for formula, name in instance.conditions().overwritten:
+        if formula == 1 or (launch.items and _holds(formula, known)):
+            memory = launch.buffers[name]
+            for at in memory.cells:
+                first = {touch.item: touch.kind for touch in reversed(memory.touches.get(at, ()))}
+                require(set(first.values()) == {"write"}, "not overwritten", f"{name}{list(at)}, under {formula}")
+
+
+def check_own_elements(instance, known, launch, first, second):
+    may_share = instance.own_elements(known, first, second)
+    if _is_small(instance, known) and _holds(instance.own_elements_condition(first, second), known):
+        require(may_share, "formula claims more than own_elements")
+    one, other = launch.buffers[first], launch.buffers[second]
+    for at in one.cells if may_share and one.shape == other.shape else ():
+        touches = [*one.touches.get(at, ()), *other.touches.get(at, ())]
+        is_shared = len({touch.item for touch in touches}) > 1 and any(touch.kind != "read" for touch in touches)
+        require(not is_shared, "element is shared", f"{first} and {second} at {at}")
+
+
+def random_part(signature, known, launch, random, overhang=0):
+    """A box, and the work-items in it. With an overhang, it may pass the domain and cut groups."""
 
     def cut(axis, size):
         begin, end = sorted(random.sample(range(axis[0], axis[1] + 1, size), 2))
@@ -35,7 +103,8 @@ def random_part(signature, known, launch, random):
 
     whole = [(evaluate(begin, known), evaluate(end, known)) for begin, end in signature.domain]
     require(all(_inside(position(item), whole) for item in launch.items), "work-item outside the box", whole)
-    part = tuple(map(cut, whole, signature.group or [1] * len(whole)))
+    sizes = signature.group if signature.group and not overhang else [1] * len(whole)
+    part = tuple(map(cut, [(begin - overhang, end + overhang) for begin, end in whole], sizes))
     return part, {item for item in launch.items if _inside(position(item), part)}
 
 
@@ -63,10 +132,11 @@ def _matter(name, elements, covered, kernel, given, items):
     return results[0] != results[1]
 
 
-def check_footprints(instance, known, given, launch, part, items):
-    footprints = instance.footprints(known, part)
+def check_footprints(instance, known, given, launch, part, items, ranges=None):
+    footprints = instance.footprints_over(known, ranges, part) if ranges else instance.footprints(known, part)
     # A kernel loads a window's bounds at its start, and the interpreter only where it needs them.
     window_inputs = {name for accessor in instance.signature.accessors for name in accessor.window_inputs}
+    is_resized = not set(ranges or ()).isdisjoint(instance.signature.symbols)
     for name, memory in launch.buffers.items():
         touches = [(at, t.kind) for at, all_ in memory.touches.items() for t in all_ if t.item in items]
         read = {at for at, kind in touches if kind not in ("write", "atomic", "reduce")}
@@ -74,9 +144,9 @@ def check_footprints(instance, known, given, launch, part, items):
         require(name in footprints or not touches, "footprint missing", name)
         if not (footprint := footprints.get(name)):
             continue
-        detail = f"{name} of shape {memory.shape}, part {part}: {footprint}"
+        detail = f"{name} of shape {memory.shape}, part {part}, ranges {ranges}: {footprint}"
         boxes = (*footprint.reads, *footprint.writes, *footprint.covered)
-        require(_elements(boxes) <= set(memory.cells), "footprint leaves its buffer", detail)
+        require(is_resized or _elements(boxes) <= set(memory.cells), "footprint leaves its buffer", detail)
         if left_out := read - _elements(footprint.reads):
             matter = _matter(name, left_out, _elements(footprint.covered), launch.kernel, given, items)
             require(not matter, "read outside footprint", detail)

@@ -2,17 +2,19 @@
 
 import traceback
 from collections import Counter
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from random import Random
 
 import numpy as np
 
 import krn
-from fuzz import comparison, interpreter, schedules, soundness
+from fuzz import comparison, interpreter, schedules, soundness, steps
 from fuzz.arguments import arguments
 from fuzz.findings import FindingError, require
+from krn.compiler.formula import evaluate
 from krn.compiler.instance import Instance, check_module
+from krn.compiler.program.guards import guards_of
 from krn.dsl.limits import deep_recursion
 from krn.dsl.loading import source_from_text
 from krn.dsl.module import check_source
@@ -44,7 +46,7 @@ def try_program(source, seed, targets, levels=()):
     for target in targets:
         if target == "analysis":
             with _blaming(target), deep_recursion():
-                _try_analysis(Instance(typed), given, launch, Random(seed))
+                _try_analysis(Instance(typed), given, launch, Random(seed), {})
         elif target == "nvrtc":
             with _blaming(target):
                 compile_with_nvrtc(krn.compile(source, check=levels[0]).k)
@@ -63,20 +65,48 @@ def try_nest(source, seed, targets, levels=()):
     return counts
 
 
+def try_steps(source, seed, targets=(), levels=()):
+    """As `try_program`, for a source from `steps`. It tries only the analysis, on many launches of one instance."""
+    random, counts, answers = Random(seed), Counter(programs=1), {}
+    with _blaming("generator"):
+        try:
+            typed = check_source(source_from_text(source), Path()).kernel("k", {}, {})
+            instance = Instance(typed)
+        except krn.CompileError:
+            return Counter(refused=1)
+    guards = guards_of(instance.signature)
+    for known in (steps.scalars(random) for _ in range(steps.LAUNCHES)):
+        if all(evaluate(guard.condition, known) for guard in guards) and steps.is_quick(instance.signature, known):
+            with _blaming("analysis", f"{known}: "), suppress(interpreter.TooLongError):
+                given = steps.arguments(typed, known, random)
+                launch = interpreter.run(typed, given, max_trips=100)
+                _try_analysis(instance, given, launch, random, answers)
+                for pair in ("ab", "bc") if launch.items and not launch.has_race() else ():
+                    soundness.check_own_elements(instance, known, launch, *pair)
+                counts.update(analysis=1, faulting=int(bool(launch.faults)))
+    return counts
+
+
 def compile_with_nvrtc(kernel, **types_and_constants):
     from krn.backends.cuda import nvrtc
 
     assert nvrtc.compile_cuda(kernel.emit("cuda", **types_and_constants))
 
 
-def _try_analysis(instance, given, launch, random):
+def _try_analysis(instance, given, launch, random, answers):
     known = {name: int(value) for name, value in given.items() if isinstance(value, int | np.integer)}
     known = {name: value for name, value in known.items() if name not in launch.stacks}
     soundness.check_proofs(instance, known, launch)
+    soundness.check_overwritten(instance, known, launch)
+    if launch.items:
+        soundness.check_conditions(instance, known, launch, answers)
     if launch.items and not launch.has_race():
         for _ in range(3):
             part = soundness.random_part(instance.signature, known, launch, random)
             soundness.check_footprints(instance, known, given, launch, *part)
+            if ranges := steps.ranges_around(instance.signature, known, random):
+                part = soundness.random_part(instance.signature, known, launch, random, random.choice((0, 2)))
+                soundness.check_footprints(instance, known, given, launch, *part, ranges)
 
 
 def _try_backend(source, given, launch, backend, levels, in_buffers):
