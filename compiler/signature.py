@@ -126,7 +126,7 @@ class Conditions:
 
     checked: frozenset[int] = frozenset()  # the sites that no formula proves
     proofs: tuple[tuple[Formula, frozenset[int]], ...] = ()  # further sites, which need a check unless it holds
-    all_proofs: Formula = 1  # implies each formula of `proofs`, and is often much shorter than they are together
+    all_proofs: Formula = 1  # where it holds, no site of `proofs` needs a check; it is often much shorter than they are
     apart: tuple[tuple[Formula, int], ...] = ()  # the memories in `Variant.apart` where it holds
     # The accessors whose old contents do not matter, bar a fault, unless another accessor reads the same array. The
     # literal 1 holds for launches without work too.

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from operator import methodcaller
-from threading import Lock
 
 from krn.compiler import ir
 from krn.compiler.analysis.footprints import Footprints
 from krn.compiler.analysis.formulas import joined, size
-from krn.compiler.analysis.model import Model, Obligation
+from krn.compiler.analysis.model import Model
 from krn.compiler.analysis.overwriting import overwritten
 from krn.compiler.analysis.proofs import failures
 from krn.compiler.analysis.proving import Case, Prover, Verdict
@@ -29,29 +28,34 @@ class _Study:
     """A model, and what has been found from it."""
 
     def __init__(self, model: Model, signature: Signature) -> None:
-        self.model, self.prover = model, Prover(model)
+        self.model = model
         self._buffers = [accessor.name for accessor in signature.accessors if accessor.mode != "push"]
-        self.obligations: dict[int, list[Obligation]] = {}
-        for obligation in model.obligations:
-            self.obligations.setdefault(obligation.site, []).append(obligation)
-        self._verdicts: dict[object, Verdict] = {}
-        self._lock = Lock()  # the prover counts its steps
+        self.apart = cache(self._apart)
+        self.own_elements = cache(self._own_elements)
 
-    def _verdict(self, key: object, cases: Iterable[Case]) -> Verdict:
-        with self._lock:
-            if key not in self._verdicts:
-                self._verdicts[key] = self.prover.rule_out(cases)
-            return self._verdicts[key]
+    @cached_property
+    def proofs(self) -> tuple[dict[int, Verdict], Formula]:
+        """One for each site that is not plainly safe, and a formula for all of those that can be proved."""
+        prover, cases = Prover(self.model), dict[int, list[Case]]()
+        for obligation in self.model.obligations:
+            cases.setdefault(obligation.site, []).extend(failures(self.model, obligation))
+        verdicts = {site: prover.rule_out(own) for site, own in cases.items()}
+        formulas = {site: verdict.formula for site, verdict in verdicts.items() if verdict.formula not in (0, 1)}
+        each = joined("and", formulas.values())
+        if len(set(formulas.values())) < 2:
+            return verdicts, each
+        return verdicts, min(
+            each, prover.rule_out(case for site in formulas for case in cases[site]).formula or each, key=size
+        )
 
-    def proof(self, *sites: int) -> Verdict:
-        obligations = (obligation for site in sites for obligation in self.obligations.get(site, ()))
-        return self._verdict(sites, (case for obligation in obligations for case in failures(self.model, obligation)))
+    def proof(self, site: int) -> Verdict:
+        return self.proofs[0].get(site, Verdict(1))
 
-    def apart(self, memory: ir.Memory) -> Verdict:
-        return self._verdict(memory, updates_meeting(self.model, memory))
+    def _apart(self, memory: ir.Memory) -> Verdict:
+        return Prover(self.model).rule_out(updates_meeting(self.model, memory))
 
-    def own_elements(self, first: str, second: str) -> Verdict:
-        return self._verdict((first, second), sharing_an_array(self.model, (first, second)))
+    def _own_elements(self, first: str, second: str) -> Verdict:
+        return Prover(self.model).rule_out(sharing_an_array(self.model, (first, second)))
 
     @cached_property
     def footprints(self) -> Footprints:
@@ -110,7 +114,7 @@ class Analysis:
 
     def unproved(self, values: Values | None) -> frozenset[int]:
         study = self._general if values is None or self._is_small(values) else self._pinned(values, self._names)
-        return frozenset(site for site in study.obligations if not self._holds(methodcaller("proof", site), values))
+        return frozenset(site for site in study.proofs[0] if not self._holds(methodcaller("proof", site), values))
 
     def apart(self, values: Values | None) -> frozenset[int]:
         candidates = self.may_be_apart.items()
@@ -124,18 +128,17 @@ class Analysis:
 
     @cached_property
     def conditions(self) -> Conditions:
-        proofs = {site: self._general.proof(site) for site in sorted(self._general.obligations)}
+        proofs, all_proofs = self._general.proofs
         apart = {number: self._general.apart(memory) for number, memory in self.may_be_apart.items()}
         sites: dict[Formula, frozenset[int]] = {}
         for site, verdict in proofs.items():
             sites[verdict.formula] = sites.get(verdict.formula, frozenset()) | {site}
         partial = [verdict for verdict in (*proofs.values(), *apart.values()) if verdict.pinned]
         checked, _ = sites.pop(0, frozenset()), sites.pop(1, None)
-        together = self._general.proof(*sorted(site for own in sites.values() for site in own)).formula
         return Conditions(
             checked=checked,
             proofs=tuple(sites.items()),
-            all_proofs=min(joined("and", sites), together or joined("and", sites), key=size),
+            all_proofs=all_proofs,
             apart=tuple((verdict.formula, number) for number, verdict in apart.items() if verdict.formula != 0),
             overwritten=tuple(self._overwritten()),
             pinned=tuple(sorted({name for verdict in partial for name in verdict.pinned})),
@@ -144,9 +147,8 @@ class Analysis:
 
     def _overwritten(self) -> Iterator[tuple[Formula, str]]:
         names = {accessor.name for accessor in self._signature.accessors if accessor.mode in ("write", "readwrite")}
-        prover = Prover(self.model)
         for memory in self.model.extents:
-            if memory.name in names and (formula := overwritten(self.model, memory, prover)) != 0:
+            if memory.name in names and (formula := overwritten(self.model, memory)) != 0:
                 yield formula, memory.name
 
     def _for_footprints(self, values: Values, varying: Collection[str] = ()) -> _Study:

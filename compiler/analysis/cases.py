@@ -111,6 +111,7 @@ class Constraints:
 
 def cases(eliminator: Eliminator, start: Inequalities, constraints: Sequence[Constraint]) -> Iterator[Inequalities]:
     """Their union is the solutions of `start` and the constraints."""
+    eliminator.check_budget()
     system = eliminator.joined(start, (own for own in constraints if not isinstance(own, Choice)))
     if system is None:
         return

@@ -22,7 +22,6 @@ Terms: TypeAlias = tuple[tuple[Monomial, int], ...]  # in order, without a const
 Inequalities: TypeAlias = dict[Terms, int]  # the terms plus the constant are at least 0
 
 ONE: Polynomial = {(): 1}
-_MAX_STEPS = 6000
 _NARROW = 1 << 20  # wider bounds would only lengthen the answers
 
 
@@ -92,17 +91,21 @@ class _Bounds:
 
 
 class Eliminator:
-    """Raises `TooHardError` when it has taken too many steps since `restart`."""
+    """Raises `TooHardError` when it has taken more steps than it was last allowed."""
 
     def __init__(self) -> None:
         self.variables: list[Variable] = []
         self._places: dict[Variable, int] = {}
         self._facts: dict[Terms, tuple[int, int, bool, Terms]] = {}
         self._stand_ins: dict[Variable, Variable] = {}
-        self._steps = 0
+        self.steps = self._max_steps = 0
 
-    def restart(self) -> None:
-        self._steps = 0
+    def allow(self, steps: int) -> None:
+        self._max_steps = self.steps + steps
+
+    def check_budget(self, more: int = 0) -> None:
+        if self.steps + more > self._max_steps:
+            raise TooHardError
 
     def place(self, variable: Variable) -> int:
         if variable not in self._places:
@@ -127,9 +130,7 @@ class Eliminator:
 
     def add(self, system: Inequalities, a: Polynomial) -> bool:
         """Adds `a >= 0`. False if the system then plainly has no solution."""
-        self._steps += 1
-        if self._steps > _MAX_STEPS:
-            raise TooHardError
+        self.steps += 1
         terms, constant = _normalised(a)
         low, high, is_fixed, opposite = self._facts_of(terms)
         if high + constant < 0 or (opposite in system and system[opposite] + constant < 0):
@@ -155,6 +156,7 @@ class Eliminator:
         """
         pending = [(system, True)]
         while pending:
+            self.check_budget()
             system, is_exact = pending.pop()
             places = {at for terms in system for monomial, _ in terms for at in monomial}
             if kept is not None:
@@ -174,6 +176,7 @@ class Eliminator:
 
     def _bounds(self, system: Inequalities, at: int) -> _Bounds:
         found = _Bounds()
+        self.steps += len(system) // 2
         for terms, constant in system.items():
             having = [term for term in terms if at in term[0]]
             if not having:
@@ -213,6 +216,7 @@ class Eliminator:
             yield self._pair(system, x)
 
     def _pair(self, system: Inequalities, x: _Bounds) -> tuple[Inequalities | None, bool]:
+        self.check_budget(len(x.lower) * len(x.upper))
         shadow, is_exact = [], x.is_linear
         for a, r in x.lower:
             for b, s in x.upper:

@@ -221,7 +221,8 @@ def _footprint(
                 if touch.first_load is not None:
                     certain += tuple([(touch.first_load, own) for own in boxes])
     if len(reads) > 1 or len(writes) > 1:
-        return Footprint(coalesce(reads), coalesce(writes), coalesce(covered), certain)
+        joined = coalesce(writes)
+        return Footprint(coalesce(reads), joined, joined if covered == writes else coalesce(covered), certain)
     return Footprint(reads, writes, covered, certain)
 
 

@@ -18,12 +18,13 @@ _MAX_STORES = 64
 _WITH_WORK: Formula = ("eq", 0, 0)  # true, but not the literal 1
 
 
-def overwritten(model: Model, memory: ir.Memory, prover: Prover) -> Formula:
+def overwritten(model: Model, memory: ir.Memory) -> Formula:
     """See `Conditions.overwritten`."""
     accesses = [access for access in model.accesses if access.memory is memory]
     extents = model.extents[memory]
     if not accesses or not is_fixed(*extents) or not all(_sees_own_store(accesses, at) for at in range(len(accesses))):
         return 0
+    prover = Prover(model)
     element = [Variable(axis, Role.FREE, (-I64.highest, I64.highest)) for axis in range(len(extents))]
     inside = [part for at, extent in zip(element, extents, strict=True) for part in between(at.form, number(0), extent)]
     try:

@@ -32,6 +32,8 @@ from krn.dsl.types import I64
 
 Case: TypeAlias = Guard  # all its conditions hold at once. The last is what it is about; the others say where.
 _MAX_SYSTEMS = 24
+_MAX_STEPS = 4000  # of one projection
+_MAX_TOTAL_STEPS = 40_000  # after which nothing is simplified, and more is left to isl
 _MAX_FORMULA = 40  # operations, where pinning can take over
 
 
@@ -51,7 +53,7 @@ class _Shadow:
 
 
 class Prover:
-    """For the launches of one model."""
+    """For the launches of one model. Its answers depend on what it was asked before, so ask in a fixed order."""
 
     def __init__(self, model: Model) -> None:
         self.eliminator = Eliminator()
@@ -64,6 +66,10 @@ class Prover:
     @cached_property
     def _context(self) -> Inequalities:
         return self.implied_by(self._with_work)
+
+    @property
+    def _is_exhausted(self) -> bool:
+        return self.eliminator.steps > _MAX_TOTAL_STEPS
 
     def implied_by(self, conditions: Guard) -> Inequalities:
         """Something that then holds of the fixed variables."""
@@ -78,7 +84,7 @@ class Prover:
         self, constraints: Sequence[Constraint], start: Inequalities, kept: Collection[int] = ()
     ) -> list[tuple[Inequalities, bool]]:
         """See `Eliminator.project`."""
-        self.eliminator.restart()
+        self.eliminator.allow(_MAX_STEPS // (8 if self._is_exhausted else 1))
         systems = cases(self.eliminator, start, constraints)
         return [found for system in systems for found in self.eliminator.project(system, kept)]
 
@@ -92,7 +98,8 @@ class Prover:
                 return Verdict(0)
         own = self.avoiding([system for shadow in shadows.values() for system in shadow.systems], self._context)
         formula = joined("and", [own, *(shadow.formula for shadow in shadows.values())])
-        if formula == 1 or not any(shadow.can_improve for shadow in shadows.values()):
+        is_final = not any(shadow.can_improve for shadow in shadows.values()) and size(formula) <= 3 * _MAX_FORMULA
+        if formula == 1 or (is_final and not self._is_exhausted):
             return Verdict(formula)
         pinned = frozenset(name for case in shadows for name in _scalars_bearing_on(case))
         return Verdict(formula if size(formula) <= _MAX_FORMULA // 2 else 0, pinned)
@@ -106,7 +113,11 @@ class Prover:
             return _Shadow()
         is_exact = is_exact and not constraints.is_loose
         variables = reach(forms_in(*case))
-        if is_exact and (found == [{}] or all(variable.role != Role.DEFINED for variable in variables)):
+        if (
+            is_exact
+            and not self._is_exhausted
+            and (found == [{}] or all(variable.role != Role.DEFINED for variable in variables))
+        ):
             return _Shadow(found)
         if is_surely_empty(System(case).text()):
             return _Shadow()
@@ -143,26 +154,25 @@ class Prover:
         """Whether it surely has no solution."""
         if system is None:
             return True
-        if (key := frozenset(system.items())) not in self._empty:
+        if (key := frozenset(system.items())) not in self._empty and not self._is_exhausted:
             constraints = Constraints(self.eliminator, of_fixed=True)
             for at in sorted({at for terms in system for monomial, _ in terms for at in monomial}):
                 constraints.define(self.eliminator.variables[at])
-            self.eliminator.restart()
+            self.eliminator.allow(_MAX_STEPS // 8)
             try:
                 systems = cases(self.eliminator, system, constraints.all)
                 self._empty[key] = not any(True for own in systems for _ in self.eliminator.project(own, None))
             except TooHardError:
                 self._empty[key] = False
-        return self._empty[key]
+        return self._empty.get(key, False)
 
     def _both(self, a: Inequalities, b: Inequalities) -> Inequalities | None:
-        self.eliminator.restart()
         return self.eliminator.joined(a, (polynomial(*own) for own in b.items()))
 
     def _gist(self, system: Inequalities, given: Inequalities) -> Inequalities:
         """Without the inequalities that follow from the others and from what is given."""
         kept = {terms: constant for terms, constant in system.items() if given.get(terms, constant + 1) > constant}
-        for terms in sorted(kept, key=len, reverse=True):
+        for terms in () if self._is_exhausted else sorted(kept, key=len, reverse=True):
             constant = kept.pop(terms)
             others = self._both(given, kept)
             if others is None or not self.is_empty(self._both(others, _opposite(terms, constant))):
@@ -172,10 +182,12 @@ class Prover:
     def avoiding(self, systems: Sequence[Inequalities], context: Inequalities) -> Formula:
         """Given the context, it holds only in launches that solve none of the systems, which are of fixed variables."""
         left = sorted({frozenset(system.items()): system for system in systems}.values(), key=_simplest_first)
-        if {} in left or len(left) > _MAX_SYSTEMS * 4:
+        if {} in left:
             return 0
         # Each is simplified given that those of the others that are single inequalities are avoided.
         for number in reversed(range(len(left))) if len(left) > 1 else ():
+            if self._is_exhausted:
+                break
             system, given = left.pop(number), context
             for other in left:
                 if (

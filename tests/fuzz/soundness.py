@@ -58,7 +58,8 @@ def check_conditions(instance, known, launch, answers):
     checked = conditions.checked.union(*(sites for formula, sites in conditions.proofs if not _holds(formula, known)))
     kept_apart = {number for formula, number in conditions.apart if _holds(formula, known)}
     require(unproved <= checked and apart >= kept_apart, "formulas claim more than the launch", conditions)
-    require(checked == conditions.checked or not _holds(conditions.all_proofs, known), "all_proofs", conditions)
+    if _holds(conditions.all_proofs, known):
+        _check_sites(instance, conditions.checked, launch)
     if _holds(conditions.complete, known):
         require((unproved, apart) == (checked, kept_apart), "formulas are not complete", conditions)
     key = checked, frozenset(kept_apart), *(known[name] for name in conditions.pinned)

@@ -93,7 +93,7 @@ class _Writer:
     def kernel(self):
         ranges = [f"{name} in {self.filled(self.pick(_RANGES))}" for name in self.positions]
         if len(ranges) == 2 and self.random.random() < 0.2:
-            ranges[1] = "j in " + self.pick(("i..N", "0..i + 1", "i + s..M"))
+            ranges[1] = "j in " + self.pick(("i..N", "0..i + 1", "i + clamp(s, -3, 3)..M"))
         domain = f"over ({', '.join(ranges)})" * bool(ranges)
         if len(ranges) == 1 and self.random.random() < 0.15:
             domain = f"over (i in {self.pick(('0..round_up(N, 2)', 's..s + 4', '0..2 * t'))}) group (2)"
