@@ -118,7 +118,7 @@ class Builder:
             body=children[-1],
         )
 
-    kernel = function
+    kernel = program = function
 
     def generics(self, children: Children) -> syntax.Clause:
         return syntax.Clause(_span(children), "generics", None, tuple(map(_declared, _names(children))))
@@ -163,6 +163,12 @@ class Builder:
         return syntax.Declare(_span(children), children[0].text, _declared(children[1]), type_, value)
 
     constant = declare
+
+    def buffer(self, children: Children) -> syntax.Buffer:
+        return syntax.Buffer(_span(children), _declared(children[1]), children[3], _clause(children, "border"))
+
+    def over(self, children: Children) -> syntax.Over:
+        return syntax.Over(_span(children), _all(children, syntax.Range), _clause(children, "group"), children[-1])
 
     def assign(self, children: Children) -> syntax.Assign:
         return syntax.Assign(_span(children[:-1]), children[0], children[1].text[:-1], children[2])

@@ -1,4 +1,4 @@
-"""What is known of a kernel before its type parameters and `const` parameters are."""
+"""What is known of a kernel or a program before its type parameters and `const` parameters are."""
 
 from __future__ import annotations
 
@@ -26,3 +26,4 @@ class KernelHeader:
     symbols: tuple[str, ...]
     doc: str  # the comment above it
     span: Span
+    is_program: bool = False

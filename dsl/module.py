@@ -13,9 +13,10 @@ from krn.dsl import syntax, tree
 from krn.dsl.checker.expressions import Expressions
 from krn.dsl.checker.files import CheckedFile, Files
 from krn.dsl.checker.growth import size_limit
-from krn.dsl.checker.kernels import check_kernel, fixed_parameters
+from krn.dsl.checker.kernels import fixed_parameters
 from krn.dsl.checker.parameters import free_sizes
-from krn.dsl.checker.scope import Body, Lazy, Namespace, Scope
+from krn.dsl.checker.programs import instance_of
+from krn.dsl.checker.scope import Body, KernelName, Lazy, Namespace, Scope
 from krn.dsl.checker.trials import trials
 from krn.dsl.errors import CompileError
 from krn.dsl.header import KernelHeader, ParameterHeader
@@ -40,16 +41,25 @@ def check_source(source: Source, directory: Path, imports: Sequence[Source] = ()
 
 
 def _kernels_of(file: CheckedFile) -> list[syntax.Routine]:
-    return [item for item in file.syntax.items if isinstance(item, syntax.Routine) and item.keyword == "kernel"]
+    return [item for item in file.syntax.items if isinstance(item, syntax.Routine) and item.keyword != "fn"]
 
 
-def _trials(node: syntax.Routine, scope: Scope) -> Iterator[tree.Kernel]:
-    return trials(node, scope, fixed_parameters(node), (), partial(check_kernel, node, scope))
+def _trials(node: syntax.Routine, scope: Scope) -> Iterator[tree.Kernel | tree.Program]:
+    return trials(node, scope, fixed_parameters(node), (), partial(_instance, node, scope))
+
+
+def _instance(
+    node: syntax.Routine, scope: Scope, types: Mapping[str, Type], constants: Mapping[str, Value]
+) -> tree.Kernel | tree.Program:
+    definition = scope.bindings[node.name.text]
+    if not isinstance(definition, KernelName) or definition.node is not node:  # its name was taken
+        definition = KernelName(node, scope)
+    return instance_of(definition, types, constants, node.name.span)[0]
 
 
 class Module:
     def __init__(
-        self, sources: tuple[Source, ...], file: CheckedFile, first_trials: Mapping[str, tree.Kernel | None]
+        self, sources: tuple[Source, ...], file: CheckedFile, first_trials: Mapping[str, tree.Kernel | tree.Program | None]
     ) -> None:
         self.sources = sources  # its own first, then every import
         self._scope = file.scope
@@ -68,19 +78,19 @@ class Module:
             if isinstance(binding, Namespace):
                 self.types |= {f"{name}.{member}": type_ for member, type_ in _types_in(binding.scope).items()}
 
-    def kernel(self, name: str, types: Mapping[str, Type], constants: Mapping[str, Value]) -> tree.Kernel:
+    def kernel(self, name: str, types: Mapping[str, Type], constants: Mapping[str, Value]) -> tree.Kernel | tree.Program:
         """`types` and `constants` have an entry for each type parameter and each `const` parameter."""
         if name in self._plain:
             return self._plain[name]
         try:
             with self._lock, deep_recursion(), size_limit():
-                return check_kernel(self._nodes[name], self._scope, types, constants)
+                return _instance(self._nodes[name], self._scope, types, constants)
         except CompileError as error:
             choices = ", ".join(f"{key} = {value}" for key, value in {**types, **constants}.items())
             note = f"in `{name}` with {choices}"
             raise CompileError(replace(found, note=found.note or note) for found in error.diagnostics) from None
 
-    def trials(self, name: str) -> Iterator[tree.Kernel]:
+    def trials(self, name: str) -> Iterator[tree.Kernel | tree.Program]:
         """The kernel, or a few well-typed instances of a generic one. There may be none."""
         if name in self._plain:
             yield self._plain[name]
@@ -119,7 +129,7 @@ def _header(node: syntax.Routine, scope: Scope, lines: list[str], comments: Mapp
         )
     symbols = tuple(name.text for name in free_sizes(node, scope))
     return KernelHeader(
-        node.name.text, generics, tuple(parameters), symbols, _doc(node, lines, comments), node.name.span
+        node.name.text, generics, tuple(parameters), symbols, _doc(node, lines, comments), node.name.span, node.keyword == "program",
     )
 
 

@@ -14,7 +14,7 @@ from krn.dsl.tokens import KEYWORDS, SOFT_KEYWORDS, Token, tokenize
 
 _END = "$END"
 _UPDATES = ("+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", "<<=", ">>=")
-_ONLY_AT_TOP_LEVEL = ("kernel", "fn", "struct", "import")
+_ONLY_AT_TOP_LEVEL = ("kernel", "fn", "struct", "import", "program")
 _FROM_OTHER_LANGUAGES = {
     "and": "write `&&`",
     "or": "write `||`",
@@ -116,7 +116,7 @@ class _Parser:
     def run(self) -> tuple[syntax.Item, ...]:
         while self.at < len(self.tokens):
             token = self.tokens[self.at]
-            if token.text in SOFT_KEYWORDS and not self.accepts("NAME"):
+            if token.text in SOFT_KEYWORDS and (not self.accepts("NAME") or self.starts_program_statement()):
                 token = token._replace(type="KEYWORD")
             try:
                 if self.automaton.feed(self.terminal(token), token):
@@ -136,6 +136,13 @@ class _Parser:
 
     def accepts(self, symbol: str) -> bool:
         return self.automaton.accepts(self.terminals.get(symbol, symbol))
+
+    def starts_program_statement(self) -> bool:
+        """No expression starts as `buffer a` or `over (i in` does."""
+        first, *rest = self.tokens[self.at : self.at + 4]
+        is_buffer = first.text == "buffer" and rest[0].type == "NAME"
+        is_over = first.text == "over" and [token.text for token in rest[::2]] == ["(", "in"]
+        return (is_buffer or is_over) and self.at_statement()
 
     def terminal(self, token: Token) -> str:
         return self.terminals[token.text] if token.type in ("KEYWORD", "SYMBOL") else token.type
@@ -174,7 +181,8 @@ class _Parser:
 
     def expected(self) -> str:
         if self.at_statement():
-            return "a statement or `}`" if self.in_braces() else "`kernel`, `fn`, `struct`, `id`, `const` or `import`"
+            definitions = "`kernel`, `program`, `fn`, `struct`, `id`, `const` or `import`"
+            return "a statement or `}`" if self.in_braces() else definitions
         if self.accepts("NUMBER"):
             return "an expression"
         options = ["a name"] if self.accepts("NAME") else []

@@ -160,7 +160,21 @@ class Jump(Node):
     value: Expr | None
 
 
-Statement: TypeAlias = Declare | Assign | Evaluate | Block | If | Loop | Jump
+@dataclass(frozen=True)
+class Buffer(Node):
+    name: Name
+    type: Type
+    border: Clause | None
+
+
+@dataclass(frozen=True)
+class Over(Node):
+    domain: tuple[Range, ...]
+    group: Clause | None
+    body: Block
+
+
+Statement: TypeAlias = Declare | Assign | Evaluate | Block | If | Loop | Jump | Buffer | Over
 
 
 @dataclass(frozen=True)
@@ -186,7 +200,7 @@ class Parameter(Node):
 
 @dataclass(frozen=True)
 class Routine(Node):
-    keyword: str  # kernel fn
+    keyword: str  # kernel program fn
     name: Name
     generics: tuple[Name, ...]
     parameters: tuple[Parameter, ...]

@@ -14,7 +14,8 @@ KEYWORDS = frozenset(
     {"kernel", "fn", "struct", "const", "import", "let", "var", "local", "inout"}
     | {"if", "else", "for", "while", "in", "break", "continue", "return", "true", "false"}
 )
-SOFT_KEYWORDS = frozenset({"id", "over", "group", "border", "by", "step", "as"})  # names wherever a name may stand
+# These are names wherever a name may stand.
+SOFT_KEYWORDS = frozenset({"id", "program", "buffer", "over", "group", "border", "by", "step", "as"})
 FUTURE_TYPES = frozenset({"f16", "bf16", "c64", "c128"})
 RESERVED = KEYWORDS | FUTURE_TYPES | frozenset(SCALARS)
 

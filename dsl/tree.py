@@ -1,4 +1,4 @@
-"""The typed tree: one kernel with its types and `const` parameters fixed, and the functions that it calls.
+"""The typed tree: one kernel or program with its types and `const` parameters fixed, and all that it calls.
 
 Every name is resolved, every literal has a type, and constants stand as their values. Implicit conversions are
 `Cast` nodes, except where a node says otherwise. Nodes compare by identity.
@@ -154,7 +154,8 @@ class Builtin(Typed):
     and all but `dot`, `cross` and `norm` work element by element. `bitcast` has one operand.
 
     `fold add` and so on, for each `FoldOperator`, combine the elements of one array in row-major order. `whole_power`
-    is a `**` whose second operand is an i64 constant, which is not negative for integers.
+    is a `**` whose second operand is an i64 constant, which is not negative for integers. `rounded` is its operand,
+    with no trace of how that was computed, as if it were a parameter.
     """
 
     name: str
@@ -356,9 +357,87 @@ class Barrier(Node):
     pass
 
 
+# Statements of programs
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer(Node):
+    """A temporary of zeros. Its dimensions are any i64s, and are evaluated here."""
+
+    accessor: Accessor
+
+
+@dataclass(frozen=True, eq=False)
+class Subscript(Node):
+    """Of i64s: `begin..end`; without an end one index, whose axis is dropped; without either, the whole axis."""
+
+    begin: Expr | None = None
+    end: Expr | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Region(Node):
+    """What a launch passes for an accessor."""
+
+    base: Accessor | Variable
+    subscripts: tuple[Subscript, ...] = ()  # none for all of it, or else one for each axis
+
+
+@dataclass(frozen=True, eq=False)
+class Launch(Node):
+    callee: Kernel | Program
+    arguments: tuple[Expr | Region, ...]  # for each parameter
+    symbols: tuple[Expr | None, ...]  # for each symbol; None takes it from the first axis where it stands alone
+    prologue: Block = ()  # `Let`s that the arguments use, and that each work-item evaluates
+
+
+@dataclass(frozen=True, eq=False)
+class Over(Node):
+    """A kernel written in place, which sees the program's names. A bound is as a kernel's, but over any fixed i64s."""
+
+    name: str  # of the program that it is written in
+    domain: tuple[Range, ...]
+    group: tuple[int, ...] | None
+    body: Block
+
+
+@dataclass(frozen=True, eq=False)
+class Swap(Node):
+    first: Accessor
+    second: Accessor
+
+
+# Only `compiler.program` makes the next three.
+
+
+@dataclass(frozen=True, eq=False)
+class Alias(Node):
+    """Names a region, as an inlined program's parameter does. The shapes must agree."""
+
+    accessor: Accessor
+    region: Region
+    callee: str
+    apart: tuple[Accessor, ...] = ()  # those that it must not overlap
+
+
+@dataclass(frozen=True, eq=False)
+class Fetch(Node):
+    """Defines a variable of the host as a value that lies on the device."""
+
+    variable: Variable
+    cell: Accessor | Variable
+
+
+@dataclass(frozen=True, eq=False)
+class Fill(Node):
+    accessor: Accessor
+    value: Constant  # of each element
+
+
 Statement: TypeAlias = (
     Let | LetView | Local | Assign | Contribute | If | For | While | Jump | Invoke | Discard | Assert | Print | Barrier
-)
+    | Buffer | Launch | Over | Swap | Alias | Fetch | Fill
+)  # fmt: skip
 Block: TypeAlias = tuple[Statement, ...]
 
 
@@ -385,4 +464,14 @@ class Kernel(Node):
     symbols: tuple[Variable, ...]  # in order of appearance
     domain: tuple[Range, ...]
     group: tuple[int, ...] | None  # one size for each axis of the domain
+    body: Block
+
+
+@dataclass(frozen=True, eq=False)
+class Program(Node):
+    """Its parameters are as a kernel's, but have no windows. A border applies to its own loads, in any mode."""
+
+    name: str
+    parameters: tuple[Variable | Accessor, ...]
+    symbols: tuple[Variable, ...]
     body: Block

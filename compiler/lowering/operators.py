@@ -93,6 +93,9 @@ def _scalar_builtin(out: Writer, name: str, args: Sequence[ir.Expr], type_: Scal
     match name:
         case "bitcast":
             return build.bitcast(args[0], type_)
+        case "rounded":
+            out.emit(ir.Let(var := ir.Var("t", type_), args[0]))
+            return var
         case "whole_power":
             assert isinstance(args[1], ir.Const)
             return powers.whole_power(out, args[0], int(args[1].value))

@@ -60,7 +60,8 @@ class StatementLowering(ExpressionLowering):
             case tree.Let():
                 self.bind(node.variable, self.value(node.value) if node.value else None)
             case tree.LetView():
-                self.views[node.accessor] = replace(self.view(node.view), name=node.accessor.name)
+                view, own = self.view(node.view), node.accessor
+                self.views[own] = replace(view, name=own.name, borders=own.borders or view.borders)
             case tree.Local():
                 self.local(node.accessor)
             case tree.Assign():

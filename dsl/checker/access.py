@@ -8,6 +8,7 @@ from dataclasses import replace
 from krn.dsl import tree
 from krn.dsl.checker.conversions import integer
 from krn.dsl.checker.operators import SYMBOLS
+from krn.dsl.checker.scope import Body
 from krn.dsl.checker.untyped import Operand, Untyped, describe, shaped
 from krn.dsl.errors import CompileError
 from krn.dsl.mistakes import counted, mistake
@@ -31,6 +32,13 @@ def root_of(place: Operand) -> Operand:
     while isinstance(place, tree.Field | tree.Index):
         place = place.base
     return place
+
+
+def is_shared(root: Operand, body: Body) -> bool:
+    """Whether it is in a program's `var` or `readwrite` buffer, to which an `over` block gives the mode that it needs."""
+    if isinstance(root, tree.Name):
+        return body.is_over_block and root.variable.mutable and root.variable in body.launch_values
+    return body.is_over_block and isinstance(root, tree.Element) and root.accessor.mode == "readwrite"
 
 
 def mode_of(accessor: tree.Accessor) -> str:

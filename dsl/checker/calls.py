@@ -59,8 +59,14 @@ def call(checker: Expressions, node: syntax.Call) -> Outcome:
             return conversions.cast(value, callee, node.span)
         case Struct():
             return _construct(checker, callee, node)
-        case KernelName(name):
-            raise mistake(f"`{name}` is a kernel, and cannot be called", node.callee.span, "make it a `fn`")
+        case KernelName(routine):
+            what = f"`{routine.name.text}` is a {routine.keyword}"
+            if checker.body.kind == "program":
+                raise mistake(f"{what}, and returns no value", node.callee.span, "pass it a `var` for its result")
+            hint = "make it a `fn`, or launch it from a `program`"
+            if checker.body.is_over_block:
+                hint = "launch it outside the `over` block"
+            raise mistake(f"{what}, and cannot be called", node.callee.span, hint)
     if isinstance(callee, Operand | tree.View | Array | Namespace):
         hint = "index it with `[...]`" if isinstance(callee, tree.View) else ""
         if node.callee.span.text in BUILTIN_NAMES:
@@ -167,7 +173,7 @@ def _len(checker: Expressions, name: str, node: syntax.Call) -> Operand:
         raise access.against_mode("take the length of", accessor, argument.span)
     if not accessor.dims:
         raise mistake(f"`{accessor.name}` has no axes, and so no length", argument.span)
-    if checker.body.kind == "kernel" and (sizes := access.constant_dims(accessor.dims[:1])):
+    if checker.body.kind != "fn" and (sizes := access.constant_dims(accessor.dims[:1])):
         return tree.Constant(node.span, I64, sizes[0])
     return tree.Length(node.span, I64, meaning)
 
@@ -201,9 +207,10 @@ def _atomic(checker: Expressions, name: str, node: syntax.Call) -> Operand:
     place_node, *rest = arguments(node, {"load": 1, "cas": 3}.get(op, 2))
     place = checker.operand(checker.meaning(place_node), place_node)
     root = access.root_of(place)
-    if isinstance(place, Untyped) or not isinstance(root, tree.Element):
+    is_shared = access.is_shared(root, checker.body)
+    if isinstance(place, Untyped) or not (isinstance(root, tree.Element) or is_shared):
         raise mistake(f"`{name}` needs an element of an `atomic` accessor or a `local` array", place_node.span)
-    if root.accessor.mode not in access.PASSES_AS["atomic"]:
+    if isinstance(root, tree.Element) and root.accessor.mode not in access.PASSES_AS["atomic"] and not is_shared:
         message = f"cannot use `{name}` on `{root.accessor.name}`, whose mode is `{access.mode_of(root.accessor)}`"
         raise mistake(message, place_node.span, "declare it `atomic`")
     floats = op in ("add", "min", "max", "exchange", "load")

@@ -66,7 +66,9 @@ class Expressions:
             raise mistake("a span is not a value", node.span, "give it a name with `let`, and index that")
         if isinstance(meaning, Type):
             raise mistake(f"{meaning} is a type, not a value", node.span, f"make one with `{meaning}(...)`")
-        kind = {Namespace: "an import", KernelName: "a kernel"}.get(type(meaning), "a function")
+        kind = "an import" if isinstance(meaning, Namespace) else "a function"
+        if isinstance(meaning, KernelName):
+            kind = f"a {meaning.node.keyword}"
         raise mistake(f"`{node.span.text}` is {kind}, not a value", node.span)
 
     def meaning(self, node: syntax.Expr) -> Meaning:
@@ -100,7 +102,7 @@ class Expressions:
             case syntax.Fold():
                 return folds.fold(self, node)
             case syntax.Named(_, name, _):
-                raise mistake(f"`{name.text} =` names an argument, which only a struct takes", name.span)
+                raise mistake(f"`{name.text} =` names an argument, which only a struct or a launch takes", name.span)
         raise mistake("a range can only be the last index of an accessor", node.span, "write it as `a[begin..end]`")
 
     def _chain(self, node: syntax.Chain) -> Operand:

@@ -46,7 +46,7 @@ class CheckedFile:
 
 
 class Files:
-    """A source and all that it imports, each read and checked once. Kernels are left to the caller."""
+    """A source and all that it imports, each read and checked once. Kernels and programs are left to the caller."""
 
     def __init__(self, known: Sequence[Source] = ()) -> None:
         self._known = {source.name: source for source in known}  # these are not read again
@@ -80,8 +80,8 @@ class Files:
     def _binding(self, item: syntax.Item, scope: Scope, directory: Path, prefix: str) -> Binding:
         checker = Expressions(scope, Body("file"))
         match item:
-            case syntax.Routine(keyword="kernel"):
-                return KernelName(item.name.text)
+            case syntax.Routine(keyword="kernel" | "program"):
+                return KernelName(item, scope)
             case syntax.Routine():
                 return FunctionDefinition(item, scope, prefix)
             case syntax.Declare():

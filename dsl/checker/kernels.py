@@ -26,19 +26,26 @@ def fixed_parameters(node: syntax.Routine) -> list[syntax.Parameter]:
     ]
 
 
+def declare_header(
+    checker: Expressions, node: syntax.Routine, file: Scope, types: Mapping[str, Type], constants: Mapping[str, Value]
+) -> tuple[tuple[tree.Variable, ...], dict[str, tree.Variable | tree.Accessor]]:
+    """Gives the symbols and the parameters."""
+    for name in node.generics:
+        with checker.body.mistakes:
+            checker.scope.declare(name, types[name.text])
+    return parameters.declare(checker, node, parameters.free_sizes(node, file), constants)
+
+
 def check_kernel(
     node: syntax.Routine, file: Scope, types: Mapping[str, Type], constants: Mapping[str, Value]
 ) -> tree.Kernel:
     body = Body("kernel", group_axes=len(node.group.arguments) if node.group else None)
     checker = Expressions(Scope(file), body)
-    for name in node.generics:
-        with body.mistakes:
-            checker.scope.declare(name, types[name.text])
-    symbols, declared = parameters.declare(checker, node, parameters.free_sizes(node, file), constants)
+    symbols, declared = declare_header(checker, node, file, types, constants)
     domain = domains.domain(checker, node)
     group = None
     with body.mistakes:
-        group = _group(checker, node)
+        group = group_of(checker, node)
     if len(domain) == len(node.domain):
         _add_windows(checker, node, declared, [range_.variable for range_ in domain])
     block = Statements(checker).block(node.body)
@@ -46,7 +53,7 @@ def check_kernel(
     return tree.Kernel(node.name.span, node.name.text, tuple(declared.values()), symbols, domain, group, block)
 
 
-def _group(checker: Expressions, node: syntax.Routine) -> tuple[int, ...] | None:
+def group_of(checker: Expressions, node: syntax.Routine | syntax.Over) -> tuple[int, ...] | None:
     if node.group is None:
         return None
     sizes = node.group.arguments

@@ -79,8 +79,8 @@ def declare(
 
 
 def _value_type(checker: Expressions, node: syntax.Parameter) -> Type:
-    if node.qualifier == "inout" and checker.body.kind == "kernel":
-        raise mistake("a kernel's parameter cannot be `inout`", node.span, "use a `readwrite` accessor")
+    if node.qualifier == "inout" and checker.body.kind != "fn":
+        raise mistake(f"a {checker.body.kind}'s parameter cannot be `inout`", node.span, "use a `readwrite` accessor")
     for dim in node.type.dims or ():
         for name in syntax.names_in(dim.size):
             binding = checker.scope.find(name.text)
@@ -102,14 +102,16 @@ def _accessor(checker: Expressions, node: syntax.Parameter, clause: syntax.Claus
     accessor = memory(checker, node.name, cast(Mode, mode), node.type)
     if checker.body.kind == "fn" and (extra := node.window or node.border):
         raise mistake(f"a function's parameter has no {extra.kind}", extra.span, "it keeps that of its argument")
+    if checker.body.kind == "program" and node.window:
+        raise mistake("a program's parameter has no window", node.window.span, "put it on a kernel's parameter")
     if mode == "reduce":
         accessor = replace(accessor, reduction=_reduction(checker, accessor, clause))
     if node.border:
-        accessor = replace(accessor, borders=_borders(accessor, node.border))
+        accessor = replace(accessor, borders=borders(checker, accessor, node.border))
     return accessor
 
 
-def memory(checker: Expressions, name: syntax.Name, mode: Mode, node: syntax.Type) -> tree.Accessor:
+def memory(checker: Expressions, name: syntax.Name, mode: Mode, node: syntax.Type, any_size: bool = False) -> tree.Accessor:
     element = checker.base_type(node)
     if isinstance(element, Array):
         raise mistake(f"the elements of an accessor cannot be {element}", node.span, "give it more axes")
@@ -122,7 +124,8 @@ def memory(checker: Expressions, name: syntax.Name, mode: Mode, node: syntax.Typ
     nodes = node.dims or ()
     if len(nodes) > MAX_AXES:
         raise mistake(f"an accessor has at most {MAX_AXES} axes", node.span)
-    dims = [launch_extent(checker, dim.size, "a dimension") for dim in nodes]
+    extent = checker.extent if any_size else partial(launch_extent, checker)
+    dims = [extent(dim.size, "a dimension") for dim in nodes]
     for dim in dims:
         if isinstance(dim, tree.Constant) and isinstance(dim.value, int) and dim.value < 0:
             raise mistake(f"a dimension cannot be {dim.value}", dim.span)
@@ -171,9 +174,10 @@ def parts_of(value: tree.Expr) -> list[tree.Expr]:
     return found
 
 
-def _borders(accessor: tree.Accessor, clause: syntax.Clause) -> tuple[Border, ...]:
-    if accessor.mode != "read":
-        raise mistake(f"only a `read` accessor has a border, and this is `{accessor.mode}`", clause.span)
+def borders(checker: Expressions, accessor: tree.Accessor, clause: syntax.Clause) -> tuple[Border, ...]:
+    modes = ("read", "readwrite") if checker.body.kind == "program" else ("read",)
+    if accessor.mode not in modes:
+        raise mistake(f"only a `{'` or `'.join(modes)}` accessor has a border, and this is `{accessor.mode}`", clause.span)
     rules, known = [rule.span.text for rule in clause.arguments], get_args(Border)
     for rule, node in zip(rules, clause.arguments, strict=True):
         if rule not in known:

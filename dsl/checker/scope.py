@@ -36,9 +36,14 @@ class Namespace:
     scope: Scope
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class KernelName:
-    name: str
+    """A kernel or a program."""
+
+    node: syntax.Routine
+    file: Scope
+    instances: dict[str, tuple[tree.Kernel | tree.Program, Body] | CompileError] = field(default_factory=dict)
+    in_progress: bool = False
 
 
 class Callee(ABC):
@@ -126,7 +131,7 @@ class Scope:
         return next(filter(wanted, found), found[0] if found else None)
 
     def look_up(self, name: syntax.Name, what: str = "name") -> Meaning:
-        """A kernel cannot be used, so its name hides nothing. Nor does a value hide a type where one is needed."""
+        """A kernel is no value, so its name hides nothing. Nor does a value hide a type where one is needed."""
         binding = self.find(name.text, _is_no_value if what == "type" else lambda b: not isinstance(b, KernelName))
         if binding is None:
             raise self._unknown(name, what)
@@ -159,12 +164,15 @@ class Effect:
 
 @dataclass
 class Body:
-    """One kernel or function, or the top level of a file."""
+    """One kernel, program or function, or the top level of a file."""
 
-    kind: str  # kernel fn file
+    kind: str  # kernel program fn file
+    name: str = ""  # of a program
     result: Type | None = None
     group_axes: int | None = None  # of a kernel with `group`
     launch_values: set[tree.Variable] = field(default_factory=set)  # a kernel's parameters and symbols
+    is_over_block: bool = False  # then its `launch_values` are all the program's variables
+    statements: int = 0  # of a program; see `MAX_STATEMENTS`
     mistakes: Mistakes = field(default_factory=Mistakes)
     effects: list[Effect] = field(default_factory=list)
     group_use: tuple[str, int] | None = None  # what needs a group, and the number of axes that it needs

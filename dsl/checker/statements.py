@@ -30,7 +30,7 @@ class Statements:
         self.done: list[tree.Statement | _OpenLet] = []
 
     def block(self, node: syntax.Block, checker: Expressions | None = None, loop: bool = False) -> tree.Block:
-        inner = Statements((checker or self.checker).inner(), self.in_loop or loop)
+        inner = type(self)((checker or self.checker).inner(), self.in_loop or loop)
         for statement in node.statements:
             with self.body.mistakes:
                 inner.statement(statement)
@@ -62,6 +62,13 @@ class Statements:
                 self.done.append(tree.While(span, self.checker.condition(head), body))
             case syntax.Jump():
                 self.done.append(self.jump(node))
+            case syntax.Buffer(span, name):
+                error = mistake("only a program can declare a `buffer`, outside its `over` blocks", span)
+                self.checker.scope.declare(name, error)
+                raise error
+            case syntax.Over(span):
+                hint = "use a `for` loop, or add an axis to the domain"
+                raise mistake("only a program can have an `over` block, and not inside another", span, hint)
 
     def declare(self, node: syntax.Declare) -> None:
         scope = self.checker.scope
@@ -159,11 +166,12 @@ class Statements:
             self.body.effects.append(Effect(node.span, f"writes to `{root.accessor.name}`"))
             if root.accessor.reduction:
                 return self.contribute(node, target, root.accessor, root.accessor.reduction)
+        in_memory = isinstance(root, tree.Element) or access.is_shared(root, self.body)
         value = self.checker.value(node.value)
         if not node.symbol:
             value = conversions.converted(value, target.type)
-            is_pure = len(self.body.effects) == effects + 1  # but for this store
-            reread = _reread(node, target, value) if isinstance(root, tree.Element) and is_pure else None
+            is_pure = len(self.body.effects) == effects + isinstance(root, tree.Element)  # but for this store
+            reread = _reread(node, target, value) if in_memory and is_pure else None
             return tree.Assign(node.span, target, value, reread=reread)
         op = operators.OPS[node.symbol]
         if op not in ("shl", "shr") and operators.kind_of(element_of(target.type)) != "struct":
@@ -211,8 +219,8 @@ class Statements:
             return tree.Jump(node.span, "return")
         value = self.checker.value(node.value)
         if result is None:
-            if self.body.kind == "kernel":
-                raise mistake("a kernel returns no value", node.value.span, "store it in a `write` accessor")
+            if self.body.kind != "fn":
+                raise mistake(f"a {self.body.kind} returns no value", node.value.span, "store it in a `write` accessor")
             raise mistake("this function has no result type", node.value.span, "declare one, as in `-> f32`")
         return tree.Jump(node.span, "return", conversions.converted(value, result))
 
@@ -245,7 +253,7 @@ def _reread(node: syntax.Assign, target: tree.Expr, value: tree.Expr) -> int | N
     if len(operands) != 2 or node.target not in written or not all(isinstance(each, tree.Expr) for each in operands):
         return None
     old = operands[at := written.index(node.target)]
-    return at if isinstance(old, tree.Element | tree.Field | tree.Index) and old.type == target.type else None
+    return at if isinstance(old, tree.Name | tree.Element | tree.Field | tree.Index) and old.type == target.type else None
 
 
 def _is_reducer(callee: Meaning, reduction: tree.Reduction, target: tree.Expr) -> bool:

@@ -1,0 +1,68 @@
+"""A program's host IR as text, a statement to a line."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from krn.compiler.formula import describe
+from krn.compiler.program import host
+
+
+def program_text(program: host.Program) -> str:
+    lines: list[str] = []
+    for title, block in (("checks", program.checks), ("body", program.body)):
+        lines += [f"{title}:", *_lines(block, program, 1)] * bool(block)
+    return "\n".join(lines)
+
+
+def _lines(block: host.Block, program: host.Program, depth: int) -> Iterator[str]:
+    for statement in block:
+        yield "  " * depth + statement_text(statement, program)
+        for number, inner in enumerate(host.blocks_of(statement)):
+            yield from ["  " * depth + "else:"] * bool(number and inner)
+            yield from _lines(inner, program, depth + 1)
+
+
+def statement_text(node: host.Statement, program: host.Program) -> str:
+    """Without the statements inside it."""
+    match node:
+        case host.Set(name, value):
+            return f"{name} = {describe(value)}"
+        case host.Fetch(name, cell):
+            return f"{name} = wait for {cell}"
+        case host.Guard():
+            return f"require {describe(node.condition)}  (line {node.span.line})"
+        case host.Allocate(buffer, dims):
+            element = next(own.element for own in program.temporaries if own.name == buffer)
+            return f"allocate {buffer}: {element}" + f"[{', '.join(map(describe, dims))}]" * bool(dims)
+        case host.Free(buffer):
+            return f"free {buffer}"
+        case host.Fill(buffer, value):
+            return f"fill {buffer} with {'zeros' if value is None else value}"
+        case host.Swap(first, second):
+            return f"swap {first}, {second}"
+        case host.Launch():
+            return _launch(node, program)
+        case host.If():
+            return f"if {describe(node.condition)}:"
+        case host.For(name, begin, end, step):
+            return f"for {name} in {describe(begin)}..{describe(end)}" + f" step {describe(step)}" * (step != 1) + ":"
+        case host.Loop():
+            return "repeat:"
+        case host.Jump(kind):
+            return kind
+
+
+def _launch(node: host.Launch, program: host.Program) -> str:
+    kernel, constants = program.kernels[node.kernel], {own.name: repr(own.value) for own in program.constants}
+    arguments = [f"{own.mode} {_operand(given)}" for own, given in zip(kernel.accessors, node.operands, strict=True)]
+    values = ((name, describe(value)) for name, value in node.scalars if value != name)
+    arguments += [f"{name} = {constants.get(text, text)}" for name, text in values]
+    domain = ", ".join(f"{describe(begin)}..{describe(end)}" for begin, end in kernel.domain)
+    over = f" over ({domain})" * bool(domain)
+    return f"launch #{node.kernel} {kernel.name}({', '.join(arguments)}){over}  (line {node.span.line})"
+
+
+def _operand(operand: host.Operand) -> str:
+    axes = ("..".join(describe(end) for end in (own.begin, own.end) if end is not None) for own in operand.subscripts)
+    return operand.buffer + f"[{', '.join(axes)}]" * bool(operand.subscripts)
