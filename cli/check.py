@@ -18,7 +18,7 @@ def command(
     form: flags.Format = flags.Form.text,
 ) -> None:
     """Report every error in some files. Runs nothing."""
-    from krn.compiler.instance import check_module
+    from krn.compiler.modules import check_module
     from krn.dsl.loading import read_source
     from krn.dsl.module import check_source
 

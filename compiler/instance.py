@@ -1,4 +1,4 @@
-"""A kernel whose types and constants are fixed: the compiler's one entry point."""
+"""A kernel whose types and constants are fixed."""
 
 from __future__ import annotations
 
@@ -22,33 +22,9 @@ from krn.compiler.reductions.methods import choose_methods, described
 from krn.compiler.signature import AccessorParameter, Box, Conditions, Footprint, Site, ValueParameter, Variant
 from krn.dsl import tree
 from krn.dsl.arithmetic import identity
-from krn.dsl.errors import CompileError, Diagnostic
-from krn.dsl.limits import MAX_DIAGNOSTICS, deep_recursion
-from krn.dsl.module import Module
+from krn.dsl.errors import CompileError
+from krn.dsl.limits import deep_recursion
 from krn.dsl.types import Scalar
-
-
-def check_module(module: Module) -> dict[str, Instance]:
-    """Raises `CompileError` for what the type checker cannot see. Returns the kernels that are not generic."""
-    instances, mistakes = {}, list[Diagnostic]()
-    for name, header in module.kernels.items():
-        # A generic kernel is wrong if all that are tried of its instances have the same mistake.
-        shared: list[Diagnostic] | None = None
-        for kernel in module.trials(name):
-            try:
-                instance = Instance(kernel)
-            except CompileError as error:
-                shared = [each for each in error.diagnostics if shared is None or each in shared]
-            else:
-                shared = []
-                if not header.type_parameters and all(each.kind != "const" for each in header.parameters):
-                    instances[name] = instance
-            if not shared:
-                break
-        mistakes += shared or []
-    if mistakes:
-        raise CompileError(list(dict.fromkeys(mistakes))[:MAX_DIAGNOSTICS])
-    return instances
 
 
 def _as_reduction(parameter: ValueParameter | AccessorParameter, op: str) -> ValueParameter | AccessorParameter:

@@ -10,7 +10,9 @@ from contextlib import contextmanager
 MAX_SOURCE_BYTES = 4 << 20
 MAX_NESTING = 200  # of expressions, of blocks, of structs and of calls
 MAX_EXPRESSIONS = 250_000  # in a kernel or a function, where each call counts as its function's body
-MAX_STATEMENTS = 10_000  # in a program, outside its `over` blocks, where each program that it launches counts as its body
+MAX_STATEMENTS = (
+    10_000  # in a program, outside its `over` blocks, where each program that it launches counts as its body
+)
 MAX_ARMS = 1024  # of a chain of `else if` or `?:`; LLVM's time grows faster than their number
 MAX_VALUE_BYTES = 64 << 10  # a fixed array or a struct
 MAX_AXES = 6

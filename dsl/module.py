@@ -59,7 +59,10 @@ def _instance(
 
 class Module:
     def __init__(
-        self, sources: tuple[Source, ...], file: CheckedFile, first_trials: Mapping[str, tree.Kernel | tree.Program | None]
+        self,
+        sources: tuple[Source, ...],
+        file: CheckedFile,
+        first_trials: Mapping[str, tree.Kernel | tree.Program | None],
     ) -> None:
         self.sources = sources  # its own first, then every import
         self._scope = file.scope
@@ -78,7 +81,9 @@ class Module:
             if isinstance(binding, Namespace):
                 self.types |= {f"{name}.{member}": type_ for member, type_ in _types_in(binding.scope).items()}
 
-    def kernel(self, name: str, types: Mapping[str, Type], constants: Mapping[str, Value]) -> tree.Kernel | tree.Program:
+    def kernel(
+        self, name: str, types: Mapping[str, Type], constants: Mapping[str, Value]
+    ) -> tree.Kernel | tree.Program:
         """`types` and `constants` have an entry for each type parameter and each `const` parameter."""
         if name in self._plain:
             return self._plain[name]
@@ -129,7 +134,13 @@ def _header(node: syntax.Routine, scope: Scope, lines: list[str], comments: Mapp
         )
     symbols = tuple(name.text for name in free_sizes(node, scope))
     return KernelHeader(
-        node.name.text, generics, tuple(parameters), symbols, _doc(node, lines, comments), node.name.span, node.keyword == "program",
+        node.name.text,
+        generics,
+        tuple(parameters),
+        symbols,
+        _doc(node, lines, comments),
+        node.name.span,
+        node.keyword == "program",
     )
 
 

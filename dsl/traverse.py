@@ -16,7 +16,9 @@ _LEAVES = tree.Variable, tree.Accessor, tree.Constant, tree.Function, tree.Kerne
 
 @cache
 def _fields_of(kind: Any) -> tuple[str, ...]:
-    return () if issubclass(kind, _LEAVES) else tuple(own.name for own in fields(kind) if own.name not in ("span", "type"))
+    return (
+        () if issubclass(kind, _LEAVES) else tuple(own.name for own in fields(kind) if own.name not in ("span", "type"))
+    )
 
 
 def walk(root: object) -> Iterator[Part]:
@@ -28,7 +30,7 @@ def walk(root: object) -> Iterator[Part]:
             pending += reversed(node)
         elif isinstance(node, tree.Node | tree.Range):
             yield node
-            pending += [getattr(node, name) for name in reversed(_fields_of(node.__class__))]
+            pending += [getattr(node, name) for name in reversed(_fields_of(cast(Any, type(node))))]
             if isinstance(node, tree.Local):
                 pending.append(node.accessor.dims)
 
@@ -47,5 +49,5 @@ def rewrite(root: Tree, change: Callable[[Part], Part | None]) -> Tree:
 
 
 def rewrite_inside(node: Tree, change: Callable[[Part], Part | None]) -> Tree:
-    parts = {name: rewrite(getattr(node, name), change) for name in _fields_of(cast(Any, node).__class__)}
+    parts = {name: rewrite(getattr(node, name), change) for name in _fields_of(cast(Any, type(node)))}
     return cast(Tree, replace(cast(Any, node), **parts)) if parts else node

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from krn.cli.lsp.outline import Definition, Outline, Position, holds
-from krn.compiler.instance import check_module
+from krn.compiler.modules import check_module
 from krn.dsl.errors import CompileError, Diagnostic
 from krn.dsl.loading import read_source, source_from_text
 from krn.dsl.module import Module, check_source

@@ -85,7 +85,7 @@ class _Slicer:
         return any(self.wavers(own) for block in host.blocks_of(node) for own in block)
 
     def block(self, block: host.Block, is_certain: bool, is_repeated: bool = False) -> tuple[host.Block, host.Block]:
-        """`is_certain`: the arguments decide how often it runs. `is_repeated`: it is in a loop that the checks run once."""
+        """`is_certain`: the arguments decide how often it runs. `is_repeated`: the checks run its loop once."""
         checks, body = list[host.Statement](), list[host.Statement]()
         for node in block:
             is_known = self.knows(node)
@@ -148,11 +148,16 @@ def _pruned(block: host.Block) -> host.Block:
             if isinstance(node, host.If):
                 node = _with_blocks(node, [kept(own, skips) for own in host.blocks_of(node)])
             elif isinstance(node, host.For | host.Loop):
-                acts = any(isinstance(own, host.Guard) or (isinstance(own, host.Set) and own.name in needed) for own in host.walk(node.body))
+                acts = any(
+                    isinstance(own, host.Guard) or (isinstance(own, host.Set) and own.name in needed)
+                    for own in host.walk(node.body)
+                )
                 if not acts and not _jumps(node) & skips:
                     continue
                 node = replace(node, body=kept(node.body, frozenset({"break", "continue", "return"})))
-            if isinstance(node, host.Set | host.Jump) and (node.name not in needed if isinstance(node, host.Set) else node.kind not in skips):
+            if isinstance(node, host.Set | host.Jump) and (
+                node.name not in needed if isinstance(node, host.Set) else node.kind not in skips
+            ):
                 continue
             if isinstance(node, host.If) and not (node.then or node.otherwise):
                 continue
@@ -173,14 +178,19 @@ def _collapsed(block: host.Block, reads: Counter[str], is_outermost: bool) -> ho
     for node in block:
         is_loop = isinstance(node, host.For | host.Loop)
         test = _shortcut(node, reads, is_outermost) if is_loop else 0
-        node = _with_blocks(node, [_collapsed(own, reads, is_outermost and not is_loop) for own in host.blocks_of(node)])
+        node = _with_blocks(
+            node, [_collapsed(own, reads, is_outermost and not is_loop) for own in host.blocks_of(node)]
+        )
         out += [] if test == 1 else [node] if test == 0 else [host.If(negated(test), (node,))]
     return tuple(out)
 
 
 def _shortcut(loop: host.Statement, reads: Counter[str], is_outermost: bool) -> Formula:
     """If it holds, no guard in the loop fails, and the loop need not run."""
-    inside, changed = Counter(_names_read((loop,))), {own.name for own in host.walk((loop,)) if isinstance(own, host.Set)}
+    inside, changed = (
+        Counter(_names_read((loop,))),
+        {own.name for own in host.walk((loop,)) if isinstance(own, host.Set)},
+    )
     if _jumps(loop) or any(reads[name] > inside[name] or not is_outermost for name in changed):
         return 0
     counters = {own.name for own in host.walk((loop,)) if isinstance(own, host.For)}
@@ -188,7 +198,9 @@ def _shortcut(loop: host.Statement, reads: Counter[str], is_outermost: bool) -> 
     holds = _holds((loop,), Facts(fixed), changed)
     assumed = [own for own in host.walk((loop,)) if isinstance(own, host.Guard | host.For)]
     small = names_in(*(part for own in assumed for part in _formulas(own))) & fixed.keys()
-    sizes: list[Formula] = [(op, name, limit) for name in sorted(small) for op, limit in (("ge", -SMALL), ("le", SMALL))]
+    sizes: list[Formula] = [
+        (op, name, limit) for name in sorted(small) for op, limit in (("ge", -SMALL), ("le", SMALL))
+    ]
     return joined("and", [*sizes, holds])
 
 

@@ -186,7 +186,11 @@ class Emitter:
 
     def counted_loop(self, node: tree.For) -> None:
         range_ = node.range
-        begin, end, step = self.value(range_.begin), self.value(range_.end), self.value(range_.step) if range_.step else 1
+        begin, end, step = (
+            self.value(range_.begin),
+            self.value(range_.end),
+            self.value(range_.step) if range_.step else 1,
+        )
         runs = ("or", ("and", ("gt", step, 0), ("lt", begin, end)), ("and", ("lt", step, 0), ("gt", begin, end)))
         if self.facts.simplified(runs) == 0:
             return
@@ -204,7 +208,11 @@ class Emitter:
     def allocate(self, accessor: tree.Accessor, is_cell: bool = False) -> str:
         name, dims = self.fresh(accessor.name), self.dims(accessor)
         for guard in shape_guards(accessor.name, dims, accessor.span):
-            self.demand(replace(guard, text=(guard.text[0].partition(" length ")[0] + " length ", "")) if guard.values else guard)
+            self.demand(
+                replace(guard, text=(guard.text[0].partition(" length ")[0] + " length ", ""))
+                if guard.values
+                else guard
+            )
         self.temporaries.append(host.Temporary(name, accessor.name, accessor.element, len(dims), is_cell))
         self.regions[accessor] = _Region(name, dims, dims)
         self.out.append(host.Allocate(name, dims))
@@ -225,14 +233,18 @@ class Emitter:
                 guard = host.Guard(inside, ("index ", where, ""), (begin, dim), node.span)
             else:
                 ordered = (1 if begin == 0 and end == dim else ("le", begin, end)), ("le", end, dim)
-                guard = host.Guard(("and", ("ge", begin, 0), *ordered), ("slice ", "..", where, ""), (begin, end, dim), node.span)
+                guard = host.Guard(
+                    ("and", ("ge", begin, 0), *ordered), ("slice ", "..", where, ""), (begin, end, dim), node.span
+                )
                 dims.append(_i64("sub", end, begin))
             self.demand(replace(guard, kind="out-of-bounds"))
             given.append((begin, end))
         inner, subscripts = iter(given), []
         for outer in base.axes:
             begin, end = (0, None) if outer.end is None else next(inner)
-            subscripts.append(host.Subscript(_i64("add", outer.begin, begin), None if end is None else _i64("add", outer.begin, end)))
+            subscripts.append(
+                host.Subscript(_i64("add", outer.begin, begin), None if end is None else _i64("add", outer.begin, end))
+            )
         return _Region(base.buffer, tuple(dims), base.whole, tuple(subscripts))
 
     def agree(self, callee: str, parameter: str, dims: tuple[Formula, ...], given: _Region, span: Span) -> None:
@@ -249,7 +261,9 @@ class Emitter:
         self.regions[accessor] = region
         for other in node.apart:
             if self.regions[other].buffer == region.buffer:
-                self.keep_apart(_disjoint(self.regions[other], region), node.callee, other.name, accessor.name, node.span)
+                self.keep_apart(
+                    _disjoint(self.regions[other], region), node.callee, other.name, accessor.name, node.span
+                )
 
     def keep_apart(self, condition: Formula, callee: str, first: str, second: str, span: Span) -> None:
         text = f"{first} and {second} overlap in memory, and one of them is written"
@@ -281,10 +295,10 @@ class Emitter:
         for guard in guards:
             if guard.kind == "division-by-zero":
                 self.demand(guard, kernel.name)
-        for own in signature.accessors:
-            if own.mode != "push":
-                dims = tuple(substituted(dim, scalars) for dim in own.dims)
-                self.agree(kernel.name, own.name, dims, regions[own.name], spans[own.name])
+        for accessor in signature.accessors:
+            if accessor.mode != "push":
+                dims = tuple(substituted(dim, scalars) for dim in accessor.dims)
+                self.agree(kernel.name, accessor.name, dims, regions[accessor.name], spans[accessor.name])
         self.known |= {("ge", length, 0) for length in lengths}
         for guard in guards:
             if guard.kind != "division-by-zero":
@@ -334,4 +348,7 @@ def _same(first: _Region, second: _Region) -> Formula:
     pairs = list(zip(first.axes, second.axes, strict=True))
     if any((a.end is None) != (b.end is None) for a, b in pairs):
         return 0
-    return joined("and", [("eq", *ends) for a, b in pairs for ends in ((a.begin, b.begin), (_end(a), _end(b))) if ends[0] != ends[1]])
+    return joined(
+        "and",
+        [("eq", *ends) for a, b in pairs for ends in ((a.begin, b.begin), (_end(a), _end(b))) if ends[0] != ends[1]],
+    )

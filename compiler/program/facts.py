@@ -73,7 +73,9 @@ class Facts:
 
     def small(self) -> Facts:
         """For the launches in which no name passes ±2^30."""
-        clipped = {name: (min(max(low, -SMALL), high), max(min(high, SMALL), low)) for name, (low, high) in self.ranges.items()}
+        clipped = {
+            name: (min(max(low, -SMALL), high), max(min(high, SMALL), low)) for name, (low, high) in self.ranges.items()
+        }
         return Facts(clipped, self.loops)
 
     def form(self, formula: Formula, may_wrap: bool = False) -> Form:

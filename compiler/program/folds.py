@@ -148,7 +148,11 @@ class _Hoister:
         return chosen
 
     def fold(self, node: tree.Fold, out: Out) -> tree.Expr:
-        while isinstance(inner := node.value, tree.Fold) and inner.op == node.op and not (node.condition or inner.identity):
+        while (
+            isinstance(inner := node.value, tree.Fold)
+            and inner.op == node.op
+            and not (node.condition or inner.identity)
+        ):
             if node.op in ("argmin", "argmax"):
                 break
             node = replace(inner, span=node.span, ranges=node.ranges + inner.ranges)
@@ -159,10 +163,16 @@ class _Hoister:
         if isinstance(node.op, tree.Function):
             assert node.identity
             reduction, type_ = _optional(node.op, node.type, span)
-            start, term = (_struct(type_, own, tree.Constant(span, BOOL, True)) for own in (self.hoisted(node.identity, out), node.value))
+            start, term = (
+                _struct(type_, own, tree.Constant(span, BOOL, True))
+                for own in (self.hoisted(node.identity, out), node.value)
+            )
         elif node.op in ("argmin", "argmax"):
             reduction, type_ = _search(node.op, node.value.type, span)
-            start, term = tree.Constant(span, type_, reduction.identity), _struct(type_, node.value, name_of(axis.variable))
+            start, term = (
+                tree.Constant(span, type_, reduction.identity),
+                _struct(type_, node.value, name_of(axis.variable)),
+            )
         else:
             element = element_of(node.type)
             assert isinstance(element, Scalar)
@@ -171,7 +181,11 @@ class _Hoister:
         cell = self.names.cell(tree.Variable(span, "total", start.type))
         out.append(trees.initialisation(cell, start, span))
         # The cell is a `reduce` for this block alone.
-        out.append(tree.Alias(span, view := replace(cell, mode="reduce", reduction=reduction), tree.Region(span, cell), self.program))
+        out.append(
+            tree.Alias(
+                span, view := replace(cell, mode="reduce", reduction=reduction), tree.Region(span, cell), self.program
+            )
+        )
         self.names.bases[view] = cell
         update: tree.Statement = tree.Contribute(span, trees.contents(view, start.type), term)
         update = trees.when(node.condition, update) if node.condition else update

@@ -47,7 +47,12 @@ class _Grouper:
 
     def block(self, block: tree.Block) -> tree.Block:
         self.choose_recomputed(block)
-        placement, out, pending, mentioned = self.placement, list[tree.Statement](), list[tree.Statement](), set[Named]()
+        placement, out, pending, mentioned = (
+            self.placement,
+            list[tree.Statement](),
+            list[tree.Statement](),
+            set[Named](),
+        )
 
         def flush() -> None:
             if any(not self.is_recomputed(own) for own in pending):
@@ -104,7 +109,9 @@ class _Grouper:
                 condition = self.fetched(condition, sizes, head)
                 if head:
                     head.append(trees.when(tree.Builtin(span, BOOL, "not", (condition,)), tree.Jump(span, "break")))
-                return tree.While(span, tree.Constant(span, BOOL, True) if head else condition, (*head, *self.block(body)))
+                return tree.While(
+                    span, tree.Constant(span, BOOL, True) if head else condition, (*head, *self.block(body))
+                )
             case tree.Over():
                 node = self.fetched(node, sizes, out)
                 return replace(node, body=(*map(_rounded, self.prologue(node)), *node.body))

@@ -77,11 +77,10 @@ class _Frame:
                 return trees.initialisation(cell, self.copy(trees.initial_value(part)), part.span)
             case tree.Length(view=tree.Whole(accessor=accessor)):
                 return self.copy(accessor).dims[0]
-            case tree.Variable() | tree.Accessor():
-                if part not in self.copies:
-                    is_variable = isinstance(part, tree.Variable)
-                    self.copies[part] = replace(part) if is_variable else replace(part, dims=self.copy(part.dims))  # type: ignore[call-arg,union-attr]
-                return self.copies[part]
+            case tree.Variable():
+                return self.copies.setdefault(part, replace(part))
+            case tree.Accessor():
+                return self.copies.get(part) or self.copies.setdefault(part, replace(part, dims=self.copy(part.dims)))
         return None
 
     def block(self, block: tree.Block, in_kernel: bool = False) -> tree.Block:
@@ -100,9 +99,7 @@ class _Frame:
                 out.append(self.span(self.copy(accessor), self.copy(view), span, out))
             case tree.LetView():
                 out.append(copied := self.copy(node))
-                base = trees.root_of(copied.view)
-                assert isinstance(base, tree.Accessor)
-                self.names.bases[copied.accessor] = base
+                self.names.bases[copied.accessor] = _accessor(trees.root_of(copied.view))
             case tree.If():
                 out += self.branch(node, in_kernel)
             case tree.For():
@@ -197,7 +194,9 @@ class _Frame:
                 arguments.append(self.region(argument, out))
             else:
                 value = self.copy(argument)
-                is_fixed = isinstance(value, tree.Constant) or (isinstance(value, tree.Name) and not value.variable.mutable)
+                is_fixed = isinstance(value, tree.Constant) or (
+                    isinstance(value, tree.Name) and not value.variable.mutable
+                )
                 arguments.append(value if is_fixed else named(value, parameter.name, out))
         lengths: dict[tree.Variable, tree.Expr | None] = {}
         for parameter, argument in zip(callee.parameters, arguments, strict=True):
@@ -216,7 +215,7 @@ class _Frame:
             out.append(launch)
 
     def call(self, launch: tree.Launch, out: list[tree.Statement]) -> None:
-        """A slice has no memory of its own to trade, so one that the program swaps is copied in, and back at the end."""
+        """A slice has no memory of its own to trade, so one that is swapped is copied in, and back at the end."""
         program, after = self.program, list[tree.Statement]()
         given = dict(zip((*program.parameters, *program.symbols), (*launch.arguments, *launch.symbols), strict=True))
         for variable, value in given.items():
@@ -237,7 +236,9 @@ class _Frame:
         body = self.block(program.body)
         if "return" in trees.jumps_from(body):
             flag, span = _flag(program.span, out), program.span
-            body = (tree.While(span, tree.Constant(span, BOOL, True), (*_breaking(body, flag), tree.Jump(span, "break"))),)
+            body = (
+                tree.While(span, tree.Constant(span, BOOL, True), (*_breaking(body, flag), tree.Jump(span, "break"))),
+            )
         out += *body, *after
 
 
@@ -299,7 +300,8 @@ def _copying(program: tree.Program, source: tree.Accessor, target: tree.Accessor
         if dim
     )
     indices = tuple(name_of(axis.variable) for axis in domain)
-    store = tree.Assign(span, *(tree.Element(span, own.element, own, indices) for own in (target, source)))
+    place, value = (tree.Element(span, own.element, own, indices) for own in (target, source))
+    store = tree.Assign(span, place, value)
     return tree.Over(span, program.name, domain, None, (store,)) if domain else store
 
 

@@ -15,7 +15,9 @@ from krn.dsl.types import BOOL, I64, Scalar, Type
 _MAX_PARTS = 400
 _MAX_EXPONENT = 8
 _BUILTINS = frozenset({"neg", "not", "abs", "min", "max", "clamp", "eq", "ne", "lt", "le", "gt", "ge"})
-_ARITHMETIC = tree.Constant | tree.Name | tree.Variable | tree.Chain | tree.Link | tree.Cast | tree.Conditional | tree.Logical
+_ARITHMETIC = (
+    tree.Constant | tree.Name | tree.Variable | tree.Chain | tree.Link | tree.Cast | tree.Conditional | tree.Logical
+)
 
 
 def is_whole(type_: Type) -> bool:
@@ -62,7 +64,9 @@ def named(node: tree.Expr, name: str, out: list[tree.Statement]) -> tree.Name:
     return name_of(variable)
 
 
-def as_formula(node: tree.Expr, name: str, out: list[tree.Statement], axes: Collection[tree.Variable] = ()) -> tree.Expr:
+def as_formula(
+    node: tree.Expr, name: str, out: list[tree.Statement], axes: Collection[tree.Variable] = ()
+) -> tree.Expr:
     """Names the parts that only the device can evaluate. It must be affine in the axes."""
 
     def change(part: Part) -> Part | None:
@@ -83,9 +87,15 @@ def formula_of(node: tree.Expr, meaning: Callable[[tree.Variable], Formula]) -> 
         case tree.Name():
             return meaning(node.variable)
         case tree.Cast():
-            return ("ne", of(node.operand), 0) if node.type == BOOL else ("typed", "cast", str(node.type), of(node.operand))
+            return (
+                ("ne", of(node.operand), 0)
+                if node.type == BOOL
+                else ("typed", "cast", str(node.type), of(node.operand))
+            )
         case tree.Chain():
-            return reduce(lambda a, link: ("typed", link.op, str(link.type), a, of(link.operand)), node.links, of(node.first))
+            return reduce(
+                lambda a, link: ("typed", link.op, str(link.type), a, of(link.operand)), node.links, of(node.first)
+            )
         case tree.Conditional():
             return ("select", of(node.condition), of(node.then), of(node.otherwise))
         case tree.Logical(_, _, op, operands) if not may_divide_by_zero(operands[1:]):

@@ -45,7 +45,9 @@ class _Liveness:
                 case host.Jump():
                     live = targets.get(node.kind, self.parameters)
                 case host.If():
-                    (then, first_live), (rest, second_live) = (self.block(own, live, targets) for own in host.blocks_of(node))
+                    (then, first_live), (rest, second_live) = (
+                        self.block(own, live, targets) for own in host.blocks_of(node)
+                    )
                     node, live = host.If(node.condition, then, rest), first_live | second_live
                 case host.For() | host.Loop():
                     node, live = self.loop(node, live)

@@ -28,7 +28,9 @@ def with_modes(kernel: tree.Kernel, accessors: list[tree.Accessor]) -> tree.Kern
     uses = _Uses(kernel.body).found
     modes = {own: _mode(own, uses[own]) for own in accessors if own.mode in _PLAIN}
     stored = [own for own, mode in modes.items() if own.borders and mode != "read"]
-    declared = {own: replace(own, mode=mode, borders=() if own in stored else own.borders) for own, mode in modes.items()}
+    declared = {
+        own: replace(own, mode=mode, borders=() if own in stored else own.borders) for own, mode in modes.items()
+    }
     kernel = _redeclared(replace(kernel, body=_with_bordered_loads(kernel, stored)), declared)
     operators = {
         declared[own]: op
@@ -149,7 +151,9 @@ def _with_bordered_loads(kernel: tree.Kernel, stored: list[tree.Accessor]) -> tr
                 arguments = [
                     replace(given, accessor=views[given.accessor])
                     if isinstance(given, tree.Whole) and given.accessor in views and not trees.may_change(own)
-                    else place(given) if trees.may_change(own) else rewrite(given, change)
+                    else place(given)
+                    if trees.may_change(own)
+                    else rewrite(given, change)
                     for own, given in zip(part.function.parameters, part.arguments, strict=True)
                 ]
                 return replace(part, arguments=tuple(arguments))  # type: ignore[arg-type]
@@ -170,5 +174,9 @@ def _is_inside(element: tree.Element, kernel: tree.Kernel) -> bool:
     facts = Facts({str(id(symbol)): (0, I64.highest) for symbol in kernel.symbols})
     for axis in kernel.domain:
         facts = facts.in_loop(str(id(axis.variable)), formula(axis.begin), formula(axis.end), 1)
-    pairs = ((formula(index), formula(dim)) for index, dim in zip(element.indices, element.accessor.dims, strict=False) if dim)
+    pairs = (
+        (formula(index), formula(dim))
+        for index, dim in zip(element.indices, element.accessor.dims, strict=False)
+        if dim
+    )
     return all(facts.simplified(("and", ("ge", index, 0), ("lt", index, dim))) == 1 for index, dim in pairs)

@@ -1,4 +1,4 @@
-"""Turns each `over` block into a kernel and its launch, and lets a launched kernel load the arguments that lie in cells.
+"""Turns each `over` block into a kernel and its launch, and has a callee load the arguments that lie in cells.
 
 The result is a program of launches whose arguments and control flow the host knows.
 """
@@ -82,7 +82,11 @@ class _Outliner:
         kernel, kept, lets = node.callee, dict[Named, tree.Expr | tree.Region](), list[tree.Let]()
         assert isinstance(kernel, tree.Kernel)
         for parameter, argument in zip(kernel.parameters, node.arguments, strict=True):
-            if isinstance(parameter, tree.Variable) and isinstance(argument, tree.Name) and argument.variable in self.device:
+            if (
+                isinstance(parameter, tree.Variable)
+                and isinstance(argument, tree.Name)
+                and argument.variable in self.device
+            ):
                 lets.append(tree.Let(parameter.span, parameter, argument))
             else:
                 kept[parameter] = argument
@@ -106,7 +110,9 @@ class _Outliner:
         defined, changed = trees.defined_in(body), trees.changed_in(body)
         places = {own: trees.contents(cell, own.type) for own, cell in cells.items()}
         loads = (tree.Let(own.span, own, place) for own, place in places.items() if own not in defined)
-        stores = (tree.Assign(own.span, place, name_of(own)) for own, place in places.items() if own in defined | changed)
+        stores = (
+            tree.Assign(own.span, place, name_of(own)) for own, place in places.items() if own in defined | changed
+        )
         return (*loads, *body, *stores)
 
     def closed(self, launch: tree.Launch, first: tree.Block) -> tree.Launch:
@@ -124,7 +130,8 @@ class _Outliner:
         variables = [name for name in used if isinstance(name, tree.Variable) and name not in own]
         taken = {name.name for name in own} | {axis.variable.name for axis in domain}
         copies: dict[Named, Named] = {}
-        for name in (*variables, *accessors):
+        captured: list[Named] = [*variables, *accessors]
+        for name in captured:
             taken.add(text := trees.unused_name(name.name, taken))
             if isinstance(name, tree.Variable):
                 copies[name] = replace(name, name=text, mutable=False)
@@ -132,7 +139,9 @@ class _Outliner:
                 copies[name] = replace(name, name=text, dims=trees.substitute(dims[name], copies))
         symbols = [variable for variable in variables if variable in self.names.symbols]
         values = [variable for variable in variables if variable not in self.names.symbols]
-        domain, first, added, new_symbols = trees.substitute((domain, first, (*accessors, *values), tuple(symbols)), copies)
+        domain, first, added, new_symbols = trees.substitute(
+            (domain, first, tuple[Named, ...]([*accessors, *values]), tuple(symbols)), copies
+        )
         kernel = replace(
             kernel, parameters=kernel.parameters + added, symbols=kernel.symbols + new_symbols, domain=domain
         )
@@ -140,8 +149,11 @@ class _Outliner:
         if key not in self.kernels:
             inferred = [name for name in added if isinstance(name, tree.Accessor)]
             self.kernels[key] = with_modes(replace(kernel, body=first + kernel.body), inferred)
+        arguments: tuple[tree.Expr | tree.Region, ...]
         arguments = *(tree.Region(launch.span, name) for name in accessors), *map(name_of, values)
-        return tree.Launch(launch.span, self.kernels[key], launch.arguments + arguments, (*launch.symbols, *map(name_of, symbols)))
+        return tree.Launch(
+            launch.span, self.kernels[key], launch.arguments + arguments, (*launch.symbols, *map(name_of, symbols))
+        )
 
 
 def _is_quasi_affine(part: Part) -> bool:

@@ -68,10 +68,12 @@ class Placement:
                 return node.accessor.dims, node.region
             case tree.Over():
                 sizing = set(trees.variables_in(list(_sizes_in(node))))
-                return [own for own in trees.free_names(node) if own in sizing and is_whole(own.type)]  # type: ignore[union-attr]
+                return [own for own in trees.free_names(node) if own in sizing and is_whole(own.type)]
             case tree.Launch(_, tree.Kernel() as kernel, arguments, symbols):
                 sizing_names, pairs = self._sizing(kernel), zip(kernel.parameters, arguments, strict=True)
-                return symbols, [given for own, given in pairs if isinstance(given, tree.Region) or own.name in sizing_names]
+                return symbols, [
+                    given for own, given in pairs if isinstance(given, tree.Region) or own.name in sizing_names
+                ]
         return ()
 
     def _sizing(self, kernel: tree.Kernel) -> frozenset[str]:
@@ -89,7 +91,9 @@ class Placement:
         """Of a statement that is no structure."""
         if isinstance(node, tree.Let) and not node.variable.mutable and not is_whole(node.variable.type):
             value = node.value
-            return isinstance(value, tree.Constant) or (isinstance(value, tree.Name) and value.variable not in self.device)
+            return isinstance(value, tree.Constant) or (
+                isinstance(value, tree.Name) and value.variable not in self.device
+            )
         return all(map(self._computes_on_host, trees.statements_in((node,))))
 
     def _computes_on_host(self, node: tree.Statement) -> bool:

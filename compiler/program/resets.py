@@ -1,10 +1,10 @@
 """Moves the reset of a cell into an earlier block of one work-item, so that it needs no launch of its own.
 
-    for ... {                           total = 0.0;
-        total = 0.0;                    for ... {
-        over (...) { total += ...; }        over (...) { total += ...; }
-        x[k] = total;                       x[k] = total;  total = 0.0;
-    }                                   }
+for ... {                           total = 0.0;
+    total = 0.0;                    for ... {
+    over (...) { total += ...; }        over (...) { total += ...; }
+    x[k] = total;                       x[k] = total;  total = 0.0;
+}                                   }
 """
 
 from __future__ import annotations
@@ -67,6 +67,6 @@ class _Mover:
             node = block[at]
             if isinstance(node, tree.Over) and not node.domain and (at < start or not _is_resets(node)):
                 return at if may_share_a_kernel(self.names, trees.names_in((node, reset))) else None
-            if not cells.isdisjoint(self.names.roots(node)):
+            if not isinstance(node, tree.Alias) and not cells.isdisjoint(self.names.roots(node)):
                 break
         return None

@@ -35,7 +35,7 @@ def root_of(place: Operand) -> Operand:
 
 
 def is_shared(root: Operand, body: Body) -> bool:
-    """Whether it is in a program's `var` or `readwrite` buffer, to which an `over` block gives the mode that it needs."""
+    """Whether it is in a program's `var` or `readwrite` buffer, whose mode in an `over` block is inferred."""
     if isinstance(root, tree.Name):
         return body.is_over_block and root.variable.mutable and root.variable in body.launch_values
     return body.is_over_block and isinstance(root, tree.Element) and root.accessor.mode == "readwrite"

@@ -134,7 +134,7 @@ class Arguments:
             if given is None and symbol not in alone:
                 hint = f"add `{symbol.name} = ...` to the arguments"
                 raise mistake(f"no argument gives `{self.name}` its shape symbol `{symbol.name}`", self.span, hint)
-            symbols.append(given and conversions.extent(given, "a shape symbol"))
+            symbols.append(conversions.extent(given, "a shape symbol") if given else None)
         return tree.Launch(self.span, callee, tuple(arguments), tuple(symbols))
 
     def _passed(self, parameter: tree.Variable | tree.Accessor) -> tree.Expr | tree.Region:
@@ -156,7 +156,9 @@ def _as_accessor(base: tree.Accessor | tree.Variable) -> tree.Accessor:
 def cell_for(variable: tree.Variable) -> tree.Accessor:
     """Memory that can hold it."""
     dims = tuple(tree.Constant(variable.span, I64, size) for size in shape_of_type(variable.type))
-    return tree.Accessor(variable.span, variable.name, "readwrite", element_of(variable.type), dims, (None,) * len(dims))
+    return tree.Accessor(
+        variable.span, variable.name, "readwrite", element_of(variable.type), dims, (None,) * len(dims)
+    )
 
 
 def _require_match(

@@ -111,7 +111,9 @@ def _accessor(checker: Expressions, node: syntax.Parameter, clause: syntax.Claus
     return accessor
 
 
-def memory(checker: Expressions, name: syntax.Name, mode: Mode, node: syntax.Type, any_size: bool = False) -> tree.Accessor:
+def memory(
+    checker: Expressions, name: syntax.Name, mode: Mode, node: syntax.Type, any_size: bool = False
+) -> tree.Accessor:
     element = checker.base_type(node)
     if isinstance(element, Array):
         raise mistake(f"the elements of an accessor cannot be {element}", node.span, "give it more axes")
@@ -177,7 +179,9 @@ def parts_of(value: tree.Expr) -> list[tree.Expr]:
 def borders(checker: Expressions, accessor: tree.Accessor, clause: syntax.Clause) -> tuple[Border, ...]:
     modes = ("read", "readwrite") if checker.body.kind == "program" else ("read",)
     if accessor.mode not in modes:
-        raise mistake(f"only a `{'` or `'.join(modes)}` accessor has a border, and this is `{accessor.mode}`", clause.span)
+        raise mistake(
+            f"only a `{'` or `'.join(modes)}` accessor has a border, and this is `{accessor.mode}`", clause.span
+        )
     rules, known = [rule.span.text for rule in clause.arguments], get_args(Border)
     for rule, node in zip(rules, clause.arguments, strict=True):
         if rule not in known:

@@ -253,7 +253,9 @@ def _reread(node: syntax.Assign, target: tree.Expr, value: tree.Expr) -> int | N
     if len(operands) != 2 or node.target not in written or not all(isinstance(each, tree.Expr) for each in operands):
         return None
     old = operands[at := written.index(node.target)]
-    return at if isinstance(old, tree.Name | tree.Element | tree.Field | tree.Index) and old.type == target.type else None
+    return (
+        at if isinstance(old, tree.Name | tree.Element | tree.Field | tree.Index) and old.type == target.type else None
+    )
 
 
 def _is_reducer(callee: Meaning, reduction: tree.Reduction, target: tree.Expr) -> bool:

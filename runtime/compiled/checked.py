@@ -18,6 +18,7 @@ from krn.runtime.process import LOCK
 
 if TYPE_CHECKING:
     from krn.compiler.instance import Instance
+    from krn.compiler.program.instance import ProgramInstance
     from krn.dsl.module import Module
 
 
@@ -28,7 +29,7 @@ class CheckedSource:
     def __init__(self, source: Source, directory: Path, imports: tuple[Source, ...] = ()) -> None:
         """Raises `CompileError`. `imports` stand for the files of their names."""
         self._source, self._directory, self._imports = source, directory, imports
-        self._instances: dict[str, Instance] = {}
+        self._instances: dict[str, Instance | ProgramInstance] = {}
         # Only the parser knows which files are imported, and they must be read now, before they can change.
         self.sources = self._module.sources if "import" in source.text else (source,)
         self.identity = hashlib.sha256(ascii([(own.name, own.text) for own in self.sources]).encode()).hexdigest()
@@ -44,15 +45,17 @@ class CheckedSource:
         return check_source(self._source, self._directory, self._imports)
 
     def _check(self) -> object:
-        from krn.compiler.instance import check_module
+        from krn.compiler.modules import check_module
 
         self._instances = check_module(self._module)
         return self._module.kernels, self._module.types
 
-    def instance(self, kernel: str, types: Mapping[str, Type], constants: Mapping[str, Value]) -> Instance:
-        from krn.compiler.instance import Instance
+    def instance(
+        self, kernel: str, types: Mapping[str, Type], constants: Mapping[str, Value]
+    ) -> Instance | ProgramInstance:
+        from krn.compiler.modules import instance_of
 
-        return self._instances.get(kernel) or Instance(self._module.kernel(kernel, types, constants))
+        return self._instances.get(kernel) or instance_of(self._module.kernel(kernel, types, constants))
 
     def remembered(self, question: tuple[object, ...], answer: Callable[[], object]) -> Any:
         """From the disk cache, or else put there. The question's repr must name all that the answer depends on."""

@@ -7,12 +7,13 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 from krn.compiler import binning, signature
+from krn.compiler.program import host
 from krn.dsl import header, source, types
 from krn.dsl.source import Source
 
 _CLASSES: dict[str, Any] = {
     name: own
-    for module in (binning, signature, header, source, types)
+    for module in (binning, signature, host, header, source, types)
     for name, own in vars(module).items()
     if is_dataclass(own)
 }

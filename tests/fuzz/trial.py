@@ -12,7 +12,8 @@ import krn
 from fuzz import comparison, interpreter, schedules, soundness
 from fuzz.arguments import arguments
 from fuzz.findings import FindingError, require
-from krn.compiler.instance import Instance, check_module
+from krn.compiler.instance import Instance
+from krn.compiler.modules import check_module
 from krn.dsl.limits import deep_recursion
 from krn.dsl.loading import source_from_text
 from krn.dsl.module import check_source
