@@ -11,6 +11,7 @@ from krn.cli.lsp.document import Document
 from krn.cli.lsp.outline import Definition, Position, holds, start_of, text_of
 from krn.compiler.formula import evaluate
 from krn.compiler.instance import Instance
+from krn.compiler.modules import instance_of
 from krn.compiler.signature import Box, Site
 from krn.dsl import tree
 from krn.dsl.errors import CompileError
@@ -55,9 +56,11 @@ def _instances(document: Document) -> list[tuple[list[tree.Node], Instance, bool
         return []
     found = []
     for name, header in module.kernels.items():
-        if kernel := next(module.trials(name), None):
+        if node := next(module.trials(name), None):
             is_generic = bool(header.type_parameters) or any(own.kind == "const" for own in header.parameters)
-            found.append((list(_nodes(kernel, set())), Instance(kernel), is_generic))
+            instance = instance_of(node)
+            if isinstance(instance, Instance):
+                found.append((list(_nodes(node, set())), instance, is_generic))
     return found
 
 
