@@ -30,7 +30,7 @@ class KrnMagics(Magics):
     def krn(self, line: str, cell: str) -> None:
         """%%krn [NAME] [--backend B] [--check LEVEL] [--check-target T] [--fast-math]
 
-        Compiles the cell. Its module becomes the variable NAME; without one, each kernel and type becomes a variable.
+        Compiles the cell. Its module becomes the variable NAME; without one, each kernel, program and type does.
         """
         options: dict[str, Any] = vars(_PARSER.parse_args(shlex.split(line)))
         name = options.pop("name")

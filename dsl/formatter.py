@@ -14,7 +14,7 @@ from krn.dsl.builder import PRECEDENCE
 from krn.dsl.limits import deep_recursion
 from krn.dsl.parser import parse
 from krn.dsl.source import Source
-from krn.dsl.tokens import SOFT_KEYWORDS, Token, tokenize
+from krn.dsl.tokens import SOFT_KEYWORDS, Token, tokenize, with_soft_keywords
 
 WIDTH = 120
 _INDENT = 4
@@ -49,7 +49,7 @@ def format_source(source: Source) -> str:
     """Raises `CompileError` for bad syntax. Names and types need not be right."""
     with deep_recursion():
         parse(source)
-    pieces = _pieces(list(tokenize(source)))
+    pieces = _pieces(with_soft_keywords(list(tokenize(source))))
     _set_spaces(pieces)
     _separate_statements(pieces)
     while True:
@@ -65,13 +65,13 @@ def format_source(source: Source) -> str:
 def _role(token: Token, previous: str, before_previous: str, questions: int) -> str:
     """`previous` and `before_previous` are roles, and `questions` counts the `?`s that wait for their `:`."""
     after_operand = previous in ("operand", ")", "]")
-    if token.text in SOFT_KEYWORDS - {"id"} and after_operand:
+    if token.text in SOFT_KEYWORDS - {"id", "program", "buffer"} and after_operand:
         return token.text
     if token.type in ("NAME", "NUMBER", "STRING") or token.text in ("true", "false"):
         return "operand"
     if token.text in ("-", "!", "~") and not after_operand:
         return "unary"
-    if token.text == "<" and before_previous in ("kernel", "fn"):
+    if token.text == "<" and before_previous in ("kernel", "program", "fn"):
         return "generic <"
     if token.text == "if" and after_operand:
         return "filter if"

@@ -10,7 +10,7 @@ from krn.dsl.errors import CompileError
 from krn.dsl.limits import MAX_NESTING
 from krn.dsl.mistakes import Mistakes, did_you_mean, mistake
 from krn.dsl.source import Source, Span
-from krn.dsl.tokens import KEYWORDS, SOFT_KEYWORDS, Token, tokenize
+from krn.dsl.tokens import KEYWORDS, SOFT_KEYWORDS, Token, opens_construct, tokenize
 
 _END = "$END"
 _UPDATES = ("+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", "<<=", ">>=")
@@ -116,7 +116,7 @@ class _Parser:
     def run(self) -> tuple[syntax.Item, ...]:
         while self.at < len(self.tokens):
             token = self.tokens[self.at]
-            if token.text in SOFT_KEYWORDS and (not self.accepts("NAME") or self.starts_program_statement()):
+            if token.text in SOFT_KEYWORDS and (not self.accepts("NAME") or self.starts_construct()):
                 token = token._replace(type="KEYWORD")
             try:
                 if self.automaton.feed(self.terminal(token), token):
@@ -137,12 +137,8 @@ class _Parser:
     def accepts(self, symbol: str) -> bool:
         return self.automaton.accepts(self.terminals.get(symbol, symbol))
 
-    def starts_program_statement(self) -> bool:
-        """No expression starts as `buffer a` or `over (i in` does."""
-        first, *rest = self.tokens[self.at : self.at + 4]
-        is_buffer = first.text == "buffer" and rest[0].type == "NAME"
-        is_over = first.text == "over" and [token.text for token in rest[::2]] == ["(", "in"]
-        return (is_buffer or is_over) and self.at_statement()
+    def starts_construct(self) -> bool:
+        return opens_construct(self.tokens[self.at : self.at + 4]) and self.at_statement()
 
     def terminal(self, token: Token) -> str:
         return self.terminals[token.text] if token.type in ("KEYWORD", "SYMBOL") else token.type

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from krn.dsl.source import Source, Span
@@ -38,6 +38,23 @@ class Token(NamedTuple):
     type: str  # COMMENT NUMBER NAME KEYWORD STRING SYMBOL ERROR
     text: str
     span: Span
+
+
+def opens_construct(tokens: Sequence[Token]) -> bool:
+    """Whether these start a program, a `buffer` or an `over` block, if they start a statement."""
+    texts = [token.text for token in tokens[:4]]
+    is_declaration = texts[0] in ("program", "buffer") and [token.type for token in tokens[1:2]] == ["NAME"]
+    return is_declaration or (texts[0] == "over" and texts[1::2] == ["(", "in"])
+
+
+def with_soft_keywords(tokens: Sequence[Token]) -> list[Token]:
+    """For tools that do not parse: the words for which `opens_construct` holds get the type KEYWORD."""
+    result, code = list(tokens), [at for at, token in enumerate(tokens) if token.type != "COMMENT"]
+    for number, at in enumerate(code):
+        starts = number == 0 or tokens[code[number - 1]].text in (";", "{", "}")
+        if starts and opens_construct([tokens[own] for own in code[number : number + 4]]):
+            result[at] = tokens[at]._replace(type="KEYWORD")
+    return result
 
 
 def tokenize(source: Source) -> Iterator[Token]:

@@ -8,12 +8,13 @@ from lsprotocol.types import CompletionItem
 from lsprotocol.types import CompletionItemKind as Kind
 
 from krn.cli.lsp.document import Document
-from krn.cli.lsp.outline import STANDARD_LIBRARY, Definition, Outline, Position, holds, start_of, text_of
+from krn.cli.lsp.outline import LAUNCHED, STANDARD_LIBRARY, Definition, Outline, Position, holds, start_of, text_of
 from krn.dsl.checker.calls import BUILTIN_NAMES
 from krn.dsl.tokens import KEYWORDS, SOFT_KEYWORDS
 from krn.dsl.types import SCALARS, Border, Mode
 
 _KINDS = {
+    "kernel": Kind.Function, "program": Kind.Function,
     "fn": Kind.Function, "struct": Kind.Struct, "id": Kind.Class, "const": Kind.Constant, "import": Kind.Module,
     "field": Kind.Field, "type parameter": Kind.TypeParameter, "shape symbol": Kind.Constant,
 }  # fmt: skip
@@ -42,8 +43,9 @@ def completions(document: Document, position: Position) -> list[CompletionItem]:
         return [CompletionItem(word, kind=Kind.Keyword) for word in _AFTER[outline.text(at)]]
 
     names = dict.fromkeys(own.name for own in outline.definitions if at in own.visible)
-    visible = [own for name in names if (own := outline.look_up(name, at)) and own.kind != "kernel"]
-    items = [_item(outline, own) for own in visible]
+    launches = outline.starts_launch(at + 1)
+    visible = [own for name in names if (own := outline.look_up(name, at)) and (launches or own.kind not in LAUNCHED)]
+    items = [_item(outline, own) for own in visible] + [CompletionItem("swap", kind=Kind.Function)] * launches
     hidden = {own.name for own in visible}
     return items + [CompletionItem(word, kind=kind) for word, kind in _EVERYWHERE.items() if word not in hidden]
 

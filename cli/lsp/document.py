@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from pathlib import Path
 
-from krn.cli.lsp.outline import Definition, Outline, Position, holds
+from krn.cli.lsp.outline import LAUNCHED, Definition, Outline, Position, holds
 from krn.compiler.modules import check_module
 from krn.dsl.errors import CompileError, Diagnostic
 from krn.dsl.loading import read_source, source_from_text
@@ -68,7 +68,7 @@ class Document:
         if outline.text(at - 1) == ".":
             candidates = self.members(at - 2, steps)
         elif outline.text(at + 1) == "=" and bracket is not None and outline.text(bracket) == "(":
-            candidates = self.members(bracket - 1, steps)  # a constructor's argument
+            candidates = self.members(bracket - 1, steps)  # an argument of a constructor or a launch
         else:
             definition = outline.look_up(name, at)
             return (self, definition) if definition else None
@@ -86,7 +86,8 @@ class Document:
         if definition.kind == "import":
             other = document.imported(definition)
             own = other.outline.definitions if other else []
-            return [(other, each) for each in own if other and each.top_level and each.kind not in ("kernel", "import")]
+            hidden = ("import",) if outline.starts_launch(at) else ("import", *LAUNCHED)
+            return [(other, each) for each in own if other and each.top_level and each.kind not in hidden]
         if definition.type_at is not None:
             return document.members(definition.type_at, steps - 1)
         return [(document, each) for each in definition.fields]

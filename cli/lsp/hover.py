@@ -49,18 +49,18 @@ def _as_text(comment: str) -> str:
 
 
 @lru_cache(maxsize=8)
-def _instances(document: Document) -> list[tuple[list[tree.Node], Instance, bool]]:
-    """For each kernel: its nodes, and those of all it calls; its analysis; and whether its types are a guess."""
+def _instances(document: Document) -> list[tuple[list[tree.Node], tuple[Instance, ...], bool]]:
+    """For each kernel or program: its nodes, with those of all it calls; its kernels; whether its types are a guess."""
     module = document.module
     if isinstance(module, CompileError):
         return []
     found = []
-    for name, header in module.kernels.items():
+    for name, header in sorted(module.kernels.items(), key=lambda item: item[1].is_program):
         if node := next(module.trials(name), None):
             is_generic = bool(header.type_parameters) or any(own.kind == "const" for own in header.parameters)
             instance = instance_of(node)
-            if isinstance(instance, Instance):
-                found.append((list(_nodes(node, set())), instance, is_generic))
+            kernels = (instance,) if isinstance(instance, Instance) else instance.kernels
+            found.append((list(_nodes(node, set())), kernels, is_generic))
     return found
 
 
@@ -82,19 +82,21 @@ def _analysed(document: Document, position: Position, definition: Definition | N
     def is_here(span: Span) -> bool:
         return span.source.name == str(document.path) and holds(span, position)
 
-    for nodes, instance, is_generic in _instances(document):
+    for nodes, kernels, is_generic in _instances(document):
         here = [node for node in nodes if is_here(node.span)]
         values = [node for node in here if isinstance(node, tree.Typed | tree.Variable | tree.Accessor)]
         if not values:
             continue
         node = min(values, key=lambda own: (own.span.end_line - own.span.line, len(own.span.text)))
-        sites = [entry for entry in instance.explain(None) if entry[0].span.source.name == str(document.path)]
+        verdicts = (entry for kernel in kernels for entry in kernel.explain(None))
+        sites = [entry for entry in verdicts if entry[0].span.source.name == str(document.path)]
         parts = []
         if not isinstance(node, tree.Accessor):
             parts.append(f"`{node.span.text}` has the type `{node.type}`{', for one choice of types' * is_generic}.")
         accessor = node.accessor if isinstance(node, tree.Element) else node
         if isinstance(accessor, tree.Accessor) and definition and definition.name == accessor.name:
-            parts.append(_footprint(instance, accessor))
+            users = [own for own in kernels if any(site.span == node.span for site in own.signature.sites)]
+            parts += [_footprint(kernel, accessor) for kernel in (users or kernels * (len(kernels) == 1))[:1]]
         if isinstance(node, tree.Accessor):
             sites = [entry for entry in sites if entry[0].name == node.name]
         else:
@@ -111,7 +113,10 @@ def _verdict(site: Site, proved: bool, reason: str) -> str:
 def _footprint(instance: Instance, accessor: tree.Accessor) -> str:
     """By example: what one work-item or group in the middle of the domain touches."""
     signature = instance.signature
-    if not any(own.span == accessor.span and own.mode != "push" and own.dims for own in signature.accessors):
+    if not any(
+        (own.span, own.name) == (accessor.span, accessor.name) and own.mode != "push" and own.dims
+        for own in signature.accessors
+    ):
         return ""
     values = dict.fromkeys(sorted(signature.shaping), _EXAMPLE_INTEGER) | dict.fromkeys(
         signature.symbols, _EXAMPLE_SIZE

@@ -11,11 +11,12 @@ import krn.stdlib
 from krn.dsl.checker.files import builtin_scope
 from krn.dsl.source import Source, Span
 from krn.dsl.syntax import joined
-from krn.dsl.tokens import Token, tokenize
+from krn.dsl.tokens import Token, tokenize, with_soft_keywords
 
 Position = tuple[int, int]  # a line and a column, from 1
 STANDARD_LIBRARY = Path(krn.stdlib.__file__).parent
-_ITEMS = ("kernel", "fn", "struct", "import")
+LAUNCHED = ("kernel", "program")
+_ITEMS = (*LAUNCHED, "fn", "struct", "import")
 _CLOSER = {"(": ")", "[": "]", "{": "}"}
 _MODES = ("read", "write", "readwrite", "reduce", "atomic", "push", "const", "inout")
 
@@ -30,7 +31,7 @@ class Definition:
     top_level: bool = False
     type_at: int | None = None  # the token that names its type, or that ends the name its value starts with
     path: str = ""  # of an import's file
-    fields: list[Definition] = field(default_factory=list)
+    fields: list[Definition] = field(default_factory=list)  # a struct's, or what a launch may name
 
 
 def text_of(span: Span) -> str:
@@ -51,7 +52,7 @@ def holds(span: Span, position: Position) -> bool:
 class Outline:
     def __init__(self, source: Source) -> None:
         self.source = source
-        every = list(tokenize(source))
+        every = with_soft_keywords(list(tokenize(source)))
         self.tokens = [token for token in every if token.type != "COMMENT"]
         self.comments = [token for token in every if token.type == "COMMENT"]
         self._closes: dict[int, int] = {}  # for each opening bracket
@@ -62,11 +63,23 @@ class Outline:
         self._by_name: dict[str, list[Definition]] = {}
         for at in range(len(self.tokens)):
             self._read(at)
-        for routine in [own for own in self.definitions if own.kind in ("kernel", "fn")]:
+        for routine in [own for own in self.definitions if own.kind in (*LAUNCHED, "fn")]:
             self._read_symbols(self.token_before(start_of(routine.span)))
 
     def text(self, at: int | None) -> str:
         return self.tokens[at].text if at is not None and 0 <= at < len(self.tokens) else ""
+
+    def keyword(self, at: int) -> str:
+        return self.text(at) if not self.is_name(at) else ""
+
+    def in_program(self, at: int) -> bool:
+        programs = (own for own in self.definitions if own.kind == "program")
+        bodies = (self._until(self.token_before(start_of(own.span)), "{") for own in programs)
+        return any(body <= at < self.after(body) - 1 for body in bodies)
+
+    def starts_launch(self, at: int) -> bool:
+        """Whether a launch may start at this token."""
+        return self.text(at - 1) in (";", "{", "}") and self.in_program(at - 1)
 
     def is_name(self, at: int) -> bool:
         return 0 <= at < len(self.tokens) and self.tokens[at].type == "NAME"
@@ -86,7 +99,8 @@ class Outline:
         if at >= 0 and (own := [each for each in named if each.span is self.tokens[at].span]):
             return own[0]
         visible = (each for each in named if at in each.visible)
-        return min(visible, key=lambda each: (len(each.visible), each.kind == "kernel"), default=None)
+        is_launch = self.text(at) == name and self.text(at + 1) == "(" and self.starts_launch(at)
+        return min(visible, key=lambda each: ((each.kind in LAUNCHED) != is_launch, len(each.visible)), default=None)
 
     def doc(self, definition: Definition) -> str:
         """The comments just above a definition, or else the one that ends its line."""
@@ -111,7 +125,7 @@ class Outline:
         opened: list[int] = []
         for at, token in enumerate(self.tokens):
             ends_statement = token.text in (";", "{", "}")
-            while opened and (token.text in _ITEMS or (ends_statement and self.text(opened[-1]) != "{")):
+            while opened and (self.keyword(at) in _ITEMS or (ends_statement and self.text(opened[-1]) != "{")):
                 self._closes[opened.pop()] = at - 1
             if opened and token.text == _CLOSER[self.text(opened[-1])]:
                 self.opens[at] = opened.pop()
@@ -123,7 +137,7 @@ class Outline:
 
     def _until(self, at: int, *stops: str) -> int:
         """The next of `stops` at this level, or where the level ends."""
-        while self.text(at) not in (*stops, *_ITEMS, *_CLOSER.values(), ""):
+        while self.text(at) not in (*stops, *_CLOSER.values(), "") and self.keyword(at) not in _ITEMS:
             at = self.after(at)
         return at
 
@@ -147,14 +161,14 @@ class Outline:
             self._read_index(at)
         elif not self.is_name(at + 1):
             return
-        elif word in ("kernel", "fn"):
+        elif self.keyword(at) in (*LAUNCHED, "fn"):
             self._read_routine(at)
         elif word == "struct":
             self._add(at + 1, word, self._span(at, self.after(at + 2)), None)
             struct, count = self.definitions[-1], len(self.definitions)
             self._read_list(at + 2, "field", range(0))
             struct.fields.extend(self.definitions[count:])
-        elif word in ("let", "var", "local", "const", "id") and self.text(at - 1) in ("", ";", "{", "}"):
+        elif word in ("let", "var", "local", "buffer", "const", "id") and self.text(at - 1) in ("", ";", "{", "}"):
             end = self._until(at, ";")
             visible = None if block is None else range(end, self.after(block))
             self._add(at + 1, word, self._span(at, end), visible, self._type_at(at + 3) if end > at + 3 else None)
@@ -178,7 +192,8 @@ class Outline:
         """Of a domain, a fold or a loop."""
         bracket = self.inside[at]
         if bracket is not None and self.text(bracket) == "(" and self.text(bracket - 1) == "over":
-            first = next((k for k in range(bracket, -1, -1) if self.text(k) == "kernel"), bracket)
+            kernels = (k for k in range(bracket, -1, -1) if self.text(k) == "kernel")
+            first = bracket if self.keyword(bracket - 1) else next(kernels, bracket)
             visible = range(first, self.after(self._until(self.after(bracket), "{")))  # windows use it too
         elif bracket is not None and self.text(bracket) == "(":
             visible = range(bracket, self.after(bracket))
@@ -192,9 +207,12 @@ class Outline:
         visible, arrow = range(at + 2, self.after(body)), self.after(parameters)
         result = self._type_at(arrow + 1) if self.text(arrow) == "->" else None
         self._add(at + 1, self.text(at), self._span(at, body), None, result)
+        routine = self.definitions[-1]
         for generic in filter(self.is_name, range(at + 2, min(parameters, body))):
             self._add(generic, "type parameter", self.tokens[generic].span, visible)
+        count = len(self.definitions)
         self._read_list(parameters, "parameter", visible)
+        routine.fields.extend(self.definitions[count:] if routine.kind in LAUNCHED else ())
 
     def _read_list(self, opener: int, kind: str, visible: range) -> None:
         for at in range(opener + 1, self.after(opener) - 1):

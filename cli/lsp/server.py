@@ -23,7 +23,8 @@ from krn.dsl.source import Source, Span
 
 _PAUSE = 0.2  # seconds without typing, before a file is checked
 _SYMBOLS = {
-    "kernel": lsp.SymbolKind.Function, "fn": lsp.SymbolKind.Function, "struct": lsp.SymbolKind.Struct,
+    "kernel": lsp.SymbolKind.Function, "program": lsp.SymbolKind.Function,
+    "fn": lsp.SymbolKind.Function, "struct": lsp.SymbolKind.Struct,
     "id": lsp.SymbolKind.Class, "const": lsp.SymbolKind.Constant, "import": lsp.SymbolKind.Module,
 }  # fmt: skip
 

@@ -104,7 +104,7 @@ class Emitter:
 
     def demand(self, guard: host.Guard, callee: str = "", strength: Strength = "reached", hint: str = "") -> None:
         condition = self.facts.simplified(guard.condition)
-        if condition == 1 or condition in self.known:
+        if condition == 1 or (condition != 0 and condition in self.known):
             return
         prefix = f"{callee}: " if callee not in ("", self.name) else ""
         text = (prefix + guard.text[0], *guard.text[1:])
@@ -250,8 +250,8 @@ class Emitter:
     def agree(self, callee: str, parameter: str, dims: tuple[Formula, ...], given: _Region, span: Span) -> None:
         for axis, (wanted, found) in enumerate(zip(dims, given.dims, strict=True)):
             if not self.facts.are_equal(wanted, found):
-                text = f"axis {axis} of {parameter} must have the length ", f", but that of {span.text} is ", ""
-                self.demand(host.Guard(("eq", wanted, found), text, (wanted, found), span), callee, "always")
+                text = f"{span.text} has the length ", f" on axis {axis}, but the parameter {parameter} needs ", ""
+                self.demand(host.Guard(("eq", wanted, found), text, (found, wanted), span), callee, "always")
 
     def alias(self, node: tree.Alias) -> None:
         accessor, region = node.accessor, self.region(node.region)

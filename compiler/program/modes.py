@@ -17,6 +17,7 @@ from krn.compiler.program.trees import Named
 from krn.dsl import tree
 from krn.dsl.arithmetic import identity
 from krn.dsl.mistakes import mistake
+from krn.dsl.source import Span
 from krn.dsl.traverse import Part, rewrite, rewrite_inside
 from krn.dsl.types import I64, Mode, Scalar
 
@@ -26,7 +27,7 @@ _PLAIN = ("read", "write", "readwrite")
 def with_modes(kernel: tree.Kernel, accessors: list[tree.Accessor]) -> tree.Kernel:
     """For those of its parameters. A mode such as `reduce` or `push` stays as it is."""
     uses = _Uses(kernel.body).found
-    modes = {own: _mode(own, uses[own]) for own in accessors if own.mode in _PLAIN}
+    modes = {own: _mode(own, uses[own], kernel.span) for own in accessors if own.mode in _PLAIN}
     stored = [own for own, mode in modes.items() if own.borders and mode != "read"]
     declared = {
         own: replace(own, mode=mode, borders=() if own in stored else own.borders) for own, mode in modes.items()
@@ -48,12 +49,12 @@ def _redeclared(kernel: tree.Kernel, changes: dict[tree.Accessor, tree.Accessor]
     return replace(kernel, parameters=parameters, body=body)
 
 
-def _mode(accessor: tree.Accessor, uses: set[str]) -> Mode:
+def _mode(accessor: tree.Accessor, uses: set[str], span: Span) -> Mode:
     if uses == {"atomic"}:
         return "atomic"
     if "atomic" in uses:
         hint = "use `atomic_load` and `atomic_exchange` too, or a second block"
-        raise mistake(f"an `over` block uses `{accessor.name}` both with and without atomics", accessor.span, hint)
+        raise mistake(f"this block uses `{accessor.name}` both with and without atomics", span, hint)
     if not uses:
         return "write" if accessor.mode == "write" else "read"
     return "read" if uses == {"read"} else "write" if uses == {"write"} else "readwrite"

@@ -47,6 +47,12 @@ def words(text):
             "fn f(step: i64) {\n    for k in step..0 step -step { group(step - 1); }\n}\n",
         ),
         ("const A=sum(-k**-2 for k in 0..9 if-k<3);", "const A = sum(-k ** -2 for k in 0..9 if -k < 3);\n"),
+        (
+            "program step < T >(u:readwrite T[N]){buffer border:T[N]border wrap;over(i in 0..N)group(8){}"
+            "over(u[.. ,1..2]);}",
+            "program step<T>(u: readwrite T[N]) {\n    buffer border: T[N] border wrap;\n"
+            "    over (i in 0..N) group (8) {}\n    over(u[.., 1..2]);\n}\n",
+        ),
         ("const A = x[1. .. .5];", "const A = x[1. ...5];\n"),
         (
             "fn f()\n{\n\n\tif a\n{x;}\nelse\n{y;z;}\n\n\n\nreturn;// done\n\n}\nid I;",

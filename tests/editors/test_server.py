@@ -186,3 +186,48 @@ def test_formatting_and_symbols(editor):
     assert [symbol["name"] for symbol in editor.request("textDocument/documentSymbol", params)] == ["I", "A"]
     editor.change("const A=")
     assert editor.request("textDocument/formatting", params) is None
+
+
+PROGRAM = """\
+kernel halve(x: readwrite f32[N], program: f32) over (i in 0..N) { x[i] *= program; }
+program settle(u: readwrite f32[M], at: read i64[M], steps: i64) {
+    buffer next: f32[M] border wrap;
+    let halve = f32(steps);
+    over (i in 0..M) { next[i] = u[at[i]]; }
+    over (i in 0..M) { u[i] = next[i - 1]; }
+    halve(u, program = halve);
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("marked", "place"),
+    [
+        ("= ne‸xt[i - 1]", (2, 11)),
+        ("u[‸i] =", (5, 10)),
+        ("    ha‸lve(u", (0, 7)),
+        ("= ha‸lve)", (3, 8)),
+        ("u, pro‸gram =", (0, 34)),
+        ("next: f32[‸M]", (1, 32)),
+    ],
+)
+def test_definitions_in_a_program(editor, marked, place):
+    assert start(editor.ask("definition", marked, PROGRAM)) == place
+
+
+def test_a_program_is_checked_outlined_and_explained(editor):
+    assert editor.diagnostics(PROGRAM) == []
+    symbols = editor.request("textDocument/documentSymbol", {"textDocument": {"uri": editor.uri}})
+    assert [(own["name"], own["detail"]) for own in symbols] == [("halve", "kernel"), ("settle", "program")]
+    assert "**checked**" in editor.ask("hover", "= ‸u[at", PROGRAM)["contents"]["value"]
+    assert "reads `next[511]`" in editor.ask("hover", "= ne‸xt[i - 1]", PROGRAM)["contents"]["value"]
+    (found,) = editor.diagnostics(PROGRAM.replace("halve(u,", "halve(at,"))
+    assert start(found) == (6, 10)
+
+
+def test_only_a_programs_statement_completes_to_a_launch(editor):
+    source = "kernel fill(x: write f32) {{ {} }}\nprogram p(y: write f32) {{ buffer own: f32; {} }}"
+    assert {"fill", "swap", "own", "buffer"} <= editor.complete(source.format("", "‸"))
+    assert not {"fill", "swap"} & (
+        editor.complete(source.format("‸", "")) | editor.complete(source.format("", "y = ‸"))
+    )

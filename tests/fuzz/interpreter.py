@@ -4,7 +4,7 @@ import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from operator import floordiv, sub
 
@@ -259,6 +259,8 @@ class Item:
         def do(op, *given):
             return self.operate(op, source, node.span, *given)
 
+        if node.name == "rounded":
+            return operands[0]
         if node.name == "bitcast":
             return values.each(partial(scalars.bitcast, source=source, target=values.element_of(node.type)), *operands)
         if node.name.startswith("fold "):
@@ -369,7 +371,8 @@ class Item:
         self.variables[node.variable] = self.value(node.value) if node.value else values.zero(node.variable.type)
 
     def LetView(self, node):
-        self.variables[node.accessor] = self.value(node.view)
+        view = self.value(node.view)
+        self.variables[node.accessor] = replace(view, accessor=node.accessor) if node.accessor.borders else view
 
     def Local(self, node):
         shape = tuple(map(self.value, node.accessor.dims))
@@ -388,6 +391,8 @@ class Item:
             with self.launch.lock:
                 old = place.load(type_) if self.group else old  # another thread may have updated it
                 return place.store(self.operate(node.op, type_, node.span, old, term), type_)
+
+    Reset = Assign
 
     def update_by_call(self, node):
         call, type_ = node.value, node.target.type

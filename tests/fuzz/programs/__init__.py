@@ -1,0 +1,1 @@
+"""Random programs, as the language defines them and as their host IR runs."""
