@@ -41,7 +41,7 @@ class Region:
     allocation: Allocation
     offset: int
     shape: tuple[int, ...]
-    strides: tuple[int, ...] = ()  # in bytes, for each axis but the last; they do not grow from one axis to the next
+    strides: tuple[int, ...] = ()  # in bytes, for each axis but the last; they may be negative, or 0 in a source
 
 
 def whole_region(allocation: Allocation, size: int) -> Region:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from krn.compiler.boxes import whole
 from krn.runtime.arrays.dtypes import native, parse_dtype
 from krn.runtime.arrays.values import MismatchError
+from krn.runtime.binding.overlap import relation_of
 from krn.runtime.containers.base import Container, data_key
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.operands import DeviceArray, Operand, as_operand
@@ -101,6 +102,10 @@ class Call:
             wanted = "1 axis" if axes == 1 else f"{axes} axes"
             raise UsageError(f"{self.name}: {key} must have {wanted}, but its shape is {shape}")
         return shape
+
+    def overlap(self, first: str, second: str) -> bool:
+        given = self._operands
+        return first in given and second in given and relation_of(given[first], given[second]) != "apart"
 
     def length(self, key: str) -> int:
         return self.shape(key, axes=1)[0]

@@ -54,9 +54,9 @@ def _scan(call: Call, x: Array, asked_type: Any, out: Array | None, inclusive: b
         dtype = call.sum_type(asked_type, call.number_type("out"))
         if dtype != call.dtype("out"):
             raise UsageError(f"{call.name}: dtype is {dtype}, but out holds {call.dtype('out')}")
-    if out is x:
-        x = call.temporary((length,), own)
-        call.kernels("arrays").copy(out, x)
+    if call.overlap("x", "out"):
+        x, given = call.temporary((length,), own), x
+        call.kernels("arrays").copy(given, x)
     Scanner(call, length, dtype).scan(x, out, inclusive)
     return out
 

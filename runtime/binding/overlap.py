@@ -13,7 +13,6 @@ from krn.runtime.arrays.host import Array
 from krn.runtime.compiled.geometry import Geometry
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.operands import DeviceArray, Operand
-from krn.runtime.planning.slicing import Slicing
 
 _MOST_WORK = 100_000  # for NumPy's exact test; past it, arrays count as overlapping
 
@@ -40,11 +39,11 @@ def _are_same(first: Array, second: Array) -> bool:
     )
 
 
-def _relation(one: Operand, other: Operand) -> Literal["same", "overlapping", "apart"]:
+def relation_of(one: Operand, other: Operand) -> Literal["same", "overlapping", "apart"]:
     if one is other:
         return "same"
     if isinstance(one, Buffer) and isinstance(other, Buffer) and one.store is other.store:
-        first, second = (own.slicing or Slicing.whole(own.shape) for own in (one, other))
+        first, second = one.elements, other.elements
         return "apart" if not first.meets(second) else "same" if first == second else "overlapping"
     (memory, here), (other_memory, there) = _addresses(one), _addresses(other)
     if here is None or there is None or memory is not other_memory or not _share_memory(here, there):
@@ -73,7 +72,7 @@ def find_aliases(geometry: Geometry, operands: Mapping[str, Operand]) -> dict[st
         if first.mode == second.mode == "read":
             continue
         one, other = operands[first.name], operands[second.name]
-        if (relation := _relation(one, other)) == "apart":
+        if (relation := relation_of(one, other)) == "apart":
             continue
         if relation == "overlapping":
             raise LaunchError(

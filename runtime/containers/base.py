@@ -12,6 +12,7 @@ import numpy as np
 
 from krn.backends.device import MemoryKind
 from krn.compiler.boxes import Shape
+from krn.dsl.limits import MAX_AXES
 from krn.runtime import options
 from krn.runtime.arrays.dlpack import Strided
 from krn.runtime.arrays.dtypes import native, parse_dtype, type_name, type_of
@@ -105,6 +106,14 @@ def checked_count(call: str, what: str, given: Any) -> int:
     if isinstance(given, bool) or not hasattr(given, "__index__") or np.ndim(given) or operator.index(given) < 0:
         raise UsageError(f"{call}: {what} must be an integer that is not negative, not {shown(given)}")
     return operator.index(given)
+
+
+def checked_shape(call: str, shape: Any) -> Shape:
+    items = shape if isinstance(shape, tuple | list) or np.ndim(shape) else [shape]
+    checked = tuple(n if type(n) is int and n >= 0 else checked_count(call, "each length", n) for n in items)
+    if len(checked) > MAX_AXES:
+        raise UsageError(f"{call}: a buffer has at most {MAX_AXES} axes, not {len(checked)}")
+    return checked
 
 
 def checked_memory(call: str, memory: object) -> MemoryKind:

@@ -18,7 +18,7 @@ from krn.runtime.arrays.host import Array, view_of
 from krn.runtime.arrays.libraries import refuse_while_capturing
 from krn.runtime.arrays.values import MismatchError, shown
 from krn.runtime.containers import npy
-from krn.runtime.containers.base import about, checked_count, checked_dtype, checked_memory, data_key, element_bytes
+from krn.runtime.containers.base import about, checked_dtype, checked_memory, checked_shape, data_key, element_bytes
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.indexing import select
 from krn.runtime.containers.operands import DeviceArray, as_operand
@@ -30,21 +30,12 @@ from krn.runtime.process import LOCK, recorded_steps
 from krn.runtime.ranks.steps import together
 from krn.runtime.ranks.world import team_of
 
-MAX_AXES = 6
 _MAX_BYTES = 1 << 62
 _COMPARED_ELEMENTS = 1024
 
 
-def _checked_shape(call: str, shape: Any) -> Shape:
-    items = shape if isinstance(shape, tuple | list) or np.ndim(shape) else [shape]
-    checked = tuple(n if type(n) is int and n >= 0 else checked_count(call, "each length", n) for n in items)
-    if len(checked) > MAX_AXES:
-        raise UsageError(f"{call}: a buffer has at most {MAX_AXES} axes, not {len(checked)}")
-    return checked
-
-
 def _new(call: str, shape: Any, dtype: np.dtype[Any], name: object, comm: Any, memory: object, key: int = 0) -> Buffer:
-    checked, kind = _checked_shape(call, shape), checked_memory(call, memory)
+    checked, kind = checked_shape(call, shape), checked_memory(call, memory)
     if name is not None and not isinstance(name, str):
         raise UsageError(f"{call}: name must be a string, not {shown(name)}")
     if prod(filter(None, checked)) * dtype.itemsize >= _MAX_BYTES:
@@ -133,13 +124,14 @@ def from_parts(
     own: list[Array] = []
 
     def describe_part() -> str:
-        selection, data = select(region, _checked_shape(call, shape)), _host_array(array)
-        if not selection.is_dense:
+        selection, data = select(region, checked_shape(call, shape)), _host_array(array)
+        if not selection.slicing.is_box:
             raise MismatchError("the region's slices must have a step of 1")
-        if data.shape != selection.shape and (data.size or not is_empty(selection.box)):
+        box = tuple((axis.start, axis.stop) for axis in selection.slicing.ranges)
+        if data.shape != selection.shape and (data.size or not is_empty(box)):
             raise MismatchError(f"the region has shape {selection.shape}, but the array {data.shape}")
-        own.append(data.reshape(extents(selection.box)))
-        return json.dumps([selection.box, f"shape {_checked_shape(call, shape)} of {native(data.dtype)}"])
+        own.append(data.reshape(extents(box)))
+        return json.dumps([box, f"shape {checked_shape(call, shape)} of {native(data.dtype)}"])
 
     with LOCK:
         team = team_of(comm)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from operator import mul
 from typing import TYPE_CHECKING, Any
 
 from krn.backends.device import Device
@@ -32,13 +33,17 @@ def dlpack_device(device: Device) -> tuple[int, int]:
     return (dlpack.CUDA, int(device.name.partition(":")[2])) if is_cuda(device) else (dlpack.CPU, 0)
 
 
-def layout_of(store: Store) -> Strided:
+def layout_of(buffer: Buffer) -> Strided:
+    store = buffer.store
     assert store.exported is not None
     plane = access.resident(store, store.exported, written=True)
     strides = tuple(stride * store.dtype.itemsize for stride in dense_strides(store.shape))
+    begins, steps, shape = buffer.elements
+    offset = sum(map(mul, begins, strides))
+    strides = tuple(step * stride for step, stride in zip(steps, strides, strict=True) if step)
     if backend_of(store.exported) == "opencl":
-        return Strided(dlpack.OPENCL_BASE, store.shape, strides, store.dtype, True, plane.allocation, plane.handle)
-    return Strided(plane.handle, store.shape, strides, store.dtype, True, plane.allocation)
+        return Strided(dlpack.OPENCL_BASE + offset, shape, strides, store.dtype, True, plane.allocation, plane.handle)
+    return Strided(plane.handle + offset, shape, strides, store.dtype, True, plane.allocation)
 
 
 def share(buffer: Buffer, device: Device) -> Strided:
@@ -55,7 +60,7 @@ def share(buffer: Buffer, device: Device) -> Strided:
         store.untrack()
         access.resident(store, device, written=True)
         store.exported, store.placement = device, store.placement.but(exported=device.name)
-        return layout_of(store)
+        return layout_of(buffer)
 
 
 def announce(store: Store) -> tuple[int, int]:
@@ -98,7 +103,8 @@ def opencl_array(buffer: Buffer) -> Any:
     layout = share(buffer, device)
     # The memory goes back to a pool with its allocation. Views of the array refer to the allocator, so it holds that.
     allocator = partial(_allocate_beside, layout.owner, device.queue.context)
-    return Array(device.queue, layout.shape, layout.dtype, allocator=allocator, data=layout.memory)
+    place = {"offset": layout.address - dlpack.OPENCL_BASE, "strides": layout.strides} if buffer.slicing else {}
+    return Array(device.queue, layout.shape, layout.dtype, allocator=allocator, data=layout.memory, **place)
 
 
 def _allocate_beside(_: object, context: Any, size: int) -> Any:
@@ -118,6 +124,6 @@ def cuda_interface(buffer: Buffer) -> dict[str, Any]:
         "typestr": layout.dtype.str,
         "descr": layout.dtype.descr,
         "data": (layout.address if buffer.size else 0, False),
-        "strides": None,
+        "strides": layout.strides if buffer.slicing else None,
         "stream": dlpack.LEGACY_STREAM,
     }

@@ -1,4 +1,4 @@
-"""NumPy's basic indices, as a box of a buffer and an index into that box."""
+"""NumPy's basic indices, as slicings."""
 
 from __future__ import annotations
 
@@ -8,29 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from krn.compiler.boxes import Shape, extents
-from krn.compiler.signature import Box
+from krn.compiler.boxes import Shape
 from krn.runtime.arrays.values import shown
 from krn.runtime.errors import BadIndexError
+from krn.runtime.planning.slicing import Slicing
 
 
 @dataclass(frozen=True)
 class Selection:
-    box: Box
-    inner: tuple[Any, ...]  # picks the selected elements from an array of the box
+    slicing: Slicing
+    inner: tuple[Any, ...]  # adds the axes of the Nones to an array of the slicing's shape
 
     @property
     def shape(self) -> Shape:
-        return tuple(np.broadcast_to(False, extents(self.box))[self.inner].shape)
-
-    @property
-    def steps(self) -> tuple[int, ...]:
-        return tuple(item.step for item in self.inner if isinstance(item, slice))
-
-    @property
-    def is_dense(self) -> bool:
-        """Whether it takes all of the box, in order."""
-        return all(step == 1 for step in self.steps)
+        lengths = iter(self.slicing.shape)
+        return tuple(1 if item is None else next(lengths) for item in self.inner)
 
 
 def expanded(index: Any, shape: Shape) -> list[Any]:
@@ -45,26 +37,24 @@ def expanded(index: Any, shape: Shape) -> list[Any]:
 
 
 def select(index: Any, shape: Shape) -> Selection:
-    box: list[tuple[int, int]] = []
+    axes: list[int | range] = []
     inner: list[Any] = []
     for item in expanded(index, shape):
         if item is None:
             inner.append(None)
             continue
-        axis, extent = len(box), shape[len(box)]
+        axis, extent = len(axes), shape[len(axes)]
         if isinstance(item, slice):
             try:
-                taken = range(*item.indices(extent))
+                axes.append(range(*item.indices(extent)))
             except (TypeError, ValueError) as error:
                 raise BadIndexError(f"axis {axis}: {error}") from None
-            box.append((min(taken[0], taken[-1]), max(taken[0], taken[-1]) + 1) if taken else (0, 0))
-            inner.append(slice(None, None, taken.step if len(taken) > 1 else 1))
+            inner.append(slice(None))
         elif isinstance(item, int | np.integer) and not isinstance(item, bool):
             position = operator.index(item)
             if not -extent <= position < extent:
                 raise BadIndexError(f"index {position} is outside axis {axis} of a buffer with shape {shape}")
-            box.append((position % extent, position % extent + 1))
-            inner.append(0)
+            axes.append(position % extent)
         else:
             raise BadIndexError(f"a buffer takes integers, slices, ... and None, not {shown(item)}; index its .numpy()")
-    return Selection(tuple(box), tuple(inner))
+    return Selection(Slicing.of(axes), tuple(inner))

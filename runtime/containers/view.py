@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from krn.compiler.boxes import Shape
+from krn.compiler.boxes import Shape, whole
 from krn.compiler.signature import Box
 from krn.runtime.arrays.host import Array, as_raw, view_of
 from krn.runtime.containers.base import about, elements
@@ -26,15 +26,15 @@ class HostView:
     """Indexed from 0. What it writes reaches the buffer when its block ends."""
 
     def __init__(self, buffer: Buffer, mode: str, selection: Selection, data: Array, checked: bool) -> None:
-        """`data` is all of the selection's box."""
+        """`selection` is of the buffer's store, and `data` has the shape of its slicing."""
         self._buffer, self._mode, self._checked = buffer, mode, checked
         self._inner = (*selection.inner, ...)
         self._array = data[self._inner]
         self._array.flags.writeable = mode != "read" or not checked
-        self.stored = np.zeros(data.shape if mode != "read" else (), bool)  # the elements of the box that it may change
+        self.stored = np.zeros(data.shape if mode != "read" else (), bool)  # the elements that it may change
         self._stored = self.stored[self._inner] if mode != "read" else None
         self.closed_at: str | None = None
-        self.box, self._data = selection.box, data
+        self.slicing, self._data = selection.slicing, data
         # Its own stores: those made by index, and whatever else differs from the buffer's contents.
         self._assigned = np.zeros(self.stored.shape, bool)
         self._contents = as_raw(data).copy().view(data.dtype) if mode != "read" else data
@@ -86,8 +86,9 @@ class HostView:
             self._assigned[self._inner][index] = True
 
     def take_in(self, box: Box, contents: Array) -> None:
-        """Show what a part of the buffer now holds, but for this view's own stores."""
-        data, old, assigned = (view_of(own, box, self.box) for own in (self._data, self._contents, self._assigned))
+        """Show what a box of its slicing now holds, but for this view's own stores."""
+        arrays = self._data, self._contents, self._assigned
+        data, old, assigned = (view_of(own, box, whole(self.slicing.shape)) for own in arrays)
         _merge(data, old, contents, assigned)
         old[...] = contents
 

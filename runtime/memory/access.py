@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -24,7 +25,7 @@ from krn.runtime.memory import plane as planes
 from krn.runtime.memory.exchange import carry_out
 from krn.runtime.memory.plane import Plane, mark_written
 from krn.runtime.memory.store import DATA, MARKS, Store
-from krn.runtime.planning.directory import BLANK, EVERYONE
+from krn.runtime.planning.directory import BLANK, EVERYONE, Entry
 from krn.runtime.planning.grids import default_layout
 from krn.runtime.planning.moves import Demand, filled, plan, plan_handover, plan_residence, room_for
 from krn.runtime.planning.placement import Layout, Placement
@@ -60,10 +61,20 @@ def read(store: Store, box: Box, root: int | None = None, plane: int = DATA) -> 
     """A box's raw elements, on every rank or on `root` alone."""
     team = store.team
     out = read_local(store, box, plane) if root in (None, team.rank) else None
-    if team.size == 1:
-        return out
-    dtype = store.plane_dtypes[plane]
-    entries = store.placement.directory.entries_in(box)
+    if team.size > 1:
+        entries = store.placement.directory.entries_in(box)
+        for slab, data in gathered(store, entries, root, plane, partial(store.read_local, plane=plane)):
+            assert out is not None
+            view_of(out, slab, box)[...] = data
+    return out
+
+
+def gathered(
+    store: Store, entries: Iterable[Entry], root: int | None, plane: int, read_own: Callable[[Box, Array], None]
+) -> Iterator[tuple[Box, Array]]:
+    """The entries that single ranks own, in pieces, on every rank or on `root` alone. All ranks must exhaust it."""
+    team, dtype = store.team, store.plane_dtypes[plane]
+    is_wanted = root in (None, team.rank)
     owned = [(holder, piece) for piece, holder in entries if isinstance(holder, int) and holder not in (EVERYONE, root)]
     for batch in _batches(sorted(owned), dtype.itemsize):
         sizes = [0] * team.size
@@ -71,15 +82,13 @@ def read(store: Store, box: Box, root: int | None = None, plane: int = DATA) -> 
             sizes[owner] += volume(slab) * dtype.itemsize
         mine = np.empty(sizes[team.rank], np.uint8)
         for slab, staged in _unpacked([slab for owner, slab in batch if owner == team.rank], mine, dtype):
-            store.read_local(slab, staged, plane)
-        gathered = team.gather(mine, sizes, root)
+            read_own(slab, staged)
+        joined = team.gather(mine, sizes, root)
         if plane == DATA:
             COUNTERS.bytes_sent += mine.size * (team.size - 1 if root is None else 1)
-            COUNTERS.bytes_received += 0 if out is None else gathered.size - mine.size
-        if out is not None:
-            for slab, staged in _unpacked([slab for _, slab in batch], gathered, dtype):
-                view_of(out, slab, box)[...] = staged
-    return out
+            COUNTERS.bytes_received += joined.size - mine.size if is_wanted else 0
+        if is_wanted:
+            yield from _unpacked([slab for _, slab in batch], joined, dtype)
 
 
 def read_everywhere(store: Store, box: Box, plane: int = DATA) -> Array:
@@ -109,9 +118,7 @@ def _unpacked(boxes: Sequence[Box], packed: Array, dtype: np.dtype[np.generic]) 
         offset += volume(box) * dtype.itemsize
 
 
-def write_parts(
-    store: Store, parts: Layout, source: Callable[[Box], Array], marks: Callable[[Box], Array] | None = None
-) -> None:
+def write_parts(store: Store, parts: Layout, source: Callable[[Box], Array]) -> None:
     """Each rank becomes the owner of its part, and asks `source` for the elements a slab at a time."""
     adopt_outside_writes(store)
     placement, device = store.placement, store.device
@@ -122,44 +129,34 @@ def write_parts(
     moves = plan(placement, Demand(((),) * len(parts), writes, device.name, room_for(placement, room)))
     carry_out(store, moves, device)
     if mine is not None and moves.target is not None:
-        _write_chunk(store, store.chunks[moves.target], mine, source, marks)
+        _write_chunk(store, store.chunks[moves.target], mine, source)
     store.finish(moves)
     note_change(store)
 
 
-def _write_chunk(
-    store: Store, chunk: list[Plane], box: Box, source: Callable[[Box], Array], marks: Callable[[Box], Array] | None
-) -> None:
+def _write_chunk(store: Store, chunk: list[Plane], box: Box, source: Callable[[Box], Array]) -> None:
     for slab in slabs(box, 8 * planes.SLAB_BYTES // store.dtype.itemsize):
         chunk[DATA].write(slab, as_raw(converted(source(slab), store.dtype)))
-    if marks is not None:
-        chunk[MARKS].write(box, marks(box))
-    elif store.placement.tracked:
+    if store.placement.tracked:
         mark_written(chunk[MARKS], box)
 
 
-def write(store: Store, box: Box, data: Array, stored: Array | None = None) -> None:
-    """Every rank has all the data, and keeps its part. Where `stored` is false, `data` has the old contents."""
+def write(store: Store, box: Box, data: Array) -> None:
+    """Every rank has all the data, and keeps its part."""
     if is_empty(box):
         return
     adopt_outside_writes(store)
-    marks: Array | None = None
-    if stored is not None and not stored.all() and (store.placement.has_holes or store.placement.tracked):
-        store.track()
-        marks = read_everywhere(store, box, MARKS)
-        marks[stored] = np.frombuffer(b"\1" * marks.itemsize, marks.dtype)[0]
-    elif box == whole(store.shape):
+    if box == whole(store.shape):
         store.untrack()
-    if not store.shape and marks is None:
+    else:
+        defragment(store)
+    if not store.shape:
         write_replicas(store, box, data)
         return
-    if box != whole(store.shape) and _is_fragmented(store.placement):
-        _bring_home(store, (whole(store.shape),), store.device)
     home = home_of(store)
     store.placement = store.placement.but(home=home)
     parts = tuple(None if part is None else intersect(part, box) for part in home)
-    own_marks = None if marks is None else lambda piece: view_of(marks, piece, box)
-    write_parts(store, parts, lambda piece: view_of(data, piece, box), own_marks)
+    write_parts(store, parts, lambda piece: view_of(data, piece, box))
 
 
 def write_replicas(store: Store, box: Box, data: Array) -> None:
@@ -168,16 +165,21 @@ def write_replicas(store: Store, box: Box, data: Array) -> None:
     demand = Demand(((),) * placement.ranks, ((box,),) * placement.ranks, device.name, room_for(placement, box))
     moves = plan(placement, demand, [(box, EVERYONE if placement.ranks > 1 else 0)])
     carry_out(store, moves, device)
-    _write_chunk(store, store.chunks[moves.target or 0], box, lambda piece: view_of(data, piece, box), None)
+    _write_chunk(store, store.chunks[moves.target or 0], box, lambda piece: view_of(data, piece, box))
     store.finish(moves)
     note_change(store)
 
 
-def fill(store: Store, pattern: bytes) -> None:
-    if not is_empty(box := whole(store.shape)):
+def fill(store: Store, pattern: bytes, box: Box | None = None) -> None:
+    if is_empty(everything := whole(store.shape)):
+        return
+    if box is None or box == everything:
         store.untrack()
-        store.placement = filled(store.placement, box, pattern)
-        note_change(store)
+    else:
+        adopt_outside_writes(store)
+        defragment(store)
+    store.placement = filled(store.placement, everything if box is None else box, pattern)
+    note_change(store)
 
 
 def tidy(store: Store, device: Device) -> None:
@@ -187,6 +189,12 @@ def tidy(store: Store, device: Device) -> None:
         fills := tuple(box for box, holder in owners if isinstance(holder, bytes))
     ):
         _bring_home(store, fills, device)
+
+
+def defragment(store: Store) -> None:
+    """Before a write to a part of it."""
+    if _is_fragmented(store.placement):
+        _bring_home(store, (whole(store.shape),), store.device)
 
 
 def _is_fragmented(placement: Placement) -> bool:

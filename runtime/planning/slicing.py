@@ -48,6 +48,15 @@ class Slicing(NamedTuple):
         )
 
     @property
+    def is_empty(self) -> bool:
+        return 0 in self.shape
+
+    @property
+    def is_box(self) -> bool:
+        """Whether it takes all of its hull, in order."""
+        return all(step in (0, 1) for step in self.steps)
+
+    @property
     def has_gaps(self) -> bool:
         return any(abs(step) > 1 for step in self.steps)
 
@@ -66,6 +75,12 @@ class Slicing(NamedTuple):
             first = begin + own.start * step
             axes.append(range(first, begin + own.stop * step, own.step * step) if is_kept else first)
         return Slicing.of(axes)
+
+    def part(self, box: Box) -> Slicing:
+        """The view of a box of this view."""
+        spans = iter(box)
+        begins = (begin + next(spans)[0] * step if step else begin for begin, step in zip(*self[:2], strict=True))
+        return Slicing(tuple(begins), self.steps, extents(box))
 
     def hull(self, box: Box | None = None) -> Box:
         """The least box of the store around a box of the view, or around all of it. That is not empty."""
@@ -88,6 +103,13 @@ class Slicing(NamedTuple):
             if step:
                 found.append((first, stop))
         return tuple(found)
+
+    def describe(self) -> str:
+        items = (
+            f"{own.start}:{own.stop if own.stop >= 0 else ''}{f':{step}' * (step != 1)}" if step else str(own.start)
+            for own, step in zip(self.ranges, self.steps, strict=True)
+        )
+        return f"[{', '.join(items)}]"
 
     def meets(self, other: Slicing) -> bool:
         """Whether two views of one store share an element."""

@@ -36,6 +36,8 @@ SOURCE = "".join(
         atomic_add(v[u[y, x] % H, x], 1); }
     kernel pick(u: read i64[H, W], odd: push i64[]) over (y in 0..H, x in 0..W) {
         if u[y, x] % 2 == 1 { odd.push(u[y, x]); } }
+    kernel carry(u: read i64[N] border wrap, v: write i64[N], total: reduce(+) i64) over (i in 0..N) {
+        v[i] = (u[i - 1] + 2 * u[i + 1]) % 1009; total += u[i]; }
     kernel double(items: readwrite i64[N], total: reduce(+) i64) over (i in 0..N) { total += items[i]; items[i] *= 2; }
     """
 )
@@ -90,7 +92,7 @@ class Program:
     def kernel(self, name):
         kernel = self.random.choice(self.modules)[name]
         split = self.random.choice([None] * 8 + [(0,), (1,), (0, 1), ()])
-        return kernel if split is None or name == "double" else kernel.on(split=split)
+        return kernel if split is None or name in ("double", "carry") else kernel.on(split=split)
 
     def one(self):
         return self.random.choice(self.pairs)
@@ -133,6 +135,52 @@ class Program:
             u.model = stencil(v.model)
 
     do_another_time_loop = do_time_loop
+
+    def same_lengths(self):
+        """Two indices that select one shape."""
+        axes = []
+        for extent in self.shape:
+            length = self.random.choice([extent, self.random.randint(1, extent)])
+            steps = self.random.choices([n for n in (1, 1, -1, 2, -3) if (length - 1) * abs(n) < extent], k=2)
+            lows = [self.random.randrange(extent - (length - 1) * abs(step)) for step in steps]
+            spans = [
+                range(low, extent, abs(step))[:length][:: step // abs(step)]
+                for low, step in zip(lows, steps, strict=True)
+            ]
+            axes.append([slice(own.start, own.stop if own.stop >= 0 else None, own.step) for own in spans])
+        return zip(*axes, strict=True)
+
+    def do_stencil_on_views(self):
+        (u, v), (source, target), rule = self.two(), self.same_lengths(), self.random.choice(["wrap", "zero"])
+        for _ in range(self.random.choice([1, 3])):
+            self.kernel(f"stencil_{rule}")(1, 0, u.buffer.view[source], v.buffer.view[target])
+        padded = np.pad(u.model[source], 1, BORDERS[rule])
+        v.model[target] = (padded[:-2, 1:-1] + 2 * padded[1:-1, 2:] + 3 * padded[1:-1, :-2]) % P
+
+    def do_lines_of_one_buffer(self):
+        a, axis, kernel = self.one(), self.random.randrange(2), self.kernel("carry")
+        if self.shape[1 - axis] == 1:
+            return
+        for t in range(1, min(self.shape[axis], 6)):
+            old, new, total = (index[:: 1 - 2 * axis] for index in (np.s_[t - 1, 1:], np.s_[t, 1:], np.s_[t, 0]))
+            kernel(a.buffer.view[old], a.buffer.view[new], a.buffer.view[total])
+            a.model[new] = (np.roll(a.model[old], 1) + 2 * np.roll(a.model[old], -1)) % P
+            a.model[total] += a.model[old].sum()
+
+    def do_assign(self):
+        a, b, (source, target) = self.one(), self.one(), self.same_lengths()
+        a.buffer[target], a.model[target] = b.buffer.view[source], b.model[source].copy()
+
+    def do_fill_a_view(self):
+        a, index, value = self.one(), self.index(), self.random.randrange(P)
+        a.buffer.view[index].fill(value)
+        a.model[index] = value
+
+    def do_reshape(self):
+        a = self.one()
+        self.turned = Pair(
+            a.buffer.view[::-1].reshaped(self.shape[::-1]), a.model[::-1].reshape(self.shape[::-1]).copy()
+        )
 
     def do_flip(self):
         a, b = self.random.sample([self.one(), self.turned], 2)
