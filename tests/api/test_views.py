@@ -103,7 +103,7 @@ def check_host_calls(seed, team, touch):
         elif step == 7:
             assert_array_equal(choose.choice([view.copy, lambda view=view: view.astype("f64")])().numpy(), model)
         elif step == 8:
-            lengths = [n for n in (2, 3) if model.size % n == 0 and choose.random() < 0.6][:1] + [-1]
+            lengths = [choose.choice([n for n in (1, 2, 3) if model.size % n == 0]), -1][choose.random() < 0.3 :]
             choose.shuffle(lengths)
             assert_array_equal(view.reshaped(lengths).numpy(), model.reshape(lengths), strict=True)
         elif step == 9:

@@ -127,7 +127,7 @@ def test_a_history_is_shared_out_along_its_rows():
 
 
 def test_a_window_from_data():
-    source = """kernel take(at: read i64[N], x: read f32[M] window (at[i]..at[i] + 1), y: write f32[N])
+    source = """kernel take(at: read i64[N], x: read f32[M] by slice(at[i], at[i] + 1), y: write f32[N])
         over (i in 0..N) { y[i] = x[at[i]]; }"""
     take, values, at = krn.compile(source).take, np.arange(200, dtype="f4").reshape(100, 2), np.arange(40) // 2
 
