@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from math import prod
-from numbers import Number
 from typing import Any, ClassVar
 from zlib import crc32
 
@@ -26,7 +24,6 @@ from krn.runtime.arrays.libraries import refuse_while_capturing
 from krn.runtime.callers import user_line
 from krn.runtime.containers import exports, npy
 from krn.runtime.containers.base import (
-    Container,
     about,
     checked_dtype,
     checked_shape,
@@ -37,6 +34,7 @@ from krn.runtime.containers.base import (
     read_only,
 )
 from krn.runtime.containers.indexing import Selection, select
+from krn.runtime.containers.valued import Valued
 from krn.runtime.containers.view import MODES, HostView
 from krn.runtime.devices import host
 from krn.runtime.errors import BadIndexError, UsageError, WrongTypeError
@@ -49,10 +47,8 @@ from krn.runtime.process import LOCK, Step, recorded_steps, refuse_while_recordi
 from krn.runtime.ranks.team import Team
 from krn.runtime.ranks.world import SOLO
 
-_COMPARABLE = (Number, np.generic, np.ndarray, list, tuple, Container)
 
-
-class Buffer(Container):
+class Buffer(Valued):
     """Made by `krn.buffer`, `zeros`, `full`, `empty`, `from_parts` and `read_npy`, or by a launch.
 
     All but `shape`, `dtype` and `local_parts` is collective: every rank makes the same calls.
@@ -91,10 +87,6 @@ class Buffer(Container):
     @property
     def ndim(self) -> int:
         return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return prod(self.shape)
 
     @property
     def nbytes(self) -> int:
@@ -161,69 +153,6 @@ class Buffer(Container):
             else:
                 data = sliced.read(self.store, self.slicing, root)
         return None if data is None else data.view(self.dtype)
-
-    def item(self) -> Any:
-        """The only element, as a Python number or a NumPy record."""
-        if self.size != 1:
-            raise UsageError(f"item: the buffer must have one element, but its shape is {self.shape}")
-        data = self.numpy().reshape(())
-        return data[()] if self.dtype.names else data.item()
-
-    def _value(self, use: str) -> Any:
-        if self.size != 1:
-            raise WrongTypeError(
-                f"{use} needs a buffer of one element, but {self.label} has shape {self.shape}; use its .numpy()"
-            )
-        return self.item()
-
-    def _number(self, use: str) -> Any:
-        if self.dtype.names:
-            raise WrongTypeError(f"{use} needs a number, but {self.label} holds structs; take a field of its .item()")
-        return self._value(use)
-
-    def __bool__(self) -> bool:
-        return bool(self._number("bool()"))
-
-    def __float__(self) -> float:
-        return float(self._number("float()"))
-
-    def __int__(self) -> int:
-        return int(self._number("int()"))
-
-    def _compare(self, compare: Callable[[Any, Any], Any], other: object) -> Any:
-        if not isinstance(other, _COMPARABLE):
-            return NotImplemented
-        if other is self and compare in (operator.eq, operator.ne) and (self.size != 1 or self.dtype.kind != "f"):
-            return compare is operator.eq  # weak containers find their keys so, and only a NaN would say otherwise
-        own, theirs = (each._compared() if isinstance(each, Buffer) else each for each in (self, other))
-        with np.errstate(over="ignore"):
-            result = compare(own, theirs)
-        return bool(result) if isinstance(result, np.bool_) else result
-
-    def _compared(self) -> Any:
-        """As in NumPy, an f32 that was set to 0.1 equals 0.1."""
-        value = self._value("a comparison")
-        return self.dtype.type(value) if self.dtype.kind == "f" else value
-
-    def __eq__(self, other: object) -> Any:
-        return self._compare(operator.eq, other)
-
-    def __ne__(self, other: object) -> Any:
-        return self._compare(operator.ne, other)
-
-    def __lt__(self, other: object) -> Any:
-        return self._compare(operator.lt, other)
-
-    def __le__(self, other: object) -> Any:
-        return self._compare(operator.le, other)
-
-    def __gt__(self, other: object) -> Any:
-        return self._compare(operator.gt, other)
-
-    def __ge__(self, other: object) -> Any:
-        return self._compare(operator.ge, other)
-
-    __hash__ = object.__hash__
 
     def __iter__(self) -> Iterator[Any]:
         yield from read_only(self.numpy())
@@ -379,21 +308,13 @@ class Buffer(Container):
 
     def reshaped(self, shape: Any) -> Buffer:
         """A new buffer with the same elements in row-major order. One length may be -1."""
-        given = list(shape) if isinstance(shape, tuple | list) or np.ndim(shape) else [shape]
-        free = [axis for axis, n in enumerate(given) if isinstance(n, int | np.integer) and n == -1]
-        lengths = list(checked_shape("reshaped", [1 if axis in free else n for axis, n in enumerate(given)]))
-        if len(free) == 1 and prod(lengths):
-            lengths[free[0]] = self.size // prod(lengths)
-        elif free:
-            raise UsageError(f"reshaped: the shape {tuple(given)} does not say what -1 stands for")
-        if prod(lengths) != self.size:
-            raise UsageError(f"reshaped: the {self.size} elements of shape {self.shape} do not fill {tuple(given)}")
-        if tuple(lengths) == self.shape:
+        lengths = _lengths_for(shape, self.shape)
+        if lengths == self.shape:
             return self.copy()
         self.require_unfreed("read")
         refuse_while_capturing("reshaped")
-        with self._call(f"reshaped({tuple(lengths)})"):
-            return Buffer(copies.reshaped(self.store, self.elements, tuple(lengths)), self.name)
+        with self._call(f"reshaped({lengths})"):
+            return Buffer(copies.reshaped(self.store, self.elements, lengths), self.name)
 
     def take_over(self, new: Buffer) -> None:
         """Become a buffer that nobody else has. Shared memory stays in use for as long as the shape does."""
@@ -511,6 +432,19 @@ class Viewer:
 
     def __call__(self, *_: object) -> None:
         raise WrongTypeError("view takes an index, as in b.view[1:]; for another type or shape use astype or reshaped")
+
+
+def _lengths_for(shape: Any, old: Shape) -> Shape:
+    given = tuple(shape) if isinstance(shape, tuple | list) or np.ndim(shape) else (shape,)
+    free = [axis for axis, n in enumerate(given) if isinstance(n, int | np.integer) and n == -1]
+    lengths = checked_shape("reshaped", [1 if axis in free else n for axis, n in enumerate(given)])
+    known, size = prod(lengths), prod(old)
+    if len(free) > 1 or (free and not known):
+        raise UsageError(f"reshaped: the shape {given} does not say what -1 stands for")
+    lengths = tuple(size // known if axis in free else n for axis, n in enumerate(lengths))
+    if prod(lengths) != size:
+        raise UsageError(f"reshaped: the {size} elements of shape {old} do not fill {given}")
+    return lengths
 
 
 def _broadcast(given: Array, shape: Shape) -> Array:
