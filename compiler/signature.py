@@ -120,16 +120,21 @@ class Footprint:
 class Conditions:
     """What the analysis has found for all launches with work whose shaping scalars are within ±2^30.
 
-    Each formula is a bool of those scalars, and no part of it passes the ends of an i64.
+    Each formula is a bool of those scalars. No part of it passes the ends of an i64, where `and` and `or` stop at the
+    first operand that decides them.
     """
 
     checked: frozenset[int] = frozenset()  # the sites that no formula proves
     proofs: tuple[tuple[Formula, frozenset[int]], ...] = ()  # further sites, which need a check unless it holds
+    all_proofs: Formula = 1  # implies each formula of `proofs`, and is often much shorter than they are together
     apart: tuple[tuple[Formula, int], ...] = ()  # the memories in `Variant.apart` where it holds
-    overwritten: tuple[tuple[Formula, str], ...] = ()  # the accessors whose old contents do not matter, bar a fault
+    # The accessors whose old contents do not matter, bar a fault, unless another accessor reads the same array. The
+    # literal 1 holds for launches without work too.
+    overwritten: tuple[tuple[Formula, str], ...] = ()
     # Launches that agree in these scalars and in the formulas may get fewer checks from `Instance.unproved` and more
     # from `Instance.apart`, and all get the same. Empty if those would find no more than the formulas do.
     pinned: tuple[str, ...] = ()
+    complete: Formula = 1  # where it holds they find no more either, and `pinned` does not matter
 
 
 Addressing: TypeAlias = Literal["dense", "part", "rows", "stepped", "strided", "columns"]
@@ -170,15 +175,15 @@ class Sizes:
     Numbers are rounded up to powers of two, so that launches of like sizes share a schedule.
     """
 
-    scalars: tuple[tuple[str, int], ...] = ()  # shape symbols and shaping integers, where they are not negative
+    scalars: tuple[tuple[str, int], ...] = ()  # `Signature.sizing`, where they are not negative
     part: tuple[int, ...] = ()  # the extents of what this rank runs
     split: tuple[int, ...] = ()  # the axes of which it runs only some
     capped: tuple[str, ...] = ()  # the scalars that may be anything from 0 up, as a step number is; so may `part` be
 
     @staticmethod
-    def of(values: Mapping[str, int], domain: Box, part: Box) -> Sizes:
+    def of(signature: Signature, values: Mapping[str, int], domain: Box, part: Box) -> Sizes:
         return Sizes(
-            tuple((name, _rounded(value)) for name, value in sorted(values.items()) if 0 <= value <= SMALL),
+            tuple((name, _rounded(values[name])) for name in sorted(signature.sizing) if 0 <= values[name] <= SMALL),
             tuple(_rounded(end - begin) for begin, end in part),
             tuple(axis for axis, bounds in enumerate(part) if bounds != domain[axis]),
         )
