@@ -177,12 +177,21 @@ def _collapsed(block: host.Block, reads: Counter[str], is_outermost: bool) -> ho
     out: list[host.Statement] = []
     for node in block:
         is_loop = isinstance(node, host.For | host.Loop)
+        if isinstance(node, host.For) and _is_invariant(node):
+            out.append(replace(node, body=(*_collapsed(node.body, reads, is_outermost=False), _BREAK)))
+            continue
         test = _shortcut(node, reads, is_outermost) if is_loop else 0
         node = _with_blocks(
             node, [_collapsed(own, reads, is_outermost and not is_loop) for own in host.blocks_of(node)]
         )
         out += [] if test == 1 else [node] if test == 0 else [host.If(negated(test), (node,))]
     return tuple(out)
+
+
+def _is_invariant(loop: host.For) -> bool:
+    """Whether its first turn tells as much as all."""
+    has_state = any(isinstance(own, host.Set | host.Jump) for own in host.walk(loop.body))
+    return not has_state and loop.name not in _names_read(loop.body)
 
 
 def _shortcut(loop: host.Statement, reads: Counter[str], is_outermost: bool) -> Formula:

@@ -76,6 +76,8 @@ class _Frame:
             case tree.Let() if isinstance(cell := self.copies.get(part.variable), tree.Accessor):
                 return trees.initialisation(cell, self.copy(trees.initial_value(part)), part.span)
             case tree.Length(view=tree.Whole(accessor=accessor)):
+                if (view := self.spans.get(self.copy(accessor))) and isinstance(view.bounds, tree.Construct):
+                    return operation("sub", view.bounds.parts[1][1], view.bounds.parts[0][1])
                 return self.copy(accessor).dims[0]
             case tree.Variable():
                 return self.copies.setdefault(part, replace(part))

@@ -26,7 +26,7 @@ class Sliced(MutableMapping):
         return tuple(axis[next(rest)] if isinstance(axis, range) else axis for axis in self.axes)
 
     def __getitem__(self, index):
-        return self.cells[self.at(index)]
+        return self.cells[None if index is None else self.at(index)]
 
     def __setitem__(self, index, value):
         self.cells[self.at(index)] = value
