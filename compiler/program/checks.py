@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Literal, TypeAlias
 
 from krn.compiler.formula import Formula, Ranges, bounds, names_in
@@ -110,7 +111,7 @@ class _Slicer:
                     body.append(_with_blocks(node, [own for _, own in parts]))
                 case host.If():
                     parts = [self.block(own, False, True) for own in host.blocks_of(node)]
-                    checks += [host.Loop((*own, _BREAK)) for own, _ in parts]
+                    checks += [_once(own) for own, _ in parts]
                     body.append(_with_blocks(node, [own for _, own in parts]))
                 case host.For() | host.Loop():
                     body.append(self.loop(node, is_certain and is_known, checks))
@@ -126,9 +127,14 @@ class _Slicer:
             return replace(node, body=body)
         self.unknown |= {node.name} if isinstance(node, host.For) else set()
         inner, body = self.block(node.body, False, True)
-        once: host.Statement = host.Loop((*inner, _BREAK))
+        once = _once(inner)
         checks.append(host.If(_runs(node), (once,)) if isinstance(node, host.For) and self.knows(node) else once)
         return replace(node, body=body)
+
+
+def _once(block: host.Block) -> host.Statement:
+    """Runs it up to its first `break`."""
+    return host.Loop((*takewhile(lambda own: own != _BREAK, block), _BREAK))
 
 
 def _runs(loop: host.For) -> Formula:
@@ -180,7 +186,8 @@ def _collapsed(block: host.Block, reads: Counter[str], is_outermost: bool) -> ho
         if isinstance(node, host.For) and _is_invariant(node):
             out.append(replace(node, body=(*_collapsed(node.body, reads, is_outermost=False), _BREAK)))
             continue
-        test = _shortcut(node, reads, is_outermost) if is_loop else 0
+        repeats = is_loop and _BREAK not in host.blocks_of(node)[0]
+        test = _shortcut(node, reads, is_outermost) if repeats else 0
         node = _with_blocks(
             node, [_collapsed(own, reads, is_outermost and not is_loop) for own in host.blocks_of(node)]
         )

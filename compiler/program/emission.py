@@ -12,7 +12,7 @@ from krn.compiler.formula import Formula, describe, substituted
 from krn.compiler.instance import Instance
 from krn.compiler.program import host, trees
 from krn.compiler.program.checks import Demand, Strength
-from krn.compiler.program.facts import Facts, joined, negated
+from krn.compiler.program.facts import Facts, joined, negated, op_of, parts_of
 from krn.compiler.program.guards import division_guards, guards_of, is_empty, shape_guards, with_scalars
 from krn.compiler.program.inlining import Names
 from krn.compiler.program.integers import formula_of, is_whole
@@ -104,7 +104,8 @@ class Emitter:
 
     def demand(self, guard: host.Guard, callee: str = "", strength: Strength = "reached", hint: str = "") -> None:
         condition = self.facts.simplified(guard.condition)
-        if condition == 1 or (condition != 0 and condition in self.known):
+        ways = parts_of(condition) if op_of(condition) == "or" else ()
+        if condition == 1 or (condition != 0 and not self.known.isdisjoint((condition, *ways))):
             return
         prefix = f"{callee}: " if callee not in ("", self.name) else ""
         text = (prefix + guard.text[0], *guard.text[1:])

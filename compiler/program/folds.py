@@ -34,8 +34,8 @@ _FEW_TERMS = 64
 Out = list[tree.Statement]
 
 
-def launch_folds(block: tree.Block, names: Names, program: str) -> tree.Block:
-    return _Hoister(names, program).block(block)
+def launch_folds(block: tree.Block, names: Names) -> tree.Block:
+    return _Hoister(names).block(block)
 
 
 def _terms(fold: tree.Fold) -> float:
@@ -56,8 +56,8 @@ def _has_folds(root: object) -> bool:
 
 
 class _Hoister:
-    def __init__(self, names: Names, program: str) -> None:
-        self.names, self.program = names, program
+    def __init__(self, names: Names) -> None:
+        self.names = names
 
     def block(self, block: tree.Block) -> tree.Block:
         out: Out = []
@@ -125,26 +125,21 @@ class _Hoister:
                 case tree.Fold():
                     return self.fold(part, out) if _is_launched(part) else part
                 case tree.Logical() if _has_folds(part.operands[1:]):
-                    return self.logical(part, out)
+                    return self.conditional(_as_choice(part), out)
                 case tree.Conditional() if _has_folds((part.then, part.otherwise)):
                     return self.conditional(part, out)
             return None
 
         return rewrite(root, change)
 
-    def logical(self, node: tree.Logical, out: Out) -> tree.Expr:
-        holds = name_of(tree.Variable(node.span, "holds", BOOL, mutable=True))
-        self.statement(tree.Let(node.span, holds.variable, node.operands[0]), out)
-        undecided = holds if node.op == "and" else tree.Builtin(node.span, BOOL, "not", (holds,))
-        for operand in node.operands[1:]:
-            self.statement(trees.when(undecided, tree.Assign(node.span, holds, operand)), out)
-        return holds
-
     def conditional(self, node: tree.Conditional, out: Out) -> tree.Expr:
-        chosen = name_of(tree.Variable(node.span, "chosen", node.type, mutable=True))
-        then, otherwise = ((tree.Assign(node.span, chosen, arm),) for arm in (node.then, node.otherwise))
-        out.append(tree.Let(node.span, chosen.variable, None))
-        self.statement(tree.If(node.span, ((node.condition, then),), otherwise), out)
+        span, chosen = node.span, name_of(tree.Variable(node.span, "chosen", node.type, mutable=True))
+        constant = next((arm for arm in (node.then, node.otherwise) if isinstance(arm, tree.Constant)), None)
+        then, otherwise = (
+            (tree.Assign(span, chosen, arm),) * (arm is not constant) for arm in (node.then, node.otherwise)
+        )
+        out.append(tree.Let(span, chosen.variable, constant))
+        self.statement(tree.If(span, ((node.condition, then),), otherwise), out)
         return chosen
 
     def fold(self, node: tree.Fold, out: Out) -> tree.Expr:
@@ -178,12 +173,13 @@ class _Hoister:
             assert isinstance(element, Scalar)
             reduction, term = tree.Reduction(node.op, identity(node.op, element)), node.value
             start = tree.Constant(span, node.type, _spread(reduction.identity, node.type))
+        program = self.names.program_at(span)
         cell = self.names.cell(tree.Variable(span, "total", start.type))
         out.append(trees.initialisation(cell, start, span))
         # The cell is a `reduce` for this block alone.
         out.append(
             tree.Alias(
-                span, view := replace(cell, mode="reduce", reduction=reduction), tree.Region(span, cell), self.program
+                span, view := replace(cell, mode="reduce", reduction=reduction), tree.Region(span, cell), program
             )
         )
         self.names.bases[view] = cell
@@ -191,13 +187,23 @@ class _Hoister:
         update = trees.when(node.condition, update) if node.condition else update
         for range_ in reversed(node.ranges[len(domain) :]):
             update = tree.For(span, range_, (update,))
-        out.append(tree.Over(span, self.program, formula_domain(domain, out), None, (*prologue, update)))
+        out.append(tree.Over(span, program, formula_domain(domain, out), None, (*prologue, update)))
         total = trees.contents(cell, start.type)
         if node.op not in ("argmin", "argmax"):
             return _field(total, "value") if isinstance(node.op, tree.Function) else total
         where = _field(total, "where")
         found = _at(first, where) if prologue else where
         return tree.Conditional(span, I64, operation("eq", where, I64.highest), first.end, found)
+
+
+def _as_choice(node: tree.Logical) -> tree.Conditional:
+    """`a && b` is `a ? b : false`. It parts before the first later operand that has a fold."""
+    cut = next(at for at, operand in enumerate(node.operands) if at and _has_folds(operand))
+    head, tail = (
+        replace(node, operands=own) if own[1:] else own[0] for own in (node.operands[:cut], node.operands[cut:])
+    )
+    decided = tree.Constant(node.span, BOOL, node.op == "or")
+    return tree.Conditional(node.span, BOOL, head, *((tail, decided) if node.op == "and" else (decided, tail)))
 
 
 def _acts_early(root: object) -> bool:
@@ -224,7 +230,8 @@ def _counted(range_: tree.Range) -> tuple[tree.Range, tree.Block]:
 
     def trips(low: tree.Expr, high: tree.Expr, sign: int) -> tree.Expr:
         known = integer_value(step)
-        stride = number(max(1, known * sign), span) if known else operation("mul", step, sign)
+        stride: tree.Expr = tree.Builtin(span, I64, "max", (operation("mul", step, sign), number(1, span)))
+        stride = number(abs(known), span) if known else stride
         return operation("add", operation("div", operation("sub", operation("sub", high, low), 1), stride), 1)
 
     count, zero = (trips(begin, end, 1), trips(end, begin, -1)), number(0, span)

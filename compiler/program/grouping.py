@@ -6,7 +6,7 @@ it again. The host's own statements move up past a block that does not depend on
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import combinations
 
@@ -28,8 +28,8 @@ _CHEAP = (
 Definition = tree.Let | tree.LetView
 
 
-def group(block: tree.Block, names: Names, placement: Placement, program: str) -> tree.Block:
-    return _Grouper(names, placement, program).block(block)
+def group(block: tree.Block, names: Names, placement: Placement) -> tree.Block:
+    return _Grouper(names, placement).block(block)
 
 
 def may_share_a_kernel(names: Names, mentioned: Iterable[Named]) -> bool:
@@ -40,8 +40,8 @@ def may_share_a_kernel(names: Names, mentioned: Iterable[Named]) -> bool:
 
 
 class _Grouper:
-    def __init__(self, names: Names, placement: Placement, program: str) -> None:
-        self.names, self.placement, self.program = names, placement, program
+    def __init__(self, names: Names, placement: Placement) -> None:
+        self.names, self.placement = names, placement
         self.recomputed: dict[Named, Definition] = {}
         self.costs: dict[Named, int] = {}
 
@@ -53,19 +53,22 @@ class _Grouper:
             list[tree.Statement](),
             set[Named](),
         )
+        owners = set[str]()
 
         def flush() -> None:
             if any(not self.is_recomputed(own) for own in pending):
                 out.append(self.scalar_stage(pending))
             pending.clear()
             mentioned.clear()
+            owners.clear()
 
         def add(node: tree.Statement) -> None:
             own = self.closure(node)
-            if not may_share_a_kernel(self.names, mentioned | own):
+            if not may_share_a_kernel(self.names, mentioned | own) or len(owners | self.owners([node])) > 1:
                 flush()
             pending.append(node)
             mentioned.update(own)
+            owners.update(self.owners([node]))
 
         for node in block:
             if isinstance(node, tree.Buffer | tree.Alias):
@@ -135,7 +138,15 @@ class _Grouper:
                 kept.append(node)
                 used |= self.closure(node)
         body = tuple(reversed(kept))
-        return tree.Over(body[0].span, self.program, (), None, (*self.prologue(body), *body))
+        (program,) = self.owners(body) or {self.names.program_at(body[0].span)}
+        return tree.Over(body[0].span, program, (), None, (*self.prologue(body), *body))
+
+    def owners(self, statements: Sequence[tree.Statement]) -> set[str]:
+        """The programs whose names a fault in these must report."""
+        harmless = (
+            isinstance(own, trees.Reset) or (isinstance(own, tree.Let) and self.is_cheap(own)) for own in statements
+        )
+        return {self.names.program_at(own.span) for own, skip in zip(statements, harmless, strict=True) if not skip}
 
     def is_recomputed(self, node: tree.Statement) -> bool:
         """A span is too, but also stays where it is, to have its bounds checked."""

@@ -17,6 +17,7 @@ from krn.compiler.program import trees
 from krn.compiler.program.integers import as_formula, is_stable, named
 from krn.compiler.program.trees import Named, name_of, number, operation
 from krn.dsl import tree
+from krn.dsl.checker.conversions import cast_node
 from krn.dsl.checker.launches import cell_for
 from krn.dsl.errors import CompileError
 from krn.dsl.mistakes import mistake
@@ -34,10 +35,16 @@ class Names:
     cells: dict[tree.Accessor, None] = field(default_factory=dict)  # they have no `Buffer` statement
     bases: dict[tree.Accessor, tree.Accessor] = field(default_factory=dict)  # of aliases and spans
     slices: set[tree.Accessor] = field(default_factory=set)  # the aliases of a part of a buffer
+    programs: dict[tree.Program, None] = field(default_factory=dict)  # the outermost first
 
     def cell(self, variable: tree.Variable) -> tree.Accessor:
         self.cells[cell := cell_for(variable)] = None
         return cell
+
+    def program_at(self, span: Span) -> str:
+        """The name of the program whose text holds it."""
+        before = (own for own in self.programs if own.span.source is span.source and _start(own.span) <= _start(span))
+        return max(before, key=lambda own: _start(own.span), default=next(iter(self.programs))).name
 
     def root(self, name: Named) -> Named:
         while isinstance(name, tree.Accessor) and name in self.bases:
@@ -61,6 +68,7 @@ class _Frame:
 
     def __init__(self, program: tree.Program, names: Names) -> None:
         self.program, self.names = program, names
+        names.programs[program] = None
         self.copies: dict[Named, Named] = {}
         self.spans: dict[tree.Accessor, tree.Slice] = {}
         for variable in _in_memory(program.body):
@@ -138,7 +146,7 @@ class _Frame:
         if isinstance(base, tree.Slice):
             out.append(inner := self.span(replace(accessor), base, span, out))
             base = tree.Whole(base.span, inner.accessor)
-        leading = tuple(_stable(tree.Cast(own.span, I64, own), "index", out) for own in view.leading)
+        leading = tuple(_stable(cast_node(own, I64), "index", out) for own in view.leading)
         bounds = view.bounds
         if isinstance(bounds, tree.Construct):
             ends = dict(bounds.parts)
@@ -242,6 +250,10 @@ class _Frame:
                 tree.While(span, tree.Constant(span, BOOL, True), (*_breaking(body, flag), tree.Jump(span, "break"))),
             )
         out += *body, *after
+
+
+def _start(span: Span) -> tuple[int, int]:
+    return span.line, span.column
 
 
 def _accessor(name: Named | None) -> tree.Accessor:

@@ -54,9 +54,9 @@ class ProgramInstance:
 def staged(program: tree.Program, instance_of: Instances) -> tuple[tree.Program, Names]:
     """The program as launches of kernels, under control flow that the host can follow. It is still a typed tree."""
     body, names = inline(program)
-    body = launch_folds(body, names, program.name)
+    body = launch_folds(body, names)
     placement = Placement(body, instance_of)
-    body = merge_resets(group(body, names, placement, program.name), names)
+    body = merge_resets(group(body, names, placement), names)
     return replace(program, body=outline(body, names, placement.device)), names
 
 

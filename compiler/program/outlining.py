@@ -13,7 +13,8 @@ from krn.compiler.program.integers import is_stable
 from krn.compiler.program.modes import with_modes
 from krn.compiler.program.trees import Named, integer_value, name_of
 from krn.dsl import tree
-from krn.dsl.traverse import Part, walk
+from krn.dsl.mistakes import mistake
+from krn.dsl.traverse import Part, uses, walk
 from krn.dsl.types import I64, Array
 
 _MAX_DEFINITION_PARTS = 32
@@ -90,6 +91,11 @@ class _Outliner:
                 lets.append(tree.Let(parameter.span, parameter, argument))
             else:
                 kept[parameter] = argument
+        windows = [own.window for own in kernel.parameters if isinstance(own, tree.Accessor)]
+        for let in lets:
+            if uses(windows, {let.variable}):
+                message = f"a window of `{kernel.name}` uses `{let.variable.name}`, so that cannot be computed here"
+                raise mistake(message, node.span, "pass a parameter or a constant, or make it an integer")
         if not lets:
             return node
         rest = tree.Launch(node.span, replace(kernel, parameters=tuple(kept)), tuple(kept.values()), node.symbols)

@@ -79,10 +79,12 @@ class Placement:
     def _sizing(self, kernel: tree.Kernel) -> frozenset[str]:
         """A float `reduce` keeps its bits only while its indices do not come from data."""
         signature = self._instance_of(kernel).signature
-        windows = [own.window for own in kernel.parameters if isinstance(own, tree.Accessor)]
-        in_windows = {own.name for own in trees.variables_in(windows) if is_whole(own.type)}
+        accessors = [own for own in kernel.parameters if isinstance(own, tree.Accessor)]
+        arrays = [own for own in walk(kernel.body) if isinstance(own, tree.Local)]
+        header = [(own.dims, own.window) for own in accessors], kernel.domain, arrays
+        in_header = {own.name for own in trees.variables_in(header) if is_whole(own.type)}
         rounds = any(own.mode == "reduce" and own.dims and _is_float(own.element) for own in signature.accessors)
-        return (signature.shaping if rounds else signature.sizing) | in_windows
+        return (signature.shaping if rounds else signature.sizing) | in_header
 
     def knows(self, node: tree.Expr | None) -> bool:
         return node is None or (is_formula(node) and self.device.isdisjoint(trees.variables_in(node)))

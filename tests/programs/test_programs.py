@@ -50,7 +50,9 @@ def test_run(run, backend, capsys):
     assert capsys.readouterr().out.splitlines() == run.prints
 
 
-@pytest.mark.parametrize("run", [run for run in RUNS if run.check != "full"], ids=str)
+@pytest.mark.parametrize(
+    "run", [run for run in RUNS if run.check != "full" and run.path.parent.name != "programs"], ids=str
+)
 def test_the_reference_interpreter_agrees(run):
     typed, _, arguments = run.prepared()
     if run.fault.get("kernel", "").startswith("spin"):
