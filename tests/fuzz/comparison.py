@@ -10,6 +10,7 @@ from fuzz import values
 from fuzz.findings import require
 from krn.dsl import tree
 from krn.dsl.layout import dtype_of
+from support.views import as_view, is_alone
 
 _HARMLESS_UNCHECKED = {"division-by-zero", "assert", "stack-full"}
 
@@ -21,13 +22,15 @@ def levels_for(launch):
     return ("bounds", "full", "off") if launch.fault_kinds <= _HARMLESS_UNCHECKED else ("bounds", "full")
 
 
-def launched(kernel, typed, arguments, in_buffers):
-    """The fault or None, and each accessor's contents afterwards."""
+def launched(kernel, typed, arguments, in_buffers, views=None):
+    """The fault or None, and each accessor's contents afterwards. `views` is a `Random` that chooses slicings."""
     given = deepcopy(arguments)
     accessors = [each for each in typed.parameters if isinstance(each, tree.Accessor)]
     for accessor in accessors:
         if accessor.mode == "push":
             given[accessor.name] = krn.Stack(dtype_of(accessor.element), given[accessor.name])
+        elif views:
+            given[accessor.name] = as_view(views, given[accessor.name])
         elif in_buffers:
             given[accessor.name] = krn.buffer(given[accessor.name])
     fault = None
@@ -38,7 +41,10 @@ def launched(kernel, typed, arguments, in_buffers):
     except krn.KernelFault as error:
         fault = error
     outputs = {each.name: given[each.name] for each in accessors}
-    return fault, {name: each if isinstance(each, np.ndarray) else each.numpy() for name, each in outputs.items()}
+    contents = {name: each if isinstance(each, np.ndarray) else each.numpy() for name, each in outputs.items()}
+    for name, each in outputs.items():
+        require(not views or isinstance(each, krn.Stack) or is_alone(each), "store outside a view", name)
+    return fault, contents
 
 
 def check_fault(fault, launch, level):

@@ -49,7 +49,7 @@ def try_program(source, seed, targets, levels=()):
         elif target == "nvrtc":
             with _blaming(target):
                 compile_with_nvrtc(krn.compile(source, check=levels[0]).k)
-        elif not _try_backend(source, given, launch, target, levels, in_buffers=seed % 2 or krn.size() > 1):
+        elif not _try_backend(source, given, launch, target, levels, seed):
             continue
         counts[target] += 1
     return counts
@@ -80,13 +80,14 @@ def _try_analysis(instance, given, launch, random):
             soundness.check_footprints(instance, known, given, launch, *part)
 
 
-def _try_backend(source, given, launch, backend, levels, in_buffers):
+def _try_backend(source, given, launch, backend, levels, seed):
+    in_buffers, views = seed % 2 or krn.size() > 1, Random(seed) if seed % 4 == 3 else None
     defined, first = comparison.levels_for(launch), None
     levels = [level for level in defined if level in levels]
     for level in levels:
         with _blaming(backend, f"check={level}: "):
             kernel = krn.compile(source, backend=backend, check=level).k
-            fault, outputs = comparison.launched(kernel, launch.kernel, given, in_buffers)
+            fault, outputs = comparison.launched(kernel, launch.kernel, given, in_buffers, views)
             comparison.check_fault(fault, launch, level)
             if "bounds" in defined and not (fault and (launch.looped_after_fault or not in_buffers)):
                 comparison.check_outputs(outputs, launch)

@@ -15,6 +15,7 @@ from krn.backends.cuda.emit import emit
 from krn.backends.cuda.nvrtc import compile_cuda
 from krn.compiler.signature import Variant
 from support.simulated_ranks import simulate
+from support.views import embedding
 
 SEEDS = int(os.environ.get("KRN_TEST_SEEDS", "1"))
 SOURCE = """
@@ -50,23 +51,6 @@ KERNELS = {
 @cache
 def module(backend, check):
     return krn.compile(SOURCE, backend=backend, check=check)
-
-
-def embedding(choose, shape):
-    """A larger shape, and an index that takes this one from it."""
-    larger, index = [], []
-    for length in (*shape, None):
-        if choose.random() < 0.3:
-            larger.append(3)
-            index.append(choose.randrange(3))
-        if length is not None:
-            step, before, after = choose.choice(
-                [(1, 0, 0), (1, 0, 0), (1, 1, 2), (1, 4, 4), (-1, 1, 0), (3, 2, 0), (-2, 1, 1)]
-            )
-            span = (length - 1) * abs(step) + 1
-            larger.append(before + span + after)
-            index.append(slice(before, before + span, step) if step > 0 else slice(before + span - 1, before - 1, step))
-    return tuple(larger), (*index, ...)
 
 
 def check_kernel(name, seed, team, backend, check="bounds"):
