@@ -14,6 +14,7 @@ import krn
 from krn.backends.cuda.emit import emit
 from krn.backends.cuda.nvrtc import compile_cuda
 from krn.compiler.signature import Variant
+from support.machine import as_gpu
 from support.simulated_ranks import simulate
 from support.views import embedding
 
@@ -77,6 +78,15 @@ def check_kernel(name, seed, team, backend, check="bounds"):
 def test_any_slicing(backend, name, ranks):
     for seed in range(10 * ranks, 10 * ranks + SEEDS):
         simulate(ranks, lambda team, seed=seed: check_kernel(name, seed, team, backend))
+
+
+@pytest.mark.parametrize("name", ["stream", "bytes", "product", "margins"])
+def test_with_the_schedules_of_a_gpu(backend, name):
+    if backend != "opencl":
+        pytest.skip("only OpenCL runs them on a processor")
+    with as_gpu(backend):
+        for seed in range(SEEDS):
+            simulate(2, lambda team, seed=seed: check_kernel(name, seed, team, backend, "off"))
 
 
 @pytest.mark.parametrize("name", ["wraps", "margins"])
