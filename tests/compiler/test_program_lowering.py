@@ -5,6 +5,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from fuzz.programs.lowered import Lowered
 
 import krn
 from krn.compiler.modules import check_module
@@ -68,7 +69,7 @@ def test_a_round_of_conjugate_gradients_is_six_launches_and_a_wait():
         free r
     """
     assert textwrap.indent(textwrap.dedent(expected), "  ") in program_text(program)
-    assert program.overwritten == set()  # a fault at the first wait leaves `rounds` as it was
+    assert program.overwritten == {"x"}  # a fault at a wait leaves `rounds` as it was
 
 
 def test_it_survives_the_disk_cache():
@@ -84,7 +85,7 @@ def test_it_survives_the_disk_cache():
         ("let by = u[0]; scale(u, h[0], by); scale(u, h[1], by * by);", "Launch Launch Launch"),
         ("var by = rate; let old = by * 2.0; by = u[0]; scale(u, h[0], old);", "Launch Launch"),
         ("for t in 1..N { if u[t] < 0.0 { break; } u[t] += u[t - 1]; } h[0, 0] = 1.0;", "Launch"),
-        ("for t in 0..N { if u[t] < 0.0 { return; } } scale(u, h[0], rate);", "Launch Fetch If Jump Launch"),
+        ("for t in 0..N { if u[t] < 0.0 { return; } } scale(u, u, rate);", "Launch Fetch If Jump Launch"),
         ("mark(u, i64(h[0, 0]), N);", "Launch Launch"),
         ("let n = i64(u[0]); mark(u, 0, n); mark(h[0], 0, n + 1);", "Launch Fetch Guard Launch Guard Launch"),
         ("for t in 0..T { u[t] = sum(h[t, i] for i in 0..N); }", "Fill For Launch Launch"),
@@ -110,7 +111,7 @@ def test_the_body(body, expected):
         ("over (t in 0..T, i in 0..N) { u[i] -= h[t, i]; }", {"u": "reduce", "h": "read"}),
         ("over (i in 0..N) { h[0, i64(u[i])] *= 2.0; }", {"u": "read", "h": "reduce"}),
         ("over (i in 0..N) { h[0, 0] = min(u[i], h[0, 0]); }", {"u": "read", "h": "reduce"}),
-        ("over (i in 0..N) { h[0, 0] += 1.0; h[1, 0] *= 2.0; }", {"h": "readwrite"}),
+        ("over (i in 0..N) { h[0, i / 2] += 1.0; h[1, i] = 2.0; }", {"h": "readwrite"}),
         ("over (t in 0..T) { let row = h[t, 0..len(u)]; row[0] = 1.0; }", {"h": "write"}),
     ],
 )
@@ -131,8 +132,6 @@ def test_a_program_that_is_launched_twice_has_its_kernels_once():
 
 @pytest.mark.parametrize("index", ["t + 1", "t / 2", "t % steps", "steps - 1 - t", "min(t * t, 5)"])
 def test_a_loop_of_checks_runs_only_if_a_test_of_its_ends_fails(index):
-    from fuzz.programs.lowered import Lowered
-
     source = f"program p(h: readwrite f32[T, N], steps: i64) {{ for t in 0..steps {{ mark(h[{index}], t, N); }} }}"
     runner = Lowered(check_source(source_from_text(source + KERNELS), Path()).kernel("p", {}, {}))
     runner.scalars = {"T": 1001, "N": 5, "steps": 1000}

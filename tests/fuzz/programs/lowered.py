@@ -109,7 +109,8 @@ class Lowered:
         return self.block(node.then if self.value(node.condition) else node.otherwise)
 
     def For(self, node):
-        for self.scalars[node.name] in range(*map(self.value, (node.begin, node.end, node.step))):
+        for value in range(*map(self.value, (node.begin, node.end, node.step))):
+            self.scalars[node.name] = value
             if (jump := self.block(node.body)) in ("break", "return"):
                 return jump if jump == "return" else None
         return None
