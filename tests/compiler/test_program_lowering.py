@@ -111,7 +111,7 @@ def test_the_body(body, expected):
         ("over (t in 0..T, i in 0..N) { u[i] -= h[t, i]; }", {"u": "reduce", "h": "read"}),
         ("over (i in 0..N) { h[0, i64(u[i])] *= 2.0; }", {"u": "read", "h": "reduce"}),
         ("over (i in 0..N) { h[0, 0] = min(u[i], h[0, 0]); }", {"u": "read", "h": "reduce"}),
-        ("over (i in 0..N) { h[0, i / 2] += 1.0; h[1, i] = 2.0; }", {"h": "readwrite"}),
+        ("over (i in 0..N) { h[0, i64(u[i])] += 1.0; h[1, i] = 2.0; }", {"u": "read", "h": "readwrite"}),
         ("over (t in 0..T) { let row = h[t, 0..len(u)]; row[0] = 1.0; }", {"h": "write"}),
     ],
 )
