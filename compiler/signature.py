@@ -183,16 +183,16 @@ class Sizes:
     @staticmethod
     def of(signature: Signature, values: Mapping[str, int], domain: Box, part: Box) -> Sizes:
         return Sizes(
-            tuple((name, _rounded(values[name])) for name in sorted(signature.sizing) if 0 <= values[name] <= SMALL),
-            tuple(_rounded(end - begin) for begin, end in part),
+            tuple((name, rounded(values[name])) for name in sorted(signature.sizing) if 0 <= values[name] <= SMALL),
+            tuple(rounded(end - begin) for begin, end in part),
             tuple(axis for axis, bounds in enumerate(part) if bounds != domain[axis]),
         )
 
 
-def _rounded(size: int) -> int:
+def rounded(size: int) -> int:
     return size and 1 << (size - 1).bit_length()
 
 
-def size_range(rounded: int) -> tuple[int, int]:
+def size_range(limit: int) -> tuple[int, int]:
     """The least and greatest size that round to this one."""
-    return rounded and rounded // 2 + 1, rounded
+    return limit and limit // 2 + 1, limit

@@ -20,7 +20,7 @@ from krn.backends.cuda import emit as cuda
 from krn.backends.export.grids import dispatch_function
 from krn.backends.export.lines import with_directives, with_line_table
 from krn.backends.export.processors import c_test
-from krn.backends.export.tables import braced, fields
+from krn.backends.export.text import braced, fields
 from krn.backends.opencl import emit as opencl
 from krn.compiler import ir
 
@@ -68,6 +68,7 @@ class CpuCode(DeviceCode):
 
     def constants(self) -> dict[str, object]:
         return {
+            "IS_HOST": 1,
             "PROCESSOR": string(self._target.cpu),
             "PROCESSOR_SUITS": c_test(self._target),
             "MAX_THREADS": cpu.MAX_THREADS,
@@ -86,9 +87,10 @@ class _GridCode(DeviceCode):
         self.entries: list[str] = []
 
     def constants(self) -> dict[str, object]:
-        axes = max(len(entry["bounds"]) for source in self.sources.values() for entry in source.info["entries"])
-        counts = {"CODES": len(self.sources), "ENTRIES": len(self.entries)}
-        return {**counts, "GRID_AXES": max(axes, 1)}
+        axes = [len(entry["bounds"]) for source in self.sources.values() for entry in source.info["entries"]]
+        # C has no empty arrays, and a program need not launch anything.
+        counts = {"CODES": len(self.sources), "ENTRIES": len(self.entries), "GRID_AXES": max(axes, default=0)}
+        return {"IS_HOST": 0} | {name: max(count, 1) for name, count in counts.items()}
 
     def _entry(self, code: str, info: dict[str, Any]) -> str:
         own = grid.Grid(**info["grid"])
@@ -134,7 +136,7 @@ class CudaCode(_GridCode):
         texts = {name: re.sub(r'(?m)^extern "C" ', "", source.text) for name, source in self.sources.items()}
         parts = [f"namespace {name} {{\n{text}}} // namespace {name}\n" for name, text in texts.items()]
         functions = "".join(f"    (const void*){entry},\n" for entry in self.entries)
-        parts.append(f'extern "C" const void* const {self.prefix}_krn_functions[] = {{\n{functions}}};\n')
+        parts.append(f'extern "C" const void* const {self.prefix}_krn_functions[] = {{\n{functions}    0\n}};\n')
         # Unused helpers, and comparisons that a type decides, come with generated code.
         return with_directives("\n".join(["#pragma nv_diag_suppress 177, 186, 550\n", *parts]), self.file_name).encode()
 

@@ -21,7 +21,7 @@ class Record:
 
 class Interface:
     def __init__(self, prefix: str, target: str, signatures: list[Signature], types: list[Struct | Id]) -> None:
-        self._prefix, self._target = prefix, target
+        self.prefix, self._target = prefix, target
         self.functions = {
             name: f"{prefix}_launch_{spelled}" for name, spelled in distinct(own.name for own in signatures).items()
         }
@@ -47,7 +47,7 @@ class Interface:
         if type_ not in self._names:
             spelled = distinct([type_.name], self._taken)[type_.name]
             self._taken.add(spelled)
-            name = self._names[type_] = f"{self._prefix}_{spelled}"
+            name = self._names[type_] = f"{self.prefix}_{spelled}"
             if isinstance(type_, Id):
                 self.ids.append(name)
             else:
@@ -72,7 +72,7 @@ class Interface:
             return f"const {type_} *" if isinstance(parameter.type, Array) else f"{type_} "
         element = self.c_type(parameter.element)
         if parameter.mode == "push":
-            return f"{self._prefix}_stack *"
+            return f"{self.prefix}_stack *"
         if self._target == "opencl":
-            return f"{self._prefix}_memory "
+            return f"{self.prefix}_memory "
         return f"{'const ' * (parameter.mode == 'read')}{element} *"

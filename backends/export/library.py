@@ -6,23 +6,22 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from krn.backends.cfamily.names import directive
+from krn.backends.cfamily.names import string
 from krn.backends.cfamily.unit import template
 from krn.backends.export.devices import CpuCode, CudaCode, DeviceCode, OpenCLCode
+from krn.backends.export.functions import Exported, FunctionPrinter
 from krn.backends.export.interface import Interface
 from krn.backends.export.lines import with_directives
 from krn.backends.export.processors import target_for
-from krn.backends.export.tables import Tables, braced, fields
-from krn.backends.export.text import commented, identifier
-from krn.backends.export.variants import Exported
-from krn.compiler import records
-from krn.compiler.signature import SMALL
+from krn.backends.export.tables import Tables
+from krn.backends.export.text import commented
+from krn.compiler import records, reports
 from krn.dsl.limits import MAX_AXES, deep_recursion
 from krn.dsl.types import Id, Struct
 
 _HERE = Path(__file__).parent
 CMAKE_DIRECTORY = _HERE / "cmake"
-_SHARED_PARTS = ("integers", "model", "reports", "printing", "arguments", "launch")
+_SHARED_PARTS = ("integers", "model", "reports", "printing", "memory", "arguments", "launch", "programs")
 _RECORD_CONSTANTS = """
     FAULT_OWNER FAULT_COUNT FAULT_PIECES FAULT_WORDS PIECE_BITS MAX_EVIDENCE PRINT_USED PRINT_LOST PRINT_LINES
     PRINT_LINE_HEADER PRINT_WORDS STACK_CURSOR STACK_REFUSED_AT STACK_DROPPED STACK_WORDS
@@ -34,14 +33,14 @@ class Library:
     name: str  # a C identifier
     target: str  # cpu, cuda or opencl
     processor: str
+    check: str
     fast_math: bool
-    kernels: tuple[Exported, ...]
-    declarations: dict[str, str]  # each kernel as the source has it
+    functions: tuple[Exported, ...]
     types: tuple[Struct | Id, ...]
 
 
 def _render(template_name: str, /, **values: object) -> str:
-    return template(template_name, _HERE).render(commented=commented, braced=braced, fields=fields, **values)
+    return template(template_name, _HERE).render(commented=commented, **values)
 
 
 def _device_code(library: Library) -> DeviceCode:
@@ -50,14 +49,14 @@ def _device_code(library: Library) -> DeviceCode:
     return CudaCode(library.name) if library.target == "cuda" else OpenCLCode(library.name)
 
 
-def _host(library: Library, device: DeviceCode) -> str:
-    pointers = [len(own.arguments.pointers) for kernel in library.kernels for own in kernel.variants]
+def _host(library: Library, device: DeviceCode, tables: Tables) -> str:
     constants = {
         "AXES": MAX_AXES,
-        "SMALL": SMALL,
         "MAX_WORK_ITEMS": f"UINT64_C({records.MAX_WORK_ITEMS})",
         **{name: getattr(records, name) for name in _RECORD_CONSTANTS.split()},
-        "MOST_POINTERS": max(*pointers, *(len(own.signature.accessors) for own in library.kernels)),
+        **{name: string(getattr(reports, name).replace("{}", "%s")) for name in ("OVERLAP", "SAME_ARRAY")},
+        "MAX_POINTERS": tables.max_pointers,
+        "MAX_RECALLED": tables.max_recalled,
         "FAST_MATH": int(library.fast_math),
         "LINKED(name)": f"{library.name}_##name",
         **device.constants(),
@@ -69,22 +68,21 @@ def _host(library: Library, device: DeviceCode) -> str:
 
 def files_of(library: Library) -> dict[str, bytes]:
     name, device = library.name, _device_code(library)
-    interface = Interface(name, library.target, [own.signature for own in library.kernels], list(library.types))
+    interface = Interface(name, library.target, [own.signature for own in library.functions], list(library.types))
     values = {"library": library, "name": name, "NAME": name.upper(), "interface": interface}
     stamp = hashlib.sha256(_render("header", stamp="", for_stamp=True, **values).encode()).hexdigest()[:16]
-    kernels = []
+    tables = Tables(device, library.check, library.fast_math)
     with deep_recursion():
-        for number, kernel in enumerate(library.kernels):
-            label = f"k{number}_{identifier(kernel.signature.name)}"
-            codes = [device.add(f"{label}_{own.label}", own.kernel) for own in kernel.variants]
-            kernels.append((f"krn_{label}", Tables(kernel), codes))
-        source = _render("source", stamp=stamp, device=device, kernels=kernels, directive=directive, **values)
+        functions = [line for own in library.functions for line in FunctionPrinter(own, interface, tables).lines()]
+        source = _render(
+            "source", stamp=stamp, lines=[*device.declarations, "", *tables.lines, "", *functions], **values
+        )
         device_code = device.contents()
     cmake = {"device_file": device.file_name, "linking": (CMAKE_DIRECTORY / "linking.cmake").read_text("utf-8")}
     texts = {
         f"{name}.h": _render("header", stamp=stamp, for_stamp=False, **values),
         f"{name}.c": with_directives(source, f"{name}.c"),
-        f"{name}_host.h": _host(library, device),
+        f"{name}_host.h": _host(library, device, tables),
         f"{name}Config.cmake": _render("config", **cmake, **values),
         "CMakeLists.txt": _render("project", **values),
     }

@@ -19,6 +19,15 @@ def commented(text: str) -> str:
     return re.sub(r"[^ -~]|\\|(?<=\?)\?|(?<=\*)/|(?<=/)\*", " ", text).rstrip()
 
 
+def braced(items: Iterable[object]) -> str:
+    return f"{{{', '.join(map(str, items)) or 0}}}"
+
+
+def fields(**values: object) -> str:
+    """An initialiser that leaves out what is zero."""
+    return braced(f".{name} = {'true' if value is True else value}" for name, value in values.items() if value)
+
+
 def indented(lines: Iterable[str]) -> list[str]:
     return [line if line.startswith("#") else f"    {line}" for line in lines]
 

@@ -110,12 +110,12 @@ def test_bad_arguments_are_refused_and_the_context_goes_on(backend, tmp_path):
     with Library(path, backend, tmp_path) as library:
         x = library.uploaded(data)
         for name, arguments, cause in [
-            ("double", (x, x, i64(-1)), "N is a length, but is -1"),
+            ("double", (x, x, i64(-1)), "axis 0 of x has the negative length N = -1"),
             ("double", (None, x, i64(8)), "x is NULL"),
             ("double", (x, x, i64(1 << 62)), "x is larger than any memory"),
-            ("shift", (x, x, i64(8)), "x and y overlap"),
+            ("shift", (x, x, i64(8)), "x and y are the same array"),
             ("grouped", (x, i64(4), i64(6)), "not a multiple of the group's 4"),
-            ("grouped", (x, i64(-4), i64(8)), "n in local array a is a length"),
+            ("grouped", (x, i64(-4), i64(8)), "axis 0 of local array a has the negative length n = -4"),
             ("grouped", (x, i64(1 << 62), i64(8)), "bytes of local memory, but the limit"),
             *[("double", (x, x, i64(100)), "x must have 400 bytes")] * (backend == "opencl"),
         ]:

@@ -1,89 +1,69 @@
-/* Checks a launch's arguments, and finds which variant fits them. */
+/* What only C can get wrong in a call: raw pointers and a stack's counts. All else is generated from the guards. */
 
-#define KRN_REFUSE(format, ...) krn_fail(ctx, KRN_BAD_ARGUMENT, "kernel %s: " format, call->kernel->name, __VA_ARGS__)
+#define KRN_REFUSE(format, ...) krn_fail(ctx, KRN_BAD_ARGUMENT, "%s: " format, title, __VA_ARGS__)
 
+/* What the caller has passed for an accessor. */
 typedef struct {
-    bool is_empty, is_small, is_aliased;
-} krn_survey;
+    const char *name;
+    void *memory;
+    KRN_LINKED(stack) *stack;
+    int axes;
+    int64_t shape[KRN_AXES], element_bytes, alignment;
+    bool is_written;
+    const char *may_be; /* y for each earlier accessor that may be the same array */
+    krn_place place;
+} krn_given;
 
-static void krn_note_size(krn_survey *survey, int64_t size) {
-    if (size < -KRN_SMALL || size > KRN_SMALL) survey->is_small = false;
+static inline int krn_refuse(krn_context *ctx, const char *const *pieces, const krn_wide *values) {
+    ctx->message.length = 0;
+    krn_append_between(&ctx->message, pieces, values);
+    return KRN_BAD_ARGUMENT;
 }
 
-static int krn_survey_domain(krn_context *ctx, const krn_call *call, krn_survey *survey) {
-    int64_t items = 1;
-    for (int axis = 0; axis < call->kernel->axes; axis++)
-        if (call->domain[axis][1] <= call->domain[axis][0]) survey->is_empty = true;
-    for (int axis = 0; axis < call->kernel->axes && !survey->is_empty; axis++) {
-        const int64_t *bounds = call->domain[axis], extent = krn_clamped(krn_sub(bounds[1], bounds[0]));
-        if (extent % call->kernel->group[axis])
-            return KRN_REFUSE("axis %d of the domain has %" PRId64 " work-items, which is not a multiple of the "
-                              "group's %" PRId64, axis, extent, call->kernel->group[axis]);
-        items = krn_clamped(krn_mul(items, extent));
-        krn_note_size(survey, bounds[0]);
-        krn_note_size(survey, bounds[1]);
-    }
-    if ((uint64_t)items > KRN_MAX_WORK_ITEMS)
-        return KRN_REFUSE("the domain has more than the limit of %" PRIu64 " work-items", KRN_MAX_WORK_ITEMS);
-    return KRN_OK;
-}
-
-/* On success, `place->size` is the argument's own. */
-static int krn_survey_argument(krn_context *ctx, const krn_call *call, int number, krn_place *place) {
-    const krn_accessor *accessor = &call->kernel->accessors[number];
-    krn_argument *argument = &call->arguments[number];
-    argument->elements = 1;
-    for (int axis = 0; axis < accessor->axes; axis++) {
-        if (argument->shape[axis] < 0)
-            return KRN_REFUSE("axis %d of %s has the negative length %" PRId64, axis, accessor->name,
-                              argument->shape[axis]);
-        argument->elements = krn_clamped(krn_mul(argument->elements, argument->shape[axis]));
-    }
-    if (argument->size && (*argument->size < 0 || *argument->size > argument->elements))
-        return KRN_REFUSE("stack %s has the size %" PRId64 ", but its capacity is %" PRId64, accessor->name,
-                          *argument->size, argument->elements);
-    const int64_t bytes = krn_clamped(krn_mul(argument->elements, accessor->element_bytes));
-    *place = (krn_place){NULL, 0, 0};
+/* On success, `given->place.size` is the argument's own. */
+static int krn_survey_one(krn_context *ctx, const char *title, krn_given *given) {
+    const KRN_LINKED(stack) *stack = given->stack;
+    if (stack && (stack->size < 0 || stack->size > stack->capacity))
+        return KRN_REFUSE("stack %s has the size %" PRId64 ", but its capacity is %" PRId64, given->name, stack->size,
+                          stack->capacity);
+    int64_t bytes = given->element_bytes;
+    for (int axis = 0; axis < given->axes; axis++) bytes = krn_clamped(krn_mul(bytes, given->shape[axis]));
     if (!bytes) return KRN_OK;
-    if (bytes == INT64_MAX) return KRN_REFUSE("%s is larger than any memory", accessor->name);
-    if (!argument->memory) return KRN_REFUSE("%s is NULL, but must have %" PRId64 " bytes", accessor->name, bytes);
-    KRN_TRY(krn_locate(ctx, argument->memory, place));
-    if (place->size < (uint64_t)bytes)
-        return KRN_REFUSE("%s must have %" PRId64 " bytes, but has %" PRIu64, accessor->name, bytes, place->size);
-    if (place->offset % (uint64_t)accessor->alignment)
-        return KRN_REFUSE("%s is not aligned to %" PRId64 " bytes", accessor->name, accessor->alignment);
-    place->size = (uint64_t)bytes;
+    if (bytes == INT64_MAX) return KRN_REFUSE("%s is larger than any memory", given->name);
+    if (!given->memory) return KRN_REFUSE("%s is NULL, but must have %" PRId64 " bytes", given->name, bytes);
+    KRN_TRY(krn_locate(ctx, given->memory, &given->place));
+    if (given->place.size < (uint64_t)bytes)
+        return KRN_REFUSE("%s must have %" PRId64 " bytes, but has %" PRIu64, given->name, bytes, given->place.size);
+    if (given->place.offset % (uint64_t)given->alignment)
+        return KRN_REFUSE("%s is not aligned to %" PRId64 " bytes", given->name, given->alignment);
+    given->place.size = (uint64_t)bytes;
     return KRN_OK;
 }
 
-static int krn_survey_pair(krn_context *ctx, const krn_call *call, const krn_place *places, int earlier, int later,
-                           krn_survey *survey) {
-    const krn_accessor *first = &call->kernel->accessors[earlier], *second = &call->kernel->accessors[later];
-    const krn_place a = places[earlier], b = places[later];
-    if (!first->is_written && !second->is_written) return KRN_OK;
-    if (a.base != b.base || a.offset >= b.offset + b.size || b.offset >= a.offset + a.size) return KRN_OK;
-    const int64_t *shape = call->arguments[earlier].shape;
-    const bool is_same = a.offset == b.offset && !memcmp(shape, call->arguments[later].shape, KRN_AXES * sizeof *shape);
-    if (!is_same || earlier >= 64 || !(second->may_be >> earlier & 1))
-        return KRN_REFUSE("%s and %s overlap in memory, and a work-item may touch what another writes; pass a copy "
-                          "of one", first->name, second->name);
-    survey->is_aliased = true;
-    return KRN_OK;
+static bool krn_overlap(krn_place a, krn_place b) {
+    return a.base == b.base && a.offset < b.offset + b.size && b.offset < a.offset + a.size;
 }
 
-static int krn_survey_call(krn_context *ctx, const krn_call *call, krn_survey *survey) {
-    krn_place places[KRN_MOST_POINTERS];
-    *survey = (krn_survey){.is_small = true};
-    for (const krn_integer *integer = call->integers; integer->name; integer++) {
-        if (integer->is_length && integer->value < 0)
-            return KRN_REFUSE("%s is a length, but is %" PRId64, integer->name, integer->value);
-        krn_note_size(survey, integer->value);
+static bool krn_are_same(const krn_given *a, const krn_given *b) {
+    return a->place.offset == b->place.offset && a->place.size == b->place.size && a->axes == b->axes &&
+           !memcmp(a->shape, b->shape, sizeof a->shape);
+}
+
+static int krn_survey(krn_context *ctx, const char *title, krn_given *given, int count, bool is_empty,
+                      krn_buffer *buffers, bool *is_aliased) {
+    for (int number = 0; number < count; number++) {
+        krn_given *second = &given[number];
+        KRN_TRY(krn_survey_one(ctx, title, second));
+        const size_t bytes = (size_t)second->place.size;
+        buffers[number] = (krn_buffer){{second->memory, bytes}, bytes, 1 + number, second->stack};
+        for (const krn_given *first = given; first < second; first++) {
+            if (!(first->is_written || second->is_written) || !krn_overlap(first->place, second->place)) continue;
+            if (!krn_are_same(first, second))
+                return KRN_REFUSE(KRN_OVERLAP, first->name, second->name, (first->is_written ? first : second)->name);
+            if (!is_empty && second->may_be[first - given] != 'y')
+                return KRN_REFUSE(KRN_SAME_ARRAY, first->name, second->name);
+            *is_aliased = true;
+        }
     }
-    for (int number = 0; number < call->kernel->accessor_count; number++) {
-        KRN_TRY(krn_survey_argument(ctx, call, number, &places[number]));
-        krn_note_size(survey, call->arguments[number].elements);
-        for (int earlier = 0; earlier < number; earlier++)
-            KRN_TRY(krn_survey_pair(ctx, call, places, earlier, number, survey));
-    }
-    return krn_survey_domain(ctx, call, survey);
+    return KRN_OK;
 }

@@ -2,7 +2,11 @@
 
 #include <pthread.h>
 #include <sched.h>
+#include <sys/mman.h>
 #include <unistd.h>
+
+#define KRN_PAGE 4096
+#define KRN_LINE 64
 
 void KRN_LINKED(krn_reset)(void);
 void KRN_LINKED(krn_set_threads)(int64_t count);
@@ -42,11 +46,22 @@ static void krn_close(krn_context *ctx) { (void)ctx; }
 
 static void *krn_queue(krn_context *ctx) { return (void)ctx, NULL; }
 
+/* Large blocks start at different places in a page. Else a load from one waits for a store to the next. */
 static int krn_allocate(krn_context *ctx, size_t bytes, void **memory) {
-    return posix_memalign(memory, 64, bytes) ? krn_no_room(ctx, bytes) : KRN_OK;
+    const bool is_large = bytes >= 16 * KRN_PAGE;
+    const size_t skipped = KRN_LINE + (is_large ? ctx->allocations++ * 25 * KRN_LINE % KRN_PAGE : 0);
+    void *base;
+    if (bytes > SIZE_MAX - skipped || posix_memalign(&base, is_large ? KRN_PAGE : KRN_LINE, skipped + bytes))
+        return krn_no_room(ctx, bytes);
+#ifdef MADV_HUGEPAGE
+    if (bytes >= 1024 * KRN_PAGE) madvise(base, skipped + bytes, MADV_HUGEPAGE);
+#endif
+    *memory = (char *)base + skipped;
+    ((void **)*memory)[-1] = base;
+    return KRN_OK;
 }
 
-static void krn_release(krn_context *ctx, void *memory) { (void)ctx, free(memory); }
+static void krn_release(krn_context *ctx, void *memory) { (void)ctx, free(((void **)memory)[-1]); }
 
 static int krn_locate(krn_context *ctx, void *memory, krn_place *place) {
     *place = (krn_place){NULL, (uintptr_t)memory, UINT64_MAX};
@@ -62,6 +77,14 @@ static int krn_read(krn_context *ctx, void *data, void *memory, size_t bytes) {
     return krn_write(ctx, data, memory, bytes);
 }
 
+static int krn_send(krn_context *ctx, void *memory, const void *data, size_t bytes) {
+    return krn_write(ctx, memory, data, bytes);
+}
+
+static int krn_copy(krn_context *ctx, void *to, size_t to_offset, void *from, size_t from_offset, size_t bytes) {
+    return krn_write(ctx, (char *)to + to_offset, (char *)from + from_offset, bytes);
+}
+
 static int krn_zero(krn_context *ctx, void *memory, size_t bytes) {
     memset(memory, 0, bytes);
     return krn_wait(ctx);
@@ -69,12 +92,12 @@ static int krn_zero(krn_context *ctx, void *memory, size_t bytes) {
 
 static int krn_wait(krn_context *ctx) { return (void)ctx, KRN_OK; }
 
-static int krn_run(krn_context *ctx, const krn_call *call, const krn_variant *variant, void **pointers) {
-    const krn_kernel *kernel = call->kernel;
-    const int64_t local_bytes = krn_clamped(krn_add(variant->code->local_bytes, call->dynamic_local_bytes));
+static int krn_run(krn_context *ctx, const krn_call *call, void **pointers) {
+    const krn_kernel *kernel = call->origin->kernel;
+    const int64_t local_bytes = krn_clamped(krn_add(call->variant->code->local_bytes, call->dynamic_local_bytes));
     KRN_TRY(krn_within(ctx, kernel, kernel->group_size, KRN_MAX_GROUP_SIZE, "work-items in a group"));
     KRN_TRY(krn_within(ctx, kernel, local_bytes, KRN_MAX_LOCAL_BYTES, "bytes of local memory"));
-    if (!KRN_LINKED(krn_launch)(variant->code->plan_and_work, call->block, pointers, NULL, NULL)) return KRN_OK;
+    if (!KRN_LINKED(krn_launch)(call->variant->code->plan_and_work, call->block, pointers, NULL, NULL)) return KRN_OK;
     return krn_fail(ctx, KRN_DEVICE_ERROR, "cpu: out of memory for the local and private arrays of kernel %s",
                     kernel->name);
 }

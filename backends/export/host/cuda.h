@@ -53,8 +53,16 @@ static int krn_locate(krn_context *ctx, void *memory, krn_place *place) {
     return (void)ctx, KRN_OK;
 }
 
+static int krn_send(krn_context *ctx, void *memory, const void *data, size_t bytes) {
+    return krn_cuda(ctx, cudaMemcpyAsync(memory, data, bytes, cudaMemcpyDefault, ctx->device->stream));
+}
+
+static int krn_copy(krn_context *ctx, void *to, size_t to_offset, void *from, size_t from_offset, size_t bytes) {
+    return krn_send(ctx, (char *)to + to_offset, (char *)from + from_offset, bytes);
+}
+
 static int krn_write(krn_context *ctx, void *memory, const void *data, size_t bytes) {
-    KRN_CUDA(cudaMemcpyAsync(memory, data, bytes, cudaMemcpyDefault, ctx->device->stream));
+    KRN_TRY(krn_send(ctx, memory, data, bytes));
     return krn_wait(ctx);
 }
 
@@ -94,7 +102,7 @@ static int krn_prepare(krn_context *ctx, const krn_dispatch *dispatch, int numbe
 
 static int krn_enqueue(krn_context *ctx, const krn_dispatch *dispatch, const krn_entry *entry, int64_t blocks,
                        krn_grid *grid) {
-    void *arguments[KRN_MOST_POINTERS + 3] = {dispatch->code->is_indirect ? (void *)&ctx->block : dispatch->call->block};
+    void *arguments[KRN_MAX_POINTERS + 3] = {dispatch->code->is_indirect ? (void *)&ctx->block.memory : dispatch->call->block};
     for (int k = 0; k < dispatch->pointer_count; k++) arguments[1 + k] = &dispatch->pointers[k];
     arguments[1 + dispatch->pointer_count] = grid;
     const dim3 all = {(unsigned)blocks, 1, 1}, each = {(unsigned)entry->threads, 1, 1};

@@ -47,27 +47,17 @@ static inline int krn_launch_entry(krn_context *ctx, const krn_dispatch *dispatc
     return krn_enqueue(ctx, dispatch, entry, (int64_t)blocks, &grid);
 }
 
-static int krn_grow(krn_context *ctx, void **memory, size_t *held, size_t bytes) {
-    if (*held >= bytes) return KRN_OK;
-    if (*memory) krn_release(ctx, *memory);
-    *memory = NULL;
-    *held = 0;
-    KRN_TRY(krn_allocate(ctx, bytes, memory));
-    *held = bytes;
-    return KRN_OK;
-}
-
 static inline int krn_add_scratch(krn_context *ctx, krn_dispatch *dispatch, krn_wide bytes) {
-    KRN_TRY(krn_grow(ctx, &ctx->scratch, &ctx->scratch_bytes, (size_t)krn_clamped(krn_max(bytes, 1))));
-    dispatch->pointers[dispatch->pointer_count++] = ctx->scratch;
+    KRN_TRY(krn_grow(ctx, &ctx->scratch, (size_t)krn_clamped(krn_max(bytes, 1))));
+    dispatch->pointers[dispatch->pointer_count++] = ctx->scratch.memory;
     return KRN_OK;
 }
 
-static int krn_run(krn_context *ctx, const krn_call *call, const krn_variant *variant, void **pointers) {
-    const krn_kernel *kernel = call->kernel;
+static int krn_run(krn_context *ctx, const krn_call *call, void **pointers) {
+    const krn_kernel *kernel = call->origin->kernel;
     const krn_limits limits = krn_limits_of(ctx);
-    const krn_code *code = &variant->code[limits.code];
-    krn_dispatch dispatch = {call, code, pointers, variant->pointer_count};
+    const krn_code *code = &call->variant->code[limits.code];
+    krn_dispatch dispatch = {call, code, pointers, call->variant->pointer_count};
     for (const krn_entry *entry = code->entries; entry < code->entries + code->entry_count; entry++) {
         const krn_wide local_bytes = krn_add(entry->local_bytes, krn_dynamic_bytes(&dispatch, entry));
         KRN_TRY(krn_within(ctx, kernel, krn_max(entry->threads, kernel->group_size), limits.threads, "work-items in a group"));
@@ -75,8 +65,8 @@ static int krn_run(krn_context *ctx, const krn_call *call, const krn_variant *va
     }
     KRN_TRY(krn_within(ctx, kernel, code->parameter_bytes, limits.parameter_bytes, "bytes of arguments"));
     if (code->is_indirect) {
-        KRN_TRY(krn_grow(ctx, &ctx->block, &ctx->block_bytes, kernel->block_bytes));
-        KRN_TRY(krn_write(ctx, ctx->block, call->block, kernel->block_bytes));
+        KRN_TRY(krn_grow(ctx, &ctx->block, call->block_bytes));
+        KRN_TRY(krn_write(ctx, ctx->block.memory, call->block, call->block_bytes));
     }
     return code->dispatch(ctx, &dispatch);
 }

@@ -1,10 +1,5 @@
 /* A context's life, and the steps of a launch that all targets share. */
 
-static int krn_zeroed(krn_context *ctx, size_t bytes, void **memory) {
-    KRN_TRY(krn_allocate(ctx, bytes, memory));
-    return krn_zero(ctx, *memory, bytes);
-}
-
 static int krn_ready(krn_context *ctx) { return ctx ? ctx->broken : KRN_BAD_ARGUMENT; }
 
 static int krn_start(krn_context *ctx, void *queue) {
@@ -15,9 +10,9 @@ static int krn_start(krn_context *ctx, void *queue) {
 /* Waits, and keeps the earliest fault's report. */
 static int krn_collect(krn_context *ctx) {
     uint64_t record[KRN_FAULT_WORDS];
-    if (!ctx->pending_count) return krn_wait(ctx);
+    if (!ctx->log_length) return krn_wait(ctx);
     KRN_TRY(krn_read(ctx, record, ctx->faults, sizeof record));
-    ctx->pending_count = 0;
+    ctx->log_length = 0;
     if (!record[KRN_FAULT_OWNER]) return KRN_OK;
     if (!ctx->fault.length) krn_report(ctx, record);
     return krn_zero(ctx, ctx->faults, sizeof record);
@@ -26,6 +21,7 @@ static int krn_collect(krn_context *ctx) {
 static int krn_sync(krn_context *ctx) {
     KRN_TRY(krn_ready(ctx));
     KRN_TRY(krn_collect(ctx));
+    krn_trim(ctx, KRN_KEPT_BYTES);
     if (!ctx->fault.length) return KRN_OK;
     ctx->fault.length = 0;
     return krn_fail(ctx, KRN_FAULT, "%s", ctx->fault.text);
@@ -33,91 +29,83 @@ static int krn_sync(krn_context *ctx) {
 
 static void krn_finish(krn_context *ctx) {
     if (krn_sync(ctx) == KRN_FAULT) fprintf(stderr, "%s\n", ctx->message.text);
-    void *const memories[] = {ctx->faults, ctx->prints, ctx->scratch, ctx->block};
+    krn_trim(ctx, 0);
+    void *const memories[] = {ctx->faults, ctx->prints, ctx->scratch.memory, ctx->block.memory};
     for (int k = 0; k < KRN_COUNT(memories); k++)
         if (memories[k]) krn_release(ctx, memories[k]);
     if (ctx->device) krn_close(ctx);
 }
 
-/* The ticket's low bits find the launch's domain again. A time loop reuses its slots, and so never has to wait. */
-static int krn_ticket(krn_context *ctx, const krn_call *call, bool may_fault, uint64_t *ticket) {
-    int slot = 0;
-    if (may_fault) {
-        if (ctx->pending_count == KRN_PENDING) KRN_TRY(krn_collect(ctx));
-        const krn_launched *known = ctx->pending;
-        for (; slot < ctx->pending_count; slot++, known++)
-            if (known->kernel == call->kernel && !memcmp(known->domain, call->domain, sizeof call->domain) &&
-                !memcmp(known->slopes, call->slopes, sizeof call->slopes))
-                break;
-        ctx->pending[slot].kernel = call->kernel;
-        memcpy(ctx->pending[slot].domain, call->domain, sizeof call->domain);
-        memcpy(ctx->pending[slot].slopes, call->slopes, sizeof call->slopes);
-        ctx->pending_count += slot == ctx->pending_count;
-    }
-    *ticket = ++ctx->launches * KRN_PENDING + (uint64_t)slot;
+/* Adds the launch to the log, unless it is there. So a loop that repeats its launches never fills it, and never waits. */
+static int krn_log(krn_context *ctx, const krn_call *call, size_t *number) {
+    const size_t count = (size_t)call->origin->recalled, bytes = count * sizeof *call->recalled;
+    uint64_t hash = (uintptr_t)call->origin * KRN_GOLDEN;
+    for (size_t k = 0; k < count; k++) hash = (hash + (uint64_t)call->recalled[k]) * KRN_GOLDEN;
+    size_t *recent = &ctx->recent[hash >> (64 - KRN_RECENT_BITS)];
+    const krn_logged *known = &ctx->log[*number = *recent];
+    if (*number < ctx->log_length && known->origin == call->origin && !memcmp(known->recalled, call->recalled, bytes))
+        return KRN_OK;
+    if (ctx->log_length == KRN_LOG_LAUNCHES) KRN_TRY(krn_collect(ctx));
+    krn_logged *added = &ctx->log[*number = *recent = ctx->log_length++];
+    added->origin = call->origin;
+    memcpy(added->recalled, call->recalled, bytes);
     return KRN_OK;
 }
 
-static int krn_point(krn_context *ctx, const krn_call *call, const krn_pointer *wanted, void **pointer) {
+/* `held` is memory for this launch alone. */
+static int krn_point(krn_context *ctx, const krn_call *call, const krn_pointer *wanted, krn_block *held, void **pointer) {
     if (wanted->role == KRN_FAULTS || wanted->role == KRN_PRINTS) {
         if (wanted->role == KRN_PRINTS && !ctx->prints)
             KRN_TRY(krn_zeroed(ctx, KRN_PRINT_WORDS * sizeof(uint64_t), &ctx->prints));
         *pointer = wanted->role == KRN_FAULTS ? ctx->faults : ctx->prints;
         return KRN_OK;
     }
-    krn_argument *argument = &call->arguments[wanted->accessor];
-    if (!argument->elements && wanted->role != KRN_COUNTERS) {
-        *pointer = ctx->faults; /* the kernel will not follow it */
-    } else if (wanted->role == KRN_DATA) {
-        *pointer = argument->memory;
-    } else if (wanted->role == KRN_HISTORY) {
-        KRN_TRY(krn_zeroed(ctx, (size_t)krn_clamped(krn_mul(argument->elements, wanted->history_bytes)), &argument->history));
-        *pointer = argument->history;
-    } else {
-        int64_t counters[KRN_STACK_WORDS] = {[KRN_STACK_CURSOR] = *argument->size, [KRN_STACK_REFUSED_AT] = INT64_MAX};
-        KRN_TRY(krn_allocate(ctx, sizeof counters, &argument->counters));
-        KRN_TRY(krn_write(ctx, argument->counters, counters, sizeof counters));
-        *pointer = argument->counters;
+    const krn_buffer *operand = call->operands[wanted->accessor];
+    if (wanted->role == KRN_COUNTERS) {
+        int64_t counters[KRN_STACK_WORDS] = {[KRN_STACK_CURSOR] = operand->stack->size, [KRN_STACK_REFUSED_AT] = INT64_MAX};
+        KRN_TRY(krn_grow(ctx, held, sizeof counters));
+        return krn_write(ctx, *pointer = held->memory, counters, sizeof counters);
     }
+    if (wanted->role == KRN_HISTORY && operand->bytes) {
+        const size_t bytes = (size_t)krn_clamped(krn_mul(operand->bytes / wanted->element_bytes, wanted->history_bytes));
+        KRN_TRY(krn_grow(ctx, held, bytes));
+        return krn_zero(ctx, *pointer = held->memory, bytes);
+    }
+    *pointer = operand->bytes ? operand->block.memory : ctx->faults; /* which the kernel will not follow */
     return KRN_OK;
 }
 
-static int krn_settle(krn_context *ctx, const krn_argument *stack) {
+static int krn_settle(krn_context *ctx, KRN_LINKED(stack) *stack, void *memory) {
     int64_t counters[KRN_STACK_WORDS];
-    KRN_TRY(krn_read(ctx, counters, stack->counters, sizeof counters));
-    *stack->size = (int64_t)krn_min(counters[KRN_STACK_CURSOR], counters[KRN_STACK_REFUSED_AT]);
-    *stack->dropped += counters[KRN_STACK_DROPPED];
+    KRN_TRY(krn_read(ctx, counters, memory, sizeof counters));
+    stack->size = (int64_t)krn_min(counters[KRN_STACK_CURSOR], counters[KRN_STACK_REFUSED_AT]);
+    stack->dropped += counters[KRN_STACK_DROPPED];
     return KRN_OK;
 }
 
-static int krn_launch_variant(krn_context *ctx, const krn_call *call, const krn_variant *variant) {
-    const krn_kernel *kernel = call->kernel;
-    void *pointers[KRN_MOST_POINTERS + 1];
-    uint64_t ticket;
-    bool prints = false;
-    KRN_TRY(krn_ticket(ctx, call, variant->may_fault, &ticket));
-    KRN_PUT(call->block, kernel->ticket_at, ticket);
-    memcpy((unsigned char *)call->block + kernel->bounds_at, call->domain, (size_t)kernel->axes * sizeof *call->domain);
+static int krn_launch_holding(krn_context *ctx, const krn_call *call, krn_block *held) {
+    const krn_variant *variant = call->variant;
+    void *pointers[KRN_MAX_POINTERS + 1];
+    size_t number = 0;
+    if (variant->may_fault) KRN_TRY(krn_log(ctx, call, &number));
+    call->block[0] = ++ctx->launches * KRN_LOG_LAUNCHES + number; /* the ticket */
+    for (int k = 0; k < variant->pointer_count; k++)
+        KRN_TRY(krn_point(ctx, call, &variant->pointers[k], &held[k], &pointers[k]));
+    KRN_TRY(krn_run(ctx, call, pointers));
     for (int k = 0; k < variant->pointer_count; k++) {
-        KRN_TRY(krn_point(ctx, call, &variant->pointers[k], &pointers[k]));
-        prints |= variant->pointers[k].role == KRN_PRINTS;
+        const krn_pointer *own = &variant->pointers[k];
+        if (own->role == KRN_COUNTERS) KRN_TRY(krn_settle(ctx, call->operands[own->accessor]->stack, pointers[k]));
+        if (own->role == KRN_PRINTS) KRN_TRY(krn_show_prints(ctx, call->origin->kernel));
     }
-    KRN_TRY(krn_run(ctx, call, variant, pointers));
-    for (int k = 0; k < kernel->accessor_count; k++)
-        if (call->arguments[k].counters) KRN_TRY(krn_settle(ctx, &call->arguments[k]));
-    return prints ? krn_show_prints(ctx, kernel) : KRN_OK;
+    if (KRN_IS_HOST && variant->may_fault) KRN_TRY(krn_collect(ctx));
+    return call->origin->note && ctx->fault.length ? KRN_FAULT : KRN_OK;
 }
 
-static int krn_launch(krn_context *ctx, const krn_call *call) {
-    krn_survey survey;
-    KRN_TRY(krn_survey_call(ctx, call, &survey));
-    if (survey.is_empty) return KRN_OK;
-    const krn_variant *variant = call->kernel->variants;
-    while (variant->is_small > survey.is_small || variant->is_aliased < survey.is_aliased) variant++;
-    const int status = krn_launch_variant(ctx, call, variant);
-    for (int k = 0; k < call->kernel->accessor_count; k++) {
-        if (call->arguments[k].counters) krn_release(ctx, call->arguments[k].counters);
-        if (call->arguments[k].history) krn_release(ctx, call->arguments[k].history);
-    }
+static inline int krn_launch(krn_context *ctx, const krn_call *call) {
+    krn_block held[KRN_MAX_POINTERS];
+    memset(held, 0, (size_t)call->variant->pointer_count * sizeof *held);
+    const int status = krn_launch_holding(ctx, call, held);
+    for (int k = 0; k < call->variant->pointer_count; k++)
+        if (held[k].memory) krn_give_back(ctx, &held[k]);
     return status;
 }

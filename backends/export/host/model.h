@@ -6,23 +6,42 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define KRN_PENDING 256
+#define KRN_LOG_LAUNCHES 8192
+#define KRN_RECENT_BITS 12
+#define KRN_GOLDEN UINT64_C(0x9E3779B97F4A7C15)
+#define KRN_SPARES 256
 #define KRN_MESSAGE_BYTES 16384
 #define KRN_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
-#define KRN_PUT(block, offset, value) memcpy((unsigned char *)(block) + (offset), &(value), sizeof(value))
+#define KRN_UNUSED __attribute__((unused))
 #define KRN_GET(type, block, offset) (*(type *)memcpy(&(type){0}, (const unsigned char *)(block) + (offset), sizeof(type)))
-#define KRN_LET(name, value) __attribute__((unused)) const krn_wide name = (value)
+#define KRN_LET(name, value) KRN_UNUSED const krn_wide name = (value)
 #define KRN_TRY(call) do { const int krn_status = (call); if (krn_status != KRN_OK) return krn_status; } while (0)
 
 enum { KRN_OK, KRN_MISMATCH, KRN_BAD_ARGUMENT, KRN_FAULT, KRN_DEVICE_ERROR };
 
+/* A slot in a report is one of these, or the number of an integer of the evidence. See compiler/reports.py. */
+enum { KRN_NONE = -1, KRN_ITEM = -2, KRN_OTHER_ITEM = -3, KRN_OTHER_DID = -4 };
+
+typedef struct {
+    const char *text;
+    int slot; /* after it; KRN_NONE ends the whole */
+} krn_piece;
+
+typedef struct {
+    const krn_piece *text;
+    bool is_less; /* it applies if this tells how the two compare */
+    int left, right;
+} krn_label;
+
 /* Types are one letter each: bool, signed, unsigned (u64), f32 and f64 are b, i, u, f and d. */
 typedef struct {
-    const char *kind, *name, *did, *message;
+    const char *kind, *did;
+    const krn_piece *message;
+    const krn_label *labels;
+    const krn_piece *other_label; /* a race's, whose other work-item and site are at `other_at` in the evidence */
+    int other_at;
     const char *excerpt; /* up to the caret's label */
     int gutter;
-    int axes;
-    bool is_slice;
     const char *evidence; /* each integer's type */
 } krn_site;
 
@@ -32,17 +51,9 @@ typedef struct {
 } krn_printed;
 
 typedef struct {
-    const char *name;
-    int axes;
-    int64_t element_bytes, alignment;
-    bool is_written;
-    uint64_t may_be; /* a bit for each earlier accessor that may be the same array */
-} krn_accessor;
-
-typedef struct {
     enum { KRN_DATA, KRN_COUNTERS, KRN_HISTORY, KRN_FAULTS, KRN_PRINTS } role;
     int accessor;
-    int64_t history_bytes; /* for each element */
+    size_t element_bytes, history_bytes; /* for each element */
 } krn_pointer;
 
 typedef struct krn_context krn_context;
@@ -73,8 +84,6 @@ typedef struct {
 } krn_code;
 
 typedef struct {
-    bool is_small;   /* only for sizes and shaping integers within KRN_SMALL */
-    bool is_aliased; /* also for one array passed twice */
     bool may_fault;
     int pointer_count;
     const krn_pointer *pointers;
@@ -84,44 +93,46 @@ typedef struct {
 typedef struct {
     const char *name;
     int axes;
-    int64_t group[KRN_AXES], group_size;
-    size_t block_bytes, ticket_at, bounds_at;
-    int accessor_count;
-    const krn_accessor *accessors;
+    bool has_slopes; /* a work-item's variable is its position plus multiples of the earlier positions */
+    int64_t group_size;
     const krn_site *sites;
     const krn_printed *const *prints;
-    const krn_variant *variants; /* the first that fits runs; the last fits all launches */
 } krn_kernel;
+
+/* A place in the generated code that launches a kernel. */
+typedef struct {
+    const krn_kernel *kernel;
+    int recalled;            /* how many integers a report needs: the domain, its slopes, and the loops' variables */
+    const char *const *note; /* in a program: the pieces around those variables, then NULL */
+} krn_origin;
 
 typedef struct {
     void *memory;
-    int64_t shape[KRN_AXES];
-    int64_t *size, *dropped; /* a stack's */
-    int64_t elements;
-    void *counters, *history;
-} krn_argument;
+    size_t room;
+} krn_block;
+
+/* A parameter or a temporary. A swap trades all of this. */
+typedef struct {
+    krn_block block;
+    size_t bytes;
+    int home; /* 1 + the number of the parameter that the caller gave this memory for; 0 if it is the library's */
+    KRN_LINKED(stack) *stack;
+} krn_buffer;
 
 typedef struct {
-    const char *name;
-    int64_t value;
-    bool is_length;
-} krn_integer;
-
-typedef struct {
-    const krn_kernel *kernel;
-    void *block;
-    krn_argument *arguments;
-    int64_t domain[KRN_AXES][2];
-    const krn_integer *integers; /* that the proofs depend on; a NULL name ends them */
+    const krn_origin *origin;
+    const krn_variant *variant;
+    uint64_t *block;
+    size_t block_bytes;
+    krn_buffer *const *operands;
+    const krn_wide *recalled;
     int64_t dynamic_local_bytes;
-    int64_t slopes[KRN_AXES][KRN_AXES]; /* a work-item's variable is its position plus these times the earlier ones */
 } krn_call;
 
 typedef struct {
-    const krn_kernel *kernel;
-    int64_t domain[KRN_AXES][2];
-    int64_t slopes[KRN_AXES][KRN_AXES];
-} krn_launched;
+    const krn_origin *origin;
+    krn_wide recalled[KRN_MAX_RECALLED];
+} krn_logged;
 
 typedef struct {
     char text[KRN_MESSAGE_BYTES];
@@ -132,12 +143,14 @@ struct krn_context {
     int broken; /* why creating it failed */
     char device_name[32];
     struct krn_device *device;
-    void *faults, *prints, *scratch, *block;
-    size_t scratch_bytes, block_bytes;
-    uint64_t launches;
-    int pending_count; /* launches that may have faulted since the record was read */
-    krn_launched pending[KRN_PENDING];
+    void *faults, *prints;
+    krn_block scratch, block, spares[KRN_SPARES];
+    int spare_count;
+    uint64_t launches, allocations;
     krn_text message, fault;
+    /* The launches that may have faulted since the record was read. A ticket's low bits find its own. */
+    size_t log_length, recent[1 << KRN_RECENT_BITS];
+    krn_logged log[KRN_LOG_LAUNCHES];
 };
 
 __attribute__((format(printf, 2, 0))) static void krn_append_list(krn_text *to, const char *format, va_list values) {
@@ -187,7 +200,10 @@ static void krn_release(krn_context *ctx, void *memory);
 static int krn_locate(krn_context *ctx, void *memory, krn_place *place);
 static int krn_write(krn_context *ctx, void *memory, const void *data, size_t bytes);
 static int krn_read(krn_context *ctx, void *data, void *memory, size_t bytes);
+/* As a write, but without a wait, so the data must be constant. */
+KRN_UNUSED static int krn_send(krn_context *ctx, void *memory, const void *data, size_t bytes);
+KRN_UNUSED static int krn_copy(krn_context *ctx, void *to, size_t to_offset, void *from, size_t from_offset, size_t bytes);
 static int krn_zero(krn_context *ctx, void *memory, size_t bytes);
 static int krn_wait(krn_context *ctx);
 /* `pointers` has room for one more. */
-static int krn_run(krn_context *ctx, const krn_call *call, const krn_variant *variant, void **pointers);
+static int krn_run(krn_context *ctx, const krn_call *call, void **pointers);

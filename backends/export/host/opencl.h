@@ -116,6 +116,16 @@ static int krn_read(krn_context *ctx, void *data, void *memory, size_t bytes) {
     return KRN_OK;
 }
 
+static int krn_send(krn_context *ctx, void *memory, const void *data, size_t bytes) {
+    KRN_CL(clEnqueueWriteBuffer(ctx->device->queue, memory, 0, 0, bytes, data, 0, NULL, NULL));
+    return KRN_OK;
+}
+
+static int krn_copy(krn_context *ctx, void *to, size_t to_offset, void *from, size_t from_offset, size_t bytes) {
+    KRN_CL(clEnqueueCopyBuffer(ctx->device->queue, from, to, from_offset, to_offset, bytes, 0, NULL, NULL));
+    return KRN_OK;
+}
+
 static int krn_zero(krn_context *ctx, void *memory, size_t bytes) {
     static const unsigned char zero = 0;
     KRN_CL(clEnqueueFillBuffer(ctx->device->queue, memory, &zero, 1, 0, bytes, 0, NULL, NULL));
@@ -166,7 +176,7 @@ static int krn_prepare(krn_context *ctx, const krn_dispatch *dispatch, int numbe
     struct krn_device *own = ctx->device;
     const krn_entry *entry = &dispatch->code->entries[number];
     int32_t error = 0;
-    if (!own->programs[dispatch->code->number]) KRN_TRY(krn_build(ctx, dispatch->call->kernel, dispatch->code));
+    if (!own->programs[dispatch->code->number]) KRN_TRY(krn_build(ctx, dispatch->call->origin->kernel, dispatch->code));
     if (!own->kernels[entry->number])
         own->kernels[entry->number] = clCreateKernel(own->programs[dispatch->code->number], entry->name, &error);
     *resident = own->processors * (int64_t)krn_max(KRN_THREADS_FOR_EACH_UNIT / entry->threads, 1);
@@ -180,8 +190,8 @@ static int krn_enqueue(krn_context *ctx, const krn_dispatch *dispatch, const krn
     const size_t each = (size_t)entry->threads, all = (size_t)blocks * each;
     const size_t grid_bytes = offsetof(krn_grid, axes) + (size_t)entry->axes * sizeof *grid->axes;
     uint32_t number = 1;
-    if (dispatch->code->is_indirect) KRN_CL(clSetKernelArg(kernel, 0, sizeof ctx->block, &ctx->block));
-    else KRN_CL(clSetKernelArg(kernel, 0, call->kernel->block_bytes, call->block));
+    if (dispatch->code->is_indirect) KRN_CL(clSetKernelArg(kernel, 0, sizeof(void *), &ctx->block.memory));
+    else KRN_CL(clSetKernelArg(kernel, 0, call->block_bytes, call->block));
     for (int k = 0; k < dispatch->pointer_count; k++)
         KRN_CL(clSetKernelArg(kernel, number++, sizeof(void *), &dispatch->pointers[k]));
     KRN_CL(clSetKernelArg(kernel, number++, grid_bytes, grid));

@@ -29,6 +29,8 @@ int32_t clEnqueueReadBuffer(void *queue, void *memory, uint32_t blocking, size_t
                             uint32_t waits, void *const *events, void **event);
 int32_t clEnqueueWriteBuffer(void *queue, void *memory, uint32_t blocking, size_t offset, size_t size, const void *data,
                              uint32_t waits, void *const *events, void **event);
+int32_t clEnqueueCopyBuffer(void *queue, void *from, void *to, size_t from_offset, size_t to_offset, size_t size,
+                            uint32_t waits, void *const *events, void **event);
 int32_t clEnqueueFillBuffer(void *queue, void *memory, const void *pattern, size_t pattern_size, size_t offset,
                             size_t size, uint32_t waits, void *const *events, void **event);
 void *clCreateProgramWithSource(void *context, uint32_t count, const char *const *strings, const size_t *lengths,

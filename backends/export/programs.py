@@ -1,0 +1,176 @@
+"""Prints a program's host IR as C. See host/programs.h."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from krn.backends.cfamily.names import directive
+from krn.backends.export.launches import launch_lines
+from krn.backends.export.scopes import Scope, is_integer
+from krn.backends.export.tables import Tables
+from krn.backends.export.text import braced, indented
+from krn.backends.export.variants import IS_ALIASED
+from krn.compiler import arguments
+from krn.compiler.formula import Formula, names_in
+from krn.compiler.instance import Instance
+from krn.compiler.program import host
+from krn.compiler.program.launches import Address, dense_address, sliced_address
+from krn.compiler.reports import program_note
+from krn.compiler.signature import AccessorParameter
+from krn.compiler.slices import Pattern, slice_address
+from krn.dsl.errors import excerpt
+from krn.dsl.layout import pack, size_of
+from krn.dsl.types import Scalar, Type, Value
+
+
+def _bytes(name: str, value: Value, type_: Type) -> str:
+    return f"KRN_UNUSED static const unsigned char {name}[] = {braced(pack(value, type_))};"
+
+
+def _length(buffer: str, axis: int) -> str:
+    return f"{buffer}.length{axis}"
+
+
+def _joined(first: Sequence[str], second: Sequence[str]) -> tuple[str, ...]:
+    return *first[:-1], first[-1] + second[0], *second[1:]
+
+
+class ProgramPrinter:
+    """Each method gives the body of a C function that has `ctx`, `buffers` and the names in `scope`."""
+
+    def __init__(self, program: host.Program, kernels: Sequence[Instance], tables: Tables, scope: Scope) -> None:
+        self._program, self._kernels, self._tables, self._scope = program, kernels, tables, scope
+        self._title = f"program {program.signature.name}"
+        accessors = program.signature.accessors
+        self._elements = {own.name: own.element for own in accessors}
+        self._elements |= {own.name: own.element for own in program.temporaries}
+        self._numbers = {name: number for number, name in enumerate(self._elements)}
+        self._dims: dict[str, tuple[Formula, ...]] = {own.name: own.dims for own in accessors}
+        for own in program.temporaries:
+            self._dims[own.name] = tuple(_length(own.name, axis) for axis in range(own.axes))
+        self._has_started = False
+
+    def checks(self) -> list[str]:
+        self._has_started = False
+        return self._function(self._program.checks)
+
+    def body(self) -> list[str]:
+        self._has_started = True
+        return self._function(self._program.body)
+
+    def _function(self, block: host.Block) -> list[str]:
+        scope, lines = self._scope, []
+        for constant in self._program.constants:
+            if is_integer(constant.type):
+                assert isinstance(constant.value, int)
+                lines.append(scope.let(constant.name, int(constant.value), scope))
+            else:
+                scope.addresses[constant.name] = scope.fresh(constant.name)
+                lines.append(_bytes(scope.addresses[constant.name], constant.value, constant.type))
+        variables = [own.name for own in host.walk(block) if isinstance(own, host.Set | host.Fetch | host.For)]
+        allocated = (own for own in host.walk(block) if isinstance(own, host.Allocate))
+        variables += [_length(own.buffer, axis) for own in allocated for axis in range(len(own.dims))]
+        for name in dict.fromkeys(variables):
+            scope.integers[name] = scope.fresh(name)
+            lines.append(f"KRN_UNUSED krn_wide {scope.integers[name]} = 0;")
+        return [*lines, *self._block(block), "return KRN_OK;"]
+
+    def _block(self, block: host.Block) -> list[str]:
+        return [line for statement in block for line in self._statement(statement)]
+
+    def _buffer(self, name: str) -> str:
+        return f"&buffers[{self._numbers[name]}]"
+
+    def _statement(self, statement: host.Statement) -> Iterator[str]:
+        scope = self._scope
+        match statement:
+            case host.Set(name, value):
+                yield f"{scope.integers[name]} = {scope.text(value)};"
+            case host.Fetch(name, cell):
+                type_ = self._elements[cell]
+                assert isinstance(type_, Scalar)
+                variable = scope.integers[name]
+                yield f"KRN_TRY(krn_fetch(ctx, {self._buffer(cell)}, KRN_{type_.name.upper()}, &{variable}));"
+            case host.Guard():
+                yield from self._fault(statement) if self._has_started else scope.refusal(statement, self._title)
+            case host.Allocate(buffer, dims):
+                yield from (
+                    f"{scope.integers[_length(buffer, axis)]} = {scope.text(own)};" for axis, own in enumerate(dims)
+                )
+                size = scope.text(("mul", size_of(self._elements[buffer]), *self._dims[buffer]))
+                yield f"KRN_TRY(krn_reserve(ctx, {self._buffer(buffer)}, {size}));"
+            case host.Free(buffer):
+                yield f"krn_free(ctx, {self._buffer(buffer)});"
+            case host.Fill(buffer, None):
+                yield f"KRN_TRY(krn_fill(ctx, {self._buffer(buffer)}, NULL, 0));"
+            case host.Fill(buffer, value) if value is not None:
+                yield _bytes(name := scope.fresh("element"), value, self._elements[buffer])
+                yield f"KRN_TRY(krn_fill(ctx, {self._buffer(buffer)}, {name}, sizeof {name}));"
+            case host.Swap(first, second):
+                yield f"krn_swap({self._buffer(first)}, {self._buffer(second)});"
+            case host.Launch():
+                yield from (directive(statement.span), "{", *indented(self._launch(statement)), "}")
+            case host.If(condition, then, otherwise):
+                yield from (f"if ({scope.test(condition)}) {{", *indented(self._block(then)))
+                yield from ("} else {", *indented(self._block(otherwise)), "}") if otherwise else "}"
+            case host.For(name, begin, end, step, body):
+                at, stop, pace = map(scope.fresh, ("at", "end", "step"))
+                yield f"for (krn_wide {at} = {scope.text(begin)}, {stop} = {scope.text(end)},"
+                yield f"     {pace} = {scope.text(step)}; {pace} > 0 ? {at} < {stop} : {at} > {stop}; {at} += {pace}) {{"
+                yield from (*indented([f"{scope.integers[name]} = {at};", *self._block(body)]), "}")
+            case host.Loop(body):
+                yield from ("for (;;) {", *indented(self._block(body)), "}")
+            case host.Jump(kind):
+                yield "return KRN_OK;" if kind == "return" else f"{kind};"
+
+    def _fault(self, guard: host.Guard) -> list[str]:
+        between = f"\n{excerpt(guard.span)}\n{' ' * len(f' {guard.span.line}')} = "
+        pieces = _joined(_joined([f"fault[{guard.kind}]: {self._title}: "], guard.text), [between])
+        pieces = _joined(pieces, program_note(self._program.signature.name, guard.span, guard.loops))
+        return self._scope.guard(guard, "krn_fault", pieces, (*guard.values, *(name for _, name in guard.loops)))
+
+    def _launch(self, launch: host.Launch) -> list[str]:
+        """The kernel's names stand in a scope of their own."""
+        instance, outer, scope = self._kernels[launch.kernel], self._scope, Scope(self._scope.names)
+        integers: dict[str, Formula] = {IS_ALIASED: int(launch.aliased)}
+        for name, formula in launch.scalars:
+            if isinstance(formula, str) and formula in outer.addresses:
+                scope.addresses[name] = outer.addresses[formula]
+            else:
+                integers[name] = formula
+        loops = {f"loop.{number}": name for number, (_, name) in enumerate(launch.loops)}
+        addresses = {}
+        for accessor, operand in zip(instance.signature.accessors, launch.operands, strict=True):
+            addresses[accessor.name] = self._address(accessor, operand, integers)
+        lines = [scope.let(name, formula, outer) for name, formula in (integers | loops).items()]
+        note = program_note(self._program.signature.name, launch.span, launch.loops)
+        operands = [self._buffer(operand.buffer) for operand in launch.operands]
+        return [*lines, *launch_lines(self._tables, instance, scope, operands, addresses, note, list(loops))]
+
+    def _address(self, accessor: AccessorParameter, operand: host.Operand, integers: dict[str, Formula]) -> Address:
+        """Adds the `integers` that it names."""
+        if accessor.mode == "push":
+            integers[arguments.capacity(accessor.name)] = arguments.capacity(operand.buffer)
+        if not operand.subscripts:
+            return dense_address(accessor)
+        axes = range(len(operand.subscripts))
+        begins, lengths = (tuple(f"{accessor.name}.{kind}{axis}" for axis in axes) for kind in ("begin", "length"))
+        integers |= dict(zip(begins, (own.begin for own in operand.subscripts), strict=True))
+        integers |= dict(zip(lengths, self._dims[operand.buffer], strict=True))
+        found = slice_address(accessor, self._pattern(operand), begins, (1,) * len(axes), accessor.dims, lengths)
+        return sliced_address(found, lengths)
+
+    def _pattern(self, operand: host.Operand) -> Pattern:
+        allocations = (own for own in host.walk(self._program.body) if isinstance(own, host.Allocate))
+        shapes = {own.dims for own in allocations if own.buffer == operand.buffer} or {self._dims[operand.buffer]}
+        sets = [own.name for own in host.walk(self._program.body) if isinstance(own, host.Set | host.Fetch)]
+
+        def is_whole(axis: int, own: host.Subscript) -> bool:
+            """A variable that is set twice may have changed since it gave the length."""
+            is_length = own.end is not None and all(sets.count(name) <= 1 for name in names_in(own.end))
+            return own.begin == 0 and is_length and all(shape[axis] == own.end for shape in shapes)
+
+        return tuple(
+            "index" if own.end is None else "whole" if is_whole(axis, own) else "range"
+            for axis, own in enumerate(operand.subscripts)
+        )
