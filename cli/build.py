@@ -37,7 +37,7 @@ def command(
     out: Annotated[
         Path, typer.Option("-o", "--out", metavar="DIR", help="The folder for the library's files.")
     ] = Path(),
-    words: Annotated[list[str] | None, typer.Argument(metavar="[KERNEL]", help="By default, every kernel.")] = None,
+    words: Annotated[list[str] | None, typer.Argument(metavar="[KERNEL]", help="By default, every kernel and program.")] = None,
     fixed: flags.With = None,
     check: flags.Check = None,
     fast_math: flags.FastMath = False,
@@ -77,6 +77,10 @@ def _library_name(file: Path, given: str | None) -> str:
     return name
 
 
+def _title(kernel: krn.Kernel) -> str:
+    return f"{'program' if kernel.header.is_program else 'kernel'} {kernel.name}"
+
+
 def _fixed_names(kernel: krn.Kernel) -> list[str]:
     return [*kernel.header.type_parameters, *(own.name for own in kernel.header.parameters if own.kind == "const")]
 
@@ -91,14 +95,14 @@ def _exported(kernel: krn.Kernel, texts: dict[str, str]) -> "Exported":
     header, needed = kernel.header, _fixed_names(kernel)
     if missing := [name for name in needed if name not in texts]:
         example = "f32" if missing[0] in header.type_parameters else "VALUE"
-        raise UsageError(f"kernel {kernel.name} needs {', '.join(missing)} fixed, as in --with {missing[0]}={example}")
+        raise UsageError(f"{_title(kernel)} needs {', '.join(missing)} fixed, as in --with {missing[0]}={example}")
     instance = kernel.specialize(**_fixed_inputs(kernel, texts).given).instance
-    return Exported(_declaration(kernel, texts), header.doc, (instance,))
+    return Exported(_declaration(kernel, texts), header.doc, instance)
 
 
 def _declaration(kernel: krn.Kernel, texts: dict[str, str]) -> str:
     header, fixed = kernel.header, _fixed_names(kernel)
-    text = f"kernel {kernel.name}({', '.join(own.declaration for own in header.parameters)})"
+    text = f"{_title(kernel)}({', '.join(own.declaration for own in header.parameters)})"
     return " ".join(f"{text}{' with ' * bool(fixed)}{', '.join(f'{own}={texts[own]}' for own in fixed)}".split())
 
 

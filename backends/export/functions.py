@@ -19,6 +19,7 @@ from krn.compiler.instance import Instance
 from krn.compiler.interval_arithmetic import whole
 from krn.compiler.program import host
 from krn.compiler.program.guards import guards_of, is_empty
+from krn.compiler.program.instance import ProgramInstance
 from krn.compiler.program.launches import dense_address
 from krn.compiler.signature import AccessorParameter, Signature, ValueParameter
 from krn.dsl.layout import layout_of, size_of
@@ -27,16 +28,13 @@ from krn.dsl.types import I64, Array, Scalar
 
 @dataclass(frozen=True)
 class Exported:
-    """A program with its kernels, or else one kernel."""
-
     declaration: str  # as the source has it
     doc: str
-    kernels: tuple[Instance, ...]
-    program: host.Program | None = None
+    instance: Instance | ProgramInstance
 
     @property
     def signature(self) -> Signature:
-        return (self.program or self.kernels[0]).signature
+        return self.instance.signature
 
 
 def _function(head: str, body: Sequence[str]) -> list[str]:
@@ -47,7 +45,7 @@ class FunctionPrinter:
     def __init__(self, exported: Exported, interface: Interface, tables: Tables) -> None:
         self._exported, self._interface, self._tables = exported, interface, tables
         self._signature = signature = exported.signature
-        self._title = f"{'program' if exported.program else 'kernel'} {signature.name}"
+        self._title = f"{'kernel' if isinstance(exported.instance, Instance) else 'program'} {signature.name}"
         self._types: Mapping[str, str] = interface.parameters[signature.name]
         self._scope = scope = Scope(Names())
         self._names = {name: scope.fresh(name) for name in self._types}
@@ -71,15 +69,15 @@ class FunctionPrinter:
         parameters = "".join(f",\n    {type_}{self._names[name]}" for name, type_ in self._types.items())
         lines = [f"/* {commented(self._exported.declaration)} */", ""]
         body = ["krn_context *const ctx = (krn_context *)context;", "KRN_TRY(krn_ready(ctx));"]
-        if self._exported.program is None:
-            body += self._kernel(self._exported.kernels[0])
+        if isinstance(instance := self._exported.instance, Instance):
+            body += self._kernel(instance)
         else:
-            printer = ProgramPrinter(self._exported.program, self._exported.kernels, self._tables, self._scope)
+            printer = ProgramPrinter(instance.program, instance.kernels, self._tables, self._scope)
             unused = f"(void)ctx, (void)buffers{''.join(f', (void){name}' for name in self._names.values())};"
             for part, statements in (("checks", printer.checks()), ("body", printer.body())):
                 head = f"static int krn_{part}_of_{function}(krn_context *ctx, krn_buffer *buffers{parameters})"
                 lines += _function(head, [unused, *statements])
-            body += self._program(self._exported.program, function)
+            body += self._program(instance.program, function)
         return [*lines, *_function(f"{prefix}_status {function}({prefix}_context *context{parameters})", body)]
 
     def _kernel(self, instance: Instance) -> list[str]:

@@ -1,6 +1,7 @@
 """An exported kernel gives the bits, the fault report and the printed lines that it gives from Python."""
 
 import os
+import re
 from ctypes import c_int64 as i64
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from fuzz import comparison
 from programs.corpus import PROGRAMS, runs_in
 
 import krn
-from support.exported import BAD_ARGUMENT, FAULT, OK, Library
+from support.exported import BAD_ARGUMENT, FAULT, OK, Library, Twins
 
 KERNELS = {}
 for _run in (run for path in PROGRAMS for run in runs_in(path)):
@@ -98,6 +99,7 @@ def test_bad_arguments_are_refused_and_the_context_goes_on(backend, tmp_path):
     path.write_text("""
         kernel double(x: read i32[N], y: write i32[N]) over (i in 0..N) { y[i] = 2 * x[i]; }
         kernel shift(x: read i32[N] border wrap, y: write i32[N]) over (i in 0..N) { y[i] = x[i + 1]; }
+        kernel first(x: write i32[N]) { x[0] = 1; }
         kernel grouped(y: write i32[N], n: i64) over (i in 0..N) group (4) {
             local a: i32[n];
             a[local_id(0)] = 1;
@@ -112,7 +114,8 @@ def test_bad_arguments_are_refused_and_the_context_goes_on(backend, tmp_path):
         for name, arguments, cause in [
             ("double", (x, x, i64(-1)), "axis 0 of x has the negative length N = -1"),
             ("double", (None, x, i64(8)), "x is NULL"),
-            ("double", (x, x, i64(1 << 62)), "x is larger than any memory"),
+            ("double", (x, x, i64(1 << 62)), f"the domain has {1 << 62} work-items"),
+            ("first", (x, i64(1 << 62)), "x is larger than any memory"),
             ("shift", (x, x, i64(8)), "x and y are the same array"),
             ("grouped", (x, i64(4), i64(6)), "not a multiple of the group's 4"),
             ("grouped", (x, i64(-4), i64(8)), "axis 0 of local array a has the negative length n = -4"),
@@ -127,14 +130,37 @@ def test_bad_arguments_are_refused_and_the_context_goes_on(backend, tmp_path):
         assert library.downloaded(x, data).tolist() == list(2 * data)
 
 
-def test_the_earliest_fault_of_many_launches_is_reported_once(backend, tmp_path):
+def test_integers_are_refused_in_pythons_words(backend, tmp_path):
+    source = """
+        kernel part(y: write i32[N], d: i64) over (i in 0..N / d) { y[i] = 1; }
+        kernel wide(y: write i32[N], n: u64) over (i in 0..i64(n >> 2), j in -N..i64(n >> 2)) { y[0] = 1; }
+        kernel spare(y: write i32[N], n: i8) over (i in 0..N) group (4) { local a: i32[n]; y[i] = 1; }
+    """
+    y = np.zeros(8, "i4")
+    with Twins(source, backend, tmp_path) as twins:
+        assert "N / d divides by zero" in twins.compare("part", y=y, d=0)[1]
+        assert twins.compare("part", y=y, d=-1)[0] == twins.compare("part", y=y, d=3)[0] == OK
+        assert twins.compare("wide", y=y, n=(1 << 64) - 1)[0] == BAD_ARGUMENT
+        assert twins.compare("spare", y=y, n=-128)[0] == twins.compare("spare", y=y[:7], n=1)[0] == BAD_ARGUMENT
+        assert twins.compare("spare", y=y[:0], n=-1)[0] == OK
 
+
+def test_a_launch_is_unchecked_only_where_the_formulas_hold(backend, tmp_path):
+    source = "kernel step(x: readwrite i64[N], k: i64) over (i in k + 1..N) { x[i] += x[k]; }"
+    with Twins(source, backend, tmp_path) as twins:
+        found = [twins.compare("step", x=np.arange(9), k=k)[0] for k in (0, 7, 8, 1 << 40, -1, -3)]
+    assert found == [OK] * 4 + [FAULT] * 2
+    variants = re.findall(r"const krn_variant \w+ = (.*)", (tmp_path / "sim.c").read_text())
+    assert ["may_fault" in own for own in variants] == [False, True, True]
+
+
+def test_the_earliest_fault_of_many_launches_is_reported_once(backend, tmp_path):
     path = tmp_path / "k.krn"
     path.write_text("kernel put(y: write i32[9], at: i64, n: i64) over (i in n..n + 1) { y[at] = 1; }")
     with Library(path, backend, tmp_path) as library:
         y = library.uploaded(np.zeros(9, "i4"))
-        for n in range(600):
-            assert library.call("launch_put", y, i64({300: 1 << 40, 301: 9, 599: -1}.get(n, 0)), i64(n)) == OK
+        for n in range(9000):
+            assert library.call("launch_put", y, i64({300: 1 << 40, 301: 9, 8999: -1}.get(n, 0)), i64(n)) == OK
         assert library.call("sync") == FAULT
         assert f"wrote y[{1 << 40}]" in library.error
         assert "work-item (300,)" in library.error

@@ -2,11 +2,13 @@
 
 import ctypes
 import re
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import krn
 from krn.cli.main import main
 from krn.compiler.signature import ValueParameter
 from krn.dsl.layout import dtype_of
@@ -76,7 +78,10 @@ class Library:
         return array
 
     def run(self, signature, given, function=None):
-        """The status after a sync, and each accessor's contents. A stack is given as its capacity."""
+        """The status after a sync, and each accessor's contents. A stack is given as its capacity.
+
+        A symbol may be left out if it is the length of an axis.
+        """
         arguments, arrays = {}, {}
         for own in signature.parameters:
             if isinstance(own, ValueParameter):
@@ -87,7 +92,8 @@ class Library:
             else:
                 arrays[own.name] = given[own.name]
                 arguments[own.name] = self.uploaded(given[own.name])
-        symbols = [ctypes.c_int64(given[name]) for name in signature.symbols]
+        lengths = {dim: n for own in signature.accessors for dim, n in zip(own.dims, arrays[own.name].shape, strict=True)}
+        symbols = [ctypes.c_int64(given[name] if name in given else lengths[name]) for name in signature.symbols]
         launch = self.c[function or f"sim_launch_{signature.name}"]
         status = launch(self.context, *arguments.values(), *symbols) or self.call("sync")
         outputs = {}
@@ -105,3 +111,57 @@ def _by_value(value, type_):
     if isinstance(type_, Array):
         return data
     return np.ctypeslib.as_ctypes_type(dtype_of(type_)).from_buffer_copy(data)
+
+
+def in_python(kernel, given):
+    """What `Library.run` should give, with the text of the error. Every accessor is given."""
+    arguments = deepcopy(given)
+    accessors = kernel.specialize().signature.accessors
+    for own in accessors:
+        if own.mode == "push":
+            arguments[own.name] = krn.Stack(dtype_of(own.element), given[own.name])
+    status, text = OK, None
+    try:
+        kernel(**arguments)
+        krn.sync()
+    except (krn.KernelFault, krn.LaunchError) as error:
+        status, text = FAULT if isinstance(error, krn.KernelFault) else BAD_ARGUMENT, str(error)
+    outputs = {own.name: arguments[own.name].numpy() if own.mode == "push" else arguments[own.name] for own in accessors}
+    return status, text, outputs
+
+
+class Twins:
+    """A source's kernels and programs, from Python and exported. None may be generic.
+
+    with Twins(text, "cpu", tmp_path) as twins:
+        twins.compare("relax", u=np.ones((4, 4), "f4"), steps=3)
+    """
+
+    def __init__(self, text, target, folder, check="bounds"):
+        path = Path(folder, "twins.krn")
+        path.write_text(text)
+        self.module, self.target = krn.load(path, backend=target, check=check), target
+        self.library = Library(path, target, folder, "--check", check)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.library.__exit__()
+
+    def exported(self, name, /, **given):
+        """The status, the text of the error or None, and each accessor's contents. The given arrays do not change."""
+        status, outputs = self.library.run(self.module[name].specialize().signature, given)
+        return status, self.library.error if status else None, outputs
+
+    def compare(self, name, /, **given):
+        """Asserts that both agree in all that the language defines, and returns what `exported` does."""
+        status, text, outputs = found = self.exported(name, **given)
+        *expected, expected_outputs = in_python(self.module[name], given)
+        assert [status, text] == expected
+        # A GPU goes on for a while after a fault.
+        for own in self.module[name].specialize().signature.accessors if status != FAULT or self.target == "cpu" else ():
+            items = [list(map(repr, each[own.name].reshape(-1).tolist())) for each in (outputs, expected_outputs)]
+            order = sorted if own.mode == "push" else list
+            assert order(items[0]) == order(items[1]), own.name
+        return found
