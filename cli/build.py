@@ -37,7 +37,9 @@ def command(
     out: Annotated[
         Path, typer.Option("-o", "--out", metavar="DIR", help="The folder for the library's files.")
     ] = Path(),
-    words: Annotated[list[str] | None, typer.Argument(metavar="[KERNEL]", help="By default, every kernel and program.")] = None,
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[KERNEL]", help="By default, every kernel and program.")
+    ] = None,
     fixed: flags.With = None,
     check: flags.Check = None,
     fast_math: flags.FastMath = False,

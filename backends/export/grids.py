@@ -37,7 +37,7 @@ def dispatch_function(symbol: str, info: dict[str, Any]) -> str:
                     yield f"for (krn_wide {start} = 0; {start} < {text(end)}; {start} += {text(size)}) {{"
                     yield from (*indented(lines(body)), "}")
                 case Enqueue(number, blocks, grid):
-                    values = f"(const krn_wide[]){{{', '.join(map(text, grid))}}}"
+                    values = f"(const krn_wide[2 + 4 * KRN_GRID_AXES]){{{', '.join(map(text, grid))}}}"
                     yield f"KRN_TRY(krn_launch_entry(ctx, dispatch, {number}, {text(blocks)}, {values}));"
 
     body = []

@@ -116,7 +116,8 @@ class ProgramPrinter:
             case host.For(name, begin, end, step, body):
                 at, stop, pace = map(scope.fresh, ("at", "end", "step"))
                 yield f"for (krn_wide {at} = {scope.text(begin)}, {stop} = {scope.text(end)},"
-                yield f"     {pace} = {scope.text(step)}; {pace} > 0 ? {at} < {stop} : {at} > {stop}; {at} += {pace}) {{"
+                yield f"              {pace} = {scope.text(step)};"
+                yield f"     {pace} > 0 ? {at} < {stop} : {at} > {stop}; {at} += {pace}) {{"
                 yield from (*indented([f"{scope.integers[name]} = {at};", *self._block(body)]), "}")
             case host.Loop(body):
                 yield from ("for (;;) {", *indented(self._block(body)), "}")

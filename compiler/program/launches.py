@@ -97,7 +97,10 @@ class LaunchForm:
             found |= {arguments.extent(name, axis): own for axis, own in enumerate(address.extents)}
             found |= {arguments.stride(name, axis): own for axis, own in enumerate(address.strides)}
         block = arguments.block_of(self.signature, self.addressed).fields
-        return tuple(found[name] for name, _ in block[1 : len(block) - len(self.signature.parameters) + len(self.signature.accessors)])
+        return tuple(
+            found[name]
+            for name, _ in block[1 : len(block) - len(self.signature.parameters) + len(self.signature.accessors)]
+        )
 
     @cached_property
     def facts(self) -> tuple[Formula, ...]:

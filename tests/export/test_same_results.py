@@ -133,7 +133,7 @@ def test_bad_arguments_are_refused_and_the_context_goes_on(backend, tmp_path):
 def test_integers_are_refused_in_pythons_words(backend, tmp_path):
     source = """
         kernel part(y: write i32[N], d: i64) over (i in 0..N / d) { y[i] = 1; }
-        kernel wide(y: write i32[N], n: u64) over (i in 0..i64(n >> 2), j in -N..i64(n >> 2)) { y[0] = 1; }
+        kernel wide(y: write i32[N], n: u64) over (i in 0..i64(n >> 2), j in -N..i64(n >> 2)) { print(i); }
         kernel spare(y: write i32[N], n: i8) over (i in 0..N) group (4) { local a: i32[n]; y[i] = 1; }
     """
     y = np.zeros(8, "i4")

@@ -92,7 +92,9 @@ class Library:
             else:
                 arrays[own.name] = given[own.name]
                 arguments[own.name] = self.uploaded(given[own.name])
-        lengths = {dim: n for own in signature.accessors for dim, n in zip(own.dims, arrays[own.name].shape, strict=True)}
+        lengths = {
+            dim: n for own in signature.accessors for dim, n in zip(own.dims, arrays[own.name].shape, strict=True)
+        }
         symbols = [ctypes.c_int64(given[name] if name in given else lengths[name]) for name in signature.symbols]
         launch = self.c[function or f"sim_launch_{signature.name}"]
         status = launch(self.context, *arguments.values(), *symbols) or self.call("sync")
@@ -126,7 +128,9 @@ def in_python(kernel, given):
         krn.sync()
     except (krn.KernelFault, krn.LaunchError) as error:
         status, text = FAULT if isinstance(error, krn.KernelFault) else BAD_ARGUMENT, str(error)
-    outputs = {own.name: arguments[own.name].numpy() if own.mode == "push" else arguments[own.name] for own in accessors}
+    outputs = {
+        own.name: arguments[own.name].numpy() if own.mode == "push" else arguments[own.name] for own in accessors
+    }
     return status, text, outputs
 
 
@@ -160,7 +164,9 @@ class Twins:
         *expected, expected_outputs = in_python(self.module[name], given)
         assert [status, text] == expected
         # A GPU goes on for a while after a fault.
-        for own in self.module[name].specialize().signature.accessors if status != FAULT or self.target == "cpu" else ():
+        for own in (
+            self.module[name].specialize().signature.accessors if status != FAULT or self.target == "cpu" else ()
+        ):
             items = [list(map(repr, each[own.name].reshape(-1).tolist())) for each in (outputs, expected_outputs)]
             order = sorted if own.mode == "push" else list
             assert order(items[0]) == order(items[1]), own.name
