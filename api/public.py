@@ -24,9 +24,9 @@ from krn.runtime.kernels.module import Module as Module
 from krn.runtime.kernels.module import compile as compile
 from krn.runtime.kernels.module import configure as configure
 from krn.runtime.kernels.module import load as load
+from krn.runtime.kernels.recording import Recording as Recording
+from krn.runtime.kernels.recording import record as record
 from krn.runtime.ranks.world import rank as rank
 from krn.runtime.ranks.world import size as size
 from krn.runtime.ranks.world import sync as sync
-from krn.runtime.repeating.recording import Recording as Recording
-from krn.runtime.repeating.recording import record as record
 from krn.runtime.statistics import stats as stats

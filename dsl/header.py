@@ -27,3 +27,7 @@ class KernelHeader:
     doc: str  # the comment above it
     span: Span
     is_program: bool = False
+
+    @property
+    def keyword(self) -> str:
+        return "program" if self.is_program else "kernel"

@@ -10,11 +10,13 @@ from typing import Any
 from krn.backends.errors import BackendError
 from krn.runtime.errors import UsageError, suggestion
 
-_VARIABLES = {"backend": "KRN_BACKEND", "check": "KRN_CHECK", "check_target": "KRN_CHECK_TARGET"}
+_VARIABLES = {"backend": "KRN_BACKEND", "check": "KRN_CHECK", "check_target": "KRN_CHECK_TARGET", "fuse": "KRN_FUSE"}
+_SWITCHES = {"0": False, "1": True}
 _CHOICES: dict[str, tuple[object, ...]] = {
     "check": ("off", "bounds", "full"),
     "check_target": ("both", "device", "host"),
     "fast_math": (False, True),
+    "fuse": (False, True),
 }
 _configured: dict[str, Any] = {}
 
@@ -25,6 +27,7 @@ class Options:
     check: str = "bounds"
     check_target: str = "both"
     fast_math: bool = False
+    fuse: bool = True  # whether a program's launches may be fused, which changes no result
 
     @property
     def kernel_check(self) -> str:
@@ -52,6 +55,9 @@ def resolve(**arguments: Any) -> Options:
         _validate(name, value, name)
     for name, variable in _VARIABLES.items():
         if name not in chosen and (value := os.environ.get(variable, "").strip()):
+            if name == "fuse" and value not in _SWITCHES:
+                raise UsageError(f"{variable} must be 0 or 1, not {value!r}")
+            value = _SWITCHES[value] if name == "fuse" else value
             _validate(name, value, variable)
             chosen[name] = value
     return Options(**chosen)

@@ -53,8 +53,10 @@ class Step:
     """Of a recording."""
 
     run: Callable[[], object]
-    containers: tuple[Any, ...] | None = None  # all that it uses, if it may go on a tape
-    observe: Callable[[], Any] | None = None  # runs a launch the long way, and returns it if it was plain
+    # What it does, if a program can do that too:
+    launch: tuple[Any, dict[str, Any]] | None = None  # a kernel, and all its arguments
+    fill: tuple[Any, bytes] | None = None  # a buffer, and an element
+    rounds: tuple[int, list[Step]] | None = None  # of another recording
 
 
 # While a thread is inside `krn.record()`: the list that takes its steps in place of running them.

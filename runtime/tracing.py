@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
@@ -49,6 +49,16 @@ def _span(category: str, name: str, details: dict[str, object]) -> Iterator[bool
     finally:
         event = {"ph": "X", "cat": category, "name": name, "ts": start / 1e3, "dur": (time.time_ns() - start) / 1e3}
         events.append(event | {"tid": threading.get_native_id(), "args": details})
+
+
+def traced(category: str, name: str, function: Callable[..., None]) -> Callable[..., None]:
+    """Puts each call on the timeline, and costs nothing if there is none."""
+
+    def call(*arguments: Any) -> None:
+        with span(category, name):
+            function(*arguments)
+
+    return function if TRACE_FILE is None else call
 
 
 def write_trace(path: Path, events_by_rank: dict[int, list[dict[str, Any]]]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from itertools import count
 from math import prod
@@ -40,13 +40,14 @@ class CpuProgram(Program):
         self._info = info
         self._pool = pool
         self._library = Library(code)
+        self.entry = self._library.address("krn_plan"), self._library.address("krn_work")
 
     def launcher(self, dynamic_local_bytes: int) -> Launcher:
         from krn.backends.cpu.pool import OUT_OF_MEMORY
 
         self._require(self._info["group_size"], MAX_GROUP_SIZE, "work-items in a group")
         self._require(self._info["local_bytes"] + dynamic_local_bytes, MAX_LOCAL_BYTES, "bytes of local memory")
-        kernel = struct.pack("2P", self._library.address("krn_plan"), self._library.address("krn_work"))
+        kernel = struct.pack("2P", *self.entry)
         pack = struct.Struct(f"{self._info['pointers']}P").pack
         launch = self._pool.launch
 
@@ -121,6 +122,23 @@ class CpuDevice(Device):
         split = artifact.info["kernel_bytes"]
         pool = _threads.pool(artifact.code[split:])
         return CpuProgram(artifact.info["name"], artifact.code[:split], artifact.info, pool)
+
+    def compile_host_code(self, text: str) -> Artifact:
+        """See `host_code`."""
+        from krn.backends.cpu.native import compile_object
+        from krn.backends.cpu.pool import pool_object
+
+        code = compile_object(text, self.target, optimise=False)
+        return Artifact(code + pool_object(host_target()), {"kernel_bytes": len(code)})
+
+    def load_host_code(self, code: bytes, info: dict[str, Any]) -> Callable[[int], int]:
+        """The function takes the address of its state. It raises what a signal's handler raised."""
+        from krn.backends.cpu.host_code import FUNCTION
+        from krn.backends.cpu.native import Library
+
+        library, run = Library(code[: info["kernel_bytes"]]), _threads.pool(code[info["kernel_bytes"] :]).run_program
+        address = library.address(FUNCTION)
+        return lambda state, _=library: run(address, state)  # type: ignore[misc]
 
     def allocate(self, size: int, kind: MemoryKind = "device") -> Allocation:
         # Large blocks start at different places in a page. Else a load from one waits for a store to the next.

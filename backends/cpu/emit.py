@@ -16,6 +16,7 @@ from krn.backends.cpu.lowering.phases import lower
 from krn.backends.cpu.lowering.plan import FIRST, LAST, THREADS, Launch, Plan
 from krn.backends.cpu.lowering.reductions import SHARED
 from krn.backends.cpu.lowering.scatters import LockedReduce
+from krn.backends.cpu.native import ROOM
 from krn.backends.cpu.policy import choose, row_order
 from krn.backends.cpu.target import Target, host_target
 from krn.compiler import build, ir
@@ -26,8 +27,6 @@ from krn.dsl.layout import offset_of, size_of
 from krn.dsl.types import I64
 
 _THREAD_PARAMETERS = "ptr %worker, i64 %threads"
-# The loader puts the addresses of outside functions in writable memory, of which it reserves none for a module without.
-_ROOM = "@krn_room = global i64 1"
 
 
 def emit(kernel: ir.Kernel, target: Target | None = None, schedule: Schedule | None = None) -> str:
@@ -50,7 +49,7 @@ class _Module:
         self.launch = launch
         self.kernel = replace(launch.kernel, buffers=launch.kernel.buffers + launch.workspaces)
         self.target = target
-        self.declarations = {"krn_room": _ROOM}
+        self.declarations = {"krn_room": ROOM}
 
     def begin(self) -> State:
         """A function that has the kernel's scalars."""

@@ -12,6 +12,8 @@ import llvmlite.binding as llvm
 from krn.backends.cpu.target import Target, host_target
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
+# The loader puts the addresses of outside functions in writable memory, of which it reserves none for a module without.
+ROOM = "@krn_room = global i64 1"
 
 _compiling = threading.Lock()  # a target machine serves one module at a time
 

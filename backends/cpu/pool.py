@@ -36,4 +36,6 @@ class Pool:
         # (kernel, block, pointers), each as bytes. It raises what a signal's handler raised.
         prototype = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p)
         self.launch = prototype(library.address("krn_launch_from_python"))
+        prototype = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
+        self.run_program = prototype(library.address("krn_run_from_python"))
         library.share(_FOR_KERNELS)

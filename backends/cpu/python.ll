@@ -32,3 +32,13 @@ define i32 @krn_launch_from_python(ptr %kernel, ptr %block, ptr %pointers) {
   call void @PyEval_RestoreThread(ptr %state)
   ret i32 %status
 }
+
+; The same for a program's function; see host_code.py.
+define i32 @krn_run_from_python(ptr %program, ptr %words) {
+  %state.at = alloca ptr
+  %state = call ptr @PyEval_SaveThread()
+  store ptr %state, ptr %state.at
+  %stop = call i32 %program(ptr %words, ptr @krn_launch, ptr @handler_raised, ptr %state.at)
+  call void @PyEval_RestoreThread(ptr %state)
+  ret i32 %stop
+}

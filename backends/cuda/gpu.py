@@ -22,7 +22,7 @@ from krn.backends.cuda import nvrtc
 from krn.backends.cuda.captures import Capture, Captures, is_capturing
 from krn.backends.cuda.context import Context
 from krn.backends.cuda.function import CudaFunction
-from krn.backends.cuda.graphs import Graphs
+from krn.backends.cuda.graphs import Graph
 from krn.backends.cuda.keeper import Keeper
 from krn.backends.cuda.streams import DEFAULT, Streams
 from krn.backends.device import Allocation, Artifact, MemoryKind, Program, Region, Stream
@@ -112,14 +112,14 @@ class CudaDevice(DriverDevice):
             self._keeper.note_idle()
         self.free([])
 
-    def graph(self, run_round: Callable[[], object], steps: int) -> Callable[[int], None]:
-        """Plays any number of rounds. Each is `steps` fills, and launches whose program `is_replayable`."""
+    def graph(self, run: Callable[[], object]) -> Callable[[], None]:
+        """Plays what `run` gives to the device: fills, and launches whose program `is_replayable`."""
 
-        def run() -> object:
-            run_round()
+        def captured() -> object:
+            run()
             return self._scratch
 
-        return Graphs(self.streams, run, steps).play
+        return Graph(self.streams, captured).play
 
     # Arrays of other libraries
 

@@ -5,7 +5,7 @@ Python prints these formulas as a function, and a program's native loop compiles
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -33,7 +33,7 @@ def dense_address(accessor: AccessorParameter) -> Address:
 
 def sliced_address(address: SliceAddress, block_extents: tuple[Formula, ...]) -> Address:
     addressing, offset, *axes = address
-    return Address(addressing, ("mul", 1, *block_extents), *axes, offset=offset)  # type: ignore[misc, arg-type]
+    return Address(addressing, ("mul", 1, *block_extents), *axes, offset=offset)  # type: ignore[misc]
 
 
 def clip_names(axis: int) -> tuple[str, str]:
@@ -161,14 +161,14 @@ class LaunchForm:
     def overwritten(self, values: Values) -> frozenset[str]:
         return frozenset(name for formula, name in self.conditions.overwritten if evaluate(formula, values))
 
-    def sizes(self, values: Values, stepping: Collection[str] = ()) -> Sizes:
-        """The `stepping` scalars are taken to go through all indices of the longest axis, under one schedule."""
+    def sizes(self, values: Values, stepping: Mapping[str, int]) -> Sizes:
+        """Each of the `stepping` scalars is taken to go up to its number or the longest axis, under one schedule."""
         signature = self.signature
         known = {name: values[name] for name in sorted(signature.sizing) if 0 <= values[name] <= SMALL}
         capped = tuple(name for name in known if name in stepping)
         longest = max((values[name] for name in signature.symbols if name not in stepping), default=1)
-        known |= {name: max(known[name], longest) for name in capped}
-        ends = [dict(values) | dict.fromkeys(capped, end) for end in (0, longest - 1) if capped]
+        known |= {name: max(known[name], longest, min(stepping[name], SMALL)) for name in capped}
+        ends = [dict(values) | {name: (known[name] - 1) * end for name in capped} for end in (0, 1) if capped]
         return Sizes(
             tuple((name, rounded(value)) for name, value in known.items()),
             tuple(rounded(max(evaluate(length, own) for own in (values, *ends))) for length in self._lengths),

@@ -41,6 +41,7 @@ class Call:
     values: dict[str, Value]  # of the value parameters
     operands: dict[str, Operand]  # an output that was omitted is added when it is allocated
     aliases: Mapping[str, str]  # see `find_aliases`
+    stream: Stream = None  # that other libraries were asked to make wait for their arrays
 
     @property
     def omitted(self) -> list[AccessorParameter]:
@@ -60,7 +61,7 @@ class Binder:
         self._specializations: dict[str, Specialization] = {}
 
     def _error(self, text: str) -> LaunchError:
-        return LaunchError(f"kernel {self.header.name}: {text}")
+        return LaunchError(f"{self.header.keyword} {self.header.name}: {text}")
 
     def _checked(self, name: str, convert: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -95,7 +96,7 @@ class Binder:
             elif parameter.kind not in _VALUE_KINDS:
                 operands[name] = given[name] = self._checked(name, _operand, given[name], parameter.kind, stream)
         geometry, values = self._measure(given)
-        return Call(geometry, values, operands, find_aliases(geometry, operands))
+        return Call(geometry, values, operands, find_aliases(geometry, operands), stream)
 
     def describe(self, given: Mapping[str, Any]) -> Geometry:
         """Arrays need only a shape and a dtype. They may be left out, and so may the values that shape nothing."""

@@ -77,9 +77,9 @@ def find_aliases(geometry: Geometry, operands: Mapping[str, Operand]) -> dict[st
             continue
         if relation == "overlapping":
             written = (second if first.mode == "read" else first).name
-            raise LaunchError(f"kernel {signature.name}: {OVERLAP.format(first.name, second.name, written)}")
+            raise LaunchError(f"{geometry.specialization.title}: {OVERLAP.format(first.name, second.name, written)}")
         is_plain = {first.mode, second.mode} <= {"read", "write", "readwrite"}
         if not geometry.is_empty and not (is_plain and geometry.own_elements(first.name, second.name)):
-            raise LaunchError(f"kernel {signature.name}: {SAME_ARRAY.format(first.name, second.name)}")
+            raise LaunchError(f"{geometry.specialization.title}: {SAME_ARRAY.format(first.name, second.name)}")
         aliases.setdefault(second.name, aliases.get(first.name, first.name))
     return aliases

@@ -4,27 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from itertools import count
 from math import lcm, prod
 from operator import add, mul
 from typing import TYPE_CHECKING, Any
-from zlib import crc32
 
 from krn.backends.errors import LaunchError
-from krn.compiler.boxes import Shape, is_empty
-from krn.compiler.formula import evaluate
+from krn.compiler.boxes import Shape, is_empty, volume, whole
+from krn.compiler.formula import Ranges, bounds, evaluate, is_surely_true
 from krn.compiler.program.guards import message_of
-from krn.compiler.signature import SMALL, Box, Footprint
+from krn.compiler.records import MAX_WORK_ITEMS
+from krn.compiler.signature import SMALL, AccessorParameter, Box, Footprint
 from krn.runtime.compiled.work import Work
-from krn.runtime.recent import Recent
 
 if TYPE_CHECKING:
     from krn.compiler.instance import Instance
     from krn.runtime.compiled.specialization import Specialization
-
-GEOMETRY_BITS = 24
-_KEPT_PLANS = 64
-_numbers = count()
 
 
 class Geometry:
@@ -32,20 +26,16 @@ class Geometry:
         self.specialization = specialization
         self.signature = signature = specialization.signature
         self.values = values
-        self.number = next(_numbers) % (1 << GEOMETRY_BITS)
         holds, shapes, domain, slopes = specialization.measure(values)
         if not all(holds):
             failed = specialization.guards[list(map(bool, holds)).index(False)]
-            raise LaunchError(f"kernel {signature.name}: {message_of(failed, values)}")
+            raise LaunchError(f"{specialization.title}: {message_of(failed, values)}")
         names = (own.name for own in signature.accessors if own.mode != "push")
         self.shapes: dict[str, Shape] = dict(zip(names, shapes, strict=True))
         self.domain: Box = domain
         self.slopes: tuple[Shape, ...] = slopes
         self.group: Shape = signature.group or (1,) * len(self.domain)
         self.is_empty = is_empty(self.domain)
-        # What the runtime has prepared for launches of this geometry, under keys of its own.
-        self.plans: Recent[Any, Any] = Recent(_KEPT_PLANS)
-        self.runs: Recent[Any, Any] = Recent(_KEPT_PLANS)
         self._own_elements: dict[tuple[str, str], bool] = {}
 
     def work_item(self, position: Sequence[int]) -> tuple[int, ...]:
@@ -78,11 +68,18 @@ class Geometry:
     def _ask(self, question: str, *arguments: object) -> Any:
         return self.specialization.ask(question, self.values, *arguments)
 
+    @property
+    def is_in_range(self) -> bool:
+        """Whether the kernel's `Conditions` speak of it."""
+        return all(abs(value) <= SMALL for value in self.values.values())
+
     @cached_property
     def checked(self) -> frozenset[int]:
         """The sites that are not proved safe."""
-        sites: frozenset[int] = self._ask("unproved")
-        return sites
+        conditions, values = self.specialization.conditions, self.values
+        if self.is_empty or not self.is_in_range or not evaluate(conditions.complete, values):
+            return frozenset(self._ask("unproved"))
+        return conditions.checked.union(*(sites for own, sites in conditions.proofs if not evaluate(own, values)))
 
     @cached_property
     def apart(self) -> frozenset[int]:
@@ -91,9 +88,21 @@ class Geometry:
 
     def own_elements(self, first: str, second: str) -> bool:
         """Whether each work-item touches only its own elements through both accessors."""
+        if self.specialization.is_program:
+            return False
         if (first, second) not in self._own_elements:
             self._own_elements[first, second] = self._ask("own_elements", first, second)
         return self._own_elements[first, second]
+
+    @cached_property
+    def overwritten(self) -> frozenset[str]:
+        """The accessors whose old contents do not matter."""
+        if (program := self.specialization.program) is not None:
+            return program.overwritten
+        if self.is_empty or not self.is_in_range or self.may_fault:
+            return frozenset()
+        pairs = self.specialization.conditions.overwritten
+        return frozenset(name for formula, name in pairs if evaluate(formula, self.values))
 
     @property
     def may_fault(self) -> bool:
@@ -110,10 +119,36 @@ class Geometry:
 
     @cached_property
     def whole_footprints(self) -> dict[str, Footprint]:
+        if self.specialization.is_program:
+            return {own.name: self._all_of(own) for own in self.signature.accessors if own.mode != "push"}
         footprints: dict[str, Footprint] = self._ask("footprints", self.domain)
         return footprints
 
+    def _all_of(self, accessor: AccessorParameter) -> Footprint:
+        boxes = (whole(self.shapes[accessor.name]),)
+        is_read = accessor.mode != "write" and accessor.name not in self.overwritten
+        return Footprint(boxes * is_read, boxes * (accessor.mode != "read"))
+
+
+class SweptGeometry(Geometry):
+    """Stands for all launches like `first` whose integers lie in `ranges`. Its domain is the box around theirs."""
+
+    def __init__(self, first: Geometry, ranges: Ranges) -> None:
+        super().__init__(first.specialization, first.values)
+        self.first, self._ranges = first, {name: own for name, own in ranges.items() if name in self.values}
+        self._known = known = {name: (value, value) for name, value in self.values.items()} | self._ranges
+        self.domain = tuple((bounds(begin, known)[0], bounds(end, known)[1]) for begin, end in self.signature.domain)
+        self.is_valid = volume(self.domain) <= MAX_WORK_ITEMS and all(abs(n) <= SMALL for n in sum(self.domain, ()))
+
+    @property
+    def may_fault(self) -> bool:
+        conditions = self.specialization.conditions
+        always = (is_surely_true(formula, self._known) for formula, _ in conditions.proofs)
+        return bool(conditions.checked) or not all(always) if self._ranges else self.first.may_fault
+
+    def footprints(self, part: Box, windows: Mapping[str, Box] | None = None) -> dict[str, Footprint]:
+        return self.instance.footprints_over(self.values, self._ranges, part)
+
     @cached_property
-    def digest(self) -> int:
-        """The same on all ranks that make the same launch."""
-        return crc32(ascii((self.specialization.identity, self.values)).encode())
+    def whole_footprints(self) -> dict[str, Footprint]:
+        return self.footprints(self.domain)

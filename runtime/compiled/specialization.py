@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from krn.backends.device import Artifact, Device, Program
 from krn.compiler.arguments import Arguments, block_of
 from krn.compiler.formula import Values, closure
+from krn.compiler.program import host
 from krn.compiler.program.guards import guards_of
 from krn.compiler.program.host import Guard
-from krn.compiler.signature import Schedule, Signature, Sizes, ValueParameter, Variant
+from krn.compiler.signature import Conditions, Schedule, Signature, Sizes, ValueParameter, Variant
 from krn.dsl.limits import deep_recursion
 from krn.dsl.types import Struct
 from krn.runtime.compiled import cache
@@ -26,8 +27,10 @@ if TYPE_CHECKING:
     from krn.compiler import ir
     from krn.compiler.instance import Instance
     from krn.compiler.nest.scheduler import Scheduler
+    from krn.compiler.program.instance import ProgramInstance
 
 _KEPT_GEOMETRIES = 256
+_KEPT_SITES = 128
 _REMEMBERED_ANSWERS = 16
 
 
@@ -49,13 +52,30 @@ def _spelled(variant: Variant) -> list[object]:
 
 
 class Specialization:
-    def __init__(self, source: CheckedSource, identity: str, make: Callable[[], Instance]) -> None:
-        """`identity` stands for the sources, the kernel, its types and its constants, alike in every process."""
+    def __init__(
+        self,
+        source: CheckedSource,
+        identity: str,
+        make: Callable[[], Any],
+        facts: Signature | host.Program | None = None,
+    ) -> None:
+        """`identity` stands for the sources, the kernel, its types and its constants, alike in every process.
+
+        `make` gives the compiler's instance, which has the `facts`.
+        """
         self.identity, self._source, self._make = identity, source, make
-        self.signature: Signature = source.remembered((identity,), lambda: self.instance.signature)
+        facts = facts or source.remembered(
+            (identity,), lambda: getattr(self.instance, "program", self.instance.signature)
+        )
+        self.program = facts if isinstance(facts, host.Program) else None
+        self.signature: Signature = facts.signature if isinstance(facts, host.Program) else facts
+        self.is_program = self.program is not None
+        self.title = f"{'program' if self.is_program else 'kernel'} {self.signature.name}"
+        self.sites: Recent[Any, Any] = Recent(_KEPT_SITES)  # what the runtime has prepared for its launches
+        self.stepping: dict[str, int] = {}  # the integers that count the steps of a loop, and how far they may go
         self._questions = 0
         self.has_warned = False  # that a launch cannot be split
-        self._geometry_names = sorted(self.signature.shaping | set(self.signature.symbols))
+        self.scalars = sorted(self.signature.shaping | set(self.signature.symbols))
         self._geometries: Recent[tuple[int, ...], Geometry] = Recent(_KEPT_GEOMETRIES)
         self._compiled: dict[tuple[Device, Variant, Schedule], Compiled] = {}
         self._schedules: Recent[tuple[Device, int, Variant, Sizes], Schedule] = Recent(_KEPT_GEOMETRIES)
@@ -64,7 +84,34 @@ class Specialization:
 
     @cached_property
     def instance(self) -> Instance:
-        return self._make()
+        made: Instance = self._make()
+        return made
+
+    @cached_property
+    def kernels(self) -> Sequence[Specialization]:
+        """Those that a program launches."""
+
+        def make(number: int) -> Instance:
+            return cast("ProgramInstance", self.instance).kernels[number]
+
+        signatures = enumerate(self.program.kernels if self.program else ())
+        return [Specialization(self._source, f"{self.identity} {n}", partial(make, n), own) for n, own in signatures]
+
+    @property
+    def prints(self) -> bool:
+        return any(own.prints for own in (self.program.kernels if self.program else [self.signature]))
+
+    @property
+    def waits(self) -> bool:
+        """Whether it is a program that fetches a value from the device."""
+        return self.program is not None and any(isinstance(own, host.Fetch) for own in host.walk(self.program.body))
+
+    @cached_property
+    def conditions(self) -> Conditions:
+        if self.is_program:
+            return Conditions()
+        found: Conditions = self._source.remembered((self.identity, "conditions"), lambda: self.instance.conditions())
+        return found
 
     def ask(self, question: str, *arguments: object) -> Any:
         """Call a method of the instance. The first answers go through the disk cache, so a rerun needs no analysis."""
@@ -97,10 +144,10 @@ class Specialization:
         return closure(("tuple", holds, *(("tuple", *(("tuple", *row) for row in table)) for table in tables)))
 
     def geometry(self, values: Values) -> Geometry:
-        key = tuple(values[name] for name in self._geometry_names)
+        key = tuple(values[name] for name in self.scalars)
         if (known := self._geometries.get(key)) is not None:
             return known
-        return self._geometries.add(key, Geometry(self, dict(zip(self._geometry_names, key, strict=True))))
+        return self._geometries.add(key, Geometry(self, dict(zip(self.scalars, key, strict=True))))
 
     def helper(self, kind: Literal["inspector", "merger"], accessor: str) -> Specialization:
         """The kernel that finds an accessor's window, or that folds with its function."""

@@ -226,7 +226,7 @@ class Buffer(Valued):
             self.fill_with(pattern)
         else:
             self.require_unfreed("write")
-            steps.append(Step(partial(self.fill_with, pattern), (self,)))
+            steps.append(Step(partial(self.fill_with, pattern), fill=(self, pattern)))
 
     def fill_with(self, pattern: bytes) -> None:
         refuse_while_capturing("fill")
@@ -268,7 +268,7 @@ class Buffer(Valued):
             self._views.remove(view)
             self.is_busy -= 1
             if self._freed_at is None:
-                is_marked = self.store.placement.has_holes or self.store.placement.tracked
+                is_marked = bool(self.store.holes()) or self.store.placement.tracked
                 key = hash((data_key(self.team, data), is_marked and bool(view.stored.all())))
                 with self._call("host(...) ends", key):
                     if self.store.exported is not None:  # another library's stores pass unseen

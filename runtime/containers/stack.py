@@ -130,6 +130,7 @@ class Stack(Container):
         home = tuple(((end - n, end),) if n else None for end, n in zip(accumulate(sizes), sizes, strict=True))
         store = Store((sum(sizes),), self.dtype, self.team)
         store.lent = True
+        store.set_holes(())
         owners = [(box, rank) for rank, box in enumerate(home) if box is not None]
         store.placement = store.placement.but(
             directory=store.placement.directory.after_writes(owners), home=home, settled=True

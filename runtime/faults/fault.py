@@ -33,6 +33,7 @@ class KernelFault(KrnError):
     other_access: str | None = None
     other_line: int | None = None
     other_column: int | None = None
+    loops: dict[str, int] | None = None  # in a program: the variables of the enclosing `for` loops
     excerpt: str = ""
     notes: tuple[str, ...] = ()
 

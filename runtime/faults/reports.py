@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
+from krn.compiler.formula import Values
+from krn.compiler.program import host
+from krn.compiler.program.guards import message_of
 from krn.compiler.records import FaultRecord
-from krn.compiler.reports import OTHER_LABEL, Party, Text, wording
+from krn.compiler.reports import OTHER_LABEL, Party, Text, program_note, wording
 from krn.compiler.signature import PAST_TENSE, AccessorParameter, Signature
 from krn.dsl.arithmetic import COMPARISONS
 from krn.dsl.errors import excerpt
@@ -14,6 +17,9 @@ from krn.runtime.faults.fault import KernelFault, Point
 
 if TYPE_CHECKING:
     from krn.runtime.compiled.geometry import Geometry
+
+# In a program: its name, its statement, and the values of the enclosing loops' variables.
+Where: TypeAlias = tuple[str, host.Launch | host.Guard, tuple[int, ...]] | None
 
 
 def work_item(number: int, geometry: Geometry) -> Point:
@@ -80,6 +86,33 @@ def report(geometry: Geometry, record: FaultRecord, rank: int, device: str) -> K
         other_column=other.span.column,
         excerpt=f"{fault.excerpt}\n{excerpt(other.span, filled(OTHER_LABEL))}",
     )
+
+
+def placed(fault: KernelFault, where: Where) -> KernelFault:
+    """With a last note that says where in a program it was."""
+    if where is None:
+        return fault
+    program, statement, counters = where
+    pieces = program_note(program, statement.span, statement.loops)
+    note = "".join(piece + number for piece, number in zip(pieces, (*map(str, counters), ""), strict=True))
+    names = (name for name, _ in statement.loops)
+    return replace(fault, notes=(*fault.notes, note), loops=dict(zip(names, counters, strict=True)))
+
+
+def failed_guard(program: str, guard: host.Guard, values: Values, rank: int, device: str) -> KernelFault:
+    span = guard.span
+    fault = KernelFault(
+        kind=guard.kind,
+        message=f"program {program}: {message_of(guard, values)}",
+        kernel=program,
+        file=span.source.name,
+        line=span.line,
+        column=span.column,
+        rank=rank,
+        device=device,
+        excerpt=excerpt(span),
+    )
+    return placed(fault, (program, guard, tuple(values[name] for _, name in guard.loops)))
 
 
 def unwritten_total(signature: Signature, accessor: AccessorParameter) -> KernelFault:

@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from krn.backends.device import Allocation, Device, Stream, whole_region
 from krn.compiler import records
 from krn.compiler.printing import format_line
-from krn.runtime.compiled.geometry import GEOMETRY_BITS
+from krn.compiler.signature import Signature
 from krn.runtime.faults.fault import KernelFault
-from krn.runtime.faults.reports import report
+from krn.runtime.faults.reports import Where, placed, report
 from krn.runtime.recent import Recent
 
 if TYPE_CHECKING:
     from krn.runtime.compiled.geometry import Geometry
 
-# A ticket is the number of the team's call, above the number of the launch's geometry.
+# A launch's id is the number of the team's call.
 SEALED = 1 << 63  # set in a record's ticket once its launch is over, where a replay will use that ticket again
-_MOST_PENDING = 256
+_MAX_PENDING = 4096  # launches; twice as many where they come one at a time
+_MAX_UNREAD = 256  # records
 _KEPT_STREAMS = 64
 _WORD = 8
 
 Found: TypeAlias = tuple[int, KernelFault]  # with the number of its call
+Pending: TypeAlias = tuple[Callable[[Any], "Geometry"], Any, Where]  # how to get a launch's geometry, and from what
 Suspect: TypeAlias = tuple["Record", int]  # the record and the call of a launch that wrote a buffer, and may fault
 
 
@@ -56,7 +59,7 @@ class Record:
     allocation: Allocation
     owner: threading.Thread | None  # whose launches these are; None if any thread may raise their fault
     is_in_graphs: bool = False  # then its launches may run again at any time
-    pending: dict[int, Geometry] = field(default_factory=dict)  # of the launches since it was last read
+    pending: dict[int, Pending] = field(default_factory=dict)  # the launches since it was last read, by id
     found: Found | None = None
 
 
@@ -114,13 +117,18 @@ class Watch:
             self._unused[device] = device.allocate(_WORD)
         return self._unused[device]
 
-    def expect(self, record: Record, *geometries: Geometry) -> None:
-        """Call this before launches that may fault."""
-        if max(len(record.pending), len(self._unread)) >= _MOST_PENDING:
+    def expect(self, record: Record, launch_id: int, launch: Pending) -> None:
+        """Call this before a launch that may fault."""
+        if not 0 < len(record.pending) < 2 * _MAX_PENDING:
+            self.make_room(record)
+        record.pending[launch_id] = launch
+
+    def make_room(self, record: Record, count: int = 1) -> None:
+        """For so many more in its `pending`."""
+        if len(record.pending) + count > _MAX_PENDING or len(self._unread) >= _MAX_UNREAD:
             self._collect()
-        if geometries and not record.pending:
+        if record not in self._unread:
             self._unread.append(record)
-        record.pending.update((geometry.number, geometry) for geometry in geometries)
 
     def wait(self) -> None:
         for device in self._devices:
@@ -170,11 +178,12 @@ class Watch:
             return
         _clear(device, record.allocation, records.FAULT_WORDS)
         if record.found is None:
-            call, number = divmod(words.ticket % SEALED, 1 << GEOMETRY_BITS)
-            record.found = call, report(record.pending[number], words, self._rank, device.name)
+            call = words.ticket % SEALED
+            geometry_of, integers, where = record.pending[call]
+            record.found = call, placed(report(geometry_of(integers), words, self._rank, device.name), where)
             self._faulted.append(record)
 
-    def show_prints(self, device: Device, geometry: Geometry) -> None:
+    def show_prints(self, device: Device, signature: Signature) -> None:
         """Call this after each launch that prints, so that each has all of the log."""
         device.wait()
         log = self.log(device)
@@ -184,7 +193,6 @@ class Watch:
         used = min(records.PRINT_LINES + header[records.PRINT_USED], records.PRINT_WORDS)
         lines = sorted(records.read_prints(_read(device, log, used)), key=lambda line: line.item)
         _clear(device, log, used)
-        signature = geometry.signature
         text = "".join(f"{format_line(signature.prints[line.number], line.bits)}\n" for line in lines)
         print(text, end="", flush=True)
         if lost := header[records.PRINT_LOST]:

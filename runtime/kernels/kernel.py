@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import keyword
-from collections.abc import Callable, Hashable, Sequence
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from functools import lru_cache, partial
@@ -17,31 +18,32 @@ from krn.backends.device import Device
 from krn.backends.errors import LaunchError
 from krn.compiler.signature import Variant
 from krn.dsl.header import KernelHeader
-from krn.runtime.arrays.libraries import is_lazy, note_write, stream_number
+from krn.runtime.arrays.libraries import note_write, stream_number
 from krn.runtime.binding.binder import Binder, Call
 from krn.runtime.compiled.checked import CheckedSource
 from krn.runtime.compiled.geometry import Geometry
 from krn.runtime.compiled.specialization import Specialization
-from krn.runtime.containers.base import Container
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.operands import DeviceArray
 from krn.runtime.containers.stack import Stack
 from krn.runtime.devices import backend_of, choose, is_cuda
+from krn.runtime.launching.arrangement import Arrangement
+from krn.runtime.launching.calls import AnySite, SiteFor, launch
 from krn.runtime.launching.capture import launch_into_graph
-from krn.runtime.launching.launch import Launched, launch
+from krn.runtime.launching.fast_path import LIBRARIES, fast_path
 from krn.runtime.launching.outputs import allocate_outputs, initial_bytes, result_of
+from krn.runtime.launching.readers import arguments_of
+from krn.runtime.launching.script import MISS
 from krn.runtime.launching.setting import Setting
+from krn.runtime.launching.sites import site_for
 from krn.runtime.launching.streams import in_order, with_stream
 from krn.runtime.options import Options
-from krn.runtime.process import CAPTURING, COUNTERS, LOCK, RECORDING, Step, is_capturing, recorded_steps
+from krn.runtime.process import CAPTURING, LOCK, RECORDING, Step, is_capturing, recorded_steps
 from krn.runtime.ranks.world import SOLO
 from krn.runtime.recent import Recent
-from krn.runtime.repeating.forms import Form, arguments_of
-from krn.runtime.repeating.script import MISS
-from krn.runtime.repeating.shortcuts import is_plain, make_shortcut, states_of
 
 _TARGETS = {"cuda": "cuda", "opencl": "opencl", "llvm": "cpu"}
-_KEPT_FORMS = 8
+_KEPT_PATHS = 16
 _KEPT_VARIATIONS = 64
 
 
@@ -56,23 +58,33 @@ class Kernel:
         self.__name__, self.__doc__ = self.name, binder.header.doc
         self._binder, self._stream, self._axes = binder, stream, axes
         self._stream_owners: dict[type, object] = {}  # a library destroys a stream with its object
-        self._forms: Recent[object, Form] = Recent(_KEPT_FORMS)
-        self._repeats: tuple[Callable[..., Any], ...] = ()  # of the forms that have shortcuts
-        self._has_run = False
+        self._site_for: SiteFor = _program_site_for if binder.header.is_program else site_for
+        self._seen: Recent[Hashable, bool] = Recent(_KEPT_VARIATIONS)  # kinds of call, and whether each has a fast path
+        self._fast_paths: tuple[Callable[..., Any], ...] = ()  # the last to be used comes first
         self._variations: Recent[object, Kernel] = Recent(_KEPT_VARIATIONS)
 
     def __call__(self, /, *positional: Any, **keywords: Any) -> Any:
         with LOCK:
             if not (RECORDING or (CAPTURING and is_capturing())):
-                for repeat in self._repeats:
-                    result = repeat(positional, keywords)
+                for path in (paths := self._fast_paths):
+                    result = path(positional, keywords)
                     if result is not MISS:
+                        if path is not paths[0]:
+                            self._fast_paths = tuple(dict.fromkeys((path, *paths)))
                         return result
             return self._launch(positional, keywords)
 
+    def bind(self, given: Mapping[str, Any]) -> Call:
+        return self._binder.bind(given, self._stream)
+
+    @property
+    def placing(self) -> tuple[Options, int | None, tuple[int, ...] | None]:
+        """Its options, its stream and the axes that it splits."""
+        return self.options, self._stream, self._axes
+
     def _launch(self, positional: Sequence[Any], keywords: dict[str, Any]) -> Any:
         given = self._binder.by_name(positional, keywords)
-        call = self._binder.bind(given, self._stream)
+        call = self.bind(given)
         setting = self._setting(call)
         if (steps := recorded_steps()) is not None:
             outputs = allocate_outputs(call)
@@ -80,29 +92,26 @@ class Kernel:
             return result_of(outputs)
         _note_writes(call, given)
         if setting.is_captured:
-            COUNTERS.launches += 1
-            return result_of(launch_into_graph(call, setting))
-        form = self._form(call, given, tuple(keywords)) if self._has_run else None
-        key = form and form.key_of(positional, keywords)
+            return result_of(launch_into_graph(call, setting, self._site_for))
         outputs = allocate_outputs(call)
-        before = states_of(call)
-        COUNTERS.launches += 1
         with _ordered(call, setting):
-            launched, self._has_run = launch(call, setting), True
-        if form and key is not None and launched and launched.was_planned:
-            self._add_shortcut(form, key, make_shortcut(form, launched, before))
+            site, operands = launch(call, setting, self._site_for)
+        if operands.is_plain:
+            self._add_fast_path(site, call, given, tuple(keywords))
         return result_of(outputs)
 
-    def _form(self, call: Call, given: dict[str, Any], keywords: tuple[str, ...]) -> Form | None:
-        if (arguments := arguments_of(self.header, call, given)) is None:
-            return None
-        key = arguments, keywords
-        return self._forms.get(key) or self._forms.add(key, Form(arguments, keywords, self._stream))
-
-    def _add_shortcut(self, form: Form, key: Hashable, shortcut: Callable[..., Any] | None) -> None:
-        if shortcut is not None:
-            form.shortcuts.add(key, shortcut)
-            self._repeats = tuple(own.repeat for own in reversed(self._forms.values()) if own.shortcuts)
+    def _add_fast_path(self, site: AnySite, call: Call, given: dict[str, Any], keywords: Sequence[str]) -> None:
+        """For a kind of call that has come before."""
+        if (arguments := arguments_of(self.header, call, given, keywords, site.arrangement.team.size > 1)) is None:
+            return
+        key = site, tuple(arguments.items()), tuple(call.aliases.items()), *(own in sys.modules for own in LIBRARIES)
+        if key not in self._seen:
+            self._seen.add(key, False)
+        elif not self._seen[key]:
+            path, self._seen[key] = fast_path(site, call, arguments, len(keywords)), True
+            if len(self._fast_paths) == _KEPT_PATHS:
+                self._seen.clear()
+            self._fast_paths = path, *self._fast_paths[: _KEPT_PATHS - 1]
 
     @property
     def device(self) -> Device:
@@ -115,11 +124,13 @@ class Kernel:
         theirs = [array.device for array in arrays if backend_of(array.device) == backend_of(device)]
         if is_cuda(device) and len(set(theirs)) > 1:
             names = " and ".join(sorted({own.name for own in theirs}))
-            raise LaunchError(f"kernel {self.name}: its arrays are on different devices, {names}")
+            raise LaunchError(f"{self.header.keyword} {self.name}: its arrays are on different devices, {names}")
         device = next(iter(theirs), device)
         axes = len(call.geometry.domain)
         if self._axes and max(self._axes) >= axes:
-            raise LaunchError(f"kernel {self.name}: cannot split axis {max(self._axes)} of a domain with {axes} axes")
+            raise LaunchError(
+                f"{self.header.keyword} {self.name}: cannot split axis {max(self._axes)} of a domain with {axes} axes"
+            )
         setting = Setting(device, self.options.kernel_check, self.options.fast_math, axes=self._axes)
         # The other devices have one order, which serves for any stream.
         return with_stream(setting, call, self._stream) if is_cuda(device) else setting
@@ -127,7 +138,9 @@ class Kernel:
     def _recorded(self, given: dict[str, Any], call: Call) -> list[Step]:
         for name, operand in call.operands.items():
             if isinstance(operand, np.ndarray):
-                raise LaunchError(f"kernel {self.name}: only buffers can be recorded, but {name} is on the host")
+                raise LaunchError(
+                    f"{self.header.keyword} {self.name}: only buffers can be recorded, but {name} is on the host"
+                )
         accessors = call.geometry.signature.accessors
         outputs: dict[str, Any] = {
             own.name: call.operands[own.name] for own in accessors if given.get(own.name) is None
@@ -137,28 +150,9 @@ class Kernel:
         stacks = [own for own in accessors if isinstance(call.operands[own.name], Stack)]
         if outputs and any(own.mode != "push" for own in stacks):
             return [Step(partial(self._replay_into, frozen, outputs))]
-        resets = [
-            Step(partial(outputs[own.name].fill_with, initial_bytes(own)), (outputs[own.name],))
-            for own in accessors
-            if own.name in outputs
-        ]
-        arguments = frozen | outputs
-        containers = tuple(operand for operand in call.operands.values() if isinstance(operand, Container))
-        observe = partial(self._observe, arguments)
-        return [*resets, Step(partial(self, **arguments), None if stacks else containers, observe)]
-
-    def _observe(self, given: dict[str, Any]) -> Launched | None:
-        call = self._binder.bind(given, self._stream)
-        before, setting = states_of(call), self._setting(call)
-        if setting.is_captured:
-            self(**given)
-            return None
-        _note_writes(call, given)
-        COUNTERS.launches += 1
-        with _ordered(call, setting):
-            launched = launch(call, setting)
-        is_copied = any(map(is_lazy, given.values()))
-        return launched if launched and not is_copied and is_plain(launched, before) else None
+        fills = [(outputs[own.name], initial_bytes(own)) for own in accessors if own.name in outputs]
+        resets = [Step(partial(output.fill_with, pattern), fill=(output, pattern)) for output, pattern in fills]
+        return [*resets, Step(partial(self, **frozen, **outputs), launch=(self, frozen | outputs))]
 
     def _replay_into(self, given: dict[str, Any], outputs: dict[str, Buffer]) -> None:
         """The outputs' shapes may follow a stack's size, so they get new memory each time."""
@@ -234,13 +228,20 @@ class Kernel:
 
     def __repr__(self) -> str:
         generics = f"<{', '.join(self.header.type_parameters)}>" if self.header.type_parameters else ""
-        return f"<kernel {self.name}{generics}({', '.join(own.declaration for own in self.header.parameters)})>"
+        parameters = ", ".join(own.declaration for own in self.header.parameters)
+        return f"<{self.header.keyword} {self.name}{generics}({parameters})>"
 
 
 @lru_cache(maxsize=_KEPT_VARIATIONS)
 def _unpickled(source: CheckedSource, name: str, options: Options, axes: tuple[int, ...] | None) -> Kernel:
     """A worker that is sent a kernel with each task prepares it only once."""
     return Kernel(Binder(source, source.kernels[name]), options, axes=axes)
+
+
+def _program_site_for(arrangement: Arrangement) -> AnySite:
+    from krn.runtime.programs.sites import program_site_for
+
+    return program_site_for(arrangement)
 
 
 def _note_writes(call: Call, given: dict[str, Any]) -> None:

@@ -1,40 +1,58 @@
-"""What the ranks of a split launch compare of its arrays and collections, which each rank has for itself."""
+"""What the ranks of a split launch compare: its scalars, and the arrays and collections that each has for itself."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from krn.compiler.boxes import Boxes, disjoint, whole
-from krn.runtime.arrays.host import Array, view_of
-from krn.runtime.binding.binder import Call
+from krn.compiler.boxes import Boxes, disjoint, slices, whole
+from krn.compiler.signature import AccessorParameter
+from krn.dsl.layout import dtype_of
+from krn.runtime.arrays.host import Array
+from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.compiled.specialization import Specialization
 from krn.runtime.containers.collection import Collection
-from krn.runtime.launching.setting import Setting
+from krn.runtime.launching.slots import Integers, Names
 from krn.runtime.ranks.checksums import checksum, checksum_for
 
-
-def comparisons(call: Call, setting: Setting) -> dict[str, Callable[..., int]]:
-    """For each such accessor, the function from its operand to a checksum of what the launch may load.
-
-    The rest may differ, as in an output from `numpy.empty`.
-    """
-    found: dict[str, Callable[..., int]] = {}
-    geometry = call.geometry
-    for accessor in () if setting.check == "off" or geometry.is_empty else geometry.signature.accessors:
-        operand = call.operands[accessor.name]
-        if isinstance(operand, Collection):
-            found[accessor.name] = Collection.checksum
-        elif isinstance(operand, np.ndarray):
-            footprint = geometry.whole_footprints[accessor.name]
-            loaded = disjoint(footprint.reads + (footprint.writes if accessor.mode in ("reduce", "atomic") else ()))
-            if loaded == (whole(operand.shape),):
-                found[accessor.name] = checksum_for(operand)
-            elif loaded:
-                found[accessor.name] = partial(_of_boxes, loaded)
-    return found
+UNKNOWN = -1  # stands for the checksum of an array on a device
 
 
-def _of_boxes(boxes: Boxes, array: Array) -> int:
-    return hash(tuple(checksum(view_of(array, box, whole(array.shape))) for box in boxes))
+def describe_launch(detail: tuple[Specialization, Names, bytes, Integers]) -> str:
+    """The integers are those that ranks agree on, and then the buffers' numbers."""
+    specialization, names, packed, integers = detail
+    block, agreed = specialization.value_block, names.fixed + names.free
+    values = np.frombuffer(packed, dtype_of(block), 1)[0] if packed else {}
+    given: dict[str, object] = dict(zip(agreed, integers, strict=False))
+    given |= {name: str(values[name])[:40] for name, _ in block.fields}
+    settings = ", ".join(f"{name}={value}" for name, value in given.items())
+    return f"{specialization.title}({settings}) on buffers {', '.join(map(str, integers[len(agreed) :]))}"
+
+
+def is_compared(geometry: Geometry, accessor: AccessorParameter, check: str) -> bool:
+    """Without checks, a window's input still needs a checksum, which tells when to find the window again."""
+    return check != "off" or any(accessor.name in own.window_inputs for own in geometry.signature.accessors)
+
+
+def comparison(geometry: Geometry, accessor: AccessorParameter, operand: object) -> Callable[[Any], int]:
+    """From such an operand to a checksum of what the launch may load. The rest may differ, as after `numpy.empty`."""
+    if isinstance(operand, Collection):
+        return Collection.checksum
+    if not isinstance(operand, np.ndarray):
+        return lambda _: UNKNOWN
+    loaded: Boxes = ()
+    if not geometry.is_empty:
+        footprint = geometry.whole_footprints[accessor.name]
+        loaded = footprint.reads + (footprint.writes if accessor.mode in ("reduce", "atomic") else ())
+    if len(loaded) > 1:
+        loaded = disjoint(loaded)
+    if loaded == (whole(operand.shape),):
+        return checksum_for(operand)
+    return partial(_of_slices, [(*slices(box), ...) for box in loaded])
+
+
+def _of_slices(indices: list[tuple[Any, ...]], array: Array) -> int:
+    return hash(tuple(checksum(array[index]) for index in indices))

@@ -15,8 +15,9 @@ from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.collection import Collection
 from krn.runtime.containers.operands import DeviceArray
 from krn.runtime.containers.stack import Stack
-from krn.runtime.launching.helpers import helper_launch
-from krn.runtime.launching.launch import launch
+from krn.runtime.faults.watch import SEALED
+from krn.runtime.launching.calls import SiteFor, launch
+from krn.runtime.launching.helpers import launch_helper
 from krn.runtime.launching.operands import grouped, team_for
 from krn.runtime.launching.outputs import allocate_outputs
 from krn.runtime.launching.setting import Setting
@@ -27,19 +28,24 @@ from krn.runtime.ranks.world import SOLO
 
 
 def _work_for_the_host(call: Call, setting: Setting) -> str | None:
-    if call.geometry.signature.prints:
+    specialization = call.geometry.specialization
+    if specialization.prints:
         return "it prints"
+    if specialization.waits:
+        return "the host must wait for its data"
     if team_for(call) is not SOLO:
         return "it runs on several ranks"
     if call.omitted and not any(isinstance(own, Buffer | Collection | DeviceArray) for own in call.operands.values()):
         return "its results would be NumPy's"
-    device, full = setting.device, setting.check == "full"
+    device, dense_only = setting.device, setting.is_full or specialization.is_program
     for operand, accessors in grouped(call):
         name = accessors[0].name
         if isinstance(operand, np.ndarray):
             return f"{name} is on the host"
         if isinstance(operand, Buffer) and (shared := operand.store.exported) and shared is not device:
             return f"another library shares {name} on {shared.name}"
+        if isinstance(operand, Buffer) and operand.slicing and specialization.is_program:
+            return f"the view {name} would be copied"
         if isinstance(operand, Stack):
             return f"{name} is a stack"
         if isinstance(operand, Collection) and any(own.mode != "read" for own in accessors):
@@ -47,30 +53,29 @@ def _work_for_the_host(call: Call, setting: Setting) -> str | None:
         if (
             isinstance(operand, DeviceArray)
             and all(operand.shape)
-            and not is_reachable(operand, accessors, device, full)
+            and not is_reachable(operand, accessors, device, dense_only)
         ):
             return f"{name} would be copied through the host; pass a contiguous array"
     return None
 
 
-def launch_into_graph(call: Call, setting: Setting) -> list[Array | Buffer]:
+def launch_into_graph(call: Call, setting: Setting, site_for: SiteFor) -> list[Array | Buffer]:
     """Returns the outputs that were left out. Buffers are shared with the graph, so that they keep their memory."""
     device: Any = setting.device
     if reason := _work_for_the_host(call, setting):
-        raise LaunchError(f"kernel {call.geometry.signature.name} cannot be captured in a CUDA graph, because {reason}")
+        raise LaunchError(f"{call.geometry.specialization.title} cannot be captured in a CUDA graph, because {reason}")
     CAPTURING.add(device)
     with device.capturing(setting.stream) as kept:
         # Their contents go to the device now, and not in each replay.
         kept += [exports.share(own, device) for own in call.operands.values() if isinstance(own, Buffer)]
-        record = SOLO.watch.for_graphs(device)
+        record, calls = SOLO.watch.for_graphs(device), SOLO.calls
         with in_order(call, setting):
             outputs = allocate_outputs(call)
-            launched = launch(call, setting)
+            _, given = launch(call, setting, site_for)
             kept += [exports.share(own, device) for own in outputs if isinstance(own, Buffer)]
-            if launched is not None:
-                if launched.execution.may_fault:
-                    helper_launch("seal_fault", device, record.allocation)()
-                # PyTorch keeps a graph's memory itself, and reuses that of temporaries within the graph.
-                tensors = [name for name, own in arrays_on(device, call).items() if is_tensor(own.source)]
-                kept += [own for name, own in launched.execution.pointers.items() if name not in tensors]
+            if max(record.pending, default=0) > calls:
+                launch_helper("relabel_fault", device, record.allocation, calls + 1, SOLO.calls, SEALED)
+            # PyTorch keeps a graph's memory itself, and reuses that of temporaries within the graph.
+            tensors = [name for name, own in arrays_on(device, call).items() if is_tensor(own.source)]
+            kept += [own for name, own in given.held.items() if name not in tensors]
     return outputs

@@ -1,14 +1,15 @@
-"""Sorts a call's operands into the stores that ranks share and the arrays that each rank holds whole."""
+"""Turns a call's arrays and containers into the operands that a site takes, with copies where it cannot take them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from collections.abc import Collection as Names
 from functools import partial
+from typing import Any
 
 from krn.backends.errors import LaunchError
 from krn.compiler import arguments
 from krn.compiler.boxes import whole
+from krn.compiler.signature import AccessorParameter
 from krn.runtime.arrays.dtypes import native
 from krn.runtime.arrays.host import Array
 from krn.runtime.binding.binder import Call
@@ -17,16 +18,18 @@ from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.collection import Collection
 from krn.runtime.containers.operands import DeviceArray, Operand
 from krn.runtime.containers.stack import Stack
-from krn.runtime.launching.execution import Accessors, Execution
-from krn.runtime.launching.runs import dense_address
-from krn.runtime.launching.stacks import prepare_to_push, store_back
-from krn.runtime.launching.staging import Staged, stage
+from krn.runtime.launching.agreement import comparison, is_compared
+from krn.runtime.launching.arrangement import Arrangement
+from krn.runtime.launching.setting import Setting
+from krn.runtime.launching.slots import SliceNames, Slot, stride_names
+from krn.runtime.launching.stacks import store_back
+from krn.runtime.launching.staging import stage
 from krn.runtime.memory import access
 from krn.runtime.memory.store import Store
 from krn.runtime.ranks.team import Team
 from krn.runtime.ranks.world import SOLO
 
-Afterwards = list[Callable[[], object]]
+Accessors = tuple[AccessorParameter, ...]
 
 
 def team_for(call: Call) -> Team:
@@ -38,7 +41,7 @@ def team_for(call: Call) -> Team:
     if len(teams) > 1:
         (one, first), (other, second), *_ = teams.items()
         raise LaunchError(
-            f"kernel {call.geometry.signature.name}: {first} and {second} belong to different communicators, of "
+            f"{call.geometry.specialization.title}: {first} and {second} belong to different communicators, of "
             f"{one.size} and {other.size} ranks; a buffer that a local launch returned belongs to its process alone"
         )
     return next(iter(teams), SOLO)
@@ -46,70 +49,125 @@ def team_for(call: Call) -> Team:
 
 def grouped(call: Call) -> list[tuple[Operand, Accessors]]:
     """Each different operand, with the accessors that it is passed for."""
-    groups: dict[int, list[str]] = {}
-    accessors = {accessor.name: accessor for accessor in call.geometry.signature.accessors}
-    for name in filter(call.operands.__contains__, accessors):
-        groups.setdefault(id(call.operands[call.aliases.get(name, name)]), []).append(name)
-    found = []
-    for names in groups.values():
-        # Of two views of one array, only one may be writable.
-        written = next((name for name in names if accessors[name].mode != "read"), names[0])
-        found.append((call.operands[written], tuple(accessors[name] for name in names)))
-    return found
+    groups: dict[int, list[AccessorParameter]] = {}
+    for accessor in call.geometry.signature.accessors:
+        if accessor.name in call.operands:
+            operand = call.operands[call.aliases.get(accessor.name, accessor.name)]
+            # Reading an array twice is as good as reading two.
+            is_apart = not isinstance(operand, Container) and accessor.mode == "read" and not call.aliases
+            groups.setdefault(id(accessor if is_apart else operand), []).append(accessor)
+    # Of two views of one array, only one may be writable.
+    return [
+        (call.operands[next((each for each in own if each.mode != "read"), own[0]).name], tuple(own))
+        for own in groups.values()
+    ]
 
 
-def add_operands(execution: Execution, local: Names[str] = ()) -> Afterwards:
-    """Returns what is left to do after the launch. The arrays named in `local` stay each rank's own, though written."""
-    afterwards: Afterwards = []
-    for operand, accessors in grouped(execution.call):
-        is_written = any(accessor.mode != "read" for accessor in accessors)
+class Given:
+    """What a site is given for a call, and what is left to do when its launch has returned."""
+
+    def __init__(self, call: Call, setting: Setting) -> None:
+        self._call, self._setting, self.team = call, setting, team_for(call)
+        specialization = call.geometry.specialization
+        self._is_program = specialization.is_program  # which takes only whole, dense operands
+        self._numbers = {own.name: number for number, own in enumerate(specialization.signature.accessors)}
+        self._slots: dict[int, Slot] = {}
+        self._firsts: dict[Store, int] = {}
+        self._integers = dict(call.geometry.values)
+        self.operands: list[Any] = [None] * len(self._numbers)
+        self.afterwards: list[Callable[[], object]] = []
+        self.held: dict[str, object] = {}  # the memory behind each pointer
+        self.is_plain = True  # all operands are used as they are
+        for operand, accessors in grouped(call):
+            self._add(operand, accessors)
+        slots = tuple(self._slots[number] for number in range(len(self.operands)))
+        self.arrangement = Arrangement(specialization, setting, self.team, slots, bool(call.aliases))
+
+    def integers(self, arrangement: Arrangement) -> tuple[int, ...]:
+        """`arrangement` equals this one's, and may have its names at hand."""
+        return tuple(self._integers[name] for name in arrangement.names.all)
+
+    def checksums(self) -> tuple[int, ...]:
+        geometry, found = self._call.geometry, []
+        for accessor in geometry.signature.accessors if self.team.size > 1 else ():
+            operand = self._call.operands[accessor.name]
+            is_own = not isinstance(operand, Buffer | Stack) and is_compared(geometry, accessor, self._setting.check)
+            found.append(comparison(geometry, accessor, operand)(operand) if is_own else 0)
+        return tuple(found)
+
+    def _put(self, accessors: Accessors, operand: Any, kind: Any, **slot: Any) -> None:
+        first = self._numbers[accessors[0].name]
+        first = self._firsts.setdefault(operand, first) if kind == "store" else first
+        for accessor in accessors:
+            number = self._numbers[accessor.name]
+            self.operands[number], self._slots[number] = operand, Slot(kind, first, **slot)
+
+    def _add(self, operand: Operand, accessors: Accessors) -> None:
+        device, is_written = self._setting.device, any(accessor.mode != "read" for accessor in accessors)
         if isinstance(operand, Buffer):
-            access.adopt_outside_writes(operand.store)
-            access.tidy(operand.store, execution.setting.device)
-            execution.stores.append((operand.store, accessors))
+            self._add_buffer(operand, accessors, is_written)
+        elif isinstance(operand, Stack) and accessors[0].mode == "push":
+            self._integers[arguments.capacity(accessors[0].name)] = operand.capacity
+            self._put(accessors, operand, "stack")
         elif isinstance(operand, Stack):
-            afterwards += _add_stack(execution, operand, accessors, is_written)
+            items, self.is_plain = operand.as_store(device, is_written), False
+            self._put(accessors, items, "store")
+            if is_written:
+                self.afterwards.append(partial(store_back, items, items.placement.home, list(items.chunks), device))
         elif isinstance(operand, Collection) and not is_written:
-            plane = access.resident(operand.as_store(), execution.setting.device, written=False)
-            execution.arrays.append((Staged(plane.allocation, dense_address(operand.shape)), accessors))
+            plane = self.held[accessors[0].name] = access.resident(operand.as_store(), device, written=False)
+            self._put(accessors, plane.handle, "pointer")
         elif isinstance(operand, Collection):
-            items = operand.numpy()
-            afterwards += [*_add_array(execution, items, accessors, shared=True), partial(operand.replace, items)]
+            array, self.is_plain = operand.numpy(), False
+            self._add_array(array, accessors, is_written)
+            self.afterwards.append(partial(operand.replace, array))
         else:
             assert not isinstance(operand, Container)
-            afterwards += _add_array(execution, operand, accessors, is_written and accessors[0].name not in local)
-    return afterwards
+            self._add_array(operand, accessors, is_written)
 
+    def _add_buffer(self, buffer: Buffer, accessors: Accessors, is_written: bool) -> None:
+        if (slicing := buffer.slicing) is None:
+            self._put(accessors, buffer.store, "store")
+        elif self._is_program:
+            copy, self.is_plain = buffer.copy(), False
+            self._put(accessors, copy.store, "store")
+            self.afterwards += [partial(buffer.__setitem__, ..., copy)] * is_written
+        else:
+            pattern = slicing.pattern(buffer.store.shape)
+            self._put(accessors, buffer.store, "store", pattern=pattern)
+            for accessor in accessors:
+                names = sum(SliceNames.of(accessor.name, pattern), ())
+                self._integers.update(zip(names, slicing.begins + slicing.steps + buffer.store.shape, strict=True))
 
-def _add_stack(execution: Execution, stack: Stack, accessors: Accessors, is_written: bool) -> Afterwards:
-    device = execution.setting.device
-    if accessors[0].mode == "push":
-        slots, counters = prepare_to_push(stack, execution.setting)
-        execution.arrays.append((Staged(slots, dense_address((stack.capacity,))), accessors))
-        execution.pointers[arguments.counters(accessors[0].name)] = counters
-        return []
-    items = stack.as_store(device, is_written)
-    execution.stores.append((items, accessors))
-    return [partial(store_back, items, items.placement.home, list(items.chunks), device)] if is_written else []
+    def _add_array(self, array: Array | DeviceArray, accessors: Accessors, is_written: bool) -> None:
+        if self.team.size > 1 and is_written:
+            self._add_shared_array(array, accessors)
+            return
+        dense_only, is_overwritten = self._is_program or self._setting.is_full, partial(self._is_overwritten, accessors)
+        staged = stage(array, accessors, self._setting.device, dense_only, is_overwritten)
+        self._put(accessors, staged.allocation.handle, "pointer", addressing=staged.strides.addressing)
+        self.held[accessors[0].name] = staged.allocation
+        self.is_plain &= staged.in_place
+        self.afterwards.append(staged.write_back)
+        for accessor in accessors:
+            self._integers.update(zip(stride_names(accessor), staged.strides.elements, strict=False))
 
+    def _is_overwritten(self, accessors: Accessors) -> bool:
+        return len(accessors) == 1 and accessors[0].name in self._call.geometry.overwritten
 
-def _add_array(execution: Execution, array: Array | DeviceArray, accessors: Accessors, shared: bool) -> Afterwards:
-    """What a split launch writes to an array must reach every rank's, so it goes through a buffer."""
-    if execution.team.size == 1 or not shared:
-        staged = stage(execution.call.geometry, array, accessors, execution.setting.device, execution.full)
-        execution.arrays.append((staged, accessors))
-        return []
-    data, copy = array.to_host() if isinstance(array, DeviceArray) else (array, array)
-    store = Store(copy.shape, native(copy.dtype), execution.team)
-    execution.stores.append((store, accessors))
-    if not copy.size:
-        return []
-    access.write_replicas(store, whole(copy.shape), copy)
+    def _add_shared_array(self, array: Array | DeviceArray, accessors: Accessors) -> None:
+        """What a split launch writes to an array must reach every rank's, so it goes through a store."""
+        data, copy = array.to_host() if isinstance(array, DeviceArray) else (array, array)
+        store, self.is_plain = Store(copy.shape, native(copy.dtype), self.team), False
+        self._put(accessors, store, "store")
+        if not copy.size:
+            return
+        access.write_replicas(store, whole(copy.shape), copy)
 
-    def read_back() -> None:
-        store.team.share(b"")
-        copy[...] = access.read_everywhere(store, whole(copy.shape)).view(store.dtype)
-        if isinstance(array, DeviceArray):
-            array.from_host(data)
+        def read_back() -> None:
+            store.team.share(b"")
+            copy[...] = access.read_everywhere(store, whole(copy.shape)).view(store.dtype)
+            if isinstance(array, DeviceArray):
+                array.from_host(data)
 
-    return [read_back]
+        self.afterwards.append(read_back)

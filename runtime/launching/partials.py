@@ -27,7 +27,6 @@ from krn.runtime.planning.placement import Layout
 
 if TYPE_CHECKING:
     from krn.backends.device import Device
-    from krn.runtime.binding.binder import Call
     from krn.runtime.compiled.geometry import Geometry
 
 Fold: TypeAlias = Callable[[Array, Sequence[Array]], None]  # folds some arrays, in order, into one of their shape
@@ -149,10 +148,10 @@ class _Slots(_Wide):
 
 
 def partials_of(
-    accessor: AccessorParameter, with_function: Fold, call: Call, parts: Layout, device: Device
+    accessor: AccessorParameter, with_function: Fold, geometry: Geometry, aliased: bool, parts: Layout, device: Device
 ) -> Partials:
-    if accessor.cuts and (not call.aliases or call.geometry.signature.folds_survive_aliasing):
-        return _Slots(accessor, with_function, call.geometry, parts, device)
+    if accessor.cuts and (not aliased or geometry.signature.folds_survive_aliasing):
+        return _Slots(accessor, with_function, geometry, parts, device)
     return _Words(accessor.binning) if accessor.binning else Partials(accessor, with_function)
 
 

@@ -1,94 +1,159 @@
-"""One call of a program: its variant, and the fixed part of its argument block."""
+"""From a launch's integers to its code and its argument block, by one generated function of a `LaunchForm`."""
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import prod
-from typing import NamedTuple
+from functools import cached_property, partial
+from math import inf
+from typing import Any, NoReturn, TypeAlias
 
-from krn.backends.device import Device, Launcher
-from krn.compiler import arguments
-from krn.compiler.boxes import Shape, extents, whole
-from krn.compiler.formula import evaluate
-from krn.compiler.signature import SMALL, Addressing, Box, Sizes, Variant
+from krn.backends.device import Device, Launcher, Program
+from krn.compiler.arguments import Arguments
+from krn.compiler.formula import Values, evaluate
+from krn.compiler.program.launches import LaunchForm
+from krn.compiler.signature import SMALL
 from krn.dsl.layout import size_of
-from krn.runtime.arrays.host import dense_strides
-from krn.runtime.compiled.geometry import Geometry
+from krn.runtime import tracing
+from krn.runtime.compiled.specialization import Specialization
+from krn.runtime.launching.script import Script, as_tuple
+from krn.runtime.launching.slots import Integers
+from krn.runtime.recent import Recent
 
-pack_ticket = struct.Struct("Q").pack
-
-
-class Address(NamedTuple):
-    """How an accessor's indices map to its pointer."""
-
-    addressing: Addressing
-    elements: int  # from the pointer to the end of the memory
-    origin: Shape = ()
-    strides: Shape = ()
-    extents: Shape = ()
+_KEPT = 1024
+_OWN_ANALYSES = 8  # then only a launch with `_WORTH_ANALYSING` work-items gets one
+_WORTH_ANALYSING = 1 << 18
 
 
-def dense_address(shape: Shape) -> Address:
-    return Address("dense", prod(shape))
+@dataclass(frozen=True, eq=False, slots=True)
+class Code:
+    """Serves the launches that agree in a form's facts."""
 
-
-def empty_address(shape: Shape) -> Address:
-    """Of a buffer of which the rank holds nothing."""
-    zeros = (0,) * len(shape)
-    return Address("part", 0, zeros, zeros, zeros)
-
-
-def block_address(shape: Shape, box: Box, origin: Shape) -> Address:
-    if box == whole(shape):
-        return dense_address(shape)
-    return Address("part", prod(extents(box)), origin, dense_strides(extents(box)), extents(box))
-
-
-@dataclass(frozen=True, eq=False)
-class Run:
-    """The argument block is the ticket, then `fixed`, then the values, then `padding`."""
-
+    program: Program
     launcher: Launcher
-    fixed: bytes
-    padding: bytes
-    arguments: arguments.Arguments
-    is_replayable: bool
+    pack: Callable[[int, bytes, bytes], bytes]  # the argument block, from the launch's id, its fields and its values
+    arguments: Arguments
+    may_fault: bool
+    overwritten: frozenset[str]  # the accessors whose old contents do not matter
 
 
-def prepare(geometry: Geometry, device: Device, checks: Variant, addresses: Mapping[str, Address], part: Box) -> Run:
-    """`checks` is the variant less what follows from the addresses."""
-    key = (device, checks, tuple(addresses.items()), part)
-    run: Run = geometry.runs.get(key) or geometry.runs.add(key, _prepare(geometry, device, checks, addresses, part))
-    return run
+Run: TypeAlias = tuple[Code, bytes]  # with the packed fields
 
 
-def _prepare(geometry: Geometry, device: Device, checks: Variant, addresses: Mapping[str, Address], part: Box) -> Run:
-    variant = replace(
-        checks,
-        addressing=tuple(
-            sorted((name, own.addressing) for name, own in addresses.items() if own.addressing != "dense")
-        ),
-        apart=geometry.apart,
-        split=geometry.split_axes(part),
-        small=geometry.small and all(own.elements <= SMALL for own in addresses.values()),
-    )
-    compiled = geometry.specialization.compiled(
-        device, variant, Sizes.of(geometry.signature, geometry.values, geometry.domain, part)
-    )
-    numbers = dict(geometry.values)
-    for axis, (begin, end) in enumerate(part):
-        numbers |= {arguments.part_begin(axis): begin, arguments.part_end(axis): end}
-    for name, address in addresses.items():
-        numbers[arguments.capacity(name)] = address.elements
-        numbers |= {arguments.origin(name, axis): origin for axis, origin in enumerate(address.origin)}
-        numbers |= {arguments.extent(name, axis): extent for axis, extent in enumerate(address.extents)}
-        numbers |= {arguments.stride(name, axis): stride for axis, stride in enumerate(address.strides)}
-    block, values = compiled.arguments.block, geometry.specialization.value_block
-    names = [name for name, _ in block.fields[1 : len(block.fields) - len(values.fields)]]
-    fixed = struct.pack(f"{len(names)}q", *(numbers[name] for name in names))
-    padding = bytes(size_of(block) - len(pack_ticket(0)) - len(fixed) - size_of(values))
-    local_bytes = evaluate(compiled.arguments.dynamic_local_bytes, geometry.values)
-    launcher = compiled.program.launcher(local_bytes)
-    return Run(launcher, fixed, padding, compiled.arguments, compiled.program.is_replayable)
+def choose_code(
+    specialization: Specialization,
+    device: Device,
+    form: LaunchForm,
+    values: Values,
+    stepping: Mapping[str, int],
+    pins: bool,
+) -> Code:
+    """With `pins`, the code is only for these values of the scalars that the form's conditions pin."""
+    variant = form.variant(values)
+    if pins:
+        geometry = specialization.geometry(values)
+        variant = replace(variant, checked=variant.checked and geometry.checked, apart=geometry.apart)
+    compiled = specialization.compiled(device, variant, form.sizes(values, stepping))
+    launcher = compiled.program.launcher(evaluate(compiled.arguments.dynamic_local_bytes, values))
+    fields = 8 * len(form.fields)
+    pack = struct.Struct(f"=Q{fields}s{size_of(compiled.arguments.block) - 8 - fields}s").pack
+    if tracing.TRACE_FILE is not None:
+        launcher = partial(_traced, launcher, specialization.signature.name, device)
+    may_fault = variant.full or bool(variant.checked)
+    overwritten = frozenset() if may_fault else form.overwritten(values)
+    return Code(compiled.program, launcher, pack, compiled.arguments, may_fault, overwritten)
+
+
+def _traced(launcher: Launcher, name: str, device: Device, *arguments: Any) -> None:
+    with tracing.span("kernel", name, device=device.name) as is_traced:
+        launcher(*arguments)
+        if is_traced and not device.is_capturing:
+            device.wait()  # so that the timeline shows the kernel, and not just its launch
+
+
+def refuse(specialization: Specialization, values: Values) -> NoReturn:
+    specialization.geometry(values)
+    raise AssertionError("a guard that failed has held")
+
+
+class Dispatcher:
+    """`prepare` takes the integers that `names` lists. It gives a `Run`, or None if there is no work."""
+
+    def __init__(
+        self, specialization: Specialization, device: Device, form: LaunchForm, names: Sequence[str], limit: int = SMALL
+    ) -> None:
+        self._specialization, self._device, self.form, self.names = specialization, device, form, names
+        self._codes: Recent[Hashable, Code] = Recent(_KEPT)
+        self._analyses = 0
+        self._pins_from: list[float] = [
+            -1 if specialization.stepping.keys().isdisjoint(form.conditions.pinned) else inf
+        ]
+        signature = form.signature
+        self._counters = sorted((signature.sizing | set(form.conditions.pinned)) - set(signature.symbols))
+        self._last: list[Any] = [None]  # the values of the counters in the last launch that was prepared
+        self.prepare = self._written(limit)
+
+    def _written(self, limit: int) -> Callable[..., Run | None]:
+        script, form = Script(self.names), self.form
+        parameters = ", ".join(map(script.variable, self.names))
+        values = f"{script.name(self._values)}({parameters})"
+        if limit:
+            script.add(f"if not {script.formula(form.in_range)}: return {script.name(self._beyond)}({parameters})")
+            script.ranges = dict.fromkeys(form.scalars, (-limit, limit))
+        holds = script.formula(("and", 1, *(guard.condition for guard in self._specialization.guards)))
+        script.add(f"if not {holds}: {script.name(refuse)}({script.name(self._specialization)}, {values})")
+        for bounds in form.part:
+            script.share(*bounds)
+        script.add(f"if {script.formula(form.is_empty)}: return None")
+        script.ranges |= {symbol: (0, limit) for symbol in form.signature.symbols if limit}
+        script.share(form.conditions.all_proofs)
+        key = list(map(script.formula, form.facts))
+        if pinned := [script.variable(name) for name in form.conditions.pinned]:
+            is_large = f"{script.formula(form.volume)} > {script.name(self._pins_from)}[0]"
+            key.append(f"not {script.formula(form.conditions.complete)} and {is_large} and {as_tuple(pinned)}")
+        found = f"{script.name(self._codes.get)}(key) or {script.name(self._choose)}(key, {values})"
+        script.add(f"key = {as_tuple(key)}", f"code = {found}")
+        if self._counters:
+            script.add(f"{script.name(self._last)}[0] = {as_tuple(list(map(script.variable, self._counters)))}")
+        pack = script.name(struct.Struct(f"={len(form.fields)}q").pack)
+        script.add(f"return code, {pack}({', '.join(map(script.formula, form.fields))})")
+        return script.function(parameters)
+
+    def _values(self, *integers: int) -> dict[str, int]:
+        return dict(zip(self.names, integers, strict=True))
+
+    def _beyond(self, *integers: int) -> Run | None:
+        return self._for_huge_scalars.prepare(*integers)
+
+    @cached_property
+    def _for_huge_scalars(self) -> Dispatcher:
+        return Dispatcher(self._specialization, self._device, self.form.beyond_range(), self.names, limit=0)
+
+    def _choose(self, key: tuple[Any, ...], values: Values) -> Code:
+        stepping, pinned = self._specialization.stepping, self.form.conditions.pinned
+        for name, last in zip(self._counters, self._last[0] or (), strict=False):
+            if 0 < abs(values[name] - last) <= max(1, abs(last) // 16):
+                stepping.setdefault(name, last)
+        pins = bool(pinned and key[-1])
+        self._analyses += pins
+        if self._analyses >= _OWN_ANALYSES:
+            self._pins_from[0] = _WORTH_ANALYSING if stepping.keys().isdisjoint(pinned) else inf
+        return self._codes.add(key, choose_code(self._specialization, self._device, self.form, values, stepping, pins))
+
+
+class Runs(dict[Integers, Run | None]):
+    """Those of a dispatcher whose last integers are `constants`, by the others."""
+
+    def __init__(self, dispatcher: Dispatcher, constants: Integers = ()) -> None:
+        super().__init__()
+        self.dispatcher, self.constants, self._prepare = dispatcher, constants, dispatcher.prepare
+
+    def __missing__(self, integers: Integers) -> Run | None:
+        if len(self) >= _KEPT:
+            self.clear()
+        run = self[integers] = self._prepare(*integers + self.constants)
+        return run
+
+    def named(self, integers: Integers) -> dict[str, int]:
+        return dict(zip(self.dispatcher.names, integers + self.constants, strict=True))

@@ -18,3 +18,8 @@ class Setting:
     waits_for: tuple[int, ...] = ()
     holds_up: tuple[int, ...] = ()
     is_captured: bool = False  # into another library's graph
+    finds_unwritten: bool = False  # it loads what was never written, so it gets all checks to say where
+
+    @property
+    def is_full(self) -> bool:
+        return self.check == "full" or self.finds_unwritten

@@ -27,7 +27,7 @@ from krn.runtime.memory.plane import Plane, mark_written
 from krn.runtime.memory.store import DATA, MARKS, Store
 from krn.runtime.planning.directory import BLANK, EVERYONE, Entry
 from krn.runtime.planning.grids import default_layout
-from krn.runtime.planning.moves import Demand, filled, plan, plan_handover, plan_residence, room_for
+from krn.runtime.planning.moves import Demand, plan, plan_handover, plan_residence, room_for
 from krn.runtime.planning.placement import Layout, Placement
 from krn.runtime.process import COUNTERS
 
@@ -178,7 +178,7 @@ def fill(store: Store, pattern: bytes, box: Box | None = None) -> None:
     else:
         adopt_outside_writes(store)
         defragment(store)
-    store.placement = filled(store.placement, everything if box is None else box, pattern)
+    store.note_fill(everything if box is None else box, pattern)
     note_change(store)
 
 
@@ -207,7 +207,7 @@ def _is_fragmented(placement: Placement) -> bool:
 
 
 def _bring_home(store: Store, boxes: Boxes, device: Device) -> None:
-    if store.placement.has_holes:  # the directory is about to forget them
+    if store.holes():  # they are about to count as written
         store.track()
     moves = plan_handover(store.placement, boxes, home_of(store), device.name)
     carry_out(store, moves, device)
@@ -224,6 +224,17 @@ def resident(store: Store, device: Device, written: bool) -> Plane:
     chunk = store.chunks[moves.target or 0]
     store.finish(moves)
     return chunk[DATA]
+
+
+def bring_whole(store: Store, device: Device, written: bool) -> Plane:
+    """As `resident`, for launches that will say themselves what they write."""
+    adopt_outside_writes(store)
+    if (block := store.placement.ready.get((device.name, written))) is not None:
+        return store.chunks[block][DATA]
+    holes = store.holes()
+    plane = resident(store, device, written)
+    store.set_holes(holes)
+    return plane
 
 
 def note_change(store: Store) -> None:

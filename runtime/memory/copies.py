@@ -15,8 +15,8 @@ from krn.runtime.memory import access, sliced
 from krn.runtime.memory.exchange import carry_out
 from krn.runtime.memory.lattice import Lattice
 from krn.runtime.memory.store import DATA, MARKS, Store
-from krn.runtime.planning.directory import BLANK
-from krn.runtime.planning.moves import Demand, filled, plan
+from krn.runtime.planning.directory import BLANK, Entry
+from krn.runtime.planning.moves import Demand, plan
 from krn.runtime.planning.slicing import Slicing
 from krn.runtime.planning.splits import is_even
 
@@ -63,6 +63,13 @@ def _copy(store: Store, slicing: Slicing, target: Lattice, plane: int = DATA) ->
             spread(box).fill(sliced.pattern_in(store, plane, holder))  # type: ignore[arg-type]
 
 
+def _contents(source: Store, slicing: Slicing) -> list[Entry]:
+    """As the directory has them, which may give an owner to what has never been written."""
+    holes = [box for own in source.holes() if (box := slicing.within(own)) is not None]
+    written = [(own, holder) for box, holder in sliced.entries_of(source, slicing) for own in without([box], holes)]
+    return written + [(box, BLANK) for box in holes]
+
+
 def _blank(source: Store, shape: Shape) -> Store:
     made = Store(shape, source.dtype, source.team, source.kind, source.counted)
     access.fill(made, BLANK)
@@ -86,10 +93,10 @@ def compacted(source: Store, slicing: Slicing) -> Store:
     _follow(made, source, slicing)
     if source.placement.tracked:
         made.track()
-    constant = [(box, holder) for box, holder in sliced.entries_of(source, slicing) if isinstance(holder, bytes)]
+    constant = [(box, holder) for box, holder in _contents(source, slicing) if isinstance(holder, bytes)]
     for box, pattern in constant:
-        made.placement = filled(made.placement, box, pattern)
-    stored = coalesce(box for box, holder in sliced.entries_of(source, slicing) if isinstance(holder, int))
+        made.note_fill(box, pattern)
+    stored = coalesce(box for box, holder in _contents(source, slicing) if isinstance(holder, int))
     shares = [coalesce(piece for box in own for piece in clip(stored, box)) for own in sliced.holdings(source, slicing)]
 
     def put(box: Box, places: list[Lattice]) -> None:
@@ -160,7 +167,7 @@ def reshaped(source: Store, slicing: Slicing, shape: Shape) -> Store:
     made, ranks = _blank(source, shape), source.team.size
     if slicing.is_empty:
         return made
-    holders = [holder for _, holder in sliced.entries_of(source, slicing)]
+    holders = [holder for _, holder in _contents(source, slicing)]
     if len(set(holders)) == 1 and isinstance(holders[0], bytes):
         access.fill(made, holders[0])
         return made
@@ -202,6 +209,6 @@ def copy_holes(target: Store, source: Store, slicing: Slicing) -> None:
             _copy(source, slicing.part(box), places[MARKS], MARKS)
 
         sliced.update(target, everything, shares, sliced.device_holding(target, everything) or host(), put, keeps=True)
-    for box, holder in sliced.entries_of(source, slicing):
+    for box, holder in _contents(source, slicing):
         if holder == BLANK:
-            target.placement = filled(target.placement, box, BLANK)
+            target.note_fill(box, BLANK)

@@ -141,7 +141,7 @@ def update(
 def prepare_write(store: Store, slicing: Slicing, is_partial: bool = False) -> None:
     """With `is_partial`, some of the view's elements will not count as written."""
     access.adopt_outside_writes(store)
-    if (is_partial or slicing.has_gaps) and store.placement.has_holes:  # the directory knows only boxes
+    if (is_partial or slicing.has_gaps) and store.holes():  # holes are boxes
         store.track()
     access.defragment(store)
     store.placement = store.placement.but(home=access.home_of(store))
@@ -161,7 +161,7 @@ def write(store: Store, slicing: Slicing, data: Array, stored: Array | None = No
     """Every rank has all the data, and keeps its part. Where `stored` is false, `data` has the old contents."""
     if slicing.is_empty:
         return
-    is_partial = stored is not None and not stored.all() and (store.placement.has_holes or store.placement.tracked)
+    is_partial = stored is not None and not stored.all() and bool(store.holes() or store.placement.tracked)
     if slicing.is_box and not is_partial:
         access.write(store, box := slicing.hull(), data.reshape(extents(box)))
         return

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from math import prod
+from typing import Any, cast
 from weakref import WeakSet
 
 import numpy as np
 
 from krn.backends.device import Device, MemoryKind
-from krn.compiler.boxes import Shape, clip, disjoint, total_volume
+from krn.compiler.boxes import Boxes, Shape, clip, coalesce, disjoint, total_volume, whole, without
 from krn.compiler.signature import Box
 from krn.runtime.arrays.host import Array, has_padding, raw_dtype, view_of
 from krn.runtime.devices import host
 from krn.runtime.faults.watch import Suspect
 from krn.runtime.memory.plane import Plane, mark_written, marks_dtype, new_marks
 from krn.runtime.planning.directory import BLANK
-from krn.runtime.planning.moves import Moves, sources
+from krn.runtime.planning.moves import Moves, claimed, filled, sources
 from krn.runtime.planning.placement import Placement, pieces
 from krn.runtime.ranks.team import Team
 
 DATA, MARKS = 0, 1
+_MAX_HOLES = 64  # boxes
+_MAX_UNNOTED = 1 << 16
 _live: WeakSet[Store] = WeakSet()
 
 
@@ -38,6 +41,9 @@ class Store:
         self.exported: Device | None = None  # where another library sees the elements, and may change them
         self.is_announced = False  # another library has asked for its device
         self.lent = False  # its first block is memory that belongs to something else
+        self.partial_steps = 0  # how many launches with new integers have brought only a part of it to their device
+        self._writes: dict[tuple[Callable[..., Boxes], Hashable], None] = {}  # that `_holes` does not yet show
+        self.set_holes(() if 0 in shape else (whole(shape),))
         _live.add(self)
         if team.size > 1:
             team.users.add(self)
@@ -49,6 +55,39 @@ class Store:
     @property
     def dtype(self) -> np.dtype[Any]:
         return self.placement.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def holes(self) -> Boxes:
+        """What has never been written, unless marks have taken over. All ranks must ask at the same calls."""
+        writes, self._writes = self._writes, {}
+        for boxes_of, argument in writes:
+            if self._holes or self.placement.tracked:
+                self._note_written(boxes_of(argument, self.shape))
+        return self._holes
+
+    def set_holes(self, holes: Boxes) -> None:
+        self._holes, self._writes, self.may_have_holes = holes, {}, bool(holes)
+
+    def note_written_later(self, boxes_of: Callable[..., Boxes], argument: Hashable) -> None:
+        """`boxes_of(argument, shape)` is called only if something asks for the holes."""
+        if self.may_have_holes:
+            self._writes[boxes_of, argument] = None
+            if len(self._writes) > _MAX_UNNOTED:
+                self.holes()
+
+    def _note_written(self, boxes: Boxes) -> None:
+        if self._holes:
+            self.set_holes(coalesce(without(self._holes, boxes)))
+        else:
+            for (_, marks), block in zip(self.chunks, self.placement.blocks, strict=True):
+                for box in (piece for own in block.valid for piece in clip(boxes, own)):
+                    mark_written(marks, box)
+        if len(self._holes) > _MAX_HOLES:  # each write would take longer than the last
+            self.track()
+            self.set_holes(())
 
     @property
     def plane_dtypes(self) -> tuple[np.dtype[Any], ...]:
@@ -67,16 +106,16 @@ class Store:
         self.team.users.discard(self)
 
     def track(self) -> None:
-        """Start to keep marks. Until now, whatever the directory has counts as written."""
+        """Start to keep marks. Until now, all but the holes counts as written."""
+        holes = self.holes()
         if not self.placement.tracked:
-            written, chunks = self.placement.directory.written, []
-            for (data,), block in zip(self.chunks, self.placement.blocks, strict=True):
-                marked = (piece for box in block.valid for piece in clip(written, box))
-                chunks.append([data, new_marks(data, self.dtype, marked)])
-            self.chunks = chunks
+            pairs = zip(self.chunks, self.placement.blocks, strict=True)
+            self.chunks = [[data, new_marks(data, self.dtype, without(block.valid, holes))] for (data,), block in pairs]
             self.placement = self.placement.but(tracked=True)
 
     def untrack(self) -> None:
+        """All of it counts as written from now on."""
+        self.set_holes(())
         if self.placement.tracked:
             self.chunks = [chunk[:MARKS] for chunk in self.chunks]
             self.placement = self.placement.but(tracked=False)
@@ -93,6 +132,7 @@ class Store:
 
     def copy(self) -> Store:
         """Each block is copied within its own memory."""
+        holes = self.holes()
         copy = Store(self.shape, self.dtype, self.team, self.kind, self.counted)
         for chunk, block in zip(self.chunks, self.placement.blocks, strict=True):
             if block.valid:
@@ -103,6 +143,7 @@ class Store:
         blocks = tuple(block for block in self.placement.blocks if block.valid)
         copy.placement = self.placement.but(blocks=blocks, exported=None)
         copy.suspect = self.suspect
+        copy.set_holes(holes)
         return copy
 
     def begin(self, moves: Moves, new: list[Plane] | None) -> None:
@@ -125,9 +166,35 @@ class Store:
             if self.placement.tracked and pattern != BLANK:
                 mark_written(target[MARKS], box)
 
-    def finish(self, moves: Moves) -> None:
+    def finish(self, moves: Moves, is_write: bool = True) -> None:
+        """Without `is_write`, what the moves say has changed may still have holes."""
         self.chunks = [self.chunks[index] for index in moves.kept]
         self.placement = moves.after
+        if is_write and moves.changed:
+            self.note_written(moves.changed)
+
+    def note_written(self, boxes: Boxes) -> None:
+        if self.may_have_holes and self.holes():
+            self._note_written(boxes)
+
+    def note_fill(self, box: Box, pattern: bytes) -> None:
+        """No memory is touched until something needs it."""
+        self.placement = filled(self.placement, box, pattern)
+        if pattern == BLANK:
+            self.set_holes(coalesce([*without(self.holes(), [box]), box]))
+        else:
+            self.note_written((box,))
+
+    def claim(self, device: Device, overwritten: bool) -> None:
+        """On one rank: give all of it one block, as it is about to be overwritten or as its placement is uniform."""
+        box, owners = whole(self.shape), self.placement.directory.owners
+        held = (chunk for chunk in self.chunks if chunk[DATA].device is device and chunk[DATA].box == box)
+        chunk = next(held, None) or self._new_chunk(device, box)
+        if overwritten:
+            self.set_holes(())
+        elif owners:
+            chunk[DATA].fill(box, cast(bytes, owners[0][1]) or bytes(self.dtype.itemsize))
+        self.chunks, self.placement = [chunk], claimed(self.placement, device.name)
 
     def read_local(self, box: Box, out: Array, plane: int = DATA) -> None:
         """Copy out what this rank holds of a box."""

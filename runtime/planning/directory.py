@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TypeAlias
 
 from krn.compiler.boxes import Boxes, clip, coalesce, disjoint, intersect, without
@@ -25,10 +24,6 @@ class Directory:
     @staticmethod
     def unwritten(ranks: int) -> Directory:
         return Directory((), ((),) * ranks)
-
-    @cached_property
-    def written(self) -> Boxes:
-        return coalesce(box for box, holder in self.owners if holder != BLANK)
 
     def owned_by(self, rank: int) -> Boxes:
         return tuple(box for box, holder in self.owners if holder == rank)

@@ -21,7 +21,7 @@ from krn.compiler.boxes import (
 )
 from krn.compiler.signature import Box
 from krn.runtime.planning.directory import EVERYONE
-from krn.runtime.planning.moves import Demand, Moves, plan, plan_handover, room_for
+from krn.runtime.planning.moves import Demand, Moves, Transfer, plan, plan_handover, receives_of, room_for, sends_of
 from krn.runtime.planning.placement import Layout, Placement
 from krn.runtime.planning.splits import Split, conflict, grid_of, on_one_rank
 from krn.runtime.planning.uses import Footprints, Use
@@ -46,6 +46,8 @@ class SharedPlan:
     writes: Boxes  # this rank's
     is_written: bool
     writes_all: bool  # whether the ranks' writes together span the buffer
+    # The sends and the receives that `moves` leaves out, since each step needs only some of them; see `sweeps`.
+    stepwise: tuple[tuple[Transfer, ...], tuple[Transfer, ...]] = (), ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,10 +91,12 @@ def _home_along(use: Use, footprints: Sequence[Footprints | None]) -> Layout | N
     return tuple(with_axis(everything, 0, *rows[rank]) if rank in rows else None for rank in range(len(footprints)))
 
 
-def plan_launch(geometry: Geometry, uses: Sequence[Use], split: Split, rank: int, memory: str) -> LaunchPlan:
+def plan_launch(
+    geometry: Geometry, uses: Sequence[Use], split: Split, rank: int, memory: str, stepwise: Sequence[bool] = ()
+) -> LaunchPlan:
     plans = tuple(
-        plan_private(use, split) or _plan_shared(geometry, use, split, home, memory)
-        for use, home in zip(uses, split.homes, strict=True)
+        plan_private(use, split) or _plan_shared(geometry, use, split, home, memory, is_stepwise)
+        for use, home, is_stepwise in zip(uses, split.homes, stepwise or [False] * len(uses), strict=True)
     )
     part = split.parts[rank]
     if part is None:
@@ -123,7 +127,9 @@ def plan_private(use: Use, split: Split) -> PrivatePlan | None:
     return PrivatePlan(tuple(use.room(own) if own else None for own in split.footprints))
 
 
-def _plan_shared(geometry: Geometry, use: Use, split: Split, home: Layout | None, memory: str) -> SharedPlan:
+def _plan_shared(
+    geometry: Geometry, use: Use, split: Split, home: Layout | None, memory: str, is_stepwise: bool
+) -> SharedPlan:
     before = use.placement if home is None else use.placement.but(home=home, settled=True)
     needs = tuple(use.needs(own, geometry.may_fault) if own else () for own in split.footprints)
     writes = tuple(use.writes(own) if own else () for own in split.footprints)
@@ -133,13 +139,18 @@ def _plan_shared(geometry: Geometry, use: Use, split: Split, home: Layout | None
         if left := without(coalesce(owned), coalesce(box for own in writes for box in own)):
             handover = plan_handover(before, left, home, memory)
     start = before if handover is None else handover.after
-    mine = split.footprints[start.rank]
+    mine, stepwise = split.footprints[start.rank], SharedPlan.stepwise
+    if is_stepwise:
+        reads = [without(own, written) for own, written in zip(needs, writes, strict=True)]
+        lacking = [receives_of(start.directory, own, rank) for rank, own in enumerate(reads)]
+        needs = tuple(without(own, (box for _, box in later)) for own, later in zip(needs, lacking, strict=True))
+        stepwise = sends_of(start.directory, reads, start.rank), lacking[start.rank]
     moves = plan(
         start, Demand(needs, writes, memory, room_for(start, use.lasting_room(mine, start.home)) if mine else None)
     )
     origins = {} if mine is None or moves.target is None else _origins(use, mine, moves.during.blocks[moves.target].box)
     writes_all = sum(map(total_volume, writes)) == volume(whole(start.shape))
-    return SharedPlan(before, handover, moves, origins, writes[start.rank], use.is_written, writes_all)
+    return SharedPlan(before, handover, moves, origins, writes[start.rank], use.is_written, writes_all, stepwise)
 
 
 def _origins(use: Use, footprints: Footprints, block: Box) -> dict[str, Shape]:

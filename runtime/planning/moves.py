@@ -54,6 +54,7 @@ class Moves:
     sends: tuple[Transfer, ...]
     receives: tuple[Transfer, ...]
     kept: tuple[int, ...]  # the blocks that are in `after`
+    changed: Boxes  # what all ranks write
 
     @cached_property
     def only_messages(self) -> bool:
@@ -83,7 +84,7 @@ def receives_of(directory: Directory, needs: Boxes, rank: int) -> tuple[Transfer
     )
 
 
-def _sends_of(directory: Directory, needs: Sequence[Boxes], rank: int) -> tuple[Transfer, ...]:
+def sends_of(directory: Directory, needs: Sequence[Boxes], rank: int) -> tuple[Transfer, ...]:
     mine = directory.owned_by(rank)
     return tuple(
         Transfer(peer, box)
@@ -152,8 +153,8 @@ def plan(placement: Placement, demand: Demand, entries: Sequence[Entry] | None =
         directory=directory.after_reads(demand.needs).after_writes(entries),
         blocks=tuple(blocks[index] for index in kept),
     )
-    sends = _sends_of(directory, demand.needs, rank)
-    return Moves(during, after, target, is_new, absorbed, tuple(copies), tuple(fills), sends, receives, kept)
+    sends = sends_of(directory, demand.needs, rank)
+    return Moves(during, after, target, is_new, absorbed, tuple(copies), tuple(fills), sends, receives, kept, changed)
 
 
 def room_for(placement: Placement, box: Box | None) -> Box | None:
@@ -173,6 +174,13 @@ def plan_residence(placement: Placement, memory: str, written: bool) -> Moves:
     """Bring all of a one-rank buffer to one memory."""
     box = whole(placement.shape)
     return plan(placement, Demand(((box,),), ((box,) if written else (),), memory, box))
+
+
+@lru_cache(maxsize=256)
+def claimed(placement: Placement, memory: str) -> Placement:
+    """After all of a one-rank buffer has been written in one memory."""
+    box = whole(placement.shape)
+    return placement.but(directory=Directory(((box, 0),), ((),)), blocks=(Block(memory, box, (box,)),))
 
 
 @lru_cache(maxsize=256)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
-from math import prod
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from krn.compiler.boxes import Boxes, Shape, runs, total_volume, whole
+from krn.compiler.boxes import Boxes, Shape, runs, whole, without
 from krn.compiler.signature import Box
 from krn.runtime.planning.directory import Directory
 
@@ -44,9 +43,23 @@ class Placement:
         return len(self.directory.copies)
 
     @cached_property
-    def has_holes(self) -> bool:
-        """Whether some elements have never been written."""
-        return total_volume(self.directory.written) < prod(self.shape)
+    def ready(self) -> dict[tuple[str, bool], int]:
+        """On one rank: for a memory, and for whether a launch writes, the block that it can use with nothing to do."""
+        everything, owners, found = whole(self.shape), self.directory.owners, {}
+        if self.ranks == 1 and not self.tracked and not (self.exported and len(self.blocks) > 1):
+            for index, (memory, box, valid) in enumerate(self.blocks):
+                if box == everything and (valid == (everything,) or not without((own for own, _ in owners), valid)):
+                    found[memory, False] = index
+                    if len(self.blocks) == 1 and owners == ((everything, 0),):
+                        found[memory, True] = index
+        return found
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether it is unwritten or filled with one value, and no memory holds that yet."""
+        owners = self.directory.owners
+        is_filled = len(owners) == 1 and owners[0][0] == whole(self.shape) and isinstance(owners[0][1], bytes)
+        return (is_filled or not owners) and not any(block.valid for block in self.blocks)
 
     @staticmethod
     @lru_cache(maxsize=256)

@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import accumulate, count
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet
 from zlib import crc32
 
 import numpy as np
@@ -42,6 +42,7 @@ PATIENCE = 2.0  # seconds of waiting before ranks compare their calls
 _STATUS_TAG = 32767  # the largest that every MPI allows
 DATA_TAGS = _UNUSED_TAG = _STATUS_TAG - 1  # data takes those below
 _KEPT_WINDOWS = 64
+_KEPT_STEPS = 1024
 SPINS = range(100)  # looks at a request before anything slower
 _BUSY_SECONDS = 0.05  # then a waiting rank sleeps between looks
 _GRACE_SECONDS = 5.0  # for a program that catches a DivergenceError
@@ -62,7 +63,7 @@ class Team:
         self.divergence: DivergenceError | None = None
         self.deadline: tuple[float, Callable[[], object]] | None = None  # what to do if a wait lasts until then
         self.windows: Recent[object, Any] = Recent(_KEPT_WINDOWS)  # the inspector's results, alike on all ranks
-        self.exchanges: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+        self.steps: Recent[object, Any] = Recent(_KEPT_STEPS)  # how kernels' integers have changed, likewise
         self.routes: WeakSet[Route] = WeakSet()
         self.users: WeakSet[object] = WeakSet()  # the stores and stacks that need `comm`
         self.digest = 0
@@ -76,7 +77,6 @@ class Team:
         self.received_statuses()
         for route in self.routes:
             route.close()
-        self.exchanges.clear()
         self._staging.clear()
         self.comm.Free()
 

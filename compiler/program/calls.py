@@ -1,0 +1,75 @@
+"""What follows from a program's launches for whoever runs it: the shapes of their slices, and which integers step."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from krn.compiler.formula import Formula, names_in
+from krn.compiler.program import host
+from krn.compiler.slices import Pattern
+from krn.dsl.types import ElementType
+
+
+def extent(buffer: str, axis: int) -> str:
+    """The variable that has it. Whoever runs a program sets these for parameters, and at each `Allocate`."""
+    return f"{buffer}.length{axis}"
+
+
+class Calls:
+    def __init__(self, program: host.Program) -> None:
+        self.program = program
+        self.statements = list(host.walk(program.body))
+        self.launches = [own for own in self.statements if isinstance(own, host.Launch)]
+        self.elements: dict[str, ElementType] = {own.name: own.element for own in program.signature.accessors}
+        self.elements |= {own.name: own.element for own in program.temporaries}
+        self.axes = {own.name: len(own.dims) for own in program.signature.accessors}
+        self.axes |= {own.name: own.axes for own in program.temporaries}
+        swaps = (own for own in self.statements if isinstance(own, host.Swap))
+        self.swapped = frozenset(name for swap in swaps for name in (swap.first, swap.second))
+        self.filled = frozenset(own.buffer for own in self.statements if isinstance(own, host.Fill))
+        self.lasting = frozenset(own.name for own in program.temporaries) - self.swapped  # whose memory is their own
+
+    @cached_property
+    def loops(self) -> list[host.For | host.Loop]:
+        return [own for own in self.statements if isinstance(own, host.For | host.Loop)]
+
+    @cached_property
+    def varying(self) -> frozenset[str]:
+        """The variables that may change from one turn of a loop to the next."""
+        found = {loop.name for loop in self.loops if isinstance(loop, host.For)}
+        inside = [own for loop in self.loops for own in host.walk(loop.body)]
+        found |= {own.name for own in inside if isinstance(own, host.Fetch)}
+        sets = [(own.name, own.value) for own in self.statements if isinstance(own, host.Set)]
+        found |= {own.name for own in inside if isinstance(own, host.Set) and sum(n == own.name for n, _ in sets) > 1}
+        for own in inside:
+            if isinstance(own, host.Allocate):
+                sets += [(extent(own.buffer, axis), dim) for axis, dim in enumerate(own.dims)]
+        while more := {name for name, value in sets if name not in found and not found.isdisjoint(names_in(value))}:
+            found |= more
+        return frozenset(found)
+
+    def stepping(self, launch: host.Launch) -> frozenset[str]:
+        """Of the kernel's scalars."""
+        return frozenset(name for name, value in launch.scalars if not self.varying.isdisjoint(names_in(value)))
+
+    def pattern(self, operand: host.Operand) -> Pattern | None:
+        if not operand.subscripts:
+            return None
+        return tuple(
+            "index" if own.end is None else "whole" if own.begin == 0 and own.end == dim else "range"
+            for own, dim in zip(operand.subscripts, self._dims[operand.buffer], strict=True)
+        )
+
+    @cached_property
+    def _dims(self) -> dict[str, tuple[Formula | None, ...]]:
+        """None where a formula might no longer have the value that it had."""
+        found: dict[str, tuple[Formula | None, ...]] = {own.name: own.dims for own in self.program.signature.accessors}
+        names = [own.name for own in self.statements if isinstance(own, host.Set | host.Fetch)]
+        reset = {name for name in names if names.count(name) > 1}
+        for own in self.statements:
+            if isinstance(own, host.Allocate):
+                dims = (
+                    dim if own.buffer not in found and reset.isdisjoint(names_in(dim)) else None for dim in own.dims
+                )
+                found[own.buffer] = tuple(dims)
+        return found

@@ -1,0 +1,182 @@
+"""Carries out one rank's plan for a launch, as often as its buffers lie as they did when it was made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from krn.compiler.boxes import Boxes, clip, disjoint, intersect
+from krn.compiler.formula import evaluate
+from krn.compiler.signature import Box
+from krn.runtime.launching.arrangement import Arrangement, Operands
+from krn.runtime.launching.partials import Partials
+from krn.runtime.launching.reductions import combine
+from krn.runtime.launching.runs import Run, Runs
+from krn.runtime.launching.slots import Integers
+from krn.runtime.memory import access
+from krn.runtime.memory.exchange import Exchange, carry_out
+from krn.runtime.memory.plane import Plane, mark_written
+from krn.runtime.memory.store import DATA, MARKS, Store
+from krn.runtime.planning.launches import PrivatePlan, SharedPlan
+from krn.runtime.planning.moves import Transfer
+from krn.runtime.planning.placement import Layout
+from krn.runtime.tracing import traced
+
+
+class Shared(NamedTuple):
+    numbers: Sequence[int]  # of the accessors
+    plan: SharedPlan
+
+
+class Private(NamedTuple):
+    numbers: Sequence[int]
+    plan: PrivatePlan
+    partials: Partials
+
+
+class Plan:
+    def __init__(
+        self,
+        arrangement: Arrangement,
+        parts: Layout,
+        shared: Sequence[Shared],
+        private: Sequence[Private],
+        runs: tuple[Sequence[Runs], Sequence[Runs], Runs | None],
+    ) -> None:
+        """`runs` has those that can overlap the exchange, the rest, and on an idle rank one that never starts."""
+        self._arrangement, self._device, self._team = arrangement, arrangement.setting.device, arrangement.team
+        self._parts, self._shared, self._private = parts, shared, private
+        self._early, self._late, self._idle = runs
+        moves = [own.plan.moves for own in shared]
+        self.copies = any(own.copies for own in moves)
+        self._is_steady = all(own.plan.moves.only_messages and own.plan.handover is None for own in shared)
+        self._is_plain = not any(own.during.tracked or own.during.exported for own in moves)
+        self._has_stepwise = any(any(own.plan.stepwise) for own in shared)
+        self._stores = [own.numbers[0] for own in shared]
+        self._targets = [(number, own.plan.moves.target) for own in shared for number in own.numbers]
+        self._afters = [(own.plan.moves.after, own.plan.is_written) for own in shared]
+        self._copies: list[Plane | None] = []  # the private ones of the launch under way
+        self.start_exchange: Callable[[Sequence[Store]], None] | None = None
+        self.finish_exchange: Callable[[Sequence[Store]], None]
+        if any(own.sends or own.receives for own in moves):
+            self.start_exchange = self._start_first_exchange
+
+    def runs(self, integers: Integers) -> tuple[list[Run], list[Run]]:
+        """Those that can overlap the exchange, and the rest."""
+        early: list[Run] = []
+        late: list[Run] = []
+        for runs in self._late:
+            if run := runs[integers]:
+                late.append(run)
+        for runs in self._early:
+            if run := runs[integers]:
+                early.append(run)
+        if self._idle is not None:
+            self._idle[integers]  # so that all ranks meet the device's limits
+        return early, late
+
+    def begin(self, integers: Integers, operands: Operands, handles: list[Any]) -> list[Store]:
+        """Does all but the exchange, and puts the stores' handles in. Returns the stores that kernels work on."""
+        stores = list(map(operands.__getitem__, self._stores))
+        if not self._is_steady:
+            self._make_room(stores)
+        for number, target in self._targets:
+            handles[number] = handles[-1] if target is None else operands[number].chunks[target][DATA].handle
+        if self._has_stepwise:
+            self._exchange_stepwise(integers, operands, stores)
+        if self._private:
+            self._copies = [self._new_copy(own, operands, handles) for own in self._private]
+        return stores
+
+    def _make_room(self, stores: Sequence[Store]) -> None:
+        plans = [own.plan for own in self._shared]
+        for store, plan in zip(stores, plans, strict=True):
+            store.placement = plan.before
+            if plan.handover is not None:
+                carry_out(store, plan.handover, self._device)
+                store.finish(plan.handover, is_write=False)
+        new = [store.allocate_for(plan.moves, self._device) for store, plan in zip(stores, plans, strict=True)]
+        for store, plan in zip(stores, plans, strict=True):
+            store.begin(plan.moves, new.pop(0))
+
+    def _new_copy(self, own: Private, operands: Operands, handles: list[Any]) -> Plane | None:
+        rank, copy = self._team.rank, None
+        if (box := own.plan.boxes[rank]) is not None:
+            identity = own.partials.neutral * own.partials.count(rank)
+            copy = Plane.allocate(self._device, operands[own.numbers[0]].shape, box, len(identity))
+            copy.fill(box, identity)
+        for number in own.numbers:
+            handles[number] = handles[-1] if copy is None else copy.handle
+        return copy
+
+    def _start_first_exchange(self, stores: Sequence[Store]) -> None:
+        exchange = Exchange(self._team, self._device, stores, [own.plan.moves for own in self._shared])
+        self.start_exchange = traced("message", "send halos", exchange.start)
+        self.finish_exchange = traced("message", "receive halos", exchange.finish)
+        self.start_exchange(stores)
+
+    def _exchange_stepwise(self, integers: Integers, operands: Operands, stores: Sequence[Store]) -> None:
+        """Of what a plan for many steps has left out, moves what this step reads. No directory lists these copies."""
+        arrangement, rank = self._arrangement, self._team.rank
+        geometry = arrangement.geometry(integers)
+        uses = {use.name: use for _, use in arrangement.uses(integers, operands)}
+        footprints: dict[int, Any] = {}
+
+        def reads(name: str, reader: int) -> Boxes:
+            if reader not in footprints:
+                part = intersect(self._parts[reader] or (), geometry.domain)
+                footprints[reader] = None if part is None else geometry.footprints(part)
+            return uses[name].reads(footprints[reader]) if footprints[reader] else ()
+
+        def narrowed(name: str, peer: int, reader: int, box: Box) -> list[Transfer]:
+            return [Transfer(peer, own) for own in disjoint(clip(reads(name, reader), box))]
+
+        moves = []
+        for numbers, plan in self._shared:
+            name, (sends, receives) = arrangement.signature.accessors[numbers[0]].name, plan.stepwise
+            sent = tuple(own for peer, box in sends for own in narrowed(name, peer, peer, box))
+            received = tuple(own for peer, box in receives for own in narrowed(name, peer, rank, box))
+            moves.append(replace(plan.moves, sends=sent, receives=received) if any(plan.stepwise) else None)
+        if pairs := [
+            (store, own) for store, own in zip(stores, moves, strict=True) if own and (own.sends or own.receives)
+        ]:
+            moved = [store for store, _ in pairs]
+            exchange = Exchange(self._team, self._device, moved, [own for _, own in pairs])
+            exchange.start(moved)
+            exchange.finish(moved)
+
+    def marks(self, operands: Operands) -> dict[str, Any]:
+        """The handles of the accessors that have some."""
+        accessors = self._arrangement.signature.accessors
+        chunks = ((number, operands[number].chunks[at]) for number, at in self._targets if at is not None)
+        return {accessors[number].name: chunk[MARKS].handle for number, chunk in chunks if len(chunk) > MARKS}
+
+    def elements(self, accessor: str, integers: Integers) -> int:
+        """How many the accessor's pointer reaches."""
+        runs = (*self._early, *self._late)[0]
+        return evaluate(runs.dispatcher.form.addresses[accessor].elements, runs.named(integers))
+
+    def finish(self, stores: Sequence[Store], operands: Operands) -> None:
+        if self._is_steady and self._is_plain:
+            for store, (after, is_written) in zip(stores, self._afters):  # noqa: B905  (`strict` takes time)
+                store.placement = after
+                store.version += is_written
+        else:
+            for store, own in zip(stores, self._shared, strict=True):
+                self._finish(store, own.plan)
+        while self._copies:
+            numbers, plan, partials = self._private[-len(self._copies)]
+            copy, self._copies = self._copies[0], self._copies[1:]
+            combine(operands[numbers[0]], plan.boxes, copy, partials, self._device)
+
+    def _finish(self, store: Store, plan: SharedPlan) -> None:
+        is_full = self._arrangement.setting.is_full
+        if store.placement.tracked and not is_full and plan.moves.target is not None:
+            for box in plan.writes:
+                mark_written(store.chunks[plan.moves.target][MARKS], box)
+        store.finish(plan.moves, is_write=False)
+        if plan.writes_all and not is_full and store.placement.tracked:
+            store.untrack()
+        if plan.is_written:
+            access.note_change(store)

@@ -1,0 +1,191 @@
+"""The one way in which a kernel is launched: from Python, from a program or from a recording.
+
+A site has all that stays the same from launch to launch. A launch gives it the packed values, the integers that `Names`
+lists, and an operand for each accessor. `runs` turns those integers into code and an argument block, and `plans` finds
+what must move first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+from zlib import crc32
+
+from krn.compiler.records import FAULT_OWNER
+from krn.runtime.devices import host
+from krn.runtime.faults.reports import Where
+from krn.runtime.faults.watch import Record, Watch
+from krn.runtime.launching import companions
+from krn.runtime.launching.agreement import describe_launch
+from krn.runtime.launching.arrangement import Arrangement, Operands
+from krn.runtime.launching.holes import Holes
+from krn.runtime.launching.planner import Planner
+from krn.runtime.launching.plans import Plan
+from krn.runtime.launching.runs import Dispatcher, Run, Runs
+from krn.runtime.launching.scratch import with_scratch
+from krn.runtime.launching.slots import Integers, address_in
+from krn.runtime.memory.store import DATA
+from krn.runtime.planning.placement import Layout
+from krn.runtime.process import COUNTERS
+
+
+def site_for(arrangement: Arrangement) -> Site:
+    sites = arrangement.specialization.sites
+    site: Site = sites.get(arrangement) or sites.add(arrangement, Site(arrangement))
+    return site
+
+
+class Site:
+    def __init__(self, arrangement: Arrangement, watch: Watch | None = None) -> None:
+        """Faults go to the team's watch, unless another is given."""
+        self.arrangement, setting, team = arrangement, arrangement.setting, arrangement.team
+        self._team, self._stream, self._watch = team, setting.stream, watch or team.watch
+        self._has_scratch = bool(setting.is_full or arrangement.signature.prints or arrangement.stacks)
+        self.is_direct = team.size == 1 and not self._has_scratch  # on whole buffers it only calls its code
+        self._stores = [(number, (setting.device.name, is_written)) for number, is_written in arrangement.stores]
+        self._nowhere = self._watch.nowhere(setting.device).handle
+        self._agreed = len(arrangement.names.fixed + arrangement.names.free)
+        self.geometry = arrangement.geometry
+        self._holes = Holes(arrangement)
+        self._planner = Planner(arrangement, partial(companions.inspect, Site), partial(companions.merge, site_for))
+        self._raises_at_once = team.size == 1 and setting.device is host()
+        self._fault_words: Sequence[int] = (0,)
+        if self._raises_at_once:
+            self._fault_words = memoryview(self.record.allocation.host).cast("Q")  # type: ignore[arg-type]
+
+    @cached_property
+    def runs(self) -> Runs:
+        """Of the whole domain, on whole buffers."""
+        own = self.arrangement
+        pairs = zip(own.signature.accessors, own.slots, strict=True)
+        form = own.form({accessor.name: address_in(accessor, slot) for accessor, slot in pairs})
+        return Runs(Dispatcher(own.specialization, own.setting.device, form, own.names.all))
+
+    @property
+    def record(self) -> Record:
+        """For this thread's faults."""
+        device = self.arrangement.setting.device
+        if self._raises_at_once:
+            return self._watch.for_all(device)
+        if self.arrangement.setting.is_captured:
+            return self._watch.for_graphs(device)
+        return self._watch.by_thread(device, self._stream).own
+
+    def launch(
+        self, values: bytes, integers: Integers, operands: Operands, checksums: Integers = (), where: Where = None
+    ) -> None:
+        """On ranks, `checksums` has one for each accessor. A `LaunchError` means that nothing has changed."""
+        if not self.is_direct:
+            return self._launch_with_moves(values, integers, operands, checksums, where)
+        handles = [*operands, self._nowhere]
+        for number, use in self._stores:
+            store = operands[number]
+            if (block := store.placement.ready.get(use)) is None or store.may_have_holes:
+                return self._launch_with_moves(values, integers, operands, checksums, where)
+            handles[number] = store.chunks[block][DATA].handle
+        run = self.runs[integers]
+        self._team.calls += 1
+        COUNTERS.launches += 1
+        if run is not None and self._start(run, values, handles, integers, operands, where):
+            self._team.settle()
+        return None
+
+    def _launch_with_moves(
+        self, values: bytes, integers: Integers, operands: Operands, checksums: Integers, where: Where
+    ) -> None:
+        team, arrangement = self._team, self.arrangement
+        has_work, has_holes, agreed = arrangement.has_work(integers), False, integers[: self._agreed]
+        for number, _ in self._stores:
+            has_holes |= operands[number].may_have_holes
+            agreed += (operands[number].number,)
+        if has_holes and has_work and self._holes.are_read(integers, operands):
+            return self._finding_unwritten.launch(values, integers, operands, checksums, where)
+        for number in arrangement.stacks:
+            agreed += (operands[number].number,)
+        key = crc32(values, arrangement.digest), agreed, checksums
+        team.note(describe_launch, key, (arrangement.specialization, arrangement.names, values, agreed))
+        COUNTERS.launches += 1
+        if not has_work:
+            return None
+        if self._stream is None:
+            must_settle = self._move_and_run(values, integers, operands, checksums, where)
+        else:
+            with arrangement.setting.device.using(self._stream):  # type: ignore[attr-defined]
+                must_settle = self._move_and_run(values, integers, operands, checksums, where)
+        if has_holes:
+            self._holes.note_writes(integers, operands)
+        if must_settle:
+            team.settle()
+        return None
+
+    def _move_and_run(
+        self, values: bytes, integers: Integers, operands: Operands, checksums: Integers, where: Where
+    ) -> bool:
+        if self.is_direct and (run := self.runs[integers]):
+            handles = [*operands, self._nowhere]
+            if self._planner.make_ready(run[0].overwritten, operands, handles):
+                return self._start(run, values, handles, integers, operands, where)
+        plan = self._planner.find(values, integers, operands, checksums)
+        # What came from another device may be spoilt by a fault there.
+        return self._follow(plan, values, integers, operands, where) or (self._raises_at_once and plan.copies)
+
+    def has_faulted(self) -> bool:
+        """On the CPU of one rank: whether the last launch has."""
+        return self._fault_words[FAULT_OWNER] == self._team.calls
+
+    def overwritten(self, integers: Integers) -> frozenset[str]:
+        return run[0].overwritten if (run := self.runs[integers]) else frozenset()
+
+    def launch_parts(self, values: bytes, integers: Integers, operands: Operands, parts: Layout) -> None:
+        """As a piece of another launch's call, with that one's split."""
+        self._follow(self._planner.for_parts(integers, operands, parts), values, integers, operands, None)
+
+    def _follow(self, plan: Plan, values: bytes, integers: Integers, operands: Operands, where: Where) -> bool:
+        early, late = plan.runs(integers)  # all that can be refused is prepared before any buffer changes
+        handles = [*operands, self._nowhere]
+        stores = plan.begin(integers, operands, handles)
+        has_faulted, scratch = False, None
+        if self._has_scratch and (early or late):
+            layout = (*early, *late)[0][0].arguments
+            handles, scratch = with_scratch(self.arrangement, self._watch, plan, layout, integers, operands, handles)
+        if plan.start_exchange is not None:
+            plan.start_exchange(stores)
+            for run in early:
+                self._start(run, values, handles, integers, operands, where)
+            plan.finish_exchange(stores)
+        for run in late:
+            has_faulted = self._start(run, values, handles, integers, operands, where)
+        plan.finish(stores, operands)
+        if scratch is not None and self.arrangement.signature.prints:
+            self._watch.show_prints(self.arrangement.setting.device, self.arrangement.signature)
+        return has_faulted
+
+    def _start(
+        self, run: Run, values: bytes, handles: list[Any], integers: Integers, operands: Operands, where: Where
+    ) -> bool:
+        """Returns whether it has made a fault that is to be raised now. The last handle is for the fault record."""
+        code, fields = run
+        launch_id = self._team.calls
+        if not code.may_fault:
+            code.launcher(code.pack(launch_id, fields, values), handles, self._stream)
+            return False
+        record = self.record
+        handles[-1] = record.allocation.handle
+        if not self._raises_at_once:
+            self._watch.expect(record, launch_id, (self.geometry, integers, where))
+            for number, (_, is_written) in self._stores:
+                if is_written:
+                    operands[number].suspect = record, launch_id
+        try:
+            code.launcher(code.pack(launch_id, fields, values), handles, self._stream)
+        finally:
+            if has_faulted := self._fault_words[FAULT_OWNER] == launch_id:
+                self._watch.expect(record, launch_id, (self.geometry, integers, where))
+        return has_faulted
+
+    @cached_property
+    def _finding_unwritten(self) -> Site:
+        own = self.arrangement
+        return site_for(replace(own, setting=replace(own.setting, finds_unwritten=True)))

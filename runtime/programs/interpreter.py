@@ -1,0 +1,161 @@
+"""Turns the host IR into closures, which run it from Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, TypeAlias
+
+from krn.compiler.formula import closure
+from krn.compiler.program import host
+from krn.compiler.program.calls import Calls, extent
+from krn.dsl.layout import pack, size_of
+from krn.runtime.programs.linking import Link, Variables
+from krn.runtime.programs.memories import Memory
+
+# Told now and then how many turns an outermost loop has made, and of how many, if that is known.
+PROGRESS: ContextVar[Callable[[int, int | None], None] | None] = ContextVar("progress", default=None)
+
+
+class Queue:
+    """Takes a program's work. This one does it at once."""
+
+    def launch(self, link: Link, arguments: tuple[Any, ...], where: Any) -> None:
+        site, values, integers, operands = arguments
+        site.launch(values, integers, operands, (), where)
+
+    def fill(self, memory: Memory[Any], name: str, shape: tuple[int, ...], pattern: bytes) -> None:
+        memory.fill(name, shape, pattern)
+
+    def turn(self) -> None:
+        """A loop has made one."""
+
+    def flush(self) -> None:
+        """All work so far must go to the device."""
+
+
+@dataclass(slots=True)
+class Frame:
+    variables: Variables
+    memory: Memory[Any]
+    queue: Queue
+    fail: Callable[[host.Guard, Variables], None]
+    constant: dict[Link, tuple[Any, ...]] = field(default_factory=dict)  # the arguments of launches that never change
+
+
+Step: TypeAlias = Callable[[Frame], str | None]  # gives the kind of a jump that is under way
+
+
+def pattern_of(calls: Calls, fill: host.Fill) -> bytes:
+    element = calls.elements[fill.buffer]
+    return bytes(size_of(element)) if fill.value is None else pack(fill.value, element)
+
+
+class Interpreter:
+    def __init__(self, calls: Calls, links: Mapping[int, Link]) -> None:
+        """`links` has one for the `id` of each launch."""
+        self._calls, self._links, self._depth = calls, links, 0
+        inside = [own for loop in calls.loops for own in host.walk(loop.body)]
+        self._moving = calls.swapped | {own.buffer for own in inside if isinstance(own, host.Allocate)}
+
+    def block(self, block: host.Block) -> Step:
+        steps = list(map(self._statement, block))
+
+        def run(frame: Frame) -> str | None:
+            for step in steps:
+                if jump := step(frame):
+                    return jump
+            return None
+
+        return steps[0] if len(steps) == 1 else run
+
+    def _statement(self, statement: host.Statement) -> Step:
+        match statement:
+            case host.Launch():
+                return self._launch(self._links[id(statement)])
+            case host.Set(name, value):
+                value_of = closure(value)
+                return lambda frame: frame.variables.__setitem__(name, +value_of(frame.variables))
+            case host.Guard():
+                holds = closure(statement.condition)
+                return lambda frame: None if holds(frame.variables) else frame.fail(statement, frame.variables)
+            case host.Swap(first, second):
+                return lambda frame: frame.memory.swap(first, second)
+            case host.If(condition, then, otherwise):
+                holds, yes, no = closure(condition), self.block(then), self.block(otherwise)
+                return lambda frame: (yes if holds(frame.variables) else no)(frame)
+            case host.For() | host.Loop():
+                return self._loop(statement)
+            case host.Jump(kind):
+                return lambda _: kind
+            case host.Fill(name):
+                shape_of = closure(("tuple", *(extent(name, axis) for axis in range(self._calls.axes[name]))))
+                pattern = pattern_of(self._calls, statement)
+                return lambda frame: frame.queue.fill(frame.memory, name, shape_of(frame.variables), pattern)
+            case host.Allocate(name, dims):
+                return self._allocate(name, closure(("tuple", *dims)))
+        return self._waiting(statement)
+
+    def _allocate(self, name: str, shape_of: Callable[[Variables], tuple[int, ...]]) -> Step:
+        extents = [extent(name, axis) for axis in range(self._calls.axes[name])]
+
+        def run(frame: Frame) -> None:
+            shape = shape_of(frame.variables)
+            if name not in frame.memory.held or shape != tuple(map(frame.variables.get, extents)):
+                frame.queue.flush()
+                frame.variables.update(zip(extents, shape, strict=True))
+            frame.memory.allocate(name, shape)
+
+        return run
+
+    def _waiting(self, statement: host.Fetch | host.Free) -> Step:
+        def run(frame: Frame) -> None:
+            frame.queue.flush()
+            if isinstance(statement, host.Fetch):
+                frame.variables[statement.name] = frame.memory.fetch(statement.cell)
+            else:
+                frame.memory.free(statement.buffer)
+
+        return run
+
+    def _launch(self, link: Link) -> Step:
+        def run(frame: Frame) -> None:
+            variables = frame.variables
+            frame.queue.launch(link, link.arguments(variables, frame.memory.operands), link.where(variables))
+
+        def run_again(frame: Frame) -> None:
+            if (arguments := frame.constant.get(link)) is None:
+                arguments = frame.constant[link] = link.arguments(frame.variables, frame.memory.operands)
+            frame.queue.launch(link, arguments, link.where(frame.variables))
+
+        buffers = {operand.buffer for operand in link.launch.operands}
+        is_constant = self._depth and self._calls.varying.isdisjoint(link.names) and self._moving.isdisjoint(buffers)
+        return run_again if is_constant else run
+
+    def _loop(self, loop: host.For | host.Loop) -> Step:
+        is_outermost, self._depth = not self._depth, self._depth + 1
+        body, self._depth = self.block(loop.body), self._depth - 1
+        name = loop.name if isinstance(loop, host.For) else "loop.turn"
+        bounds = closure(("tuple", loop.begin, loop.end, loop.step)) if isinstance(loop, host.For) else None
+
+        def run(frame: Frame) -> str | None:
+            variables, turn = frame.variables, frame.queue.turn
+            values = count() if bounds is None else range(*bounds(variables))
+            if is_outermost and (report := PROGRESS.get()):
+                values = _reported(values, report)
+            for variables[name] in values:
+                if (jump := body(frame)) and jump != "continue":
+                    return None if jump == "break" else jump
+                turn()
+            return None
+
+        return run
+
+
+def _reported(values: Any, report: Callable[[int, int | None], None]) -> Any:
+    total = max(0, -((values.start - values.stop) // values.step)) if isinstance(values, range) else None
+    for done, value in enumerate(values):
+        report(done, total)
+        yield value

@@ -1,0 +1,204 @@
+"""A program as a site: it is called as a kernel's is, and chooses how to run."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cached_property
+from math import prod
+from typing import Any, NoReturn
+from zlib import crc32
+
+from krn.backends.errors import LaunchError
+from krn.compiler.program import host
+from krn.compiler.program.calls import Calls, extent
+from krn.compiler.program.guards import message_of
+from krn.dsl.layout import format_code, layout_of, pack, size_of
+from krn.runtime import tracing
+from krn.runtime.devices import host as host_device
+from krn.runtime.devices import is_cuda
+from krn.runtime.faults.reports import failed_guard
+from krn.runtime.launching.agreement import describe_launch
+from krn.runtime.launching.arrangement import Arrangement, Operands
+from krn.runtime.launching.slots import Integers
+from krn.runtime.memory import access
+from krn.runtime.programs.graphs import Batches
+from krn.runtime.programs.interpreter import Frame, Interpreter, Queue, Step
+from krn.runtime.programs.linking import Link, Variables, is_integral
+from krn.runtime.programs.memories import Blocks, Stores
+
+
+def program_site_for(arrangement: Arrangement) -> ProgramSite:
+    sites = arrangement.specialization.sites
+    site: ProgramSite = sites.get(arrangement) or sites.add(arrangement, ProgramSite(arrangement))
+    return site
+
+
+class _Compared(Queue):
+    """On ranks. The program's call has compared its arrays, and their checksums tell inspectors when they change."""
+
+    def __init__(self, checksums: dict[str, int]) -> None:
+        self._checksums = checksums
+
+    def launch(self, link: Link, arguments: tuple[Any, ...], where: Any) -> None:
+        site, values, integers, operands = arguments
+        checksums = tuple([self._checksums.get(operand.buffer, 0) for operand in link.launch.operands])
+        site.launch(values, integers, operands, checksums, where)
+
+
+class ProgramSite:
+    def __init__(self, arrangement: Arrangement) -> None:
+        program = arrangement.specialization.program
+        assert program is not None
+        self.arrangement, self._program, self._calls = arrangement, program, Calls(program)
+        self._team, self._setting, self._accessors = arrangement.team, arrangement.setting, program.signature.accessors
+        self._checks = Interpreter(self._calls, {}).block(program.checks)
+        self._idle: list[Callable[[Variables, Operands, Any], None]] = []  # runners with the memory that they kept
+        block, codes, end = arrangement.specialization.value_block, "=", 0
+        for (_, type_), offset in zip(block.fields, layout_of(block).offsets, strict=True):
+            codes += f"{offset - end}x{format_code(type_) if is_integral(type_) else f'{size_of(type_)}s'}"  # type: ignore[arg-type]
+            end = offset + size_of(type_)
+        self._value_names, self._unpack = [name for name, _ in block.fields], struct.Struct(codes).unpack_from
+        self._constants = {
+            own.name: own.value if is_integral(own.type) else pack(own.value, own.type) for own in program.constants
+        }
+
+    def overwritten(self, integers: Integers) -> frozenset[str]:
+        return self._program.overwritten
+
+    def launch(self, values: bytes, integers: Integers, operands: Operands, checksums: Integers = ()) -> None:
+        arrangement, setting = self.arrangement, self._setting
+        shapes = arrangement.geometry(integers).shapes
+        variables = arrangement.named(integers) | self._constants
+        variables.update(zip(self._value_names, self._unpack(values), strict=True))
+        for name, shape in shapes.items():
+            variables.update((extent(name, axis), length) for axis, length in enumerate(shape))
+        self._checks(Frame(dict(variables), None, Queue(), self._refuse))  # type: ignore[arg-type]
+        stores = [operands[number] for number, _ in arrangement.stores]
+        agreed = *integers, *(own.number for own in (*stores, *map(operands.__getitem__, arrangement.stacks)))
+        key = crc32(values, arrangement.digest), agreed, checksums
+        self._team.note(describe_launch, key, (arrangement.specialization, arrangement.names, values, agreed))
+        longest = max((variables[symbol] for symbol in self._program.signature.symbols), default=0)
+        for kernel, names in self._stepping:
+            kernel.stepping.update(dict.fromkeys(names, longest))
+        device: Any = setting.device
+        with nullcontext() if setting.stream is None else device.using(setting.stream):
+            if self._team.size > 1 or self._must_track(operands):
+                self._run_on_stores(variables, shapes, operands, checksums)
+            else:
+                self._run_on_blocks(variables, shapes, operands)
+
+    @cached_property
+    def _stepping(self) -> list[tuple[Any, frozenset[str]]]:
+        kernels = self.arrangement.specialization.kernels
+        return [(kernels[own.kernel], names) for own in self._calls.launches if (names := self._calls.stepping(own))]
+
+    def _must_track(self, operands: Operands) -> bool:
+        """Whether a launch could find that it reads what was never written, now or later."""
+        for number, _ in self.arrangement.stores:
+            store, accessor = operands[number], self._accessors[number]
+            if store.placement.tracked:
+                return True
+            is_checked = self._setting.check == "full" or (self._setting.check != "off" and accessor.mode != "write")
+            if store.may_have_holes and is_checked and accessor.name not in self._program.overwritten and store.holes():
+                return True
+        return False
+
+    def _refuse(self, guard: host.Guard, variables: Variables) -> NoReturn:
+        title = self.arrangement.specialization.title
+        raise LaunchError(f"{title}: {message_of(guard, variables)}, at line {guard.span.line}")
+
+    def _fail(self, guard: host.Guard, variables: Variables) -> NoReturn:
+        self._team.note("a program fails")
+        self._team.settle()
+        raise failed_guard(self._program.signature.name, guard, variables, 0, self._setting.device.name)
+
+    def _links(self, kinds: dict[str, str]) -> dict[int, Link]:
+        return {id(own): Link(self.arrangement, self._calls, own, kinds) for own in self._calls.launches}
+
+    # On stores
+
+    @cached_property
+    def _store_kinds(self) -> dict[str, str]:
+        kinds = dict.fromkeys(self._calls.elements, "store")
+        for accessor, slot in zip(self._accessors, self.arrangement.slots, strict=True):
+            if accessor.name not in self._calls.swapped | self._calls.filled:
+                kinds[accessor.name] = slot.kind
+        return kinds
+
+    @cached_property
+    def _on_stores(self) -> Step:
+        return Interpreter(self._calls, self._links(self._store_kinds)).block(self._program.body)
+
+    def _run_on_stores(self, variables: Variables, shapes: Any, operands: Operands, checksums: Integers) -> None:
+        memory, kinds = Stores(self.arrangement, self._calls), self._store_kinds
+        for accessor, operand in zip(self._accessors, operands, strict=True):
+            memory.enter(accessor.name, operand, shapes.get(accessor.name), kinds)
+        pairs = zip(self._accessors, checksums, strict=False)
+        queue = _Compared({own.name: checksum for own, checksum in pairs if kinds[own.name] == "pointer"})
+        try:
+            self._on_stores(Frame(variables, memory, queue, self._fail))
+        finally:
+            memory.leave()
+
+    # On blocks
+
+    @cached_property
+    def _block_links(self) -> dict[int, Link]:
+        stacks = {self._accessors[number].name: "stack" for number in self.arrangement.stacks}
+        return self._links(dict.fromkeys(self._calls.elements, "pointer") | stacks)
+
+    @cached_property
+    def _is_direct(self) -> bool:
+        """Whether each launch only calls its code."""
+        setting, has_stacks = self._setting, bool(self.arrangement.stacks)
+        return not (setting.is_full or has_stacks or self.arrangement.specialization.prints or tracing.TRACE_FILE)
+
+    def _new_runner(self) -> tuple[Blocks, Callable[[Variables], None]]:
+        memory, device = Blocks(self.arrangement, self._calls), self._setting.device
+        if self._is_direct and device is host_device() and self._calls.loops:
+            from krn.runtime.programs.native import Native
+
+            return memory, Native(self.arrangement, self._calls, self._block_links, memory, self._fail).run
+        has_graphs = self._is_direct and is_cuda(device) and self._setting.stream is None
+        queue = Batches(device) if has_graphs else Queue()
+        body = Interpreter(self._calls, self._block_links).block(self._program.body)
+
+        def fail(guard: host.Guard, variables: Variables) -> None:
+            queue.flush()
+            self._fail(guard, variables)
+
+        def run(variables: Variables) -> None:
+            try:
+                body(Frame(variables, memory, queue, fail))
+            finally:
+                queue.flush()
+
+        return memory, run
+
+    def _run_on_blocks(self, variables: Variables, shapes: Any, operands: Operands) -> None:
+        # A graph of another library's needs memory of its own, and so does a call from a signal's handler.
+        runner: Any = self._idle.pop() if self._idle and not self._setting.is_captured else self._new_runner()
+        (memory, run), team, device = runner, self._team, self._setting.device
+        written = [operands[number] for number, is_written in self.arrangement.stores if is_written]
+        try:
+            for accessor, operand in zip(self._accessors, operands, strict=True):
+                size = prod(shapes.get(accessor.name, ())) * size_of(accessor.element)
+                is_overwritten = accessor.name in self._program.overwritten
+                memory.enter(accessor.name, operand, size, accessor.mode != "read", is_overwritten)
+            if device is host_device() and self.arrangement.stores:
+                team.settle()  # what came from another device may be spoilt by a fault there
+            run(variables)
+        finally:
+            memory.leave()
+            self._idle += [runner] * (not self._setting.is_captured)
+            record = (
+                None
+                if device is host_device() or self._setting.is_captured
+                else team.watch.by_thread(device, self._setting.stream).own
+            )
+            for store in written:
+                access.note_change(store)
+                if record is not None and record.pending:
+                    store.suspect = record, team.calls
