@@ -8,12 +8,14 @@ import tempfile
 from pathlib import Path
 
 from fuzz.campaign import Campaign
+from fuzz.programs.trial import TARGETS as PROGRAM_TARGETS
 from fuzz.trial import LEVELS, TARGETS
 
 parser = argparse.ArgumentParser("python -m fuzz", description=__doc__)
-parser.add_argument("--targets", nargs="+", choices=TARGETS, help="by default analysis and cpu")
+parser.add_argument("--targets", nargs="+", choices=sorted({*TARGETS, *PROGRAM_TARGETS}), help="by default analysis and cpu")
 parser.add_argument("--levels", nargs="+", choices=LEVELS, default=(), help="by default, one or two for each program")
 parser.add_argument("--nests", action="store_true", help="try kernels of loops under random schedules, on back ends")
+parser.add_argument("--programs", action="store_true", help="try programs of launches, also on ranks and exported")
 parser.add_argument("--seed", type=int, default=0, help="the first one")
 parser.add_argument("--count", type=int, default=1000)
 parser.add_argument("--seconds", type=float, default=math.inf, help="start no program after this long")
@@ -23,6 +25,8 @@ parser.add_argument("--shrink", action=argparse.BooleanOptionalAction, default=T
 parser.add_argument("--file", type=Path, help="try this program alone, with the arguments of --seed")
 options = parser.parse_args()
 options.targets = options.targets or ["analysis", "cpu"][options.nests :]
+if wrong := set(options.targets) - set(PROGRAM_TARGETS if options.programs else TARGETS):
+    parser.error(f"{min(wrong)} is no target {'with' if options.programs else 'without'} --programs")
 
 campaign = Campaign(options)
 with tempfile.TemporaryDirectory(prefix="krn-fuzz-") as cache:

@@ -10,6 +10,7 @@ from concurrent.futures.process import BrokenProcessPool
 
 from fuzz import generator, nests, pieces, trial
 from fuzz.findings import FindingError
+from fuzz.programs import trial as programs
 
 _HANG_SECONDS = 120
 
@@ -45,6 +46,7 @@ class Campaign:
 
     def run(self):
         attempt = trial.try_nest if self.options.nests else trial.try_program
+        attempt = programs.try_program if self.options.programs else attempt
         if not self.options.jobs:
             self.work(attempt)
             return
@@ -56,7 +58,8 @@ class Campaign:
         for seed in self.seeds:
             if time.monotonic() > self.deadline:
                 return
-            text = options.file.read_text("utf-8") if options.file else nests.source(seed) if options.nests else None
+            write = nests.source if options.nests else programs.source if options.programs else None
+            text = options.file.read_text("utf-8") if options.file else write and write(seed)
             program = pieces.text("$", text) if text else generator.program(seed)
             try:
                 counts = attempt(pieces.source_of(program), seed, options.targets, options.levels)

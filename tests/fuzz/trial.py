@@ -26,12 +26,12 @@ LEVELS = ("off", "bounds", "full")
 
 def try_program(source, seed, targets, levels=()):
     """Raises `FindingError`, or returns counts of what was tried. Without `levels`, the seed picks them."""
-    with _blaming("generator"):
+    with blaming("generator"):
         module = check_source(source_from_text(source), Path())
         typed = module.kernel("k", {}, {})
         given = arguments(typed, seed)
         launch = interpreter.run(typed, given)
-    with _blaming("analysis"):
+    with blaming("analysis"):
         try:
             check_module(module)
         except krn.CompileError as error:
@@ -44,10 +44,10 @@ def try_program(source, seed, targets, levels=()):
         levels = Random(seed).sample(defined, min(len(defined), 1 + ("loose" in source)))
     for target in targets:
         if target == "analysis":
-            with _blaming(target), deep_recursion():
+            with blaming(target), deep_recursion():
                 _try_analysis(Instance(typed), given, launch, Random(seed))
         elif target == "nvrtc":
-            with _blaming(target):
+            with blaming(target):
                 compile_with_nvrtc(krn.compile(source, check=levels[0]).k)
         elif not _try_backend(source, given, launch, target, levels, seed):
             continue
@@ -59,7 +59,7 @@ def try_nest(source, seed, targets, levels=()):
     """As `try_program`, for a source from `nests`."""
     counts = Counter()
     for target in targets:
-        with _blaming(target), as_gpu("opencl") if target == OPENCL_GPU else nullcontext():
+        with blaming(target), as_gpu("opencl") if target == OPENCL_GPU else nullcontext():
             counts += schedules.try_nest(source, seed, target.partition("-")[0])
     return counts
 
@@ -85,7 +85,7 @@ def _try_backend(source, given, launch, backend, levels, seed):
     defined, first = comparison.levels_for(launch), None
     levels = [level for level in defined if level in levels]
     for level in levels:
-        with _blaming(backend, f"check={level}: "):
+        with blaming(backend, f"check={level}: "):
             kernel = krn.compile(source, backend=backend, check=level).k
             fault, outputs = comparison.launched(kernel, launch.kernel, given, in_buffers, views)
             comparison.check_fault(fault, launch, level)
@@ -96,7 +96,7 @@ def _try_backend(source, given, launch, backend, levels, seed):
 
 
 @contextmanager
-def _blaming(target, preface=""):
+def blaming(target, preface=""):
     try:
         yield
     except FindingError as error:

@@ -25,8 +25,8 @@ class Lowered:
         self.program, self.kernels = instance.program, [trees[own] for own in instance.kernels]
 
     def run(self, given):
-        """As `run_source`. `trace` then has each launch and fetch."""
-        self.trace, self.memories = [], {name: own for name, own in given.items() if isinstance(own, Memory)}
+        """As `run_source`."""
+        self.memories = {name: own for name, own in given.items() if isinstance(own, Memory)}
         for name in self.program.overwritten:
             given[name].cells.clear()
         for block in (self.program.checks, self.program.body):
@@ -45,7 +45,6 @@ class Lowered:
         self.scalars[node.name] = self.value(node.value)
 
     def Fetch(self, node):
-        self.trace.append(node)
         self.scalars[node.name] = self.memories[node.cell].cells[()]
 
     def Guard(self, node):
@@ -82,7 +81,6 @@ class Lowered:
             return require(False, "unguarded slice")
 
     def Launch(self, node):
-        self.trace.append(node)
         kernel = self.kernels[node.kernel]
         given = {name: self.value(own) for name, own in node.scalars} | {
             own.accessor: self.operand(own) for own in node.operands

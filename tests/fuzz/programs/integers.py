@@ -3,6 +3,8 @@
 from contextlib import contextmanager
 from random import Random
 
+import numpy as np
+
 LIBRARY = """\
 kernel mix(a: read i64[N] border wrap, b: write i64[N], k: i64) over (i in 0..N) { b[i] = (a[i - 1] + a[i] * k) % 101; }
 kernel bump(a: readwrite i64[N], k: i64, n: i64) over (i in 0..min(n, N)) { a[i] += k; }
@@ -12,6 +14,13 @@ fn larger(a: i64, b: i64) -> i64 { return a > b ? a : b; }
 fn step(x: inout i64) -> i64 { x += 1; return x; }
 """
 HEADER = "(a: readwrite i64[N] border wrap, b: readwrite i64[N], h: readwrite i64[3, N], k: i64, out: readwrite i64)"
+
+
+def arguments(seed):
+    random = np.random.default_rng(seed)
+    n = int(random.integers(1, 12))
+    shapes = {"a": n, "b": n, "h": (3, n), "out": ()}
+    return {name: np.array(random.integers(-5, 9, shape)) for name, shape in shapes.items()} | {"k": seed % 4}
 
 
 def generate(seed):
