@@ -114,6 +114,7 @@ class Emitter:
             values = (*map(describe, guard.values), "")
             message = "".join(piece + value for piece, value in zip(text, values, strict=True))
             self.mistakes.append(Diagnostic(message, guard.span, hint))
+            return
         self.known |= {condition} if self.is_stable(condition) and strength != "assertion" else set()
         self.out.append(Demand(condition, text, guard.values, guard.span, guard.kind, self.loops, strength))
 

@@ -12,7 +12,9 @@ from fuzz.programs.trial import TARGETS as PROGRAM_TARGETS
 from fuzz.trial import LEVELS, TARGETS
 
 parser = argparse.ArgumentParser("python -m fuzz", description=__doc__)
-parser.add_argument("--targets", nargs="+", choices=sorted({*TARGETS, *PROGRAM_TARGETS}), help="by default analysis and cpu")
+parser.add_argument(
+    "--targets", nargs="+", choices=sorted({*TARGETS, *PROGRAM_TARGETS}), help="by default analysis and cpu"
+)
 parser.add_argument("--levels", nargs="+", choices=LEVELS, default=(), help="by default, one or two for each program")
 parser.add_argument("--nests", action="store_true", help="try kernels of loops under random schedules, on back ends")
 parser.add_argument("--programs", action="store_true", help="try programs of launches, also on ranks and exported")

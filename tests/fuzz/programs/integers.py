@@ -61,7 +61,7 @@ class _Writer:
             lambda: self.value(0),
             lambda: self.value(0),
             lambda: f"({self.value(depth - 1)} {self.pick('+-+*')} {self.value(depth - 1)})",
-            lambda: (lambda: f"({self.value(depth - 1)} / {self.pick(['2', 'N', f'({self.value(0)} * 2 + 1)'])})",),
+            lambda: f"({self.value(depth - 1)} / {self.pick(['2', 'N', f'({self.value(0)} * 2 + 1)'])})",
             lambda: f"({self.condition(depth - 1)} ? {self.value(depth - 1)} : {self.value(depth - 1)})",
             lambda: f"{self.pick(self.buffers)}[{self.index('N', depth)}]",
             lambda: f"{self.pick(self.spans)}[0]" if self.spans else "out",

@@ -58,7 +58,9 @@ def try_program(text, seed, targets, levels=()):
 
 
 def _compare(found, expected):
-    require(found.keys() == expected.keys(), "fault missed" if "fault" in expected else "false fault", found.get("fault"))
+    require(
+        found.keys() == expected.keys(), "fault missed" if "fault" in expected else "false fault", found.get("fault")
+    )
     for name, wanted in expected.items():
         if name == "fault":
             require(wanted is None or found[name] in (None, wanted), "wrong fault", f"{found[name]} for {wanted}")
@@ -74,7 +76,9 @@ def _outcome(text, launch, given):
         krn.sync()
     except krn.KernelFault as fault:
         at = text.split("\n")[fault.line - 1][fault.column - 1 :]
-        return {"fault": (fault.kind, fault.name, fault.index, fault.shape, fault.item, fault.count, at, fault.loops or {})}
+        return {
+            "fault": (fault.kind, fault.name, fault.index, fault.shape, fault.item, fault.count, at, fault.loops or {})
+        }
     except krn.LaunchError as error:
         return {"fault": str(error)}
     arrays = {name: own.numpy() if isinstance(own, krn.Buffer) else own for name, own in given.items()}
@@ -94,7 +98,9 @@ def _interpreted(text, cases, is_lowered=False):
         try:
             with deep_recursion():
                 run(given | memories | {"N": len(given["a"])})
-            outcomes.append({name: np.array([own.cells[at] for at in sorted(own.cells)]) for name, own in memories.items()})
+            outcomes.append(
+                {name: np.array([own.cells[at] for at in sorted(own.cells)]) for name, own in memories.items()}
+            )
         except RefusedError:
             outcomes.append({"fault": None})
     return outcomes
@@ -105,8 +111,14 @@ def _run(text, seed, cases, target, backend, level):
     if target == "analysis":
         return [[own] for own in _interpreted(text, cases, is_lowered=True)]
     if target.startswith("export"):
-        with tempfile.TemporaryDirectory() as folder, Twins(text, backend, folder, level.replace("full", "bounds")) as both:
-            return [[{"fault": None} if status else outputs] for status, _, outputs in (both.compare("p", **own) for own in cases)]
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            Twins(text, backend, folder, level.replace("full", "bounds")) as both,
+        ):
+            return [
+                [{"fault": None} if status else outputs]
+                for status, _, outputs in (both.compare("p", **own) for own in cases)
+            ]
 
     def on_rank(team=None):
         program, outcomes = krn.compile(text, backend=backend, check=level).p, []

@@ -124,7 +124,9 @@ class Pair:
             pairs = [self.statement() for _ in range(count)]
             pairs += [(f"w[0] = {name};", f"w[0] = {name}") for name in (self.floats + self.vars)[-1:]]
         self.depth -= 1
-        return "{\n" + "".join(f"{own}\n" for own, _ in pairs) + "}", indent("".join(f"{own}\n" for _, own in pairs), "    ")
+        return "{\n" + "".join(f"{own}\n" for own, _ in pairs) + "}", indent(
+            "".join(f"{own}\n" for _, own in pairs), "    "
+        )
 
     def statement(self):
         kinds = [self.launch, self.over] * 3 + [self.scalar, self.fold, self.swap, self.buffer] * 1
@@ -133,7 +135,11 @@ class Pair:
     def launch(self):
         (a, b), (value, twin) = self.random.sample(list(self.grids), 2), self.float()
         layer, part = f"h[{self.integer(3)}]", self.pick(["", "", "[1..H - 1, ..]", f"[.., {self.integer('W')}..W]"])
-        row, column, is_faulty = f"{a}[{self.integer('H')}]", f"{b}[.., {self.integer('W')}]", self.random.random() < 0.3
+        row, column, is_faulty = (
+            f"{a}[{self.integer('H')}]",
+            f"{b}[.., {self.integer('W')}]",
+            self.random.random() < 0.3,
+        )
         calls = [
             f"smooth(a = {a}{part}, b = {b}{part}, s = $)",
             f"smooth(a = {layer}, b = {b}, s = $)",
@@ -184,7 +190,10 @@ class Pair:
         ])  # fmt: skip
         launch = self.twin_kernel(_GRID, update, {name: f"reduce({op}) f32"})
         self.floats.append(name)
-        return f"let {name} = {fold}({term} for {_GRID});", f"{name} = np.array({start}, 'f4'); {launch}; {name} = {name}[()]"
+        return (
+            f"let {name} = {fold}({term} for {_GRID});",
+            f"{name} = np.array({start}, 'f4'); {launch}; {name} = {name}[()]",
+        )
 
     def scalar(self):
         (value, twin), name, kind = self.float(), self.name("s"), self.random.randrange(4)
