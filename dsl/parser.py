@@ -10,11 +10,11 @@ from krn.dsl.errors import CompileError
 from krn.dsl.limits import MAX_NESTING
 from krn.dsl.mistakes import Mistakes, did_you_mean, mistake
 from krn.dsl.source import Source, Span
-from krn.dsl.tokens import KEYWORDS, SOFT_KEYWORDS, Token, tokenize
+from krn.dsl.tokens import KEYWORDS, SOFT_KEYWORDS, Token, opens_construct, tokenize
 
 _END = "$END"
 _UPDATES = ("+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", "<<=", ">>=")
-_ONLY_AT_TOP_LEVEL = ("kernel", "fn", "struct", "import")
+_ONLY_AT_TOP_LEVEL = ("kernel", "fn", "struct", "import", "program")
 _FROM_OTHER_LANGUAGES = {
     "and": "write `&&`",
     "or": "write `||`",
@@ -116,7 +116,7 @@ class _Parser:
     def run(self) -> tuple[syntax.Item, ...]:
         while self.at < len(self.tokens):
             token = self.tokens[self.at]
-            if token.text in SOFT_KEYWORDS and not self.accepts("NAME"):
+            if token.text in SOFT_KEYWORDS and (not self.accepts("NAME") or self.starts_construct()):
                 token = token._replace(type="KEYWORD")
             try:
                 if self.automaton.feed(self.terminal(token), token):
@@ -136,6 +136,9 @@ class _Parser:
 
     def accepts(self, symbol: str) -> bool:
         return self.automaton.accepts(self.terminals.get(symbol, symbol))
+
+    def starts_construct(self) -> bool:
+        return opens_construct(self.tokens[self.at : self.at + 4]) and self.at_statement()
 
     def terminal(self, token: Token) -> str:
         return self.terminals[token.text] if token.type in ("KEYWORD", "SYMBOL") else token.type
@@ -174,7 +177,8 @@ class _Parser:
 
     def expected(self) -> str:
         if self.at_statement():
-            return "a statement or `}`" if self.in_braces() else "`kernel`, `fn`, `struct`, `id`, `const` or `import`"
+            definitions = "`kernel`, `program`, `fn`, `struct`, `id`, `const` or `import`"
+            return "a statement or `}`" if self.in_braces() else definitions
         if self.accepts("NUMBER"):
             return "an expression"
         options = ["a name"] if self.accepts("NAME") else []

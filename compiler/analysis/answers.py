@@ -103,6 +103,10 @@ class Analysis:
         return not [name for name in self._names if not -SMALL <= values[name] <= SMALL]
 
     def _holds(self, claim: Callable[[_Study], Verdict], values: Values | None) -> bool:
+        if values is not None and any(
+            evaluate(end, values) <= evaluate(begin, values) for begin, end in self._signature.domain
+        ):
+            return True
         if values is not None and not self._is_small(values):
             return claim(self._pinned(values, self._names)).formula == 1
         verdict = claim(self._general)
