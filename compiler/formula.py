@@ -108,6 +108,9 @@ def python(formula: Formula, name: Callable[[str], str], ranges: Ranges) -> str:
         operands = tuple(own for own in operands if bounds(own, ranges) != (neutral, neutral))
     parts = [python(operand, name, ranges) for operand in operands]
     match op:
+        case "typed" if formula[1] == "shl" and operands[0] == 1:  # as in `i + (1 << level)`
+            usual = f"1 << {parts[1]} if 0 <= {parts[1]} < {SCALARS[formula[2]].bits - 1}"
+            return f"({usual} else typed('shl', {formula[2]!r}, 1, {parts[1]}))"
         case "typed":
             return f"typed({formula[1]!r}, {formula[2]!r}, {', '.join(parts)})"
         case "select":

@@ -206,7 +206,15 @@ class Prover:
             return 0
         limits: dict[Formula, None] = {}
         clauses = [joined("or", [self._violated(*own, limits) for own in sorted(system.items())]) for system in left]
-        return joined("and", [*limits, *clauses])
+        # A comparison of one variable with a number needs no limit, so it may come first, and stand for one.
+        first = [
+            own
+            for own, system in zip(clauses, left, strict=True)
+            if len(system) == 1 and _is_bare(*system) and abs(*system.values()) < SMALL
+        ]
+        stated = {own[:2] for own in first if isinstance(own, tuple)}
+        needed_limits = (own for own in limits if not isinstance(own, tuple) or own[:2] not in stated)
+        return joined("and", [*first, *needed_limits, *clauses])
 
     def _violated(self, terms: Terms, constant: int, limits: dict[Formula, None]) -> Formula:
         """Holds only where the inequality does not, given the limits. Adds those that keep it within an i64."""
@@ -216,6 +224,8 @@ class Prover:
             factors = [self.eliminator.variables[at] for at in monomial]
             if not all(own.formula is not None and fits_i64(own.formula, self._ranges) for own in factors):
                 return 0
+            if _is_bare(terms) and abs(constant) < I64.highest:
+                return inequality([term_of(factors[0], -factor)], -constant - 1)
             formula, interval = self._narrowed(monomial, own_limits)
             first, last = product_bounds(interval, (factor, factor))
             low, high, magnitude = low + first, high + last, magnitude + max(-first, last)
@@ -242,6 +252,10 @@ class Prover:
 
 def _opposite(terms: Terms, constant: int) -> Inequalities:
     return {tuple((monomial, -factor) for monomial, factor in terms): -constant - 1}
+
+
+def _is_bare(terms: Terms) -> bool:
+    return len(terms) == 1 and len(terms[0][0]) == 1
 
 
 def _simplest_first(system: Inequalities) -> tuple[object, ...]:

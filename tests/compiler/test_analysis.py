@@ -1,9 +1,13 @@
 """What is proved, and the exact boxes of footprints."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
 import krn
+from krn.compiler.formula import describe, evaluate
+from krn.compiler.signature import SMALL, Footprint
 
 
 def geometry(statement, head="x: read f32[N], y: write f32[N]", domain="(i in 0..N)", **sizes):
@@ -58,3 +62,95 @@ def test_an_arm_that_is_not_taken_cannot_fault(loads, clamps):
     """
     zeros = np.zeros(3, "f4")
     assert krn.compile(source).k(zeros, zeros, 100).tolist() == [1, 1, 1]
+
+
+STEPPED = "a: readwrite f32[N, N], w: read f32[T], y: write f32[N], k: i64, s: i64"
+
+
+def instance(statement, domain="(i in 0..N)", head=STEPPED):
+    sizes = {name: 16 for name in "NTHWks" if f"{name}:" in head or f"[{name}]" in head}
+    return geometry(statement, head, domain, **sizes | {name: 1 for name in "ks" if name in sizes}).instance
+
+
+@pytest.mark.parametrize(
+    ("statement", "domain", "formula"),
+    [
+        ("y[i] = w[k];", "(i in 0..N)", "(k >= 0) && (k < T)"),
+        ("a[i, k] /= a[k, k];", "(i in k + 1..N)", "k >= 0"),
+        ("a[i, j] -= a[i, k] * a[k, j];", "(i in k + 1..N, j in k + 1..N)", "k >= 0"),
+        ("a[i, j] = w[i * N + j];", "(i in 0..N, j in 0..N)", "(N * N) <= T"),
+        ("if s > 0 { y[i] = w[i / s]; }", "(i in 0..N)", "(N <= (s * T)) || (s <= 0)"),
+        ("y[i] = a[(i + s) % N, i];", "(i in 0..N)", "1"),
+    ],
+)
+def test_proofs_are_short_formulas(statement, domain, formula):
+    conditions = instance(statement, domain).conditions()
+    assert (describe(conditions.all_proofs), conditions.checked, conditions.pinned) == (formula, frozenset(), ())
+
+
+@pytest.mark.parametrize(
+    ("index", "holds"),
+    [
+        ("i * s + k", lambda n, t, k, s: all(0 <= i * s + k < t for i in range(n))),
+        ("i + (1 << s)", lambda n, t, k, s: n + (1 << s if s >= 0 else 0) <= t),
+        ("2 * i / 3 + k", lambda n, t, k, s: 0 <= k < t - 2 * (n - 1) // 3),
+        ("max(i - k, s)", lambda n, t, k, s: all(0 <= max(i - k, s) < t for i in range(n))),
+    ],
+)
+def test_formulas_hold_just_where_no_access_faults(index, holds):
+    conditions = instance(f"y[i] = w[{index}];").conditions()
+    assert not conditions.checked and not conditions.pinned
+    for case in product((1, 2, 5), (0, 3, 9), range(-2, 5), range(-2, 5)):
+        assert evaluate(conditions.all_proofs, dict(zip("NTks", case, strict=True))) == holds(*case)
+
+
+def test_only_what_formulas_miss_is_pinned():
+    found = instance("y[i] = a[i ^ s, 0] + w[k];")
+    assert found.conditions().pinned == ("N", "s")
+    assert [bool(found.unproved({"N": n, "T": 4, "k": 3, "s": 4})) for n in (8, 6)] == [False, True]
+
+
+def test_updates_are_apart_and_arrays_shared_by_formulas():
+    head = "a: readwrite f32[N], w: read f32[N], k: i64, s: i64"
+    ((apart, _),) = instance("a[i * s] += 1.0;", "(i in 0..4)", head).conditions().apart
+    assert [evaluate(apart, {"N": 16, "s": s}) for s in (0, 1, 3)] == [0, 1, 1]
+    shared = instance("a[i] = w[i + k];", "(i in 0..4)", head).own_elements_condition("a", "w")
+    assert [evaluate(shared, {"N": 16, "k": k}) for k in range(6)] == [1, 0, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("statement", "domain", "formulas"),
+    [
+        ("y[i] = 1.0;", "(i in 0..N)", ["1"]),
+        ("if i < k { y[i] = 1.0; } else { y[i] = 2.0; }", "(i in 0..N)", ["1"]),
+        ("y[i] = 1.0;", "(i in 0..N, j in 0..min(T, 1))", ["0 == 0"]),
+        ("y[i] = 1.0;", "(i in 0..k)", ["N <= k"]),
+        ("for j in 0..N { a[i, j] = 0.0; a[i, j] += w[0]; }", "(i in 0..N)", ["1"]),
+        ("for j in 0..N { a[i, j] += 1.0; }", "(i in 0..N)", []),
+        ("a[k, i] = 1.0;", "(i in 0..N)", []),
+        ("if w[0] > 0.0 { y[i] = 1.0; }", "(i in 0..N)", []),
+    ],
+)
+def test_what_is_overwritten(statement, domain, formulas):
+    assert [describe(formula) for formula, _ in instance(statement, domain).conditions().overwritten] == formulas
+
+
+@pytest.mark.parametrize(
+    ("statement", "domain", "sizing"),
+    [
+        ("y[i] = w[k] + a[i, s];", "(i in 0..N)", "NT"),
+        ("y[i] = w[s];", "(i in k..N)", "NTk"),
+        ("y[i] = sum(w[p] for p in s..s + 40) + sum(w[p] for p in 0..k);", "(i in 0..N)", "NTk"),
+        ("y[i] = sum(w[p] for p in 0..i);", "(i in s..s + 4)", "NTs"),
+    ],
+)
+def test_only_lengths_are_sizing(statement, domain, sizing):
+    assert instance(statement, domain).signature.sizing == set(sizing)
+
+
+def test_footprints_over_a_range_of_steps():
+    values, anything = {"N": 16, "T": 100, "k": 1}, {"k": (-SMALL, SMALL)}
+    found = instance("y[i] = w[k];").footprints_over(values, {"k": (90, SMALL)}, ((4, 8),))
+    assert (found["y"], found["w"]) == (Footprint((), (((4, 8),),), (((4, 8),),)), Footprint((((90, 100),),)))
+    found = instance("y[i] = a[k, i];", "(i in k + 1..N)").footprints_over(values, anything, ((4, 8),))
+    assert (found["y"], found["a"]) == (Footprint((), (((4, 8),),)), Footprint((((0, 7), (4, 8)),)))
