@@ -32,6 +32,7 @@ from krn.dsl.types import I64
 
 Case: TypeAlias = Guard  # all its conditions hold at once. The last is what it is about; the others say where.
 _MAX_SYSTEMS = 24
+_MAX_PROJECTIONS = 16  # by isl
 _MAX_STEPS = 4000  # of one projection
 _MAX_TOTAL_STEPS = 40_000  # after which nothing is simplified, and more is left to isl
 _MAX_FORMULA = 40  # operations, where pinning can take over
@@ -60,6 +61,7 @@ class Prover:
         extents = (extent for own in model.extents.values() for extent in own if is_fixed(extent))
         self.valid = tuple(dict.fromkeys(map(at_least, extents)))
         self._with_work, self._ranges = (*self.valid, *model.domain), model.ranges
+        self._projections = 0
         self._shadows: dict[Case, _Shadow] = {}
         self._empty: dict[frozenset[tuple[Terms, int]], bool] = {}
 
@@ -121,7 +123,9 @@ class Prover:
             return _Shadow(found)
         if is_surely_empty(System(case).text()):
             return _Shadow()
-        if not is_exact and all(variable.role != Role.UNKNOWN or variable.is_data for variable in variables):
+        is_affine = all(variable.role != Role.UNKNOWN or variable.is_data for variable in variables)
+        if is_affine and not is_exact and self._projections < _MAX_PROJECTIONS:
+            self._projections += 1
             formula = exclusion(System(case), System(self._with_work))
             if formula is not None and size(formula) <= _MAX_FORMULA and fits_i64(formula, self._ranges):
                 return _Shadow([{}]) if formula == 0 else _Shadow((), formula)

@@ -14,6 +14,7 @@ from krn.compiler.signature import SMALL
 Answer = TypeVar("Answer")
 _MAX_OPERATIONS = 300_000
 _KEPT_ANSWERS = 4096
+_MAX_PIECES = 8  # of a set that is to become a formula
 # Those of isl's expressions that formulas name otherwise. Its `zdiv_r` is only compared with 0.
 _OPERATORS = {
     "and_": "and", "and_then": "and", "or_": "or", "or_else": "or", "fdiv_q": "div", "pdiv_q": "div",
@@ -131,11 +132,14 @@ def exclusion(case: System, launches: System) -> Formula | None:
         op, operands = node.get_op_type().name, [converted(node.get_op_arg(k)) for k in range(node.get_op_n_arg())]
         return ("sub", 0, *operands) if op == "minus" else (_OPERATORS.get(op, op), *operands)
 
-    def question(failing: Any, context: Any) -> Formula:
+    def question(failing: Any, context: Any) -> Formula | None:
         import islpy
 
         context = context.params().align_params(failing.get_space())
-        failing = failing.params().align_params(context.get_space()).compute_divs().gist(context).coalesce()
+        failing = failing.params().align_params(context.get_space()).compute_divs()
+        if failing.n_basic_set() > _MAX_PIECES:
+            return None
+        failing = failing.gist(context).coalesce()
         fails = converted(islpy.AstBuild.from_context(context).expr_from_set(failing))
         return int(not fails) if isinstance(fails, int) else ("eq", fails, 0)
 
