@@ -53,7 +53,7 @@ class Arrangement:
     @cached_property
     def digest(self) -> int:
         """The same on all ranks that make the same launch."""
-        shared = [(slot.first, slot.pattern) for slot in self.slots if slot.kind == "store"]
+        shared = [(number, self.slots[number].first, self.slots[number].pattern) for number, _ in self.stores]
         return crc32(ascii((self.specialization.identity, self.setting.check, self.setting.axes, shared)).encode())
 
     def named(self, integers: Integers) -> dict[str, int]:

@@ -99,7 +99,7 @@ class Planner:
             access.tidy(operands[number], self._device)
         placements = tuple(operands[number].placement for number in self._numbers)
         if stretch is not None and (key := (stretch, *placements)) not in self._plans:
-            self._plans.add(key, self._for_stretch(stretch, operands))
+            self._plans.add(key, self._for_stretch(stretch, stretch.first + integers[self._agreed :], operands))
         if stretch is not None and (plan := self._plans[stretch, *placements]):
             return plan
         key = (integers, *placements)
@@ -116,7 +116,9 @@ class Planner:
             split = self._splits.add(key, choose_split(geometry, uses, self._team.size, setting.axes, find_races))
         if self._has_windows and split.unsplit is None:
             inspection = self._inspect(arrangement, split, values, integers, operands, checksums)
-            if plan := self._plans.get(key := (*key, inspection)):
+            uses = [use for _, use in arrangement.uses(integers, operands)]  # the inspector may have moved its inputs
+            key = (integers, *(operands[number].placement for number in self._numbers), split, inspection)
+            if plan := self._plans.get(key):
                 return plan
             split = with_windows(geometry, uses, split, inspection.windows, find_races)
         if split.unsplit is not None:
@@ -125,10 +127,10 @@ class Planner:
         self._plans.add(key, plan)
         return plan
 
-    def _for_stretch(self, stretch: Stretch, operands: Operands) -> Plan | None:
+    def _for_stretch(self, stretch: Stretch, first: Integers, operands: Operands) -> Plan | None:
         arrangement = self._arrangement
-        numbered = arrangement.uses(stretch.first, operands, stretch.ranges)
-        uses, at_first = [use for _, use in numbered], [use for _, use in arrangement.uses(stretch.first, operands)]
+        numbered = arrangement.uses(first, operands, stretch.ranges)
+        uses, at_first = [use for _, use in numbered], [use for _, use in arrangement.uses(first, operands)]
         tables = [number in stretch.tables for number, _ in numbered]
         plan = plan_sweep(stretch.geometry, uses, at_first, tables, arrangement.setting.axes, self._device.name)
         return None if plan is None else self._prepared(stretch.geometry, uses, plan)

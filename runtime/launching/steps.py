@@ -26,7 +26,7 @@ _REACHES = (SMALL, 1 << 16, 1 << 12, 1 << 9, 1 << 6)  # in steps, to either side
 
 @dataclass(frozen=True, eq=False)
 class Stretch:
-    first: Integers  # of the launch that began it
+    first: Integers  # of the launch that began it, less the local ones, which another site may not have
     lows: Integers  # of the free integers, ends included
     highs: Integers
     ranges: dict[str, tuple[int, int]]  # of those that vary
@@ -101,7 +101,7 @@ class Steps:
             if split_sweep(swept, [use for _, use in numbered], at_first, fetched, arrangement.setting.axes):
                 ends = [ranges.get(name, (value, value)) for name, value in zip(names, free, strict=True)]
                 lows, highs = zip(*ends, strict=True)
-                return Stretch(integers, lows, highs, ranges, swept, tables)
+                return Stretch(integers[: len(arrangement.names.fixed) + len(free)], lows, highs, ranges, swept, tables)
         return None
 
 

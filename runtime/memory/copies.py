@@ -63,8 +63,17 @@ def _copy(store: Store, slicing: Slicing, target: Lattice, plane: int = DATA) ->
             spread(box).fill(sliced.pattern_in(store, plane, holder))  # type: ignore[arg-type]
 
 
+def _copy_planes(store: Store, slicing: Slicing, places: Sequence[Lattice]) -> None:
+    """A new store may have begun to keep marks, though its source has none."""
+    _copy(store, slicing, places[DATA])
+    if store.placement.tracked:
+        _copy(store, slicing, places[MARKS], MARKS)
+    else:
+        sliced.mark(places)
+
+
 def _contents(source: Store, slicing: Slicing) -> list[Entry]:
-    """As the directory has them, which may give an owner to what has never been written."""
+    """As the directory has them, less its holes. Asking for those may make the store keep marks."""
     holes = [box for own in source.holes() if (box := slicing.within(own)) is not None]
     written = [(own, holder) for box, holder in sliced.entries_of(source, slicing) for own in without([box], holes)]
     return written + [(box, BLANK) for box in holes]
@@ -91,17 +100,17 @@ def compacted(source: Store, slicing: Slicing) -> Store:
         return made
     access.adopt_outside_writes(source)
     _follow(made, source, slicing)
+    contents = _contents(source, slicing)
     if source.placement.tracked:
         made.track()
-    constant = [(box, holder) for box, holder in _contents(source, slicing) if isinstance(holder, bytes)]
-    for box, pattern in constant:
-        made.note_fill(box, pattern)
-    stored = coalesce(box for box, holder in _contents(source, slicing) if isinstance(holder, int))
+    for box, holder in contents:
+        if isinstance(holder, bytes):
+            made.note_fill(box, holder)
+    stored = coalesce(box for box, holder in contents if isinstance(holder, int))
     shares = [coalesce(piece for box in own for piece in clip(stored, box)) for own in sliced.holdings(source, slicing)]
 
     def put(box: Box, places: list[Lattice]) -> None:
-        for plane, place in enumerate(places):
-            _copy(source, slicing.part(box), place, plane)
+        _copy_planes(source, slicing.part(box), places)
 
     sliced.update(made, Slicing.whole(made.shape), shares, sliced.device_holding(source, slicing) or host(), put)
     return made
@@ -187,9 +196,8 @@ def reshaped(source: Store, slicing: Slicing, shape: Shape) -> Store:
         begin = _position(box, shape)
         for run in _runs(slicing.shape, begin, begin + volume(box)):
             offset, lengths = _position(run, slicing.shape) - begin, extents(run)
-            for plane, place in enumerate(places):
-                twin = Lattice(place.plane, place.offset + offset, lengths, dense_strides(lengths))
-                _copy(source, slicing.part(run), twin, plane)
+            twins = [Lattice(own.plane, own.offset + offset, lengths, dense_strides(lengths)) for own in places]
+            _copy_planes(source, slicing.part(run), twins)
 
     sliced.update(made, Slicing.whole(shape), shares, sliced.device_holding(source, slicing) or host(), put)
     return made
@@ -199,6 +207,7 @@ def copy_holes(target: Store, source: Store, slicing: Slicing) -> None:
     """Make those elements of a store unwritten that are so in a view of its shape. They hold zeros."""
     if slicing.is_empty:
         return
+    contents = _contents(source, slicing)
     if source.placement.tracked:
         source, slicing = _without_gaps(source, slicing)
         target.track()
@@ -209,6 +218,6 @@ def copy_holes(target: Store, source: Store, slicing: Slicing) -> None:
             _copy(source, slicing.part(box), places[MARKS], MARKS)
 
         sliced.update(target, everything, shares, sliced.device_holding(target, everything) or host(), put, keeps=True)
-    for box, holder in _contents(source, slicing):
+    for box, holder in contents:
         if holder == BLANK:
             target.note_fill(box, BLANK)

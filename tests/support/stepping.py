@@ -114,7 +114,10 @@ class Loops:
             self.module, kind = self.random.choice(self.modules), self.random.choice(["buffer", "dense", "strided"])
             self.w, self.at = self.table(self.weights, kind), self.table(self.places, kind)
             self.totals = [krn.zeros(shape, "f32", comm=self.team) for shape in (self.width, ())]
-            body = [[kind, *self.random.sample(self.pairs, 2)] for kind in self.random.sample(favourites, self.random.randint(1, 3))]
+            body = [
+                [kind, *self.random.sample(self.pairs, 2)]
+                for kind in self.random.sample(favourites, self.random.randint(1, 3))
+            ]
             swaps, interrupts = self.random.random() < 0.3, self.random.choice([0, 0, 0.15])
             for t in self.steps():
                 for launch in body:
