@@ -1,16 +1,11 @@
 """JAX: one compiled loop for each, whose steps work on whole arrays under masks."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from benchmarks.harness.suite import Unavailable
 from benchmarks.solvers import inputs, trial
-
-try:
-    import jax
-    import jax.numpy as jnp
-    from jax import lax
-except ImportError as error:
-    raise Unavailable(str(error)) from error
 
 
 def start(settings):
