@@ -6,7 +6,7 @@ Work on one stream takes effect in the order it was given. Failures are `Backend
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -21,7 +21,7 @@ MemoryKind: TypeAlias = Literal["device", "host", "shared"]
 Stream: TypeAlias = int | None  # a CUDA stream's handle; None is the device's own order
 
 # Runs a program, given the argument block, each pointer's `Allocation.handle`, and a stream. It may return early.
-Launcher: TypeAlias = Callable[[bytes, Sequence[Any], Stream], None]
+Launcher: TypeAlias = Callable[[bytes, list[Any], Stream], None]
 
 
 @dataclass(frozen=True, eq=False)

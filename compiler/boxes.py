@@ -14,7 +14,7 @@ Boxes: TypeAlias = tuple[Box, ...]
 
 
 def whole(shape: Shape) -> Box:
-    return tuple((0, extent) for extent in shape)
+    return tuple([(0, extent) for extent in shape])
 
 
 def extents(box: Box) -> Shape:

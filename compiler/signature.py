@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 from krn.compiler.binning import Binning
@@ -100,7 +101,7 @@ class Signature:
     quanta: tuple[tuple[int, Formula], ...] = ()
     folds_survive_aliasing: bool = True  # else `cuts` do not apply to a launch that is given one array twice
 
-    @property
+    @cached_property
     def accessors(self) -> tuple[AccessorParameter, ...]:
         return tuple(parameter for parameter in self.parameters if isinstance(parameter, AccessorParameter))
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import struct
+import ctypes
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, cached_property
 from itertools import count
 from math import prod
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from krn.backends.cpu.cores import usable_cores
 from krn.backends.cpu.target import CACHE_LINE, Target, host_target
-from krn.backends.device import Allocation, Artifact, Device, Launcher, MemoryKind, Program, Region, Stream
+from krn.backends.device import Allocation, Artifact, Device, Launcher, MemoryKind, Program, Region
 from krn.backends.errors import BackendError, LaunchError
 
 if TYPE_CHECKING:
@@ -43,19 +43,10 @@ class CpuProgram(Program):
         self.entry = self._library.address("krn_plan"), self._library.address("krn_work")
 
     def launcher(self, dynamic_local_bytes: int) -> Launcher:
-        from krn.backends.cpu.pool import OUT_OF_MEMORY
-
         self._require(self._info["group_size"], MAX_GROUP_SIZE, "work-items in a group")
         self._require(self._info["local_bytes"] + dynamic_local_bytes, MAX_LOCAL_BYTES, "bytes of local memory")
-        kernel = struct.pack("2P", *self.entry)
-        pack = struct.Struct(f"{self._info['pointers']}P").pack
-        launch = self._pool.launch
-
-        def run(block: bytes, pointers: Sequence[int], stream: Stream) -> None:
-            if launch(kernel, block, pack(*pointers)) == OUT_OF_MEMORY:
-                raise BackendError(f"cpu: out of memory for the local and private arrays of kernel {self._name}")
-
-        return run
+        no_room = f"cpu: out of memory for the local and private arrays of kernel {self._name}"
+        return self._pool.launcher(self.entry, no_room, self._library)
 
     def _require(self, amount: int, limit: int, what: str) -> None:
         if amount > limit:
@@ -110,7 +101,6 @@ class CpuDevice(Device):
         code = compile_object(emit(kernel, self.target, schedule), self.target)
         info = {
             "name": kernel.name,
-            "pointers": len(kernel.buffers),
             "group_size": prod(kernel.group or ()),
             "local_bytes": static_local_bytes(kernel),
             "kernel_bytes": len(code),
@@ -148,7 +138,7 @@ class CpuDevice(Device):
             block = np.empty(size + period, np.uint8)
         except (MemoryError, ValueError, OverflowError):
             raise BackendError(f"cpu: out of memory: could not allocate {size} bytes") from None
-        address = _address(block)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(block))  # several times as fast as `block.ctypes`
         skip = (next(_starts) - address) % period
         return Allocation(address + skip, size, block, block[skip : skip + size])
 

@@ -111,7 +111,8 @@ class LaunchForm:
             self.is_small,
             *proofs,
             *(formula for formula, _ in (*conditions.apart, *conditions.overwritten)),
-            *(_size_class(size) for size in (*sorted(signature.sizing), *self._lengths)),
+            *(_size_class(name) for name in sorted(signature.sizing) if name not in self.lengths),
+            *(("bit_length", ("sub", length, 1)) for length in self.lengths),
             *self._is_cut,
             *(dim for _, dims in signature.local_arrays for dim in dims),
         )
@@ -119,10 +120,10 @@ class LaunchForm:
 
     @cached_property
     def volume(self) -> Formula:
-        return ("mul", 1, *self._lengths)
+        return ("mul", 1, *self.lengths)
 
     @cached_property
-    def _lengths(self) -> tuple[Formula, ...]:
+    def lengths(self) -> tuple[Formula, ...]:
         return tuple(end if begin == 0 else ("sub", end, begin) for begin, end in self.part)
 
     @cached_property
@@ -171,7 +172,7 @@ class LaunchForm:
         ends = [dict(values) | {name: (known[name] - 1) * end for name in capped} for end in (0, 1) if capped]
         return Sizes(
             tuple((name, rounded(value)) for name, value in known.items()),
-            tuple(rounded(max(evaluate(length, own) for own in (values, *ends))) for length in self._lengths),
+            tuple(rounded(max(evaluate(length, own) for own in (values, *ends))) for length in self.lengths),
             tuple(axis for axis, is_cut in enumerate(self._is_cut) if evaluate(is_cut, values)),
             capped,
         )

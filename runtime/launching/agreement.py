@@ -13,17 +13,18 @@ from krn.compiler.signature import AccessorParameter
 from krn.dsl.layout import dtype_of
 from krn.runtime.arrays.host import Array
 from krn.runtime.compiled.geometry import Geometry
-from krn.runtime.compiled.specialization import Specialization
 from krn.runtime.containers.collection import Collection
-from krn.runtime.launching.slots import Integers, Names
+from krn.runtime.launching.arrangement import Arrangement
+from krn.runtime.launching.slots import Integers
 from krn.runtime.ranks.checksums import checksum, checksum_for
 
 UNKNOWN = -1  # stands for the checksum of an array on a device
 
 
-def describe_launch(detail: tuple[Specialization, Names, bytes, Integers]) -> str:
+def describe_launch(detail: tuple[Arrangement, bytes, Integers]) -> str:
     """The integers are those that ranks agree on, and then the buffers' numbers."""
-    specialization, names, packed, integers = detail
+    arrangement, packed, integers = detail
+    specialization, names = arrangement.specialization, arrangement.names
     block, agreed = specialization.value_block, names.fixed + names.free
     values = np.frombuffer(packed, dtype_of(block), 1)[0] if packed else {}
     given: dict[str, object] = dict(zip(agreed, integers, strict=False))

@@ -116,8 +116,7 @@ class _Writer:
                 items.append(f"{script.name(partial(_packed, type_))}({a})")
             end = offset + size_of(type_)
         packer = script.name(struct.Struct(f"{codes}{size_of(block) - end}x").pack)
-        line = f"values = {packer}({', '.join(items)})" if items else "values = b''"
-        script.miss_on((struct.error, OverflowError, MismatchError), line)
+        script.miss_on((struct.error, OverflowError, MismatchError), f"values = {packer}({', '.join(items)})")
         for name in self.arrangement.specialization.scalars:
             if name in self.given:
                 a = self.variables[name]

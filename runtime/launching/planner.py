@@ -22,7 +22,7 @@ from krn.runtime.launching.steps import Steps, Stretch
 from krn.runtime.memory import access
 from krn.runtime.memory.store import DATA, Store
 from krn.runtime.planning.launches import LaunchPlan, SharedPlan, plan_launch, with_windows
-from krn.runtime.planning.placement import Layout
+from krn.runtime.planning.placement import Layout, use_of
 from krn.runtime.planning.splits import Split, choose_split
 from krn.runtime.planning.sweeps import plan_sweep
 from krn.runtime.planning.uses import Use
@@ -49,6 +49,13 @@ class Planner:
         self._has_windows = self._team.size > 1 and any(accessors[own].window_inputs for own in self._numbers)
         self._may_step = bool(self._team.size > 1 and names.free and not self._has_windows)
         self._may_step &= not arrangement.setting.is_full
+        firsts = [slot.first for slot in arrangement.slots]
+        # The accessors that have all of a store to themselves.
+        self._unshared = {
+            number: accessors[number].name
+            for number, slot in enumerate(arrangement.slots)
+            if slot.pattern is None and firsts.count(slot.first) == 1
+        }
         self._fixed, self._agreed = len(names.fixed), len(names.fixed + names.free)
 
     def make_ready(self, overwritten: frozenset[str], operands: Operands, handles: list[Any]) -> bool:
@@ -56,24 +63,23 @@ class Planner:
         arrangement, device, are_ready = self._arrangement, self._device, True
         for number, is_written in arrangement.stores:
             store: Store = operands[number]
-            if (device.name, is_written) not in store.placement.ready and not store.placement.tracked and store.nbytes:
-                if self._is_overwritten(number, overwritten) and store.exported is None:
+            if (
+                (use := use_of(device.name, is_written)) not in store.placement.ready
+                and not store.placement.tracked
+                and store.nbytes
+            ):
+                if self._unshared.get(number) in overwritten and store.exported is None:
                     store.claim(device, overwritten=True)
                 elif store.placement.is_uniform and store.nbytes <= _FILLED_WHOLE and store.exported is None:
                     store.claim(device, overwritten=False)
                 elif store.partial_steps >= _PARTIAL_STEPS:
                     store.partial_steps = 0
                     access.bring_whole(store, device, is_written)
-            if (block := store.placement.ready.get((device.name, is_written))) is None:
+            if (block := store.placement.ready.get(use)) is None:
                 are_ready = False
             else:
                 handles[number] = store.chunks[block][DATA].handle
         return are_ready
-
-    def _is_overwritten(self, number: int, overwritten: frozenset[str]) -> bool:
-        slots = self._arrangement.slots
-        is_alone = slots[number].pattern is None and sum(own.first == slots[number].first for own in slots) == 1
-        return is_alone and self._arrangement.signature.accessors[number].name in overwritten
 
     def find(self, values: bytes, integers: Integers, operands: Operands, checksums: Integers) -> Plan:
         if self._arrangement.setting.is_full:

@@ -28,6 +28,7 @@ from krn.runtime.launching.script import Script, as_tuple
 from krn.runtime.launching.slots import SliceNames, stride_names
 from krn.runtime.launching.staging import strides_of
 from krn.runtime.memory.store import DATA
+from krn.runtime.planning.placement import use_of
 from krn.runtime.planning.slicing import Slicing
 
 # "fixed" must keep its value, and a "compound" is a struct or a fixed array.
@@ -156,7 +157,7 @@ class Readers:
                 script.miss_if(f"{a}.team is not {team}")
                 return f"({a}.capacity,)"
             case "collection":
-                use = script.name((self._arrangement.setting.device.name, False))
+                use = script.name(use_of(self._arrangement.setting.device.name, is_written=False))
                 script.add(f"items{number} = {a}.as_store()")
                 chunk = f"items{number}.chunks[items{number}.placement.ready[{use}]]"
                 script.miss_on((KeyError,), f"x{number} = {chunk}[{DATA}].handle")

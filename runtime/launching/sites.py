@@ -27,7 +27,7 @@ from krn.runtime.launching.runs import Dispatcher, Run, Runs
 from krn.runtime.launching.scratch import with_scratch
 from krn.runtime.launching.slots import Integers, address_in
 from krn.runtime.memory.store import DATA
-from krn.runtime.planning.placement import Layout
+from krn.runtime.planning.placement import Layout, use_of
 from krn.runtime.process import COUNTERS
 
 
@@ -44,10 +44,11 @@ class Site:
         self._team, self._stream, self._watch = team, setting.stream, watch or team.watch
         self._has_scratch = bool(setting.is_full or arrangement.signature.prints or arrangement.stacks)
         self.is_direct = team.size == 1 and not self._has_scratch  # on whole buffers it only calls its code
-        self._stores = [(number, (setting.device.name, is_written)) for number, is_written in arrangement.stores]
+        self._stores = [(number, use_of(setting.device.name, is_written)) for number, is_written in arrangement.stores]
         self._nowhere = self._watch.nowhere(setting.device).handle
         self._agreed = len(arrangement.names.fixed + arrangement.names.free)
         self.geometry = arrangement.geometry
+        self._digest = arrangement.digest
         self._holes = Holes(arrangement)
         self._planner = Planner(arrangement, partial(companions.inspect, Site), partial(companions.merge, site_for))
         self._raises_at_once = team.size == 1 and setting.device is host()
@@ -88,7 +89,12 @@ class Site:
         run = self.runs[integers]
         self._team.calls += 1
         COUNTERS.launches += 1
-        if run is not None and self._start(run, values, handles, integers, operands, where):
+        if run is None:
+            return None
+        code, fields = run
+        if not code.may_fault:
+            code.launcher(code.pack(0, fields, values), handles, self._stream)
+        elif self._start(run, values, handles, integers, operands, where):
             self._team.settle()
         return None
 
@@ -96,7 +102,8 @@ class Site:
         self, values: bytes, integers: Integers, operands: Operands, checksums: Integers, where: Where
     ) -> None:
         team, arrangement = self._team, self.arrangement
-        has_work, has_holes, agreed = arrangement.has_work(integers), False, integers[: self._agreed]
+        has_work = self.runs[integers] is not None if self.is_direct else arrangement.has_work(integers)
+        has_holes, agreed = False, integers[: self._agreed]
         for number, _ in self._stores:
             has_holes |= operands[number].may_have_holes
             agreed += (operands[number].number,)
@@ -104,8 +111,7 @@ class Site:
             return self._finding_unwritten.launch(values, integers, operands, checksums, where)
         for number in arrangement.stacks:
             agreed += (operands[number].number,)
-        key = crc32(values, arrangement.digest), agreed, checksums
-        team.note(describe_launch, key, (arrangement.specialization, arrangement.names, values, agreed))
+        team.note(describe_launch, (crc32(values, self._digest), agreed, checksums), (arrangement, values, agreed))
         COUNTERS.launches += 1
         if not has_work:
             return None
@@ -175,7 +181,7 @@ class Site:
         handles[-1] = record.allocation.handle
         if not self._raises_at_once:
             self._watch.expect(record, launch_id, (self.geometry, integers, where))
-            for number, (_, is_written) in self._stores:
+            for number, is_written in self.arrangement.stores:
                 if is_written:
                     operands[number].suspect = record, launch_id
         try:

@@ -28,7 +28,7 @@ from krn.runtime.memory.store import DATA, MARKS, Store
 from krn.runtime.planning.directory import BLANK, EVERYONE, Entry
 from krn.runtime.planning.grids import default_layout
 from krn.runtime.planning.moves import Demand, plan, plan_handover, plan_residence, room_for
-from krn.runtime.planning.placement import Layout, Placement
+from krn.runtime.planning.placement import Layout, Placement, use_of
 from krn.runtime.process import COUNTERS
 
 _FRAGMENTS_PER_RANK = 24
@@ -229,7 +229,7 @@ def resident(store: Store, device: Device, written: bool) -> Plane:
 def bring_whole(store: Store, device: Device, written: bool) -> Plane:
     """As `resident`, for launches that will say themselves what they write."""
     adopt_outside_writes(store)
-    if (block := store.placement.ready.get((device.name, written))) is not None:
+    if (block := store.placement.ready.get(use_of(device.name, written))) is not None:
         return store.chunks[block][DATA]
     holes = store.holes()
     plane = resident(store, device, written)

@@ -186,5 +186,7 @@ def claimed(placement: Placement, memory: str) -> Placement:
 @lru_cache(maxsize=256)
 def filled(placement: Placement, box: Box, pattern: bytes) -> Placement:
     """After one value is written all over a box. No memory is touched, and blocks stay for the next launch."""
+    if placement.ranks == 1 and not placement.blocks and box == whole(placement.shape):  # as most new buffers are
+        return placement.but(directory=Directory(((box, pattern),), ((),)))
     blocks = tuple(block._replace(valid=without(block.valid, [box])) for block in placement.blocks)
     return placement.but(directory=placement.directory.after_writes([(box, pattern)]), blocks=blocks)

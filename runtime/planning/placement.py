@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -14,6 +15,11 @@ from krn.compiler.signature import Box
 from krn.runtime.planning.directory import Directory
 
 Layout: TypeAlias = tuple[Box | None, ...]  # a box for each rank, or None; together they tile a buffer or a domain
+
+
+def use_of(memory: str, is_written: bool) -> str:
+    """One string, as that is quick to look up."""
+    return f"{memory} written" if is_written else memory
 
 
 class Block(NamedTuple):
@@ -43,15 +49,15 @@ class Placement:
         return len(self.directory.copies)
 
     @cached_property
-    def ready(self) -> dict[tuple[str, bool], int]:
-        """On one rank: for a memory, and for whether a launch writes, the block that it can use with nothing to do."""
+    def ready(self) -> dict[str, int]:
+        """On one rank: for each `use_of` a memory, the block that it can use with nothing to do."""
         everything, owners, found = whole(self.shape), self.directory.owners, {}
         if self.ranks == 1 and not self.tracked and not (self.exported and len(self.blocks) > 1):
             for index, (memory, box, valid) in enumerate(self.blocks):
                 if box == everything and (valid == (everything,) or not without((own for own, _ in owners), valid)):
-                    found[memory, False] = index
+                    found[use_of(memory, False)] = index
                     if len(self.blocks) == 1 and owners == ((everything, 0),):
-                        found[memory, True] = index
+                        found[use_of(memory, True)] = index
         return found
 
     @property
@@ -67,11 +73,11 @@ class Placement:
         return Placement(shape, dtype, rank, Directory.unwritten(ranks)).but()
 
     def but(self, **changes: Any) -> Placement:
-        state = tuple(changes[name] if name in changes else getattr(self, name) for name in _FIELDS)
+        state = _state_of(vars(self) | changes)
         return _interned.setdefault(state, Placement(*state))
 
 
-_FIELDS = tuple(field.name for field in fields(Placement))
+_state_of = itemgetter(*(field.name for field in fields(Placement)))
 _interned: WeakValueDictionary[tuple[Any, ...], Placement] = WeakValueDictionary()
 
 

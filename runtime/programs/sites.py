@@ -78,7 +78,7 @@ class ProgramSite:
         stores = [operands[number] for number, _ in arrangement.stores]
         agreed = *integers, *(own.number for own in (*stores, *map(operands.__getitem__, arrangement.stacks)))
         key = crc32(values, arrangement.digest), agreed, checksums
-        self._team.note(describe_launch, key, (arrangement.specialization, arrangement.names, values, agreed))
+        self._team.note(describe_launch, key, (arrangement, values, agreed))
         longest = max((variables[symbol] for symbol in self._program.signature.symbols), default=0)
         for kernel, names in self._stepping:
             kernel.stepping.update(dict.fromkeys(names, longest))
