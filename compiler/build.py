@@ -81,6 +81,18 @@ def all_of(conditions: Iterable[ir.Expr]) -> ir.Expr:
     return result
 
 
+def conjuncts(condition: ir.Expr) -> list[ir.Expr]:
+    """Undoes `all_of`."""
+    found, pending = list[ir.Expr](), [condition]
+    while pending:
+        term = pending.pop()
+        if isinstance(term, ir.Op) and term.name == "and":
+            pending += reversed(term.args)
+        elif term != ir.TRUE:
+            found.append(term)
+    return found
+
+
 def any_of(conditions: Iterable[ir.Expr]) -> ir.Expr:
     result: ir.Expr = ir.FALSE
     for condition in conditions:

@@ -39,6 +39,8 @@ def unwrapped(name: str, type_: Scalar, operands: Sequence[Interval]) -> Interva
             return -a_high, -a_low
         case "mul":
             return _hull(a_low * b_low, a_low * b_high, a_high * b_low, a_high * b_high)
+        case "mulhi" if a_low >= 0 and b_low >= 0:
+            return a_low * b_low >> type_.bits, a_high * b_high >> type_.bits
         case "abs":
             return max(0, a_low, -a_high), max(a_high, -a_low)
         case "min":

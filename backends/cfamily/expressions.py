@@ -154,14 +154,8 @@ class Expressions:
 
     def mask(self, condition: ir.Expr) -> Code:
         """Without `&&`, which becomes a branch where its right side takes a few instructions."""
-        terms, pending = list[Code](), [condition]
-        while pending:
-            term = pending.pop()
-            if isinstance(term, ir.Op) and term.name == "and":
-                pending += reversed(term.args)
-            else:
-                terms.append(self.code(term))
-        if len(terms) == 1 or not has_more_nodes(condition, _SHORT_MASK):
+        terms = list(map(self.code, build.conjuncts(condition)))
+        if len(terms) <= 1 or not has_more_nodes(condition, _SHORT_MASK):
             return self.code(condition)
         terms[0] = self.converted(terms[0], I32)  # or a compiler warns
         return Code(" & ".join(term.within(Binding.UNARY) for term in terms), Binding.BITS)

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from krn.compiler import build, ir
-from krn.compiler.intervals import Interval, interval, launch_limits, whole, within
+from krn.compiler.intervals import Interval, interval, whole, within
 from krn.compiler.nest.allocation import Workspace
-from krn.compiler.traverse import MemoryAccess, map_blocks, map_bodies, map_expressions
+from krn.compiler.traverse import MemoryAccess, map_blocks, map_expressions
 from krn.dsl.types import I32, I64, U32
 
 # The low half of these results depends only on the low halves of the operands.
@@ -16,17 +16,16 @@ _WRAPPING = frozenset({"add", "sub", "mul", "neg", "and", "or", "xor", "not"})
 _NEED_FIT = frozenset({"min", "max", "div", "mod", "abs", "eq", "ne", "lt", "le", "gt", "ge", "inside"})
 
 
-def narrow(kernel: ir.Kernel) -> ir.Kernel:
-    limits = launch_limits(kernel)
-    return map_bodies(kernel, lambda block: narrow_block(block, limits, kernel.small))
-
-
-def narrow_block(block: ir.Block, limits: Mapping[ir.Var, Interval], small: bool) -> ir.Block:
-    """`limits` bounds variables, wherever they are defined; start from `launch_limits`.
+def narrow_block(
+    block: ir.Block, limits: Mapping[ir.Var, Interval], small: bool
+) -> tuple[ir.Block, Mapping[ir.Var, Interval]]:
+    """`limits` bounds variables, wherever they are defined; start from `launch_limits`. Also gives the new block's.
 
     An immutable i64 variable that fits is replaced by an i32 one. So is each index, in a `small` kernel.
     """
-    return _Narrowing(dict(limits), small).block(block)
+    narrowing = _Narrowing(dict(limits), small)
+    narrowed = narrowing.block(block)
+    return narrowed, {**limits, **{half: narrowing.known[var] for var, half in narrowing.halves.items()}}
 
 
 class _Narrowing:

@@ -13,6 +13,7 @@ from typing import Any
 from krn.backends.cfamily.lowering.accumulators import merged, started, totals_of
 from krn.backends.cfamily.lowering.addresses import Addresses, buffer_accesses, cost, is_fixed
 from krn.backends.cfamily.lowering.early_loads import loads_first
+from krn.backends.cfamily.lowering.masks import Masks
 from krn.backends.cfamily.lowering.vectors import Access, Vectors
 from krn.compiler import build, ir
 from krn.compiler.traverse import (
@@ -64,9 +65,10 @@ class Jam:
         multiples: Mapping[ir.Var, int] | None = None,
         outer: Collection[ir.Var] = (),
     ) -> None:
-        self.items, self.aliased, self.some_active = items, aliased, some_active
+        self.items, self.aliased = items, aliased
         self.active = [item.active for item in items]
-        self.vectors = Vectors(multiples or {}, outer, self._any_of)
+        self.masks = Masks(self.active, some_active)
+        self.vectors = Vectors(multiples or {}, outer, self.masks.any_of)
         self.addresses = Addresses()
         self.same: dict[ir.Var, ir.Expr] = {}  # what stands for a variable that was not needed
         self.own: set[ir.Var] = set()  # variables that do not matter while their item is not active
@@ -86,11 +88,6 @@ class Jam:
         loads = {access: block for line in run.lines.values() for access, block in self.vectors.loads(line).items()}
         blocks = (loads.get(each, ()) if isinstance(each, Access) else (each,) for each in run.statements)
         return tuple(statement for block in blocks for statement in block)
-
-    def _any_of(self, masks: Collection[ir.Expr]) -> ir.Expr:
-        if self.some_active and all(mask in masks for mask in self.active):
-            return ir.TRUE
-        return build.any_of(masks)
 
     def _resolved(self, expr: ir.Expr) -> ir.Expr:
         return substitute(expr, self.same)
@@ -218,7 +215,7 @@ class Jam:
     def _in_step(self, loops: Sequence[ir.For], masks: Sequence[ir.Expr]) -> bool:
         same_range = len({(loop.begin, loop.end) for loop in loops}) == 1
         # An item that is not active may have any bounds.
-        is_safe = self._any_of(masks) == ir.TRUE or not variables_in(loops[0].begin, loops[0].end) & self.own
+        is_safe = self.masks.any_of(masks) == ir.TRUE or not variables_in(loops[0].begin, loops[0].end) & self.own
         return same_range and is_safe and not exits_of(loops[0].body)
 
     def _loop(self, run: _Run, loops: Sequence[ir.For], masks: Sequence[ir.Expr]) -> None:

@@ -153,5 +153,6 @@ def _with_strides(statement: ir.Statement) -> ir.Block:
 def _finished(kernel: ir.Kernel, entry: Entry, fields: Mapping[ir.Var, ir.Var]) -> Entry:
     limits = {**entry.limits, **{field: entry.limits[var] for var, field in fields.items() if var in entry.limits}}
     body = rewrite(simplify_block(entry.body), _with_strides)
-    body = narrow_block((*(ir.Let(scalar, field) for scalar, field in fields.items()), *body), limits, kernel.small)
-    return replace(entry, body=simplify_block(body), limits=limits)
+    body = (*(ir.Let(scalar, field) for scalar, field in fields.items()), *body)
+    body, narrowed_limits = narrow_block(body, limits, kernel.small)
+    return replace(entry, body=simplify_block(body), limits=narrowed_limits)

@@ -102,7 +102,7 @@ class Vectors:
             self.joined += 1
             places = _wide_places(members[0], start, length, ir.TRUE)
             values = [each.value for each in sorted(members, key=lambda each: each.offset)]
-            whole = build.all_of(dict.fromkeys(self.any_of(each.masks) for each in members))
+            whole = build.all_of(dict.fromkeys(c for each in members for c in build.conjuncts(self.any_of(each.masks))))
             result.append(ir.If(whole, tuple(map(ir.Store, places, _packed(values))), single))
         return tuple(result)
 
