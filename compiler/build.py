@@ -162,6 +162,8 @@ def holds_all_of(wide: Scalar, narrow: Scalar) -> bool:
 def _folded(name: str, args: tuple[ir.Expr, ...], type_: Scalar) -> ir.Expr | None:
     if name == "select":
         return _folded_select(*args)
+    if name == "operands":  # of a statement that takes several in the place of one
+        return None
     values = [arg.value for arg in args if isinstance(arg, ir.Const)]
     if len(values) == len(args):
         return _constant(name, values, args[0].type, type_)

@@ -51,7 +51,11 @@ class Shuffle(ir.Collective):
     """The value of the thread whose number differs by the bits of `distance`. All `lanes` adjacent threads run it."""
 
     lanes: int
-    distance: int
+
+    @staticmethod
+    def of(var: ir.Var, value: ir.Expr, distance: ir.Expr | int, lanes: int) -> Shuffle:
+        distance = build.const(distance, U32) if isinstance(distance, int) else distance
+        return Shuffle(var, "add", ir.Op("operands", (value, distance), value.type), lanes=lanes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +98,7 @@ class Entry:
     min_blocks: int = 1  # that must fit on one multiprocessor
     bounds: tuple[tuple[ir.Expr, ir.Expr], ...] = ()  # of the grid's axes, from the kernel's scalars
     merges: bool = False  # it finishes the entry before it, on one block, if that took several
+    replays: bool = False  # it has work only if a check has failed
     prefetched: frozenset[ir.Memory] = frozenset()  # buffers whose loads must not be delayed past a barrier
     shares_writes: bool = False  # a thread may touch an element of a buffer that another one has written
 

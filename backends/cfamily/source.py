@@ -133,6 +133,8 @@ class _Frame:
             "grid": asdict(self.entry.grid),
             "bounds": [list(map(_formula, pair)) for pair in self.entry.bounds],
             "merges": self.entry.merges,
+            "replays": self.entry.replays,
+            "min_blocks": self.entry.min_blocks,
             "local_bytes": self.local_bytes,
             "leading_bytes": self.leading_bytes,
             "private_bytes": sum(

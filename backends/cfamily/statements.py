@@ -159,12 +159,14 @@ class Statements:
         return f"{(1 << lanes) - 1:#x}u" + (f" << ({self.text(THREAD)} & {WARP - lanes})" if lanes < WARP else "")
 
     def collective(self, statement: ir.Collective) -> str:
-        type_, value = statement.value.type, self.text(statement.value)
+        type_ = statement.value.type
         if isinstance(statement, Shuffle):
+            assert isinstance(statement.value, ir.Op)
+            value, distance = map(self.text, statement.value.args)
             carried, mask = type_ if type_.bits >= 32 else I32, self.lane_mask(statement.lanes)
             shuffle = self.unit.helper("shuffle", "shuffle", carried)
-            return f"({type_}){shuffle}({mask}, ({carried})({value}), {statement.distance})"
-        function = cooperation.collective(self.unit, statement, self.threads)
+            return f"({type_}){shuffle}({mask}, ({carried})({value}), {distance})"
+        function, value = cooperation.collective(self.unit, statement, self.threads), self.text(statement.value)
         if self.unit.dialect.shuffles:
             return f"{function}({value})"
         if type_ not in self.slots:

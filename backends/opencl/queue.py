@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -32,6 +33,7 @@ _F32_FLAGS = {
     "division": (cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT, "correctly rounded division and roots"),
 }
 _NO_ROOM = ("MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_RESOURCES", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")
+_NVIDIA_REGISTERS, _NVIDIA_THREAD_REGISTERS = 1 << 16, 255  # of a multiprocessor, and the most for a thread
 _SVM_ALIGNMENT = 128
 _FILL_WIDTHS = (1, 2, 4, 8, 16)
 
@@ -56,6 +58,18 @@ def _is_svm(allocation: Allocation) -> bool:
     return not isinstance(allocation.handle, cl.MemoryObjectHolder)
 
 
+def register_limit(entries: Sequence[dict[str, Any]]) -> int | None:
+    """Stands for CUDA's `__launch_bounds__`, without which NVIDIA's assembler saves registers by putting off loads.
+
+    It holds for a whole program, so each phase must have such an aim.
+    """
+    phases = [entry for entry in entries if not entry["merges"] and not entry["replays"]]
+    if any(entry["min_blocks"] <= 1 or entry["grid"]["threads"] > NVIDIA_OPENCL.max_threads for entry in phases):
+        return None
+    fewest_threads = min((entry["min_blocks"] * entry["grid"]["threads"] for entry in phases), default=1)
+    return min(_NVIDIA_REGISTERS // fewest_threads, _NVIDIA_THREAD_REGISTERS)
+
+
 class OpenCLDevice(DriverDevice):
     granule = 4  # atomics on short types touch their whole word
 
@@ -66,8 +80,9 @@ class OpenCLDevice(DriverDevice):
         self.errors = _Errors(self)
         # Oclgrind claims every type, and is no reason for `auto` to leave the CPU back end.
         self.is_gpu = bool(device.type & cl.device_type.GPU) and not device.type & cl.device_type.CPU
-        has_ptx = "cl_nv_device_attribute_query" in device.extensions and device.compute_capability_major_nv >= 7
-        machine = PROCESSOR if not self.is_gpu else NVIDIA_OPENCL if has_ptx else ANY_GPU
+        is_nvidia = "cl_nv_device_attribute_query" in device.extensions
+        self._has_ptx = is_nvidia and device.compute_capability_major_nv >= 7
+        machine = PROCESSOR if not self.is_gpu else NVIDIA_OPENCL if self._has_ptx else ANY_GPU
         super().__init__(replace(machine, has_f64="cl_khr_fp64" in device.extensions.split()))
         self.compiler = f"opencl {self.description} {device.driver_version}"
 
@@ -129,6 +144,8 @@ class OpenCLDevice(DriverDevice):
             options.append("-cl-denorms-are-zero")
         elif self.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        if self._has_ptx and (registers := register_limit(info["entries"])):
+            options += [f"-cl-nv-maxrregcount={registers}", "-DKRN_LIMITS_REGISTERS"]
         # `cl.Program` would go through a cache of pickles, and warn of whatever the compiler says.
         with self.errors:
             built = cl._cl._Program(self.queue.context, artifact.code.decode())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from krn.compiler import build, ir
@@ -67,13 +66,6 @@ def _by_function(combiner: ir.Combiner, commits: list[ir.Reduce]) -> ir.Block:
     return (*loads, *clone(combiner.body, values), *map(ir.Store, places, results))
 
 
-def _conjuncts(condition: ir.Expr) -> Iterator[ir.Expr]:
-    is_and = isinstance(condition, ir.Op) and condition.name == "and"
-    for operand in condition.args if isinstance(condition, ir.Op) and is_and else ():
-        yield from _conjuncts(operand)
-    yield from [] if is_and else [condition]
-
-
 def _unswitched(kernel: ir.Kernel, stage: ReduceStage, body: ir.Block) -> tuple[ir.Expr, ir.Expr | None, ir.Block]:
     """Takes the conditions on the element out of the folds.
 
@@ -91,7 +83,7 @@ def _unswitched(kernel: ir.Kernel, stage: ReduceStage, body: ir.Block) -> tuple[
                 has_terms.append(ir.TRUE if (begin, end) in never_empty else inlined(build.op("lt", begin, end)))
                 new: ir.Statement = replace(loop, body=visit(loop.body))
             case [ir.If(condition, then, ())]:
-                conditions = list(_conjuncts(condition))
+                conditions = build.conjuncts(condition)
                 own = [each for each in conditions if variables_in(inlined(each)) <= known]
                 hoisted.extend(map(inlined, own))
                 has_terms.append(rest := build.all_of(each for each in conditions if each not in own))

@@ -7,9 +7,10 @@ import pytest
 import krn
 from krn.backends.cfamily import policy
 from krn.backends.cfamily.compiling import source_of
-from krn.backends.cfamily.grid import CUDA_GPU, CUDA_SERVER
+from krn.backends.cfamily.grid import CUDA_GPU, CUDA_SERVER, NVIDIA_OPENCL
 from krn.backends.cuda.emit import CUDA
 from krn.backends.cuda.nvrtc import compile_cuda
+from krn.backends.opencl.emit import OPENCL
 from krn.compiler.nest.describing import describe
 from krn.compiler.signature import Sizes, Variant
 
@@ -115,6 +116,30 @@ def test_a_product_in_f64_takes_the_matrix_units_where_there_are_any(nvrtc):
         texts[machine] = source_of(built, machine, CUDA, scheduler.steps).text
     assert "mma" in texts[CUDA_SERVER] and "mma" not in texts[CUDA_GPU]
     assert all(compile_cuda(texts[CUDA_SERVER], architecture) for architecture in ("sm_80", "sm_90"))
+
+
+def generated(kernel, machine, dialect, **sizes):
+    built, scheduler = scheduled(kernel, machine, **sizes)
+    return source_of(built, machine, dialect, scheduler.steps)
+
+
+def test_a_stencil_hides_none_of_its_counts_from_the_compiler(kernels):
+    assert "krn_opaque" not in generated(kernels.heat, CUDA_SERVER, CUDA, D=512, H=512, W=512).text
+
+
+def test_the_terms_of_a_vector_share_the_rare_path_of_their_sum(kernels):
+    text = generated(kernels.dot, CUDA_SERVER, CUDA, N=2**28).text
+    assert text.count("if (KRN_RARELY(") == 4  # aligned or not, and a whole vector or its parts
+
+
+def test_nvidias_opencl_gets_the_register_limit_of_cuda(kernels):
+    from krn.backends.opencl.queue import register_limit
+
+    def limit(kernel, **sizes):
+        return register_limit(generated(kernel, NVIDIA_OPENCL, OPENCL, **sizes).info["entries"])
+
+    assert limit(kernels.wave, H=16384, W=16384) == limit(kernels.dot, N=2**28) == 128
+    assert limit(kernels.wave, H=16, W=16) is None
 
 
 @pytest.mark.parametrize(

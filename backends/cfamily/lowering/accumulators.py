@@ -1,4 +1,7 @@
-"""Merges the threads' accumulators: within each block, and then in a second launch of one block. No atomics."""
+"""Merges the threads' accumulators: within each block, and then in a second launch of one block. No atomics.
+
+The loops stay rolled: they run once in a block, and a binned sum's merge is slow to compile.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +9,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import isqrt
 
-from krn.backends.cfamily.entry import BLOCK, BLOCKS, SCRATCH, THREAD, WARP, Entry, Shuffle, grid_fields
+from krn.backends.cfamily.entry import BLOCK, BLOCKS, SCRATCH, THREAD, WARP, Entry, Rolled, Shuffle, grid_fields
 from krn.backends.cfamily.grid import Grid
 from krn.backends.cfamily.lowering.sums import RunningSum, with_running_sums
 from krn.backends.cfamily.unit import unsigned
 from krn.compiler import build, ir
 from krn.compiler.intervals import launch_limits
-from krn.compiler.nest.order import distances, fresh
+from krn.compiler.nest.order import fresh
 from krn.compiler.reductions import accumulators
 from krn.compiler.traverse import usual_statements
 from krn.compiler.writer import Writer
-from krn.dsl.types import I64, U64
+from krn.dsl.types import I64, U32, U64
 
 _SCRATCH_WORDS = 1 << 22  # fewer blocks run if they would need more
 
@@ -93,18 +96,21 @@ class Merging:
         bits = (build.bitcast(total, unsigned(total.type)) if total.type.is_float else total for total in self.totals)
         return tuple(ir.Store(self._word(row, number), build.cast(each, U64)) for number, each in enumerate(bits))
 
+    def _load(self, out: Writer, row: ir.Expr, when: ir.Expr = ir.TRUE) -> Iterator[ir.Expr]:
+        for number, total in enumerate(self.totals):
+            word = out.load("word", U64, replace(self._word(row, number), when=when))
+            is_float = total.type.is_float
+            yield (
+                build.bitcast(build.cast(word, unsigned(total.type)), total.type)
+                if is_float
+                else build.cast(word, total.type)
+            )
+
     def _merge_rows(self, begin: ir.Expr, end: ir.Expr, step: int) -> ir.For:
-        turn = ir.Var("turn", I64)
-        row = build.add(begin, build.mul(turn, step))
-        loads = [ir.Load(ir.Var("word", U64), self._word(row, number)) for number in range(len(self.totals))]
-        values = [
-            build.bitcast(build.cast(load.var, unsigned(total.type)), total.type)
-            if total.type.is_float
-            else build.cast(load.var, total.type)
-            for load, total in zip(loads, self.totals, strict=True)
-        ]
+        out, turn = Writer(), ir.Var("turn", I64)
+        values = list(self._load(out, build.add(begin, build.mul(turn, step))))
         turns = build.op("div", build.add(build.sub(end, begin), step - 1), step)
-        return ir.For(turn, build.ZERO, turns, (*loads, *_merged(self.kernel.accumulators, values)))
+        return Rolled(turn, build.ZERO, turns, (*out.draft.block, *_merged(self.kernel.accumulators, values)))
 
     def _within_block(self, threads: int, then: ir.Block) -> ir.Block:
         """Merges all of the block's totals in thread 0, which goes on with `then`."""
@@ -124,27 +130,29 @@ class Merging:
         )
 
     def _by_warps(self, first: ir.Expr, warps: int) -> ir.Block:
-        """Only each warp's result passes through a row."""
-
-        def butterfly(lanes: int) -> Iterator[ir.Statement]:
-            for distance in distances(1 << (lanes - 1).bit_length()):
-                others = fresh(self.totals, mutable=False)
-                for other, total in zip(others, self.totals, strict=True):
-                    yield Shuffle(other, "add", total, lanes=WARP, distance=distance)
-                yield from _merged(self.kernel.accumulators, others)
-
+        """Each warp merges its threads' totals. Then the first one runs the same code on the warps' results."""
+        steps = build.const(WARP.bit_length() - 1, U32)
         if warps == 1:
-            return tuple(butterfly(WARP))
-        thread = build.cast(THREAD, I64)
-        stored = self._store(build.add(first, build.op("div", thread, WARP)))
-        starts = (start for each in self.kernel.accumulators for start in each.identity)
-        row = self._merge_rows(build.add(first, thread), build.add(first, warps), WARP)
-        return (
-            *butterfly(WARP),
-            ir.If(build.op("eq", build.op("mod", THREAD, WARP), 0), stored),
-            ir.Barrier(),
-            ir.If(build.op("lt", THREAD, WARP), (*map(ir.Assign, self.totals, starts), row, *butterfly(warps))),
-        )
+            return (self._butterfly(steps),)
+        out, thread, level = Writer(), build.cast(THREAD, I64), ir.Var("level", U32)
+        with out.when(build.op("eq", level, 1)):
+            stored = self._store(build.add(first, build.op("div", thread, WARP)))
+            out.emit(ir.If(build.op("eq", build.op("mod", THREAD, WARP), 0), stored), ir.Barrier())
+            has_row = build.op("lt", THREAD, warps)
+            starts = (start for each in self.kernel.accumulators for start in each.identity)
+            for total, value, start in zip(
+                self.totals, self._load(out, build.add(first, thread), has_row), starts, strict=True
+            ):
+                out.emit(ir.Assign(total, build.select(has_row, value, start)))
+        later_steps = build.select(build.op("lt", THREAD, WARP), build.const((warps - 1).bit_length(), U32), 0)
+        out.emit(self._butterfly(out.let("steps", build.select(build.op("eq", level, 0), steps, later_steps))))
+        return (Rolled(level, build.const(0, U32), build.const(2, U32), out.draft.block),)
+
+    def _butterfly(self, steps: ir.Expr) -> ir.For:
+        step, others = ir.Var("step", U32), fresh(self.totals, mutable=False)
+        distance = build.op("shl", build.const(1, U32), step)
+        shuffles = (Shuffle.of(other, total, distance, WARP) for other, total in zip(others, self.totals, strict=True))
+        return Rolled(step, build.const(0, U32), steps, (*shuffles, *_merged(self.kernel.accumulators, others)))
 
     def _results(self) -> ir.Block:
         return tuple(step for each in self.kernel.accumulators for step in accumulators.committed(each, each.totals))

@@ -69,7 +69,7 @@ def lower(nest: Nest, machine: Machine) -> Lowered:
         suffix = "replay" if phase.replays else f"phase{number}" if number else "kernel"
         entry = tiling.entry(suffix)
         if phase.replays:
-            entry = replace(entry, body=if_suspect(kernel, entry.body))
+            entry = replace(entry, body=if_suspect(kernel, entry.body), replays=True)
         if has_bins:
             entry = with_bins(entry, bins_of(kernel, entry.body, room))
         entries.append(own.around(entry) if own else entry)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from itertools import product
 from math import prod
 
-from krn.backends.cfamily.entry import ALIGNED, WARP
+from krn.backends.cfamily.entry import ALIGNED, WARP, Rolled
 from krn.backends.cfamily.lowering.jamming import Item, Jam, jammed
 from krn.backends.cfamily.lowering.layout import Layout, loop_counts
 from krn.backends.cfamily.lowering.loops import in_one_thread
@@ -108,4 +108,4 @@ class _Coarsening:
             is_done = build.all_of(self.in_interior(axis, values[axis.var]) for axis in firsts)
             is_due = build.op("and", tiling.holds(offsets), build.negate(is_done) if skip_interior else ir.TRUE)
             tiling.emit(ir.If(is_due, clone(self.stage.body, values)))
-        return (ir.For(turn, build.ZERO, build.const(count), body.block),)
+        return ((ir.For if skip_interior else Rolled)(turn, build.ZERO, build.const(count), body.block),)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 
 from krn.compiler import build, ir
 from krn.compiler.binning import Binning
 from krn.compiler.reductions import bins
-from krn.compiler.traverse import rewrite
+from krn.compiler.traverse import blocks_of, map_blocks
 from krn.compiler.writer import Writer
 from krn.dsl.types import I64, U32, Scalar
+
+_MAX_WAITING = 16  # terms, each of which takes a register
 
 
 @dataclass(frozen=True)
@@ -48,19 +52,22 @@ class RunningSum:
         scale = bins.unit(self.form, top, inverse=True)
         return (ir.Let(self.top, top), ir.Let(self.scale, scale), *zeros)
 
-    def added(self, term: ir.Expr) -> ir.Block:
+    def added(self, terms: Sequence[ir.Var]) -> ir.Block:
+        """One test, and one rare path, serve all the terms. That path sets those that are not finite to 0."""
         out, form = Writer(), self.form
-        term = out.let("term", term, mutable=True)
-        is_full = build.op("eq", self.count, bins.max_count(form))
-        with out.when(build.op("or", build.negate(bins.fits(form, term, self.scale)), is_full), rare=True):
-            finite = out.let("finite", build.select(bins.is_finite(term), term, 0.0))
-            out.emit(
-                ir.Assign(self.infinite, build.add(self.infinite, build.sub(term, finite))), ir.Assign(term, finite)
-            )
-            self._make_room(out, out.let("top", build.op("max", self.top, bins.top_bin(form, finite))))
-        for low, digit in zip(self.lows, bins.anchored_digits(out, form, term, self.scale), strict=True):
-            out.emit(ir.Assign(low, build.add(low, digit)))
-        out.emit(ir.Assign(self.count, build.add(self.count, 1)))
+        fit = build.all_of(bins.fits(form, term, self.scale) for term in terms)
+        is_full = build.op("gt", self.count, bins.max_count(form) - len(terms))
+        with out.when(build.op("or", build.negate(fit), is_full), rare=True):
+            for term in terms:
+                finite = out.let("finite", build.select(bins.is_finite(term), term, 0.0))
+                out.emit(ir.Assign(self.infinite, build.add(self.infinite, build.sub(term, finite))))
+                out.emit(ir.Assign(term, finite))
+            tops = [self.top, *(bins.top_bin(form, term) for term in terms)]
+            self._make_room(out, out.let("top", reduce(partial(build.op, "max"), tops)))
+        digits = [bins.anchored_digits(out, form, term, self.scale) for term in terms]
+        for low, *own in zip(self.lows, *digits, strict=True):
+            out.emit(ir.Assign(low, build.total([low, *own])))
+        out.emit(ir.Assign(self.count, build.add(self.count, len(terms))))
         return out.draft.block
 
     def _settled(self, out: Writer) -> tuple[list[ir.Expr], list[ir.Expr]]:
@@ -91,11 +98,24 @@ class RunningSum:
 
 
 def with_running_sums(block: ir.Block, sums: Mapping[ir.Memory, RunningSum]) -> ir.Block:
-    """Comes after all passes that interleave work-items, since it branches."""
+    """Comes after all passes that interleave work-items, since it branches. Terms wait until straight code ends."""
+    if not sums:
+        return block
+    out, waiting = Writer(), defaultdict[ir.Memory, list[ir.Var]](list)
 
-    def added(statement: ir.Statement) -> ir.Block:
+    def add_waiting() -> None:
+        out.emit(*(statement for memory, terms in waiting.items() for statement in sums[memory].added(terms)))
+        waiting.clear()
+
+    for statement in block:
         if isinstance(statement, ir.Reduce) and statement.place.memory in sums:
-            return sums[statement.place.memory].added(build.select(statement.place.when, statement.value, 0.0))
-        return (statement,)
-
-    return rewrite(block, added) if sums else block
+            term = build.select(statement.place.when, statement.value, 0.0)
+            waiting[statement.place.memory].append(out.let("term", term, mutable=True))
+            if sum(map(len, waiting.values())) >= _MAX_WAITING:
+                add_waiting()
+            continue
+        if blocks_of(statement) or isinstance(statement, ir.Exit):
+            add_waiting()
+        out.emit(map_blocks(statement, lambda inner: with_running_sums(inner, sums)))
+    add_waiting()
+    return out.draft.block

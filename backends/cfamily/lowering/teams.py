@@ -276,7 +276,7 @@ class Team:
                 )
             else:
                 pairs = zip(others, shares.own, strict=True)
-                block += (Shuffle(other, "add", own, lanes=self.width, distance=distance) for other, own in pairs)
+                block += (Shuffle.of(other, own, distance, self.width) for other, own in pairs)
             block += _merged(shares, shares.own, others)
         return tuple(block)
 
