@@ -24,6 +24,7 @@ from krn.compiler.nest.interleaving import Shares, interleaved, range_checks
 from krn.compiler.nest.model import Stage
 from krn.compiler.nest.order import RUN, Cascade, OneRun, distances, fold_of, fresh, is_exact, is_fold, merged
 from krn.compiler.traverse import (
+    MemoryAccess,
     assigned_in,
     blocks_of,
     clone,
@@ -40,7 +41,8 @@ from krn.compiler.uniformity import variation
 from krn.dsl.types import BOOL, I32, I64
 
 _MAX_IN_FLIGHT = 16  # iterations that a thread loads for before it uses the first
-_MAX_LOADS = 64  # of those together, since each takes a register
+_MAX_REGISTERS = 64  # that those loads take together
+_FEW_REGISTERS = 32  # where they would take more: the row cannot be held anyway, and the rest would be spilled
 _MAX_COST = 2400
 _RAGGED_IN_FLIGHT = 4
 RAGGED_LANES = 16
@@ -172,14 +174,13 @@ class Team:
     ) -> ir.Block:
         """One thread's iterations of its warp's loop. It takes a multiple of `min_items` at once, or all."""
         moving = variation(loop.body, [loop.var])
-        places = {each.place for each in buffer_accesses(loop.body) if any(map(moving.varies, each.place.indices))}
-        needed, loads = -(-longest // self.width), len(places)
-        room = min(
-            1 if has_loop(loop.body) else self.in_flight,
-            _MAX_LOADS // max(loads, 1),
-            _MAX_COST // max(1, cost(tuple(_usual(loop.body)))),
-        )
-        items = min(max(min_items, 1 << max(room, 1).bit_length() - 1), max(needed, 1))
+        accesses = (each for each in buffer_accesses(loop.body) if any(map(moving.varies, each.place.indices)))
+        needed, registers = -(-longest // self.width), sum({each.place: _registers(each) for each in accesses}.values())
+        room = min(1 if has_loop(loop.body) else self.in_flight, _MAX_COST // max(1, cost(tuple(_usual(loop.body)))))
+        room = 1 << max(room, 1).bit_length() - 1
+        if min(room, needed) * registers > _MAX_REGISTERS:
+            room = 1 << max(_FEW_REGISTERS // registers, 1).bit_length() - 1
+        items = min(max(min_items, room), max(needed, 1))
         turn, left, first = (ir.Var(name, I64) for name in ("turn", "left", "first"))
         skipped = build.add(self.lane, build.mul(turn, items * self.width) if items < needed else 0)
         opening = [ir.Let(left, build.sub(count, skipped)), ir.Let(first, build.add(loop.begin, skipped))]
@@ -298,6 +299,11 @@ class Team:
     @staticmethod
     def _slots(value: ir.Expr, count: int) -> ir.Memory:
         return ir.Memory("slots", ir.Space.LOCAL, value.type, (build.const(count),), (build.ONE,))
+
+
+def _registers(access: MemoryAccess) -> int:
+    value = access.var if isinstance(access, ir.Load | ir.Atomic) else access.value
+    return -(-value.type.bits // 32)
 
 
 def _count(loop: ir.For) -> ir.Expr:
