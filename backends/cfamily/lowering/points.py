@@ -10,16 +10,18 @@ from itertools import product
 from math import prod
 
 from krn.backends.cfamily.entry import ALIGNED, WARP, Rolled
+from krn.backends.cfamily.lowering.addresses import buffer_accesses, cost
 from krn.backends.cfamily.lowering.jamming import Item, Jam, jammed
 from krn.backends.cfamily.lowering.layout import Layout, loop_counts
 from krn.backends.cfamily.lowering.loops import in_one_thread
 from krn.backends.cfamily.lowering.tiles import Offsets, Tiling
 from krn.compiler import build, ir
-from krn.compiler.nest.model import Axis, Stage, with_body
+from krn.compiler.nest.model import Axis, Stage, Temporary, with_body
 from krn.compiler.traverse import clone
 from krn.dsl.types import I64
 
 _RESIDENT_THREADS = 512  # on a multiprocessor, which limits each one's registers
+_FETCH_COST = 24
 _MAX_BLOCKS = 16  # that every multiprocessor holds
 _LARGE_BLOCK = 256  # one of a wide stencil, whose threads share loads through the cache and need fewer registers
 
@@ -96,7 +98,13 @@ class _Coarsening:
             return (*opening.block, ir.If(everyone, jammed(kernel, body, jam), rest)), jam
         jam = Jam(items, kernel.aliased, True, multiples, kernel.scalars)
         someone = build.all_of(build.any_of(active for _, active in own) for own in along_axes)
-        return (*opening.block, ir.If(someone, jammed(kernel, body, jam))), jam
+        block: ir.Block = (ir.If(someone, jammed(kernel, body, jam)),)
+        if _is_fetch(body):
+            # Masks take the few predicate registers, for which the assembler then waits for each load in turn.
+            whole = Jam([Item(item.values) for item in items], kernel.aliased, True, multiples, kernel.scalars)
+            everyone = build.all_of(active for own in along_axes for _, active in own)
+            block = (ir.If(everyone, jammed(kernel, body, whole), block),)
+        return (*opening.block, *block), jam
 
     def one_by_one(self, firsts: Offsets, steps: Mapping[Axis, int], skip_interior: bool) -> ir.Block:
         tiling, count, turn = self.tiling, prod(self.items.values()), ir.Var("turn", I64)
@@ -109,3 +117,9 @@ class _Coarsening:
             is_due = build.op("and", tiling.holds(offsets), build.negate(is_done) if skip_interior else ir.TRUE)
             tiling.emit(ir.If(is_due, clone(self.stage.body, values)))
         return ((ir.For if skip_interior else Rolled)(turn, build.ZERO, build.const(count), body.block),)
+
+
+def _is_fetch(body: ir.Block) -> bool:
+    """Whether it does little but load from buffers, as a stage does for a later one."""
+    own = [each for each in buffer_accesses(body) if not isinstance(each.place.memory, Temporary)]
+    return bool(own) and all(isinstance(each, ir.Load) for each in own) and cost(body) <= _FETCH_COST
