@@ -138,8 +138,8 @@ def test_nvidias_opencl_gets_the_register_limit_of_cuda(kernels):
     def limit(kernel, **sizes):
         return register_limit(generated(kernel, NVIDIA_OPENCL, OPENCL, **sizes).info["entries"])
 
-    assert limit(kernels.wave, H=16384, W=16384) == limit(kernels.dot, N=2**28) == 128
-    assert limit(kernels.wave, H=16, W=16) is None
+    assert limit(kernels.wave, H=16384, W=16384) == 128
+    assert limit(kernels.dot, N=2**28) is None
 
 
 @pytest.mark.parametrize(

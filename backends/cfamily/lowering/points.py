@@ -16,11 +16,13 @@ from krn.backends.cfamily.lowering.layout import Layout, loop_counts
 from krn.backends.cfamily.lowering.loops import in_one_thread
 from krn.backends.cfamily.lowering.tiles import Offsets, Tiling
 from krn.compiler import build, ir
+from krn.compiler.nest.effects import has_loop
 from krn.compiler.nest.model import Axis, Stage, Temporary, with_body
 from krn.compiler.traverse import clone
 from krn.dsl.types import I64
 
 _RESIDENT_THREADS = 512  # on a multiprocessor, which limits each one's registers
+_STREAM_LOADS = 16
 _FETCH_COST = 24
 _MAX_BLOCKS = 16  # that every multiprocessor holds
 _LARGE_BLOCK = 256  # one of a wide stencil, whose threads share loads through the cache and need fewer registers
@@ -37,7 +39,9 @@ def lower_points(tiling: Tiling, stage: Stage) -> None:
                 # Without a stated aim, the compiler saves registers and overlaps few iterations.
                 tiling.min_blocks = max(tiling.min_blocks, min(_MAX_BLOCKS, _RESIDENT_THREADS // tiling.grid.threads))
         else:
-            _Coarsening(tiling, stage, layout).emit(positions)
+            loads = _Coarsening(tiling, stage, layout).emit(positions)
+            if len(stage.axes) == 1 and loads <= _STREAM_LOADS and not has_loop(stage.usual_body):
+                return  # a plain stream does best with the fewest registers
             threads = _RESIDENT_THREADS * (2 if len(stage.axes) > 2 and tiling.grid.threads >= _LARGE_BLOCK else 1)
             tiling.min_blocks = max(tiling.min_blocks, threads // tiling.grid.threads)
 
@@ -47,12 +51,13 @@ class _Coarsening:
         self.tiling, self.stage, self.layout, self.items = tiling, stage, layout, layout.items
         self.last = list(layout.items)[-1]
 
-    def emit(self, positions: Offsets) -> None:
+    def emit(self, positions: Offsets) -> int:
+        """Gives the number of a thread's loads."""
         tiling, last, lanes = self.tiling, self.last, self.layout.vector
         firsts = {axis: build.mul(positions[axis], count) for axis, count in self.items.items()}
         # Where rows are not aligned, a thread's points lie a tile's width apart, so that a warp's are adjacent.
         apart, step = firsts | {last: positions[last]}, self.layout.threads[last]
-        block = self.thread(apart, step)[0]
+        block, plain = self.thread(apart, step)
         if lanes > 1 and tiling.spans[last].multiple % lanes == 0:
             adjacent, jam = self.thread(firsts, 1, lanes)
             if jam.vectors.joined > 2 * jam.vectors.scattered:
@@ -66,6 +71,7 @@ class _Coarsening:
                 ends = (build.add(apart[axis], offset) for offset in (0, (count - 1) * steps[axis]))
                 inside += (self.in_interior(axis, tiling.at({axis: end})[axis.var]) for end in ends)
             tiling.emit(ir.If(build.negate(build.all_of(inside)), self.one_by_one(apart, steps, skip_interior=True)))
+        return plain.load_count
 
     def in_interior(self, axis: Axis, coordinate: ir.Expr) -> ir.Expr:
         if not self.stage.interior:

@@ -14,9 +14,10 @@ from krn.backends.cfamily.entry import ALL_THAT_FIT, WARP
 from krn.backends.cfamily.lowering.addresses import cost
 from krn.backends.cfamily.lowering.layout import Layout, loop_counts
 from krn.backends.cfamily.lowering.loops import in_one_thread
-from krn.backends.cfamily.lowering.teams import Team, max_width
+from krn.backends.cfamily.lowering.teams import Team, limits_in, max_width, short_length
 from krn.backends.cfamily.lowering.tiles import Tiling
 from krn.compiler import build, ir
+from krn.compiler.intervals import interval, whole, within
 from krn.compiler.nest.distribution import lead_up
 from krn.compiler.nest.effects import (
     Effect,
@@ -72,7 +73,7 @@ def lower_rows(tiling: Tiling, stage: Stage, size: int) -> None:
     width = max_width(stage)
     if size > width or not tiling.machine.shuffles:
         size = tiling.threads  # it meets at the block's barriers, so the block runs one point at a time
-    length = _ragged_length(tiling.kernel, stage) if size <= width < tiling.threads else None
+    length = _ragged_length(tiling, stage) if size <= width < tiling.threads else None
     if length is None:
         if size > WARP:
             tiling.min_blocks = max(tiling.min_blocks, _RESIDENT_THREADS // tiling.threads)
@@ -99,12 +100,16 @@ def lower_rows(tiling: Tiling, stage: Stage, size: int) -> None:
         tiling.min_blocks = ALL_THAT_FIT
 
 
-def _ragged_length(kernel: ir.Kernel, stage: Stage) -> tuple[ir.Block, ir.Var] | None:
+def _ragged_length(tiling: Tiling, stage: Stage) -> tuple[ir.Block, ir.Var] | None:
     """Statements that find the length of a point's first ragged fold, and may run at any time."""
     bound, count = loop_counts(stage, "thread"), ir.Var("length", I32, mutable=True)
+    kernel, limits = tiling.kernel, limits_in(tiling, stage)
     for position, loop in enumerate(leaves(stage.body)):
         if isinstance(loop, ir.For) and loop.fold and loop.fold.ragged and loop.var.name in bound:
-            length = build.cast(build.op("min", build.length(loop), I32.highest), I32)
+            is_short = all(within(interval(bound, limits), whole(I32)) for bound in (loop.begin, loop.end))
+            length = build.cast(
+                build.op("min", short_length(loop) if is_short else build.length(loop), I32.highest), I32
+            )
             try:
                 block = lead_up(kernel, stage.body, position, (ir.Assign(count, length),))
             except Refused:

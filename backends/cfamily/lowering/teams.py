@@ -16,7 +16,7 @@ from krn.backends.cfamily.lowering.jamming import Item, Jam, jammed
 from krn.backends.cfamily.lowering.loops import in_one_thread, rolled_if_rare
 from krn.backends.cfamily.lowering.tiles import Tiling
 from krn.compiler import build, ir
-from krn.compiler.intervals import interval, whole, within
+from krn.compiler.intervals import Interval, interval, whole, within
 from krn.compiler.linear import expression, linear
 from krn.compiler.nest.effects import defined_in, has_loop
 from krn.compiler.nest.faults import is_suspicion
@@ -38,7 +38,7 @@ from krn.compiler.traverse import (
     walk,
 )
 from krn.compiler.uniformity import variation
-from krn.dsl.types import BOOL, I32, I64
+from krn.dsl.types import BOOL, I32, I64, U32
 
 _MAX_IN_FLIGHT = 16  # iterations that a thread loads for before it uses the first
 _MAX_REGISTERS = 64  # that those loads take together
@@ -54,6 +54,14 @@ def max_width(stage: Stage) -> int:
     folds = (fold_of(each) for each in walk(stage.body) if is_fold(each))
     is_ragged = any(fold.ragged and fold.kind == "row" for fold in folds)
     return RAGGED_LANES if is_ragged else WARP
+
+
+def limits_in(tiling: Tiling, stage: Stage) -> dict[ir.Var, Interval]:
+    limits = dict(tiling.limits)
+    for each in walk(stage.body):
+        if isinstance(each, ir.Let) and each.var.type.is_integer and not each.var.mutable:
+            limits[each.var] = interval(each.value, limits)
+    return limits
 
 
 class Team:
@@ -74,10 +82,7 @@ class Team:
             "warp", build.cast(build.op("div", tiling.thread, self.width), I64) if self.warps > 1 else build.ZERO
         )
         self.leads = tiling.let("leads", build.op("eq", build.op("mod", tiling.thread, size), 0))
-        self.limits = dict(tiling.limits)
-        for each in walk(stage.body):
-            if isinstance(each, ir.Let) and each.var.type.is_integer and not each.var.mutable:
-                self.limits[each.var] = interval(each.value, self.limits)
+        self.limits = limits_in(tiling, stage)
 
     def barrier(self) -> ir.Block:
         return (ir.Barrier() if self.size == self.tiling.threads else WarpBarrier(lanes=self.size),)
@@ -151,7 +156,10 @@ class Team:
             body = tuple(statement for number in range(rounds) for statement in one_round(build.const(number)))
         else:
             body = (ir.For(round_, build.ZERO, build.pieces(length, run * self.warps), one_round(round_)),)
-        return (ir.Let(length, self._length(loop)), *body)
+        known = self._length(loop)
+        if longest <= I32.highest < interval(known, self.limits)[1] and self._is_short(loop):
+            known = build.cast(build.cast(short_length(loop), I32), I64)
+        return (ir.Let(length, known), *body)
 
     def _in_turns(
         self, loop: ir.For, longest: int, is_short: bool, min_items: int, together: Callable[[Sequence[Item]], ir.Block]
@@ -299,6 +307,11 @@ class Team:
     @staticmethod
     def _slots(value: ir.Expr, count: int) -> ir.Memory:
         return ir.Memory("slots", ir.Space.LOCAL, value.type, (build.const(count),), (build.ONE,))
+
+
+def short_length(loop: ir.For) -> ir.Expr:
+    """As a u32, where both bounds fit an i32."""
+    return build.cast(build.sub(build.op("max", loop.end, loop.begin), loop.begin), U32)
 
 
 def _registers(access: MemoryAccess) -> int:
