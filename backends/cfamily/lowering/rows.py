@@ -8,6 +8,7 @@ The first thread alone has the effects outside those loops.
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 from krn.backends.cfamily.entry import ALL_THAT_FIT, WARP
@@ -88,8 +89,9 @@ def lower_rows(tiling: Tiling, stage: Stage, size: int) -> None:
         block, count = length
         suits = build.op("and", build.op("gt", count, low), build.op("le", count, high))
         note = (ir.Assign(longest, build.op("max", longest, count)),) if low < 0 else ()
-        with tiling.when(build.op("gt", found, low) if low >= 0 else ir.TRUE):
-            _pass(tiling, stage, team, layout, (*block, *note), suits, None if team == tiling.threads else high)
+        is_block, is_needed = team == tiling.threads, build.op("gt", found, low) if low >= 0 else ir.TRUE
+        with tiling.when(is_needed), tiling.apart() if is_block else nullcontext():
+            _pass(tiling, stage, team, layout, (*block, *note), suits, None if is_block else high)
         if low < 0:
             found = ir.Var("longest", I32)
             tiling.emit(ir.Collective(found, "max", longest))

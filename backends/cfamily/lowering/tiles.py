@@ -10,10 +10,10 @@ from math import prod
 from krn.backends.cfamily.entry import BLOCK, BLOCKS, THREAD, Entry, grid_fields
 from krn.backends.cfamily.grid import MAX_TILES, Grid, Machine
 from krn.compiler import build, ir
-from krn.compiler.intervals import Interval, interval
+from krn.compiler.intervals import Interval, interval, whole, within
 from krn.compiler.nest.model import WHOLE, Axis, Loop, Nest
 from krn.compiler.writer import Writer
-from krn.dsl.types import I64, U32
+from krn.dsl.types import I32, I64, U32
 
 Offsets = Mapping[Axis, ir.Expr]  # from a tile's origin; 0 for an axis that is left out
 
@@ -129,6 +129,27 @@ class Tiling(Writer):
                     begin, count = build.add(span.origin, span.skipped), build.sub(span.count, span.skipped)
                     stack.enter_context(self._pieces(axis, begin, count, size, span.size))
             yield
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """For rare code of the whole block that is short of registers: it gets its own copy of the tile's bounds.
+
+        A compiler spills a value for all of its life, but cannot see that a collective gives the same one.
+        """
+
+        def copied(name: str, value: ir.Expr) -> ir.Expr:
+            if isinstance(value, ir.Const) or not within(limits := interval(value, self.limits), whole(I32)):
+                return value
+            self.emit(ir.Collective(copy := ir.Var(name, I32), "max", build.cast(value, I32)))
+            return self.within(name, build.cast(copy, I64), limits)
+
+        outer = self.spans
+        self.spans = {
+            axis: replace(span, origin=copied(axis.name, span.origin), count=copied("count", span.count))
+            for axis, span in outer.items()
+        }
+        yield
+        self.spans = outer
 
     def positions(self, number: ir.Expr, counts: Mapping[Axis, int], numbers: int) -> tuple[Offsets, ir.Expr]:
         """Lays `numbers` threads out in row-major order. With whether this one has a place."""
