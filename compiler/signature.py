@@ -154,6 +154,7 @@ class Sizes:
     scalars: tuple[tuple[str, int], ...] = ()  # shape symbols and shaping integers, where they are not negative
     part: tuple[int, ...] = ()  # the extents of what this rank runs
     split: tuple[int, ...] = ()  # the axes of which it runs only some
+    guesses: tuple[tuple[str, int], ...] = ()  # for some scalars that are not known; they promise nothing
 
     @staticmethod
     def of(values: Mapping[str, int], domain: Box, part: Box) -> Sizes:

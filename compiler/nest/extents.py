@@ -28,8 +28,9 @@ class Extents:
         for axis in kernel.axes:
             begin, end = interval(axis.begin, self._known)[0], interval(axis.end, self._known)[1]
             self._known[axis.var] = (begin, max(begin, end - 1))
+        likely = dict(sizes.guesses) | given
         self._typical: dict[ir.Var, ir.Expr] = {
-            var: build.const(given.get(var.name, TYPICAL), var.type) for var in kernel.scalars if var.type.bits == 64
+            var: build.const(likely.get(var.name, TYPICAL), var.type) for var in kernel.scalars if var.type.bits == 64
         }
         for number, axis in enumerate(kernel.axes):
             length = sizes.part[number] if sizes.part else self.estimate(build.sub(axis.end, axis.begin))

@@ -123,6 +123,12 @@ def generated(kernel, machine, dialect, **sizes):
     return source_of(built, machine, dialect, scheduler.steps)
 
 
+@pytest.mark.parametrize(("name", "length"), [("triad", 2**28), ("dot", 2**28), ("nbody", 2**15)])
+def test_code_for_all_sizes_takes_vectors_to_be_long(kernels, name, length):
+    built, scheduler = scheduled(kernels[name], CUDA_GPU, N=length)
+    assert source_of(built, CUDA_GPU, CUDA).text == source_of(built, CUDA_GPU, CUDA, scheduler.steps).text
+
+
 def test_a_stencil_hides_none_of_its_counts_from_the_compiler(kernels):
     assert "krn_opaque" not in generated(kernels.heat, CUDA_SERVER, CUDA, D=512, H=512, W=512).text
 
