@@ -180,6 +180,7 @@ class Sizes:
     part: tuple[int, ...] = ()  # the extents of what this rank runs
     split: tuple[int, ...] = ()  # the axes of which it runs only some
     capped: tuple[str, ...] = ()  # the scalars that may be anything from 0 up, as a step number is; so may `part` be
+    guesses: tuple[tuple[str, int], ...] = ()  # for some scalars that are not known; they promise nothing
 
     @staticmethod
     def of(signature: Signature, values: Mapping[str, int], domain: Box, part: Box) -> Sizes:
