@@ -138,7 +138,7 @@ class CpuDevice(Device):
             block = np.empty(size + period, np.uint8)
         except (MemoryError, ValueError, OverflowError):
             raise BackendError(f"cpu: out of memory: could not allocate {size} bytes") from None
-        address = ctypes.addressof(ctypes.c_char.from_buffer(block))  # several times as fast as `block.ctypes`
+        address = ctypes.addressof(ctypes.c_char.from_buffer(block.data))  # several times as fast as `block.ctypes`
         skip = (next(_starts) - address) % period
         return Allocation(address + skip, size, block, block[skip : skip + size])
 

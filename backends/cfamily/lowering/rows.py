@@ -18,7 +18,8 @@ from krn.backends.cfamily.lowering.loops import in_one_thread
 from krn.backends.cfamily.lowering.teams import Team, limits_in, max_width, short_length
 from krn.backends.cfamily.lowering.tiles import Tiling
 from krn.compiler import build, ir
-from krn.compiler.intervals import interval, whole, within
+from krn.compiler.interval_arithmetic import whole, within
+from krn.compiler.intervals import interval
 from krn.compiler.nest.distribution import lead_up
 from krn.compiler.nest.effects import (
     Effect,
