@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import cache, cached_property, lru_cache
 from operator import methodcaller
-from threading import Lock
 
 from krn.compiler import ir
 from krn.compiler.analysis.footprints import Footprints
 from krn.compiler.analysis.formulas import joined, size
-from krn.compiler.analysis.model import Model, Obligation
+from krn.compiler.analysis.model import Model
 from krn.compiler.analysis.overwriting import overwritten
 from krn.compiler.analysis.proofs import failures
 from krn.compiler.analysis.proving import Case, Prover, Verdict
 from krn.compiler.analysis.sharing import sharing_an_array, updates_follow_data, updates_meeting
-from krn.compiler.analysis.terms import Launch, Role, forms_in, reach
+from krn.compiler.analysis.terms import Role, forms_in, is_fixed, reach
 from krn.compiler.analysis.tracing import trace
-from krn.compiler.formula import Formula, Values, evaluate
+from krn.compiler.formula import Formula, Ranges, Values, evaluate
 from krn.compiler.passes.updates import updates_in
 from krn.compiler.signature import SMALL, Box, Conditions, Footprint, Signature
+from krn.dsl.limits import deep_recursion
 
 _KEPT_MODELS = 32
 
@@ -29,39 +28,51 @@ class _Study:
     """A model, and what has been found from it."""
 
     def __init__(self, model: Model, signature: Signature) -> None:
-        self.model, self.prover = model, Prover(model)
+        self.model = model
         self._buffers = [accessor.name for accessor in signature.accessors if accessor.mode != "push"]
-        self.obligations: dict[int, list[Obligation]] = {}
-        for obligation in model.obligations:
-            self.obligations.setdefault(obligation.site, []).append(obligation)
-        self._verdicts: dict[object, Verdict] = {}
-        self._lock = Lock()  # the prover counts its steps
+        self.apart = cache(self._apart)
+        self.own_elements = cache(self._own_elements)
 
-    def _verdict(self, key: object, cases: Iterable[Case]) -> Verdict:
-        with self._lock:
-            if key not in self._verdicts:
-                self._verdicts[key] = self.prover.rule_out(cases)
-            return self._verdicts[key]
+    @cached_property
+    def proofs(self) -> tuple[dict[int, Verdict], Formula]:
+        """One for each site that is not plainly safe, and a formula for all of those that can be proved."""
+        prover, cases = Prover(self.model), dict[int, list[Case]]()
+        for obligation in self.model.obligations:
+            cases.setdefault(obligation.site, []).extend(failures(self.model, obligation))
+        verdicts = {site: prover.rule_out(own) for site, own in cases.items()}
+        formulas = {site: verdict.formula for site, verdict in verdicts.items() if verdict.formula not in (0, 1)}
+        each = joined("and", formulas.values())
+        if len(set(formulas.values())) < 2:
+            return verdicts, each
+        return verdicts, min(
+            each, prover.rule_out(case for site in formulas for case in cases[site]).formula or each, key=size
+        )
 
-    def proof(self, *sites: int) -> Verdict:
-        obligations = (obligation for site in sites for obligation in self.obligations.get(site, ()))
-        return self._verdict(sites, (case for obligation in obligations for case in failures(self.model, obligation)))
+    def proof(self, site: int) -> Verdict:
+        return self.proofs[0].get(site, Verdict(1))
 
-    def apart(self, memory: ir.Memory) -> Verdict:
-        return self._verdict(memory, updates_meeting(self.model, memory))
+    def _apart(self, memory: ir.Memory) -> Verdict:
+        return Prover(self.model).rule_out(updates_meeting(self.model, memory))
 
-    def own_elements(self, first: str, second: str) -> Verdict:
-        return self._verdict((first, second), sharing_an_array(self.model, (first, second)))
+    def _own_elements(self, first: str, second: str) -> Verdict:
+        return Prover(self.model).rule_out(sharing_an_array(self.model, (first, second)))
 
     @cached_property
     def footprints(self) -> Footprints:
-        return Footprints(self.model, self._buffers)
+        with deep_recursion():
+            return Footprints(self.model, self._buffers)
 
     @cached_property
-    def can_improve_accesses(self) -> bool:
+    def worth_pinning(self) -> tuple[frozenset[str], ...]:
+        """Scalars that make more accesses affine as numbers: first factors, then sizes, then all that bear on them."""
         accesses = [access for access in self.model.accesses if access.memory in self.model.extents]
         forms = (form for access in accesses for form in (*access.indices, *forms_in(*access.guard)))
-        return any(variable.role == Role.UNKNOWN and not variable.is_data for variable in reach(forms))
+        unknowns = [variable for variable in reach(forms) if variable.role == Role.UNKNOWN and not variable.is_data]
+        inputs = self.model.sources(variable.form for variable in unknowns)
+        operands = (form for variable in unknowns if variable.operation for form in variable.operation.operands)
+        tiers = reach(filter(is_fixed, operands)), inputs & reach(self.model.symbols), inputs
+        names = (frozenset(variable.name for variable in tier if variable.name) for tier in tiers)
+        return tuple(filter(None, names))
 
 
 class Analysis:
@@ -76,19 +87,26 @@ class Analysis:
         self.may_be_apart = {
             number: memory for number, memory in updated if not updates_follow_data(self.model, memory)
         }
+        # The updates of a `reduce` without axes have no site.
+        self._totals = [own.name for own in signature.accessors if own.mode == "reduce" and not own.dims]
         self._study_of = lru_cache(_KEPT_MODELS)(self._trace_launches)
 
     def _trace_launches(self, values: tuple[tuple[str, int], ...]) -> _Study:
-        return _Study(trace(self._kernel, self._names, dict(values)), self._signature)
+        with deep_recursion():
+            return _Study(trace(self._kernel, self._names, dict(values)), self._signature)
 
     def _pinned(self, values: Values, names: Iterable[str]) -> _Study:
         """Of the launches that agree with this one in some scalars."""
         return self._study_of(tuple((name, values[name]) for name in sorted(names)))
 
     def _is_small(self, values: Values) -> bool:
-        return all(abs(values[name]) <= SMALL for name in self._names)
+        return not [name for name in self._names if not -SMALL <= values[name] <= SMALL]
 
     def _holds(self, claim: Callable[[_Study], Verdict], values: Values | None) -> bool:
+        if values is not None and any(
+            evaluate(end, values) <= evaluate(begin, values) for begin, end in self._signature.domain
+        ):
+            return True
         if values is not None and not self._is_small(values):
             return claim(self._pinned(values, self._names)).formula == 1
         verdict = claim(self._general)
@@ -100,7 +118,7 @@ class Analysis:
 
     def unproved(self, values: Values | None) -> frozenset[int]:
         study = self._general if values is None or self._is_small(values) else self._pinned(values, self._names)
-        return frozenset(site for site in study.obligations if not self._holds(methodcaller("proof", site), values))
+        return frozenset(site for site in study.proofs[0] if not self._holds(methodcaller("proof", site), values))
 
     def apart(self, values: Values | None) -> frozenset[int]:
         candidates = self.may_be_apart.items()
@@ -114,18 +132,17 @@ class Analysis:
 
     @cached_property
     def conditions(self) -> Conditions:
-        proofs = {site: self._general.proof(site) for site in sorted(self._general.obligations)}
+        proofs, all_proofs = self._general.proofs
         apart = {number: self._general.apart(memory) for number, memory in self.may_be_apart.items()}
         sites: dict[Formula, frozenset[int]] = {}
         for site, verdict in proofs.items():
             sites[verdict.formula] = sites.get(verdict.formula, frozenset()) | {site}
         partial = [verdict for verdict in (*proofs.values(), *apart.values()) if verdict.pinned]
         checked, _ = sites.pop(0, frozenset()), sites.pop(1, None)
-        together = self._general.proof(*sorted(site for own in sites.values() for site in own)).formula
         return Conditions(
             checked=checked,
             proofs=tuple(sites.items()),
-            all_proofs=min(joined("and", sites), together or joined("and", sites), key=size),
+            all_proofs=all_proofs,
             apart=tuple((verdict.formula, number) for number, verdict in apart.items() if verdict.formula != 0),
             overwritten=tuple(self._overwritten()),
             pinned=tuple(sorted({name for verdict in partial for name in verdict.pinned})),
@@ -134,16 +151,37 @@ class Analysis:
 
     def _overwritten(self) -> Iterator[tuple[Formula, str]]:
         names = {accessor.name for accessor in self._signature.accessors if accessor.mode in ("write", "readwrite")}
-        prover = Prover(self.model)
         for memory in self.model.extents:
-            if memory.name in names and (formula := overwritten(self.model, memory, prover)) != 0:
+            if memory.name in names and (formula := overwritten(self.model, memory)) != 0:
                 yield formula, memory.name
 
+    def _for_footprints(self, values: Values, varying: Collection[str] = ()) -> _Study:
+        pinned = frozenset() if self._is_small(values) else frozenset(self._names).difference(varying)
+        study = self._pinned(values, pinned) if pinned else self._general
+        while study.worth_pinning and (
+            more := [own for names in study.worth_pinning if (own := names.difference(varying))]
+        ):
+            pinned |= more[0]
+            study = self._pinned(values, pinned)
+        return study
+
     def footprints(self, values: Values, part: Box, windows: Mapping[str, Box]) -> dict[str, Footprint]:
-        is_general = self._is_small(values) and not self._general.can_improve_accesses
-        study = self._general if is_general else self._pinned(values, self._names)
-        found = study.footprints.of(Launch(values), part, windows)
-        for accessor in self._signature.accessors:
-            if accessor.mode == "reduce" and not accessor.dims:  # its updates have no site
-                found[accessor.name] = replace(found[accessor.name], writes=((),))
+        return self._with_totals(self._for_footprints(values).footprints.of(values, part, windows))
+
+    def footprints_over(self, values: Values, ranges: Ranges, part: Box) -> dict[str, Footprint]:
+        varying = {name: ranges[name] for name in self._names if name in ranges}
+        if not all(-SMALL <= low <= high <= SMALL for low, high in varying.values()):
+            raise ValueError(f"the ranges {varying} are empty, or not within ±2^30")
+        values = {name: varying[name][0] if name in varying else values[name] for name in self._names}
+        study = self._for_footprints(values, [name for name, (low, high) in varying.items() if low < high])
+        # No launch has a value outside its scalar's type, or work with a negative size.
+        ranges = {}
+        for name, (least, greatest) in study.model.ranges.items():
+            low, high = varying.get(name, (values[name], values[name]))
+            ranges[name] = max(low, least), min(high, greatest)
+        return self._with_totals(study.footprints.over(ranges, part))
+
+    def _with_totals(self, found: dict[str, Footprint]) -> dict[str, Footprint]:
+        for name in self._totals:
+            found[name] = Footprint(found[name].reads, ((),), found[name].covered, found[name].certain_reads)
         return found

@@ -17,6 +17,9 @@ parser.add_argument(
 )
 parser.add_argument("--levels", nargs="+", choices=LEVELS, default=(), help="by default, one or two for each program")
 parser.add_argument("--nests", action="store_true", help="try kernels of loops under random schedules, on back ends")
+parser.add_argument(
+    "--steps", action="store_true", help="try the analysis on many launches of kernels with step numbers"
+)
 parser.add_argument("--programs", action="store_true", help="try programs of launches, also on ranks and exported")
 parser.add_argument("--seed", type=int, default=0, help="the first one")
 parser.add_argument("--count", type=int, default=1000)
