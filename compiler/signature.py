@@ -42,6 +42,7 @@ class AccessorParameter:
     binning: Binning | None = None  # of a float sum whose terms may come in any order
     # For each fold of a float `reduce`: the axis of the domain along which ranks may share out its runs.
     cuts: tuple[int | None, ...] = ()
+    window_names: frozenset[str] = frozenset()  # the variables in its window's bounds, which need not be shaping
 
     @property
     def whole_axes(self) -> int:

@@ -14,6 +14,7 @@ from krn.compiler.lowering.views import View
 from krn.compiler.signature import AccessorParameter, AxisBounds, Signature, ValueParameter, Variant
 from krn.compiler.traverse import accesses_in
 from krn.dsl import tree
+from krn.dsl.checker.parameters import parts_of
 from krn.dsl.types import I64, U64, Array, Scalar, Struct, stored_as
 
 
@@ -187,6 +188,7 @@ class _KernelLowering(StatementLowering):
 
     def described(self, accessor: tree.Accessor) -> AccessorParameter:
         reduction = accessor.reduction
+        parts = (part for axis in accessor.window or () for bound in axis or () for part in parts_of(bound))
         return AccessorParameter(
             name=accessor.name,
             mode=accessor.mode,
@@ -197,4 +199,5 @@ class _KernelLowering(StatementLowering):
             identity=reduction.identity if reduction else None,
             window_inputs=self.window_inputs.get(accessor, ()),
             span=accessor.span,
+            window_names=frozenset(part.variable.name for part in parts if isinstance(part, tree.Name)),
         )

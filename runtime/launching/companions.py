@@ -11,7 +11,7 @@ import numpy as np
 
 from krn.compiler.companions import WINDOW_BEGIN, WINDOW_END
 from krn.compiler.signature import AccessorParameter, Box
-from krn.dsl.layout import dtype_of
+from krn.dsl.layout import dtype_of, layout_of, size_of
 from krn.dsl.types import I64
 from krn.runtime.arrays.host import Array
 from krn.runtime.faults.watch import Watch
@@ -47,7 +47,13 @@ def inspect(
         for number, slot in enumerate(outer.slots)
         if accessors[number].name in inputs
     )
-    key = outer.digest, integers[: len(outer.names.fixed + outer.names.free)], split.digest, states
+    block = outer.specialization.value_block
+    used = tuple(
+        values[offset : offset + size_of(type_)]
+        for (name, type_), offset in zip(block.fields, layout_of(block).offsets, strict=True)
+        if any(name in accessor.window_names for accessor in windowed)
+    )
+    key = outer.digest, integers[: len(outer.names.fixed + outer.names.free)], used, split.digest, states
     known: Inspection | None = team.windows.get(key)
     if known is not None and UNKNOWN not in states:
         return known
