@@ -8,15 +8,18 @@ The first thread alone has the effects outside those loops.
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 from krn.backends.cfamily.entry import ALL_THAT_FIT, WARP
 from krn.backends.cfamily.lowering.addresses import cost
 from krn.backends.cfamily.lowering.layout import Layout, loop_counts
 from krn.backends.cfamily.lowering.loops import in_one_thread
-from krn.backends.cfamily.lowering.teams import Team, max_width
+from krn.backends.cfamily.lowering.teams import Team, limits_in, max_width, short_length
 from krn.backends.cfamily.lowering.tiles import Tiling
 from krn.compiler import build, ir
+from krn.compiler.interval_arithmetic import whole, within
+from krn.compiler.intervals import interval
 from krn.compiler.nest.distribution import lead_up
 from krn.compiler.nest.effects import (
     Effect,
@@ -72,7 +75,7 @@ def lower_rows(tiling: Tiling, stage: Stage, size: int) -> None:
     width = max_width(stage)
     if size > width or not tiling.machine.shuffles:
         size = tiling.threads  # it meets at the block's barriers, so the block runs one point at a time
-    length = _ragged_length(tiling.kernel, stage) if size <= width < tiling.threads else None
+    length = _ragged_length(tiling, stage) if size <= width < tiling.threads else None
     if length is None:
         if size > WARP:
             tiling.min_blocks = max(tiling.min_blocks, _RESIDENT_THREADS // tiling.threads)
@@ -87,8 +90,9 @@ def lower_rows(tiling: Tiling, stage: Stage, size: int) -> None:
         block, count = length
         suits = build.op("and", build.op("gt", count, low), build.op("le", count, high))
         note = (ir.Assign(longest, build.op("max", longest, count)),) if low < 0 else ()
-        with tiling.when(build.op("gt", found, low) if low >= 0 else ir.TRUE):
-            _pass(tiling, stage, team, layout, (*block, *note), suits, None if team == tiling.threads else high)
+        is_block, is_needed = team == tiling.threads, build.op("gt", found, low) if low >= 0 else ir.TRUE
+        with tiling.when(is_needed), tiling.apart() if is_block else nullcontext():
+            _pass(tiling, stage, team, layout, (*block, *note), suits, None if is_block else high)
         if low < 0:
             found = ir.Var("longest", I32)
             tiling.emit(ir.Collective(found, "max", longest))
@@ -99,12 +103,16 @@ def lower_rows(tiling: Tiling, stage: Stage, size: int) -> None:
         tiling.min_blocks = ALL_THAT_FIT
 
 
-def _ragged_length(kernel: ir.Kernel, stage: Stage) -> tuple[ir.Block, ir.Var] | None:
+def _ragged_length(tiling: Tiling, stage: Stage) -> tuple[ir.Block, ir.Var] | None:
     """Statements that find the length of a point's first ragged fold, and may run at any time."""
     bound, count = loop_counts(stage, "thread"), ir.Var("length", I32, mutable=True)
+    kernel, limits = tiling.kernel, limits_in(tiling, stage)
     for position, loop in enumerate(leaves(stage.body)):
         if isinstance(loop, ir.For) and loop.fold and loop.fold.ragged and loop.var.name in bound:
-            length = build.cast(build.op("min", build.length(loop), I32.highest), I32)
+            is_short = all(within(interval(bound, limits), whole(I32)) for bound in (loop.begin, loop.end))
+            length = build.cast(
+                build.op("min", short_length(loop) if is_short else build.length(loop), I32.highest), I32
+            )
             try:
                 block = lead_up(kernel, stage.body, position, (ir.Assign(count, length),))
             except Refused:
