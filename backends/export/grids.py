@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from krn.backends.cfamily.dispatch import Branch, Dispatch, Enqueue, Let, Repeat, Steps, resident
-from krn.backends.export.formulas import c_text
+from krn.backends.export.formulas import c_test, c_text
 from krn.backends.export.text import indented
 from krn.compiler.formula import Formula
 
@@ -30,7 +30,7 @@ def dispatch_function(symbol: str, info: dict[str, Any]) -> str:
                 case Let(name, value):
                     yield let(name, text(value))
                 case Branch(condition, then, otherwise):
-                    yield from (f"if (krn_is({text(condition)})) {{", *indented(lines(then)))
+                    yield from (f"if {c_test(condition, local, dispatch.ranges)} {{", *indented(lines(then)))
                     yield from ("} else {", *indented(lines(otherwise)), "}") if otherwise else "}"
                 case Repeat(name, end, size, body):
                     start = local(name)

@@ -9,7 +9,7 @@ from krn.backends.export.tables import Tables
 from krn.backends.export.text import braced, indented
 from krn.backends.export.variants import variants_of
 from krn.compiler import arguments
-from krn.compiler.formula import Formula, is_surely_true
+from krn.compiler.formula import Formula
 from krn.compiler.instance import Instance
 from krn.compiler.program.launches import Address, LaunchForm
 from krn.compiler.signature import ValueParameter
@@ -32,7 +32,7 @@ def launch_lines(
     signature, kernel = instance.signature, tables.kernel(instance)
     form = LaunchForm(signature, kernel.conditions, tables.base, addresses, tables.is_checked)
     built = [(formula, *tables.variant(kernel, variant)) for formula, variant in variants_of(form, scope.ranges)]
-    choice = "".join(f"{scope.test(formula)} ? &{symbol} : " for formula, symbol, _ in built[:-1]) + f"&{built[-1][1]}"
+    choices = [f"    {scope.test(formula)} ? &{symbol} :" for formula, symbol, _ in built[:-1]]
     local_bytes = ("max", *dict.fromkeys(layout.dynamic_local_bytes for _, _, layout in built))
     slopes = (own.slopes[axis] for number, own in enumerate(signature.bounds) for axis in range(number))
     recalled = [*(bound for axis in signature.domain for bound in axis), *slopes, *loops]
@@ -50,12 +50,11 @@ def launch_lines(
         target = f"(char *)block + {offset_of(block, value.name)}"
         lines.append(f"memcpy({target}, {source or scope.addresses[value.name]}, {size_of(value.type)});")
     lines += [
+        *("const krn_variant *variant =", *choices, f"    &{built[-1][1]};"),
         "const krn_call call = {",
-        f"    &origin, {choice},",
-        f"    block, sizeof block, (krn_buffer *const[]){braced(operands)}, {scope.values(recalled)},",
-        f"    krn_clamped({scope.text(local_bytes)}),",
+        f"    &origin, variant, block, sizeof block, (krn_buffer *const[]){braced(operands)},",
+        f"    {scope.values(recalled)}, krn_clamped({scope.text(local_bytes)}),",
         "};",
         "KRN_TRY(krn_launch(ctx, &call));",
     ]
-    has_work = ("eq", form.is_empty, 0)
-    return ["{" if is_surely_true(has_work, scope.ranges) else f"if ({scope.test(has_work)}) {{", *indented(lines), "}"]
+    return [f"if (!{scope.test(form.is_empty)}) {{", *indented(lines), "}"]

@@ -111,7 +111,7 @@ class ProgramPrinter:
             case host.Launch():
                 yield from (directive(statement.span), "{", *indented(self._launch(statement)), "}")
             case host.If(condition, then, otherwise):
-                yield from (f"if ({scope.test(condition)}) {{", *indented(self._block(then)))
+                yield from (f"if {scope.test(condition)} {{", *indented(self._block(then)))
                 yield from ("} else {", *indented(self._block(otherwise)), "}") if otherwise else "}"
             case host.For(name, begin, end, step, body):
                 at, stop, pace = map(scope.fresh, ("at", "end", "step"))

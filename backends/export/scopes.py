@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from krn.backends.cfamily.names import Names, string
-from krn.backends.export.formulas import c_text
+from krn.backends.export.formulas import c_test, c_text
 from krn.compiler.formula import Formula, bounds, is_surely_true
 from krn.compiler.interval_arithmetic import Interval
 from krn.compiler.program.host import Guard
@@ -37,7 +37,7 @@ class Scope:
         return c_text(formula, self.integers.__getitem__, self.ranges)
 
     def test(self, formula: Formula) -> str:
-        return f"krn_is({self.text(formula)})"
+        return c_test(formula, self.integers.__getitem__, self.ranges)
 
     def values(self, formulas: Sequence[Formula]) -> str:
         return f"(const krn_wide[]){{{', '.join(map(self.text, formulas)) or 0}}}"

@@ -3,6 +3,10 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+/* A formula may compare a value with itself, or with a number that its type settles. */
+#pragma GCC diagnostic ignored "-Wtautological-compare"
+#pragma GCC diagnostic ignored "-Wtype-limits"
+
 __extension__ typedef __int128 krn_wide;
 __extension__ typedef unsigned __int128 krn_unsigned_wide;
 
@@ -10,16 +14,9 @@ __extension__ typedef unsigned __int128 krn_unsigned_wide;
 #define KRN_HIGHEST KRN_WIDE(INT64_MAX, UINT64_MAX)
 #define KRN_LOWEST KRN_WIDE(INT64_MIN, 0)
 
-/* Exact operators. A result that does not fit becomes the nearest that does. As functions, tests draw no warnings. */
+/* Exact operators. A result that does not fit becomes the nearest that does. */
 
 static inline bool krn_fits(krn_wide a) { return a == (int64_t)a; }
-static inline bool krn_is(krn_wide a) { return a != 0; }
-static inline bool krn_eq(krn_wide a, krn_wide b) { return a == b; }
-static inline bool krn_ne(krn_wide a, krn_wide b) { return a != b; }
-static inline bool krn_lt(krn_wide a, krn_wide b) { return a < b; }
-static inline bool krn_le(krn_wide a, krn_wide b) { return a <= b; }
-static inline bool krn_gt(krn_wide a, krn_wide b) { return a > b; }
-static inline bool krn_ge(krn_wide a, krn_wide b) { return a >= b; }
 static inline krn_wide krn_min(krn_wide a, krn_wide b) { return a < b ? a : b; }
 static inline krn_wide krn_max(krn_wide a, krn_wide b) { return a > b ? a : b; }
 static inline krn_wide krn_shl(krn_wide a, krn_wide b) { return (krn_wide)((krn_unsigned_wide)a << b); }
