@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from krn.backends.cfamily.names import directive
 from krn.backends.export.launches import launch_lines
@@ -11,13 +12,14 @@ from krn.backends.export.tables import Tables
 from krn.backends.export.text import braced, indented
 from krn.backends.export.variants import IS_ALIASED
 from krn.compiler import arguments
-from krn.compiler.formula import Formula, names_in
+from krn.compiler.formula import Formula
 from krn.compiler.instance import Instance
 from krn.compiler.program import host
+from krn.compiler.program.calls import Calls, extent
 from krn.compiler.program.launches import Address, dense_address, sliced_address
 from krn.compiler.reports import program_note
 from krn.compiler.signature import AccessorParameter
-from krn.compiler.slices import Pattern, slice_address
+from krn.compiler.slices import slice_address
 from krn.dsl.errors import excerpt
 from krn.dsl.layout import pack, size_of
 from krn.dsl.types import Scalar, Type, Value
@@ -25,10 +27,6 @@ from krn.dsl.types import Scalar, Type, Value
 
 def _bytes(name: str, value: Value, type_: Type) -> str:
     return f"KRN_UNUSED static const unsigned char {name}[] = {braced(pack(value, type_))};"
-
-
-def _length(buffer: str, axis: int) -> str:
-    return f"{buffer}.length{axis}"
 
 
 def _joined(first: Sequence[str], second: Sequence[str]) -> tuple[str, ...]:
@@ -41,13 +39,12 @@ class ProgramPrinter:
     def __init__(self, program: host.Program, kernels: Sequence[Instance], tables: Tables, scope: Scope) -> None:
         self._program, self._kernels, self._tables, self._scope = program, kernels, tables, scope
         self._title = f"program {program.signature.name}"
-        accessors = program.signature.accessors
-        self._elements = {own.name: own.element for own in accessors}
-        self._elements |= {own.name: own.element for own in program.temporaries}
+        self._calls = Calls(program)
+        self._elements = self._calls.elements
         self._numbers = {name: number for number, name in enumerate(self._elements)}
-        self._dims: dict[str, tuple[Formula, ...]] = {own.name: own.dims for own in accessors}
+        self._dims: dict[str, tuple[Formula, ...]] = {own.name: own.dims for own in program.signature.accessors}
         for own in program.temporaries:
-            self._dims[own.name] = tuple(_length(own.name, axis) for axis in range(own.axes))
+            self._dims[own.name] = tuple(extent(own.name, axis) for axis in range(own.axes))
         self._has_started = False
 
     def checks(self) -> list[str]:
@@ -69,7 +66,7 @@ class ProgramPrinter:
                 lines.append(_bytes(scope.addresses[constant.name], constant.value, constant.type))
         variables = [own.name for own in host.walk(block) if isinstance(own, host.Set | host.Fetch | host.For)]
         allocated = (own for own in host.walk(block) if isinstance(own, host.Allocate))
-        variables += [_length(own.buffer, axis) for own in allocated for axis in range(len(own.dims))]
+        variables += [extent(own.buffer, axis) for own in allocated for axis in range(len(own.dims))]
         for name in dict.fromkeys(variables):
             scope.integers[name] = scope.fresh(name)
             lines.append(f"KRN_UNUSED krn_wide {scope.integers[name]} = 0;")
@@ -91,11 +88,15 @@ class ProgramPrinter:
                 assert isinstance(type_, Scalar)
                 variable = scope.integers[name]
                 yield f"KRN_TRY(krn_fetch(ctx, {self._buffer(cell)}, KRN_{type_.name.upper()}, &{variable}));"
-            case host.Guard():
-                yield from self._fault(statement) if self._has_started else scope.refusal(statement, self._title)
+            case host.Guard() if self._has_started:
+                yield from self._fault(statement)
+            case host.Guard(text=text, span=span):
+                yield from scope.refusal(
+                    replace(statement, text=_joined(text, [f", at line {span.line}"])), self._title
+                )
             case host.Allocate(buffer, dims):
                 yield from (
-                    f"{scope.integers[_length(buffer, axis)]} = {scope.text(own)};" for axis, own in enumerate(dims)
+                    f"{scope.integers[extent(buffer, axis)]} = {scope.text(own)};" for axis, own in enumerate(dims)
                 )
                 size = scope.text(("mul", size_of(self._elements[buffer]), *self._dims[buffer]))
                 yield f"KRN_TRY(krn_reserve(ctx, {self._buffer(buffer)}, {size}));"
@@ -152,26 +153,11 @@ class ProgramPrinter:
         """Adds the `integers` that it names."""
         if accessor.mode == "push":
             integers[arguments.capacity(accessor.name)] = arguments.capacity(operand.buffer)
-        if not operand.subscripts:
+        if (pattern := self._calls.pattern(operand)) is None:
             return dense_address(accessor)
         axes = range(len(operand.subscripts))
         begins, lengths = (tuple(f"{accessor.name}.{kind}{axis}" for axis in axes) for kind in ("begin", "length"))
         integers |= dict(zip(begins, (own.begin for own in operand.subscripts), strict=True))
         integers |= dict(zip(lengths, self._dims[operand.buffer], strict=True))
-        found = slice_address(accessor, self._pattern(operand), begins, (1,) * len(axes), accessor.dims, lengths)
+        found = slice_address(accessor, pattern, begins, (1,) * len(axes), accessor.dims, lengths)
         return sliced_address(found, lengths)
-
-    def _pattern(self, operand: host.Operand) -> Pattern:
-        allocations = (own for own in host.walk(self._program.body) if isinstance(own, host.Allocate))
-        shapes = {own.dims for own in allocations if own.buffer == operand.buffer} or {self._dims[operand.buffer]}
-        sets = [own.name for own in host.walk(self._program.body) if isinstance(own, host.Set | host.Fetch)]
-
-        def is_whole(axis: int, own: host.Subscript) -> bool:
-            """A variable that is set twice may have changed since it gave the length."""
-            is_length = own.end is not None and all(sets.count(name) <= 1 for name in names_in(own.end))
-            return own.begin == 0 and is_length and all(shape[axis] == own.end for shape in shapes)
-
-        return tuple(
-            "index" if own.end is None else "whole" if is_whole(axis, own) else "range"
-            for axis, own in enumerate(operand.subscripts)
-        )
