@@ -99,7 +99,7 @@ def test_a_temporary_that_holds_the_callers_memory_grows(twins):
 
 @pytest.mark.parametrize("length", [8, 9001])
 def test_a_report_names_the_turn_of_each_loop(twins, length):
-    status, text, _ = twins.compare("chase", next=np.arange(1, length + 1), at=np.array([0, 1, 0]), rounds=10**7)
+    status, text, _ = twins.compare("chase", next=np.arange(1, length + 1), at=np.array([0, 1, 0]), rounds=length)
     assert status == FAULT
     assert f"next[{length}]" in text
     assert text.endswith(f"with t = {(length - 1) // 2}, k = {(length - 1) % 2}")
