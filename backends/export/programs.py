@@ -91,13 +91,11 @@ class ProgramPrinter:
             case host.Guard() if self._has_started:
                 yield from self._fault(statement)
             case host.Guard(text=text, span=span):
-                yield from scope.refusal(
-                    replace(statement, text=_joined(text, [f", at line {span.line}"])), self._title
-                )
+                placed = replace(statement, text=_joined(text, [f", at line {span.line}"]))
+                yield from scope.refusal(placed, self._title)
             case host.Allocate(buffer, dims):
-                yield from (
-                    f"{scope.integers[extent(buffer, axis)]} = {scope.text(own)};" for axis, own in enumerate(dims)
-                )
+                for axis, length in enumerate(dims):
+                    yield f"{scope.integers[extent(buffer, axis)]} = {scope.text(length)};"
                 size = scope.text(("mul", size_of(self._elements[buffer]), *self._dims[buffer]))
                 yield f"KRN_TRY(krn_reserve(ctx, {self._buffer(buffer)}, {size}));"
             case host.Free(buffer):

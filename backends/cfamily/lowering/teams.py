@@ -16,7 +16,7 @@ from krn.backends.cfamily.lowering.jamming import Item, Jam, jammed
 from krn.backends.cfamily.lowering.loops import in_one_thread, rolled_if_rare
 from krn.backends.cfamily.lowering.tiles import Tiling
 from krn.compiler import build, ir
-from krn.compiler.interval_arithmetic import whole, within
+from krn.compiler.interval_arithmetic import Interval, whole, within
 from krn.compiler.intervals import interval
 from krn.compiler.linear import expression, linear
 from krn.compiler.nest.effects import defined_in, has_loop
@@ -25,6 +25,7 @@ from krn.compiler.nest.interleaving import Shares, interleaved, range_checks
 from krn.compiler.nest.model import Stage
 from krn.compiler.nest.order import RUN, Cascade, OneRun, distances, fold_of, fresh, is_exact, is_fold, merged
 from krn.compiler.traverse import (
+    MemoryAccess,
     assigned_in,
     blocks_of,
     clone,
@@ -38,10 +39,11 @@ from krn.compiler.traverse import (
     walk,
 )
 from krn.compiler.uniformity import variation
-from krn.dsl.types import BOOL, I32, I64
+from krn.dsl.types import BOOL, I32, I64, U32
 
 _MAX_IN_FLIGHT = 16  # iterations that a thread loads for before it uses the first
-_MAX_LOADS = 64  # of those together, since each takes a register
+_MAX_REGISTERS = 64  # that those loads take together
+_FEW_REGISTERS = 32  # where they would take more: the row cannot be held anyway, and the rest would be spilled
 _MAX_COST = 2400
 _RAGGED_IN_FLIGHT = 4
 RAGGED_LANES = 16
@@ -53,6 +55,14 @@ def max_width(stage: Stage) -> int:
     folds = (fold_of(each) for each in walk(stage.body) if is_fold(each))
     is_ragged = any(fold.ragged and fold.kind == "row" for fold in folds)
     return RAGGED_LANES if is_ragged else WARP
+
+
+def limits_in(tiling: Tiling, stage: Stage) -> dict[ir.Var, Interval]:
+    limits = dict(tiling.limits)
+    for each in walk(stage.body):
+        if isinstance(each, ir.Let) and each.var.type.is_integer and not each.var.mutable:
+            limits[each.var] = interval(each.value, limits)
+    return limits
 
 
 class Team:
@@ -73,10 +83,7 @@ class Team:
             "warp", build.cast(build.op("div", tiling.thread, self.width), I64) if self.warps > 1 else build.ZERO
         )
         self.leads = tiling.let("leads", build.op("eq", build.op("mod", tiling.thread, size), 0))
-        self.limits = dict(tiling.limits)
-        for each in walk(stage.body):
-            if isinstance(each, ir.Let) and each.var.type.is_integer and not each.var.mutable:
-                self.limits[each.var] = interval(each.value, self.limits)
+        self.limits = limits_in(tiling, stage)
 
     def barrier(self) -> ir.Block:
         return (ir.Barrier() if self.size == self.tiling.threads else WarpBarrier(lanes=self.size),)
@@ -150,7 +157,10 @@ class Team:
             body = tuple(statement for number in range(rounds) for statement in one_round(build.const(number)))
         else:
             body = (ir.For(round_, build.ZERO, build.pieces(length, run * self.warps), one_round(round_)),)
-        return (ir.Let(length, self._length(loop)), *body)
+        known = self._length(loop)
+        if longest <= I32.highest < interval(known, self.limits)[1] and self._is_short(loop):
+            known = build.cast(build.cast(short_length(loop), I32), I64)
+        return (ir.Let(length, known), *body)
 
     def _in_turns(
         self, loop: ir.For, longest: int, is_short: bool, min_items: int, together: Callable[[Sequence[Item]], ir.Block]
@@ -173,14 +183,13 @@ class Team:
     ) -> ir.Block:
         """One thread's iterations of its warp's loop. It takes a multiple of `min_items` at once, or all."""
         moving = variation(loop.body, [loop.var])
-        places = {each.place for each in buffer_accesses(loop.body) if any(map(moving.varies, each.place.indices))}
-        needed, loads = -(-longest // self.width), len(places)
-        room = min(
-            1 if has_loop(loop.body) else self.in_flight,
-            _MAX_LOADS // max(loads, 1),
-            _MAX_COST // max(1, cost(tuple(_usual(loop.body)))),
-        )
-        items = min(max(min_items, 1 << max(room, 1).bit_length() - 1), max(needed, 1))
+        accesses = (each for each in buffer_accesses(loop.body) if any(map(moving.varies, each.place.indices)))
+        needed, registers = -(-longest // self.width), sum({each.place: _registers(each) for each in accesses}.values())
+        room = min(1 if has_loop(loop.body) else self.in_flight, _MAX_COST // max(1, cost(tuple(_usual(loop.body)))))
+        room = 1 << max(room, 1).bit_length() - 1
+        if min(room, needed) * registers > _MAX_REGISTERS:
+            room = 1 << max(_FEW_REGISTERS // registers, 1).bit_length() - 1
+        items = min(max(min_items, room), max(needed, 1))
         turn, left, first = (ir.Var(name, I64) for name in ("turn", "left", "first"))
         skipped = build.add(self.lane, build.mul(turn, items * self.width) if items < needed else 0)
         opening = [ir.Let(left, build.sub(count, skipped)), ir.Let(first, build.add(loop.begin, skipped))]
@@ -277,7 +286,7 @@ class Team:
                 )
             else:
                 pairs = zip(others, shares.own, strict=True)
-                block += (Shuffle(other, "add", own, lanes=self.width, distance=distance) for other, own in pairs)
+                block += (Shuffle.of(other, own, distance, self.width) for other, own in pairs)
             block += _merged(shares, shares.own, others)
         return tuple(block)
 
@@ -299,6 +308,16 @@ class Team:
     @staticmethod
     def _slots(value: ir.Expr, count: int) -> ir.Memory:
         return ir.Memory("slots", ir.Space.LOCAL, value.type, (build.const(count),), (build.ONE,))
+
+
+def short_length(loop: ir.For) -> ir.Expr:
+    """As a u32, where both bounds fit an i32."""
+    return build.cast(build.sub(build.op("max", loop.end, loop.begin), loop.begin), U32)
+
+
+def _registers(access: MemoryAccess) -> int:
+    value = access.var if isinstance(access, ir.Load | ir.Atomic) else access.value
+    return -(-value.type.bits // 32)
 
 
 def _count(loop: ir.For) -> ir.Expr:
