@@ -4,13 +4,23 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from krn.runtime.errors import UsageError
 from krn.stdlib.call import Array, Call
 
 
-def axpy(alpha: float, x: Array, y: Array, **options: Any) -> Array:
-    """`y += alpha * x` for vectors, in place. Returns `y`."""
-    Call("axpy", options, x=x, y=y).kernels("blas").axpy(alpha, x, y)
+def axpy(alpha: float | Array, x: Array, y: Array, **options: Any) -> Array:
+    """`y += alpha * x` for arrays of one shape, in place. Returns `y`.
+
+    `alpha` is a number, or a buffer or device array without axes, which is read on the device.
+    """
+    if isinstance(alpha, int | float | np.generic | np.ndarray):
+        Call("axpy", options, x=x, y=y).templates("x", "y").axpy(alpha, x, y)
+    else:
+        call = Call("axpy", options, alpha=alpha, x=x, y=y)
+        call.shape("alpha", axes=0)
+        call.templates("x", "y").axpy_by_buffer(alpha, x, y)
     return y
 
 

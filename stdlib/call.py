@@ -25,6 +25,7 @@ from krn.runtime.memory.store import Store
 from krn.runtime.options import Options, resolve
 from krn.runtime.process import LOCK
 from krn.runtime.ranks.world import SOLO
+from krn.stdlib.templates import source_for
 
 Array: TypeAlias = Any  # all that a kernel takes for an accessor
 Shape: TypeAlias = tuple[int, ...]
@@ -36,17 +37,8 @@ def _module(name: str, options: Options) -> Module:
 
 
 @cache
-def _flattener(axes: int, options: Options) -> Kernel:
-    """A kernel's number of axes is fixed, so there is one for each."""
-    dims, indices = [f"N{axis}" for axis in range(axes)], [f"i{axis}" for axis in range(axes)]
-    domain = ", ".join(f"{index} in 0..{dim}" for index, dim in zip(indices, dims, strict=True))
-    position = " + ".join(" * ".join([index, *dims[axis + 1 :]]) for axis, index in enumerate(indices))
-    source = f"""kernel flatten<T>(x: read T[{", ".join(dims)}], out: write T[{" * ".join(dims)}]) over ({domain}) {{
-        out[{position}] = x[{", ".join(indices)}];
-    }}"""
-    if axes == 0:
-        source = "kernel flatten<T>(x: read T, out: write T[1]) { out[0] = x; }"
-    return compile(source, **vars(options)).kernels["flatten"]
+def _templates(axes: int, options: Options) -> Module:
+    return compile(source_for(axes), **vars(options))
 
 
 class Kernels:
@@ -96,6 +88,15 @@ class Call:
     def kernels(self, file: str) -> Kernels:
         return Kernels(_module(file, self.options), self._stream)
 
+    def templates(self, *keys: str) -> Kernels:
+        """The kernels for as many axes as these arguments have, which must have one shape."""
+        first, *others = keys
+        shape = self.shape(first)
+        for key in others:
+            if self.shape(key) != shape:
+                raise UsageError(f"{self.name}: {first} has the shape {shape}, but {key} has {self.shape(key)}")
+        return Kernels(_templates(len(shape), self.options), self._stream)
+
     def shape(self, key: str, axes: int | None = None) -> Shape:
         shape: Shape = self._operands[key].shape
         if axes is not None and len(shape) != axes:
@@ -135,7 +136,7 @@ class Call:
         if isinstance(operand, np.ndarray):
             return operand.reshape(-1)
         given = self._given[key]
-        return given if len(operand.shape) == 1 else _flattener(len(operand.shape), self.options)(given)
+        return given if len(operand.shape) == 1 else self.templates(key).flatten(given)
 
     def table(self, values: NDArray[Any]) -> Array:
         """A small array of the algorithm's own. Beside buffers it is one too, so that the launch can be recorded."""
@@ -151,6 +152,12 @@ class Call:
         """A buffer also for a call on NumPy arrays, so that it stays on the device between launches."""
         with LOCK:
             return Buffer(Store(shape, dtype, self._team))
+
+    def zeros(self, shape: Shape, dtype: np.dtype[Any]) -> Buffer:
+        made = self.temporary(shape, dtype)
+        with LOCK:
+            access.fill(made.store, bytes(dtype.itemsize))
+        return made
 
     def output(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
         """Room for a result that one launch writes."""

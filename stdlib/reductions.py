@@ -24,9 +24,12 @@ def sum(x: Array, dtype: Any = None, **options: Any) -> Array:
 
 
 def dot(x: Array, y: Array, **options: Any) -> Array:
-    """The inner product of two vectors."""
+    """The sum of the products of two arrays of one shape."""
     call = Call("dot", options, x=x, y=y)
-    count, dtype = tiles_for(call.length("x")), call.number_type("x")
+    dtype, kernels = call.number_type("x"), call.templates("x", "y")
+    if len(call.shape("x")) != 1:  # tiles are pieces of a vector, and making one would copy
+        return kernels.dot(x, y)
+    count = tiles_for(call.length("x"))
     sums = call.temporary((count,), dtype)
     call.kernels("scan").tile_dots(x, y, sums)
     return _total(call, sums, count, dtype)

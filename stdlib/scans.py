@@ -1,4 +1,9 @@
-"""Prefix sums, and stream compaction."""
+"""Prefix sums, and stream compaction.
+
+A scan sums each tile, scans those sums, and then scans each tile from there. That reads the input twice. A single pass
+would have groups wait for each other, which only some devices allow, and would make the rounding of floats depend on
+their timing. The two passes are launched from here, since a program would copy a strided array or a view.
+"""
 
 from __future__ import annotations
 
@@ -6,33 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from krn.runtime.containers.buffer import Buffer
 from krn.runtime.errors import UsageError
 from krn.stdlib.call import Array, Call
 from krn.stdlib.tiles import tiles_for
 
 COUNT = np.dtype(np.int64)
-
-
-class Scanner:
-    """Scans vectors of one length: it sums each tile, scans those sums, and then scans each tile from there.
-
-    That reads the input twice. A single pass would have groups wait for each other, which only some devices allow, and
-    would make the rounding of floats depend on their timing.
-    """
-
-    def __init__(self, call: Call, length: int, dtype: np.dtype[Any]) -> None:
-        self._kernels = call.kernels("scan")
-        count = tiles_for(length)
-        self._sums = call.temporary((count,), dtype)
-        self._upper = (Scanner(call, count, dtype), call.temporary((count,), dtype)) if count > 1 else None
-
-    def scan(self, x: Array, out: Array, inclusive: bool = False) -> None:
-        before = self._sums  # a single tile does not read it
-        if self._upper is not None:
-            scanner, before = self._upper
-            self._kernels.tile_sums(x, self._sums)
-            scanner.scan(self._sums, before)
-        self._kernels.scan_tiles(x, before, out, inclusive)
 
 
 def inclusive_scan(x: Array, dtype: Any = None, out: Array | None = None, **options: Any) -> Array:
@@ -57,8 +41,18 @@ def _scan(call: Call, x: Array, asked_type: Any, out: Array | None, inclusive: b
     if call.overlap("x", "out"):
         x, given = call.temporary((length,), own), x
         call.kernels("arrays").copy(given, x)
-    Scanner(call, length, dtype).scan(x, out, inclusive)
+    kernels, count = call.kernels("scan"), tiles_for(length)
+    before = _sums_before(call, x, count, dtype) if count > 1 else call.temporary((count,), dtype)
+    kernels.scan_tiles(x, before, out, inclusive)
     return out
+
+
+def _sums_before(call: Call, x: Array, count: int, dtype: np.dtype[Any]) -> Buffer:
+    """For each of `count` tiles, the sum of all earlier ones."""
+    kernels, sums, before = call.kernels("scan"), call.temporary((count,), dtype), call.temporary((count,), dtype)
+    kernels.tile_sums(x, sums)
+    kernels.scan_sums(sums, before)
+    return before
 
 
 def compact(x: Array, keep: Array, **options: Any) -> Array:
@@ -68,10 +62,8 @@ def compact(x: Array, keep: Array, **options: Any) -> Array:
     if call.dtype("keep") != np.bool_ or call.length("keep") != length:
         came = f"{call.length('keep')} of {call.dtype('keep')}"
         raise UsageError(f"compact: keep must hold {length} bools, one for each element of x, not {came}")
-    kernels, count = call.kernels("scan"), tiles_for(length)
-    kept, starts = call.temporary((count + 1,), COUNT), call.temporary((count + 1,), COUNT)
-    kernels.tile_sums(keep, kept)
-    Scanner(call, count + 1, COUNT).scan(kept, starts)
+    count = tiles_for(length)
+    starts = _sums_before(call, keep, count + 1, COUNT)
     out = call.output((int(starts[count]),), call.dtype("x"))
-    kernels.compact_tiles(x, keep, starts, out)
+    call.kernels("scan").compact_tiles(x, keep, starts, out)
     return out

@@ -9,10 +9,9 @@ import numpy as np
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.errors import UsageError
 from krn.stdlib.call import Array, Call
-from krn.stdlib.scans import COUNT, Scanner
-from krn.stdlib.tiles import RUN, tiles_for
+from krn.stdlib.scans import COUNT
+from krn.stdlib.tiles import RUN
 
-_DIGIT_BITS = 4
 # A tile must fit in the 32 KiB of local memory that every OpenCL device has.
 _RUN_UNDER_FULL = 3  # its records of the local arrays lie beside them
 _WIDE_PAIR, _RUN_OF_WIDE_PAIRS = 12, 11  # for more bytes than this in a key and its value
@@ -63,6 +62,7 @@ def _ordering(dtype: np.dtype[Any]) -> dict[str, Any]:
     sign = 0 if dtype.kind == "u" else 1 << (bits - 1)
     return {
         "U": f"u{bits}",
+        "bits": bits,
         "greatest": np.nan if dtype.kind == "f" else np.iinfo(dtype).max,
         "negative_mask": (1 << bits) - 1 if dtype.kind == "f" else sign,
         "positive_mask": sign,
@@ -74,21 +74,8 @@ def _radix_sort(call: Call, keys: Array, values: Array | None, value_type: np.dt
     carried = int(values is not None)
     run = _RUN_OF_WIDE_PAIRS if key_type.itemsize + carried * value_type.itemsize > _WIDE_PAIR else RUN
     run = _RUN_UNDER_FULL if call.options.kernel_check == "full" else run
-    tiles = tiles_for(length, run)
+    made = call.zeros((length,), key_type), call.zeros((length * carried,), value_type)
+    values = call.temporary((0,), value_type) if values is None else values
     # A pass may store any key anywhere, so it cannot be split. Counting on that same rank saves moving the keys again.
-    kernels = call.kernels("sort")
-    count, scatter = kernels.count.on(split=()), kernels.scatter.on(split=())
-
-    entries = tiles << _DIGIT_BITS
-    counts, starts = call.temporary((entries,), COUNT), call.temporary((entries,), COUNT)
-    scanner = Scanner(call, entries, COUNT)
-    target, spare = (
-        (call.temporary((length,), key_type), call.temporary((length * carried,), value_type)) for _ in range(2)
-    )
-    source, ordering = (keys, spare[1] if values is None else values), _ordering(key_type)
-    for shift in range(0, 8 * key_type.itemsize, _DIGIT_BITS):
-        count(source[0], counts, shift, G=tiles, RUN=run, **ordering)
-        scanner.scan(counts, starts)
-        scatter(*source, starts, *target, shift, G=tiles, RUN=run, carried=carried, **ordering)
-        source, target, spare = target, spare, target
-    return spare
+    call.kernels("sort").sort.on(split=())(keys, values, *made, RUN=run, carried=carried, **_ordering(key_type))
+    return made

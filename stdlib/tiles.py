@@ -4,5 +4,5 @@ GROUP, RUN = 128, 15
 TILE = GROUP * RUN
 
 
-def tiles_for(length: int, run: int = RUN) -> int:
-    return -(-length // (GROUP * run))
+def tiles_for(length: int) -> int:
+    return -(-length // TILE)

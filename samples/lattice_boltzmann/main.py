@@ -21,13 +21,10 @@ def vortices(dtype, side):
 def main(side=64, steps=300):
     mod = krn.load(Path(__file__).with_name("lattice_boltzmann.krn"))
     before = vortices(mod.Flow, side)
-    f, spare = mod.start(krn.buffer(before)), krn.empty((9, side, side), "f32")
+    flow = krn.buffer(before)
+    mod.simulate(flow, VISCOSITY, steps)
 
-    for _ in range(steps):
-        mod.step(f, spare, 1 / (3 * VISCOSITY + 0.5))
-        f, spare = spare, f
-
-    after = mod.measure(f).numpy()
+    after = flow.numpy()
     decay = np.exp(-2 * VISCOSITY * (2 * np.pi / side) ** 2 * steps)
     np.testing.assert_allclose(after["velocity"], decay * before["velocity"], atol=0.005 * SPEED)
     np.testing.assert_allclose(after["density"].mean(dtype=np.float64), 1, rtol=1e-5)

@@ -28,17 +28,12 @@ def save_picture(height, path):
 
 def main(height=360, width=480, steps=400):
     mod = krn.load(Path(__file__).with_name("wave.krn"))
-    u, up = krn.zeros((height, width), "f32"), krn.zeros((height, width), "f32")
-    for state in (u, up):
-        mod.drop(state, 0.4 * height, 0.3 * width, 6.0)
-        mod.drop(state, 0.7 * height, 0.65 * width, 4.0)
-    start = u.numpy()
+    surface = krn.empty((height, width), "f32")
+    mod.pond(surface, C, steps=0)
+    start = surface.numpy()
+    mod.pond(surface, C, steps)
 
-    for _ in range(steps):
-        mod.wave(u, up, C)
-        u, up = up, u
-
-    result = u.numpy()
+    result = surface.numpy()
     if krn.rank() == 0:
         np.testing.assert_allclose(result, with_numpy(start.astype(np.float64), steps), atol=1e-4)
         save_picture(result, Path("out/wave.png"))

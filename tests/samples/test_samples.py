@@ -11,7 +11,12 @@ from support.processes import mpiexec, output_of
 
 SAMPLES = sorted(path.parent.name for path in ROOT.glob("samples/*/main.py") if path.parent.name != "torch_op")
 # Where the sample's own size would take long on ranks that share a core, or under `full`.
-SMALLER = {"photon_transport": {"count": 500}, "lattice_boltzmann": {"steps": 60}, "conjugate_gradients": {"side": 12}}
+SMALLER = {
+    "photon_transport": {"count": 500},
+    "lattice_boltzmann": {"steps": 60},
+    "conjugate_gradients": {"side": 12},
+    "multigrid": {"sides": [31]},
+}
 ALL_IN_ONE_JOB = """
 import runpy, numpy as np, krn
 for name in {names}:
@@ -61,6 +66,20 @@ def test_every_sample_gives_its_one_rank_answer(ranks, alone, tmp_path):
 def test_the_wave_has_the_same_bits_on_three_ranks(backend, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert results_on(3, tmp_path, ["wave"])["wave"].tobytes() == sample("wave")["main"]().tobytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "words", "output", "sizes"),
+    [
+        ("wave", "pond H=36 W=48 c=0.2 steps=40", "surface", {"height": 36, "width": 48, "steps": 40}),
+        ("multigrid", "solve f=f.npy CYCLES=8", "solution", {"sides": [31]}),
+    ],
+)
+def test_a_program_runs_without_python(name, words, output, sizes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("f.npy", sample("multigrid")["problem"](31)[1])
+    output_of([sys.executable, "-m", "krn", "run", ROOT / f"samples/{name}/{name}.krn", *words.split(), "-o", "."])
+    np.testing.assert_array_equal(np.load(f"{output}.npy"), sample(name)["main"](**sizes))
 
 
 def test_a_checkpoint_restarts_on_another_number_of_ranks(tmp_path):

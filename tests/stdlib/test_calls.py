@@ -56,10 +56,11 @@ def test_a_recording_can_hold_algorithms():
     x, out = krn.full(5000, 1, "i32"), krn.empty(5000, "i32")
     with krn.record() as steps:
         stdlib.inclusive_scan(x, out=out)
-        largest = stdlib.max(out)
+        largest, order = stdlib.max(out), stdlib.argsort(out.view[::-1])
     x.fill(2)
     steps.replay(2)
     assert largest.item() == 10_000
+    assert order.numpy().tolist() == list(range(5000))[::-1]
 
 
 @pytest.mark.parametrize("bins", [(4, (0, 8)), ([0, 1, 5, 6, 8],)])
@@ -85,6 +86,11 @@ def test_a_recording_can_hold_a_histogram_with_known_edges(backend, bins):
         (lambda: stdlib.min(VECTOR[:0]), "min: x is empty"),
         (lambda: stdlib.argmax(VECTOR[:0]), "argmax: x is empty"),
         (lambda: stdlib.dot(VECTOR, VECTOR[1:]), r"\by\b"),
+        (lambda: stdlib.dot(MATRIX, VECTOR), r"dot: x has the shape \(4, 4\), but y has \(4,\)"),
+        (lambda: stdlib.axpy(2, VECTOR, MATRIX), r"axpy: x has the shape \(4,\), but y has \(4, 4\)"),
+        (lambda: stdlib.axpy(krn.buffer(VECTOR), VECTOR, VECTOR), "axpy: alpha must have 0 axes"),
+        (lambda: stdlib.axpy(krn.zeros((), "f32"), VECTOR, VECTOR.copy()), "axpy: .*alpha"),
+        (lambda: stdlib.axpy("2", VECTOR, VECTOR.copy()), "axpy: .*alpha"),
         (lambda: stdlib.compact(VECTOR, VECTOR), "keep must hold 4 bools"),
         (lambda: stdlib.inclusive_scan(VECTOR, "f32", out=VECTOR.copy()), "dtype is float32, but out holds float64"),
         (lambda: stdlib.gemm(MATRIX, MATRIX, beta=1), "beta is 1"),

@@ -22,6 +22,32 @@ def test_axpy(backend, length, seed):
     assert_allclose(y, expected, rtol=1e-6)
 
 
+@pytest.mark.parametrize("shape", [(), (0, 3), (130, 67), (3, 5, 11)])
+def test_axpy_and_dot_take_any_axes(backend, shape):
+    x, y = np.array(ordinary("f8", shape, 0)), np.array(ordinary("f8", shape, 1))
+    assert_allclose(stdlib.dot(x, y), (x * y).sum(), rtol=1e-13, strict=True)
+    for hold in (np.array, krn.buffer):
+        assert_allclose(np.asarray(stdlib.axpy(2.5, hold(x), hold(y))), 2.5 * x + y, rtol=1e-15)
+
+
+def test_axpy_and_dot_on_views(backend):
+    model = ordinary("i4", (6, 8), 0)
+    b = krn.buffer(model)
+    stdlib.axpy(b.view[0, 0], b.view[1:3, ::-2], b.view[4:, 4:])
+    model[4:, 4:] += model[0, 0] * model[1:3, ::-2]
+    assert_array_equal(b.numpy(), model)
+    assert stdlib.dot(b.view[:3, ::2], b.view[3:, 4:]) == (model[:3, ::2] * model[3:, 4:]).sum(dtype="i4")
+
+
+def test_a_factor_from_a_buffer_stays_on_the_device(backend):
+    x, y = krn.full((5, 2), 1, "f32"), krn.full((5, 2), 1, "f32")
+    with krn.record() as step:  # in which the host may not wait
+        stdlib.axpy(stdlib.dot(x, y), x, y)
+    y.fill(1)
+    step.replay(2)
+    assert_array_equal(y.numpy(), np.full((5, 2), 121))
+
+
 @pytest.mark.parametrize("dtype", ["i4", "f8"])
 def test_gemv_and_gemm(backend, dtype):
     for m, k, n in [*product((0, 1, 33), repeat=3), (64, 129, 65), (129, 64, 127)]:

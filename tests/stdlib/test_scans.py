@@ -64,3 +64,9 @@ def test_compact_keeps_all_structs_or_none(backend, kept):
     x["tag"], x["position"] = ordinary("u1", len(x), 0), ordinary("f8", (len(x), 2), 0)
     keep = np.full(len(x), kept)
     assert_array_equal(stdlib.compact(krn.buffer(x), keep).numpy(), x[keep])
+
+
+def test_the_sums_of_more_tiles_than_two_levels_hold(backend):
+    sums = ordinary("i4", TILE**2 + 1, 0)
+    scan_sums = krn.load(ROOT / "stdlib/kernels/scan.krn").scan_sums
+    assert_array_equal(scan_sums(sums), sums.cumsum(dtype="i4") - sums)

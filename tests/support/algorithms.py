@@ -12,10 +12,13 @@ def run_all(hold, length, **options):
     x, y, keys = (hold(ordinary(dtype, length, seed)) for seed, dtype in enumerate(["f4", "f4", "i1"]))
     a, b = hold(ordinary("f4", (23, 37), 3)), hold(ordinary("f4", (37, 19), 4))
     v, weights = hold(ordinary("f4", 37, 5)), hold(ordinary("f4", (3, 3), 6))
+    field = hold(ordinary("f4", (length // 30, 131), 9))
     matrix = sparse.csr_array(np.triu(ordinary("f4", (29, 37), 7)))
     results = {
         "axpy": stdlib.axpy(3, x, y, **options),
         "dot": stdlib.dot(x, y, **options),
+        "dot of matrices": stdlib.dot(field, field, **options),
+        "axpy by a buffer": stdlib.axpy(stdlib.max(a, **options), field, field, **options),
         "gemv": stdlib.gemv(a, v, **options),
         "gemm": stdlib.gemm(a, b, **options),
         "spmv": stdlib.spmv(tuple(map(hold, (matrix.data, matrix.indices, matrix.indptr))), v, **options),
