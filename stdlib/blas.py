@@ -20,6 +20,8 @@ def axpy(alpha: float | Array, x: Array, y: Array, **options: Any) -> Array:
     else:
         call = Call("axpy", options, alpha=alpha, x=x, y=y)
         call.shape("alpha", axes=0)
+        if call.dtype("alpha") != call.dtype("x"):
+            raise UsageError(f"axpy: alpha holds {call.dtype('alpha')}, but x holds {call.dtype('x')}")
         call.templates("x", "y").axpy_by_buffer(alpha, x, y)
     return y
 

@@ -89,7 +89,7 @@ def test_a_recording_can_hold_a_histogram_with_known_edges(backend, bins):
         (lambda: stdlib.dot(MATRIX, VECTOR), r"dot: x has the shape \(4, 4\), but y has \(4,\)"),
         (lambda: stdlib.axpy(2, VECTOR, MATRIX), r"axpy: x has the shape \(4,\), but y has \(4, 4\)"),
         (lambda: stdlib.axpy(krn.buffer(VECTOR), VECTOR, VECTOR), "axpy: alpha must have 0 axes"),
-        (lambda: stdlib.axpy(krn.zeros((), "f32"), VECTOR, VECTOR.copy()), "axpy: .*alpha"),
+        (lambda: stdlib.axpy(krn.zeros((), "f32"), VECTOR, VECTOR), "alpha holds float32, but x holds float64"),
         (lambda: stdlib.axpy("2", VECTOR, VECTOR.copy()), "axpy: .*alpha"),
         (lambda: stdlib.compact(VECTOR, VECTOR), "keep must hold 4 bools"),
         (lambda: stdlib.inclusive_scan(VECTOR, "f32", out=VECTOR.copy()), "dtype is float32, but out holds float64"),

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import krn
 from krn import stdlib
 from krn.stdlib.tiles import TILE
+from support.machine import ROOT
 from support.vectors import at_any_length, ordinary
 
 
