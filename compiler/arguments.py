@@ -14,6 +14,7 @@ from krn.dsl.types import I64, U64, Struct, Type
 
 TICKET = "launch.ticket"  # a u64 field, not 0, that tells this launch's faults and prints from those of others
 FAULTS = "launch.faults"  # a pointer to the fault record; see `records`
+GATE = "launch.gate"  # a pointer to a u64; a `gated` launch does nothing unless that is 0
 PRINTS = "launch.prints"  # a pointer to the print log, in kernels that print
 
 

@@ -10,6 +10,7 @@ from krn.compiler import arguments, ir
 from krn.compiler.checks.barriers import keep_barriers
 from krn.compiler.checks.faults import insert_checks, trust
 from krn.compiler.checks.full import FullSites, instrument, outranking_sites
+from krn.compiler.lowering.services import words
 from krn.compiler.passes.addressing import address
 from krn.compiler.passes.combiners import prepare_combiners
 from krn.compiler.passes.exact_folds import recognise_exact_folds
@@ -25,6 +26,7 @@ from krn.compiler.passes.updates import lower_updates, store_injective_updates
 from krn.compiler.reductions.methods import Methods, lower_reductions
 from krn.compiler.signature import Signature, Variant
 from krn.dsl.layout import size_of
+from krn.dsl.types import U64
 
 Pass = Callable[[ir.Kernel], ir.Kernel]
 
@@ -74,6 +76,8 @@ def specialize(
     ]
     kernel = replace(kernel, aliased=variant.aliased, small=variant.small, fast_math=variant.fast_math)
     kernel = _run([step for step in passes if step], replace(kernel, stages=tuple(methods.stages)))
+    if variant.gated:
+        kernel = replace(kernel, buffers=(*kernel.buffers[:-1], words(arguments.GATE, U64, 1), kernel.buffers[-1]))
     buffers = {memory.name: memory for memory in kernel.buffers}
     histories = ((accessor.name, buffers.get(arguments.history(accessor.name))) for accessor in signature.accessors)
     history_bytes = tuple((name, size_of(history.element)) for name, history in histories if history)

@@ -163,6 +163,7 @@ class Variant:
     aliased: bool = False
     small: bool = False  # see `ir.Kernel`
     fast_math: bool = False
+    gated: bool = False  # it takes `arguments.GATE` after its accessors; not on the CPU
     apart: frozenset[int] = frozenset()  # from `Instance.apart`: the memories whose updates need not be indivisible
 
 

@@ -26,6 +26,7 @@ from krn.backends.cfamily.names import Names, ascii_name, comment
 from krn.backends.cfamily.statements import Statements, constant_size, holds_bits
 from krn.backends.cfamily.unit import Unit, template, unsigned
 from krn.compiler import build, ir
+from krn.compiler.arguments import GATE
 from krn.compiler.formula import Formula
 from krn.compiler.intervals import interval, launch_limits
 from krn.compiler.traverse import MemoryAccess, accesses_in, substitute, used_in, variables_in
@@ -187,7 +188,7 @@ class _Frame:
         addresses = " | ".join(f"(u64){self.memories[memory]}" for memory in self.buffers if memory in wide)
         values = {THREAD: dialect.thread, BLOCK: dialect.block, BLOCKS: dialect.blocks}
         values[ALIGNED] = f"({addresses}) % 16 == 0" if addresses else "true"
-        lines = []
+        lines = [f"if (*{self.memories[own]}) return;" for own in self.buffers if own.name == GATE]
         for var, value in values.items():
             if var in used or var is THREAD:
                 variables[var] = self.names.fresh(var.name) if var in used else value

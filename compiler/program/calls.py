@@ -7,7 +7,7 @@ from functools import cached_property
 from krn.compiler.formula import Formula, names_in
 from krn.compiler.program import host
 from krn.compiler.slices import Pattern
-from krn.dsl.types import ElementType
+from krn.dsl.types import BOOL, ElementType, Scalar
 
 
 def extent(buffer: str, axis: int) -> str:
@@ -47,6 +47,24 @@ class Calls:
         while more := {name for name, value in sets if name not in found and not found.isdisjoint(names_in(value))}:
             found |= more
         return frozenset(found)
+
+    @cached_property
+    def predictable(self) -> list[host.For | host.Loop]:
+        """The loops that wait only for conditions, and do nothing that a gate cannot stop or the host take back."""
+
+        def allows(statement: host.Statement, is_nested: bool) -> bool:
+            match statement:
+                case host.Fetch(_, cell):
+                    return self.elements[cell] == BOOL and not is_nested
+                case host.Fill(buffer):
+                    return not self.axes[buffer] and isinstance(self.elements[buffer], Scalar)
+                case host.Allocate() | host.Free() | host.Loop():
+                    return False
+            is_nested |= isinstance(statement, host.For)
+            return all(allows(inner, is_nested) for block in host.blocks_of(statement) for inner in block)
+
+        waiting = (loop for loop in self.loops if any(isinstance(own, host.Fetch) for own in host.walk(loop.body)))
+        return [loop for loop in waiting if all(allows(statement, False) for statement in loop.body)]
 
     def stepping(self, launch: host.Launch) -> frozenset[str]:
         """Of the kernel's scalars."""

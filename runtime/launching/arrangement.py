@@ -30,6 +30,7 @@ class Arrangement:
     team: Team
     slots: tuple[Slot, ...]
     aliased: bool = False  # see `Variant.aliased`
+    gated: bool = False  # see `Variant.gated`; the gate is one more operand
 
     @property
     def signature(self) -> Signature:
@@ -78,7 +79,9 @@ class Arrangement:
 
     def form(self, addresses: Mapping[str, Address], is_clipped: bool = False, **variant: Any) -> LaunchForm:
         setting = self.setting
-        base = Variant(full=setting.is_full, aliased=self.aliased, fast_math=setting.fast_math, **variant)
+        base = Variant(
+            full=setting.is_full, aliased=self.aliased, fast_math=setting.fast_math, gated=self.gated, **variant
+        )
         conditions = self.specialization.conditions
         return LaunchForm(self.signature, conditions, base, addresses, setting.check != "off", is_clipped)
 

@@ -74,7 +74,7 @@ def launch_into_graph(call: Call, setting: Setting, site_for: SiteFor) -> list[A
             _, given = launch(call, setting, site_for)
             kept += [exports.share(own, device) for own in outputs if isinstance(own, Buffer)]
             if max(record.pending, default=0) > calls:
-                launch_helper("relabel_fault", device, record.allocation, calls + 1, SOLO.calls, SEALED)
+                launch_helper("relabel_fault", device, [record.allocation.handle], calls + 1, SOLO.calls, SEALED)
             # PyTorch keeps a graph's memory itself, and reuses that of temporaries within the graph.
             tensors = [name for name, own in arrays_on(device, call).items() if is_tensor(own.source)]
             kept += [own for name, own in given.held.items() if name not in tensors]

@@ -27,7 +27,7 @@ def _settle(counters: Allocation, device: Device) -> None:
         words[STACK_CURSOR] = min(words[STACK_CURSOR], words[STACK_REFUSED_AT])
         words[STACK_REFUSED_AT] = NONE_REFUSED
     else:
-        launch_helper("settle_stack", device, counters)
+        launch_helper("settle_stack", device, [counters.handle])
 
 
 def prepare_to_push(stack: Stack, device: Device) -> tuple[Allocation, Allocation]:

@@ -15,8 +15,9 @@ from typing import Any
 from krn.backends.device import Allocation, whole_region
 from krn.runtime.faults.watch import Record
 from krn.runtime.launching.helpers import launch_helper
+from krn.runtime.launching.sites import Site
 from krn.runtime.process import COUNTERS
-from krn.runtime.programs.interpreter import Queue
+from krn.runtime.programs.frames import Queue
 from krn.runtime.programs.linking import Link
 from krn.runtime.programs.memories import Memory
 from krn.runtime.ranks.world import SOLO
@@ -46,14 +47,15 @@ class _Graph:
 
 
 class Batches(Queue):
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: Any, settle: Callable[[], None]) -> None:
+        super().__init__(settle)
         self._device, self._fills = device, _Fills(device)
         self._batch: list[tuple[Any, ...]] = []
         self._wheres: list[Any] = []
         self._seen: Recent[int, None] = Recent(_KEPT_GRAPHS)
         self._graphs: Recent[Hashable, _Graph | None] = Recent(_KEPT_GRAPHS)
 
-    def launch(self, link: Link, arguments: tuple[Any, ...], where: Any) -> None:
+    def launch(self, link: Link | None, arguments: tuple[Any, ...], where: Any) -> None:
         self._batch.append(arguments)
         self._wheres.append(where)
 
@@ -65,6 +67,7 @@ class Batches(Queue):
     def turn(self) -> None:
         if len(self._batch) >= _BATCH:
             self.flush()
+        super().turn()
 
     def flush(self) -> None:
         batch, wheres, self._batch, self._wheres = tuple(self._batch), self._wheres, [], []
@@ -80,7 +83,7 @@ class Batches(Queue):
 
     def _capture(self, record: Record, batch: tuple[Any, ...], wheres: list[Any]) -> _Graph | None:
         """The batch has run before, so its code is loaded and its scratch memory is there."""
-        places = [place for place, (site, *_) in enumerate(batch) if site is not self._fills]
+        places = [place for place, (site, *_) in enumerate(batch) if isinstance(site, Site)]
         runs = [batch[place][0].runs[batch[place][2]] for place in places]
         if not any(runs) or len(batch) > _MAX_NODES or not all(run[0].program.is_replayable for run in runs if run):
             return None
@@ -105,7 +108,7 @@ class Batches(Queue):
         graph.play()
         if graph.may_fault:
             ids = graph.first_id, graph.first_id + graph.launches - 1
-            launch_helper("relabel_fault", self._device, record.allocation, *ids, first_id - graph.first_id)
+            launch_helper("relabel_fault", self._device, [record.allocation.handle], *ids, first_id - graph.first_id)
 
 
 def _run(batch: tuple[Any, ...], wheres: list[Any]) -> None:

@@ -3,49 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from itertools import count
-from typing import Any, TypeAlias
+from functools import partial
 
 from krn.compiler.formula import closure
 from krn.compiler.program import host
 from krn.compiler.program.calls import Calls, extent
 from krn.dsl.layout import pack, size_of
+from krn.runtime.programs.frames import PROGRESS, Frame, Step
 from krn.runtime.programs.linking import Link, Variables
-from krn.runtime.programs.memories import Memory
+from krn.runtime.programs.speculation import Gate, Speculation
 
-# Told now and then how many turns an outermost loop has made, and of how many, if that is known.
-PROGRESS: ContextVar[Callable[[int, int | None], None] | None] = ContextVar("progress", default=None)
-
-
-class Queue:
-    """Takes a program's work. This one does it at once."""
-
-    def launch(self, link: Link, arguments: tuple[Any, ...], where: Any) -> None:
-        site, values, integers, operands = arguments
-        site.launch(values, integers, operands, (), where)
-
-    def fill(self, memory: Memory[Any], name: str, shape: tuple[int, ...], pattern: bytes) -> None:
-        memory.fill(name, shape, pattern)
-
-    def turn(self) -> None:
-        """A loop has made one."""
-
-    def flush(self) -> None:
-        """All work so far must go to the device."""
-
-
-@dataclass(slots=True)
-class Frame:
-    variables: Variables
-    memory: Memory[Any]
-    queue: Queue
-    fail: Callable[[host.Guard, Variables], None]
-    constant: dict[Link, tuple[Any, ...]] = field(default_factory=dict)  # the arguments of launches that never change
-
-
-Step: TypeAlias = Callable[[Frame], str | None]  # gives the kind of a jump that is under way
+_FOR_EVER = 1 << 128
 
 
 def pattern_of(calls: Calls, fill: host.Fill) -> bytes:
@@ -54,8 +22,9 @@ def pattern_of(calls: Calls, fill: host.Fill) -> bytes:
 
 
 class Interpreter:
-    def __init__(self, calls: Calls, links: Mapping[int, Link]) -> None:
-        """`links` has one for the `id` of each launch."""
+    def __init__(self, calls: Calls, links: Mapping[int, Link], gate: Gate | None = None) -> None:
+        """`links` has one for the `id` of each launch. With a `gate`, the host runs ahead of predictable loops."""
+        self._gate = gate
         self._calls, self._links, self._depth = calls, links, 0
         inside = [own for loop in calls.loops for own in host.walk(loop.body)]
         self._moving = calls.swapped | {own.buffer for own in inside if isinstance(own, host.Allocate)}
@@ -96,7 +65,9 @@ class Interpreter:
                 return lambda frame: frame.queue.fill(frame.memory, name, shape_of(frame.variables), pattern)
             case host.Allocate(name, dims):
                 return self._allocate(name, closure(("tuple", *dims)))
-        return self._waiting(statement)
+            case host.Fetch(name, cell):
+                return lambda frame: frame.variables.__setitem__(name, frame.queue.fetch(frame.memory, cell))
+        return partial(_free, statement.buffer)
 
     def _allocate(self, name: str, shape_of: Callable[[Variables], tuple[int, ...]]) -> Step:
         extents = [extent(name, axis) for axis in range(self._calls.axes[name])]
@@ -107,16 +78,6 @@ class Interpreter:
                 frame.queue.flush()
                 frame.variables.update(zip(extents, shape, strict=True))
             frame.memory.allocate(name, shape)
-
-        return run
-
-    def _waiting(self, statement: host.Fetch | host.Free) -> Step:
-        def run(frame: Frame) -> None:
-            frame.queue.flush()
-            if isinstance(statement, host.Fetch):
-                frame.variables[statement.name] = frame.memory.fetch(statement.cell)
-            else:
-                frame.memory.free(statement.buffer)
 
         return run
 
@@ -140,22 +101,29 @@ class Interpreter:
         name = loop.name if isinstance(loop, host.For) else "loop.turn"
         bounds = closure(("tuple", loop.begin, loop.end, loop.step)) if isinstance(loop, host.For) else None
 
+        gate = self._gate if any(loop is own for own in self._calls.predictable) else None
+
         def run(frame: Frame) -> str | None:
-            variables, turn = frame.variables, frame.queue.turn
-            values = count() if bounds is None else range(*bounds(variables))
-            if is_outermost and (report := PROGRESS.get()):
-                values = _reported(values, report)
-            for variables[name] in values:
-                if (jump := body(frame)) and jump != "continue":
-                    return None if jump == "break" else jump
-                turn()
-            return None
+            values = range(_FOR_EVER) if bounds is None else range(*bounds(frame.variables))
+            report = PROGRESS.get() if is_outermost else None
+            total = None if bounds is None else max(0, -((values.start - values.stop) // values.step))
+
+            def make_turns(part: range) -> str | None:
+                variables, turn = frame.variables, frame.queue.turn
+                for variables[name] in part:
+                    if report:
+                        report((variables[name] - values.start) // values.step, total)
+                    if (jump := body(frame)) and jump != "continue":
+                        return jump
+                    turn()
+                return None
+
+            jump = make_turns(values) if gate is None else Speculation(gate, frame, make_turns).run(values)
+            return None if jump == "break" else jump
 
         return run
 
 
-def _reported(values: Any, report: Callable[[int, int | None], None]) -> Any:
-    total = max(0, -((values.start - values.stop) // values.step)) if isinstance(values, range) else None
-    for done, value in enumerate(values):
-        report(done, total)
-        yield value
+def _free(buffer: str, frame: Frame) -> None:
+    frame.queue.flush()
+    frame.memory.free(buffer)

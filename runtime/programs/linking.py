@@ -27,7 +27,9 @@ def is_integral(type_: Type) -> bool:
 
 
 class Link:
-    def __init__(self, outer: Arrangement, calls: Calls, launch: host.Launch, kinds: Mapping[str, Any]) -> None:
+    def __init__(
+        self, outer: Arrangement, calls: Calls, launch: host.Launch, kinds: Mapping[str, Any], gated: bool = False
+    ) -> None:
         """`kinds` has the kind of slot that each of the program's buffers takes."""
         self.launch, self._name = launch, outer.signature.name
         self.kernel = outer.specialization.kernels[launch.kernel]
@@ -42,7 +44,7 @@ class Link:
             for axis, own in enumerate(operand.subscripts):
                 formulas[names.begins[axis]], formulas[names.steps[axis]] = own.begin, int(own.end is not None)
                 formulas[names.shape[axis]] = extent(operand.buffer, axis)
-        self.arrangement = Arrangement(self.kernel, outer.setting, outer.team, tuple(slots), launch.aliased)
+        self.arrangement = Arrangement(self.kernel, outer.setting, outer.team, tuple(slots), launch.aliased, gated)
         self.integers: tuple[Formula, ...] = tuple(formulas[name] for name in self.arrangement.names.all)
         block = self.kernel.value_block
         # Each value's type, its offset, and its formula or the name of its bytes.
@@ -65,7 +67,8 @@ class Link:
             items.append(script.formula(formula))
             end = offset + size_of(type_)
         pack = struct.Struct(f"{codes}{size_of(self.kernel.value_block) - end}x").pack
-        operands = as_tuple(f"buffers[{script.name(operand.buffer)}]" for operand in self.launch.operands)
+        buffers = [operand.buffer for operand in self.launch.operands] + [arguments.GATE] * self.arrangement.gated
+        operands = as_tuple(f"buffers[{script.name(buffer)}]" for buffer in buffers)
         values = f"{script.name(pack)}({', '.join(items)})" if items else "b''"
         script.add(
             f"return {script.name(self.site)}, {values}, {as_tuple(map(script.formula, self.integers))}, {operands}"

@@ -22,7 +22,8 @@ from krn.runtime.compiled import cache
 from krn.runtime.launching.arrangement import Arrangement
 from krn.runtime.launching.runs import Code, choose_code
 from krn.runtime.process import COUNTERS
-from krn.runtime.programs.interpreter import PROGRESS, pattern_of
+from krn.runtime.programs.frames import PROGRESS
+from krn.runtime.programs.interpreter import pattern_of
 from krn.runtime.programs.linking import Link, Variables, is_integral
 from krn.runtime.programs.memories import KEPT_BYTES, Blocks
 from krn.runtime.tracing import span

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from zlib import crc32
 
 from krn.backends.errors import LaunchError
+from krn.compiler.arguments import GATE
 from krn.compiler.program import host
 from krn.compiler.program.calls import Calls, extent
 from krn.compiler.program.guards import message_of
@@ -23,10 +24,12 @@ from krn.runtime.launching.agreement import describe_launch
 from krn.runtime.launching.arrangement import Arrangement, Operands
 from krn.runtime.launching.slots import Integers
 from krn.runtime.memory import access
+from krn.runtime.programs.frames import Frame, Queue, Step
 from krn.runtime.programs.graphs import Batches
-from krn.runtime.programs.interpreter import Frame, Interpreter, Queue, Step
+from krn.runtime.programs.interpreter import Interpreter
 from krn.runtime.programs.linking import Link, Variables, is_integral
 from krn.runtime.programs.memories import Blocks, Stores
+from krn.runtime.programs.speculation import Gate
 
 
 def program_site_for(arrangement: Arrangement) -> ProgramSite:
@@ -38,10 +41,12 @@ def program_site_for(arrangement: Arrangement) -> ProgramSite:
 class _Compared(Queue):
     """On ranks. The program's call has compared its arrays, and their checksums tell inspectors when they change."""
 
-    def __init__(self, checksums: dict[str, int]) -> None:
+    def __init__(self, checksums: dict[str, int], settle: Callable[[], None]) -> None:
+        super().__init__(settle)
         self._checksums = checksums
 
-    def launch(self, link: Link, arguments: tuple[Any, ...], where: Any) -> None:
+    def launch(self, link: Link | None, arguments: tuple[Any, ...], where: Any) -> None:
+        assert link is not None
         site, values, integers, operands = arguments
         checksums = tuple([self._checksums.get(operand.buffer, 0) for operand in link.launch.operands])
         site.launch(values, integers, operands, checksums, where)
@@ -109,13 +114,21 @@ class ProgramSite:
         title = self.arrangement.specialization.title
         raise LaunchError(f"{title}: {message_of(guard, variables)}, at line {guard.span.line}")
 
+    def _settle(self) -> None:
+        if not self._setting.is_captured:
+            self._team.note("a program waits")
+            self._team.settle()
+
     def _fail(self, guard: host.Guard, variables: Variables) -> NoReturn:
-        self._team.note("a program fails")
-        self._team.settle()
+        self._settle()
         raise failed_guard(self._program.signature.name, guard, variables, 0, self._setting.device.name)
 
-    def _links(self, kinds: dict[str, str]) -> dict[int, Link]:
-        return {id(own): Link(self.arrangement, self._calls, own, kinds) for own in self._calls.launches}
+    def _links(self, kinds: dict[str, str], speculates: bool = False) -> dict[int, Link]:
+        loops = self._calls.predictable if speculates else ()
+        gated = {id(statement) for loop in loops for statement in host.walk(loop.body)}
+        return {
+            id(own): Link(self.arrangement, self._calls, own, kinds, id(own) in gated) for own in self._calls.launches
+        }
 
     # On stores
 
@@ -136,7 +149,7 @@ class ProgramSite:
         for accessor, operand in zip(self._accessors, operands, strict=True):
             memory.enter(accessor.name, operand, shapes.get(accessor.name), kinds)
         pairs = zip(self._accessors, checksums, strict=False)
-        queue = _Compared({own.name: checksum for own, checksum in pairs if kinds[own.name] == "pointer"})
+        queue = _Compared({own.name: checksum for own, checksum in pairs if kinds[own.name] == "pointer"}, self._settle)
         try:
             self._on_stores(Frame(variables, memory, queue, self._fail))
         finally:
@@ -147,13 +160,17 @@ class ProgramSite:
     @cached_property
     def _block_links(self) -> dict[int, Link]:
         stacks = {self._accessors[number].name: "stack" for number in self.arrangement.stacks}
-        return self._links(dict.fromkeys(self._calls.elements, "pointer") | stacks)
+        return self._links(dict.fromkeys(self._calls.elements, "pointer") | stacks, self._speculates)
 
     @cached_property
     def _is_direct(self) -> bool:
         """Whether each launch only calls its code."""
         setting, has_stacks = self._setting, bool(self.arrangement.stacks)
         return not (setting.is_full or has_stacks or self.arrangement.specialization.prints or tracing.TRACE_FILE)
+
+    @cached_property
+    def _speculates(self) -> bool:
+        return self._is_direct and self._setting.device is not host_device() and bool(self._calls.predictable)
 
     def _new_runner(self) -> tuple[Blocks, Callable[[Variables], None]]:
         memory, device = Blocks(self.arrangement, self._calls), self._setting.device
@@ -162,14 +179,17 @@ class ProgramSite:
 
             return memory, Native(self.arrangement, self._calls, self._block_links, memory, self._fail).run
         has_graphs = self._is_direct and is_cuda(device) and self._setting.stream is None
-        queue = Batches(device) if has_graphs else Queue()
-        body = Interpreter(self._calls, self._block_links).block(self._program.body)
+        queue = Batches(device, self._settle) if has_graphs else Queue(self._settle)
+        gate = Gate(device, self._team) if self._speculates else None
+        body = Interpreter(self._calls, self._block_links, gate).block(self._program.body)
 
         def fail(guard: host.Guard, variables: Variables) -> None:
             queue.flush()
             self._fail(guard, variables)
 
         def run(variables: Variables) -> None:
+            if gate is not None:
+                memory.operands[GATE] = gate.opened()
             try:
                 body(Frame(variables, memory, queue, fail))
             finally:

@@ -45,6 +45,30 @@ program halve(x: readwrite f64[N], rounds: write i64) {
     rounds = done;
 }
 
+program wander(x: readwrite i64[N], limit: i64, period: i64, turns: write i64) {
+    buffer y: i64[N];
+    var done = 0;
+    while done < limit {
+        var total = 0;
+        over (i in 0..N) { y[i] = x[i] + 1; total += x[i]; }
+        swap(x, y);
+        done += 1;
+        if total / N % period == period - 1 {
+            over (i in 0..N) { x[i] += done; }
+            if x[0] > 1500 { break; }
+        }
+    }
+    turns = done;
+}
+
+program climb(x: readwrite i64[N], to: i64, marks: readwrite i64[T]) {
+    for t in 0..1000000 {
+        if x[0] >= to { break; }
+        add(x, 0, marks[t..t + N]);
+        x[0] += 1;
+    }
+}
+
 program forever(x: readwrite i64[N]) {
     while true { over (i in 0..N) { x[i] |= 1; } }
 }
@@ -113,6 +137,35 @@ def test_a_loop_that_reads_the_device(mod):
     for size in (1000, 1000, 1000, 3):
         assert mod.halve(x := krn.buffer(np.ones(size))) == (size - 1).bit_length()
         assert 0.5 < x.numpy().sum() <= 1
+
+
+def test_conditions_that_change_now_and_then(mod):
+    """A GPU is given turns before their conditions are known."""
+    for limit, period in [(0, 5), (3, 50), (7, 50), (300, 1000), (300, 2), (999, 37), (999, 200)]:
+        value, done = 0, 0
+        while done < limit:
+            value, done = value + 1, done + 1
+            if (value - 1) % period == period - 1 and (value := value + done) > 1500:
+                break
+        x = krn.zeros(5, "i64")
+        assert (mod.wander(x, limit, period), x.numpy().tolist()) == (done, [value] * 5)
+
+
+def test_a_turn_that_never_comes_does_not_fail(mod):
+    for to in range(30, 36):
+        x, marks = np.zeros(1, "i8"), np.zeros(to, "i8")
+        mod.climb(x, to, marks)
+        assert_array_equal(marks, 2 * np.arange(to))
+        with pytest.raises(krn.KernelFault) as caught:
+            mod.climb(x * 0, to + 1, marks)
+        assert caught.value.loops == {"t": to}
+
+
+def test_a_fault_ends_a_long_loop(mod):
+    before = krn.stats()["launches"]
+    with pytest.raises(krn.KernelFault):
+        mod.same(np.array([0, 5]), np.zeros(2, "i8"), np.zeros(2, "i8"), 10**9)
+    assert krn.stats()["launches"] - before < 10**4
 
 
 def test_steps_share_their_code(mod):
