@@ -8,7 +8,7 @@ import numpy as np
 LIBRARY = """\
 kernel mix(a: read i64[N] border wrap, b: write i64[N], k: i64) over (i in 0..N) { b[i] = (a[i - 1] + a[i] * k) % 101; }
 kernel bump(a: readwrite i64[N], k: i64, n: i64) over (i in 0..min(n, N)) { a[i] += k; }
-kernel add<T>(a: read T[N], total: reduce(+) T) over (i in 0..N) { total += a[i]; }
+kernel add(a: read i64[N], total: reduce(+) i64) over (i in 0..N) { total += a[i]; }
 kernel put(from: read i64, to: write i64) { to = from + 1; }
 fn larger(a: i64, b: i64) -> i64 { return a > b ? a : b; }
 fn step(x: inout i64) -> i64 { x += 1; return x; }
