@@ -81,6 +81,18 @@ def all_of(conditions: Iterable[ir.Expr]) -> ir.Expr:
     return result
 
 
+def conjuncts(condition: ir.Expr) -> list[ir.Expr]:
+    """Undoes `all_of`."""
+    found, pending = list[ir.Expr](), [condition]
+    while pending:
+        term = pending.pop()
+        if isinstance(term, ir.Op) and term.name == "and":
+            pending += reversed(term.args)
+        elif term != ir.TRUE:
+            found.append(term)
+    return found
+
+
 def any_of(conditions: Iterable[ir.Expr]) -> ir.Expr:
     result: ir.Expr = ir.FALSE
     for condition in conditions:
@@ -150,6 +162,8 @@ def holds_all_of(wide: Scalar, narrow: Scalar) -> bool:
 def _folded(name: str, args: tuple[ir.Expr, ...], type_: Scalar) -> ir.Expr | None:
     if name == "select":
         return _folded_select(*args)
+    if name == "operands":  # of a statement that takes several in the place of one
+        return None
     values = [arg.value for arg in args if isinstance(arg, ir.Const)]
     if len(values) == len(args):
         return _constant(name, values, args[0].type, type_)
