@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import combinations
 
 from krn.compiler import formula
@@ -12,35 +12,20 @@ from krn.compiler.formula import Formula, describe, substituted
 from krn.compiler.instance import Instance
 from krn.compiler.program import host, trees
 from krn.compiler.program.checks import Demand, Strength
-from krn.compiler.program.facts import Facts, joined, negated, op_of, parts_of
+from krn.compiler.program.facts import Facts, negated, op_of, parts_of
 from krn.compiler.program.guards import division_guards, guards_of, is_empty, shape_guards, with_scalars
-from krn.compiler.program.inlining import Names
 from krn.compiler.program.integers import formula_of, is_whole
+from krn.compiler.program.names import Names
 from krn.compiler.program.placement import Instances
+from krn.compiler.program.regions import Region, are_disjoint, are_same
 from krn.compiler.signature import AccessorParameter, Signature
 from krn.dsl import tree
 from krn.dsl.errors import CompileError, Diagnostic
 from krn.dsl.limits import MAX_DIAGNOSTICS
 from krn.dsl.source import Span
-from krn.dsl.types import I64, Scalar
+from krn.dsl.types import Scalar
 
 _MAX_SUBSTITUTED_CHARACTERS = 400  # a longer formula gets a variable
-
-
-@dataclass(frozen=True)
-class _Region:
-    buffer: str
-    dims: tuple[Formula, ...]
-    whole: tuple[Formula, ...]  # the buffer's dimensions
-    subscripts: tuple[host.Subscript, ...] = ()
-
-    @property
-    def axes(self) -> tuple[host.Subscript, ...]:
-        return self.subscripts or tuple(host.Subscript(0, dim) for dim in self.whole)
-
-
-def _i64(op: str, first: Formula, second: Formula) -> Formula:
-    return first if second == 0 else second if (op, first) == ("add", 0) else ("typed", op, I64.name, first, second)
 
 
 class Emitter:
@@ -53,14 +38,14 @@ class Emitter:
         self.taken = {own.name for own in (*program.parameters, *program.symbols)}
         self.mutable: set[str] = set()
         self.meanings: dict[tree.Variable, Formula] = {}
-        self.regions: dict[tree.Accessor, _Region] = {}
+        self.regions: dict[tree.Accessor, Region] = {}
         self.facts = Facts({})
         for own in (*program.symbols, *program.parameters):
             if isinstance(own, tree.Variable):
                 self.declare(own, own.name, 0 if own in program.symbols else None)
         for own, described in zip(program.parameters, signature.parameters, strict=True):
             if isinstance(own, tree.Accessor) and isinstance(described, AccessorParameter):
-                self.regions[own] = _Region(own.name, described.dims, described.dims)
+                self.regions[own] = Region(own.name, described.dims, described.dims)
         self.known = {guard.condition for guard in guards_of(signature)}  # by earlier guards on all paths to here
         self.loops: host.Loops = ()
         self.is_conditional = False
@@ -216,16 +201,16 @@ class Emitter:
                 else guard
             )
         self.temporaries.append(host.Temporary(name, accessor.name, accessor.element, len(dims), is_cell))
-        self.regions[accessor] = _Region(name, dims, dims)
+        self.regions[accessor] = Region(name, dims, dims)
         self.out.append(host.Allocate(name, dims))
         return name
 
-    def region(self, node: tree.Region) -> _Region:
+    def region(self, node: tree.Region) -> Region:
         assert isinstance(node.base, tree.Accessor)
         base = self.regions[node.base]
         if not node.subscripts:
             return base
-        given, dims = [], list[Formula]()
+        given = []
         for axis, (own, dim) in enumerate(zip(node.subscripts, base.dims, strict=True)):
             assert own.begin
             begin, end = self.value(own.begin), self.value(own.end) if own.end else None
@@ -238,18 +223,11 @@ class Emitter:
                 guard = host.Guard(
                     ("and", ("ge", begin, 0), *ordered), ("slice ", "..", where, ""), (begin, end, dim), node.span
                 )
-                dims.append(_i64("sub", end, begin))
             self.demand(replace(guard, kind="out-of-bounds"))
-            given.append((begin, end))
-        inner, subscripts = iter(given), []
-        for outer in base.axes:
-            begin, end = (0, None) if outer.end is None else next(inner)
-            subscripts.append(
-                host.Subscript(_i64("add", outer.begin, begin), None if end is None else _i64("add", outer.begin, end))
-            )
-        return _Region(base.buffer, tuple(dims), base.whole, tuple(subscripts))
+            given.append(host.Subscript(begin, end))
+        return base.sliced(given)
 
-    def agree(self, callee: str, parameter: str, dims: tuple[Formula, ...], given: _Region, span: Span) -> None:
+    def agree(self, callee: str, parameter: str, dims: tuple[Formula, ...], given: Region, span: Span) -> None:
         for axis, (wanted, found) in enumerate(zip(dims, given.dims, strict=True)):
             if not self.facts.are_equal(wanted, found):
                 text = f"{span.text} has the length ", f" on axis {axis}, but the parameter {parameter} needs ", ""
@@ -264,7 +242,7 @@ class Emitter:
         for other in node.apart:
             if self.regions[other].buffer == region.buffer:
                 self.keep_apart(
-                    _disjoint(self.regions[other], region), node.callee, other.name, accessor.name, node.span
+                    are_disjoint(self.regions[other], region), node.callee, other.name, accessor.name, node.span
                 )
 
     def keep_apart(self, condition: Formula, callee: str, first: str, second: str, span: Span) -> None:
@@ -283,7 +261,7 @@ class Emitter:
     def launch(self, node: tree.Launch) -> None:
         kernel = node.callee
         assert isinstance(kernel, tree.Kernel)
-        instance, scalars, regions, spans = self.instance_of(kernel), dict[str, Formula](), dict[str, _Region](), {}
+        instance, scalars, regions, spans = self.instance_of(kernel), dict[str, Formula](), dict[str, Region](), {}
         for own, given in zip((*kernel.parameters, *kernel.symbols), (*node.arguments, *node.symbols), strict=True):
             if isinstance(given, tree.Region):
                 regions[own.name], spans[own.name] = self.region(given), given.span
@@ -318,13 +296,13 @@ class Emitter:
         instance: Instance,
         first: AccessorParameter,
         second: AccessorParameter,
-        regions: dict[str, _Region],
+        regions: dict[str, Region],
         empty: Formula,
         span: Span,
     ) -> bool:
         """Whether two operands in one buffer may be the same elements. They may not overlap in any other way."""
         one, other, callee = regions[first.name], regions[second.name], instance.signature.name
-        apart, same = (self.facts.simplified(own) for own in (_disjoint(one, other), _same(one, other)))
+        apart, same = (self.facts.simplified(own) for own in (are_disjoint(one, other), are_same(one, other)))
         is_plain = {first.mode, second.mode} <= {"read", "write", "readwrite"}
         if apart != 1 and same != 0 and is_plain and instance.own_elements(None, first.name, second.name):
             self.keep_apart(("or", apart, same), callee, first.name, second.name, span)
@@ -335,22 +313,3 @@ class Emitter:
         else:
             self.keep_apart(("or", apart, ("and", same, empty)), callee, first.name, second.name, span)
         return False
-
-
-def _end(subscript: host.Subscript) -> Formula:
-    return ("add", subscript.begin, 1) if subscript.end is None else subscript.end
-
-
-def _disjoint(first: _Region, second: _Region) -> Formula:
-    pairs = (pair for a, b in zip(first.axes, second.axes, strict=True) for pair in ((a, b), (b, a), (a, a), (b, b)))
-    return joined("or", [("le", _end(a), b.begin) for a, b in pairs])
-
-
-def _same(first: _Region, second: _Region) -> Formula:
-    pairs = list(zip(first.axes, second.axes, strict=True))
-    if any((a.end is None) != (b.end is None) for a, b in pairs):
-        return 0
-    return joined(
-        "and",
-        [("eq", *ends) for a, b in pairs for ends in ((a.begin, b.begin), (_end(a), _end(b))) if ends[0] != ends[1]],
-    )

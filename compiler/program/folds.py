@@ -18,8 +18,9 @@ from math import prod
 
 from krn.compiler.lowering.values import is_large
 from krn.compiler.program import trees
-from krn.compiler.program.inlining import Names, formula_domain
+from krn.compiler.program.inlining import formula_domain
 from krn.compiler.program.integers import as_formula, is_formula, may_divide_by_zero, named
+from krn.compiler.program.names import Names
 from krn.compiler.program.trees import integer_value, name_of, number, operation
 from krn.dsl import tree
 from krn.dsl.arithmetic import identity

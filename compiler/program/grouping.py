@@ -12,8 +12,8 @@ from itertools import combinations
 
 from krn.compiler import ir
 from krn.compiler.program import trees
-from krn.compiler.program.inlining import Names
 from krn.compiler.program.integers import is_formula, may_divide_by_zero
+from krn.compiler.program.names import Names
 from krn.compiler.program.placement import Placement
 from krn.compiler.program.trees import Named
 from krn.dsl import tree

@@ -11,48 +11,20 @@ In the result:
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from krn.compiler.program import trees
 from krn.compiler.program.integers import as_formula, is_stable, named
+from krn.compiler.program.names import Names
+from krn.compiler.program.returns import with_returns_hoisted, without_returns
 from krn.compiler.program.trees import Named, name_of, number, operation
 from krn.dsl import tree
 from krn.dsl.checker.conversions import cast_node
-from krn.dsl.checker.launches import cell_for
 from krn.dsl.errors import CompileError
 from krn.dsl.mistakes import mistake
 from krn.dsl.source import Span
 from krn.dsl.traverse import Part, Tree, rewrite, walk
-from krn.dsl.types import BOOL, I64, RANGE
-
-
-@dataclass
-class Names:
-    """What the passes know of a program's variables and accessors."""
-
-    symbols: set[tree.Variable] = field(default_factory=set)  # its own, and those of the inlined programs
-    parameters: set[tree.Variable] = field(default_factory=set)  # the same for value parameters
-    cells: dict[tree.Accessor, None] = field(default_factory=dict)  # they have no `Buffer` statement
-    bases: dict[tree.Accessor, tree.Accessor] = field(default_factory=dict)  # of aliases and spans
-    slices: set[tree.Accessor] = field(default_factory=set)  # the aliases of a part of a buffer
-    programs: dict[tree.Program, None] = field(default_factory=dict)  # the outermost first
-
-    def cell(self, variable: tree.Variable) -> tree.Accessor:
-        self.cells[cell := cell_for(variable)] = None
-        return cell
-
-    def program_at(self, span: Span) -> str:
-        """The name of the program whose text holds it."""
-        before = (own for own in self.programs if own.span.source is span.source and _start(own.span) <= _start(span))
-        return max(before, key=lambda own: _start(own.span), default=next(iter(self.programs))).name
-
-    def root(self, name: Named) -> Named:
-        while isinstance(name, tree.Accessor) and name in self.bases:
-            name = self.bases[name]
-        return name
-
-    def roots(self, root: object) -> set[Named]:
-        return set(map(self.root, trees.names_in(root)))
+from krn.dsl.types import I64, RANGE
 
 
 def inline(program: tree.Program) -> tuple[tree.Block, Names]:
@@ -60,7 +32,7 @@ def inline(program: tree.Program) -> tuple[tree.Block, Names]:
     names = Names(set(program.symbols), values)
     frame = _Frame(program, names)
     frame.copies.update({own: own for own in (*program.parameters, *program.symbols)})
-    return _with_returns_hoisted(frame.block(program.body)), names
+    return with_returns_hoisted(frame.block(program.body)), names
 
 
 class _Frame:
@@ -243,17 +215,7 @@ class _Frame:
             self.copies[parameter] = temporary = replace(aliases[parameter])
             out += tree.Buffer(launch.span, temporary), _copying(program, aliases[parameter], temporary)
             after.append(_copying(program, temporary, aliases[parameter]))
-        body = self.block(program.body)
-        if "return" in trees.jumps_from(body):
-            flag, span = _flag(program.span, out), program.span
-            body = (
-                tree.While(span, tree.Constant(span, BOOL, True), (*_breaking(body, flag), tree.Jump(span, "break"))),
-            )
-        out += *body, *after
-
-
-def _start(span: Span) -> tuple[int, int]:
-    return span.line, span.column
+        out += *without_returns(self.block(program.body), program.span), *after
 
 
 def _accessor(name: Named | None) -> tree.Accessor:
@@ -317,36 +279,3 @@ def _copying(program: tree.Program, source: tree.Accessor, target: tree.Accessor
     place, value = (tree.Element(span, own.element, own, indices) for own in (target, source))
     store = tree.Assign(span, place, value)
     return tree.Over(span, program.name, domain, None, (store,)) if domain else store
-
-
-def _flag(span: Span, out: list[tree.Statement]) -> tree.Name:
-    out.append(let := tree.Let(span, tree.Variable(span, "returned", BOOL, mutable=True), None))
-    return name_of(let.variable)
-
-
-def _breaking(block: tree.Block, flag: tree.Name) -> tree.Block:
-    """The body of a loop, in which `return` sets the flag and leaves that loop."""
-    out: list[tree.Statement] = []
-    for node in block:
-        leave = tree.Jump(node.span, "break")
-        if "return" not in trees.jumps_from((node,)):
-            out.append(node)
-        elif isinstance(node, tree.Jump):
-            out += tree.Assign(node.span, flag, tree.Constant(node.span, BOOL, True)), leave
-        else:
-            out.append(trees.with_blocks(node, [_breaking(inner, flag) for inner in trees.blocks_of(node)]))
-            out += [] if isinstance(node, tree.If) else [trees.when(flag, leave)]
-    return tuple(out)
-
-
-def _with_returns_hoisted(block: tree.Block) -> tree.Block:
-    out: list[tree.Statement] = []
-    for node in block:
-        if "return" not in trees.jumps_from((node,)):
-            out.append(node)
-        elif isinstance(node, tree.For | tree.While) and not trees.has_stages(node.body):
-            flag = _flag(node.span, out)
-            out += replace(node, body=_breaking(node.body, flag)), trees.when(flag, tree.Jump(node.span, "return"))
-        else:
-            out.append(trees.with_blocks(node, [_with_returns_hoisted(inner) for inner in trees.blocks_of(node)]))
-    return tuple(out)

@@ -13,8 +13,9 @@ from krn.compiler.program.checks import split_checks
 from krn.compiler.program.emission import Emitter
 from krn.compiler.program.folds import launch_folds
 from krn.compiler.program.grouping import group
-from krn.compiler.program.inlining import Names, inline
+from krn.compiler.program.inlining import inline
 from krn.compiler.program.lifetimes import with_frees, without_dead_fills
+from krn.compiler.program.names import Names
 from krn.compiler.program.outlining import outline
 from krn.compiler.program.placement import Instances, Placement
 from krn.compiler.program.resets import merge_resets

@@ -8,9 +8,10 @@ from __future__ import annotations
 from dataclasses import fields, replace
 
 from krn.compiler.program import trees
-from krn.compiler.program.inlining import Names, stray_span
+from krn.compiler.program.inlining import stray_span
 from krn.compiler.program.integers import is_stable
 from krn.compiler.program.modes import with_modes
+from krn.compiler.program.names import Names
 from krn.compiler.program.trees import Named, integer_value, name_of
 from krn.dsl import tree
 from krn.dsl.mistakes import mistake

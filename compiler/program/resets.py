@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from krn.compiler.program import trees
 from krn.compiler.program.grouping import may_share_a_kernel
-from krn.compiler.program.inlining import Names
+from krn.compiler.program.names import Names
 from krn.dsl import tree
 
 _MAX_DISTANCE = 64  # in statements

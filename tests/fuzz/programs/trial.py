@@ -74,6 +74,7 @@ def _outcome(text, launch, given):
     try:
         launch(given)
         krn.sync()
+        arrays = {name: own.numpy() if isinstance(own, krn.Buffer) else own for name, own in given.items()}
     except krn.KernelFault as fault:
         at = text.split("\n")[fault.line - 1][fault.column - 1 :]
         return {
@@ -81,7 +82,6 @@ def _outcome(text, launch, given):
         }
     except krn.LaunchError as error:
         return {"fault": str(error)}
-    arrays = {name: own.numpy() if isinstance(own, krn.Buffer) else own for name, own in given.items()}
     return {name: own for name, own in arrays.items() if isinstance(own, np.ndarray)}
 
 
