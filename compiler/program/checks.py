@@ -38,6 +38,7 @@ def split_checks(block: host.Block) -> tuple[host.Block, host.Block]:
     """The checks, and the body without them. Its guards are `Demand`s."""
     slicer, size = _Slicer(), -1
     while size < (size := len(slicer.unknown)):
+        slicer.wavering.clear()
         checks, body = slicer.block(block, is_certain=True)
     checks = _pruned(checks)
     return _collapsed(checks, Counter(_names_read(checks)), is_outermost=True), body
@@ -75,15 +76,17 @@ def _jumps(node: host.Statement) -> set[str]:
 class _Slicer:
     def __init__(self) -> None:
         self.unknown: set[str] = set()  # the names whose values depend on data
+        self.wavering: dict[int, bool] = {}  # by a statement's identity, for one pass
 
     def knows(self, node: host.Statement) -> bool:
         return self.unknown.isdisjoint(names_in(*_formulas(node)))
 
     def wavers(self, node: host.Statement) -> bool:
         """Whether data decides if a jump leaves it."""
-        if not _jumps(node) or not self.knows(node):
-            return bool(_jumps(node))
-        return any(self.wavers(own) for block in host.blocks_of(node) for own in block)
+        if id(node) not in self.wavering:
+            inside = (own for block in host.blocks_of(node) for own in block)
+            self.wavering[id(node)] = (not self.knows(node) or any(map(self.wavers, inside))) and bool(_jumps(node))
+        return self.wavering[id(node)]
 
     def block(self, block: host.Block, is_certain: bool, is_repeated: bool = False) -> tuple[host.Block, host.Block]:
         """`is_certain`: the arguments decide how often it runs. `is_repeated`: the checks run its loop once."""

@@ -174,6 +174,8 @@ class _Grouper:
                 self.costs[node.variable] = sum(self.costs.get(own, 1) for own in walk(node.value))  # type: ignore[call-overload]
                 if self.costs[node.variable] > _MAX_RECOMPUTED_PARTS:
                     del self.costs[node.variable]
+        if not any(isinstance(own, tree.LetView) or (isinstance(own, tree.Let) and own.variable in self.costs) for own in block):
+            return
         last_use: dict[Named, int] = {}
         next_change: dict[Named, int] = {}  # the first statement that cannot compute it beforehand from the old value
         for at, node in reversed(list(enumerate(block))):
