@@ -135,17 +135,17 @@ def in_python(kernel, given):
 
 
 class Twins:
-    """A source's kernels and programs, from Python and exported. None may be generic.
+    """A source's kernels and programs, or `only` the one named, from Python and exported. None may be generic.
 
     with Twins(text, "cpu", tmp_path) as twins:
         twins.compare("relax", u=np.ones((4, 4), "f4"), steps=3)
     """
 
-    def __init__(self, text, target, folder, check="bounds"):
+    def __init__(self, text, target, folder, check="bounds", only=None):
         path = Path(folder, "twins.krn")
         path.write_text(text)
         self.module, self.target = krn.load(path, backend=target, check=check), target
-        self.library = Library(path, target, folder, "--check", check)
+        self.library = Library(path, target, folder, *filter(None, [only]), "--check", check)
 
     def __enter__(self):
         return self
@@ -163,10 +163,9 @@ class Twins:
         status, text, outputs = found = self.exported(name, **given)
         *expected, expected_outputs = in_python(self.module[name], given)
         assert [status, text] == expected
-        # A GPU goes on for a while after a fault.
-        for own in (
-            self.module[name].specialize().signature.accessors if status != FAULT or self.target == "cpu" else ()
-        ):
+        if status == FAULT and self.target != "cpu":  # a GPU goes on for a while
+            return found
+        for own in self.module[name].specialize().signature.accessors:
             items = [list(map(repr, each[own.name].reshape(-1).tolist())) for each in (outputs, expected_outputs)]
             order = sorted if own.mode == "push" else list
             assert order(items[0]) == order(items[1]), own.name
