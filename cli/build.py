@@ -67,7 +67,7 @@ def command(
         with replacing(depfile) as temporary:
             temporary.write_bytes(_rule(out / f"{name}.c", (Path(own.name) for own in source.sources)))
     if options.check == "full":
-        remark("note: the program owns its buffers, so the library cannot find reads of their unwritten elements")
+        remark("note: the caller owns its buffers, so the library cannot find reads of their unwritten elements")
 
 
 def _library_name(file: Path, given: str | None) -> str:

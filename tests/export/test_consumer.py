@@ -11,7 +11,7 @@ from support.exported import STRICT, build, nvcc
 from support.machine import require_program
 from support.processes import output_of
 
-RESULTS = "total 140, 4 hits, 1 dropped, offset 10, sums 28 92\n"
+RESULTS = "total 140, 4 hits, 1 dropped, offset 10, sums 52 68\n"
 
 
 @pytest.fixture

@@ -119,7 +119,7 @@ def test_bad_arguments_are_refused_and_the_context_goes_on(backend, tmp_path):
             ("shift", (x, x, i64(8)), "x and y are the same array"),
             ("grouped", (x, i64(4), i64(6)), "not a multiple of the group's 4"),
             ("grouped", (x, i64(-4), i64(8)), "axis 0 of local array a has the negative length n = -4"),
-            ("grouped", (x, i64(1 << 62), i64(8)), "bytes of local memory, but the limit"),
+            ("grouped", (x, i64(1 << 62), i64(8)), "bytes of local memory"),
             *[("double", (x, x, i64(100)), "x must have 400 bytes")] * (backend == "opencl"),
         ]:
             assert library.call(f"launch_{name}", *arguments) == BAD_ARGUMENT

@@ -145,7 +145,7 @@ class Twins:
         path = Path(folder, "twins.krn")
         path.write_text(text)
         self.module, self.target = krn.load(path, backend=target, check=check), target
-        self.library = Library(path, target, folder, *filter(None, [only]), "--check", check)
+        self.library = Library(path, target, Path(folder), *filter(None, [only]), "--check", check)
 
     def __enter__(self):
         return self

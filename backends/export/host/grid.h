@@ -61,7 +61,7 @@ static int krn_run(krn_context *ctx, const krn_call *call, void **pointers) {
     for (const krn_entry *entry = code->entries; entry < code->entries + code->entry_count; entry++) {
         const krn_wide local_bytes = krn_add(entry->local_bytes, krn_dynamic_bytes(&dispatch, entry));
         KRN_TRY(krn_within(ctx, kernel, krn_max(entry->threads, kernel->group_size), limits.threads, "work-items in a group"));
-        KRN_TRY(krn_within(ctx, kernel, local_bytes, limits.local_bytes, "bytes of local memory"));
+        KRN_TRY(krn_within(ctx, kernel, local_bytes, limits.local_bytes, "bytes of local memory for each group"));
     }
     KRN_TRY(krn_within(ctx, kernel, code->parameter_bytes, limits.parameter_bytes, "bytes of arguments"));
     if (code->is_indirect) {

@@ -34,6 +34,7 @@ int main(void) {
     CHECK(sim_upload(ctx, index, indices, sizeof indices));
 
     CHECK(sim_launch_detect(ctx, AS(float, x), settings, &hits, AS(double, total), N));
+    CHECK(sim_launch_rotate(ctx, AS(float, x), 3, N));
     CHECK(sim_launch_block_sums(ctx, AS(float, x), AS(float, out), N));
     CHECK(sim_sync(ctx));
     CHECK(sim_download(ctx, &sum, total, sizeof sum));
