@@ -146,7 +146,8 @@ class Emitter:
             case tree.Fetch(_, variable, tree.Accessor() as cell):
                 out.append(host.Fetch(self.declare(variable, self.fresh(variable.name)), self.regions[cell].buffer))
             case tree.Assert(span, condition, message):
-                self.demand(host.Guard(self.value(condition), (message or "",), (), span), strength="assertion")
+                text = f"failed an assert{f': {message}' if message else ''}"
+                self.demand(host.Guard(self.value(condition), (text,), (), span), strength="assertion")
             case tree.If():
                 self.branch(node.arms, node.otherwise)
             case tree.For():

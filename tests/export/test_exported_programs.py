@@ -128,7 +128,7 @@ def test_values_of_all_kinds(twins, capfd):
 
 
 def test_an_assert_on_the_host(twins):
-    assert twins.compare("nothing", n=0)[1].startswith("fault[assert]: ")
+    assert twins.compare("nothing", n=0)[1].startswith("fault[assert]: program nothing: failed an assert\n")
 
 
 def test_bad_memory_is_refused_and_the_context_goes_on(twins):
