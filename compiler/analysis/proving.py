@@ -83,10 +83,14 @@ class Prover:
         return found[0][0] if len(found) == 1 else {}
 
     def project(
-        self, constraints: Sequence[Constraint], start: Inequalities, kept: Collection[int] = ()
+        self,
+        constraints: Sequence[Constraint],
+        start: Inequalities,
+        kept: Collection[int] = (),
+        steps: int = _MAX_STEPS,
     ) -> list[tuple[Inequalities, bool]]:
         """See `Eliminator.project`."""
-        self.eliminator.allow(_MAX_STEPS // (8 if self._is_exhausted else 1))
+        self.eliminator.allow(steps // (8 if self._is_exhausted else 1))
         systems = cases(self.eliminator, start, constraints)
         return [found for system in systems for found in self.eliminator.project(system, kept)]
 
@@ -110,7 +114,8 @@ class Prover:
         if NEVER in case:
             return _Shadow()
         constraints = Constraints(self.eliminator).require(case)
-        found, is_exact = self._eliminated(constraints.all)
+        # Guards on data have many alternatives, and seldom leave a formula.
+        found, is_exact = self._eliminated(constraints.all, _MAX_STEPS // (8 if constraints.has_data else 1))
         if not found:
             return _Shadow()
         is_exact = is_exact and not constraints.is_loose
@@ -131,14 +136,14 @@ class Prover:
                 return _Shadow([{}]) if formula == 0 else _Shadow((), formula)
         return _Shadow(found, can_improve=not is_exact)
 
-    def _eliminated(self, constraints: Sequence[Constraint]) -> tuple[list[Inequalities], bool]:
+    def _eliminated(self, constraints: Sequence[Constraint], steps: int) -> tuple[list[Inequalities], bool]:
         """Alternatives multiply, so they are first left out. That often suffices, and stands if they are too many."""
         choices = [own for own in constraints if isinstance(own, Choice)]
         plain = [own for own in constraints if not isinstance(own, Choice)]
         systems, is_exact = [Inequalities()], False
         for attempt in (plain, constraints)[: 1 + bool(choices)]:
             try:
-                found = self.project(attempt, self._context)
+                found = self.project(attempt, self._context, steps=steps)
             except TooHardError:
                 break
             if len(found) > _MAX_SYSTEMS:
