@@ -11,7 +11,7 @@ import typer
 
 import krn
 from krn.cli import flags
-from krn.cli.assignments import load_kernels, select_one
+from krn.cli.assignments import load_kernels, select_one, split_on
 from krn.cli.inputs import Fill, Inputs, Random
 from krn.cli.output import counted, in_bytes, remark, say, say_json, say_table, working
 from krn.dsl.layout import dtype_of, size_of
@@ -30,38 +30,58 @@ def command(
     check: flags.Check = None,
     check_target: flags.CheckTarget = None,
     fast_math: flags.FastMath = False,
+    no_fuse: flags.NoFuse = False,
     form: flags.Format = flags.Form.text,
 ) -> None:
-    """Time a kernel, and show the bandwidth that it reaches. Arrays that are left out are made up."""
+    """Time a kernel or a program, and show the bandwidth that it reaches. Arrays that are left out are made up."""
     with working(form):
         ranks = krn.size()
-        kernels = load_kernels(file, fast_math, backend=backend, check=check, check_target=check_target)
+        kernels = load_kernels(file, fast_math, no_fuse, backend=backend, check=check, check_target=check_target)
         inputs = Inputs(*select_one(file, kernels, words or []))
-        kernel = inputs.kernel if split is None else inputs.kernel.on(split=sorted(split))
+        kernel = split_on(inputs.kernel, split)
         for name, type_name in inputs.assume_types().items():
             remark(f"note: {name} is {type_name}")
         _make_up_arrays(inputs)
         arguments = inputs.arguments()
-        batches, launches = _time(_launcher(kernel, arguments), seconds)
-        from krn.cli.traffic import traffic  # it loads the compiler, which other commands start without
+        is_program = kernel.header.is_program
+        restore = _restorer(inputs, arguments) if is_program else None
+        launch = _launcher(kernel, arguments)
+        batches, runs = _time(launch, seconds, restore)
+        from krn.cli import traffic  # it loads the compiler, which other commands start without
 
-        (moved, is_exact), middle = traffic(inputs.geometry, kernel.device, arguments), median(batches)
+        if is_program:
+            launches = _launches_of(launch, restore)
+            moved = traffic.program_traffic(inputs.geometry, inputs.setting(), arguments)
+        else:
+            launches, moved = runs, traffic.traffic(inputs.geometry, kernel.device, arguments)
+    middle = median(batches)
     if form is flags.Form.json:
         facts = {"kernel": kernel.name, "device": kernel.device.name, "ranks": ranks, "launches": launches}
         times = {"median_seconds": middle, "fastest_seconds": min(batches), "slowest_seconds": max(batches)}
-        amounts = {"bytes": moved, "bytes_are_exact": is_exact, "bytes_per_second": moved / middle}
-        say_json({"status": "ok", **facts, **times, **amounts})
+        amounts = {
+            "bytes": moved and moved.bytes,
+            "bytes_are_exact": bool(moved and moved.is_exact),
+            "bytes_per_second": moved and moved.bytes / middle,
+        }
+        say_json({"status": "ok", **facts, **({"runs": runs} if is_program else {}), **times, **amounts})
         return
     say(f"{kernel.name} on {kernel.device.name} ({kernel.device.description}), {counted(ranks, 'rank')}")
-    spread = f"from {_duration(min(batches))} to {_duration(max(batches))}, over {launches} launches"
-    amount = in_bytes(moved) if is_exact else f"at most {in_bytes(moved)}"
-    say_table(
-        [
-            ("median", _duration(middle), spread),
-            ("bandwidth", f"{moved / middle / 1e9:.4g} GB/s", f"a launch reads and writes {amount}"),
-        ],
-        indent="  ",
-    )
+    one, many = ("run", "runs") if is_program else ("launch", "launches")
+    rows = [
+        (
+            "median",
+            _duration(middle),
+            f"from {_duration(min(batches))} to {_duration(max(batches))}, over {runs} {many}",
+        )
+    ]
+    if is_program:
+        rows.append(("launches", str(launches), f"{_duration(middle / launches)} each" if launches else ""))
+    if moved is None:
+        rows.append(("bandwidth", "unknown", "data decides what the program launches"))
+    else:
+        amount = ("about " if moved.is_sampled else "at most " * (not moved.is_exact)) + in_bytes(moved.bytes)
+        rows.append(("bandwidth", f"{moved.bytes / middle / 1e9:.4g} GB/s", f"a {one} reads and writes {amount}"))
+    say_table(rows, indent="  ")
 
 
 def _make_up_arrays(inputs: Inputs) -> None:
@@ -84,16 +104,45 @@ def _launcher(kernel: krn.Kernel, arguments: dict[str, Any]) -> Callable[[], Non
     return launch
 
 
-def _time(launch: Callable[[], None], seconds: float) -> tuple[list[float], int]:
-    """The time of one launch in each batch, and the number of launches."""
+def _restorer(inputs: Inputs, arguments: dict[str, Any]) -> Callable[[], None] | None:
+    """Gives back what a program both reads and changes. A solver would otherwise start from its own solution."""
+    geometry = inputs.geometry
+    changed = (own.name for own in geometry.signature.accessors if own.mode not in ("read", "write", "push"))
+    saved = {name: arguments[name].copy() for name in changed if name not in geometry.overwritten}
 
-    def batch(launches: int) -> float:
+    def restore() -> None:
+        for name, contents in saved.items():
+            arguments[name][...] = contents
+        krn.sync()
+
+    return restore if saved else None
+
+
+def _launches_of(launch: Callable[[], None], restore: Callable[[], None] | None) -> int:
+    if restore:
+        restore()
+    before = krn.stats()["launches"]
+    launch()
+    krn.sync()
+    return krn.stats()["launches"] - before
+
+
+def _time(launch: Callable[[], None], seconds: float, restore: Callable[[], None] | None) -> tuple[list[float], int]:
+    """The time of one call in each batch, and the number of calls. `restore` comes before each, and is not timed."""
+
+    def timed(launches: int) -> float:
+        if restore:
+            restore()
         began = time.perf_counter()
         for _ in range(launches):
             launch()
         krn.sync()
+        return time.perf_counter() - began
+
+    def batch(launches: int) -> float:
+        elapsed = sum(timed(1) for _ in range(launches)) if restore else timed(launches)
         # The slowest rank's, so that all ranks make the same number of launches.
-        return max(map(float, team_of().share(repr(time.perf_counter() - began).encode())))
+        return max(map(float, team_of().share(repr(elapsed).encode())))
 
     batch(2)  # compiles, and brings the data to the device
     size = 1

@@ -24,9 +24,13 @@ def command(
 
     files = [file for path in paths for file in (sorted(path.rglob("*.krn")) if path.is_dir() else [path])]
     found: dict[tuple[Path, int, int, str], Diagnostic] = {}  # once, though several files import it
+    listed: list[str] = []
     for file in files:
         try:
-            check_module(check_source(read_source(file), file.parent))
+            check_module(module := check_source(read_source(file), file.parent))
+            if programs := [name for name, own in module.kernels.items() if own.is_program]:
+                kernels = counted(len(module.kernels) - len(programs), "kernel")
+                listed.append(f"{file}: {kernels} and {counted(len(programs), 'program')} ({', '.join(programs)})")
         except CompileError as error:
             for own in error.diagnostics:
                 found.setdefault((Path(own.file).resolve(), own.line, own.column, own.message), own)
@@ -36,5 +40,5 @@ def command(
         show(CompileError(found.values()))
         remark(f"\n{counted(len(found), 'error')} in {counted(len({key[0] for key in found}), 'file')}")
     else:
-        say(f"{counted(len(files), 'file')} ok")
+        say("\n".join([*listed, f"{counted(len(files), 'file')} ok"]))
     raise typer.Exit(1 if found else 0)

@@ -7,11 +7,12 @@ from typing import Annotated
 import typer
 
 from krn.cli import flags
-from krn.cli.assignments import load_kernels, select
+from krn.cli.assignments import load_kernels, select, with_default
 from krn.cli.inputs import Inputs
 from krn.cli.output import remark, say
 from krn.cli.targets import protect
 from krn.runtime.files import replacing
+from krn.runtime.kernels.emitting import sources_of
 
 Target = StrEnum("Target", ["cuda", "opencl", "llvm"])
 _SUFFIXES = {Target.cuda: "cu", Target.opencl: "cl", Target.llvm: "ll"}
@@ -20,7 +21,9 @@ _SUFFIXES = {Target.cuda: "cu", Target.opencl: "cl", Target.llvm: "ll"}
 def command(
     file: flags.SourceFile,
     target: Annotated[Target, typer.Option(help="The language to generate.")],
-    words: Annotated[list[str] | None, typer.Argument(metavar="[KERNEL]", help="By default, every kernel.")] = None,
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME]", help="By default, the main program or all.")
+    ] = None,
     fixed: flags.With = None,
     out: Annotated[
         Path | None,
@@ -31,11 +34,15 @@ def command(
 ) -> None:
     """Print the generated source. Needs no GPU."""
     sources, used = {}, dict[str, Path]()
-    for kernel, texts in select(file, load_kernels(file, fast_math, check=check), [*(words or []), *(fixed or [])]):
+    kernels, words = load_kernels(file, fast_math, check=check), [*(words or []), *(fixed or [])]
+    for kernel, texts in select(file, kernels, with_default(kernels, words)):
         inputs = Inputs(kernel, texts)
         for name, type_name in inputs.assume_types().items():
             remark(f"note: {kernel.name} is shown with {name}={type_name}; choose another type with --with {name}=TYPE")
-        sources[kernel.name] = kernel.emit(str(target), **inputs.given)
+        specialization, options = kernel.specialize(**inputs.given), kernel.options
+        own = sources_of(specialization, str(target), options.kernel_check, options.fast_math)
+        for name, source in own.items():  # a program's kernel may also be one of the file's, or another program's
+            sources[name if name == kernel.name else f"{kernel.name}.{name}"] = source
         used |= inputs.paths
     if out is None:
         say("\n".join(sources.values()).rstrip())

@@ -38,7 +38,7 @@ SourceFile = Annotated[Path, typer.Argument(metavar="FILE", exists=True, dir_oka
 Words = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[KERNEL] NAME=VALUE...",
+        metavar="[KERNEL|PROGRAM] NAME=VALUE...",
         help="A value is a number, a .npy file, an image, a type, a list such as `[1,2]`, `fill:NUMBER` or `random`.",
     ),
 ]
@@ -55,6 +55,7 @@ Backend = Annotated[
 Check = Annotated[Level | None, typer.Option(help="What to check; `bounds` by default. (KRN_CHECK)")]
 CheckTarget = Annotated[Side | None, typer.Option(help="Check kernels, host views or both. (KRN_CHECK_TARGET)")]
 FastMath = Annotated[bool, typer.Option("--fast-math", help="Allow less exact float arithmetic.")]
+NoFuse = Annotated[bool, typer.Option("--no-fuse", help="Run a program's launches one at a time. (KRN_FUSE=0)")]
 Split = Annotated[
     Axes | None,
     typer.Option(metavar="AXES", parser=_axes, help="Split the domain between ranks on these axes, such as `0,1`."),

@@ -25,6 +25,7 @@ from krn.runtime.containers import npy
 from krn.runtime.containers.base import element_bytes, elements
 from krn.runtime.errors import UsageError
 from krn.runtime.launching.outputs import initial_bytes
+from krn.runtime.launching.setting import Setting
 
 _LIKELY_TYPES = ("f32", "f64", "i32", "i64", "u32", "u64", "bool")
 
@@ -60,7 +61,7 @@ class Inputs:
 
     def _error(self, name: str, text: str) -> UsageError:
         declared = next((own.declaration for own in self.kernel.header.parameters if own.name == name), name)
-        return UsageError(f"kernel {self.kernel.name}: `{declared}`: {text}")
+        return UsageError(f"{self.kernel.header.keyword} {self.kernel.name}: `{declared}`: {text}")
 
     def _value(self, name: str, text: str) -> Any:
         if (value := literal(text)) is not None:
@@ -160,6 +161,9 @@ class Inputs:
     def geometry(self) -> Geometry:
         stacks = self._stacks
         return self.kernel.describe(**self.given, **stacks)
+
+    def setting(self) -> Setting:
+        return Setting(self.kernel.device, self.kernel.options.kernel_check, self.kernel.options.fast_math)
 
     def _add_literal(self, accessor: AccessorParameter, value: Any) -> None:
         if accessor.dims and not isinstance(value, list):

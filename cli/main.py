@@ -30,7 +30,7 @@ def _krn(
         bool, typer.Option("--cmake-dir", callback=_cmake_dir, help="Print the folder of krn's CMake package.")
     ] = False,
 ) -> None:
-    """Check, run, explain and export kernels.
+    """Check, run, explain and export kernels and programs.
 
     Exit status: 0 success, 1 bad source, 2 bad usage or arguments, 3 a fault, 4 a back end failed.
     """

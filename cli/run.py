@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,9 +13,10 @@ from rich.progress import MofNCompleteColumn, Progress
 
 import krn
 from krn.cli import flags, images
-from krn.cli.assignments import load_kernels, select_one
+from krn.cli.assignments import load_kernels, select_one, split_on
 from krn.cli.inputs import Inputs
 from krn.cli.output import counted, remark, say_json, say_table, working
+from krn.cli.progress import outer_loop_shown
 from krn.cli.results import Destination, summary
 from krn.dsl.layout import dtype_of
 from krn.runtime.errors import UsageError, suggestion
@@ -33,7 +35,7 @@ def command(
         Path | None, typer.Option("-o", "--out", metavar="DIR", help="Save each written buffer as `DIR/name.npy`.")
     ] = None,
     png: Annotated[bool, typer.Option("--png", help="Also save those that are pictures as `DIR/name.png`.")] = False,
-    steps: Annotated[int, typer.Option(metavar="N", min=0, help="Launch the kernel this many times.")] = 1,
+    steps: Annotated[int, typer.Option(metavar="N", min=0, help="Run it this many times.")] = 1,
     swap: Annotated[
         list[str] | None,
         typer.Option(metavar="A,B", help="After each step, A takes B's buffer and B takes A's. Three names rotate."),
@@ -43,16 +45,17 @@ def command(
     check: flags.Check = None,
     check_target: flags.CheckTarget = None,
     fast_math: flags.FastMath = False,
+    no_fuse: flags.NoFuse = False,
     form: flags.Format = flags.Form.text,
 ) -> None:
-    """Run a kernel on numbers, .npy files and images. Works under mpiexec."""
+    """Run a kernel or a program on numbers, .npy files and images. Works under mpiexec."""
     with working(form):
         ranks = krn.size()  # starts MPI, so that ranks which fail wait for the one that says why
         if png and out is None:
             raise UsageError("--png needs a folder to save to; add -o DIR")
-        kernels = load_kernels(file, fast_math, backend=backend, check=check, check_target=check_target)
+        kernels = load_kernels(file, fast_math, no_fuse, backend=backend, check=check, check_target=check_target)
         inputs = Inputs(*select_one(file, kernels, words or []))
-        kernel = inputs.kernel if split is None else inputs.kernel.on(split=sorted(split))
+        kernel = split_on(inputs.kernel, split)
         geometry, device = inputs.geometry, kernel.device
         cycles = _cycles(geometry, swap or [])
         swapped = {name for cycle in cycles for name in cycle}
@@ -75,7 +78,8 @@ def command(
         resets = {
             own.name: initial_bytes(own) for own in written if own.mode == "reduce" and inputs.is_omitted(own.name)
         }
-        _loop(kernel, arguments, steps, cycles, resets)
+        with outer_loop_shown(kernel.name, device) if kernel.header.is_program and steps == 1 else nullcontext():
+            _loop(kernel, arguments, steps, cycles, resets)
 
         outputs = {own.name: arguments[own.name] for own in written}
         dropped = {name: own.dropped for name, own in outputs.items() if isinstance(own, krn.Stack)}

@@ -6,7 +6,7 @@ element that it touches.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
@@ -18,32 +18,34 @@ from krn.backends.device import Device
 from krn.compiler import arguments, ir, records
 from krn.compiler.boxes import Boxes, disjoint, total_volume, whole, without
 from krn.compiler.formula import evaluate
-from krn.compiler.signature import Sizes, Variant
 from krn.compiler.traverse import map_bodies, rewrite
 from krn.dsl.layout import pack, size_of
 from krn.dsl.types import U8
 from krn.runtime.arrays.values import to_value
 from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.launching.preview import on_own_buffers, preview
+from krn.runtime.launching.setting import Setting
+from krn.runtime.launching.slots import Integers
 from krn.runtime.memory import access
 from krn.runtime.memory.store import Store
+from krn.runtime.programs.linking import Link
+from krn.runtime.programs.rehearsal import Rehearsal, Stage
 from krn.runtime.ranks.world import SOLO, team_of
 
 _STATEMENTS = {"reads": (ir.Load, ir.Atomic), "writes": (ir.Store, ir.Atomic, ir.Reduce)}
+_FOOTPRINT_WORK = 30  # see `Stage.work`
 _MOST_GATHERED = 1 << 30  # bytes, on the one rank that runs the marking launch
 
 
 class Traffic(NamedTuple):
     bytes: int
-    is_exact: bool  # else an upper bound
+    is_exact: bool  # else an upper bound, or an estimate
+    is_sampled: bool = False
 
 
 def traffic(geometry: Geometry, device: Device, given: Mapping[str, Any]) -> Traffic:
     """Collective. It may change the buffers as a launch does."""
-    counts, doubtful = {}, []
-    for key, touched, certain in _footprints(geometry):
-        counts[key] = total_volume(disjoint(touched))
-        if geometry.shapes[key[0]] and without(touched, certain):
-            doubtful.append(key)
+    counts, doubtful = _bounds(geometry)
     held = sum(own.nbytes for own in given.values() if isinstance(own, krn.Buffer))
     is_measured = bool(doubtful) and (krn.size() == 1 or held <= _MOST_GATHERED)
     if is_measured:
@@ -52,8 +54,46 @@ def traffic(geometry: Geometry, device: Device, given: Mapping[str, Any]) -> Tra
         counts.update(
             zip(doubtful, np.frombuffer(team_of().share(np.array(found, np.int64).tobytes())[0], np.int64), strict=True)
         )
+    return Traffic(_bytes(geometry, counts), is_measured or not doubtful)
+
+
+def program_traffic(geometry: Geometry, setting: Setting, given: Mapping[str, Any]) -> Traffic | None:
+    """The sum over its launches. None if data decides what runs."""
+    outcome = Rehearsal(geometry, setting, given, on_ranks=False).run(_Touching())
+    if not outcome.is_decided:
+        return None
+    launches = [(own, times) for own, times in outcome.total.items() if isinstance(own, Traffic)]
+    is_exact = all(own.is_exact for own, _ in launches) and not outcome.is_sampled
+    return Traffic(round(sum(own.bytes * times for own, times in launches)), is_exact, outcome.is_sampled)
+
+
+class _Touching(Stage):
+    def __init__(self) -> None:
+        super().__init__()
+        self._known: dict[Hashable, Traffic] = {}
+
+    def launch(self, link: Link, integers: Integers) -> Iterable[Hashable]:
+        geometry = link.arrangement.geometry(integers)
+        if (key := (link.kernel, *geometry.values.values())) not in self._known:
+            self.work += _FOOTPRINT_WORK
+            counts, doubtful = _bounds(geometry)
+            self._known[key] = Traffic(_bytes(geometry, counts), not doubtful)
+        return (self._known[key],)
+
+
+def _bounds(geometry: Geometry) -> tuple[dict[tuple[str, str], int], list[tuple[str, str]]]:
+    """The most elements that each buffer's reads and writes touch, and where those may be fewer."""
+    counts, doubtful = {}, []
+    for key, touched, certain in _footprints(geometry):
+        counts[key] = total_volume(disjoint(touched))
+        if geometry.shapes[key[0]] and without(touched, certain):
+            doubtful.append(key)
+    return counts, doubtful
+
+
+def _bytes(geometry: Geometry, counts: Mapping[tuple[str, str], int]) -> int:
     sizes = {own.name: size_of(own.element) for own in geometry.signature.accessors}
-    return Traffic(sum(sizes[name] * int(count) for (name, _), count in counts.items()), is_measured or not doubtful)
+    return sum(sizes[name] * int(count) for (name, _), count in counts.items())
 
 
 def _footprints(geometry: Geometry) -> Iterator[tuple[tuple[str, str], Boxes, Boxes]]:
@@ -84,7 +124,8 @@ def _on_first_rank(geometry: Geometry, given: Mapping[str, Any]) -> dict[str, St
 def _count(
     geometry: Geometry, device: Device, given: Mapping[str, Any], stores: dict[str, Store], keys: list[tuple[str, str]]
 ) -> list[int]:
-    kernel, layout = geometry.instance.build(Variant(geometry.checked, small=geometry.small))
+    variant, sizes = preview(on_own_buffers(geometry, Setting(device, "bounds")), geometry.values)
+    kernel, layout = geometry.instance.build(variant)
     kernel = _marking(kernel, keys)
     marks = {f"{name}.{kind}": krn.zeros(prod(geometry.shapes[name]), "u8", comm=SOLO).store for name, kind in keys}
     planes = [access.resident((stores | marks)[own.name], device, written=own.writable) for own in kernel.buffers]
@@ -94,7 +135,6 @@ def _count(
     values |= {arguments.capacity(name): own.capacity for name, own in given.items() if isinstance(own, krn.Stack)}
     block = pack([to_value(values[name], type_) for name, type_ in layout.block.fields], layout.block)
     local_bytes = evaluate(layout.dynamic_local_bytes, geometry.values)
-    sizes = Sizes.of(geometry.signature, geometry.values, geometry.domain, geometry.domain)
     program = device.load(device.compile(kernel, device.schedule(kernel, sizes).steps))
     program.launcher(local_bytes)(block, [plane.handle for plane in planes], None)
     device.wait()

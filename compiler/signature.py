@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -179,14 +178,6 @@ class Sizes:
     part: tuple[int, ...] = ()  # the extents of what this rank runs
     split: tuple[int, ...] = ()  # the axes of which it runs only some
     capped: tuple[str, ...] = ()  # the scalars that may be anything from 0 up, as a step number is; so may `part` be
-
-    @staticmethod
-    def of(signature: Signature, values: Mapping[str, int], domain: Box, part: Box) -> Sizes:
-        return Sizes(
-            tuple((name, rounded(values[name])) for name in sorted(signature.sizing) if 0 <= values[name] <= SMALL),
-            tuple(rounded(end - begin) for begin, end in part),
-            tuple(axis for axis, bounds in enumerate(part) if bounds != domain[axis]),
-        )
 
 
 def rounded(size: int) -> int:

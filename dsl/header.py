@@ -27,6 +27,7 @@ class KernelHeader:
     doc: str  # the comment above it
     span: Span
     is_program: bool = False
+    calls: tuple[str, ...] = ()  # the unqualified names that a program's statements call
 
     @property
     def keyword(self) -> str:

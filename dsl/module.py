@@ -141,7 +141,19 @@ def _header(node: syntax.Routine, scope: Scope, lines: list[str], comments: Mapp
         _doc(node, lines, comments),
         node.name.span,
         node.keyword == "program",
+        tuple(dict.fromkeys(_called_in(node.body))) if node.keyword == "program" else (),
     )
+
+
+def _called_in(node: object) -> Iterator[str]:
+    match node:
+        case syntax.Evaluate(value=syntax.Call(callee=syntax.Name(text=name))):
+            yield name
+        case tuple():
+            for own in node:
+                yield from _called_in(own)
+        case syntax.Block() | syntax.If() | syntax.Loop():
+            yield from _called_in(tuple(vars(node).values()))
 
 
 def _lines_of(span: Span, lines: list[str]) -> list[str]:

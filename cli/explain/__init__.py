@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from krn.cli import flags
-from krn.cli.assignments import load_kernels, select
+from krn.cli.assignments import load_kernels, select, with_default
 from krn.cli.explain import drawing, facts, text
 from krn.cli.inputs import Inputs
 from krn.cli.output import say, say_json, working
@@ -25,11 +25,20 @@ def command(
     backend: flags.Backend = None,
     check: flags.Check = None,
     fast_math: flags.FastMath = False,
+    no_fuse: flags.NoFuse = False,
     form: flags.Format = flags.Form.text,
+    as_json: Annotated[bool, typer.Option("--json", help="Short for `--format json`.")] = False,
 ) -> None:
-    """Show footprints, proofs and checks, the schedule, the split and the bytes moved. Runs nothing."""
+    """Show footprints, proofs and checks, the schedule, the split and the bytes moved. Runs nothing.
+
+    For a program, also its steps, and the messages and the peak memory of a whole run.
+    """
+    form = flags.Form.json if as_json else form
     with working(form):
-        chosen = select(file, load_kernels(file, fast_math, backend=backend, check=check), words or [])
+        kernels = load_kernels(file, fast_math, no_fuse, backend=backend, check=check)
+        chosen = select(file, kernels, with_default(kernels, words or []))
+        if all(kernel.header.is_program for kernel, _ in chosen) and (split is not None or svg):
+            raise UsageError(f"{'--svg' if svg else '--split'} is for one launch; name a kernel, not a program")
         axes = None if split is None else tuple(sorted(split))
         launches = [Inputs(kernel, texts) for kernel, texts in chosen]
         explained = [_explain(inputs, ranks, axes) for inputs in launches]
@@ -55,11 +64,15 @@ def command(
 
 def _explain(inputs: Inputs, ranks: int, axes: tuple[int, ...] | None) -> tuple[dict[str, Any], list[drawing.Panel]]:
     kernel, assumed = inputs.kernel, inputs.assume_types()
+    if kernel.header.is_program:
+        from krn.cli.explain import programs
+
+        return programs.explain(inputs, ranks, assumed), []
     missing = inputs.missing_sizes()
     found: dict[str, Any] = {"kernel": kernel.name, "file": kernel.header.span.source.name, "missing": missing}
     if missing:
         found |= {"values": assumed, "checks": facts.checks(inputs.specialization, None)}
-        return found | {"schedule": facts.schedule(inputs.specialization, kernel.options, None, None)}, []
+        return found | {"schedule": facts.schedule_for_any(inputs.specialization, inputs.setting())}, []
     geometry = inputs.geometry
     if axes and not 0 <= axes[0] <= axes[-1] < len(geometry.domain):
         raise UsageError(f"--split: the domain of {kernel.name} has the axes 0..{len(geometry.domain)}")
@@ -74,7 +87,6 @@ def _explain(inputs: Inputs, ranks: int, axes: tuple[int, ...] | None) -> tuple[
     if geometry.is_empty:
         return found, []
     explanation = explain(geometry, ranks, axes)
-    part = next((own for own in explanation.parts if own is not None), None)
-    found["schedule"] = facts.schedule(inputs.specialization, kernel.options, geometry, part)
+    found["schedule"] = facts.schedule_of_launch(geometry, inputs.setting(), explanation)
     found["split"] = facts.split(geometry, explanation) if ranks > 1 else None
     return found, drawing.panels(geometry.domain, explanation)

@@ -8,8 +8,9 @@ from krn.compiler.boxes import coalesce, disjoint, volume
 from krn.compiler.formula import Values
 from krn.compiler.nest.describing import describe
 from krn.compiler.signature import Box, Sizes, Variant
-from krn.runtime.devices import choose
-from krn.runtime.options import Options
+from krn.runtime.kernels.emitting import variant_for_any
+from krn.runtime.launching.preview import on_own_buffers, preview
+from krn.runtime.launching.setting import Setting
 from krn.runtime.planning.explanation import Explanation
 
 if TYPE_CHECKING:
@@ -69,24 +70,26 @@ def footprints(geometry: Geometry) -> dict[str, dict[str, Any]]:
     return found
 
 
-def schedule(
-    specialization: Specialization, options: Options, geometry: Geometry | None, part: Box | None
-) -> dict[str, Any]:
-    """For row-major arrays that are all different. Without a geometry, for a large launch."""
-    instance, device, check = specialization.instance, choose(options.backend), options.kernel_check
-    values = geometry.values if geometry else None
-    variant = Variant(
-        frozenset() if check == "off" else instance.unproved(values),
-        full=check == "full",
-        small=not geometry or geometry.small,
-        fast_math=options.fast_math,
-        apart=instance.apart(values),
-    )
-    sizes = (
-        Sizes.of(geometry.signature, geometry.values, geometry.domain, part or geometry.domain) if geometry else Sizes()
-    )
-    chosen = specialization.scheduler(device, variant, sizes)
-    return {"device": device.name, "loops": describe(chosen.nest), "notes": chosen.notes, "steps": chosen.steps}
+def schedule(specialization: Specialization, setting: Setting, variant: Variant, sizes: Sizes) -> dict[str, Any]:
+    chosen = specialization.scheduler(setting.device, variant, sizes)
+    return {"device": setting.device.name, "loops": describe(chosen.nest), "notes": chosen.notes, "steps": chosen.steps}
+
+
+def schedule_for_any(specialization: Specialization, setting: Setting) -> dict[str, Any]:
+    """For a large launch, on row-major arrays that are all different."""
+    return schedule(specialization, setting, variant_for_any(specialization, setting.check, setting.fast_math), Sizes())
+
+
+def schedule_of_launch(geometry: Geometry, setting: Setting, explanation: Explanation) -> dict[str, Any]:
+    """On ranks, that of the first one with work."""
+    share: tuple[Any, ...] = ()
+    if len(explanation.parts) > 1:
+        rank = next(rank for rank, part in enumerate(explanation.parts) if part is not None)
+        numbers = {own.name: number for number, own in enumerate(geometry.signature.accessors)}
+        blocks = {numbers[own.name]: own.held[rank] for own in explanation.buffers}
+        share = explanation.parts[rank], blocks, [numbers[own.name] for own in explanation.buffers if own.is_combined]
+    code = preview(on_own_buffers(geometry, setting), geometry.values, {}, *share)
+    return schedule(geometry.specialization, setting, *code)
 
 
 def split(geometry: Geometry, explanation: Explanation) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from krn.compiler.formula import describe
+from krn.compiler.formula import describe, substituted
 from krn.compiler.program import host
 
 
@@ -13,6 +13,40 @@ def program_text(program: host.Program) -> str:
     for title, block in (("checks", program.checks), ("body", program.body)):
         lines += [f"{title}:", *_lines(block, program, 1)] * bool(block)
     return "\n".join(lines)
+
+
+def kernel_names(program: host.Program) -> list[str]:
+    """All different: one that is not alone, or that is named after the program, has its number added."""
+    names = [own.name for own in program.kernels]
+    taken, found = {program.signature.name, *names}, []
+    for number, name in enumerate(names):
+        if name == program.signature.name or names.count(name) > 1:
+            while (name := f"{name}_{number}") in taken:
+                pass
+            taken.add(name)
+        found.append(name)
+    return found
+
+
+def steps_of(program: host.Program) -> list[tuple[host.Statement, str]]:
+    """For a user to read: without the guards and the upkeep of cells, and with the names that `kernel_names` gives."""
+    names, cells = kernel_names(program), {own.name for own in program.temporaries if own.is_cell}
+
+    def steps(block: host.Block, indent: str) -> Iterator[tuple[host.Statement, str]]:
+        for own in block:
+            if isinstance(own, host.Launch):
+                bounds = program.kernels[own.kernel].domain
+                texts = ("..".join(describe(substituted(end, dict(own.scalars))) for end in axis) for axis in bounds)
+                call = f"{names[own.kernel]}({', '.join(map(operand_text, own.operands))})"
+                over = f" over ({', '.join(texts)})" * bool(bounds)
+                yield own, f"{indent}launch {call}{over}, line {own.span.line}"
+            elif not isinstance(own, host.Guard) and getattr(own, "buffer", None) not in cells:
+                yield own, indent + statement_text(own, program)
+            for number, inner in enumerate(host.blocks_of(own)):
+                yield from [(own, f"{indent}else:")] * bool(number and inner)
+                yield from steps(inner, indent + "  ")
+
+    return list(steps(program.body, ""))
 
 
 def _lines(block: host.Block, program: host.Program, depth: int) -> Iterator[str]:

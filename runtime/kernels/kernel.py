@@ -9,14 +9,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from functools import lru_cache, partial
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from krn.backends.device import Device
 from krn.backends.errors import LaunchError
-from krn.compiler.signature import Variant
 from krn.dsl.header import KernelHeader
 from krn.runtime.arrays.libraries import note_write, stream_number
 from krn.runtime.binding.binder import Binder, Call
@@ -27,6 +25,7 @@ from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.operands import DeviceArray
 from krn.runtime.containers.stack import Stack
 from krn.runtime.devices import backend_of, choose, is_cuda
+from krn.runtime.kernels.emitting import TARGETS, sources_of
 from krn.runtime.launching.arrangement import Arrangement
 from krn.runtime.launching.calls import AnySite, SiteFor, launch
 from krn.runtime.launching.capture import launch_into_graph
@@ -42,7 +41,6 @@ from krn.runtime.process import CAPTURING, LOCK, RECORDING, Step, is_capturing, 
 from krn.runtime.ranks.world import SOLO
 from krn.runtime.recent import Recent
 
-_TARGETS = {"cuda": "cuda", "opencl": "opencl", "llvm": "cpu"}
 _KEPT_PATHS = 16
 _KEPT_VARIATIONS = 64
 
@@ -197,17 +195,15 @@ class Kernel:
             return self._binder.specialize(self._binder.by_name((), types_and_constants))
 
     def emit(self, target: str, /, **types_and_constants: Any) -> str:
-        """The source for "cuda", "opencl" or "llvm". It serves all sizes up to 2^30, with the checks they need."""
-        if target not in _TARGETS:
-            raise LaunchError(f"emit: the target must be one of {', '.join(_TARGETS)}, not {target!r}")
+        """The source for "cuda", "opencl" or "llvm". It serves all sizes up to 2^30, with the checks they need.
+
+        A program gives its host's steps as a comment, and then the source of each of its kernels.
+        """
+        if target not in TARGETS:
+            raise LaunchError(f"emit: the target must be one of {', '.join(TARGETS)}, not {target!r}")
         with LOCK:
-            instance = self.specialize(**types_and_constants).instance
-            check = self.options.kernel_check
-            checked = frozenset() if check == "off" else instance.unproved(None)
-            fast_math, apart = self.options.fast_math, instance.apart(None)
-            kernel, _ = instance.build(Variant(checked, check == "full", small=True, fast_math=fast_math, apart=apart))
-            source: str = import_module(f"krn.backends.{_TARGETS[target]}.emit").emit(kernel)
-        return source
+            specialization, options = self.specialize(**types_and_constants), self.options
+            return "\n".join(sources_of(specialization, target, options.kernel_check, options.fast_math).values())
 
     @property
     def __signature__(self) -> inspect.Signature:

@@ -24,7 +24,7 @@ from krn.runtime.process import COUNTERS
 from krn.runtime.ranks.route import STAMP_BYTES, Route
 from krn.runtime.tracing import span
 
-_REPLICATED_BYTES = 1 << 16  # if all copies together are no larger, every rank works out the whole result
+REPLICATED_BYTES = 1 << 16  # if all copies together are no larger, every rank works out the whole result
 
 
 def combine(store: Store, boxes: Layout, copy: Plane | None, partials: Partials, device: Device) -> None:
@@ -33,7 +33,7 @@ def combine(store: Store, boxes: Layout, copy: Plane | None, partials: Partials,
     around = hull(present)
     size = sum(partials.dtype(rank).itemsize for rank, box in enumerate(boxes) if box is not None)
     with span("message", "reduce"):
-        if not store.shape or volume(around) * size <= _REPLICATED_BYTES:
+        if not store.shape or volume(around) * size <= REPLICATED_BYTES:
             _combine_everywhere(store, boxes, around, copy, partials)
         else:
             _combine_at_home(store, boxes, around, copy, partials, device)

@@ -13,7 +13,7 @@ from krn.backends.device import Device, Launcher, Program
 from krn.compiler.arguments import Arguments
 from krn.compiler.formula import Values, evaluate
 from krn.compiler.program.launches import LaunchForm
-from krn.compiler.signature import SMALL
+from krn.compiler.signature import SMALL, Variant
 from krn.dsl.layout import size_of
 from krn.runtime import tracing
 from krn.runtime.compiled.specialization import Specialization
@@ -41,6 +41,15 @@ class Code:
 Run: TypeAlias = tuple[Code, bytes]  # with the packed fields
 
 
+def variant_of(specialization: Specialization, form: LaunchForm, values: Values, pins: bool) -> Variant:
+    """With `pins`, it is only for these values of the scalars that the form's conditions pin."""
+    variant = form.variant(values)
+    if not pins:
+        return variant
+    geometry = specialization.geometry(values)
+    return replace(variant, checked=variant.checked and geometry.checked, apart=geometry.apart)
+
+
 def choose_code(
     specialization: Specialization,
     device: Device,
@@ -49,11 +58,7 @@ def choose_code(
     stepping: Mapping[str, int],
     pins: bool,
 ) -> Code:
-    """With `pins`, the code is only for these values of the scalars that the form's conditions pin."""
-    variant = form.variant(values)
-    if pins:
-        geometry = specialization.geometry(values)
-        variant = replace(variant, checked=variant.checked and geometry.checked, apart=geometry.apart)
+    variant = variant_of(specialization, form, values, pins)
     compiled = specialization.compiled(device, variant, form.sizes(values, stepping))
     launcher = compiled.program.launcher(evaluate(compiled.arguments.dynamic_local_bytes, values))
     fields = 8 * len(form.fields)

@@ -48,6 +48,7 @@ class SharedPlan:
     writes_all: bool  # whether the ranks' writes together span the buffer
     # The sends and the receives that `moves` leaves out, since each step needs only some of them; see `sweeps`.
     stepwise: tuple[tuple[Transfer, ...], tuple[Transfer, ...]] = (), ()
+    is_stepwise: bool = False  # for any rank
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +151,9 @@ def _plan_shared(
     )
     origins = {} if mine is None or moves.target is None else _origins(use, mine, moves.during.blocks[moves.target].box)
     writes_all = sum(map(total_volume, writes)) == volume(whole(start.shape))
-    return SharedPlan(before, handover, moves, origins, writes[start.rank], use.is_written, writes_all, stepwise)
+    return SharedPlan(
+        before, handover, moves, origins, writes[start.rank], use.is_written, writes_all, stepwise, is_stepwise
+    )
 
 
 def _origins(use: Use, footprints: Footprints, block: Box) -> dict[str, Shape]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from krn.compiler.boxes import (
     Boxes,
+    Shape,
     clip,
     coalesce,
     disjoint,
@@ -55,6 +56,7 @@ class Moves:
     receives: tuple[Transfer, ...]
     kept: tuple[int, ...]  # the blocks that are in `after`
     changed: Boxes  # what all ranks write
+    demand: Demand
 
     @cached_property
     def only_messages(self) -> bool:
@@ -95,9 +97,10 @@ def sends_of(directory: Directory, needs: Sequence[Boxes], rank: int) -> tuple[T
     )
 
 
-def _make_room(placement: Placement, memory: str, room: Box) -> tuple[list[Block], int, bool, tuple[int, ...]]:
+def make_room(
+    shape: Shape, blocks: list[Block], memory: str, room: Box
+) -> tuple[list[Block], int, bool, tuple[int, ...]]:
     """The blocks, the one of them that encloses the room, whether it is new, and the old ones that it replaces."""
-    shape, blocks = placement.shape, list(placement.blocks)
     nearby = [index for index, block in enumerate(blocks) if block.memory == memory]
     for index in nearby:
         if encloses(blocks[index].box, room, shape):
@@ -124,7 +127,7 @@ def plan(placement: Placement, demand: Demand, entries: Sequence[Entry] | None =
     copies: list[tuple[int, Box]] = []
     fills: list[tuple[bytes, Box]] = []
     if demand.room is not None:
-        blocks, target, is_new, absorbed = _make_room(placement, demand.memory, demand.room)
+        blocks, target, is_new, absorbed = make_room(placement.shape, blocks, demand.memory, demand.room)
     during = placement.but(blocks=tuple(blocks))
     receives = receives_of(directory, demand.needs[rank], rank)
     gained = [box for _, box in receives]
@@ -154,7 +157,9 @@ def plan(placement: Placement, demand: Demand, entries: Sequence[Entry] | None =
         blocks=tuple(blocks[index] for index in kept),
     )
     sends = sends_of(directory, demand.needs, rank)
-    return Moves(during, after, target, is_new, absorbed, tuple(copies), tuple(fills), sends, receives, kept, changed)
+    return Moves(
+        during, after, target, is_new, absorbed, tuple(copies), tuple(fills), sends, receives, kept, changed, demand
+    )
 
 
 def room_for(placement: Placement, box: Box | None) -> Box | None:

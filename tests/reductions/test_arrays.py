@@ -11,9 +11,10 @@ from scipy import sparse
 import krn
 from krn.backends.cpu import policy
 from krn.compiler.nest.describing import describe
-from krn.compiler.signature import Sizes, Variant
+from krn.compiler.signature import Variant
 from krn.runtime.devices import host
 from support.simulated_ranks import simulate
+from support.sizes import sizes_of
 
 module = cache(lambda **options: krn.load(Path(__file__).with_name("kernels.krn"), **options))
 
@@ -107,9 +108,7 @@ def test_any_number_of_ranks(backend, name):
 def test_schedules_and_reasons(name, parts):
     geometry = module()[name].describe(T="f32", H=16384, W=512)
     built = geometry.instance.build(Variant(geometry.checked, small=True))[0]
-    scheduler = policy.choose(
-        built, Sizes.of(geometry.signature, geometry.values, geometry.domain, geometry.domain), host().target, 8
-    )
+    scheduler = policy.choose(built, sizes_of(geometry.signature, geometry.values), host().target, 8)
     text = "\n".join(describe(scheduler.nest) + scheduler.notes)
     assert [part for part in parts if part not in text] == [], text
 

@@ -10,7 +10,8 @@ import krn
 from krn.backends.cpu.policy import choose
 from krn.backends.cpu.target import Target
 from krn.compiler.nest.describing import describe
-from krn.compiler.signature import Sizes, Variant
+from krn.compiler.signature import Variant
+from support.sizes import sizes_of
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 AVX2 = Target("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma")
@@ -22,7 +23,7 @@ IMAGES = {"B": 8, "C": 64, "H": 56, "W": 56}
 def chosen(kernel, **sizes):
     geometry = kernel.describe(**sizes)
     built = geometry.instance.build(Variant(geometry.checked, small=True, apart=geometry.apart))[0]
-    scheduler = choose(built, Sizes.of(geometry.signature, geometry.values, geometry.domain, geometry.domain), AVX2, 8)
+    scheduler = choose(built, sizes_of(geometry.signature, geometry.values), AVX2, 8)
     return "\n".join(describe(scheduler.nest)), scheduler.notes
 
 

@@ -12,8 +12,9 @@ from scipy.special import logsumexp
 import krn
 from krn.backends.cpu import policy
 from krn.compiler.nest.describing import describe
-from krn.compiler.signature import Sizes, Variant
+from krn.compiler.signature import Variant, rounded
 from krn.runtime.devices import choose
+from support.sizes import sizes_of
 
 SOURCE = Path(__file__).with_name("folds.krn")
 rng = np.random.default_rng(0)
@@ -35,9 +36,15 @@ def small(*shape):
 def cpu_schedule(name, part, **values):
     instance = krn.load(SOURCE)[name].specialize().instance
     kernel, _ = instance.build(Variant(instance.unproved(values), small=True))
-    box = tuple((0, extent) for extent in part)
     return "\n".join(
-        describe(policy.choose(kernel, Sizes.of(instance.signature, values, box, box), choose("cpu").target, 16).nest)
+        describe(
+            policy.choose(
+                kernel,
+                replace(sizes_of(instance.signature, values), part=tuple(map(rounded, part))),
+                choose("cpu").target,
+                16,
+            ).nest
+        )
     )
 
 

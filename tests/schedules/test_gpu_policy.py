@@ -11,7 +11,8 @@ from krn.backends.cfamily.grid import CUDA_GPU, CUDA_SERVER
 from krn.backends.cuda.emit import CUDA
 from krn.backends.cuda.nvrtc import compile_cuda
 from krn.compiler.nest.describing import describe
-from krn.compiler.signature import Sizes, Variant
+from krn.compiler.signature import Variant
+from support.sizes import sizes_of
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 PRODUCT = {"M": 4000, "N": 4000, "K": 1000}
@@ -22,9 +23,7 @@ IMAGES = {"B": 64, "C": 128, "H": 56, "W": 56}
 def scheduled(kernel, machine=CUDA_SERVER, **sizes):
     geometry = kernel.describe(**sizes)
     built = geometry.instance.build(Variant(geometry.checked, small=True, apart=geometry.apart))[0]
-    return built, policy.schedule(
-        built, Sizes.of(geometry.signature, geometry.values, geometry.domain, geometry.domain), machine
-    )
+    return built, policy.schedule(built, sizes_of(geometry.signature, geometry.values), machine)
 
 
 def chosen(kernel, **sizes):
