@@ -37,7 +37,7 @@ def steps_of(program: host.Program) -> list[tuple[host.Statement, str]]:
             if isinstance(own, host.Launch):
                 bounds = program.kernels[own.kernel].domain
                 texts = ("..".join(describe(substituted(end, dict(own.scalars))) for end in axis) for axis in bounds)
-                call = f"{names[own.kernel]}({', '.join(map(operand_text, own.operands))})"
+                call = f"{names[own.kernel]}({', '.join(map(_operand, own.operands))})"
                 over = f" over ({', '.join(texts)})" * bool(bounds)
                 yield own, f"{indent}launch {call}{over}, line {own.span.line}"
             elif not isinstance(own, host.Guard) and getattr(own, "buffer", None) not in cells:
