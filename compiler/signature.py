@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 from krn.compiler.binning import Binning
@@ -99,7 +100,7 @@ class Signature:
     quanta: tuple[tuple[int, Formula], ...] = ()
     folds_survive_aliasing: bool = True  # else `cuts` do not apply to a launch that is given one array twice
 
-    @property
+    @cached_property
     def accessors(self) -> tuple[AccessorParameter, ...]:
         return tuple(parameter for parameter in self.parameters if isinstance(parameter, AccessorParameter))
 
@@ -125,7 +126,7 @@ class Conditions:
 
     checked: frozenset[int] = frozenset()  # the sites that no formula proves
     proofs: tuple[tuple[Formula, frozenset[int]], ...] = ()  # further sites, which need a check unless it holds
-    all_proofs: Formula = 1  # implies each formula of `proofs`, and is often much shorter than they are together
+    all_proofs: Formula = 1  # where it holds, no site of `proofs` needs a check; it is often much shorter than they are
     apart: tuple[tuple[Formula, int], ...] = ()  # the memories in `Variant.apart` where it holds
     # The accessors whose old contents do not matter, bar a fault, unless another accessor reads the same array. The
     # literal 1 holds for launches without work too.
@@ -178,6 +179,7 @@ class Sizes:
     part: tuple[int, ...] = ()  # the extents of what this rank runs
     split: tuple[int, ...] = ()  # the axes of which it runs only some
     capped: tuple[str, ...] = ()  # the scalars that may be anything from 0 up, as a step number is; so may `part` be
+    guesses: tuple[tuple[str, int], ...] = ()  # for some scalars that are not known; they promise nothing
 
 
 def rounded(size: int) -> int:

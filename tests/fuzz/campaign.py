@@ -8,8 +8,9 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
-from fuzz import generator, nests, pieces, trial
+from fuzz import generator, nests, pieces, steps, trial
 from fuzz.findings import FindingError
+from fuzz.programs import trial as programs
 
 _HANG_SECONDS = 120
 
@@ -45,6 +46,8 @@ class Campaign:
 
     def run(self):
         attempt = trial.try_nest if self.options.nests else trial.try_program
+        attempt = programs.try_program if self.options.programs else attempt
+        attempt = trial.try_steps if self.options.steps else attempt
         if not self.options.jobs:
             self.work(attempt)
             return
@@ -56,7 +59,9 @@ class Campaign:
         for seed in self.seeds:
             if time.monotonic() > self.deadline:
                 return
-            text = options.file.read_text("utf-8") if options.file else nests.source(seed) if options.nests else None
+            write = nests.source if options.nests else programs.source if options.programs else None
+            write = steps.source if options.steps else write
+            text = options.file.read_text("utf-8") if options.file else write and write(seed)
             program = pieces.text("$", text) if text else generator.program(seed)
             try:
                 counts = attempt(pieces.source_of(program), seed, options.targets, options.levels)

@@ -69,7 +69,7 @@ def lower(nest: Nest, machine: Machine) -> Lowered:
         suffix = "replay" if phase.replays else f"phase{number}" if number else "kernel"
         entry = tiling.entry(suffix)
         if phase.replays:
-            entry = replace(entry, body=if_suspect(kernel, entry.body))
+            entry = replace(entry, body=if_suspect(kernel, entry.body), replays=True)
         if has_bins:
             entry = with_bins(entry, bins_of(kernel, entry.body, room))
         entries.append(own.around(entry) if own else entry)
@@ -154,5 +154,6 @@ def _with_strides(statement: ir.Statement) -> ir.Block:
 def _finished(kernel: ir.Kernel, entry: Entry, fields: Mapping[ir.Var, ir.Var]) -> Entry:
     limits = {**entry.limits, **{field: entry.limits[var] for var, field in fields.items() if var in entry.limits}}
     body = rewrite(simplify_block(entry.body), _with_strides)
-    body = narrow_block((*(ir.Let(scalar, field) for scalar, field in fields.items()), *body), limits, kernel.small)
-    return replace(entry, body=simplify_block(body), limits=limits)
+    body = (*(ir.Let(scalar, field) for scalar, field in fields.items()), *body)
+    body, narrowed_limits = narrow_block(body, limits, kernel.small)
+    return replace(entry, body=simplify_block(body), limits=narrowed_limits)
