@@ -116,6 +116,8 @@ class Interpreter:
             if isinstance(statement, host.Fetch):
                 frame.variables[statement.name] = frame.memory.fetch(statement.cell)
             else:
+                if statement.buffer not in self._moving:
+                    frame.constant.clear()  # which would keep its memory
                 frame.memory.free(statement.buffer)
 
         return run

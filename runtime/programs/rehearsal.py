@@ -329,7 +329,7 @@ class _Walk:
                 return None
             elif period:
                 seen[key] = done
-            elif done >= _LEAD_IN and stage.work + min(costs) * (0 if length is None else length - done) > limit:
+            elif done >= _LEAD_IN and stage.work + min(costs) * (done if length is None else length - done) > limit:
                 samples = max(_LEAST_SAMPLES, (limit - stage.work) // (2 * max(costs)))
                 if length is None or length - done > 2 * samples + 2:
                     return self._sample(loop, values and values[done:], samples, tallies, total)
