@@ -51,7 +51,7 @@ def test_ranks_save_what_python_computes(backend, tmp_path):
 
 def test_a_terminal_shows_the_outer_loop_and_ctrl_c_leaves_no_output(backend, tmp_path):
     terminal, child_end = pty.openpty()
-    command = [*KRN, "run", FILE, *"relax u=random H=8 W=8 steps=1000000000 -o out".split()]
+    command = [*KRN, "run", FILE, "relax", "u=random", "H=8", "W=8", "steps=1000000000", "-o", "out"]
     settings = {"cwd": tmp_path, "stderr": child_end, "env": os.environ | {"TERM": "xterm"}}
     with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **settings) as job:
         os.close(child_end)
@@ -203,10 +203,11 @@ def test_the_figures_are_those_of_a_run(cli, monkeypatch, name, sizes, ranks):
 def test_the_schedules_are_for_the_code_that_a_run_takes(cli, monkeypatch, name, sizes, ranks):
     asked = {"scheduler": {}, "compiled": {}}
     for method, found in asked.items():
+        original = getattr(Specialization, method)
 
-        def noting(self, device, variant, sizes, found=found, method=getattr(Specialization, method)):
+        def noting(self, device, variant, sizes, found=found, original=original):
             found.setdefault(self.identity, set()).add((variant, sizes))
-            return method(self, device, variant, sizes)
+            return original(self, device, variant, sizes)
 
         monkeypatch.setattr(Specialization, method, noting)
     explained(cli, name, f"N={sizes['N']}", ranks)
