@@ -51,7 +51,7 @@ def command(
 
         if is_program:
             launches = _launches_of(launch, restore)
-            moved = traffic.program_traffic(inputs.geometry, inputs.setting(), arguments)
+            moved = traffic.program_traffic(inputs.geometry, inputs.setting(), arguments | inputs.capacities)
         else:
             launches, moved = runs, traffic.traffic(inputs.geometry, kernel.device, arguments)
     middle = median(batches)

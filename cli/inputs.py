@@ -15,6 +15,7 @@ import krn
 from krn.cli import images
 from krn.cli.assignments import literal
 from krn.cli.targets import sources_of
+from krn.compiler.arguments import capacity
 from krn.compiler.signature import AccessorParameter
 from krn.dsl.layout import dtype_of
 from krn.runtime.arrays.host import Array
@@ -181,6 +182,11 @@ class Inputs:
             for own in self.specialization.signature.accessors
             if own.mode == "push"
         }
+
+    @property
+    def capacities(self) -> dict[str, int]:
+        """Of the stacks, as a launch names them."""
+        return {capacity(name): own.capacity for name, own in self._stacks.items()}
 
     @property
     def has_float_picture(self) -> bool:

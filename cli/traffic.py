@@ -124,15 +124,15 @@ def _on_first_rank(geometry: Geometry, given: Mapping[str, Any]) -> dict[str, St
 def _count(
     geometry: Geometry, device: Device, given: Mapping[str, Any], stores: dict[str, Store], keys: list[tuple[str, str]]
 ) -> list[int]:
-    variant, sizes = preview(on_own_buffers(geometry, Setting(device, "bounds")), geometry.values)
+    capacities = {arguments.capacity(name): own.capacity for name, own in given.items() if isinstance(own, krn.Stack)}
+    variant, sizes = preview(on_own_buffers(geometry, Setting(device, "bounds")), geometry.values | capacities)
     kernel, layout = geometry.instance.build(variant)
     kernel = _marking(kernel, keys)
     marks = {f"{name}.{kind}": krn.zeros(prod(geometry.shapes[name]), "u8", comm=SOLO).store for name, kind in keys}
     planes = [access.resident((stores | marks)[own.name], device, written=own.writable) for own in kernel.buffers]
-    values = {**given, **geometry.values, arguments.TICKET: 1}
+    values = {**given, **geometry.values, **capacities, arguments.TICKET: 1}
     for axis, (begin, end) in enumerate(geometry.domain):
         values |= {arguments.part_begin(axis): begin, arguments.part_end(axis): end}
-    values |= {arguments.capacity(name): own.capacity for name, own in given.items() if isinstance(own, krn.Stack)}
     block = pack([to_value(values[name], type_) for name, type_ in layout.block.fields], layout.block)
     local_bytes = evaluate(layout.dynamic_local_bytes, geometry.values)
     program = device.load(device.compile(kernel, device.schedule(kernel, sizes).steps))

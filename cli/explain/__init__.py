@@ -87,6 +87,6 @@ def _explain(inputs: Inputs, ranks: int, axes: tuple[int, ...] | None) -> tuple[
     if geometry.is_empty:
         return found, []
     explanation = explain(geometry, ranks, axes)
-    found["schedule"] = facts.schedule_of_launch(geometry, inputs.setting(), explanation)
+    found["schedule"] = facts.schedule_of_launch(geometry, inputs.setting(), inputs.capacities, explanation)
     found["split"] = facts.split(geometry, explanation) if ranks > 1 else None
     return found, drawing.panels(geometry.domain, explanation)

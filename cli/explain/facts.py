@@ -80,7 +80,9 @@ def schedule_for_any(specialization: Specialization, setting: Setting) -> dict[s
     return schedule(specialization, setting, variant_for_any(specialization, setting.check, setting.fast_math), Sizes())
 
 
-def schedule_of_launch(geometry: Geometry, setting: Setting, explanation: Explanation) -> dict[str, Any]:
+def schedule_of_launch(
+    geometry: Geometry, setting: Setting, capacities: Values, explanation: Explanation
+) -> dict[str, Any]:
     """On ranks, that of the first one with work."""
     share: tuple[Any, ...] = ()
     if len(explanation.parts) > 1:
@@ -88,7 +90,7 @@ def schedule_of_launch(geometry: Geometry, setting: Setting, explanation: Explan
         numbers = {own.name: number for number, own in enumerate(geometry.signature.accessors)}
         blocks = {numbers[own.name]: own.held[rank] for own in explanation.buffers}
         share = explanation.parts[rank], blocks, [numbers[own.name] for own in explanation.buffers if own.is_combined]
-    code = preview(on_own_buffers(geometry, setting), geometry.values, {}, *share)
+    code = preview(on_own_buffers(geometry, setting), {**geometry.values, **capacities}, {}, *share)
     return schedule(geometry.specialization, setting, *code)
 
 

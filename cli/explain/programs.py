@@ -25,7 +25,9 @@ def explain(inputs: Inputs, ranks: int, assumed: dict[str, str]) -> dict[str, An
     assert program is not None
     setting, calls, names = inputs.setting(), Calls(program), kernel_names(program)
     missing = inputs.missing_sizes()
-    rehearsal = None if missing else Rehearsal(inputs.geometry, setting, inputs.given, on_ranks=ranks > 1)
+    rehearsal = (
+        None if missing else Rehearsal(inputs.geometry, setting, inputs.given | inputs.capacities, on_ranks=ranks > 1)
+    )
     missing = rehearsal.missing if rehearsal else missing
     steps = steps_of(program)
     found: dict[str, Any] = {

@@ -36,7 +36,7 @@ def preview(
     for number, (accessor, slot) in enumerate(zip(signature.accessors, arrangement.slots, strict=True)):
         block = None
         if number in blocks:
-            sliced = slot.pattern and tuple(values[own] for own in SliceNames.of(accessor.name, slot.pattern).shape)
+            sliced = tuple(values[own] for own in SliceNames.of(accessor.name, slot.pattern or ()).shape)
             everything = whole(sliced or geometry.shapes[accessor.name])
             if (box := blocks[number] or ((0, 0),) * len(everything)) != everything:
                 block = tuple(begin for begin, _ in box), extents(box)

@@ -150,7 +150,7 @@ class Forecast(Stage):
 
     def fill(self, name: str, pattern: bytes) -> None:
         ghost = self._held[name]
-        if self._ranks > 1 and prod(shape := ghost.placement.shape):
+        if self._ranks > 1 and 0 not in (shape := ghost.placement.shape):
             directory = Directory(((whole(shape), pattern),), ((),) * self._ranks)
             blocks = [tuple(block._replace(valid=()) for block in own) for own in ghost.state.blocks]
             ghost.state = self._state(ghost.placement.but(directory=directory, blocks=blocks[0]), blocks)
@@ -210,7 +210,7 @@ class Forecast(Stage):
             uses = [use for _, use in numbered]
             split = choose_split(geometry, uses, self._ranks, setting.axes, setting.check == "full")
             found = plan_launch(geometry, uses, split, 0, _MEMORY)
-        self._plans[key] = found and self._for_all(arrangement, geometry, numbered, found, ghosts)
+        self._plans[key] = None if found is None else self._for_all(arrangement, geometry, numbered, found, ghosts)
         return self._plans[key]
 
     def _for_all(

@@ -16,6 +16,7 @@ from random import Random
 from typing import Any, NoReturn, TypeAlias
 
 from krn.backends.errors import LaunchError
+from krn.compiler.arguments import capacity
 from krn.compiler.boxes import Shape
 from krn.compiler.formula import Formula, closure, names_in
 from krn.compiler.program import host
@@ -92,7 +93,7 @@ class _Running:
 
 class Rehearsal:
     def __init__(self, geometry: Geometry, setting: Setting, scalars: Mapping[str, Any], on_ranks: bool) -> None:
-        """Raises `LaunchError` as the call would. `scalars` has the integer and bool arguments that are known."""
+        """Raises `LaunchError` as the call would. `scalars` has the integer and bool arguments, and stacks' capacities."""
         specialization, program = geometry.specialization, geometry.specialization.program
         assert program is not None
         self.geometry, self.calls = geometry, Calls(program)
@@ -104,6 +105,7 @@ class Rehearsal:
         known = {name for name, type_ in specialization.value_block.fields if is_integral(type_) and name in scalars}
         self._start: Variables = {name: int(scalars[name]) for name in known} | geometry.values
         self._start |= {own.name: own.value for own in program.constants if is_integral(own.type)}
+        self._start |= {name: scalars[name] for name in map(capacity, kinds) if name in scalars}
         for name, shape in geometry.shapes.items():
             self._start.update((extent(name, axis), length) for axis, length in enumerate(shape))
         self._formulas = {id(own): self._formula_of(own) for own in self.calls.statements}
@@ -312,7 +314,7 @@ class _Walk:
                 if (jump := self._turn(loop, value, None)) or running.is_open or done > _MOST_LISTED:
                     return jump
                 continue
-            jump = self._turn(loop, value, tally := {})
+            jump = self._turn(loop, value, tally := Tally())
             _add(total, [tally])
             if jump:
                 return jump
@@ -344,7 +346,7 @@ class _Walk:
         running.is_open = running.must_leave = True
         if isinstance(loop, host.Loop):  # the test that ends it
             self._forget(loop.body)
-            jump = self._turn(loop, None, last := {})
+            jump = self._turn(loop, None, last := Tally())
             _add(total, [last] * bool(jump))
         return None
 
@@ -374,7 +376,7 @@ class _Walk:
             self.outcome.is_sampled |= end - begin > 1
             if (at := self._random.randrange(begin, end)) > last + 1:
                 turn(at - 1, {})
-            turn(last := at, tally := {})
+            turn(last := at, tally := Tally())
             _add(total, [tally], end - begin)
         if length - 2 > last:
             turn(length - 2, {})

@@ -244,3 +244,14 @@ def test_explain_says_what_data_decides(cli):
     run = cli("explain k.krn N=100 --ranks 2 --json", source=source).json["kernels"][0]["run"]
     assert (run["has_branches_on_data"], run["lines_left_out"]) == (True, [4])
     assert [own["waits"] for own in run["each_further_turn"]] == [1]
+
+
+def test_a_program_with_a_stack_a_type_and_a_constant(cli):
+    source = """kernel keep<T>(x: read T[N], kept: push T[]) over (i in 0..N) { if x[i] > x[0] { kept.push(x[i]); } }
+    program p<T>(x: read T[N], kept: push T[], n: const i64) { for t in 0..n { keep(x, kept); } }"""
+    words = "k.krn x=[1,2,3] kept=100 n=2"
+    assert "= [2.0, 3.0, 2.0, 3.0]" in cli("run", words, source=source).out
+    run = cli("explain", words, "--ranks 2 --json").json["kernels"][0]["run"]
+    assert (run["total"]["launches"], run["lines_left_out"]) == (2, [])
+    assert cli("bench", words, "--seconds 0 --format json").json["bytes"] > 0
+    assert "Schedule" in cli("explain k.krn keep x=[1,2,3] kept=100 --ranks 2").out
