@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 import time
 from collections.abc import Callable
 from statistics import median
@@ -19,6 +20,7 @@ from krn.runtime.ranks.world import team_of
 
 _BATCH_SECONDS = 0.005  # long enough to hide the wait at a batch's end
 _LEAST_BATCHES = 3
+_TIMES = struct.Struct("dd")
 
 
 def command(
@@ -139,19 +141,22 @@ def _time(launch: Callable[[], None], seconds: float, restore: Callable[[], None
         krn.sync()
         return time.perf_counter() - began
 
-    def batch(launches: int) -> float:
+    def batch(launches: int) -> tuple[float, float]:
+        """Its time without and with `restore`. The slowest rank's, so that all make the same number of launches."""
+        began = time.perf_counter()
         elapsed = sum(timed(1) for _ in range(launches)) if restore else timed(launches)
-        # The slowest rank's, so that all ranks make the same number of launches.
-        return max(map(float, team_of().share(repr(elapsed).encode())))
+        shared = team_of().share(_TIMES.pack(elapsed, time.perf_counter() - began))
+        elapsed, spent = map(max, zip(*map(_TIMES.unpack, shared), strict=True))
+        return elapsed, spent
 
     batch(2)  # compiles, and brings the data to the device
     size = 1
-    while (elapsed := batch(size)) < _BATCH_SECONDS:
+    while (first := batch(size))[1] < _BATCH_SECONDS:
         size *= 2
-    batches = [elapsed]
-    while len(batches) < _LEAST_BATCHES or sum(batches) < seconds:
+    batches = [first]
+    while len(batches) < _LEAST_BATCHES or sum(spent for _, spent in batches) < seconds:
         batches.append(batch(size))
-    return [elapsed / size for elapsed in batches], size * len(batches)
+    return [elapsed / size for elapsed, _ in batches], size * len(batches)
 
 
 def _duration(seconds: float) -> str:

@@ -93,7 +93,7 @@ class _Running:
 
 class Rehearsal:
     def __init__(self, geometry: Geometry, setting: Setting, scalars: Mapping[str, Any], on_ranks: bool) -> None:
-        """Raises `LaunchError` as the call would. `scalars` has the integer and bool arguments, and stacks' capacities."""
+        """Raises `LaunchError` as the call would. `scalars` has the known arguments, and the stacks' capacities."""
         specialization, program = geometry.specialization, geometry.specialization.program
         assert program is not None
         self.geometry, self.calls = geometry, Calls(program)
