@@ -32,6 +32,7 @@ from krn.dsl.types import I64
 
 Case: TypeAlias = Guard  # all its conditions hold at once. The last is what it is about; the others say where.
 _MAX_SYSTEMS = 24
+_MAX_PROJECTIONS = 16  # by isl
 _MAX_STEPS = 4000  # of one projection
 _MAX_TOTAL_STEPS = 40_000  # after which nothing is simplified, and more is left to isl
 _MAX_FORMULA = 40  # operations, where pinning can take over
@@ -60,6 +61,7 @@ class Prover:
         extents = (extent for own in model.extents.values() for extent in own if is_fixed(extent))
         self.valid = tuple(dict.fromkeys(map(at_least, extents)))
         self._with_work, self._ranges = (*self.valid, *model.domain), model.ranges
+        self._projections = 0
         self._shadows: dict[Case, _Shadow] = {}
         self._empty: dict[frozenset[tuple[Terms, int]], bool] = {}
 
@@ -121,7 +123,9 @@ class Prover:
             return _Shadow(found)
         if is_surely_empty(System(case).text()):
             return _Shadow()
-        if not is_exact and all(variable.role != Role.UNKNOWN or variable.is_data for variable in variables):
+        is_affine = all(variable.role != Role.UNKNOWN or variable.is_data for variable in variables)
+        if is_affine and not is_exact and self._projections < _MAX_PROJECTIONS:
+            self._projections += 1
             formula = exclusion(System(case), System(self._with_work))
             if formula is not None and size(formula) <= _MAX_FORMULA and fits_i64(formula, self._ranges):
                 return _Shadow([{}]) if formula == 0 else _Shadow((), formula)
@@ -206,7 +210,15 @@ class Prover:
             return 0
         limits: dict[Formula, None] = {}
         clauses = [joined("or", [self._violated(*own, limits) for own in sorted(system.items())]) for system in left]
-        return joined("and", [*limits, *clauses])
+        # A comparison of one variable with a number needs no limit, so it may come first, and stand for one.
+        first = [
+            own
+            for own, system in zip(clauses, left, strict=True)
+            if len(system) == 1 and _is_bare(*system) and abs(*system.values()) < SMALL
+        ]
+        stated = {own[:2] for own in first if isinstance(own, tuple)}
+        needed_limits = (own for own in limits if not isinstance(own, tuple) or own[:2] not in stated)
+        return joined("and", [*first, *needed_limits, *clauses])
 
     def _violated(self, terms: Terms, constant: int, limits: dict[Formula, None]) -> Formula:
         """Holds only where the inequality does not, given the limits. Adds those that keep it within an i64."""
@@ -216,6 +228,8 @@ class Prover:
             factors = [self.eliminator.variables[at] for at in monomial]
             if not all(own.formula is not None and fits_i64(own.formula, self._ranges) for own in factors):
                 return 0
+            if _is_bare(terms) and abs(constant) < I64.highest:
+                return inequality([term_of(factors[0], -factor)], -constant - 1)
             formula, interval = self._narrowed(monomial, own_limits)
             first, last = product_bounds(interval, (factor, factor))
             low, high, magnitude = low + first, high + last, magnitude + max(-first, last)
@@ -242,6 +256,10 @@ class Prover:
 
 def _opposite(terms: Terms, constant: int) -> Inequalities:
     return {tuple((monomial, -factor) for monomial, factor in terms): -constant - 1}
+
+
+def _is_bare(terms: Terms) -> bool:
+    return len(terms) == 1 and len(terms[0][0]) == 1
 
 
 def _simplest_first(system: Inequalities) -> tuple[object, ...]:
