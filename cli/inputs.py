@@ -15,6 +15,7 @@ import krn
 from krn.cli import images
 from krn.cli.assignments import literal
 from krn.cli.targets import sources_of
+from krn.compiler.arguments import capacity
 from krn.compiler.signature import AccessorParameter
 from krn.dsl.layout import dtype_of
 from krn.runtime.arrays.host import Array
@@ -25,6 +26,7 @@ from krn.runtime.containers import npy
 from krn.runtime.containers.base import element_bytes, elements
 from krn.runtime.errors import UsageError
 from krn.runtime.launching.outputs import initial_bytes
+from krn.runtime.launching.setting import Setting
 
 _LIKELY_TYPES = ("f32", "f64", "i32", "i64", "u32", "u64", "bool")
 
@@ -60,7 +62,7 @@ class Inputs:
 
     def _error(self, name: str, text: str) -> UsageError:
         declared = next((own.declaration for own in self.kernel.header.parameters if own.name == name), name)
-        return UsageError(f"kernel {self.kernel.name}: `{declared}`: {text}")
+        return UsageError(f"{self.kernel.header.keyword} {self.kernel.name}: `{declared}`: {text}")
 
     def _value(self, name: str, text: str) -> Any:
         if (value := literal(text)) is not None:
@@ -161,6 +163,9 @@ class Inputs:
         stacks = self._stacks
         return self.kernel.describe(**self.given, **stacks)
 
+    def setting(self) -> Setting:
+        return Setting(self.kernel.device, self.kernel.options.kernel_check, self.kernel.options.fast_math)
+
     def _add_literal(self, accessor: AccessorParameter, value: Any) -> None:
         if accessor.dims and not isinstance(value, list):
             hint = f"; to fill it with one value, write {accessor.name}=fill:{value}" * isinstance(value, int | float)
@@ -177,6 +182,11 @@ class Inputs:
             for own in self.specialization.signature.accessors
             if own.mode == "push"
         }
+
+    @property
+    def capacities(self) -> dict[str, int]:
+        """Of the stacks, as a launch names them."""
+        return {capacity(name): own.capacity for name, own in self._stacks.items()}
 
     @property
     def has_float_picture(self) -> bool:
