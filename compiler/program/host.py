@@ -177,7 +177,8 @@ def blocks_of(statement: Statement) -> tuple[Block, ...]:
 
 def walk(block: Block) -> Iterator[Statement]:
     """Each statement, before those inside it."""
-    for statement in block:
-        yield statement
-        for inner in blocks_of(statement):
-            yield from walk(inner)
+    pending = list(reversed(block))
+    while pending:
+        yield (statement := pending.pop())
+        for inner in reversed(blocks_of(statement)):
+            pending += reversed(inner)
