@@ -113,11 +113,7 @@ def _run(text, seed, cases, target, backend, level):
     if target.startswith("export"):
         with (
             tempfile.TemporaryDirectory() as folder,
-<<<<<<< HEAD
-            Twins(text, backend, Path(folder), level.replace("full", "bounds")) as both,
-=======
-            Twins(text, backend, folder, level.replace("full", "bounds"), only="p") as both,
->>>>>>> next
+            Twins(text, backend, Path(folder), level.replace("full", "bounds"), only="p") as both,
         ):
             return [
                 [{"fault": None} if status else outputs]
