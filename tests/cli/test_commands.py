@@ -55,7 +55,8 @@ def test_explain_shows_the_split_and_allocates_nothing(cli):
 
 def test_explain_as_text_and_svg(cli):
     np.save("u.npy", np.zeros((30, 20), "f4"))
-    text = cli("explain", WAVE, "u=u.npy --ranks 3 --split 0 --svg out/split.svg").out
+    kernels, _ = WAVE.read_text("utf-8").split("\nprogram ", 1)
+    text = cli("explain k.krn u=u.npy --ranks 3 --split 0 --svg out/split.svg", source=kernels).out
     assert all(part in text for part in ("kernel drop", "as 3 x 1", "u[9..10, 0..20] from rank 0", "Moved: 320 bytes"))
     tips = [own.text for own in ElementTree.parse("out/split.svg").iterfind(".//{*}title")]
     assert sum(tip.startswith("halo") for tip in tips) == 4
