@@ -67,7 +67,7 @@ class Interpreter:
                 return self._allocate(name, closure(("tuple", *dims)))
             case host.Fetch(name, cell):
                 return lambda frame: frame.variables.__setitem__(name, frame.queue.fetch(frame.memory, cell))
-        return partial(_free, statement.buffer)
+        return partial(_free, statement.buffer, statement.buffer not in self._moving)
 
     def _allocate(self, name: str, shape_of: Callable[[Variables], tuple[int, ...]]) -> Step:
         extents = [extent(name, axis) for axis in range(self._calls.axes[name])]
@@ -124,6 +124,8 @@ class Interpreter:
         return run
 
 
-def _free(buffer: str, frame: Frame) -> None:
+def _free(buffer: str, is_constant: bool, frame: Frame) -> None:
     frame.queue.flush()
+    if is_constant:
+        frame.constant.clear()  # which would keep its memory
     frame.memory.free(buffer)

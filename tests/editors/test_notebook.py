@@ -55,3 +55,9 @@ def test_a_mistake_is_shown_at_its_line_without_a_traceback(shell, capsys):
 @pytest.mark.parametrize(("line", "message"), [("--check all", "check must be"), ("1st", "1st"), ("--fast=1", "fast")])
 def test_a_bad_first_line(shell, line, message):
     assert message in str(shell.run_cell(f"%%krn {line}{CELL}").error_in_exec)
+
+
+def test_a_cell_defines_its_programs(shell):
+    cell = "%%krn\nprogram total(x: read f64[N], out: write f64) { out = sum(x[i] for i in 0..N); }"
+    shell.run_cell(cell).raise_error()
+    assert shell.run_cell("total(np.arange(4.0))").result == 6
