@@ -17,7 +17,11 @@ RECORDED = 100  # launches in one replay
 
 def _saxpy(case, settings):
     x, y = np.ones(64, np.float32), np.zeros(64, np.float32)
-    if case != "arrays":
+    if case == "tensors":
+        import torch
+
+        x, y = torch.from_numpy(x), torch.from_numpy(y)
+    elif case != "arrays":
         x, y = krn.buffer(x), krn.buffer(y)
     elif settings.gpu:
         import cupy
@@ -39,6 +43,19 @@ def _replay(settings):
     return lambda: timed(lambda: steps.replay(10), settings, wait=krn.sync).per(10 * RECORDED)
 
 
+def _new_shapes(settings):
+    x, y, saxpy = np.ones(4096, np.float32), np.zeros(4096, np.float32), kernels().saxpy
+    pairs = [(x[:length], y[:length]) for length in range(2049, 4097)]  # more than krn remembers
+
+    def run():
+        for pair in pairs:
+            saxpy(2.0, *pair)
+
+    run()
+    assert (y[0], y[-1]) == (2 * len(pairs), 2)
+    return lambda: timed(run, settings).per(len(pairs))
+
+
 def prepare(case, settings):
     if case == "import":
         return import_time("krn", settings)
@@ -47,5 +64,7 @@ def prepare(case, settings):
         return first_launch(case, "import krn", launch, settings)
     if case == "replay":
         return _replay(settings)
+    if case == "shapes":
+        return _new_shapes(settings)
     run, _ = _saxpy(case, settings)
     return lambda: timed(run, settings, wait=krn.sync)

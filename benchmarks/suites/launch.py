@@ -13,7 +13,7 @@ def conclude(table):
 
 
 SUITE = Suite(
-    cases=("arrays", "buffers", "replay", "first-cold", "first-cached", "import"),
+    cases=("arrays", "buffers", "tensors", "shapes", "replay", "first-cold", "first-cached", "import"),
     peers=(
         Peer("krn", "benchmarks.launch.with_krn", {"KRN_BACKEND": "cpu"}),
         Peer(
