@@ -22,7 +22,7 @@ from krn.dsl.types import I64
 
 # When a guard is checked beforehand: never; if the arguments say that it is reached; or also if data may lead to it.
 Strength: TypeAlias = Literal["assertion", "reached", "always"]
-_BREAK = host.Jump("break")
+_BREAK, _RETURN = host.Jump("break"), host.Jump("return")
 
 
 @dataclass(frozen=True)
@@ -100,8 +100,13 @@ class _Slicer:
                     checks.append(node)
                 case host.Set():
                     self.unknown.add(node.name)
+                case Demand(strength="assertion"):
+                    # The body fails here, with the user's own message, so what follows need not hold.
+                    checks += [host.If(negated(node.condition), (_BREAK if is_repeated else _RETURN,))] * is_known
+                    body.append(node.guard)
+                    continue
                 case Demand():
-                    is_moved = is_known and node.strength in (("reached", "always") if is_certain else ("always",))
+                    is_moved = is_known and (is_certain or node.strength == "always")
                     loops = tuple(loop for loop in node.loops if loop[1] not in self.unknown)
                     checks += [replace(node.guard, loops=loops)] * is_moved
                     body += [node.guard] * (not is_moved)
@@ -205,17 +210,17 @@ def _is_invariant(loop: host.For) -> bool:
 
 
 def _shortcut(loop: host.Statement, reads: Counter[str], is_outermost: bool) -> Formula:
-    """If it holds, no guard in the loop fails, and the loop need not run."""
+    """If it holds, no guard in the loop fails and it does not return, so it need not run."""
     inside, changed = (
         Counter(_names_read((loop,))),
         {own.name for own in host.walk((loop,)) if isinstance(own, host.Set)},
     )
-    if _jumps(loop) or any(reads[name] > inside[name] or not is_outermost for name in changed):
+    if any(reads[name] > inside[name] or not is_outermost for name in changed):
         return 0
     counters = {own.name for own in host.walk((loop,)) if isinstance(own, host.For)}
     fixed: Ranges = dict.fromkeys(sorted(inside.keys() - changed - counters), (-SMALL, SMALL))
     holds = _holds((loop,), Facts(fixed), changed)
-    assumed = [own for own in host.walk((loop,)) if isinstance(own, host.Guard | host.For)]
+    assumed = [own for own in host.walk((loop,)) if isinstance(own, host.Guard | host.For) or _returns(own)]
     small = names_in(*(part for own in assumed for part in _formulas(own))) & fixed.keys()
     sizes: list[Formula] = [
         (op, name, limit) for name in sorted(small) for op, limit in (("ge", -SMALL), ("le", SMALL))
@@ -223,11 +228,18 @@ def _shortcut(loop: host.Statement, reads: Counter[str], is_outermost: bool) -> 
     return joined("and", [*sizes, holds])
 
 
+def _returns(node: host.Statement) -> bool:
+    return isinstance(node, host.If) and (node.then, node.otherwise) == ((_RETURN,), ())
+
+
 def _holds(block: host.Block, facts: Facts, changed: set[str]) -> Formula:
     conditions: list[Formula] = []
     for node in block:
-        if isinstance(node, host.Guard):
-            conditions.append(facts.simplified(node.condition) if changed.isdisjoint(names_in(node.condition)) else 0)
+        if node == _RETURN:
+            return 0
+        if isinstance(node, host.Guard) or _returns(node):
+            condition = node.condition if isinstance(node, host.Guard) else negated(*_formulas(node))
+            conditions.append(facts.simplified(condition) if changed.isdisjoint(names_in(condition)) else 0)
         elif isinstance(node, host.For):
             inner = facts.in_loop(node.name, node.begin, node.end, node.step, is_stable=False)
             body = _holds(node.body, inner, changed)
