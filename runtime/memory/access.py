@@ -207,11 +207,9 @@ def _is_fragmented(placement: Placement) -> bool:
 
 
 def _bring_home(store: Store, boxes: Boxes, device: Device) -> None:
-    if store.holes():  # they are about to count as written
-        store.track()
     moves = plan_handover(store.placement, boxes, home_of(store), device.name)
     carry_out(store, moves, device)
-    store.finish(moves)
+    store.finish(moves, is_write=False)
 
 
 def resident(store: Store, device: Device, written: bool) -> Plane:

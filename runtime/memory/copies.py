@@ -140,6 +140,12 @@ def assign(target: Store, into: Slicing, source: Store, slicing: Slicing) -> Non
         _copy(source, slicing.part(read_for(box)), places[DATA])
         sliced.mark(places)
 
+    target.suspect = max(filter(None, (source.suspect, target.suspect)), key=lambda each: each[1], default=None)
+    place = sliced.in_place(target, into)
+    if place is not None and all(chunk[DATA].device is place.plane.device for chunk in source.chunks):
+        _copy(source, slicing, place)
+        target.version += 1
+        return
     if into == Slicing.whole(target.shape):
         target.untrack()
         if target.placement.home is None and slicing.shape == into.shape:
@@ -151,7 +157,6 @@ def assign(target: Store, into: Slicing, source: Store, slicing: Slicing) -> Non
     if own is None or (own is host() and not into.has_gaps and target.exported is None):
         own = other or target.device
     sliced.update(target, into, shares, own, put)
-    target.suspect = max(filter(None, (source.suspect, target.suspect)), key=lambda each: each[1], default=None)
 
 
 def _runs(shape: Shape, begin: int, end: int) -> Iterator[Box]:

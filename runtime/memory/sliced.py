@@ -135,7 +135,17 @@ def update(
         if moves.target is not None:
             put(parts[rank], [Lattice.of(plane, slicing.part(parts[rank])) for plane in store.chunks[moves.target]])
         store.finish(moves)
+    if slicing.has_gaps:  # also those between the shares, so that the holes do not depend on the ranks
+        store.note_written((slicing.hull(),))
     access.note_change(store)
+
+
+def in_place(store: Store, slicing: Slicing) -> Lattice | None:
+    """Where to write a view with no plan, if one block has all of the store. Launches then find it as they left it."""
+    if len(store.chunks) != 1 or store.may_have_holes:
+        return None
+    plane = store.chunks[0][DATA]
+    return Lattice.of(plane, slicing) if (plane.device.name, True) in store.placement.ready else None
 
 
 def prepare_write(store: Store, slicing: Slicing, is_partial: bool = False) -> None:
@@ -161,6 +171,10 @@ def write(store: Store, slicing: Slicing, data: Array, stored: Array | None = No
     """Every rank has all the data, and keeps its part. Where `stored` is false, `data` has the old contents."""
     if slicing.is_empty:
         return
+    if data.nbytes <= planes.SLAB_BYTES and (place := in_place(store, slicing)) is not None:
+        place.write(as_raw(converted(data, store.dtype)))
+        store.version += 1
+        return
     is_partial = stored is not None and not stored.all() and bool(store.holes() or store.placement.tracked)
     if slicing.is_box and not is_partial:
         access.write(store, box := slicing.hull(), data.reshape(extents(box)))
@@ -185,6 +199,10 @@ def write(store: Store, slicing: Slicing, data: Array, stored: Array | None = No
 
 def fill(store: Store, slicing: Slicing, pattern: bytes) -> None:
     if slicing.is_empty:
+        return
+    if (place := in_place(store, slicing)) is not None:
+        place.fill(pattern)
+        store.version += 1
         return
     if not slicing.has_gaps:
         access.fill(store, pattern, slicing.hull())
