@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from operator import le
 
 from krn.compiler.formula import Formula, evaluate
@@ -17,7 +18,7 @@ from krn.compiler.signature import SMALL
 from krn.runtime.compiled.geometry import SweptGeometry
 from krn.runtime.launching.arrangement import Arrangement, Operands
 from krn.runtime.launching.slots import Integers, SliceNames
-from krn.runtime.planning.sweeps import may_sweep, split_sweep
+from krn.runtime.planning.sweeps import may_sweep, split_sweep, written_owners
 
 _EXACT_VALUES = 3  # so many, as the colours of a red-black sweep, each get a plan of their own
 _KEPT_STRETCHES = 8
@@ -84,6 +85,17 @@ class Steps:
             return None
         limits = {name: _limits(arrangement, values, name, moved) for name in moved}
         at_first = [use for _, use in arrangement.uses(integers, operands)]
+        owners = written_owners(at_first, geometry.whole_footprints)
+
+        def keeps_owners(name: str, value: int) -> bool:
+            ranges = {name: (min(value, values[name]), max(value, values[name]))}
+            swept, uses = SweptGeometry(geometry, ranges), arrangement.uses(integers, operands, ranges)
+            return swept.is_valid and written_owners([use for _, use in uses], swept.whole_footprints) <= owners
+
+        # A plan takes all that its steps may write, and another kernel in the loop would take that back each time.
+        for name in moved if owners else ():
+            low, high = (_last_inside(partial(keeps_owners, name), values[name], end) for end in limits[name])
+            limits[name] = low, high
         tried = None
         for reach in _REACHES:
             ranges = {

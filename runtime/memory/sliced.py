@@ -23,7 +23,7 @@ from krn.runtime.memory.lattice import Lattice
 from krn.runtime.memory.store import DATA, MARKS, Store
 from krn.runtime.planning.directory import BLANK, EVERYONE, Entry, Holder
 from krn.runtime.planning.moves import Demand, plan, room_for, sources
-from krn.runtime.planning.placement import encloses
+from krn.runtime.planning.placement import encloses, use_of
 from krn.runtime.planning.slicing import Slicing
 
 
@@ -145,7 +145,7 @@ def in_place(store: Store, slicing: Slicing) -> Lattice | None:
     if len(store.chunks) != 1 or store.may_have_holes:
         return None
     plane = store.chunks[0][DATA]
-    return Lattice.of(plane, slicing) if (plane.device.name, True) in store.placement.ready else None
+    return Lattice.of(plane, slicing) if use_of(plane.device.name, True) in store.placement.ready else None
 
 
 def prepare_write(store: Store, slicing: Slicing, is_partial: bool = False) -> None:

@@ -17,6 +17,7 @@ from krn.compiler.boxes import Boxes, intersect, total_volume, volume, without
 from krn.compiler.formula import names_in
 from krn.compiler.signature import SMALL
 from krn.runtime.compiled.geometry import Geometry, SweptGeometry
+from krn.runtime.planning.directory import EVERYONE
 from krn.runtime.planning.launches import LaunchPlan, plan_launch, plan_private
 from krn.runtime.planning.moves import receives_of
 from krn.runtime.planning.placement import Layout
@@ -25,6 +26,7 @@ from krn.runtime.planning.uses import Footprints, Use
 
 _FEW_BYTES = 1 << 20  # that a rank may hold or fetch beyond what one step needs
 _FEW_ITEMS = 1 << 14  # whose balance does not matter
+_SMALL_SHARE = 1 << 14  # bytes of a buffer for each rank
 _GROWTH = 1.5
 
 
@@ -36,6 +38,18 @@ def may_sweep(geometry: Geometry, names: Collection[str]) -> bool:
     if signature.quanta or any(accessor.cuts for accessor in signature.accessors):
         return signature.sizing.isdisjoint(names) and names_in(*sum(signature.domain, ())).isdisjoint(names)
     return not signature.group or names_in(*sum(signature.domain, ())).isdisjoint(names)
+
+
+def written_owners(uses: Sequence[Use], footprints: Footprints) -> set[tuple[str, int]]:
+    """The ranks that own what may be written of each buffer, but for buffers so small that it does not matter."""
+    return {
+        (use.name, holder)
+        for use in uses
+        if prod(use.placement.shape) * use.placement.dtype.itemsize > _SMALL_SHARE * use.placement.ranks
+        for box in use.writes(footprints)
+        for _, holder in use.placement.directory.entries_in(box)
+        if isinstance(holder, int) and holder != EVERYONE
+    }
 
 
 def split_sweep(
