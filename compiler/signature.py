@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
@@ -182,14 +181,6 @@ class Sizes:
     split: tuple[int, ...] = ()  # the axes of which it runs only some
     capped: tuple[str, ...] = ()  # the scalars that may be anything from 0 up, as a step number is; so may `part` be
     guesses: tuple[tuple[str, int], ...] = ()  # for some scalars that are not known; they promise nothing
-
-    @staticmethod
-    def of(signature: Signature, values: Mapping[str, int], domain: Box, part: Box) -> Sizes:
-        return Sizes(
-            tuple((name, rounded(values[name])) for name in sorted(signature.sizing) if 0 <= values[name] <= SMALL),
-            tuple(rounded(end - begin) for begin, end in part),
-            tuple(axis for axis, bounds in enumerate(part) if bounds != domain[axis]),
-        )
 
 
 def rounded(size: int) -> int:
