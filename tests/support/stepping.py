@@ -46,15 +46,17 @@ def module(backend, check):
     return krn.compile(SOURCE, backend=backend, check=check)
 
 
+class NoSuchStepError(Exception):
+    pass
+
+
 class Pair:
     def __init__(self, buffer, model, has_holes=False):
         self.buffer, self.model, self.has_holes = buffer, model, has_holes
 
 
 class Loops:
-    """Each `do_` method makes one launch for step `t`, and returns the model's step, which raises `IndexError` first
-    if the launch must fault.
-    """
+    """Each `do_` method is step `t` of the model, and raises `IndexError` if its `launch_` method must fault."""
 
     def __init__(self, seed, team, modules, forgets):
         self.random, self.team, self.modules, self.forgets = random.Random(seed), team, modules, forgets
@@ -135,11 +137,11 @@ class Loops:
     def step(self, t, kind, a, b):
         expected = a.model.copy()
         try:
-            launch = kind(t, expected, b.model)
+            kind(t, expected, b.model)
             must_fault = False
         except IndexError:
-            launch, must_fault = None, True
-        if launch is False:
+            must_fault = True
+        except NoSuchStepError:
             return
         try:
             getattr(self, kind.__name__.replace("do_", "launch_"))(t, a.buffer, b.buffer)
@@ -250,7 +252,7 @@ class Loops:
 
     def do_carry(self, t, a, b):
         if not 0 < t < self.height:
-            return False
+            raise NoSuchStepError
         a[t] = (np.roll(a[t - 1], 1) + 2 * np.roll(a[t - 1], -1)) % P
 
     def launch_carry(self, t, a, b):
@@ -258,7 +260,7 @@ class Loops:
 
     def do_carry_backwards(self, t, a, b):
         if not 0 <= t < self.width:
-            return False
+            raise NoSuchStepError
         a[::-2, t] = (np.roll(b[::2, -1 - t], 1) + 2 * np.roll(b[::2, -1 - t], -1)) % P
 
     def launch_carry_backwards(self, t, a, b):
@@ -272,7 +274,7 @@ class Loops:
 
     def do_slide(self, t, a, b):
         if not 0 <= t <= self.height - 3:
-            return False
+            raise NoSuchStepError
         a[t : t + 3, 1:] = 3 * b[-3:, :-1] % P
 
     def launch_slide(self, t, a, b):
@@ -286,7 +288,7 @@ class Loops:
 
     def do_ragged(self, t, a, b):
         if t < 0:
-            return False
+            raise NoSuchStepError
         a[...] = (b[np.minimum(self.places + t, self.height - 1)] + self.places[::-1, None]) % P
 
     def launch_ragged(self, t, a, b):
