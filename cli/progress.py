@@ -18,7 +18,7 @@ DELAY, INTERVAL = 0.5, 0.1  # seconds before the bar appears, and between its up
 @contextmanager
 def outer_loop_shown(name: str, device: Device) -> Iterator[None]:
     """For the programs that are called inside. The bar is gone afterwards, however they end."""
-    from krn.runtime.programs.interpreter import PROGRESS
+    from krn.runtime.programs.frames import PROGRESS
 
     console = Console(stderr=True)
     if krn.rank() != 0 or not console.is_terminal:

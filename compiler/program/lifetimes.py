@@ -85,20 +85,24 @@ def _overwritten(instance: Instance) -> frozenset[str]:
     )
 
 
-def with_frees(block: host.Block, kept: Live, is_last: bool = True) -> host.Block:
+def with_frees(block: host.Block, kept: Live) -> host.Block:
     """`kept` has the buffers that are never freed. Nor is one that may have traded memory with those."""
     swaps = [{own.first, own.second} for own in host.walk(block) if isinstance(own, host.Swap)]
     while linked := [pair for pair in swaps if len(pair & kept) == 1]:
         kept = kept.union(*linked)
+    return _with_frees(block, kept, is_last=True)
+
+
+def _with_frees(block: host.Block, kept: Live, is_last: bool) -> host.Block:
     waiting = {own.buffer for own in block if isinstance(own, host.Allocate)} - kept
     out: list[host.Statement] = []
     for node in reversed(block):
-        ended = waiting & {name for own in host.walk((node,)) for name in _buffers_of(own)}
+        ended = waiting & {name for own in host.walk((node,) if waiting else ()) for name in _buffers_of(own)}
         waiting -= ended
         ends_program = is_last and not out
         out += [] if ends_program else [host.Free(name) for name in sorted(ended)]
         if isinstance(node, host.If):
-            node = host.If(node.condition, *(with_frees(own, kept, ends_program) for own in host.blocks_of(node)))
+            node = host.If(node.condition, *(_with_frees(own, kept, ends_program) for own in host.blocks_of(node)))
         out.append(node)
     return tuple(reversed(out))
 

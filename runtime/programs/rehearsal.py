@@ -26,7 +26,8 @@ from krn.runtime.compiled.geometry import Geometry
 from krn.runtime.launching.arrangement import Arrangement
 from krn.runtime.launching.setting import Setting
 from krn.runtime.launching.slots import Integers, Slot
-from krn.runtime.programs.interpreter import Frame, Interpreter, Queue, pattern_of
+from krn.runtime.programs.frames import Frame, Queue
+from krn.runtime.programs.interpreter import Interpreter, pattern_of
 from krn.runtime.programs.linking import Link, Variables, is_integral
 from krn.runtime.ranks.world import SOLO
 
