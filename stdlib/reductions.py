@@ -26,13 +26,8 @@ def sum(x: Array, dtype: Any = None, **options: Any) -> Array:
 def dot(x: Array, y: Array, **options: Any) -> Array:
     """The sum of the products of two arrays of one shape."""
     call = Call("dot", options, x=x, y=y)
-    dtype, kernels = call.number_type("x"), call.templates("x", "y")
-    if len(call.shape("x")) != 1:  # tiles are pieces of a vector, and making one would copy
-        return kernels.dot(x, y)
-    count = tiles_for(call.length("x"))
-    sums = call.temporary((count,), dtype)
-    call.kernels("scan").tile_dots(x, y, sums)
-    return _total(call, sums, count, dtype)
+    call.number_type("x")
+    return call.templates("x", "y").dot(x, y)
 
 
 def _total(call: Call, x: Array, length: int, dtype: np.dtype[Any]) -> Array:
