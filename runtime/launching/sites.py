@@ -156,6 +156,9 @@ class Site:
         if self._has_scratch and (early or late):
             layout = (*early, *late)[0][0].arguments
             handles, scratch = with_scratch(self.arrangement, self._watch, plan, layout, integers, operands, handles)
+        elif self._has_scratch:
+            for number in self.arrangement.stacks:  # other ranks push, so an idle one must also count again
+                operands[number].note_push()
         if plan.start_exchange is not None:
             plan.start_exchange(stores)
             for run in early:

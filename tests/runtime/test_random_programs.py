@@ -34,7 +34,7 @@ def test_buffers_move_between_back_ends(backend, ranks):
 
 def test_transfers_that_take_many_messages(monkeypatch):
     monkeypatch.setattr(plane, "SLAB_BYTES", 40)
-    monkeypatch.setattr("krn.runtime.launching.reductions._REPLICATED_BYTES", 0)
+    monkeypatch.setattr("krn.runtime.launching.reductions.REPLICATED_BYTES", 0)
     for seed in range(SEEDS):
         simulate(4, lambda team, seed=seed: check_program(1000 + seed, team, ["cpu"]))
 
