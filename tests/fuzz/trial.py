@@ -19,6 +19,7 @@ from krn.compiler.program.guards import guards_of
 from krn.dsl.limits import deep_recursion
 from krn.dsl.loading import source_from_text
 from krn.dsl.module import check_source
+from krn.runtime.kernels.emitting import sources_of
 from support.machine import as_gpu
 
 OPENCL_GPU = "opencl-gpu"  # for nests: a GPU's schedules on any OpenCL device
@@ -91,7 +92,10 @@ def try_steps(source, seed, targets=(), levels=()):
 def compile_with_nvrtc(kernel, **types_and_constants):
     from krn.backends.cuda import nvrtc
 
-    assert nvrtc.compile_cuda(kernel.emit("cuda", **types_and_constants))
+    options, specialization = kernel.options, kernel.specialize(**types_and_constants)
+    sources = list(sources_of(specialization, "cuda", options.kernel_check, options.fast_math).values())
+    for source in sources[kernel.header.is_program :]:  # a program's first has the host's steps
+        assert nvrtc.compile_cuda(source)
 
 
 def _try_analysis(instance, given, launch, random, answers):
