@@ -73,6 +73,7 @@ class Jam:
         self.same: dict[ir.Var, ir.Expr] = {}  # what stands for a variable that was not needed
         self.own: set[ir.Var] = set()  # variables that do not matter while their item is not active
         self.load_count = 0
+        self.max_branch = _CHEAP_BRANCH
 
     def copies(self, block: ir.Block) -> list[ir.Block]:
         return [clone(block, item.values) for item in self.items]
@@ -100,7 +101,7 @@ class Jam:
                 run.statements.append(first)
             elif isinstance(first, ir.Store) and first.place.memory.space != ir.Space.PRIVATE:
                 self._stores(run, statements, masks)
-            elif isinstance(first, ir.If) and _is_cheap(first):
+            elif isinstance(first, ir.If) and _is_cheap(first, self.max_branch):
                 self._branches(run, statements, masks)
             elif isinstance(first, ir.For) and self._in_step(statements, masks):
                 self._loop(run, statements, masks)
@@ -238,7 +239,7 @@ def jammed(kernel: ir.Kernel, body: ir.Block, jam: Jam) -> ir.Block:
     return (*before, *together, *(statement for its in own for statement in merged(kernel, its)))
 
 
-def _is_cheap(branch: ir.If) -> bool:
+def _is_cheap(branch: ir.If, max_cost: int) -> bool:
     plain = ir.Let | ir.Assign | ir.Line | ir.If | MemoryAccess
     is_plain = all(isinstance(each, plain) and not getattr(each, "rare", False) for each in walk((branch,)))
-    return is_plain and cost((branch,)) <= _CHEAP_BRANCH
+    return is_plain and cost((branch,)) <= max_cost

@@ -1,0 +1,133 @@
+"""A pipeline's turns, unrolled into a graph: which stage feeds which, and how far ahead and how wide each runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import prod
+
+from krn.backends.cfamily.lowering.pipelines.fetches import Fetch, Fetches, Stream
+from krn.compiler import ir
+from krn.compiler.linear import linear
+from krn.compiler.nest.pipelines import Pipeline, Stage, hull, widened
+from krn.compiler.outline import Reach
+from krn.compiler.traverse import walk
+from krn.dsl.layout import size_of
+
+_THIN = 16
+
+
+@dataclass(eq=False)
+class Node:
+    """A stage in one turn, or a stream."""
+
+    work: Stage | Stream
+    margin: Reach  # how far past the tile its values are needed
+    turn: int = 0
+    body: ir.Block = ()
+    sources: Mapping[ir.Memory, Version] = field(default_factory=dict)  # for each field that it fetches
+    lead: int = 0  # in a step, it computes the row that is this far ahead
+
+    @property
+    def fetches(self) -> list[Fetch]:
+        return [each for each in walk(self.body) if isinstance(each, Fetch)]
+
+
+@dataclass(frozen=True)
+class Version:
+    """A field as one node gives it."""
+
+    node: Node
+    field: ir.Memory
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: tuple[Node, ...]  # producers first; only those that some sink needs
+    is_interior: bool
+    halo: Reach
+
+    @property
+    def streams(self) -> list[tuple[Node, Stream]]:
+        return [(node, node.work) for node in self.nodes if isinstance(node.work, Stream)]
+
+    @property
+    def warm_up(self) -> int:
+        """The steps before the one for a tile's first row."""
+        return max((node.lead - node.margin[0][0] for node in self.nodes), default=0)
+
+    @property
+    def window_bytes(self) -> int:
+        """What a point keeps from one step to the next."""
+        ages: dict[Version, int] = {}
+        for node in self.nodes:
+            for fetch in node.fetches:
+                version = node.sources[fetch.place.memory]
+                ages[version] = max(ages.get(version, 0), version.node.lead - node.lead - fetch.reach[0][0])
+        return sum(age * max(4, size_of(version.field.element)) for version, age in ages.items())
+
+    @property
+    def choices(self) -> int:
+        """How many selects a point's fetches take."""
+        reaches = (fetch.reach for node in self.nodes for fetch in node.fetches)
+        return sum(prod(high - low + 1 for low, high in reach) - 1 for reach in reaches)
+
+
+def is_thin(stage: Stage) -> bool:
+    """Whether it is a sink that few tiles meet, as a probe is."""
+    lengths = (linear(box[1]) - linear(box[0]) for box in stage.box if box)
+    return stage.is_sink and any(not length.terms and length.constant <= _THIN for length in lengths)
+
+
+def graphs(kernel: ir.Kernel, pipeline: Pipeline, depth: int) -> tuple[Graph, Graph]:
+    """For tiles in the interior, and for any."""
+    dense = [stage for stage in pipeline.all_stages if not is_thin(stage)]
+    fetches, axes = Fetches(kernel, pipeline, dense), len(kernel.axes)
+    interior = {stage: fetches.marked(stage, stage.interior_body) for stage in dense}
+    general = {stage: fetches.marked(stage, stage.body) for stage in pipeline.all_stages}
+    found = []
+    for bodies in (interior, general):
+        nodes = _placed(_unrolled(pipeline, bodies, depth, axes), pipeline, axes)
+        found.append(Graph(nodes, bodies is interior, hull((node.margin for node in nodes), axes)))
+    return found[0], found[1]
+
+
+def _unrolled(pipeline: Pipeline, bodies: Mapping[Stage, ir.Block], depth: int, axes: int) -> list[Node]:
+    nodes, latest = list[Node](), dict[ir.Memory, Version]()
+
+    def add(stages: tuple[Stage, ...], turn: int) -> None:
+        for stage in filter(bodies.__contains__, stages):
+            node = Node(stage, hull((), axes), turn, bodies[stage])
+            read = [fetch.place.memory for fetch in node.fetches]
+            for stream in read:
+                if isinstance(stream, Stream) and stream not in latest:
+                    nodes.append(Node(stream, hull((), axes)))
+                    latest[stream] = Version(nodes[-1], stream)
+            node.sources = {each: latest[each] for each in read}
+            nodes.append(node)
+            latest.update({written: Version(node, written) for written in stage.writes})
+
+    add(pipeline.before, 0)
+    for turn in range(depth):
+        add(pipeline.stages, turn)
+        latest.update({carry.field: latest[carry.next] for carry in pipeline.carries})
+    add(pipeline.after, depth)
+    return nodes
+
+
+def _placed(nodes: list[Node], pipeline: Pipeline, axes: int) -> tuple[Node, ...]:
+    """Producers run as late as they can, and sinks as early, which keeps the windows short."""
+    sinks = [node for node in nodes if isinstance(node.work, Stage) and node.work.is_sink]
+    live = set(sinks)
+    for node in reversed(nodes):
+        if node in live:
+            for fetch in node.fetches:
+                producer = node.sources[fetch.place.memory].node
+                producer.margin = hull((producer.margin, widened(node.margin, fetch.reach)), axes)
+                live.add(producer)
+            # What is loaded without a stream is first used a step later, so that the wait is hidden.
+            node.lead = node.margin[0][1] + (node.work in pipeline.before and not node.sources)
+    for sink in sinks:
+        leads = (sink.sources[fetch.place.memory].node.lead - fetch.reach[0][1] for fetch in sink.fetches)
+        sink.lead = min(leads, default=0)
+    return tuple(node for node in nodes if node in live)

@@ -1,0 +1,274 @@
+"""The loop that takes a block down its tile: one without borders or masks for the interior, and one for any tile."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from math import prod
+
+from krn.backends.cfamily.entry import Entry, Rolled, Unrolled
+from krn.backends.cfamily.grid import Grid, Machine
+from krn.backends.cfamily.lowering.jamming import Item, Jam
+from krn.backends.cfamily.lowering.pipelines.dataflow import Graph, Node, Version, graphs, is_thin
+from krn.backends.cfamily.lowering.pipelines.fetches import Fetch, Stream
+from krn.backends.cfamily.lowering.pipelines.streams import WideStores, in_buffer, load_row
+from krn.backends.cfamily.lowering.pipelines.windows import Point, Slots, Windows
+from krn.backends.cfamily.lowering.tiles import Tiling
+from krn.backends.cfamily.lowering.vectors import Vectors
+from krn.compiler import build, ir
+from krn.compiler.nest.effects import has_loop
+from krn.compiler.nest.model import Loop, Nest, domain_axes
+from krn.compiler.nest.pipelines import Bounds, Field, Pipeline, Stage, hull
+from krn.compiler.outline import Reach
+from krn.compiler.traverse import MemoryAccess, clone, map_place, rewrite, substitute
+from krn.dsl.layout import round_up
+from krn.dsl.types import I64, Scalar
+
+_LANES = 4  # tiles and halos on the last axis are multiples of this many points, if a thread has so many
+_MAX_BRANCH = 400  # the cost up to which all points run both sides, which keeps their work interleaved
+
+
+@dataclass(frozen=True)
+class March:
+    """The schedule of a pipeline. `threads` and `points` leave out the first axis, unless it is the only one."""
+
+    depth: int
+    threads: Sequence[int]
+    points: Sequence[int]  # of each thread
+    rows: int  # of a tile
+    batch: int  # the steps in one iteration of the interior's loop, whose loads are in flight together
+    ahead: bool  # each step loads for the next iteration; else an iteration begins with its own loads
+    min_blocks: int
+
+    @property
+    def lanes(self) -> int:
+        return min(self.points[-1], _LANES)
+
+    def skirts(self, halo: Reach) -> list[tuple[int, int]]:
+        """The points that a block has before and after its tile, on each axis that has threads."""
+        *others, (low, high) = halo[-len(self.points) :]
+        return [*((-a, b) for a, b in others), (round_up(-low, self.lanes), round_up(high, self.lanes))]
+
+    def tile(self, halo: Reach) -> list[int]:
+        widths = zip(self.threads, self.points, self.skirts(halo), strict=True)
+        return [self.rows] * (len(halo) > 1) + [threads * points - sum(skirt) for threads, points, skirt in widths]
+
+
+def march_entry(kernel: ir.Kernel, pipeline: Pipeline, march: March, machine: Machine) -> Entry:
+    interior, general = graphs(kernel, pipeline, march.depth)
+    halo, phase = hull((interior.halo, general.halo), len(kernel.axes)), Loop(domain_axes(kernel), ())
+    grid = Grid(prod(march.threads), march.tile(halo), [1] * (len(halo) - 1) + [march.lanes])
+    assert min(grid.tile) > 0
+    out = Tiling(Nest(kernel, (phase,)), machine, grid, phase, machine.local_bytes)
+    block = _Block(out, pipeline, march, halo)
+    inside = out.named("interior", block.is_interior(interior))
+    out.emit(ir.If(inside, _Walk(block, interior).loop(), _Walk(block, general).loop()))
+    out.min_blocks = march.min_blocks
+    return out.entry("kernel")
+
+
+class _Block:
+    """Where a block's tile and its threads' points lie."""
+
+    def __init__(self, out: Tiling, pipeline: Pipeline, march: March, halo: Reach) -> None:
+        self.out, self.pipeline, self.march, self.slots = out, pipeline, march, Slots(out)
+        self.axes, self.spans = list(out.spans), list(out.spans.values())
+        self.marches = len(self.axes) > 1
+        across = self.axes[self.marches :]
+        self.skirts = march.skirts(halo)
+        places = out.positions(out.thread, dict(zip(across, march.threads, strict=True)), out.threads)[0]
+        self.offsets = [
+            out.let("offset", build.sub(build.mul(places[axis], count), before))
+            for axis, count, (before, _) in zip(across, march.points, self.skirts, strict=True)
+        ]
+        self.firsts = [
+            out.let(axis.name, build.add(out.spans[axis].origin, offset))
+            for axis, offset in zip(across, self.offsets, strict=True)
+        ]
+        self.points: list[Point] = list(product(*map(range, march.points)))
+
+    def position(self, row: ir.Expr, point: Point) -> dict[ir.Var, ir.Expr]:
+        coordinates = [row] * self.marches + list(map(build.add, self.firsts, point))
+        return {axis.var: at for axis, at in zip(self.axes, coordinates, strict=True)}
+
+    def is_interior(self, graph: Graph) -> ir.Expr:
+        """Whether all that the block would touch, needed or not, is in the part and clear of borders and probes."""
+        ahead = max((node.lead for node in graph.nodes), default=0) + 2 * self.march.batch
+        skirts = [(graph.warm_up, ahead)] * self.marches + self.skirts
+        first, last = {}, {}
+        for axis, span, size, (before, after) in zip(self.axes, self.spans, self.out.grid.tile, skirts, strict=True):
+            first[axis.var] = self.out.named("first", build.sub(span.origin, before))
+            last[axis.var] = self.out.named("last", build.add(span.origin, size + after - 1))
+        ends = list(zip(first.values(), last.values(), strict=True))
+
+        def holds(box: Sequence[Bounds | None]) -> list[ir.Expr]:
+            pairs = ((own, bounds) for own, bounds in zip(ends, box, strict=True) if bounds)
+            return [test for (a, b), (begin, end) in pairs for test in (build.op("ge", a, begin), build.op("lt", b, end))]
+
+        def misses(box: Sequence[Bounds | None]) -> ir.Expr:
+            pairs = ((own, bounds) for own, bounds in zip(ends, box, strict=True) if bounds)
+            return build.any_of(
+                test for (a, b), (begin, end) in pairs for test in (build.op("lt", b, begin), build.op("ge", a, end))
+            )
+
+        tests = holds([(axis.begin, axis.end) for axis in self.axes])
+        for work in dict.fromkeys(node.work for node in graph.nodes):
+            if isinstance(work, Stage):
+                tests += holds(work.box) + holds(work.interior)
+            else:
+                for corner in (first, last):
+                    tests += in_buffer(map_place(work.source, partial(substitute, values=corner)))
+        tests += (misses(stage.box) for stage in self.pipeline.all_stages if is_thin(stage))
+        return build.all_of(dict.fromkeys(tests))
+
+
+class _Walk:
+    """Writes the loop for one graph."""
+
+    def __init__(self, block: _Block, graph: Graph) -> None:
+        self.block, self.graph, self.out, march = block, graph, block.out, block.march
+        self.batch = march.batch if graph.is_interior and block.marches else 1
+        self.ahead = block.marches and (march.ahead or self.batch == 1)
+        self.multiples = {block.firsts[-1]: march.lanes} if march.lanes > 1 else {}
+        extents = (build.const(self.batch), build.const(len(block.points)))
+        self.queues = {
+            node: ir.Memory(stream.name, ir.Space.PRIVATE, stream.element, extents, build.dense_strides(extents))
+            for node, stream in graph.streams
+        }
+
+    def loop(self) -> ir.Block:
+        out, span, warm_up = self.out, self.block.spans[0], self.graph.warm_up
+        with out.into() as whole:
+            out.emit(*map(ir.Allocate, self.queues.values()))
+            if not self.block.marches:
+                self._load(build.ZERO, build.ZERO)
+                self._step(build.ZERO, build.ZERO)
+                return whole.block
+            start, carried = out.named("start", build.sub(span.origin, warm_up)), out.gap()
+            if self.ahead:
+                self._load_batch(start)
+            number, slot = ir.Var("batch", I64), ir.Var("slot", I64)
+            with out.into() as body:
+                first = out.let("row", build.add(start, build.mul(number, self.batch)))
+                if not self.ahead:
+                    self._load_batch(first)
+                with out.into() as step:
+                    carried.items += self._step(out.let("row", build.add(first, slot)), slot)
+                out.emit(Unrolled(slot, build.ZERO, build.const(self.batch), step.block))
+            steps = build.const(span.size) if self.graph.is_interior else span.count
+            out.emit(Rolled(number, build.ZERO, build.pieces(build.add(steps, warm_up), self.batch), body.block))
+        return whole.block
+
+    def _load_batch(self, first: ir.Expr) -> None:
+        slot = ir.Var("slot", I64)
+        with self.out.into() as body:
+            self._load(build.add(first, slot), slot)
+        self.out.emit(Unrolled(slot, build.ZERO, build.const(self.batch), body.block))
+
+    def _load(self, row: ir.Expr, slot: ir.Expr) -> None:
+        """Queues what the streams give in the step for this row."""
+        points, width = self.block.points, self.block.march.points[-1]
+        for node, stream in self.graph.streams:
+            for start in range(0, len(points), width):
+                numbers = range(start, start + width)
+                positions = [self.block.position(build.add(row, node.lead), points[n]) for n in numbers]
+                targets = [ir.Place(self.queues[node], (slot, build.const(n))) for n in numbers]
+                vectors = Vectors(self.multiples, self.out.kernel.scalars, build.any_of)
+                self.out.emit(*load_row(stream.source, positions, targets, vectors, not self.graph.is_interior))
+
+    def _step(self, row: ir.Expr, slot: ir.Expr) -> ir.Block:
+        """Gives the definitions of what it carries."""
+        block, out = self.block, self.out
+        windows = Windows(out, block.slots, block.march.threads, block.march.points)
+        for node, stream in self.graph.streams:
+            assert isinstance(stream.element, Scalar)
+            for number, point in enumerate(block.points):
+                value = out.load(stream.name, stream.element, ir.Place(self.queues[node], (slot, build.const(number))))
+                windows.define(Version(node, stream), point, value)
+        if self.ahead:
+            self._load(build.add(row, self.batch), slot)
+        for node in self.graph.nodes:
+            if not isinstance(node.work, Stream):
+                self._run(node, node.work, out.named("row", build.add(row, node.lead)), windows)
+        return windows.advance()
+
+    def _masks(self, node: Node, stage: Stage, row: ir.Expr) -> list[ir.Expr]:
+        """For each point: whether the tile needs the stage there. What it fetches there is then right."""
+        block, along_axes = self.block, list[list[ir.Expr]]()
+        is_whole = self.graph.is_interior  # then the tile is, and lies in the box
+        for number, (span, box, (low, high)) in enumerate(zip(block.spans, stage.box, node.margin, strict=True)):
+            across = number - block.marches
+            begin = build.add(build.ZERO if is_whole else span.skipped, low)
+            end = build.add(build.const(span.size) if is_whole else span.count, high)
+            if box and not is_whole:
+                begin = build.op("max", begin, build.sub(box[0], span.origin))
+                end = build.op("min", end, build.sub(box[1], span.origin))
+            # The bounds lie within the block, which lets these tests take 32 bits.
+            begin = self.out.within("begin", build.op("min", begin, span.size + high), (low, span.size + high))
+            end = self.out.within("end", build.op("max", end, low), (low, span.size + high))
+            first = build.sub(row, span.origin) if across < 0 else block.offsets[across]
+            # A whole tile ends where a vector does.
+            lanes = block.march.lanes if is_whole and span is block.spans[-1] and low == high == 0 else 1
+            tests = {}
+            for offset in range(0, 1 if across < 0 else block.march.points[across], lanes):
+                at = build.add(first, offset)
+                tests[offset] = self.out.named("due", build.op("and", build.op("ge", at, begin), build.op("lt", at, end)))
+            along_axes.append([test for test in tests.values() for _ in range(lanes)])
+        return list(map(build.all_of, product(*along_axes)))
+
+    def _run(self, node: Node, stage: Stage, row: ir.Expr, windows: Windows) -> None:
+        """Expressions are total, so a point that is not needed computes all the same, unless that could take long."""
+        block, everyone = self.block, [ir.TRUE] * len(self.block.points)
+        is_masked = stage.is_sink or has_loop(node.body)
+        masks = self._masks(node, stage, row) if is_masked or not self.graph.is_interior else everyone
+        copies, results = [], dict[tuple[ir.Memory, Point], ir.Var]()
+        for point, mask in zip(block.points, masks, strict=True):
+            position = block.position(row, point)
+
+            def placed(
+                statement: ir.Statement,
+                point: Point = point,
+                mask: ir.Expr = mask,
+                position: Mapping[ir.Var, ir.Expr] = position,
+            ) -> ir.Block:
+                match statement:
+                    case Fetch():
+                        return (ir.Let(statement.var, self._fetched(node, statement, position, point, windows)),)
+                    case ir.Store(ir.Place(Field() as written), value):
+                        results[written, point] = ir.Var(written.name, value.type)
+                        return (ir.Let(results[written, point], value),)
+                if isinstance(statement, MemoryAccess) and not is_masked:
+                    place = replace(statement.place, when=build.op("and", mask, statement.place.when))
+                    return (replace(statement, place=place),)
+                return (statement,)
+
+            copies.append(rewrite(clone(node.body, position | {block.pipeline.turn: build.const(node.turn)}), placed))
+        kernel = self.out.kernel
+        jam = Jam([Item({}, mask) for mask in (masks if is_masked else everyone)], kernel.aliased)
+        jam.vectors, jam.max_branch = WideStores(self.multiples, kernel.scalars, jam.masks.any_of), _MAX_BRANCH
+        self.out.emit(*jam.merged(copies))
+        for (written, point), var in results.items():
+            windows.define(Version(node, written), point, jam.same.get(var, var))
+
+    def _fetched(
+        self, node: Node, fetch: Fetch, position: Mapping[ir.Var, ir.Expr], point: Point, windows: Windows
+    ) -> ir.Expr:
+        """Where a border may move an index, it selects among the values that it can mean."""
+        version, marches = node.sources[fetch.place.memory], self.block.marches
+        coordinates = list(position.values())
+
+        def among(offsets: tuple[int, ...]) -> ir.Expr:
+            axis = len(offsets)
+            if axis == len(coordinates):
+                age = version.node.lead - node.lead - offsets[0] if marches else 0
+                return windows.value(version, age, tuple(map(sum, zip(point, offsets[marches:], strict=True))))
+            low, high = fetch.reach[axis]
+            value = among((*offsets, low))
+            for offset in range(low + 1, high + 1):
+                is_there = build.op("eq", fetch.place.indices[axis], build.add(coordinates[axis], offset))
+                value = build.select(is_there, among((*offsets, offset)), value)
+            return value
+
+        return build.select(fetch.place.when, among(()), build.const(0, fetch.var.type))
