@@ -25,13 +25,13 @@ def simulation(comm, shape, rows):
 
     turns = [(exchange(u), u, up), (exchange(up), up, u)]
 
-    def two_steps():
-        for requests, now, other in turns:
+    def advance(steps):
+        for requests, now, other in turns * (steps // 2):
             MPI.Prequest.Startall(requests)
             MPI.Request.Waitall(requests)
             step(now, other, C)
 
-    return two_steps, lambda: None, lambda: [(rows.start, 0, u[int(above) :])]
+    return advance, lambda: None, lambda: [(rows.start, 0, u[int(above) :])]
 
 
 prepare = partial(prepare_with, simulation)

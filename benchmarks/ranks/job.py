@@ -1,9 +1,9 @@
-"""What both waves share. One job of as many ranks as there are cores serves all cases: spare ranks sleep."""
+"""What the waves share. One job of as many ranks as there are cores serves all cases: spare ranks sleep."""
 
 import os
 import sys
 import time
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from mpi4py import MPI
@@ -15,7 +15,7 @@ from benchmarks.harness.timing import timed
 WORLD = MPI.COMM_WORLD
 SPEAKS = WORLD.rank == 0
 C = 0.25
-CHECKED_STEPS = 4
+CHECKED_STEPS = 20
 WEAK_ROWS = 1024  # for each rank
 
 
@@ -58,7 +58,7 @@ def check(first_row, first_column, part, shape):
 
 
 def prepare_with(simulation, case, settings):
-    """`simulation(comm, shape, rows)` gives a function for two steps, one that waits, and one for this rank's parts."""
+    """`simulation(comm, shape, rows)` gives functions that make an even count of steps, wait, and list own parts."""
     size, ranks = case.split("-on-")
     ranks, scale = int(ranks), 16 if settings.small and size != "128" else 1
     shape = (WEAK_ROWS * ranks // scale, 4096 // scale) if size == "weak" else (int(size) // scale,) * 2
@@ -66,11 +66,11 @@ def prepare_with(simulation, case, settings):
     if comm == MPI.COMM_NULL:
         return lambda: None
     rows = range(shape[0] * comm.rank // ranks, shape[0] * (comm.rank + 1) // ranks)
-    two_steps, wait, parts = simulation(comm, shape, rows)
-    for _ in range(CHECKED_STEPS // 2):
-        two_steps()
+    advance, wait, parts = simulation(comm, shape, rows)
+    advance(CHECKED_STEPS)
     wait()
     right = all(check(*part, shape) for part in parts())
     if not comm.allreduce(right, MPI.LAND):
         raise RuntimeError("the wave differs from NumPy's")  # Spare ranks cannot know, so the whole job must end.
-    return lambda: timed(two_steps, settings, wait=wait, agree=lambda seconds: comm.allreduce(seconds, MPI.MAX)).per(2)
+    steps, slowest = 200 if size == "128" else 16, partial(comm.allreduce, op=MPI.MAX)
+    return lambda: timed(partial(advance, steps), settings, wait=wait, agree=slowest).per(steps)

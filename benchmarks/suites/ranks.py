@@ -34,6 +34,7 @@ SUITE = Suite(
     ),
     peers=(
         Peer("krn", "benchmarks.ranks.with_krn", ENV, launcher=MPIEXEC),
+        Peer("program", "benchmarks.ranks.with_krn", ENV | {"BENCHMARK_PROGRAM": "1"}, launcher=MPIEXEC),
         Peer("by-hand", "benchmarks.ranks.by_hand", ENV, launcher=MPIEXEC),
     ),
     conclude=conclude,
