@@ -43,6 +43,7 @@ def command(
     fixed: flags.With = None,
     check: flags.Check = None,
     fast_math: flags.FastMath = False,
+    no_fuse: flags.NoFuse = False,
     cpu: Annotated[str, typer.Option(metavar="NAME", help="The processor, such as x86-64-v3 or znver4.")] = "native",
     name: Annotated[str | None, typer.Option(help="The prefix of C names; by default, the file's name.")] = None,
     depfile: Annotated[Path | None, typer.Option(metavar="FILE", help="List the sources, as a Make rule.")] = None,
@@ -51,9 +52,9 @@ def command(
     from krn.backends.export.library import Library, files_of
 
     name = _library_name(file, name)
-    chosen = select(file, load_kernels(file, fast_math, check=check), [*(words or []), *(fixed or [])])
+    chosen = select(file, load_kernels(file, fast_math, no_fuse, check=check), [*(words or []), *(fixed or [])])
     source, options = chosen[0][0].source, chosen[0][0].options
-    functions = tuple(_exported(kernel, texts) for kernel, texts in chosen)
+    functions = tuple(_exported(kernel, texts, str(target)) for kernel, texts in chosen)
     types = tuple(source.types.values())
     files = files_of(Library(name, str(target), cpu, options.check, fast_math, functions, types))
     used = dict(pair for kernel, texts in chosen for pair in _fixed_inputs(kernel, texts).paths.items())
@@ -91,15 +92,17 @@ def _fixed_inputs(kernel: krn.Kernel, texts: dict[str, str]) -> Inputs:
     return Inputs(kernel, {name: texts[name] for name in _fixed_names(kernel)})
 
 
-def _exported(kernel: krn.Kernel, texts: dict[str, str]) -> "Exported":
+def _exported(kernel: krn.Kernel, texts: dict[str, str], backend: str) -> "Exported":
     from krn.backends.export.functions import Exported
+    from krn.compiler.program.fusion.target import Target
 
     header, needed = kernel.header, _fixed_names(kernel)
     if missing := [name for name in needed if name not in texts]:
         example = "f32" if missing[0] in header.type_parameters else "VALUE"
         raise UsageError(f"{_title(kernel)} needs {', '.join(missing)} fixed, as in --with {missing[0]}={example}")
     instance = kernel.specialize(**_fixed_inputs(kernel, texts).given).instance
-    return Exported(_declaration(kernel, texts), header.doc, instance)
+    fuses = kernel.options.fuse and kernel.options.check != "full"
+    return Exported(_declaration(kernel, texts), header.doc, instance, Target(backend) if fuses else None)
 
 
 def _declaration(kernel: krn.Kernel, texts: dict[str, str]) -> str:

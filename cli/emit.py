@@ -31,16 +31,17 @@ def command(
     ] = None,
     check: flags.Check = None,
     fast_math: flags.FastMath = False,
+    no_fuse: flags.NoFuse = False,
 ) -> None:
     """Print the generated source. Needs no GPU."""
     sources, used = {}, dict[str, Path]()
-    kernels, words = load_kernels(file, fast_math, check=check), [*(words or []), *(fixed or [])]
+    kernels, words = load_kernels(file, fast_math, no_fuse, check=check), [*(words or []), *(fixed or [])]
     for kernel, texts in select(file, kernels, with_default(kernels, words)):
         inputs = Inputs(kernel, texts)
         for name, type_name in inputs.assume_types().items():
             remark(f"note: {kernel.name} is shown with {name}={type_name}; choose another type with --with {name}=TYPE")
         specialization, options = kernel.specialize(**inputs.given), kernel.options
-        own = sources_of(specialization, str(target), options.kernel_check, options.fast_math)
+        own = sources_of(specialization, str(target), options.kernel_check, options.fast_math, options.fuse)
         for name, source in own.items():  # a program's kernel may also be one of the file's, or another program's
             sources[name if name == kernel.name else f"{kernel.name}.{name}"] = source
         used |= inputs.paths

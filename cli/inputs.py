@@ -164,7 +164,8 @@ class Inputs:
         return self.kernel.describe(**self.given, **stacks)
 
     def setting(self) -> Setting:
-        return Setting(self.kernel.device, self.kernel.options.kernel_check, self.kernel.options.fast_math)
+        options = self.kernel.options
+        return Setting(self.kernel.device, options.kernel_check, options.fast_math, fuse=options.fuse)
 
     def _add_literal(self, accessor: AccessorParameter, value: Any) -> None:
         if accessor.dims and not isinstance(value, list):

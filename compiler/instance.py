@@ -19,7 +19,16 @@ from krn.compiler.nest.normal_form import RowOrder, ordered
 from krn.compiler.nest.reduce_stages import writers_of
 from krn.compiler.passes.updates import only_operators, updates_in
 from krn.compiler.reductions.methods import choose_methods, described
-from krn.compiler.signature import AccessorParameter, Box, Conditions, Footprint, Site, ValueParameter, Variant
+from krn.compiler.signature import (
+    AccessorParameter,
+    Box,
+    Conditions,
+    Footprint,
+    Signature,
+    Site,
+    ValueParameter,
+    Variant,
+)
 from krn.dsl import tree
 from krn.dsl.arithmetic import identity
 from krn.dsl.errors import CompileError
@@ -35,6 +44,10 @@ def _as_reduction(parameter: ValueParameter | AccessorParameter, op: str) -> Val
     return replace(parameter, reduce_op=op, identity=neutral)
 
 
+def _stacks(signature: Signature) -> list[str]:
+    return [accessor.name for accessor in signature.accessors if accessor.mode == "push"]
+
+
 class Instance:
     """`values` has a launch's shape symbols and shaping integers. None stands for all where those are within ±2^30."""
 
@@ -43,29 +56,39 @@ class Instance:
         self._tree = kernel
         with deep_recursion():
             lowered, signature = lower(kernel)
-            self._kernel = pipeline.prepare(lowered)
-            self._own_sites = signature.sites
-            stacks = [accessor.name for accessor in signature.accessors if accessor.mode == "push"]
-            self._full_sites = full_sites(self._kernel, signature.sites, stacks)
-            self._methods = choose_methods(self._kernel)
-            signature = described(signature, self._methods)
-            shaping = shaping_scalars(self._kernel, signature)
-            self.signature = replace(signature, sites=tuple(self._full_sites.sites), shaping=shaping)
-            self._analysis = Analysis(self._kernel, self.signature)
-            self.signature = replace(self.signature, sizing=sizing_scalars(self._analysis.model, self.signature))
-            self._note_updates()
+            self._analyse(pipeline.prepare(lowered), signature)
+            stacks = _stacks(signature)
             mistakes = [
                 *missed_barriers(lowered),
                 *certain_faults(self._analysis.model, signature.sites),
-                *certain_races(self._kernel, self._analysis.model, signature.sites, stacks),
+                *certain_races(self.prepared, self._analysis.model, signature.sites, stacks),
             ]
             mistakes = mistakes or list(unprotected_updates(self._analysis.model, signature.sites))
         if mistakes:
             raise CompileError(sorted(dict.fromkeys(mistakes), key=lambda each: (each.line, each.column)))
 
+    @classmethod
+    def of_prepared(cls, kernel: ir.Kernel, signature: Signature) -> Instance:
+        """For code that the compiler has made. It has no windows from data, and no `reduce` with a function."""
+        instance = cls.__new__(cls)
+        with deep_recursion():
+            instance._analyse(kernel, signature)
+        return instance
+
+    def _analyse(self, kernel: ir.Kernel, signature: Signature) -> None:
+        self.prepared, self._own_sites = kernel, signature.sites
+        self._full_sites = full_sites(kernel, signature.sites, _stacks(signature))
+        self.methods = choose_methods(kernel)
+        signature = described(signature, self.methods)
+        shaping = shaping_scalars(kernel, signature)
+        self.signature: Signature = replace(signature, sites=tuple(self._full_sites.sites), shaping=shaping)
+        self._analysis = Analysis(kernel, self.signature)
+        self.signature = replace(self.signature, sizing=sizing_scalars(self._analysis.model, self.signature))
+        self._note_updates()
+
     def _note_updates(self) -> None:
-        scattered = set(updates_in(self._kernel.body)) - set(self._analysis.may_be_apart.values())
-        operators = {memory.name: op for memory, op in only_operators(self._kernel).items() if memory in scattered}
+        scattered = set(updates_in(self.prepared.body)) - set(self._analysis.may_be_apart.values())
+        operators = {memory.name: op for memory, op in only_operators(self.prepared).items() if memory in scattered}
         parameters = tuple(
             _as_reduction(each, operators[each.name]) if each.name in operators else each
             for each in self.signature.parameters
@@ -141,8 +164,8 @@ class Instance:
 
     def build(self, variant: Variant) -> tuple[ir.Kernel, Arguments]:
         with deep_recursion():
-            methods = self._methods.aliased() if variant.aliased else self._methods
-            return pipeline.specialize(self._kernel, self.signature, self._full_sites, methods, variant)
+            methods = self.methods.aliased() if variant.aliased else self.methods
+            return pipeline.specialize(self.prepared, self.signature, self._full_sites, methods, variant)
 
     def slots(self, accessor: str, values: Values, part: Box, row_order: RowOrder) -> list[int]:
         """How many runs a part has in each of the folds of a float `reduce`, if its axis is cut."""
@@ -150,6 +173,6 @@ class Instance:
         for axis, (begin, end) in enumerate(part):
             given |= {arguments.part_begin(axis): begin, arguments.part_end(axis): end}
         with deep_recursion():
-            writers = writers_of(ordered(self._methods.stages, row_order))
+            writers = writers_of(ordered(self.methods.stages, row_order))
             stages = next(stages for memory, stages in writers.items() if memory.name == accessor)
             return [evaluate(formula_of(stage.slots), given) for stage in stages]

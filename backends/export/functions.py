@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from krn.backends.cfamily.names import Names, directive, string
 from krn.backends.export.interface import Interface
@@ -18,6 +18,9 @@ from krn.compiler.formula import Formula
 from krn.compiler.instance import Instance
 from krn.compiler.interval_arithmetic import whole
 from krn.compiler.program import host
+from krn.compiler.program.fusion.context import either
+from krn.compiler.program.fusion.passes import fuse
+from krn.compiler.program.fusion.target import Target
 from krn.compiler.program.guards import guards_of, is_empty
 from krn.compiler.program.instance import ProgramInstance
 from krn.compiler.program.launches import dense_address
@@ -31,6 +34,7 @@ class Exported:
     declaration: str  # as the source has it
     doc: str
     instance: Instance | ProgramInstance
+    fusion: Target | None = None  # None if a program's launches run one at a time
 
     @property
     def signature(self) -> Signature:
@@ -72,12 +76,17 @@ class FunctionPrinter:
         if isinstance(instance := self._exported.instance, Instance):
             body += self._kernel(instance)
         else:
-            printer = ProgramPrinter(instance.program, instance.kernels, self._tables, self._scope)
+            program, kernels = instance.program, instance.kernels
+            if self._exported.fusion:
+                fused = fuse(program, kernels, self._exported.fusion)
+                either_way = either(fused.program.applies, fused.program.body, program.body)
+                program, kernels = replace(fused.program, body=either_way), fused.kernels
+            printer = ProgramPrinter(program, kernels, self._tables, self._scope)
             unused = f"(void)ctx, (void)buffers{''.join(f', (void){name}' for name in self._names.values())};"
             for part, statements in (("checks", printer.checks()), ("body", printer.body())):
                 head = f"static int krn_{part}_of_{function}(krn_context *ctx, krn_buffer *buffers{parameters})"
                 lines += _function(head, [unused, *statements])
-            body += self._program(instance.program, function)
+            body += self._program(program, function)
         return [*lines, *_function(f"{prefix}_status {function}({prefix}_context *context{parameters})", body)]
 
     def _kernel(self, instance: Instance) -> list[str]:

@@ -13,4 +13,5 @@
 | `emission` | Writes it, with its guards |
 | `checks` | Moves out the guards that the arguments decide |
 | `lifetimes` | Drops dead fills, and frees temporaries |
+| `fusion` | Fuses launches, for one target |
 """

@@ -9,8 +9,8 @@ parameters, symbols, constants, variables or temporaries share a name, and a var
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from krn.compiler.formula import Formula
@@ -156,6 +156,15 @@ class Constant:
 
 
 @dataclass(frozen=True)
+class Note:
+    """What fusion did from a line on, or why it did not."""
+
+    line: int
+    text: str
+    is_fused: bool
+
+
+@dataclass(frozen=True)
 class Program:
     """The programs that it calls have been written into it."""
 
@@ -167,12 +176,20 @@ class Program:
     checks: Block
     body: Block
     overwritten: frozenset[str] = frozenset()  # the parameters whose old contents can never matter
+    applies: Formula = 1  # of the arguments, once the checks have passed: a fused program serves only such calls
+    notes: tuple[Note, ...] = ()
 
 
 def blocks_of(statement: Statement) -> tuple[Block, ...]:
     if isinstance(statement, If):
         return statement.then, statement.otherwise
     return (statement.body,) if isinstance(statement, For | Loop) else ()
+
+
+def map_blocks(statement: Statement, function: Callable[[Block], Block]) -> Statement:
+    if isinstance(statement, If):
+        return If(statement.condition, function(statement.then), function(statement.otherwise))
+    return replace(statement, body=function(statement.body)) if isinstance(statement, For | Loop) else statement
 
 
 def walk(block: Block) -> Iterator[Statement]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from functools import cache as memoized
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, cast
 
@@ -11,6 +12,7 @@ from krn.backends.device import Artifact, Device, Program
 from krn.compiler.arguments import Arguments, block_of
 from krn.compiler.formula import Values, closure
 from krn.compiler.program import host
+from krn.compiler.program.fusion.target import Target
 from krn.compiler.program.guards import guards_of
 from krn.compiler.program.host import Guard
 from krn.compiler.signature import Conditions, Schedule, Signature, Sizes, ValueParameter, Variant
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from krn.compiler import ir
     from krn.compiler.instance import Instance
     from krn.compiler.nest.scheduler import Scheduler
+    from krn.compiler.program.fusion.passes import Fused
     from krn.compiler.program.instance import ProgramInstance
 
 _KEPT_GEOMETRIES = 256
@@ -81,6 +84,8 @@ class Specialization:
         self._schedules: Recent[tuple[Device, int, Variant, Sizes], Schedule] = Recent(_KEPT_GEOMETRIES)
         self._kernels: dict[Variant, tuple[ir.Kernel, Arguments]] = {}
         self._helpers: dict[tuple[str, str], Specialization] = {}
+        self._fused: dict[Target, Specialization] = {}
+        self.structure = ""  # of a recording: stands for all of its program but the values of its constants
 
     @cached_property
     def instance(self) -> Instance:
@@ -96,6 +101,28 @@ class Specialization:
 
         signatures = enumerate(self.program.kernels if self.program else ())
         return [Specialization(self._source, f"{self.identity} {n}", partial(make, n), own) for n, own in signatures]
+
+    def fused(self, target: Target) -> Specialization:
+        """Of a program. The result shares this one's kernels, and serves the calls for which its program `applies`."""
+        if target not in self._fused:
+            self._fused[target] = self._fuse(target)
+        return self._fused[target]
+
+    def _fuse(self, target: Target) -> Specialization:
+        plain, identity = self.program, f"{self.structure or self.identity} fused for {target}"
+        assert plain is not None
+
+        @memoized
+        def make() -> Fused:
+            from krn.compiler.program.fusion.passes import fuse
+
+            return fuse(plain, [own.instance for own in self.kernels], target)
+
+        # A recording's kernels may come from several sources, and the cache holds places in only one.
+        program = make().program if self.structure else self._source.remembered((identity,), lambda: make().program)
+        fused = Specialization(self._source, identity, make, program)
+        fused.kernels = [*self.kernels, *fused.kernels[len(self.kernels) :]]
+        return fused
 
     @property
     def prints(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from importlib import import_module
 
 from krn.compiler.program import host
+from krn.compiler.program.fusion.target import Target
 from krn.compiler.program.printer import kernel_names, steps_of
 from krn.compiler.signature import Variant
 from krn.runtime.compiled.specialization import Specialization
@@ -22,9 +23,14 @@ def variant_for_any(specialization: Specialization, check: str, fast_math: bool,
     )
 
 
-def sources_of(specialization: Specialization, target: str, check: str, fast_math: bool) -> dict[str, str]:
+def sources_of(
+    specialization: Specialization, target: str, check: str, fast_math: bool, fuse: bool = False
+) -> dict[str, str]:
     """Each compiles by itself. A program has one of comments under its own name, and then one for each kernel."""
-    (backend, mark), name, program = TARGETS[target], specialization.signature.name, specialization.program
+    backend, mark = TARGETS[target]
+    if specialization.is_program and fuse and check != "full":
+        specialization = specialization.fused(Target(backend))
+    name, program = specialization.signature.name, specialization.program
     sources, kernels, aliased = {}, {name: specialization}, set[int]()
     if program is not None:
         steps = steps_of(program)
@@ -32,7 +38,10 @@ def sources_of(specialization: Specialization, target: str, check: str, fast_mat
         sources[name] = "".join(f"{mark} {line.encode('ascii', 'backslashreplace').decode()}\n" for line in lines)
         kernels = dict(zip(kernel_names(program), specialization.kernels, strict=True))
         aliased = {own.kernel for own, _ in steps if isinstance(own, host.Launch) and own.aliased}
+        launched = {own.kernel for own, _ in steps if isinstance(own, host.Launch)}
     for number, (name, own) in enumerate(kernels.items()):
+        if program is not None and number not in launched:
+            continue
         kernel, _ = own.instance.build(variant_for_any(own, check, fast_math, number in aliased))
         sources[name] = import_module(f"krn.backends.{backend}.emit").emit(replace(kernel, name=name))
     return sources

@@ -129,7 +129,8 @@ class Kernel:
             raise LaunchError(
                 f"{self.header.keyword} {self.name}: cannot split axis {max(self._axes)} of a domain with {axes} axes"
             )
-        setting = Setting(device, self.options.kernel_check, self.options.fast_math, axes=self._axes)
+        options = self.options
+        setting = Setting(device, options.kernel_check, options.fast_math, axes=self._axes, fuse=options.fuse)
         # The other devices have one order, which serves for any stream.
         return with_stream(setting, call, self._stream) if is_cuda(device) else setting
 
@@ -203,7 +204,8 @@ class Kernel:
             raise LaunchError(f"emit: the target must be one of {', '.join(TARGETS)}, not {target!r}")
         with LOCK:
             specialization, options = self.specialize(**types_and_constants), self.options
-            return "\n".join(sources_of(specialization, target, options.kernel_check, options.fast_math).values())
+            sources = sources_of(specialization, target, options.kernel_check, options.fast_math, options.fuse)
+            return "\n".join(sources.values())
 
     @property
     def __signature__(self) -> inspect.Signature:

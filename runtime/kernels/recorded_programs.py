@@ -42,6 +42,18 @@ def program_of(steps: Sequence[Step]) -> Callable[[int], object] | None:
     return builder.program(body) if builder.first else None
 
 
+def _wiring(block: host.Block) -> list[object]:
+    """The statements, without their places in the sources."""
+    return [
+        (own.kernel, own.scalars, own.operands, own.aliased)
+        if isinstance(own, host.Launch)
+        else (own.end, _wiring(own.body))
+        if isinstance(own, host.For)
+        else own
+        for own in block
+    ]
+
+
 class _Binder(Binder):
     def __init__(self, first: Kernel, header: KernelHeader, specialization: Specialization) -> None:
         super().__init__(first.source, header)
@@ -59,6 +71,7 @@ class _Builder:
         self._given: dict[str, Any] = {}
         self._accessors: dict[str, AccessorParameter] = {}
         self._constants: list[host.Constant] = []
+        self._sizes: dict[int, str] = {}
         self._facts: list[object] = []  # that ranks must agree on
 
     def block(self, steps: Sequence[Step]) -> host.Block:
@@ -85,7 +98,7 @@ class _Builder:
     def _launch(self, call: Call, given: Mapping[str, Any]) -> host.Launch:
         specialization = call.geometry.specialization
         signature = specialization.signature
-        scalars = [(symbol, self._constant(I64, call.geometry.values[symbol])) for symbol in signature.symbols]
+        scalars = [(symbol, self._size(call.geometry.values[symbol])) for symbol in signature.symbols]
         scalars += [(name, self._constant(own, call.values[name])) for name, own in specialization.value_block.fields]
         operands = []
         for own in signature.accessors:
@@ -96,6 +109,12 @@ class _Builder:
         number = self._kernels.setdefault(specialization, len(self._kernels))
         self._facts.append((specialization.identity, call.packed_values()))
         return host.Launch(number, tuple(scalars), tuple(operands), signature.span, aliased=bool(call.aliases))
+
+    def _size(self, value: int) -> str:
+        """Equal sizes share a name, so that fusion sees which launches have one domain."""
+        if value not in self._sizes:
+            self._sizes[value] = self._constant(I64, value)
+        return self._sizes[value]
 
     def _constant(self, type_: Type, value: Value) -> str:
         """Not a number in a formula, so that recordings which differ only in their values share their native code."""
@@ -126,6 +145,8 @@ class _Builder:
         )
         specialization = Specialization(self.first.source, ascii(self._facts), lambda: None, program)
         specialization.kernels = list(self._kernels)
+        shapes = [(own.name, own.mode, own.dims) for own in accessors]
+        specialization.structure = ascii(([own.identity for own in self._kernels], shapes, _wiring(body)))
         parameters = [ParameterHeader(own.name, own.mode, own.element, own.name) for own in accessors]
         parameters.append(ParameterHeader("rounds", "value", I64, "rounds"))
         header = KernelHeader("", (), tuple(parameters), (), "", _SPAN, is_program=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from krn.backends.device import Device, Stream
+from krn.compiler.program.fusion.target import Target
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,12 @@ class Setting:
     holds_up: tuple[int, ...] = ()
     is_captured: bool = False  # into another library's graph
     finds_unwritten: bool = False  # it loads what was never written, so it gets all checks to say where
+    fuse: bool = False  # a program may be fused
 
     @property
     def is_full(self) -> bool:
         return self.check == "full" or self.finds_unwritten
+
+    def fusion_target(self, ranks: int) -> Target | None:
+        """None if a program's launches run one at a time, as they do where each must look for races."""
+        return Target(self.device.name.partition(":")[0], ranks) if self.fuse and not self.is_full else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property
 from math import prod
 from typing import Any, NoReturn
@@ -12,6 +13,7 @@ from zlib import crc32
 
 from krn.backends.errors import LaunchError
 from krn.compiler.arguments import GATE
+from krn.compiler.formula import closure
 from krn.compiler.program import host
 from krn.compiler.program.calls import Calls, extent
 from krn.compiler.program.guards import message_of
@@ -59,6 +61,7 @@ class ProgramSite:
         self.arrangement, self._program, self._calls = arrangement, program, Calls(program)
         self._team, self._setting, self._accessors = arrangement.team, arrangement.setting, program.signature.accessors
         self._checks = Interpreter(self._calls, {}).block(program.checks)
+        self._applies = closure(program.applies)
         self._idle: list[Callable[[Variables, Operands, Any], None]] = []  # runners with the memory that they kept
         block, codes, end = arrangement.specialization.value_block, "=", 0
         for (_, type_), offset in zip(block.fields, layout_of(block).offsets, strict=True):
@@ -84,15 +87,26 @@ class ProgramSite:
         agreed = *integers, *(own.number for own in (*stores, *map(operands.__getitem__, arrangement.stacks)))
         key = crc32(values, arrangement.digest), agreed, checksums
         self._team.note(describe_launch, key, (arrangement, values, agreed))
+        must_track = self._must_track(operands)
+        site = self if must_track or self._fused is None or not self._fused._applies(variables) else self._fused
         longest = max((variables[symbol] for symbol in self._program.signature.symbols), default=0)
-        for kernel, names in self._stepping:
+        for kernel, names in site._stepping:
             kernel.stepping.update(dict.fromkeys(names, longest))
         device: Any = setting.device
         with nullcontext() if setting.stream is None else device.using(setting.stream):
-            if self._team.size > 1 or self._must_track(operands):
-                self._run_on_stores(variables, shapes, operands, checksums)
+            if self._team.size > 1 or must_track:
+                site._run_on_stores(variables, shapes, operands, checksums)
             else:
-                self._run_on_blocks(variables, shapes, operands)
+                site._run_on_blocks(variables, shapes, operands)
+
+    @cached_property
+    def _fused(self) -> ProgramSite | None:
+        if (target := self._setting.fusion_target(self._team.size)) is None:
+            return None
+        fused = self.arrangement.specialization.fused(target)
+        assert fused.program is not None
+        is_same = fused.program.body == self._program.body
+        return None if is_same else ProgramSite(replace(self.arrangement, specialization=fused))
 
     @cached_property
     def _stepping(self) -> list[tuple[Any, frozenset[str]]]:

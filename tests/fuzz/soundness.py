@@ -47,7 +47,7 @@ def check_conditions(instance, known, launch, answers):
     """For a launch with work. `answers` keeps what its kernel's earlier launches got."""
     unproved, apart = instance.unproved(known), instance.apart(known)
     if not launch.has_race():
-        updated = list(updates_in(instance._kernel.body))
+        updated = list(updates_in(instance.prepared.body))
         for memory in (launch.buffers.get(updated[number].name) for number in apart):
             for at, touches in memory.touches.items() if memory else ():
                 updating = {touch.item for touch in touches if touch.kind not in ("read", "write")}

@@ -1,0 +1,30 @@
+"""The order of the fusion passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from krn.compiler.instance import Instance
+from krn.compiler.program import host
+from krn.compiler.program.fusion.context import Context
+from krn.compiler.program.fusion.target import Target
+from krn.dsl.limits import deep_recursion
+
+Pass = Callable[[host.Block, Context], host.Block]
+
+_PASSES: list[Pass] = []
+
+
+@dataclass(frozen=True)
+class Fused:
+    program: host.Program  # with the same signature, constants and checks
+    kernels: tuple[Instance, ...]
+
+
+def fuse(program: host.Program, kernels: Sequence[Instance], target: Target) -> Fused:
+    context, body = Context(program, kernels, target), program.body
+    with deep_recursion():
+        for step in _PASSES:
+            body = step(body, context)
+    return Fused(context.finished(body), tuple(context.kernels))
