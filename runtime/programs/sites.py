@@ -61,7 +61,7 @@ class ProgramSite:
         self.arrangement, self._program, self._calls = arrangement, program, Calls(program)
         self._team, self._setting, self._accessors = arrangement.team, arrangement.setting, program.signature.accessors
         self._checks = Interpreter(self._calls, {}).block(program.checks)
-        self._applies = closure(program.applies)
+        self._applies: Callable[[Variables], bool] = closure(program.applies)
         self._idle: list[Callable[[Variables, Operands, Any], None]] = []  # runners with the memory that they kept
         block, codes, end = arrangement.specialization.value_block, "=", 0
         for (_, type_), offset in zip(block.fields, layout_of(block).offsets, strict=True):
@@ -78,7 +78,7 @@ class ProgramSite:
     def launch(self, values: bytes, integers: Integers, operands: Operands, checksums: Integers = ()) -> None:
         arrangement, setting = self.arrangement, self._setting
         shapes = arrangement.geometry(integers).shapes
-        variables = arrangement.named(integers) | self._constants
+        variables: Variables = arrangement.named(integers) | self._constants
         variables.update(zip(self._value_names, self._unpack(values), strict=True))
         for name, shape in shapes.items():
             variables.update((extent(name, axis), length) for axis, length in enumerate(shape))

@@ -55,7 +55,7 @@ class Context:
 
         A condition of the arguments alone is tested once for the call, which is not fused at all if it fails.
         """
-        left = []
+        left: list[Formula] = []
         for condition in conditions:
             (self._conditions if names_in(condition) <= self._fixed else left).append(condition)
         return joined("and", left)
