@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from numpy.typing import NDArray
 
+from krn.compiler.outline import Outline, Tiling
+
 if TYPE_CHECKING:
     from krn.compiler import ir
     from krn.compiler.nest.scheduler import Scheduler
@@ -89,6 +91,10 @@ class Device(ABC):
     @abstractmethod
     def row_order(self, fold: ir.Fold) -> ir.Order:
         """How a row fold's terms are interleaved. That fixes its bits, so all of a back end's devices agree."""
+
+    def tiling(self, outline: Outline) -> Tiling:
+        """Whether `schedule` and `compile` take a kernel with such a pipeline, and for which launches that pays."""
+        return Tiling(0, refusal="this device runs no pipelines")
 
     @abstractmethod
     def schedule(self, kernel: ir.Kernel, sizes: Sizes) -> Scheduler:

@@ -17,6 +17,7 @@ from krn.dsl.types import BOOL, I64, Border, ElementType, Number, Scalar, Struct
 
 if TYPE_CHECKING:
     from krn.compiler.nest.model import Stage
+    from krn.compiler.nest.pipelines import Pipeline
 
 # Expressions
 
@@ -379,6 +380,7 @@ class Kernel:
     locals: tuple[Memory, ...] = ()
     accumulators: tuple[Accumulator, ...] = ()
     stages: tuple[Stage, ...] = ()  # that run beside the body, each as a phase of its own; see `reductions.methods`
+    pipeline: Pipeline | None = None  # runs in the place of the body, which is then empty
     notes: tuple[str, ...] = ()  # why a `reduce` is slow, for `krn explain`
     aliased: bool = False  # two buffers may be the same; each work-item then touches only its own elements of them
     small: bool = False  # shape symbols, domain bounds and every buffer's size in elements are within ±2^30

@@ -11,6 +11,7 @@ from krn.compiler.checks.barriers import keep_barriers
 from krn.compiler.checks.faults import insert_checks, trust
 from krn.compiler.checks.full import FullSites, instrument, outranking_sites
 from krn.compiler.lowering.services import words
+from krn.compiler.nest.interiors import with_interiors
 from krn.compiler.passes.addressing import address
 from krn.compiler.passes.combiners import prepare_combiners
 from krn.compiler.passes.exact_folds import recognise_exact_folds
@@ -76,6 +77,25 @@ def specialize(
     ]
     kernel = replace(kernel, aliased=variant.aliased, small=variant.small, fast_math=variant.fast_math)
     kernel = _run([step for step in passes if step], replace(kernel, stages=tuple(methods.stages)))
+    return _with_arguments(kernel, signature, variant)
+
+
+def specialize_pipeline(
+    kernel: ir.Kernel, signature: Signature, variant: Variant
+) -> tuple[ir.Kernel, arguments.Arguments]:
+    """For a kernel with a `pipeline`, which has no checks, updates or reductions."""
+    passes: list[Pass] = [
+        partial(insert_checks, outranking=()),
+        partial(address, signature=signature, variant=variant),
+        expand_trips,
+        simplify,
+        with_interiors,
+    ]
+    kernel = _run(passes, replace(kernel, small=variant.small, fast_math=variant.fast_math))
+    return _with_arguments(kernel, signature, variant)
+
+
+def _with_arguments(kernel: ir.Kernel, signature: Signature, variant: Variant) -> tuple[ir.Kernel, arguments.Arguments]:
     if variant.gated:
         kernel = replace(kernel, buffers=(*kernel.buffers[:-1], words(arguments.GATE, U64, 1), kernel.buffers[-1]))
     buffers = {memory.name: memory for memory in kernel.buffers}

@@ -55,10 +55,20 @@ class _Printer:
     def define(self, var: ir.Var) -> str:
         return f"{'var' if var.mutable else 'let'} {self.name(var)}: {var.type} ="
 
+    def box(self, box: tuple[tuple[ir.Expr, ir.Expr] | None, ...]) -> str:
+        return ", ".join("..".join(map(self.expr, bounds)) if bounds else ".." for bounds in box)
+
     def kernel(self, kernel: ir.Kernel) -> Iterator[str]:
         axes = ", ".join(f"{self.name(a.var)} in {self.expr(a.begin)}..{self.expr(a.end)}" for a in kernel.axes)
         yield f"kernel {kernel.name} over ({axes})" + (f" group {kernel.group}" if kernel.group else "")
         yield from self.block(kernel.body, "  ")
+        if pipeline := kernel.pipeline:
+            for stage in pipeline.all_stages:
+                yield f"  stage {stage.name} in {self.box(stage.box)}"
+                yield from self.block(stage.body, "    ")
+                yield f"  or in {self.box(stage.interior)}"
+                yield from self.block(stage.interior_body, "    ")
+            yield from (f"  carry {self.name(carry.field)} = {self.name(carry.next)}" for carry in pipeline.carries)
         for accumulator in kernel.accumulators:
             yield f"merge ({self.listed(accumulator.others)}) into ({self.listed(accumulator.totals)})"
             yield from self.block(accumulator.merge, "  ")

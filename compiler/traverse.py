@@ -244,11 +244,12 @@ def clone(block: ir.Block, values: Mapping[ir.Var, ir.Expr] | None = None) -> ir
 
 
 def map_bodies(kernel: ir.Kernel, function: Callable[[ir.Block], ir.Block]) -> ir.Kernel:
-    """Apply a pass to the body, the stages beside it, and each accumulator's `merge`."""
+    """Apply a pass to the body, the stages beside it or in its pipeline, and each accumulator's `merge`."""
     return replace(
         kernel,
         body=function(kernel.body),
         stages=tuple(replace(stage, body=function(stage.body)) for stage in kernel.stages),
+        pipeline=kernel.pipeline and kernel.pipeline.with_bodies(function),
         accumulators=tuple(replace(each, merge=function(each.merge)) for each in kernel.accumulators),
     )
 

@@ -27,17 +27,22 @@ def peel(nest: Nest, name: str, along: str = "") -> Nest:
     stage = unannotated(nest.stage(name))
     if nest.kernel.group or size(stage.body) > _MAX_STATEMENTS:
         raise Refused("its body is too long to copy")
-    box = _Box(nest.kernel, stage, stage.axis(along).var if along else None)
+    if not (interior := interior_of(nest.kernel, stage, along)):
+        raise Refused("it has no border")
+    return nest.replaced(stage, replace(stage, interior=interior))
+
+
+def interior_of(kernel: ir.Kernel, stage: Stage, along: str = "") -> Interior | None:
+    box = _Box(kernel, stage, stage.axis(along).var if along else None)
     body = rewrite_expressions(stage.body, lambda expr: transform(expr, box.simplified))
     if not any(box.begins.values()) and not any(box.ends.values()):
-        raise Refused("it has no border")
+        return None
     bounds = tuple(
         (_tightest("max", box.begins[axis.var], axis.domain[0]), _tightest("min", box.ends[axis.var], axis.domain[1]))
         for axis in stage.axes
     )
     # An index that only a border would have changed is then plainly affine.
-    interior = Interior(bounds, simplify_block(frozen(simplify_block(body))), along)
-    return nest.replaced(stage, replace(stage, interior=interior))
+    return Interior(bounds, simplify_block(frozen(simplify_block(body))), along)
 
 
 def _tightest(op: str, forms: list[Form], default: ir.Expr) -> ir.Expr:
