@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from krn.backends.cfamily import policy
 from krn.backends.cfamily.dialect import Dialect
-from krn.backends.cfamily.grid import Machine
-from krn.backends.cfamily.lowering.phases import lower
+from krn.backends.cfamily.grid import Machine, March
+from krn.backends.cfamily.lowering.phases import lower, lower_pipeline
 from krn.backends.cfamily.source import Generated, generate
 from krn.compiler import ir
 from krn.compiler.nest.effects import has_loop
@@ -19,6 +19,9 @@ _LOOPING_POINTS = 1 << 17  # they fill a GPU, with one in each thread
 
 def source_of(kernel: ir.Kernel, machine: Machine, dialect: Dialect, schedule: Schedule | None = None) -> Generated:
     """Without a schedule, with the one for large launches."""
+    if kernel.pipeline:
+        ((_, *plan),) = schedule or policy.schedule(kernel, Sizes(), machine).steps
+        return generate(lower_pipeline(kernel, March(*plan), machine), dialect)
     if schedule is None:
         nest = policy.schedule(kernel, _large(kernel), machine).nest
     else:

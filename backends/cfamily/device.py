@@ -24,6 +24,7 @@ from krn.compiler.signature import Sizes
 from krn.dsl.layout import round_up
 
 if TYPE_CHECKING:
+    from krn.compiler.outline import Outline, Tiling
     from krn.compiler import ir
     from krn.compiler.nest.scheduler import Scheduler
 
@@ -93,6 +94,11 @@ class DriverDevice(Device):
         from krn.backends.cfamily import policy
 
         return policy.row_order(fold)
+
+    def tiling(self, outline: Outline) -> Tiling:
+        from krn.backends.cfamily.policy import pipelines
+
+        return pipelines.tiling(outline, self.machine)
 
     def schedule(self, kernel: ir.Kernel, sizes: Sizes) -> Scheduler:
         from krn.backends.cfamily import policy

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from krn.compiler.outline import Reach
+from krn.dsl.layout import round_up
 from krn.dsl.types import I64, U32, Struct, Type
 
 MAX_TILES = 1 << 30  # in one launch
 # OpenCL does not say how many threads a compute unit holds. This is a few times any, so that the last turn is short.
 THREADS_FOR_EACH_UNIT = 6144
+_LANES = 4  # a pipeline's tiles and halos on the last axis are multiples of this many points, at most
 
 
 @dataclass(frozen=True)
@@ -48,3 +51,29 @@ class Grid:
     alignment: Sequence[int] = ()  # tiles start at multiples of these
     tiles_in_block: int = 1  # 1, or `threads` where each thread takes a tile
     max_blocks: int = 0  # if not 0, a block goes on to further tiles
+
+
+@dataclass(frozen=True)
+class March:
+    """The schedule of a pipeline. `threads` and `points` leave out the first axis, unless it is the only one."""
+
+    depth: int
+    threads: tuple[int, ...]
+    points: tuple[int, ...]  # of each thread
+    rows: int = 1  # of a tile
+    batch: int = 1  # the steps in one iteration of the interior's loop, whose loads are in flight together
+    ahead: bool = False  # each step loads for the next iteration; else an iteration begins with its own loads
+    min_blocks: int = 1
+
+    @property
+    def lanes(self) -> int:
+        return min(self.points[-1], _LANES)
+
+    def skirts(self, halo: Reach) -> list[tuple[int, int]]:
+        """The points that a block has before and after its tile, on each axis that has threads."""
+        *others, (low, high) = halo[-len(self.points) :]
+        return [*((-a, b) for a, b in others), (round_up(-low, self.lanes), round_up(high, self.lanes))]
+
+    def tile(self, halo: Reach) -> list[int]:
+        widths = zip(self.threads, self.points, self.skirts(halo), strict=True)
+        return [self.rows] * (len(halo) > 1) + [threads * points - sum(skirt) for threads, points, skirt in widths]

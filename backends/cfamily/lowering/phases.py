@@ -11,7 +11,7 @@ from dataclasses import replace
 from math import prod
 
 from krn.backends.cfamily.entry import WARP, Entry, Lowered, underlying
-from krn.backends.cfamily.grid import Grid, Machine
+from krn.backends.cfamily.grid import Grid, Machine, March
 from krn.backends.cfamily.lowering.accumulators import Merging
 from krn.backends.cfamily.lowering.bins import bins_of, room_for_bins, with_bins
 from krn.backends.cfamily.lowering.broadcasts import lower_broadcasts
@@ -75,9 +75,20 @@ def lower(nest: Nest, machine: Machine) -> Lowered:
         entries.append(own.around(entry) if own else entry)
         if own and phase.axes:
             entries.append(replace(own.finish(finish_threads), suffix=f"{suffix}_finish", merges=True))
+    return _lowered(kernel, entries, temporaries.scratch_bytes)
+
+
+def lower_pipeline(kernel: ir.Kernel, march: March, machine: Machine) -> Lowered:
+    from krn.backends.cfamily.lowering.pipelines.marching import march_entry
+
+    assert kernel.pipeline
+    return _lowered(kernel, [march_entry(kernel, kernel.pipeline, march, machine)], build.ZERO)
+
+
+def _lowered(kernel: ir.Kernel, entries: list[Entry], scratch_bytes: ir.Expr) -> Lowered:
     fields = {scalar: replace(scalar) for scalar in kernel.scalars}
     finished = tuple(_finished(kernel, entry, fields) for entry in entries)
-    return Lowered(kernel, finished, {field: var.name for var, field in fields.items()}, temporaries.scratch_bytes)
+    return Lowered(kernel, finished, {field: var.name for var, field in fields.items()}, scratch_bytes)
 
 
 def _grid(kernel: ir.Kernel, phase: Loop, machine: Machine) -> Grid:

@@ -1,14 +1,17 @@
 """How a GPU runs a kernel: the steps that it takes, chosen from strides, dependences and sizes.
 
 `structure` decides which phases and stages there are, so that each has enough parallel work and one way through memory.
-`layouts` then gives each phase its tiles and threads, and `products` those of a product.
+`layouts` then gives each phase its tiles and threads, and `products` those of a product. `pipelines` serves fused stencils.
 """
 
 from __future__ import annotations
 
+from dataclasses import astuple
+
 from krn.backends.cfamily.entry import WARP
 from krn.backends.cfamily.grid import Machine
 from krn.backends.cfamily.lowering import teams
+from krn.backends.cfamily.policy import pipelines
 from krn.backends.cfamily.policy.layouts import lay_out, lay_out_serially
 from krn.backends.cfamily.policy.notes import add_notes
 from krn.backends.cfamily.policy.structure import restructure
@@ -28,6 +31,9 @@ def row_order(fold: ir.Fold) -> ir.Order:
 
 def schedule(kernel: ir.Kernel, sizes: Sizes, machine: Machine) -> Scheduler:
     scheduler = Scheduler(kernel, row_order, sizes)
+    if kernel.pipeline:
+        scheduler.steps = (("march", *astuple(pipelines.march(kernel, sizes, machine))),)
+        return scheduler
     if machine.has_f64:
         widen_long_sums(scheduler)
     if kernel.group:

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from math import prod
 
 from krn.backends.cfamily.lowering.pipelines.fetches import Fetch, Fetches, Stream
+from krn.backends.cfamily.lowering.pipelines.patches import Box, is_thin, without_patches
 from krn.compiler import ir
-from krn.compiler.linear import linear
 from krn.compiler.nest.pipelines import Pipeline, Stage, hull, widened
 from krn.compiler.outline import Reach
 from krn.compiler.traverse import walk
 from krn.dsl.layout import size_of
-
-_THIN = 16
 
 
 @dataclass(eq=False)
@@ -45,7 +42,7 @@ class Version:
 class Graph:
     nodes: tuple[Node, ...]  # producers first; only those that some sink needs
     is_interior: bool
-    halo: Reach
+    avoided: tuple[Box, ...]  # it serves only tiles that meet none of these
 
     @property
     def streams(self) -> list[tuple[Node, Stream]]:
@@ -67,29 +64,29 @@ class Graph:
         return sum(age * max(4, size_of(version.field.element)) for version, age in ages.items())
 
     @property
-    def choices(self) -> int:
-        """How many selects a point's fetches take."""
-        reaches = (fetch.reach for node in self.nodes for fetch in node.fetches)
-        return sum(prod(high - low + 1 for low, high in reach) - 1 for reach in reaches)
+    def stream_bytes(self) -> int:
+        return sum(max(4, size_of(stream.element)) for _, stream in self.streams)
 
 
-def is_thin(stage: Stage) -> bool:
-    """Whether it is a sink that few tiles meet, as a probe is."""
-    lengths = (linear(box[1]) - linear(box[0]) for box in stage.box if box)
-    return stage.is_sink and any(not length.terms and length.constant <= _THIN for length in lengths)
+def halo_of(graphs: Sequence[Graph]) -> Reach:
+    margins = [node.margin for graph in graphs for node in graph.nodes]
+    return hull(margins, len(margins[0]))
 
 
 def graphs(kernel: ir.Kernel, pipeline: Pipeline, depth: int) -> tuple[Graph, Graph]:
     """For tiles in the interior, and for any."""
-    dense = [stage for stage in pipeline.all_stages if not is_thin(stage)]
-    fetches, axes = Fetches(kernel, pipeline, dense), len(kernel.axes)
-    interior = {stage: fetches.marked(stage, stage.interior_body) for stage in dense}
+    dense, avoided, axes = dict[Stage, ir.Block](), list[Box](), len(kernel.axes)
+    for stage in pipeline.all_stages:
+        if stage.is_sink and is_thin(stage.box):
+            avoided.append(stage.box)
+        else:
+            dense[stage], patches = without_patches(kernel, stage.interior_body)
+            avoided += patches
+    fetches = Fetches(kernel, pipeline, dense.values())
+    interior = {stage: fetches.marked(stage, body) for stage, body in dense.items()}
     general = {stage: fetches.marked(stage, stage.body) for stage in pipeline.all_stages}
-    found = []
-    for bodies in (interior, general):
-        nodes = _placed(_unrolled(pipeline, bodies, depth, axes), pipeline, axes)
-        found.append(Graph(nodes, bodies is interior, hull((node.margin for node in nodes), axes)))
-    return found[0], found[1]
+    first, second = (_placed(_unrolled(pipeline, own, depth, axes), pipeline, axes) for own in (interior, general))
+    return Graph(first, True, tuple(avoided)), Graph(second, False, ())
 
 
 def _unrolled(pipeline: Pipeline, bodies: Mapping[Stage, ir.Block], depth: int, axes: int) -> list[Node]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from math import inf
 
@@ -32,16 +32,16 @@ class Fetch(ir.Load):
 
 
 class Fetches:
-    def __init__(self, kernel: ir.Kernel, pipeline: Pipeline, dense: Sequence[Stage]) -> None:
-        """A buffer becomes a stream if one of the `dense` stages loads it at every point."""
+    def __init__(self, kernel: ir.Kernel, pipeline: Pipeline, dense: Iterable[ir.Block]) -> None:
+        """A buffer becomes a stream if one of the `dense` bodies loads it at every point."""
         self._scalars, self._position = kernel.scalars, [axis.var for axis in kernel.axes]
         accesses = (access for stage in pipeline.all_stages for access in accesses_in(stage.body))
         stored = {access.place.memory for access in accesses if not isinstance(access, ir.Load)}
         self._unchanged = set() if kernel.aliased else set(kernel.buffers) - stored
         self._streams: dict[Hashable, Stream] = {}
-        for stage in dense:
-            definitions = Definitions(stage.interior_body, self._scalars)
-            for load in stage.interior_body:
+        for body in dense:
+            definitions = Definitions(body, self._scalars)
+            for load in body:
                 if isinstance(load, ir.Load) and load.place.when == ir.TRUE:
                     self._add_stream(load, definitions)
 

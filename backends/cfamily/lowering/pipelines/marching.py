@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from math import prod
 
 from krn.backends.cfamily.entry import Entry, Rolled, Unrolled
-from krn.backends.cfamily.grid import Grid, Machine
+from krn.backends.cfamily.grid import Grid, Machine, March
 from krn.backends.cfamily.lowering.jamming import Item, Jam
-from krn.backends.cfamily.lowering.pipelines.dataflow import Graph, Node, Version, graphs, is_thin
+from krn.backends.cfamily.lowering.pipelines.dataflow import Graph, Node, Version, graphs, halo_of
 from krn.backends.cfamily.lowering.pipelines.fetches import Fetch, Stream
 from krn.backends.cfamily.lowering.pipelines.streams import WideStores, in_buffer, load_row
 from krn.backends.cfamily.lowering.pipelines.windows import Point, Slots, Windows
@@ -20,45 +20,17 @@ from krn.backends.cfamily.lowering.vectors import Vectors
 from krn.compiler import build, ir
 from krn.compiler.nest.effects import has_loop
 from krn.compiler.nest.model import Loop, Nest, domain_axes
-from krn.compiler.nest.pipelines import Bounds, Field, Pipeline, Stage, hull
+from krn.compiler.nest.pipelines import Bounds, Field, Pipeline, Stage
 from krn.compiler.outline import Reach
 from krn.compiler.traverse import MemoryAccess, clone, map_place, rewrite, substitute
-from krn.dsl.layout import round_up
 from krn.dsl.types import I64, Scalar
 
-_LANES = 4  # tiles and halos on the last axis are multiples of this many points, if a thread has so many
 _MAX_BRANCH = 400  # the cost up to which all points run both sides, which keeps their work interleaved
-
-
-@dataclass(frozen=True)
-class March:
-    """The schedule of a pipeline. `threads` and `points` leave out the first axis, unless it is the only one."""
-
-    depth: int
-    threads: Sequence[int]
-    points: Sequence[int]  # of each thread
-    rows: int  # of a tile
-    batch: int  # the steps in one iteration of the interior's loop, whose loads are in flight together
-    ahead: bool  # each step loads for the next iteration; else an iteration begins with its own loads
-    min_blocks: int
-
-    @property
-    def lanes(self) -> int:
-        return min(self.points[-1], _LANES)
-
-    def skirts(self, halo: Reach) -> list[tuple[int, int]]:
-        """The points that a block has before and after its tile, on each axis that has threads."""
-        *others, (low, high) = halo[-len(self.points) :]
-        return [*((-a, b) for a, b in others), (round_up(-low, self.lanes), round_up(high, self.lanes))]
-
-    def tile(self, halo: Reach) -> list[int]:
-        widths = zip(self.threads, self.points, self.skirts(halo), strict=True)
-        return [self.rows] * (len(halo) > 1) + [threads * points - sum(skirt) for threads, points, skirt in widths]
 
 
 def march_entry(kernel: ir.Kernel, pipeline: Pipeline, march: March, machine: Machine) -> Entry:
     interior, general = graphs(kernel, pipeline, march.depth)
-    halo, phase = hull((interior.halo, general.halo), len(kernel.axes)), Loop(domain_axes(kernel), ())
+    halo, phase = halo_of((interior, general)), Loop(domain_axes(kernel), ())
     grid = Grid(prod(march.threads), march.tile(halo), [1] * (len(halo) - 1) + [march.lanes])
     assert min(grid.tile) > 0
     out = Tiling(Nest(kernel, (phase,)), machine, grid, phase, machine.local_bytes)
@@ -120,7 +92,7 @@ class _Block:
             else:
                 for corner in (first, last):
                     tests += in_buffer(map_place(work.source, partial(substitute, values=corner)))
-        tests += (misses(stage.box) for stage in self.pipeline.all_stages if is_thin(stage))
+        tests += map(misses, graph.avoided)
         return build.all_of(dict.fromkeys(tests))
 
 
