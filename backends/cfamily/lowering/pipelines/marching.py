@@ -35,8 +35,11 @@ def march_entry(kernel: ir.Kernel, pipeline: Pipeline, march: March, machine: Ma
     assert min(grid.tile) > 0
     out = Tiling(Nest(kernel, (phase,)), machine, grid, phase, machine.local_bytes)
     block = _Block(out, pipeline, march, halo)
-    inside = out.named("interior", block.is_interior(interior))
-    out.emit(ir.If(inside, _Walk(block, interior).loop(), _Walk(block, general).loop()))
+    if machine.serial:  # only in tests; PoCL miscompiles barriers under a condition
+        out.emit(*_Walk(block, general).loop())
+    else:
+        inside = out.named("interior", block.is_interior(interior))
+        out.emit(ir.If(inside, _Walk(block, interior).loop(), _Walk(block, general).loop()))
     out.min_blocks = march.min_blocks
     return out.entry("kernel")
 
