@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from krn.backends.cpu.pool import Pool
     from krn.compiler import ir
     from krn.compiler.nest.scheduler import Scheduler
+    from krn.compiler.outline import Outline, Tiling
     from krn.compiler.signature import Schedule, Sizes
 
 MAX_GROUP_SIZE = 4096
@@ -87,6 +88,11 @@ class CpuDevice(Device):
         from krn.backends.cpu.policy import row_order
 
         return row_order(fold)
+
+    def tiling(self, outline: Outline) -> Tiling:
+        from krn.backends.cpu.policy.pipelines import tiling
+
+        return tiling(outline, self.target, self.threads)
 
     def schedule(self, kernel: ir.Kernel, sizes: Sizes) -> Scheduler:
         from krn.backends.cpu.policy import choose

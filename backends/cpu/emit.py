@@ -13,11 +13,13 @@ from krn.backends.cpu.llvm.storage import PADDING, Scratch, Storage, bytes_of
 from krn.backends.cpu.llvm.vectors import Value, Vectors
 from krn.backends.cpu.llvm.writer import Writer
 from krn.backends.cpu.lowering.phases import lower
+from krn.backends.cpu.lowering.pipelines import lower_pipeline
 from krn.backends.cpu.lowering.plan import FIRST, LAST, THREADS, Launch, Plan
 from krn.backends.cpu.lowering.reductions import SHARED
 from krn.backends.cpu.lowering.scatters import LockedReduce
 from krn.backends.cpu.native import ROOM
 from krn.backends.cpu.policy import choose, row_order
+from krn.backends.cpu.policy.pipelines import tiling
 from krn.backends.cpu.target import Target, host_target
 from krn.compiler import build, ir
 from krn.compiler.nest.scheduler import scheduled
@@ -33,7 +35,8 @@ def emit(kernel: ir.Kernel, target: Target | None = None, schedule: Schedule | N
     """For this machine's processor and large launches, unless a target and a schedule are given."""
     target = target or host_target()
     nest = choose(kernel, Sizes(), target).nest if schedule is None else scheduled(kernel, row_order, schedule)
-    module = _Module(lower(nest, target), target)
+    depth = tiling(kernel.pipeline.outline, target).depth if kernel.pipeline else 0
+    module = _Module(lower_pipeline(nest, depth, target) if kernel.pipeline else lower(nest, target), target)
     functions = [module.plan_function(), *module.work_functions()]
     name = kernel.name.encode("ascii", "backslashreplace").decode()
     return "\n\n".join([f"; kernel {name}", "\n".join(module.declarations.values()), *functions]) + "\n"

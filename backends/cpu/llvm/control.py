@@ -269,6 +269,9 @@ class Control:
         out.go_on_if(out.value(f"icmp slt i64 {begin.text}, {end.text}"), done)
         peels = loop.peels and loop.width > 1
         last = out.name("lanes.last")
+        if loop.second:
+            following, final = out.slot("i64"), out.value(f"sub i64 {end.text}, {loop.width}")
+            out.do(f"store i64 {state.evaluate(loop.second).text}, ptr {following}")
         with self.repeated(carries_mask=False, polled_cost=None):
             first = out.value(f"load i64, ptr {slot}")
             left = out.value(f"sub i64 {end.text}, {first}")
@@ -277,8 +280,14 @@ class Control:
             # If it saw the counter, LLVM would step a pointer for each row, though they do not fit in registers.
             at = out.value(f'call i64 asm "", "=r,0"(i64 {first}) memory(none)') if accesses > _MAX_STEPPED else first
             self.one_vector(loop, Value(I64, at, 0, known), None if loop.whole or peels else left)
-            out.do(f"store i64 {out.value(f'add i64 {first}, {loop.width}')}, ptr {slot}")
-            out.go_on_if(out.value(f"icmp ugt i64 {left}, {loop.width}"), done)
+            if loop.second:
+                aligned = out.value(f"load i64, ptr {following}")
+                out.do(f"store i64 {out.intrinsic('smin', 'i64', aligned, final)}, ptr {slot}")
+                out.do(f"store i64 {out.value(f'add i64 {aligned}, {loop.width}')}, ptr {following}")
+                out.go_on_if(out.value(f"icmp slt i64 {first}, {final}"), done)
+            else:
+                out.do(f"store i64 {out.value(f'add i64 {first}, {loop.width}')}, ptr {slot}")
+                out.go_on_if(out.value(f"icmp ugt i64 {left}, {loop.width}"), done)
         if peels:
             out.start(last)
             self.one_vector(loop, Value(I64, first, 0, known), left)

@@ -27,6 +27,9 @@ class Lanes(ir.For):
     whole: bool = field(kw_only=True, default=False)  # the count is a multiple of the width
     is_ragged: bool = field(kw_only=True, default=False)  # the count is short, and differs from one time to the next
     peels: bool = field(kw_only=True, default=False)  # whole vectors get code of their own
+    # With this, the range holds a vector at least, and a point may run twice. The second vector begins here, and the
+    # last one ends with the range.
+    second: ir.Expr | None = field(kw_only=True, default=None)
     shares: Shares | None = field(kw_only=True, default=None)
     mask_bits: int = field(kw_only=True, default=32)  # the size of the values that most branches choose between
 

@@ -10,6 +10,7 @@ from krn.compiler.linear import linear
 from krn.compiler.nest.effects import defined_in, has_loop
 from krn.compiler.nest.strides import Stride, Strides
 from krn.compiler.traverse import rewrite, substitute, variables_in
+from krn.dsl.types import I64
 
 _DISTANCE, _ROW_DISTANCE = 1024, 256  # bytes
 _REGULAR = (Stride.UNIT, Stride.NEAR, Stride.CONSTANT)
@@ -26,17 +27,21 @@ class Prefetch(ir.Load):
 
 
 def with_prefetches(body: ir.Block, var: ir.Var, known: Set[ir.Var]) -> ir.Block:
+    return (*(Prefetch(ir.Var("ahead", I64), place) for place in leading_places(body, var, known)), *body)
+
+
+def leading_places(body: ir.Block, var: ir.Var, known: Set[ir.Var]) -> list[ir.Place]:
     """Of a stencil's loads, only the one that leads meets new lines."""
     strides = Strides(body, var)
-    leaders: dict[ir.Memory, tuple[list[int], Prefetch]] = {}
+    leaders: dict[ir.Memory, tuple[list[int], ir.Place]] = {}
     for load in body:
         if not isinstance(load, ir.Load) or load.place.memory.space != ir.Space.BUFFER:
             continue
         if strides.of(load.place) in _REGULAR and (place := strides.closed(load.place, known)):
             offsets = [linear(index).constant for index in place.indices]
             if place.memory not in leaders or offsets > leaders[place.memory][0]:
-                leaders[place.memory] = offsets, Prefetch(ir.Var("ahead", load.var.type), place)
-    return (*(prefetch for _, prefetch in leaders.values()), *body)
+                leaders[place.memory] = offsets, place
+    return [place for _, place in leaders.values()]
 
 
 def with_gathered_rows(body: ir.Block, var: ir.Var) -> ir.Block:

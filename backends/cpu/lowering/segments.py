@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
+from typing import TypeGuard
 
 from krn.backends.cpu.lowering.guards import RowLimit
 from krn.backends.cpu.lowering.outputs import Output
@@ -14,12 +16,13 @@ from krn.backends.cpu.target import Target
 from krn.compiler import build, ir
 from krn.compiler.linear import linear
 from krn.compiler.nest.model import Axis, Bounds, Stage
-from krn.compiler.nest.strides import Stride, Strides, buffer_accesses
-from krn.compiler.traverse import map_place, substitute
+from krn.compiler.nest.strides import Stride, Strides, weighted
+from krn.compiler.traverse import MemoryAccess, map_place, substitute
 from krn.dsl.layout import size_of
 
 _MIN_ALIGNED_VECTORS = 16  # a shorter row loses more by its masked start than it gains
 _BORDER_WIDTH = 4  # a border is thin, and each lane may gather
+_MAX_SINGLY = 3  # points at a row's end that are faster one by one
 
 
 class Segments:
@@ -45,6 +48,7 @@ class Segments:
         self.widths = widths
         self.output = output if widths.whole else None
         self.totals = totals
+        self.prefetches = True
 
     @property
     def overhang(self) -> int:
@@ -94,12 +98,35 @@ class Segments:
             block.append(self.both_sides(self.stage.body, (begin, low), (high, end), width))
         return tuple(block)
 
+    def overlapping(self, first: ir.Expr, last: ir.Expr, aligned: ir.Expr) -> ir.Block:
+        """From one position to another, for a stage that may run twice at a point, so that its vectors need no masks.
+
+        All but the outermost begin a multiple of their width from `aligned`.
+        """
+        block, width = list[ir.Statement](), self.widths.widest
+        begin = let(block, "begin", first)
+        end = let(block, "end", build.op("max", last, begin))
+        low, high = self.inside(block, begin, end)
+        fits = let(block, "fits", build.op("ge", build.sub(high, low), width))
+        low, high = (let(block, "inner", build.select(fits, bound, end)) for bound in (low, high))
+        side, edges = index("side"), list[ir.Statement]()
+        left = let(edges, "left", build.select(build.op("eq", side, 0), begin, high))
+        right = let(edges, "right", build.select(build.op("eq", side, 0), low, end))
+        masked = self.border_width() or min(self.widths.masked, _BORDER_WIDTH)
+        singly, together = (self.lanes(self.stage.body, left, right, lanes) for lanes in (1, masked))
+        edges.append(ir.If(build.op("le", build.sub(right, left), _MAX_SINGLY), (singly,), (together,)))
+        has_edges = build.op("lt", build.sub(high, low), build.sub(end, begin))
+        block.append(ir.If(has_edges, (ir.For(side, build.ZERO, build.const(2), tuple(edges)),)))
+        second = build.add(low, build.sub(build.const(width), build.op("and", build.sub(low, aligned), width - 1)))
+        whole = self.lanes(self.fetching(self.stage.usual_body), low, high, width, whole=True)
+        return (*block, replace(whole, second=second))
+
     def border_width(self) -> int | None:
         """If the border only masks its accesses, as `border zero` does, and the processor can."""
         if not self.stage.interior or not self.target.has("avx"):
             return None
         strides, var = Strides(self.stage.body, self.along.var), self.along.var
-        for access, _ in buffer_accesses(self.stage.body):
+        for access in (each for each, _ in weighted(self.stage.body) if _is_in_rows(each)):
             terms = (term for at in access.place.indices for term in linear(strides.inlined(at)).terms)
             is_affine = all(term is var or not strides.variation.varies(term) for term in terms)
             has_masks = self.target.has_mask_registers or size_of(access.place.memory.element) >= 4
@@ -110,7 +137,9 @@ class Segments:
     def fetching(self, body: ir.Block) -> ir.Block:
         # AMD's own prefetcher does better with one long row when it is left alone, unless a binned sum holds up loads.
         is_binned = any(isinstance(own, ir.BinnedSum) for own in self.kernel.accumulators)
-        if self.widths.masked == 1 or (self.target.is_amd and len(self.stage.axes) == 1 and not is_binned):
+        if not self.prefetches or self.widths.masked == 1:
+            return body
+        if self.target.is_amd and len(self.stage.axes) == 1 and not is_binned:
             return body
         body = with_gathered_rows(body, self.along.var)
         return with_prefetches(body, self.along.var, {*self.kernel.scalars, *(axis.var for axis in self.stage.axes)})
@@ -149,3 +178,7 @@ class Segments:
     def lanes(self, body: ir.Block, begin: ir.Expr, end: ir.Expr, width: int, whole: bool = False) -> Lanes:
         body, lane = self.totals.around(body), self.totals.lane
         return Lanes(self.along.var, begin, end, body, lane=lane, width=width, whole=whole, mask_bits=self.widths.bits)
+
+
+def _is_in_rows(statement: ir.Statement) -> TypeGuard[MemoryAccess]:
+    return isinstance(statement, MemoryAccess) and statement.place.memory.space in (ir.Space.BUFFER, ir.Space.LOCAL)

@@ -2,13 +2,15 @@
 
 - A product gets tiles that suit the second cache, and blocks of registers (`products`).
 - Any other stage gets lanes along the axis, or in the loops, where a traffic model finds them cheapest (`lanes`).
+- A pipeline only needs its depth and its tiles (`pipelines`).
 """
 
 from __future__ import annotations
 
 from krn.backends.cpu.lowering.widths import row_lanes
-from krn.backends.cpu.policy.choices import Choices
+from krn.backends.cpu.policy.choices import ANY_THREADS, Choices
 from krn.backends.cpu.policy.phases import lay_out
+from krn.backends.cpu.policy.pipelines import cut_into_tiles, tiling
 from krn.backends.cpu.policy.structure import restructure
 from krn.backends.cpu.target import Target
 from krn.compiler import ir
@@ -17,17 +19,18 @@ from krn.compiler.nest.scheduler import Scheduler
 from krn.compiler.nest.strategies import bound_folds, widen_long_sums
 from krn.compiler.signature import Sizes
 
-_ANY_THREADS = 16  # where they are not known
-
 
 def row_order(fold: ir.Fold) -> ir.Order:
     lanes = row_lanes(fold)
     return ir.Order(lanes, (lanes * RUN // 2,))
 
 
-def choose(kernel: ir.Kernel, sizes: Sizes, target: Target, threads: int = _ANY_THREADS) -> Scheduler:
+def choose(kernel: ir.Kernel, sizes: Sizes, target: Target, threads: int = ANY_THREADS) -> Scheduler:
     scheduler = Scheduler(kernel, row_order, sizes)
     choices = Choices(scheduler, target, tasks=1 if threads == 1 else 4 * threads)
+    if kernel.pipeline:
+        cut_into_tiles(choices, tiling(kernel.pipeline.outline, target).depth)
+        return scheduler
     widen_long_sums(scheduler)
     if not kernel.group:
         restructure(choices)

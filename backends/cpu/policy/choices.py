@@ -9,6 +9,7 @@ from krn.compiler.nest.extents import Extents
 from krn.compiler.nest.model import Stage
 from krn.compiler.nest.scheduler import Scheduler
 
+ANY_THREADS = 16  # where they are not known
 MIN_THREADED_WORK = 1 << 18
 _MIN_TILED_WORK = 1 << 14  # a smaller launch does not repay code of its own
 

@@ -1,0 +1,216 @@
+"""A pipeline's tasks: overlapped tiles, in each of which a wavefront slides along the first axis.
+
+for front in the tile's rows, with their margins
+    before: one row                     the turns stay rolled, so the code is as long as that of one
+    for turn in 0..turns
+        each stage: one row
+    after: one row
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from krn.backends.cpu.lowering.cost import block_cost
+from krn.backends.cpu.lowering.guards import RowLimit
+from krn.backends.cpu.lowering.plan import FIRST, LAST, Lanes, Launch, Plan, index, let
+from krn.backends.cpu.lowering.prefetching import Prefetch, leading_places
+from krn.backends.cpu.lowering.rings import Wavefront
+from krn.backends.cpu.lowering.stages import Stages
+from krn.backends.cpu.target import CACHE_LINE, Target
+from krn.compiler import build, ir
+from krn.compiler.intervals import launch_limits
+from krn.compiler.linear import linear
+from krn.compiler.nest import model
+from krn.compiler.nest.model import Bounds, Nest
+from krn.compiler.nest.order import unravel
+from krn.compiler.nest.pipelines import Field, Stage
+from krn.compiler.nest.strides import buffer_accesses
+from krn.compiler.signature import SMALL
+from krn.compiler.traverse import MemoryAccess, map_place, rewrite, substitute, variables_in
+from krn.dsl.layout import size_of
+from krn.dsl.types import F64
+
+_LANES = 8  # for a guess at the cost
+
+
+def lower_pipeline(nest: Nest, depth: int, target: Target) -> Launch:
+    """The nest's one loop gives the tiles."""
+    kernel, (loop,) = nest.kernel, nest.phases
+    tiles = _Tiles(kernel, [loop.tile(axis) for axis in loop.axes], depth, target)
+    limits = launch_limits(kernel)
+    for axis, (low, high), wraps in zip(kernel.axes, tiles.front.halo, tiles.pipeline.periodic, strict=True):
+        first, last = limits[axis.var]
+        limits[axis.var] = max(first, -SMALL) + low * wraps, min(last, SMALL) + high * wraps
+    return Launch(kernel, (tiles.plan(),), limits)
+
+
+class _Tiles:
+    def __init__(self, kernel: ir.Kernel, sizes: Sequence[int], depth: int, target: Target) -> None:
+        self.kernel, self.sizes = kernel, sizes
+        self.front = Wavefront(kernel, depth)
+        self.pipeline = self.front.pipeline
+        self.axes = model.domain_axes(kernel)
+        self.along, self.slides = self.axes[-1], len(self.axes) > 1
+        self.stages = Stages(kernel, {}, target)
+        self.at = index("front")
+        stored = (
+            size_of(access.place.memory.element)
+            for stage in self.pipeline.all_stages
+            for access, _ in buffer_accesses(stage.body)
+            if isinstance(access, ir.Store)
+        )
+        # A sink moves its segment on to a cache line, so the fields must reach that much further.
+        self.per_line = max(1, CACHE_LINE // min(stored, default=CACHE_LINE))
+        self.needed = [index("needed") for _ in self.axes]  # where they end
+        lows = [low for low, _ in self.front.halo]
+        lows[-1] = lows[-1] // self.per_line * self.per_line
+        self.origins = [build.add(axis.tile[0], low) for axis, low in zip(self.axes, lows, strict=True)]
+        extents = [size - low + high for size, low, (_, high) in zip(sizes, lows, self.front.halo, strict=True)]
+        extents[-1] += self.per_line - 1
+        self.rings = self.front.rings(extents[self.slides :])
+
+    def plan(self) -> Plan:
+        task, block = index("task"), list[ir.Statement]()
+        lengths = [self._even_length(axis, size) for axis, size in zip(self.axes, self.sizes, strict=True)]
+        counts = [build.pieces(axis.length, length) for axis, length in zip(self.axes, lengths, strict=True)]
+        for axis, needed, number, length in zip(
+            self.axes, self.needed, unravel(block, task, counts), lengths, strict=True
+        ):
+            begin, end = axis.tile
+            overhang = self.per_line - 1 if axis is self.along else 0
+            block.append(ir.Let(begin, build.add(axis.begin, build.mul(number, length))))
+            block.append(ir.Let(end, build.op("min", build.add(begin, length), axis.end)))
+            block.append(ir.Let(needed, build.op("min", build.add(end, overhang), axis.end)))
+        block += self._sweep()
+        per_turn: ir.Expr = build.const(0, F64)
+        for stage in self.pipeline.stages:
+            per_turn = build.add(per_turn, block_cost(self.kernel, stage.interior_body or stage.body))
+        points = build.cast(build.product((self.pipeline.turns, *(axis.length for axis in self.axes))), F64)
+        cost = build.mul(build.mul(points, per_turn), 1 / _LANES)
+        return self.stages.finished(Plan(build.product(counts), cost, (ir.For(task, FIRST, LAST, tuple(block)),)))
+
+    def _even_length(self, axis: model.Axis, size: int) -> ir.Expr:
+        share = build.pieces(axis.length, build.op("max", build.pieces(axis.length, size), 1))
+        unit = self.per_line if axis is self.along else 1
+        return build.clamp(build.mul(build.pieces(share, unit), unit), 1, build.const(size))
+
+    def _sweep(self) -> ir.Block:
+        pipeline, front = self.pipeline, self.front
+        turn, turns = pipeline.turn, pipeline.turns
+        to_come = build.sub(build.sub(turns, 1), turn)
+        inner: list[ir.Statement] = []
+        for stage in pipeline.stages:
+            delay = build.add(build.mul(turn, front.skew), front.lags[stage])
+            fetches = bool(pipeline.carries) and stage is pipeline.stages[0]
+            inner += self._stage(stage, turn, to_come, delay, self._prefetches() if fetches else ())
+        last = build.mul(turns, front.skew)
+        rows = (
+            *(each for stage in pipeline.before for each in self._stage(stage, build.ZERO, turns, build.ZERO)),
+            ir.For(turn, build.ZERO, turns, tuple(inner)),
+            *(each for stage in pipeline.after for each in self._stage(stage, turns, build.ZERO, last)),
+        )
+        if not self.slides:
+            return rows
+        # A front too many only finds that no stage has a row for it.
+        begin, end = self.axes[0].tile
+        delay = build.add(last, max(front.lags.values()))
+        return (
+            ir.For(
+                self.at, build.add(begin, front.halo[0][0]), build.add(end, build.add(delay, front.halo[0][1])), rows
+            ),
+        )
+
+    def _ranges(self, stage: Stage, to_come: ir.Expr) -> Iterator[Bounds]:
+        """Where a stage runs in this tile, with some turns to come."""
+        margin = self.pipeline.margins.get(stage)
+        for number, (axis, box) in enumerate(zip(self.axes, stage.box, strict=True)):
+            begin, end = axis.tile[0], axis.tile[1] if stage.is_sink else self.needed[number]
+            bounds: list[ir.Expr] = [begin, end]
+            for side in () if stage.is_sink else (0, 1):
+                further = build.mul(to_come, self.front.turn_reach[number][side])
+                bounds[side] = build.add(bounds[side], build.add(further, margin[number][side] if margin else 0))
+            yield (
+                (build.op("max", bounds[0], box[0]), build.op("min", bounds[1], box[1]))
+                if box
+                else (bounds[0], bounds[1])
+            )
+
+    def _stage(self, stage: Stage, turn: ir.Expr, to_come: ir.Expr, delay: ir.Expr, ahead: ir.Block = ()) -> ir.Block:
+        """Its row at this front."""
+        starts: dict[ir.Expr, ir.Var] = {}
+        body = self._in_rings(stage.body, turn, starts)
+        interior = (
+            model.Interior(stage.interior, self._in_rings(stage.interior_body, turn, starts))
+            if stage.interior
+            else None
+        )
+        lanes = (model.Binding(self.along.name, "vector", 0),)
+        lowered = self.stages.lowered(model.Stage(stage.name, self.axes, body, interior, lanes))
+        segments = self.stages.segments(lowered, may_overhang=stage.is_sink)
+        segments.prefetches = not self.pipeline.carries or not self.slides
+        *outer, (begin, end) = self._ranges(stage, to_come)
+        if stage.is_sink:
+            box = stage.box[-1]
+            assert box
+            segments.limits += [RowLimit(box[0], is_end=False), RowLimit(box[1], is_end=True)]
+            row = segments.between(*(build.sub(bound, self.along.begin) for bound in self.along.tile))
+        else:
+            row = segments.overlapping(begin, end, self.along.tile[0])
+        block = (*ahead, *(ir.Let(var, start) for start, var in starts.items()), *row)
+        if len(outer) > 1:
+            block = (ir.For(self.axes[1].var, *outer[1], block),)
+        if not outer:
+            return block
+        number, (first, last) = index("row"), outer[0]
+        is_due = build.op("and", build.op("le", first, number), build.op("lt", number, last))
+        return ir.Let(number, build.sub(self.at, delay)), ir.If(is_due, (ir.Let(self.axes[0].var, number), *block))
+
+    def _in_rings(self, body: ir.Block, turn: ir.Expr, starts: dict[ir.Expr, ir.Var]) -> ir.Block:
+        """Adds to `starts` the offsets that hold for a whole segment."""
+        known = {*self.kernel.scalars, *(axis.var for axis in self.axes[:-1])}
+
+        def moved(access: ir.Statement) -> ir.Block:
+            if not (isinstance(access, MemoryAccess) and isinstance(access.place.memory, Field)):
+                return (access,)
+            source, age = self.front.sources[access.place.memory]
+            ring, (*outer, column) = self.rings[source], access.place.indices
+            start = build.sub(ring.row_start(build.sub(turn, age), outer[0] if outer else build.ZERO), self.origins[-1])
+            if len(outer) > 1:  # the lines of a plane then share a register
+                offset = linear(outer[1]).constant
+                line = build.sub(build.sub(outer[1], offset), self.origins[1])
+                start, column = build.add(start, build.mul(line, ring.pitch)), build.add(column, offset * ring.pitch)
+            if variables_in(*outer) <= known:
+                start = starts.setdefault(start, index("start"))
+            return (replace(access, place=replace(access.place, memory=ring.memory, indices=(start, column))),)
+
+        return rewrite(body, moved)
+
+    def _prefetches(self) -> ir.Block:
+        """Each turn asks for a slice of the buffers' next rows, so that memory works while the turns compute."""
+        if not self.slides:
+            return ()
+        pipeline, first, column = self.pipeline, self.axes[0].var, index("column")
+        known = {*self.kernel.scalars, *(axis.var for axis in self.axes)}
+        found: dict[ir.Memory, ir.Place] = {}
+        for stage in (*pipeline.before, *pipeline.stages):
+            row = build.add(self.at, 1 - self.front.lags.get(stage, 0))
+            for place in leading_places(stage.interior_body or stage.body, self.along.var, known):
+                moved = {first: row, self.along.var: column}
+                found.setdefault(place.memory, map_place(place, lambda expr, moved=moved: substitute(expr, moved)))  # type: ignore[misc]
+        if not found:
+            return ()
+        block: list[ir.Statement] = []
+        width = min(CACHE_LINE // min(size_of(memory.element) for memory in found) or 1, 64)
+        width = 1 << width.bit_length() - 1
+        low, high = self.front.halo[-1]
+        begin = build.op("max", build.add(self.along.tile[0], low), self.along.domain[0])
+        end = build.op("min", build.add(self.needed[-1], high), self.along.domain[1])
+        share = let(
+            block, "share", build.mul(build.pieces(build.sub(end, begin), build.mul(pipeline.turns, width)), width)
+        )
+        begin = let(block, "begin", build.add(begin, build.mul(share, pipeline.turn)))
+        body = tuple(Prefetch(index("ahead"), place, 0) for place in found.values())
+        end = build.op("min", build.add(begin, share), end)
+        return (*block, Lanes(column, begin, end, body, lane=index("lane"), width=width, whole=True))
