@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import pipelines
 
 from krn.backends.cpu.device import CpuDevice
+from support import pipelines
 
 CASES = [
     ("jacobi", {"axes": 1, "rule": "mirror"}, (300,), 40),

@@ -1,7 +1,7 @@
 """Line buffers for a pipeline's fields, and how far each stage trails the front that slides along the first axis.
 
-At front `f`, `before` runs row `f`, a stage of turn `t` runs row `f - lag - t * skew`, and `after` row `f - turns * skew`.
-A row is a plane in 3-D. In 1-D nothing slides, and there is one row.
+At front `f`, `before` runs row `f`, a stage of turn `t` runs row `f - lag - t * skew`, and `after` runs row
+`f - turns * skew`. A row is a plane in 3-D. In 1-D nothing slides, and there is one row.
 
 A carried field is an earlier turn's value of the field that it follows, so carrying moves nothing. Turns take a ring's
 few levels in rotation, and so store to lines that have just been read.
