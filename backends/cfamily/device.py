@@ -24,9 +24,9 @@ from krn.compiler.signature import Sizes
 from krn.dsl.layout import round_up
 
 if TYPE_CHECKING:
-    from krn.compiler.outline import Outline, Tiling
     from krn.compiler import ir
     from krn.compiler.nest.scheduler import Scheduler
+    from krn.compiler.outline import Outline, Tiling
 
 _POOLED_SHARE = 8  # at most an eighth of the device's memory lies idle
 _STAGING_BYTES = 8 << 20

@@ -1,7 +1,8 @@
 """How a GPU runs a kernel: the steps that it takes, chosen from strides, dependences and sizes.
 
 `structure` decides which phases and stages there are, so that each has enough parallel work and one way through memory.
-`layouts` then gives each phase its tiles and threads, and `products` those of a product. `pipelines` serves fused stencils.
+`layouts` then gives each phase its tiles and threads, and `products` those of a product.
+`pipelines` serves fused stencils.
 """
 
 from __future__ import annotations

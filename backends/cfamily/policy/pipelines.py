@@ -16,7 +16,6 @@ from krn.compiler.outline import Outline, Reach, Tiling
 from krn.compiler.signature import Sizes
 from krn.dsl.layout import round_up, size_of
 
-
 _DEPTHS = (2, 3, 4, 6, 8)
 _OPERATIONS_PER_BYTE = 5  # that take as long as moving it
 _SLOW_F64 = 16
@@ -98,7 +97,8 @@ def march(kernel: ir.Kernel, sizes: Sizes, machine: Machine) -> March:
     plan = _threads(depth, halo, extents, machine)
     while True:
         streamed = prod(plan.points) * both[0].stream_bytes
-        plan = replace(plan, batch=max(1, min(_MAX_BATCH, _BYTES_IN_FLIGHT // max(1, streamed))))
+        # With one step in an iteration, each would copy all its windows.
+        plan = replace(plan, batch=max(1 + outline.is_loop, min(_MAX_BATCH, _BYTES_IN_FLIGHT // max(1, streamed))))
         axis = 0 if plan.points[0] > 1 else len(plan.points) - 1
         fewer = replace(plan, points=tuple(count >> (at == axis) for at, count in enumerate(plan.points)))
         if _registers(plan, both) <= _MAX_REGISTERS or not _is_mostly_tile(fewer, halo):

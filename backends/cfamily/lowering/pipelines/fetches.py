@@ -105,9 +105,8 @@ class _Distances:
 
     def of(self, form: Linear[ir.Expr]) -> _Range:
         for term, factor in form.terms.items():
-            if isinstance(term, ir.Op) and term.name in ("min", "max", "abs", "select") and abs(factor) == 1:
-                if self._position not in variables_in(*self._definitions.form(term.args[0]).terms, term):
-                    continue
+            is_choice = isinstance(term, ir.Op) and term.name in ("min", "max", "abs", "select")
+            if isinstance(term, ir.Op) and is_choice and abs(factor) == 1 and not self._definitions.is_fixed(term):
                 operands = [self._definitions.form(arg) for arg in term.args[term.name == "select" :]]
                 operands += [operands[0] * -1] * (term.name == "abs")
                 lows, highs = zip(*(self.of(form.without(term) + each * factor) for each in operands), strict=True)
@@ -121,5 +120,7 @@ class _Distances:
         slope = distance.coefficient(self._position)
         low = high = distance
         if slope and self._ends:
-            low, high = (distance.without(self._position) + end * slope for end in self._ends[:: 1 if slope > 0 else -1])
+            low, high = (
+                distance.without(self._position) + end * slope for end in self._ends[:: 1 if slope > 0 else -1]
+            )
         return -inf if low.terms else low.constant, inf if high.terms else high.constant

@@ -25,6 +25,7 @@ from krn.compiler.outline import Reach
 from krn.compiler.traverse import MemoryAccess, clone, map_place, rewrite, substitute
 from krn.dsl.types import I64, Scalar
 
+_EDGE_TILES = 2  # at an axis's end; they take longer, so they should not be the last to start
 _MAX_BRANCH = 400  # the cost up to which all points run both sides, which keeps their work interleaved
 
 
@@ -33,7 +34,7 @@ def march_entry(kernel: ir.Kernel, pipeline: Pipeline, march: March, machine: Ma
     halo, phase = halo_of((interior, general)), Loop(domain_axes(kernel), ())
     grid = Grid(prod(march.threads), march.tile(halo), [1] * (len(halo) - 1) + [march.lanes])
     assert min(grid.tile) > 0
-    out = Tiling(Nest(kernel, (phase,)), machine, grid, phase, machine.local_bytes)
+    out = Tiling(Nest(kernel, (phase,)), machine, grid, phase, machine.local_bytes, last_first=_EDGE_TILES)
     block = _Block(out, pipeline, march, halo)
     if machine.serial:  # only in tests; PoCL miscompiles barriers under a condition
         out.emit(*_Walk(block, general).loop())
@@ -80,7 +81,9 @@ class _Block:
 
         def holds(box: Sequence[Bounds | None]) -> list[ir.Expr]:
             pairs = ((own, bounds) for own, bounds in zip(ends, box, strict=True) if bounds)
-            return [test for (a, b), (begin, end) in pairs for test in (build.op("ge", a, begin), build.op("lt", b, end))]
+            return [
+                test for (a, b), (begin, end) in pairs for test in (build.op("ge", a, begin), build.op("lt", b, end))
+            ]
 
         def misses(box: Sequence[Bounds | None]) -> ir.Expr:
             pairs = ((own, bounds) for own, bounds in zip(ends, box, strict=True) if bounds)
@@ -189,7 +192,9 @@ class _Walk:
             tests = {}
             for offset in range(0, 1 if across < 0 else block.march.points[across], lanes):
                 at = build.add(first, offset)
-                tests[offset] = self.out.named("due", build.op("and", build.op("ge", at, begin), build.op("lt", at, end)))
+                tests[offset] = self.out.named(
+                    "due", build.op("and", build.op("ge", at, begin), build.op("lt", at, end))
+                )
             along_axes.append([test for test in tests.values() for _ in range(lanes)])
         return list(map(build.all_of, product(*along_axes)))
 

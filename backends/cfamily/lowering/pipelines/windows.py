@@ -39,7 +39,7 @@ class Slots:
 
 
 class Windows:
-    """Serves one step. A thread at the block's edge gets some other value for a neighbour's, which only the halo uses."""
+    """Serves one step. A thread at the block's edge gets a wrong value for its neighbour's; only the halo uses it."""
 
     def __init__(self, tiling: Tiling, slots: Slots, threads: Sequence[int], points: Sequence[int]) -> None:
         self._out, self._slots, self._threads, self._points = tiling, slots, threads, points
@@ -73,11 +73,11 @@ class Windows:
     def _neighbour(self, key: _Key, away: Sequence[int]) -> ir.Expr:
         out, value = self._out, self.value(*key)
         distance = sum(count * prod(self._threads[axis + 1 :]) for axis, count in enumerate(away))
-        if out.machine.shuffles and out.threads % WARP == 0 and WARP % self._threads[-1] == 0:
-            if out.threads == WARP or not any(away[:-1]):
-                lanes = build.op("and", build.op("xor", build.add(THREAD, distance % WARP), THREAD), WARP - 1)
-                out.emit(Shuffle.of(var := ir.Var("beside", value.type), value, lanes, WARP))
-                return var
+        is_in_warp = out.threads == WARP or (WARP % self._threads[-1] == 0 and not any(away[:-1]))
+        if out.machine.shuffles and out.threads % WARP == 0 and is_in_warp:
+            lanes = build.op("and", build.op("xor", build.add(THREAD, distance % WARP), THREAD), WARP - 1)
+            out.emit(Shuffle.of(var := ir.Var("beside", value.type), value, lanes, WARP))
+            return var
         other = build.op("mod", build.add(THREAD, distance % out.threads), out.threads)
         return out.load("beside", value.type, ir.Place(self._post(key, value), (build.cast(other, I64),)))
 
