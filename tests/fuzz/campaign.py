@@ -10,6 +10,8 @@ from concurrent.futures.process import BrokenProcessPool
 
 from fuzz import generator, nests, pieces, steps, trial
 from fuzz.findings import FindingError
+from fuzz.fusion import generator as stencils
+from fuzz.fusion import trial as fusion
 from fuzz.programs import trial as programs
 
 _HANG_SECONDS = 120
@@ -47,6 +49,7 @@ class Campaign:
     def run(self):
         attempt = trial.try_nest if self.options.nests else trial.try_program
         attempt = programs.try_program if self.options.programs else attempt
+        attempt = fusion.try_program if self.options.fusion else attempt
         attempt = trial.try_steps if self.options.steps else attempt
         if not self.options.jobs:
             self.work(attempt)
@@ -62,7 +65,7 @@ class Campaign:
             write = nests.source if options.nests else programs.source if options.programs else None
             write = steps.source if options.steps else write
             text = options.file.read_text("utf-8") if options.file else write and write(seed)
-            program = pieces.text("$", text) if text else generator.program(seed)
+            program = pieces.text("$", text) if text else (stencils if options.fusion else generator).program(seed)
             try:
                 counts = attempt(pieces.source_of(program), seed, options.targets, options.levels)
             except FindingError as finding:
@@ -76,13 +79,16 @@ class Campaign:
                 self.counts += counts
 
     def shrink(self, attempt, program, seed, finding):
-        targets = [each for each in self.options.targets if finding.kind.startswith(each)] or self.options.targets
+        targets = [each for each in self.options.targets if finding.kind.startswith(f"{each}:")]
+        targets = targets or self.options.targets
         levels = [each for each in trial.LEVELS if finding.detail.startswith(f"check={each}")]
         if not levels or "levels differ" in finding.kind:
             levels = self.options.levels
 
         def still_fails(source):
             nonlocal finding
+            if time.monotonic() > self.deadline:
+                return False
             try:
                 attempt(source, seed, targets, levels)
             except FindingError as again:

@@ -1,0 +1,1 @@
+"""Random stencil programs, which must give the same bits and the same fault with and without fusion."""

@@ -1,0 +1,65 @@
+"""Arguments for a program from `generator`. They follow from its parameters, so a shrunk program has them too."""
+
+from dataclasses import dataclass
+from random import Random
+
+import numpy as np
+
+import krn
+from krn.compiler.formula import evaluate
+from krn.dsl.layout import dtype_of
+
+_LONGEST = {1: (900,), 2: (70, 300), 3: (24, 26, 70)}
+
+
+@dataclass(frozen=True)
+class Case:
+    values: dict  # arrays and scalars, by name
+    in_buffers: bool
+    empty: tuple = ()  # the arrays that come from `krn.empty`
+    aliases: tuple = ()  # none, or two names that get one array
+
+    def __str__(self):
+        scalars = {name: own for name, own in self.values.items() if not isinstance(own, np.ndarray)}
+        return f"{self.values['sizes'].shape} {scalars} buffers={self.in_buffers} {self.empty=} {self.aliases=}"
+
+    def arguments(self, team=None):
+        def made(name, own):
+            if not isinstance(own, np.ndarray):
+                return own
+            if name in self.empty:
+                return krn.empty(own.shape, own.dtype, comm=team)
+            return krn.buffer(own, comm=team) if self.in_buffers or team else own.copy()
+
+        given = {name: made(name, own) for name, own in self.values.items()}
+        return given | ({self.aliases[0]: given[self.aliases[1]]} if self.aliases else {})
+
+
+def case(signature, seed, turn):
+    """A program's first case is large and sound. Later ones may be tiny, fault, or have odd arrays."""
+    random, data = Random(f"{seed} {turn}"), np.random.default_rng([seed, turn])
+    is_odd, symbols = turn > 0, [name for name in "DHW" if name in signature.symbols]
+    known = {}
+    for name, longest in zip(symbols, _LONGEST[len(symbols)], strict=True):
+        tiny = is_odd and random.random() < 0.25
+        known[name] = random.choice([0, 1, 1, 2, 2, 3, 3, 4, 5, 7]) if tiny else random.randint(longest // 4, longest)
+    known["steps"] = random.choice([0, 1, 2, 3, 4, 5, 6, 8, 11, 16]) if is_odd else random.choice([7, 9, 12, 13, 17])
+    known["T"] = max(0, known["steps"] - 2) if is_odd and random.random() < 0.1 else max(known["steps"], 5) + 1
+    known["shift"] = int(is_odd and random.random() < 0.4)
+    for name, variable in zip(symbols, "zyx"[-len(symbols) :], strict=True):
+        inside = [0, known[name] - 1, *(random.randrange(known[name] or 1) for _ in range(4))]
+        known[f"p{variable}"] = known[name] if is_odd and random.random() < 0.04 else random.choice(inside)
+    values = {own.name: known.get(own.name, 0.37) for own in signature.parameters}
+    for own in signature.accessors:
+        dtype, shape = dtype_of(own.element), [evaluate(dim, known) for dim in own.dims]
+        values[own.name] = np.array(
+            data.uniform(-1, 1, shape) if dtype.kind == "f" else data.integers(0, 99, shape), dtype
+        )
+    written = [own.name for own in signature.accessors if own.mode != "read" and own.dims]
+    if is_odd and random.random() < 0.15:
+        return Case(values, True, empty=tuple(name for name in written if random.random() < 0.6))
+    names = [own.name for own in signature.accessors if own.dims]
+    kinds = {name: (values[name].shape, values[name].dtype) for name in names}
+    pairs = [(first, second) for first in names for second in names if first < second and kinds[first] == kinds[second]]
+    aliases = random.choice(pairs) if pairs and is_odd and random.random() < 0.1 else ()
+    return Case(values, random.random() < 0.6, aliases=aliases)
