@@ -4,11 +4,13 @@ import re
 import tempfile
 import warnings
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from unittest.mock import patch
 
+import llvmlite.binding as llvm
 import numpy as np
 
 import krn
@@ -17,6 +19,7 @@ from fuzz.fusion.cases import case
 from fuzz.fusion.forcing import forced
 from fuzz.fusion.generator import RECORDED
 from fuzz.trial import OPENCL_GPU, blaming
+from krn.backends.cpu import native
 from support.exported import Twins
 from support.machine import as_gpu
 from support.simulated_ranks import simulate
@@ -54,7 +57,8 @@ def _try_target(text, seed, cases, target, backend, level):
     is_recorded = RECORDED in text and not is_exported
     # Without checks, a program that faults has no meaning.
     options = {"backend": backend, "check": "bounds" if level == "off" else level}
-    expected = _outcomes(text, cases, is_recorded, **options, fuse=False)
+    with _unoptimised():
+        expected = _outcomes(text, cases, is_recorded, **options, fuse=False)
     pairs = [pair for pair in zip(cases, expected, strict=True) if level != "off" or "fault" not in pair[1]]
     cases, run = [own for own, _ in pairs], partial(_outcomes, backend=backend, check=level, fuse=True)
     with forced(seed) as mechanisms:
@@ -69,6 +73,20 @@ def _try_target(text, seed, cases, target, backend, level):
             _compare(found, wanted, f"with {sorted(mechanisms)} on {own}")
     counts = Counter([target, *(f"{target} {name}" for name in mechanisms), *[f"{target} fused"] * bool(mechanisms)])
     return counts + Counter({"runs": len(pairs), "faulting runs": sum("fault" in wanted for _, wanted in pairs)})
+
+
+@contextmanager
+def _unoptimised():
+    """LLVM's optimiser changes no bits, and would take half of the time of the launches that we compare with."""
+    with patch.object(native, "_optimise", lambda *_: None), patch.object(native, "_machine", _quick_machine):
+        yield
+
+
+@cache
+def _quick_machine(target):
+    native._new_machine(target)  # which sets LLVM up
+    family = llvm.Target.from_triple(target.triple)
+    return family.create_target_machine(target.cpu, target.features, opt=0, reloc="pic", codemodel="small")
 
 
 def _compare(found, expected, where):
