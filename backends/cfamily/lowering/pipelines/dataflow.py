@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from krn.backends.cfamily.lowering.pipelines.fetches import Fetch, Fetches, Stream
-from krn.backends.cfamily.lowering.pipelines.patches import Box, is_thin, without_patches
-from krn.compiler import ir
+from krn.backends.cfamily.lowering.pipelines.patches import Box, is_thin, with_rare_patches, without_patches
+from krn.compiler import build, ir
+from krn.compiler.linear import linear
 from krn.compiler.nest.pipelines import Pipeline, Stage, hull, widened
 from krn.compiler.outline import Reach
 from krn.compiler.traverse import walk
@@ -25,9 +27,17 @@ class Node:
     sources: Mapping[ir.Memory, Version] = field(default_factory=dict)  # for each field that it fetches
     lead: int = 0  # in a step, it computes the row that is this far ahead
 
-    @property
+    @cached_property
     def fetches(self) -> list[Fetch]:
         return [each for each in walk(self.body) if isinstance(each, Fetch)]
+
+    def pads(self, fetch: Fetch) -> bool:
+        """Whether the fetch is masked, but only outside its producer's box."""
+        producer = self.sources[fetch.place.memory].node.work
+        if not fetch.extents or not isinstance(producer, Stage):
+            return False
+        boxes = ((producer.box[axis], extent) for axis, extent in fetch.extents)
+        return all(box and box[0] == build.ZERO and linear(box[1]) == linear(extent) for box, extent in boxes)
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,11 @@ class Graph:
     nodes: tuple[Node, ...]  # producers first; only those that some sink needs
     is_interior: bool
     avoided: tuple[Box, ...]  # it serves only tiles that meet none of these
+
+    @cached_property
+    def padded(self) -> set[Version]:
+        """These are set to zero outside their boxes, which spares each of their fetches a select."""
+        return {node.sources[each.place.memory] for node in self.nodes for each in node.fetches if node.pads(each)}
 
     @property
     def streams(self) -> list[tuple[Node, Stream]]:
@@ -84,7 +99,7 @@ def graphs(kernel: ir.Kernel, pipeline: Pipeline, depth: int) -> tuple[Graph, Gr
             avoided += patches
     fetches = Fetches(kernel, pipeline, dense.values())
     interior = {stage: fetches.marked(stage, body) for stage, body in dense.items()}
-    general = {stage: fetches.marked(stage, stage.body) for stage in pipeline.all_stages}
+    general = {stage: fetches.marked(stage, with_rare_patches(kernel, stage.body)) for stage in pipeline.all_stages}
     first, second = (_placed(_unrolled(pipeline, own, depth, axes), pipeline, axes) for own in (interior, general))
     return Graph(first, True, tuple(avoided)), Graph(second, False, ())
 

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from math import inf
 
+from krn.backends.cfamily.lowering.pipelines.patches import Tests
 from krn.compiler import build, ir
 from krn.compiler.linear import Definitions, Linear, expression, linear
 from krn.compiler.nest.pipelines import Bounds, Field, Pipeline, Stage
@@ -29,6 +30,7 @@ class Fetch(ir.Load):
     """A load of a field. Where it takes effect, it lies within `reach` of the position."""
 
     reach: Reach
+    extents: tuple[tuple[int, ir.Expr], ...] = ()  # if its mask is a zero border: the axes that it tests, and their ends
 
 
 class Fetches:
@@ -75,6 +77,8 @@ class Fetches:
         """One of a stage's bodies, with a `Fetch` for each load of a field or a stream."""
         definitions, reads = Definitions(body, self._scalars), dict[ir.Memory, Reach](stage.reads)
 
+        tests = Tests(body)
+
         def mark(load: ir.Statement) -> ir.Block:
             if not isinstance(load, ir.Load):
                 return (load,)
@@ -86,7 +90,8 @@ class Fetches:
                 ):
                     least, most = _Distances(definitions, var, box).of(definitions.form(index))
                     reach.append((int(min(max(least, low), high)), int(max(min(most, high), low))))
-                return (Fetch(load.var, place, tuple(reach)),)
+                is_fixed = all(low == high for low, high in reach)
+                return (Fetch(load.var, place, tuple(reach), _tested(place, tests, definitions) if is_fixed else ()),)
             found = self._shifted(place, definitions)
             if not found or not (stream := self._streams.get((place.memory, place.path, found[0]))):
                 return (load,)
@@ -94,6 +99,15 @@ class Fetches:
             return (Fetch(load.var, ir.Place(stream, indices, when=place.when), tuple((n, n) for n in found[1])),)
 
         return rewrite(body, mark)
+
+
+def _tested(place: ir.Place, tests: Tests, definitions: Definitions) -> tuple[tuple[int, ir.Expr], ...]:
+    indices, found = [definitions.form(index) for index in place.indices], []
+    for test in tests.of(place.when):
+        if not (isinstance(test, ir.Op) and test.name == "inside" and definitions.form(test.args[0]) in indices):
+            return ()
+        found.append((indices.index(definitions.form(test.args[0])), expression(definitions.form(test.args[1]))))
+    return tuple(found)
 
 
 class _Distances:

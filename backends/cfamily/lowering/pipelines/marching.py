@@ -13,6 +13,7 @@ from krn.backends.cfamily.grid import Grid, Machine, March
 from krn.backends.cfamily.lowering.jamming import Item, Jam
 from krn.backends.cfamily.lowering.pipelines.dataflow import Graph, Node, Version, graphs, halo_of
 from krn.backends.cfamily.lowering.pipelines.fetches import Fetch, Stream
+from krn.backends.cfamily.lowering.pipelines.patches import is_thin
 from krn.backends.cfamily.lowering.pipelines.streams import WideStores, in_buffer, load_row
 from krn.backends.cfamily.lowering.pipelines.windows import Point, Slots, Windows
 from krn.backends.cfamily.lowering.tiles import Tiling
@@ -228,9 +229,17 @@ class _Walk:
         kernel = self.out.kernel
         jam = Jam([Item({}, mask) for mask in (masks if is_masked else everyone)], kernel.aliased)
         jam.vectors, jam.max_branch = WideStores(self.multiples, kernel.scalars, jam.masks.any_of), _MAX_BRANCH
-        self.out.emit(*jam.merged(copies))
+        if stage.is_sink and is_thin(stage.box):
+            self.out.emit(ir.If(jam.masks.any_of(masks), jam.merged(copies), rare=True))
+        else:
+            self.out.emit(*jam.merged(copies))
         for (written, point), var in results.items():
-            windows.define(Version(node, written), point, jam.same.get(var, var))
+            value = jam.same.get(var, var)
+            if Version(node, written) in self.graph.padded:
+                pairs = zip(block.position(row, point).values(), stage.box, strict=True)
+                tests = (build.op("inside", at, box[1]) for at, box in pairs if box and box[0] == build.ZERO)
+                value = self.out.let(written.name, build.select(build.all_of(tests), value, 0))
+            windows.define(Version(node, written), point, value)
 
     def _fetched(
         self, node: Node, fetch: Fetch, position: Mapping[ir.Var, ir.Expr], point: Point, windows: Windows
@@ -251,4 +260,4 @@ class _Walk:
                 value = build.select(is_there, among((*offsets, offset)), value)
             return value
 
-        return build.select(fetch.place.when, among(()), build.const(0, fetch.var.type))
+        return build.select(ir.TRUE if node.pads(fetch) else fetch.place.when, among(()), 0)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TypeAlias
 
 from krn.compiler import build, ir
@@ -18,6 +19,18 @@ _THIN = 16
 _MIRRORED = {"eq": "eq", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
 
+class Tests:
+    """Splits a body's conditions into tests that must all hold, through its named values."""
+
+    def __init__(self, body: ir.Block) -> None:
+        lets = (each for each in walk(body) if isinstance(each, ir.Let) and not each.var.mutable)
+        self._named: dict[ir.Expr, ir.Expr] = {let.var: let.value for let in lets}
+
+    def of(self, condition: ir.Expr) -> Iterator[ir.Expr]:
+        for test in build.conjuncts(condition):
+            yield from self.of(self._named[test]) if test in self._named else (test,)
+
+
 def is_thin(box: Box) -> bool:
     lengths = (linear(bounds[1]) - linear(bounds[0]) for bounds in box if bounds)
     return any(not length.terms and length.constant <= _THIN for length in lengths)
@@ -25,12 +38,24 @@ def is_thin(box: Box) -> bool:
 
 def without_patches(kernel: ir.Kernel, body: ir.Block) -> tuple[ir.Block, list[Box]]:
     """The body for positions outside some thin boxes, and those boxes."""
-    definitions, boxes = Definitions(body, kernel.scalars), list[Box]()
-    named = {each.var: each.value for each in walk(body) if isinstance(each, ir.Let) and not each.var.mutable}
+    boxes: list[Box] = []
 
-    def tests(condition: ir.Expr) -> Iterator[ir.Expr]:
-        for test in build.conjuncts(condition):
-            yield from tests(named[test]) if isinstance(test, ir.Var) and test in named else (test,)
+    def left_out(branch: ir.If, box: Box) -> ir.Block:
+        boxes.append(box)
+        return branch.otherwise
+
+    rest = _map_patches(kernel, body, left_out)
+    return simplify_block(frozen(simplify_block(rest))) if boxes else body, boxes
+
+
+def with_rare_patches(kernel: ir.Kernel, body: ir.Block) -> ir.Block:
+    """They then stay branches, where others become selects."""
+    return _map_patches(kernel, body, lambda branch, _: (replace(branch, rare=not branch.otherwise),))
+
+
+def _map_patches(kernel: ir.Kernel, body: ir.Block, function: Callable[[ir.If, Box], ir.Block]) -> ir.Block:
+    definitions = Definitions(body, kernel.scalars)
+    tests = Tests(body).of
 
     def box_of(branch: ir.If) -> Box:
         conditions, inner = [*tests(branch.condition)], branch
@@ -43,14 +68,12 @@ def without_patches(kernel: ir.Kernel, body: ir.Block) -> tuple[ir.Block, list[B
         result: list[ir.Statement] = []
         for statement in block:
             if isinstance(statement, ir.If) and is_thin(box := box_of(statement)):
-                boxes.append(box)
-                result += visit(statement.otherwise)
+                result += function(replace(statement, otherwise=visit(statement.otherwise)), box)
             else:
                 result.append(map_blocks(statement, visit))
         return tuple(result)
 
-    rest = visit(body)
-    return simplify_block(frozen(simplify_block(rest))) if boxes else body, boxes
+    return visit(body)
 
 
 def _bounds(position: ir.Var, tests: list[ir.Expr], definitions: Definitions) -> Bounds | None:
