@@ -10,7 +10,7 @@ from krn.compiler.nest import model
 from krn.compiler.nest.peeling import interior_of
 from krn.compiler.nest.pipelines import Field, Stage
 from krn.compiler.passes.simplify import simplify_block
-from krn.compiler.traverse import rewrite
+from krn.compiler.traverse import rewrite, variables_in
 
 
 def with_interiors(kernel: ir.Kernel) -> ir.Kernel:
@@ -22,7 +22,8 @@ def with_interior(kernel: ir.Kernel, stage: Stage) -> Stage:
     """Raises `Refused` if an offset stays unknown."""
     # Positions and shape symbols are within ±2^30 in every pipeline, which is all that peeling needs of `small`.
     whole = model.Stage(stage.name, model.domain_axes(kernel), stage.body)
-    interior = interior_of(replace(kernel, small=True), whole)
+    sizes = variables_in(*(axis.end for axis in kernel.axes), *(end for own in kernel.buffers for end in own.extents))
+    interior = interior_of(replace(kernel, small=True, sizes=(*kernel.sizes, *sizes)), whole)
     bounds = interior.bounds if interior else tuple(axis.domain for axis in whole.axes)
     body = interior.body if interior else stage.body
     definitions = Definitions(body, kernel.scalars)

@@ -28,4 +28,7 @@ class Setting:
 
     def fusion_target(self, ranks: int) -> Target | None:
         """None if a program's launches run one at a time, as they do where each must look for races."""
-        return Target(self.device.name.partition(":")[0], ranks) if self.fuse and not self.is_full else None
+        if not self.fuse or self.is_full:
+            return None
+        device = self.device
+        return Target(device.name.partition(":")[0], ranks, device.tiling, f"{device.fingerprint} {device.threads}")

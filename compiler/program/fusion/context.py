@@ -50,6 +50,10 @@ class Context:
         """Adds a kernel, which `instance` has analysed."""
         return host.Launch(self.add(instance), made.scalars, made.operands, like.span, like.loops)
 
+    def is_fixed(self, *formulas: Formula) -> bool:
+        """Whether the program's arguments decide them."""
+        return names_in(*formulas) <= self._fixed
+
     def assume(self, conditions: Iterable[Formula]) -> Formula:
         """Gives what the host must still test where the launch stands.
 

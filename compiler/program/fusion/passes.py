@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from krn.compiler.instance import Instance
 from krn.compiler.program import host
 from krn.compiler.program.fusion.context import Context
+from krn.compiler.program.fusion.stencils.search import find_pipelines
 from krn.compiler.program.fusion.target import Target
 from krn.dsl.limits import deep_recursion
 
 Pass = Callable[[host.Block, Context], host.Block]
 
-_PASSES: list[Pass] = []
+_PASSES: list[Pass] = [find_pipelines]
 
 
 @dataclass(frozen=True)

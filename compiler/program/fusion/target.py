@@ -2,7 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from krn.compiler.outline import Outline, Tiling
+
+
+def _no_pipelines(_: Outline) -> Tiling:
+    return Tiling(0, refusal="this device runs no pipelines")
+
+
+def _forced(number: int) -> int:
+    """For tests, `KRN_TEST_TILES=depth,extent` runs every pipeline that is legal, in tiles as small as that."""
+    return int(os.environ.get("KRN_TEST_TILES", "0,0").split(",")[number])
 
 
 @dataclass(frozen=True)
@@ -11,3 +24,7 @@ class Target:
 
     backend: str  # cpu, cuda or opencl
     ranks: int = 1
+    tiling: Callable[[Outline], Tiling] = field(default=_no_pipelines, compare=False, repr=False)
+    device: str = ""  # tells apart those whose `tiling` may differ
+    forced_depth: int = field(default_factory=lambda: _forced(0))
+    forced_tile: int = field(default_factory=lambda: _forced(1))

@@ -1,0 +1,14 @@
+"""Finds the pipelines (`nest.pipelines`) in a program's host IR: time loops, and chains of stencils.
+
+| | |
+|---|---|
+| `search` | Walks the host IR, and knows which buffers are needed after each place |
+| `loops`, `chains` | Rewrite a loop or a run of launches, where the device and the sizes gain |
+| `turns` | Moves what depends on a loop's variable into the kernel, and its conditions out of the loop |
+| `region` | Follows the launches and swaps of one turn, and finds the buffers that become fields |
+| `pieces` | Gives each store of a launch its positions |
+| `distances` | Bounds how far from the position a field is loaded |
+| `stages` | Makes stages of the pieces, and lowers their borders |
+| `assembly` | Decides what is carried and what needs a shadow, and makes the kernel |
+| `instance` | Answers the runtime's questions about that kernel, its footprints above all |
+"""

@@ -1,0 +1,251 @@
+"""Finishes a pipeline: which fields are carried from turn to turn, where its results go, and its kernel.
+
+Tiles overlap, so a buffer that the pipeline reads cannot take its own new contents. They go to a shadow, which the host
+then swaps in. A buffer whose contents are not needed serves as one, and else there is a new temporary.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+from functools import cached_property
+
+from krn.compiler import build, ir
+from krn.compiler.formula import Formula
+from krn.compiler.nest.extents import Extents
+from krn.compiler.nest.interiors import with_interiors
+from krn.compiler.nest.model import Refused
+from krn.compiler.nest.pipelines import Carry, Field, Pipeline, Stage, hull, margins_of
+from krn.compiler.outline import Outline, Tiling
+from krn.compiler.passes.simplify import simplify_block
+from krn.compiler.program import host
+from krn.compiler.program.facts import joined
+from krn.compiler.program.fusion.binding import buffers_in, with_memories
+from krn.compiler.program.fusion.kernels import assemble
+from krn.compiler.program.fusion.stencils.instance import PipelineInstance
+from krn.compiler.program.fusion.stencils.region import Region, Slot
+from krn.compiler.program.fusion.stencils.stages import Box, Draft, Stages, contains, gap
+from krn.compiler.traverse import accesses_in, rewrite, usual_statements
+from krn.compiler.writer import Writer
+from krn.dsl.layout import size_of
+from krn.dsl.types import I64
+
+
+class Plan:
+    def __init__(self, region: Region, turn: ir.Var, live: Collection[str], is_loop: bool, repeats: bool = True) -> None:
+        """Raises `Refused`. The `live` buffers are needed after the region, and if it `repeats` so is what it reads."""
+        if not region.layouts:
+            raise Refused("no launch reads what another has written")
+        self.region, self.context, self.is_loop, self._turn = region, region.context, is_loop, turn
+        self._made = made = Stages(region, turn)
+        self._slots = {entry: slot for slot, entry in made.entries.items()}
+        self._is_swapped = any(name != holder for name, holder in region.holders.items())
+        if self._is_swapped and not region.allocated.isdisjoint(region.holders):
+            raise Refused("a buffer that is declared in the loop is swapped")
+        self.read = {slot.buffer for slot in made.entries if self._is_read(slot)}
+        if is_loop:
+            self._follow_swaps(live)
+        live = {*live, *(self.read if repeats else ())}
+        self.results = [name for name in region.layouts if name in (self.read if is_loop else live)]
+        # A loop does not store these, and needs a turn of the launches after it for their sake.
+        self.stale = [name for name in region.layouts if name in live and name not in self.results]
+        self.shadows: dict[str, str] = {}
+        self._carries = [Carry(made.entries[slot], self._exit(slot)) for slot in self._result_slots] if is_loop else []
+        for buffer in self.results if is_loop else ():
+            self._shadow(buffer)
+        self._stages = self._needed(carry.next for carry in self._carries) if is_loop else self._with_results()
+        self.outline = self._outline()
+
+    @cached_property
+    def tiling(self) -> Tiling:
+        """Raises `Refused`."""
+        if not (found := self.context.target.tiling(self.outline)).depth:
+            raise Refused(found.refusal)
+        return found
+
+    @property
+    def _result_slots(self) -> list[Slot]:
+        return [slot for slot in self._made.entries if slot.buffer in self.results]
+
+    def _is_read(self, slot: Slot) -> bool:
+        """Whether its old contents matter, other than at positions that never change."""
+        made = self._made
+        entry = made.entries[slot]
+        if entry in made.loaded or (made.versions[slot] is entry and not self._is_swapped):
+            return True
+        box = made.passed.get(entry)
+        return box is not None and (self._is_swapped or not all(contains(box, own) for own in made.changed[slot]))
+
+    @property
+    def carries_edges(self) -> bool:
+        """Whether a buffer is carried only since swaps move the elements that no launch changes."""
+        made = self._made
+        return self._is_swapped and any(own in made.passed and own not in made.loaded for own in self._slots)
+
+    def _version(self, slot: Slot) -> Field | ir.Const:
+        """That a name has at the end."""
+        return self._made.versions[replace(slot, buffer=self.region.holders.get(slot.buffer, slot.buffer))]
+
+    def _follow_swaps(self, live: Collection[str]) -> None:
+        """What a needed buffer takes over unchanged is needed too."""
+        while True:
+            needed = (self._version(slot) for slot in self._made.entries if slot.buffer in (*self.read, *live))
+            if (more := {self._slots[own].buffer for own in needed if own in self._slots}) <= self.read:  # type: ignore[index]
+                return
+            self.read |= more
+
+    def _exit(self, slot: Slot) -> Field:
+        if isinstance(version := self._version(slot), ir.Const):
+            raise Refused(f"{slot.buffer} is filled, and not written again")
+        return version
+
+    # Stages
+
+    def _needed(self, fields: Iterable[Field], last: Iterable[Draft] = ()) -> tuple[Stage, ...]:
+        needed, stages = set(fields), list[Stage]()
+        carried = {carry.field for carry in self._carries}
+        for draft in reversed((*self._made.drafts, *last)):
+            results = {own: value for own, value in draft.results.items() if own in needed}
+            if results or draft.box:
+                stages.insert(0, stage := self._stage(draft, results, carried))
+                needed |= {own for own, _ in stage.reads}
+        return tuple(stages)
+
+    def _stage(self, draft: Draft, results: dict[Field, ir.Var], carried: Collection[Field]) -> Stage:
+        made = self._made
+
+        def from_buffer(statement: ir.Statement) -> ir.Block:
+            if isinstance(statement, ir.Load) and (place := statement.place).memory not in carried:
+                slot = self._slots.get(place.memory)  # type: ignore[call-overload]
+                statement = replace(statement, place=made.place(slot, place.indices, place.when)) if slot else statement
+            return (statement,)
+
+        stores = (ir.Store(ir.Place(own, made.position), value) for own, value in results.items())
+        body = simplify_block((*rewrite(draft.out.draft.block, from_buffer), *stores))
+        reads = {}
+        for load in accesses_in(body):
+            if isinstance(load, ir.Load) and isinstance(memory := load.place.memory, Field):
+                reach = made.reaches.get(load.var, hull((), self.region.axes))
+                reads[memory] = hull((reach, reads.get(memory, reach)), self.region.axes)
+        box = draft.box or tuple(None if wraps else own for own, wraps in zip(made.domain, made.periodic, strict=True))
+        return Stage(draft.name, box, body, tuple(reads.items()), tuple(results))
+
+    def _copies(self, buffer: str, source: Callable[[Slot], Field], target: str, box: Box | None = None) -> Draft:
+        made, layout = self._made, self.region.layouts[buffer]
+        slots = layout.slots(buffer)
+        draft = Draft(buffer, box or made.extent_of(slots[0]))
+        for slot in slots:
+            value = draft.out.load(buffer, layout.type_of(slot), ir.Place(source(slot), made.position))
+            draft.out.emit(ir.Store(made.place(slot, made.position, ir.TRUE, target), value))
+        return draft
+
+    def _with_results(self) -> tuple[Stage, ...]:
+        """A chain's. Where old contents are only passed on, the rest is stored in place."""
+        made, sinks = self._made, []
+        for buffer in self.results:
+            boxes = {made.passed.get(made.entries[slot]) for slot in self.region.layouts[buffer].slots(buffer)}
+            if buffer in self.read or len(boxes) > 1:
+                sinks.append(self._copies(buffer, self._exit, self._shadow(buffer)))
+                continue
+            box, extent = boxes.pop(), made.extent_of(self.region.layouts[buffer].slots(buffer)[0])
+            if box and not contains(extent, box):
+                box = tuple((build.op("max", a, c), build.op("min", b, d)) for (a, b), (c, d) in zip(box, extent, strict=True))
+            sinks.append(self._copies(buffer, self._exit, buffer, box))
+        return self._needed((), sinks)
+
+    def _shadow(self, buffer: str) -> str:
+        """A loop may borrow a buffer that each turn overwrites. Its stages never touch that one's memory."""
+        region, layout = self.region, self.region.layouts[buffer]
+        passed = {self._slots[own].buffer for own in self._made.passed if own in self._slots}
+        taken = {*self.results, *passed, *region.allocated, *self.shadows.values()}
+        for name, other in region.layouts.items() if self.is_loop else ():
+            is_alike = other.element == layout.element and len(other.extents) == len(layout.extents)
+            if name not in taken and is_alike and all(own == 0 for own in map(gap, other.extents, layout.extents)):
+                return self.shadows.setdefault(buffer, name)
+        return self.shadows.setdefault(buffer, self.context.fresh(f"{buffer}_shadow"))
+
+    def _outline(self) -> Outline:
+        region, stages, target = self.region, self._stages, self.context.target
+        margins = margins_of(stages, region.axes)
+        fields = [carry.field for carry in self._carries] if self.is_loop else margins
+
+        def moved(block: ir.Block) -> int:
+            views = [region.names.views[own] for kind in (ir.Load, ir.Store) for own in buffers_in(block, kind)]
+            total = 0
+            for view in (view for view in views if len(view.extents) >= region.axes):
+                counts = sorted(build.integer_value(extent) or 1 for extent in view.extents)
+                short = [count for count in counts if count > 1][: len(counts) - region.axes]
+                total += size_of(view.element) * (build.integer_value(build.product(map(build.const, short))) or 1)
+            return total
+
+        wide = [stage for stage in stages if not any(own and gap(own[1], own[0]) == 1 for own in stage.box)]
+        statements = [own for stage in wide for own in usual_statements(stage.body)]
+        return Outline(
+            is_loop=self.is_loop,
+            reach=hull((margins[own] for own in fields if own in margins), region.axes),
+            stages=len(stages),
+            field_bytes=sum(size_of(own.element) for stage in stages for own in stage.writes),
+            carried_bytes=sum(size_of(carry.field.element) for carry in self._carries),
+            streamed_bytes=moved(tuple(own for stage in wide for own in stage.body)),
+            unfused_bytes=sum(moved(sweep.body) for sweep in region.sweeps if len(sweep.axes) == region.axes),
+            operations=sum(map(Extents.operations, statements)),
+            forced_depth=target.forced_depth,
+            forced_tile=target.forced_tile,
+        )
+
+    # The launch
+
+    @property
+    def lengths(self) -> list[Formula]:
+        return [self.region.names.formula(end) for _, end in self._made.domain]
+
+    @property
+    def is_large(self) -> Formula:
+        """Whether each rank's part is large enough to gain."""
+        points = self.tiling.min_points * self.context.target.ranks
+        return joined("and", [("ge", ("mul", 1, *self.lengths), points), ("ge", self.lengths[-1], self.tiling.min_row)])
+
+    @property
+    def new_shadows(self) -> list[str]:
+        return [buffer for buffer, shadow in self.shadows.items() if shadow not in self.region.layouts]
+
+    def launch(self, turns: Formula) -> tuple[host.Block, host.Block]:
+        """What must come once before the launches, and a launch with its swaps. Raises `Refused`."""
+        region, made, context, names = self.region, self._made, self.context, self.region.names
+        before, after = [], []
+        for buffer in self.results if self.is_loop else ():
+            draft, layout = Draft(buffer, out=Writer()), region.layouts[buffer]
+            for slot in layout.slots(buffer):
+                place = made.place(slot, made.position, made.exists(slot))
+                draft.results[made.entries[slot]] = draft.out.load(buffer, layout.type_of(slot), place)
+            before.append(self._stage(draft, draft.results, ()))
+            copies = self._copies(buffer, made.entries.__getitem__, self.shadows[buffer])
+            after.append(self._stage(copies, {}, self._slots))
+        count = names.scalar(turns, I64, "turns")
+        pipeline = Pipeline(made.periodic, tuple(before), self._stages, tuple(after), tuple(self._carries), self._turn, count, self.outline)
+        ends = [count, *(end for stage in pipeline.all_stages for bounds in stage.box for end in bounds or ())]
+        code = (*(own for stage in pipeline.all_stages for own in stage.body), *(ir.Let(self._turn, own) for own in ends))
+        first = region.sweeps[0].launch
+        name = "_".join(dict.fromkeys(context.kernels[sweep.launch.kernel].signature.name for sweep in region.sweeps))
+        built = assemble(names, f"{name[:60]}_tiled", first.span, made.position, made.domain, code)
+        by_name = {memory.name: memory for memory in built.kernel.buffers}
+        memories = {memory: by_name[memory.name] for memory in names.views if memory.name in by_name}
+        kernel = replace(built.kernel, body=(), pipeline=pipeline.with_bodies(lambda own: with_memories(own, memories)))
+        with_interiors(kernel)  # for its refusal
+        instance = PipelineInstance(kernel, built.signature)
+        allocations = tuple(map(self._allocation, self.new_shadows))
+        swaps = (host.Swap(buffer, shadow) for buffer, shadow in self.shadows.items())
+        outer = first.loops[: len(first.loops) - self.is_loop]
+        return allocations, (context.launch(built, instance, replace(first, loops=outer)), *swaps)
+
+    def note(self, text: str, turns: int = 0) -> None:
+        limits = [f"{self.tiling.min_points:,} positions"] * (self.tiling.min_points > 1)
+        limits += [f"rows of {self.tiling.min_row}"] * (self.tiling.min_row > 1) + [f"{turns} turns"] * (turns > 1)
+        text += f", from {' and '.join(limits)}" * bool(limits)
+        text += f"; {', '.join(self.new_shadows)} must fit in memory twice" * bool(self.new_shadows)
+        self.context.note(self.region.sweeps[0].launch.span.line, text, is_fused=True)
+
+    def _allocation(self, buffer: str) -> host.Allocate:
+        layout, name = self.region.layouts[buffer], self.shadows[buffer]
+        self.context.temporaries[name] = host.Temporary(name, name, layout.element, len(layout.extents))
+        return host.Allocate(name, tuple(map(self.region.names.formula, layout.extents)))

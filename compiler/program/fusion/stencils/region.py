@@ -1,0 +1,276 @@
+"""One turn of a loop, or a chain, as launches on whole buffers without swaps between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import product
+from math import prod
+from typing import TypeAlias
+
+from krn.compiler import build, ir
+from krn.compiler.borders import bordered_index
+from krn.compiler.formula import Formula, names_in
+from krn.compiler.lowering.values import Path, scalar_at, scalar_paths
+from krn.compiler.nest.model import Refused
+from krn.compiler.passes.simplify import simplify_block
+from krn.compiler.program import host
+from krn.compiler.program.fusion.binding import Bounds, View
+from krn.compiler.program.fusion.context import Context
+from krn.compiler.program.fusion.stencils.turns import Counter
+from krn.compiler.signature import SMALL
+from krn.compiler.traverse import MemoryAccess, accesses_in, rewrite, rewrite_expressions, size, substitute, variables_in, walk
+from krn.compiler.writer import Writer
+from krn.dsl.layout import size_of
+from krn.dsl.types import ElementType, Scalar
+
+MAX_AXES = 3
+_MAX_COMPONENTS = 32
+_MAX_STATEMENTS = 1200  # in a turn; a pipeline has each twice, and more would take too long to compile
+
+
+class RefusedAt(Refused):
+    """Because of one statement."""
+
+    def __init__(self, statement: host.Statement, text: str) -> None:
+        super().__init__(text)
+        self.statement = statement
+
+
+@contextmanager
+def blaming(launch: host.Launch) -> Iterator[None]:
+    """For refusals whose reasons follow "it"."""
+    try:
+        yield
+    except Refused as refusal:
+        raise RefusedAt(launch, f"the launch at line {launch.span.line} {refusal}") from None
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The scalars of a buffer that one field stands for."""
+
+    buffer: str
+    component: tuple[int, ...]
+    path: Path
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Of a buffer that holds fields. Its axes are the pipeline's, and short constant ones as in `f32[H, W, 3]`."""
+
+    element: ElementType
+    extents: tuple[ir.Expr, ...]
+    grid: tuple[int, ...]  # its axis for each of the pipeline's
+
+    @property
+    def shape(self) -> tuple[ir.Expr, ...]:
+        return tuple(self.extents[axis] for axis in self.grid)
+
+    @property
+    def others(self) -> list[int]:
+        return [axis for axis in range(len(self.extents)) if axis not in self.grid]
+
+    @property
+    def bytes(self) -> int:
+        """For one position."""
+        return size_of(self.element) * prod(self._lengths)
+
+    @property
+    def _lengths(self) -> list[int]:
+        return [build.integer_value(self.extents[axis]) or 0 for axis in self.others]
+
+    def slots(self, buffer: str) -> list[Slot]:
+        components = product(*map(range, self._lengths))
+        return [Slot(buffer, component, path) for component in components for path in scalar_paths(self.element)]
+
+    def type_of(self, slot: Slot) -> Scalar:
+        return scalar_at(self.element, slot.path)
+
+    def indices(self, slot: Slot, position: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
+        found = dict(zip((*self.grid, *self.others), (*position, *map(build.const, slot.component)), strict=True))
+        return tuple(found[axis] for axis in range(len(found)))
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A launch. Its views are of whole buffers, under the names that their memory had as the turn began."""
+
+    launch: host.Launch
+    axes: tuple[ir.Var, ...]
+    domain: tuple[Bounds, ...]
+    body: ir.Block
+
+
+Event: TypeAlias = Sweep | host.Allocate | host.Fill
+
+
+class Region:
+    def __init__(
+        self, context: Context, block: host.Block, counter: Counter | None = None, values: Sequence[ir.Expr] = ()
+    ) -> None:
+        """Raises `Refused`. In a loop, the block runs once for each of the variable's `values`."""
+        self.context, self.names, self._counter = context, context.names, counter
+        self.events: list[Event] = []
+        self.holds: list[Formula] = []
+        self.holders: dict[str, str] = {}  # for each name that is swapped: whose memory it has by now
+        self._swaps = [{own.first, own.second} for own in block if isinstance(own, host.Swap)]
+        for value in values or (build.ZERO,):
+            for statement in block:
+                self._follow(statement, value)
+        self.sweeps = [event for event in self.events if isinstance(event, Sweep)]
+        self.axes = max((len(sweep.axes) for sweep in self.sweeps), default=0)
+        if sum(size(sweep.body) for sweep in self.sweeps) > _MAX_STATEMENTS:
+            raise Refused("the kernels are too long")
+        self.allocated = {event.buffer for event in self.events if isinstance(event, host.Allocate)}
+        self.layouts = self._layouts()
+
+    def buffer_of(self, place: ir.Place) -> str | None:
+        return self.names.views[place.memory].buffer if place.memory.space == ir.Space.BUFFER else None
+
+    def slot_of(self, place: ir.Place) -> Slot | None:
+        if (buffer := self.buffer_of(place)) is None or buffer not in self.layouts:
+            return None
+        component = (build.integer_value(place.indices[axis]) or 0 for axis in self.layouts[buffer].others)
+        return Slot(buffer, tuple(component), place.path)
+
+    def require(self, condition: Formula) -> None:
+        """In every turn."""
+        if (condition := self._counter.always(condition) if self._counter else condition) == 0:
+            raise Refused("may fault in some turn")
+        self.holds.append(condition)
+
+    def _follow(self, statement: host.Statement, value: ir.Expr) -> None:
+        holders = self.holders
+        match statement:
+            case host.Launch():
+                with blaming(statement):
+                    self.events.append(self._sweep(statement, value))
+            case host.Swap(first, second):
+                holders[first], holders[second] = holders.get(second, second), holders.get(first, first)
+            case host.Allocate(_, dims) if self._varies(*dims):
+                raise RefusedAt(statement, f"the shape of {statement.buffer} changes from turn to turn")
+            case host.Allocate() | host.Fill():
+                self.events.append(replace(statement, buffer=holders.get(statement.buffer, statement.buffer)))
+            case host.Guard(condition):
+                try:
+                    self.require(condition)
+                except Refused:
+                    raise RefusedAt(statement, f"line {statement.span.line} needs a check in each turn") from None
+            case host.Fetch():
+                raise RefusedAt(statement, "the host waits for a value in each turn")
+            case host.Set():
+                raise RefusedAt(statement, f"{statement.name} changes from turn to turn")
+            case host.If() | host.For() | host.Loop() | host.Jump():
+                raise RefusedAt(statement, "a turn has a branch or a loop of its own")
+
+    def _varies(self, *formulas: Formula) -> bool:
+        return self._counter is not None and self._counter.name in names_in(*formulas)
+
+    def _sweep(self, launch: host.Launch, value: ir.Expr) -> Sweep:
+        bound, names = self.context.bind(launch), self.names
+        if len(bound.axes) > MAX_AXES:
+            raise Refused(f"has more than {MAX_AXES} axes")
+        for statement in walk(bound.body):
+            if isinstance(statement, ir.Reduce):
+                raise Refused("has a reduction")
+            if isinstance(statement, ir.Loop) or (isinstance(statement, ir.For) and statement.fold):
+                raise Refused("has a long fold or a `while`")
+        shapes = (extent for memory in (*bound.reads, *bound.writes) for extent in memory.extents)
+        if self._varies(*map(names.formula, (*shapes, *(end for bounds in bound.domain for end in bounds)))):
+            raise Refused("has a domain or a shape that changes from turn to turn")
+        self.require(bound.holds)
+        body = rewrite(bound.body, self._on_whole_buffers)
+        if counter := self._counter:
+            body = rewrite_expressions(body, self._in_turn(counter, value))
+        return Sweep(launch, bound.axes, bound.domain, simplify_block(body))
+
+    def _in_turn(self, counter: Counter, value: ir.Expr) -> Callable[[ir.Expr], ir.Expr]:
+        def rewritten(expr: ir.Expr) -> ir.Expr:
+            given = {var: self.names.values[var][0] for var in variables_in(expr) if var in self.names.values}
+            varying = {var: formula for var, formula in given.items() if self._varies(formula)}
+            return substitute(
+                expr, {var: counter.expression(own, var.type, value, self.names) for var, own in varying.items()}
+            )
+
+        return rewritten
+
+    def _on_whole_buffers(self, statement: ir.Statement) -> ir.Block:
+        if not isinstance(statement, MemoryAccess) or statement.place.memory.space != ir.Space.BUFFER:
+            return (statement,)
+        out, place = Writer(), statement.place
+        view = self.names.views[place.memory]
+        if view.subscripts:
+            view, place = self._unsliced(out, view, place)
+        memory = self.names.memory(replace(view, buffer=self.holders.get(view.buffer, view.buffer)))
+        return *out.draft.block, replace(statement, place=replace(place, memory=memory))
+
+    def _unsliced(self, out: Writer, view: View, place: ir.Place) -> tuple[View, ir.Place]:
+        own = iter(zip(place.indices, view.extents, view.borders or (None,) * len(view.extents), strict=True))
+        indices, extents, borders, when = [], [], [], place.when
+        for subscript, dim in zip(view.subscripts, dims_of(self.context, view.buffer), strict=True):
+            index, extent, rule = (build.ZERO, None, None) if subscript.end is None else next(own)
+            is_whole = extent is not None and subscript.begin == 0 and subscript.end == dim
+            if rule and extent is not None and not is_whole:
+                index, exists = bordered_index(out, rule, index, extent)
+                when = build.op("and", when, exists)
+            indices.append(build.add(index, self.names.index(subscript.begin)))
+            extents.append(self.names.index(dim))
+            borders.append(rule if is_whole else None)
+            self.require(("le", dim, SMALL))
+        whole = View(view.buffer, (), view.element, tuple(extents), tuple(borders) if any(borders) else ())  # type: ignore[arg-type]
+        return whole, replace(place, indices=tuple(indices), when=when)
+
+    def _layouts(self) -> dict[str, Layout]:
+        """Of the buffers that are changed and also read, or that are swapped."""
+        uses: dict[str, list[tuple[Sweep, MemoryAccess]]] = {}
+        for sweep in self.sweeps:
+            for access in accesses_in(sweep.body):
+                if buffer := self.buffer_of(access.place):
+                    uses.setdefault(buffer, []).append((sweep, access))
+        reset = {event.buffer for event in self.events if not isinstance(event, Sweep)}
+        kinds = {buffer: {isinstance(access, ir.Load) for _, access in own} for buffer, own in uses.items()}
+        buffers = [name for name in uses if len(kinds[name]) == 2 or name in reset or name in self.holders]
+        layouts = {}
+        for buffer in (*buffers, *(name for name in self.holders if name not in uses)):
+            alike = [use for name in self._swapped_with(buffer) for use in uses.get(name, ())]
+            if not alike:
+                raise Refused(f"{buffer} is swapped, and no launch uses it")
+            with blaming(alike[0][0].launch):
+                layouts[buffer] = self._layout(buffer, [access.place for _, access in alike])
+        return layouts
+
+    def _swapped_with(self, buffer: str) -> list[str]:
+        found, count = {buffer}, 0
+        while len(found) > count:
+            count = len(found)
+            found = found.union(*(pair for pair in self._swaps if not found.isdisjoint(pair)))
+        return sorted(found)
+
+    def _layout(self, buffer: str, places: list[ir.Place]) -> Layout:
+        memory = places[0].memory
+
+        def is_short(axis: int) -> bool:
+            values = (memory.extents[axis], *(place.indices[axis] for place in places))
+            return all(isinstance(value, ir.Const) for value in values)
+
+        grid = tuple(axis for axis in range(len(memory.extents)) if len(memory.extents) == self.axes or not is_short(axis))
+        if len(grid) != self.axes or not grid:
+            raise Refused(f"passes {buffer} on, whose axes are not those of the grid")
+        if not all(isinstance(step, str | ir.Const) for place in places for step in place.path):
+            raise Refused(f"picks a part of an element of {buffer} by an index that is not a constant")
+        layout = Layout(memory.element, memory.extents, grid)
+        if layout.bytes > 8 * _MAX_COMPONENTS or len(layout.slots(buffer)) > _MAX_COMPONENTS:
+            raise Refused(f"passes {buffer} on, which has more than {_MAX_COMPONENTS} numbers at a position")
+        return layout
+
+
+def dims_of(context: Context, buffer: str) -> tuple[Formula, ...]:
+    """Raises `Refused` unless the program's arguments decide them."""
+    program = context.program
+    shapes = {own.dims for own in program.signature.accessors if own.name == buffer}
+    shapes |= {own.dims for own in host.walk(program.body) if isinstance(own, host.Allocate) and own.buffer == buffer}
+    if len(shapes) != 1 or not context.is_fixed(*(dims := shapes.pop())):
+        raise Refused(f"uses {buffer}, whose shape is not known when the program is called")
+    return dims

@@ -1,0 +1,82 @@
+"""A loop's variable in a tiled launch: the kernel computes what depends on it, and the host tests all turns at once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from krn.compiler import build, ir
+from krn.compiler.formula import Formula, describe, names_in, operands_of, substituted
+from krn.compiler.nest.model import Refused
+from krn.compiler.program.facts import Facts, joined, op_of, parts_of
+from krn.compiler.program.fusion.binding import Names
+from krn.compiler.signature import SMALL
+from krn.dsl.types import BOOL, I64, SCALARS, Scalar
+
+_EXACT = frozenset({"add", "sub", "mul"})  # which agree with an i64's wherever the host's result fits one
+
+
+@dataclass(frozen=True)
+class Counter:
+    """The host makes sure that it stays within ±2^30."""
+
+    name: str
+    low: Formula  # its least and greatest value
+    high: Formula
+
+    def expression(self, formula: Formula, type_: Scalar, value: ir.Expr, names: Names) -> ir.Expr:
+        """The formula in a kernel, where the variable has an i64 `value`."""
+        if self.name not in names_in(formula):
+            return names.scalar(formula, type_)
+        if not isinstance(formula, tuple):
+            return build.cast(value, type_)
+        if formula[0] == "typed":
+            op, own = formula[1], SCALARS[formula[2]]
+        elif formula[0] in _EXACT:
+            op, own = formula[0], I64
+        elif formula[0] == "select":
+            pairs = zip(operands_of(formula), (BOOL, type_, type_), strict=True)
+            return build.op("select", *(self.expression(part, wanted, value, names) for part, wanted in pairs))
+        else:
+            raise Refused(f"takes {describe(formula)}, which a kernel cannot compute")
+        types = [own, I64] if op in ("shl", "shr") else [own] * len(operands_of(formula))
+        first, *rest = (self.expression(*pair, value, names) for pair in zip(operands_of(formula), types, strict=True))
+        if op == "cast":
+            return build.cast(first, type_)
+        if formula[0] == "typed":
+            return build.cast(build.op(op, first, *rest), type_)
+        for other in rest:
+            first = build.op(op, first, other)
+        return build.cast(first, type_)
+
+    def always(self, condition: Formula) -> Formula:
+        """Implies the condition for each of its values. It is 0 if no formula is found."""
+        if self.name not in names_in(condition):
+            return condition
+        facts = Facts({self.name: (-SMALL, SMALL)})
+        if isinstance(condition := facts.simplified(condition), int):
+            return condition
+        op, parts = op_of(condition), parts_of(condition)
+        if op in ("and", "or"):
+            return joined(op, [self.always(part) for part in parts])
+        if op == "ne":
+            return self.always(("or", ("lt", *parts), ("gt", *parts)))
+        if op not in ("lt", "le", "gt", "ge"):
+            return condition if self.name not in names_in(condition) else 0
+        sides = [self._direction(part, facts) for part in parts]
+        if None in sides or sides[0] == sides[1] != 0:
+            gap = facts.form(parts[0]) - facts.form(parts[1])
+            if self.name in names_in(*gap.without(self.name).terms):
+                return 0
+        return joined("and", [substituted(condition, {self.name: end}) for end in (self.low, self.high)])
+
+    def _direction(self, formula: Formula, facts: Facts) -> int | None:
+        """1 if it never falls as the variable grows, -1 if it never rises, 0 if both, and None if that is not known."""
+        directions = set()
+        for term, factor in facts.form(formula).terms.items():
+            inner: int | None = int(term == self.name)
+            if term != self.name and self.name in names_in(term):
+                dividend, divisor = parts_of(term) if op_of(term) == "typed div i64" else (0, 0)
+                inner = self._direction(dividend, facts) if isinstance(divisor, int) and divisor > 0 else None
+            directions.add(inner and inner * (1 if factor > 0 else -1))
+        directions.discard(0)
+        return None if len(directions) > 1 else next(iter(directions), 0)
