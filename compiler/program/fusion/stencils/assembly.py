@@ -32,7 +32,9 @@ from krn.dsl.types import I64
 
 
 class Plan:
-    def __init__(self, region: Region, turn: ir.Var, live: Collection[str], is_loop: bool, repeats: bool = True) -> None:
+    def __init__(
+        self, region: Region, turn: ir.Var, live: Collection[str], is_loop: bool, repeats: bool = True
+    ) -> None:
         """Raises `Refused`. The `live` buffers are needed after the region, and if it `repeats` so is what it reads."""
         if not region.layouts:
             raise Refused("no launch reads what another has written")
@@ -149,7 +151,9 @@ class Plan:
                 continue
             box, extent = boxes.pop(), made.extent_of(self.region.layouts[buffer].slots(buffer)[0])
             if box and not contains(extent, box):
-                box = tuple((build.op("max", a, c), build.op("min", b, d)) for (a, b), (c, d) in zip(box, extent, strict=True))
+                box = tuple(
+                    (build.op("max", a, c), build.op("min", b, d)) for (a, b), (c, d) in zip(box, extent, strict=True)
+                )
             sinks.append(self._copies(buffer, self._exit, buffer, box))
         return self._needed((), sinks)
 
@@ -222,9 +226,21 @@ class Plan:
             copies = self._copies(buffer, made.entries.__getitem__, self.shadows[buffer])
             after.append(self._stage(copies, {}, self._slots))
         count = names.scalar(turns, I64, "turns")
-        pipeline = Pipeline(made.periodic, tuple(before), self._stages, tuple(after), tuple(self._carries), self._turn, count, self.outline)
+        pipeline = Pipeline(
+            made.periodic,
+            tuple(before),
+            self._stages,
+            tuple(after),
+            tuple(self._carries),
+            self._turn,
+            count,
+            self.outline,
+        )
         ends = [count, *(end for stage in pipeline.all_stages for bounds in stage.box for end in bounds or ())]
-        code = (*(own for stage in pipeline.all_stages for own in stage.body), *(ir.Let(self._turn, own) for own in ends))
+        code = (
+            *(own for stage in pipeline.all_stages for own in stage.body),
+            *(ir.Let(self._turn, own) for own in ends),
+        )
         first = region.sweeps[0].launch
         name = "_".join(dict.fromkeys(context.kernels[sweep.launch.kernel].signature.name for sweep in region.sweeps))
         built = assemble(names, f"{name[:60]}_tiled", first.span, made.position, made.domain, code)

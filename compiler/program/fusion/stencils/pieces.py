@@ -110,7 +110,9 @@ class _Cutter:
                 begin, end = (expression(self.definitions.form(end) + form.constant) for end in domains[axis])
                 box.append((begin, end))
             is_thin.append(axis is None)
-        return Piece(sweep.launch, tuple(box), tuple(is_thin), clone(body, values), is_sink, tuple(scalars_of(self.region)))
+        return Piece(
+            sweep.launch, tuple(box), tuple(is_thin), clone(body, values), is_sink, tuple(scalars_of(self.region))
+        )
 
     def _keep_apart(self, stores: list[ir.Store], body: ir.Block, is_sink: bool) -> None:
         """A work-item must not load in one piece what it stores in another."""

@@ -20,7 +20,16 @@ from krn.compiler.program.fusion.binding import Bounds, View
 from krn.compiler.program.fusion.context import Context
 from krn.compiler.program.fusion.stencils.turns import Counter
 from krn.compiler.signature import SMALL
-from krn.compiler.traverse import MemoryAccess, accesses_in, rewrite, rewrite_expressions, size, substitute, variables_in, walk
+from krn.compiler.traverse import (
+    MemoryAccess,
+    accesses_in,
+    rewrite,
+    rewrite_expressions,
+    size,
+    substitute,
+    variables_in,
+    walk,
+)
 from krn.compiler.writer import Writer
 from krn.dsl.layout import size_of
 from krn.dsl.types import ElementType, Scalar
@@ -255,7 +264,9 @@ class Region:
             values = (memory.extents[axis], *(place.indices[axis] for place in places))
             return all(isinstance(value, ir.Const) for value in values)
 
-        grid = tuple(axis for axis in range(len(memory.extents)) if len(memory.extents) == self.axes or not is_short(axis))
+        grid = tuple(
+            axis for axis in range(len(memory.extents)) if len(memory.extents) == self.axes or not is_short(axis)
+        )
         if len(grid) != self.axes or not grid:
             raise Refused(f"passes {buffer} on, whose axes are not those of the grid")
         if not all(isinstance(step, str | ir.Const) for place in places for step in place.path):

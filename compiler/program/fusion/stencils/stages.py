@@ -115,7 +115,13 @@ class Stages:
             if self.periodic[axis]:
                 self._require("eq", end, other)
             else:
-                end = build.op("max", end, other) if gap(end, other) is None else other if _is_at_least(other, end) else end
+                end = (
+                    build.op("max", end, other)
+                    if gap(end, other) is None
+                    else other
+                    if _is_at_least(other, end)
+                    else end
+                )
         if not self.periodic[axis]:
             end = reduce(lambda end, sink: sink[1] if _is_at_least(sink[1], end) else end, sinks, end)
         for sink in sinks:
@@ -185,7 +191,11 @@ class Stages:
     def _launch(self, pieces: list[Piece]) -> None:
         for piece in pieces:
             for place, slot in self._field_loads(piece):
-                if self._open and slot in self._open.values and (piece.is_sink or not self._is_here(piece, place, slot)):
+                if (
+                    self._open
+                    and slot in self._open.values
+                    and (piece.is_sink or not self._is_here(piece, place, slot))
+                ):
                     self._close()
         for piece in pieces:
             if piece.is_sink:
@@ -203,7 +213,9 @@ class Stages:
 
     def _clipped(self, box: Box) -> Box:
         """It holds all of the box that lies in the domain, and is plainly inside that."""
-        return tuple(own if contains((bounds,), (own,)) else bounds for own, bounds in zip(box, self.domain, strict=True))
+        return tuple(
+            own if contains((bounds,), (own,)) else bounds for own, bounds in zip(box, self.domain, strict=True)
+        )
 
     def _add(self, draft: Draft, piece: Piece) -> None:
         out, tests = draft.out, self._tests(piece)
@@ -232,7 +244,9 @@ class Stages:
     def _tests(self, piece: Piece) -> list[ir.Expr]:
         """For each axis: whether the position is in the box."""
         tests = []
-        for var, (begin, end), (low, high), is_thin in zip(self._own, piece.box, self.domain, piece.is_thin, strict=True):
+        for var, (begin, end), (low, high), is_thin in zip(
+            self._own, piece.box, self.domain, piece.is_thin, strict=True
+        ):
             above = ir.TRUE if _is_at_least(low, begin) else build.op("ge", var, begin)
             below = ir.TRUE if _is_at_least(end, high) else build.op("lt", var, end)
             tests.append(build.op("eq", var, begin) if is_thin else build.op("and", above, below))
@@ -308,7 +322,11 @@ class Stages:
         if not -MAX_REACH <= low <= high <= MAX_REACH:
             raise Refused(f"loads {self.region.buffer_of(place)} at no fixed distance, or one of more than {MAX_REACH}")
         if self.periodic[ruler.axis]:
-            index = build.add(var, offset) if gap(index, own) is not None and offset is not None else build.add(index, build.sub(var, own))
+            index = (
+                build.add(var, offset)
+                if gap(index, own) is not None and offset is not None
+                else build.add(index, build.sub(var, own))
+            )
         return index, exists, (min(int(low), 0), max(int(high), 0))
 
     def _around(self, piece: Piece, place: ir.Place) -> ir.Place:
