@@ -27,9 +27,10 @@ CASES = [
 
 def check(backend, name, options, shape, depth, tile):
     device, example = choose(backend), pipelines.EXAMPLES[name](depth, tile, **options)
-    found, expected = pipelines.run(device, example, shape, device.tiling(example.kernel.pipeline.outline).depth)
-    for key in expected:
-        np.testing.assert_array_equal(found[key], expected[key])
+    for turns in {1, device.tiling(example.kernel.pipeline.outline).depth}:
+        found, expected = pipelines.run(device, example, shape, turns)
+        for key in expected:
+            np.testing.assert_array_equal(found[key], expected[key])
 
 
 def test_small_tiles_give_the_bits_of_whole_arrays_and_have_no_race():

@@ -39,7 +39,7 @@ _WAVES = 4
 
 def tiling(outline: Outline, machine: Machine) -> Tiling:
     if outline.forced_depth:
-        return Tiling(outline.forced_depth if outline.is_loop else 1, is_exact=True)
+        return Tiling(outline.forced_depth if outline.is_loop else 1)
     if machine.serial:
         return Tiling(0, refusal="OpenCL fuses stencils only on a GPU; the cpu back end does on a processor")
     depths = [depth for depth in (_DEPTHS if outline.is_loop else (1,)) if _fits(outline, depth)]
@@ -51,7 +51,7 @@ def tiling(outline: Outline, machine: Machine) -> Tiling:
             best = depth
     if max(outline.unfused_bytes, _arithmetic(outline, machine)) < _MIN_GAIN * _time(outline, machine, best):
         return Tiling(0, refusal="the work that tiles would repeat outweighs the traffic that they would save")
-    return Tiling(best, _MIN_POINTS, _MIN_ROW, is_exact=True)
+    return Tiling(best, _MIN_POINTS, _MIN_ROW)
 
 
 def _fits(outline: Outline, depth: int) -> bool:

@@ -123,7 +123,7 @@ def _unrolled(pipeline: Pipeline, bodies: Mapping[Stage, ir.Block], depth: int, 
     for turn in range(depth):
         add(pipeline.stages, turn)
         latest.update({carry.field: latest[carry.next] for carry in pipeline.carries})
-    add(pipeline.after, depth)
+        add(pipeline.after, turn)  # for a launch whose last turn this is
     return nodes
 
 

@@ -30,7 +30,9 @@ class Fetch(ir.Load):
     """A load of a field. Where it takes effect, it lies within `reach` of the position."""
 
     reach: Reach
-    extents: tuple[tuple[int, ir.Expr], ...] = ()  # if its mask is a zero border: the axes that it tests, and their ends
+    extents: tuple[
+        tuple[int, ir.Expr], ...
+    ] = ()  # if its mask is a zero border: the axes that it tests, and their ends
 
 
 class Fetches:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -26,6 +26,7 @@ from krn.compiler.outline import Reach
 from krn.compiler.traverse import MemoryAccess, clone, map_place, rewrite, substitute
 from krn.dsl.types import I64, Scalar
 
+_Fetched = Callable[[Fetch, Mapping[ir.Var, ir.Expr], Point], ir.Expr]  # at a position, which is this point's
 _EDGE_TILES = 2  # at an axis's end; they take longer, so they should not be the last to start
 _MAX_BRANCH = 400  # the cost up to which all points run both sides, which keeps their work interleaved
 
@@ -52,6 +53,7 @@ class _Block:
     def __init__(self, out: Tiling, pipeline: Pipeline, march: March, halo: Reach) -> None:
         self.out, self.pipeline, self.march, self.slots = out, pipeline, march, Slots(out)
         self.axes, self.spans = list(out.spans), list(out.spans.values())
+        self.turns = out.within("turns", build.op("min", pipeline.turns, march.depth), (1, march.depth))
         self.marches = len(self.axes) > 1
         across = self.axes[self.marches :]
         self.skirts = march.skirts(halo)
@@ -168,19 +170,64 @@ class _Walk:
                 windows.define(Version(node, stream), point, value)
         if self.ahead:
             self._load(build.add(row, self.batch), slot)
+        after = block.pipeline.after
         for node in self.graph.nodes:
-            if not isinstance(node.work, Stream):
-                self._run(node, node.work, out.named("row", build.add(row, node.lead)), windows)
+            if isinstance(node.work, Stage) and node.work not in after:
+                fetched = partial(self._fetched, node, windows)
+                self._run(node, node.work, out.named("row", build.add(row, node.lead)), windows, fetched)
+        for stage in after:
+            self._store([node for node in self.graph.nodes if node.work is stage], stage, row, windows)
         return windows.advance()
+
+    def _store(self, nodes: Sequence[Node], stage: Stage, row: ir.Expr, windows: Windows) -> None:
+        """Stores what the launch's last turn has left. `nodes` has the stage as it would follow each turn."""
+        if not nodes:
+            return
+        *earlier, last = nodes
+        out, turns, marches = self.out, self.block.turns, self.block.marches
+
+        def values(node: Node) -> Iterator[ir.Expr]:
+            for field, point in product(last.sources, self.block.points):
+                version = node.sources[field]
+                yield windows.value(version, (version.node.lead - node.lead) * marches, point)
+
+        results = [out.let("result", value, mutable=True) for value in values(last)]
+        lead: ir.Expr = build.const(last.lead)
+        choices: list[ir.Statement] = []
+        for node in earlier:
+            is_last = build.op("eq", turns, node.turn + 1)
+            lead = build.select(is_last, node.lead, lead)
+            pairs = zip(results, values(node), strict=True)
+            choices += (ir.Assign(result, build.select(is_last, value, result)) for result, value in pairs)
+        out.emit(ir.If(build.op("le", turns, last.turn), tuple(choices), rare=True))
+        chosen = dict(zip(product(last.sources, self.block.points), results, strict=True))
+
+        def fetched(fetch: Fetch, _: object, point: Point) -> ir.Expr:
+            return build.select(fetch.place.when, chosen[fetch.place.memory, point], 0)
+
+        self._run(replace(last, turn=0), stage, out.named("row", build.add(row, lead)), windows, fetched)
+
+    def _margin(self, node: Node, stage: Stage) -> list[Bounds]:
+        """A launch of fewer turns needs less, and a rank then holds less."""
+        pipeline, bounds = self.block.pipeline, list[Bounds]()
+        to_come = self.block.turns if stage in pipeline.before else build.sub(self.block.turns, node.turn + 1)
+        in_last_turn = pipeline.margins.get(stage, ((0, 0),) * len(node.margin))
+        for (low, high), own, reach in zip(node.margin, in_last_turn, pipeline.outline.reach, strict=True):
+            first, last = (build.add(build.mul(to_come, step), base) for base, step in zip(own, reach, strict=True))
+            begin, end = build.op("max", first, low), build.op("min", last, high)
+            bounds.append((build.ZERO, build.ZERO) if stage.is_sink else (begin, end))
+        return bounds
 
     def _masks(self, node: Node, stage: Stage, row: ir.Expr) -> list[ir.Expr]:
         """For each point: whether the tile needs the stage there. What it fetches there is then right."""
         block, along_axes = self.block, list[list[ir.Expr]]()
         is_whole = self.graph.is_interior  # then the tile is, and lies in the box
-        for number, (span, box, (low, high)) in enumerate(zip(block.spans, stage.box, node.margin, strict=True)):
-            across = number - block.marches
-            begin = build.add(build.ZERO if is_whole else span.skipped, low)
-            end = build.add(build.const(span.size) if is_whole else span.count, high)
+        for number, (span, box, margin) in enumerate(
+            zip(block.spans, stage.box, self._margin(node, stage), strict=True)
+        ):
+            across, (low, high) = number - block.marches, node.margin[number]
+            begin = build.add(build.ZERO if is_whole else span.skipped, margin[0])
+            end = build.add(build.const(span.size) if is_whole else span.count, margin[1])
             if box and not is_whole:
                 begin = build.op("max", begin, build.sub(box[0], span.origin))
                 end = build.op("min", end, build.sub(box[1], span.origin))
@@ -199,11 +246,13 @@ class _Walk:
             along_axes.append([test for test in tests.values() for _ in range(lanes)])
         return list(map(build.all_of, product(*along_axes)))
 
-    def _run(self, node: Node, stage: Stage, row: ir.Expr, windows: Windows) -> None:
+    def _run(self, node: Node, stage: Stage, row: ir.Expr, windows: Windows, fetched: _Fetched) -> None:
         """Expressions are total, so a point that is not needed computes all the same, unless that could take long."""
         block, everyone = self.block, [ir.TRUE] * len(self.block.points)
         is_masked = stage.is_sink or has_loop(node.body)
         masks = self._masks(node, stage, row) if is_masked or not self.graph.is_interior else everyone
+        if node.turn:
+            masks = [build.op("and", build.op("gt", block.turns, node.turn), mask) for mask in masks]
         copies, results = [], dict[tuple[ir.Memory, Point], ir.Var]()
         for point, mask in zip(block.points, masks, strict=True):
             position = block.position(row, point)
@@ -216,7 +265,7 @@ class _Walk:
             ) -> ir.Block:
                 match statement:
                     case Fetch():
-                        return (ir.Let(statement.var, self._fetched(node, statement, position, point, windows)),)
+                        return (ir.Let(statement.var, fetched(statement, position, point)),)
                     case ir.Store(ir.Place(Field() as written), value):
                         results[written, point] = ir.Var(written.name, value.type)
                         return (ir.Let(results[written, point], value),)
@@ -242,7 +291,7 @@ class _Walk:
             windows.define(Version(node, written), point, value)
 
     def _fetched(
-        self, node: Node, fetch: Fetch, position: Mapping[ir.Var, ir.Expr], point: Point, windows: Windows
+        self, node: Node, windows: Windows, fetch: Fetch, position: Mapping[ir.Var, ir.Expr], point: Point
     ) -> ir.Expr:
         """Where a border may move an index, it selects among the values that it can mean."""
         version, marches = node.sources[fetch.place.memory], self.block.marches
