@@ -278,7 +278,7 @@ class Control:
             if peels:
                 out.go_on_if(out.value(f"icmp uge i64 {left}, {loop.width}"), last)
             # If it saw the counter, LLVM would step a pointer for each row, though they do not fit in registers.
-            at = out.value(f'call i64 asm "", "=r,0"(i64 {first}) memory(none)') if accesses > _MAX_STEPPED else first
+            at = out.opaque(first) if accesses > _MAX_STEPPED else first
             self.one_vector(loop, Value(I64, at, 0, known), None if loop.whole or peels else left)
             if loop.second:
                 aligned = out.value(f"load i64, ptr {following}")

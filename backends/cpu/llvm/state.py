@@ -13,6 +13,7 @@ from krn.backends.cpu.llvm.operations import operate
 from krn.backends.cpu.llvm.storage import Storage
 from krn.backends.cpu.llvm.updates import Updates
 from krn.backends.cpu.llvm.vectors import Mask, Value, Vectors, constant, scalar_type
+from krn.backends.cpu.lowering.plan import Opaque
 from krn.backends.cpu.lowering.prefetching import Prefetch
 from krn.backends.cpu.lowering.scatters import LockedReduce, OwnReduce, Unlock
 from krn.compiler import build, ir
@@ -99,6 +100,9 @@ class State:
 
     def simple(self, statement: ir.Let | ir.Assign | ir.Allocate | MemoryAccess) -> None:
         match statement:
+            case Opaque(var, value):
+                held = self.evaluate(value)
+                self.define(var, replace(held, text=self.out.opaque(held.text)))
             case ir.Let(var, value):
                 self.define(var, self.evaluate(value))
             case ir.Assign(var, value):

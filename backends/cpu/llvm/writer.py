@@ -33,6 +33,10 @@ class Writer:
         self._count += 1
         return f"{hint}{self._count}"
 
+    def opaque(self, text: str) -> str:
+        """The same i64."""
+        return self.value(f'call i64 asm "", "=r,0"(i64 {text}) memory(none)')
+
     def do(self, instruction: str) -> None:
         self._lines.append(f"  {instruction}")
 

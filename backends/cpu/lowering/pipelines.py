@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from krn.backends.cpu.lowering.cost import block_cost
 from krn.backends.cpu.lowering.guards import RowLimit
-from krn.backends.cpu.lowering.plan import FIRST, LAST, Lanes, Launch, Plan, index, let
+from krn.backends.cpu.lowering.plan import FIRST, LAST, Lanes, Launch, Opaque, Plan, index, let
 from krn.backends.cpu.lowering.prefetching import Prefetch, leading_places
 from krn.backends.cpu.lowering.rings import Wavefront
 from krn.backends.cpu.lowering.stages import Stages
@@ -80,9 +80,9 @@ class _Tiles:
         ):
             begin, end = axis.tile
             overhang = self.per_line - 1 if axis is self.along else 0
-            block.append(ir.Let(begin, build.add(axis.begin, build.mul(number, length))))
-            block.append(ir.Let(end, build.op("min", build.add(begin, length), axis.end)))
-            block.append(ir.Let(needed, build.op("min", build.add(end, overhang), axis.end)))
+            block.append(Opaque(begin, build.add(axis.begin, build.mul(number, length))))
+            block.append(Opaque(end, build.op("min", build.add(begin, length), axis.end)))
+            block.append(Opaque(needed, build.op("min", build.add(end, overhang), axis.end)))
         block += self._sweep()
         per_turn: ir.Expr = build.const(0, F64)
         for stage in self.pipeline.stages:
@@ -158,7 +158,7 @@ class _Tiles:
             row = segments.between(*(build.sub(bound, self.along.begin) for bound in self.along.tile))
         else:
             row = segments.overlapping(begin, end, self.along.tile[0])
-        block = (*ahead, *(ir.Let(var, start) for start, var in starts.items()), *row)
+        block = (*ahead, *(Opaque(var, start) for start, var in starts.items()), *row)
         if len(outer) > 1:
             block = (ir.For(self.axes[1].var, *outer[1], block),)
         if not outer:

@@ -34,6 +34,10 @@ class Lanes(ir.For):
     mask_bits: int = field(kw_only=True, default=32)  # the size of the values that most branches choose between
 
 
+class Opaque(ir.Let):
+    """Of an i64 whose origin LLVM must not see. It would compute all that follows from a quotient anew in each loop."""
+
+
 @dataclass(frozen=True)
 class Plan:
     """Of one phase."""

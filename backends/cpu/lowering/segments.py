@@ -11,7 +11,7 @@ from krn.backends.cpu.lowering.outputs import Output
 from krn.backends.cpu.lowering.plan import Lanes, index, let
 from krn.backends.cpu.lowering.prefetching import Prefetch, with_gathered_rows, with_prefetches
 from krn.backends.cpu.lowering.reductions import Totals
-from krn.backends.cpu.lowering.widths import Widths
+from krn.backends.cpu.lowering.widths import Widths, overlapping_width
 from krn.backends.cpu.target import Target
 from krn.compiler import build, ir
 from krn.compiler.linear import linear
@@ -101,9 +101,9 @@ class Segments:
     def overlapping(self, first: ir.Expr, last: ir.Expr, aligned: ir.Expr) -> ir.Block:
         """From one position to another, for a stage that may run twice at a point, so that its vectors need no masks.
 
-        All but the outermost begin a multiple of their width from `aligned`.
+        All but the outermost begin a whole number of registers from `aligned`.
         """
-        block, width = list[ir.Statement](), self.widths.widest
+        block, width = list[ir.Statement](), overlapping_width(self.stage.usual_body, self.widths, self.target)
         begin = let(block, "begin", first)
         end = let(block, "end", build.op("max", last, begin))
         low, high = self.inside(block, begin, end)
@@ -116,10 +116,9 @@ class Segments:
         singly, together = (self.lanes(self.stage.body, left, right, lanes) for lanes in (1, masked))
         edges.append(ir.If(build.op("le", build.sub(right, left), _MAX_SINGLY), (singly,), (together,)))
         has_edges = build.op("lt", build.sub(high, low), build.sub(end, begin))
-        block.append(ir.If(has_edges, (ir.For(side, build.ZERO, build.const(2), tuple(edges)),)))
-        second = build.add(low, build.sub(build.const(width), build.op("and", build.sub(low, aligned), width - 1)))
+        second = build.add(low, build.sub(build.const(width), build.op("and", build.sub(low, aligned), self.widths.masked - 1)))
         whole = self.lanes(self.fetching(self.stage.usual_body), low, high, width, whole=True)
-        return (*block, replace(whole, second=second))
+        return (*block, replace(whole, second=second), ir.If(has_edges, (ir.For(side, build.ZERO, build.const(2), tuple(edges)),)))
 
     def border_width(self) -> int | None:
         """If the border only masks its accesses, as `border zero` does, and the processor can."""

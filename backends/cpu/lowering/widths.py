@@ -57,6 +57,12 @@ def choose_widths(body: ir.Block, var: ir.Var, target: Target) -> Widths:
     return Widths(masked, max(masked, min(MAX_WIDTH, register * vectors)), bits)
 
 
+def overlapping_width(body: ir.Block, widths: Widths, target: Target) -> int:
+    """Such a loop costs more to step, and its data is in the cache."""
+    is_light = own_cost(body) < 60 and not has_loop(body) and not target.has_mask_registers
+    return min(MAX_WIDTH, max(widths.widest, 4 * widths.masked)) if is_light else widths.widest
+
+
 def row_lanes(fold: ir.Fold) -> int:
     """This fixes the order of a float sum, so it is the same for every processor."""
     return (_RAGGED_ROW_BITS if fold.ragged else _ROW_BITS) // max(32, *(total.type.bits for total in fold.totals))
