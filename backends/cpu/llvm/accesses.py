@@ -81,14 +81,16 @@ class Accesses:
             text = self.load_some(address, mask)
         return self.from_stored(address.type, text, wide=True)
 
-    def prefetch(self, address: Address, distance: int) -> None:
+    def prefetch(self, address: Address, distance: int, is_early: bool = False) -> None:
         if address.stride is None or not 0 <= address.stride * address.size <= CACHE_LINE * 2:
             return
         span = self.lanes.width * address.stride * address.size
         ahead = max(distance, span) if span and distance else 0
         for offset in range(0, span or 1, CACHE_LINE):
             at = self.out.value(f"getelementptr i8, ptr {address.base}, i64 {ahead + offset}")
-            self.out.call("void", "llvm.prefetch.p0", ("ptr", at), ("i32", "0"), ("i32", "3"), ("i32", "1"))
+            self.out.call(
+                "void", "llvm.prefetch.p0", ("ptr", at), ("i32", "0"), ("i32", str(3 - is_early)), ("i32", "1")
+            )
 
     def masks_loads(self, address: Address) -> bool:
         target = self.lanes.target

@@ -112,8 +112,9 @@ class State:
                 self.lock.release()
             case ir.Allocate(memory):
                 self.storage.allocate(memory, self.lanes.width if memory in self.variation.varying else 1)
-            case Prefetch(_, place, distance):
-                Accesses(self.lanes).prefetch(self.storage.address(place, self.lanes, self.evaluate), distance)
+            case Prefetch(_, place, distance, is_early):
+                address = self.storage.address(place, self.lanes, self.evaluate)
+                Accesses(self.lanes).prefetch(address, distance, is_early)
             case ir.Load(var, place):
                 self.define(var, self._result(place, Accesses(self.lanes).load, is_load=True))
             case ir.Store(place, value):

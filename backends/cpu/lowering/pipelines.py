@@ -14,21 +14,21 @@ from dataclasses import replace
 
 from krn.backends.cpu.lowering.cost import block_cost
 from krn.backends.cpu.lowering.guards import RowLimit
-from krn.backends.cpu.lowering.plan import FIRST, LAST, Lanes, Launch, Opaque, Plan, index, let
-from krn.backends.cpu.lowering.prefetching import Prefetch, leading_places
+from krn.backends.cpu.lowering.next_rows import NextRows
+from krn.backends.cpu.lowering.plan import FIRST, LAST, Launch, Opaque, Plan, index
 from krn.backends.cpu.lowering.rings import Wavefront
 from krn.backends.cpu.lowering.stages import Stages
+from krn.backends.cpu.lowering.widths import overlapping_width
 from krn.backends.cpu.target import CACHE_LINE, Target
 from krn.compiler import build, ir
 from krn.compiler.intervals import launch_limits
-from krn.compiler.linear import linear
 from krn.compiler.nest import model
 from krn.compiler.nest.model import Bounds, Nest
 from krn.compiler.nest.order import unravel
 from krn.compiler.nest.pipelines import Field, Stage
 from krn.compiler.nest.strides import buffer_accesses
 from krn.compiler.signature import SMALL
-from krn.compiler.traverse import MemoryAccess, map_place, rewrite, substitute, variables_in
+from krn.compiler.traverse import MemoryAccess, rewrite, variables_in
 from krn.dsl.layout import size_of
 from krn.dsl.types import F64
 
@@ -48,7 +48,7 @@ def lower_pipeline(nest: Nest, depth: int, target: Target) -> Launch:
 
 class _Tiles:
     def __init__(self, kernel: ir.Kernel, sizes: Sequence[int], depth: int, target: Target) -> None:
-        self.kernel, self.sizes = kernel, sizes
+        self.kernel, self.sizes, self.target = kernel, sizes, target
         self.front = Wavefront(kernel, depth)
         self.pipeline = self.front.pipeline
         self.axes = model.domain_axes(kernel)
@@ -64,12 +64,13 @@ class _Tiles:
         # A sink moves its segment on to a cache line, so the fields must reach that much further.
         self.per_line = max(1, CACHE_LINE // min(stored, default=CACHE_LINE))
         self.needed = [index("needed") for _ in self.axes]  # where they end
-        lows = [low for low, _ in self.front.halo]
-        lows[-1] = lows[-1] // self.per_line * self.per_line
-        self.origins = [build.add(axis.tile[0], low) for axis, low in zip(self.axes, lows, strict=True)]
-        extents = [size - low + high for size, low, (_, high) in zip(sizes, lows, self.front.halo, strict=True)]
-        extents[-1] += self.per_line - 1
-        self.rings = self.front.rings(extents[self.slides :])
+        self.origins = [index("origin") for _ in self.axes]  # of the rings
+        self.lows, self.width = [low for low, _ in self.front.halo], index("width")
+        self.lows[-1] = self.lows[-1] // self.per_line * self.per_line
+        room = [size - low + high for size, low, (_, high) in zip(sizes, self.lows, self.front.halo, strict=True)]
+        room[-1] += self.per_line - 1
+        self.rings = self.front.rings(room[self.slides :], self.width)
+        self.ahead = NextRows(kernel, self.front, self.at, self.along, self.needed[-1])
 
     def plan(self) -> Plan:
         task, block = index("task"), list[ir.Statement]()
@@ -83,13 +84,25 @@ class _Tiles:
             block.append(Opaque(begin, build.add(axis.begin, build.mul(number, length))))
             block.append(Opaque(end, build.op("min", build.add(begin, length), axis.end)))
             block.append(Opaque(needed, build.op("min", build.add(end, overhang), axis.end)))
-        block += self._sweep()
+        block += self._extent_of_rings()
+        sweep = self._sweep()
+        block += (*self.ahead.setup, *sweep)
         per_turn: ir.Expr = build.const(0, F64)
         for stage in self.pipeline.stages:
             per_turn = build.add(per_turn, block_cost(self.kernel, stage.interior_body or stage.body))
         points = build.cast(build.product((self.pipeline.turns, *(axis.length for axis in self.axes))), F64)
         cost = build.mul(build.mul(points, per_turn), 1 / _LANES)
         return self.stages.finished(Plan(build.product(counts), cost, (ir.For(task, FIRST, LAST, tuple(block)),)))
+
+    def _extent_of_rings(self) -> ir.Block:
+        firsts = [build.add(axis.tile[0], low) for axis, low in zip(self.axes, self.lows, strict=True)]
+        end = build.add(self.needed[-1], self.front.halo[-1][1])
+        if not self.pipeline.periodic[-1]:
+            firsts[-1], end = (
+                build.op("max", firsts[-1], self.along.domain[0]),
+                build.op("min", end, self.along.domain[1]),
+            )
+        return *map(Opaque, self.origins, firsts), Opaque(self.width, build.sub(end, self.origins[-1]))
 
     def _even_length(self, axis: model.Axis, size: int) -> ir.Expr:
         share = build.pieces(axis.length, build.op("max", build.pieces(axis.length, size), 1))
@@ -100,17 +113,13 @@ class _Tiles:
         pipeline, front = self.pipeline, self.front
         turn, turns = pipeline.turn, pipeline.turns
         to_come = build.sub(build.sub(turns, 1), turn)
+        last = build.mul(turns, front.skew)
+        before = [each for stage in pipeline.before for each in self._stage(stage, build.ZERO, turns, build.ZERO)]
+        after = [each for stage in pipeline.after for each in self._stage(stage, turns, build.ZERO, last)]
         inner: list[ir.Statement] = []
         for stage in pipeline.stages:
-            delay = build.add(build.mul(turn, front.skew), front.lags[stage])
-            fetches = bool(pipeline.carries) and stage is pipeline.stages[0]
-            inner += self._stage(stage, turn, to_come, delay, self._prefetches() if fetches else ())
-        last = build.mul(turns, front.skew)
-        rows = (
-            *(each for stage in pipeline.before for each in self._stage(stage, build.ZERO, turns, build.ZERO)),
-            ir.For(turn, build.ZERO, turns, tuple(inner)),
-            *(each for stage in pipeline.after for each in self._stage(stage, turns, build.ZERO, last)),
-        )
+            inner += self._stage(stage, turn, to_come, build.add(build.mul(turn, front.skew), front.lags[stage]))
+        rows = (*before, ir.For(turn, build.ZERO, turns, tuple(inner)), *after)
         if not self.slides:
             return rows
         # A front too many only finds that no stage has a row for it.
@@ -137,7 +146,7 @@ class _Tiles:
                 else (bounds[0], bounds[1])
             )
 
-    def _stage(self, stage: Stage, turn: ir.Expr, to_come: ir.Expr, delay: ir.Expr, ahead: ir.Block = ()) -> ir.Block:
+    def _stage(self, stage: Stage, turn: ir.Expr, to_come: ir.Expr, delay: ir.Expr) -> ir.Block:
         """Its row at this front."""
         starts: dict[ir.Expr, ir.Var] = {}
         body = self._in_rings(stage.body, turn, starts)
@@ -149,7 +158,16 @@ class _Tiles:
         lanes = (model.Binding(self.along.name, "vector", 0),)
         lowered = self.stages.lowered(model.Stage(stage.name, self.axes, body, interior, lanes))
         segments = self.stages.segments(lowered, may_overhang=stage.is_sink)
-        segments.prefetches = not self.pipeline.carries or not self.slides
+        if self.slides:
+            segments.prefetches = self.ahead.in_loop(
+                stage,
+                segments.totals.lane,
+                segments.widths.widest
+                if stage.is_sink
+                else overlapping_width(segments.stage.usual_body, segments.widths, self.target),
+            )
+        if segments.output and stage in self.pipeline.after:
+            self.ahead.add_output(segments.output)
         *outer, (begin, end) = self._ranges(stage, to_come)
         if stage.is_sink:
             box = stage.box[-1]
@@ -157,8 +175,12 @@ class _Tiles:
             segments.limits += [RowLimit(box[0], is_end=False), RowLimit(box[1], is_end=True)]
             row = segments.between(*(build.sub(bound, self.along.begin) for bound in self.along.tile))
         else:
-            row = segments.overlapping(begin, end, self.along.tile[0])
-        block = (*ahead, *(Opaque(var, start) for start, var in starts.items()), *row)
+            row = segments.overlapping(begin, end, self.origins[-1])
+        block = (
+            *(self.ahead.for_turn(stage) if self.slides else ()),
+            *(Opaque(var, start) for start, var in starts.items()),
+            *row,
+        )
         if len(outer) > 1:
             block = (ir.For(self.axes[1].var, *outer[1], block),)
         if not outer:
@@ -176,41 +198,10 @@ class _Tiles:
                 return (access,)
             source, age = self.front.sources[access.place.memory]
             ring, (*outer, column) = self.rings[source], access.place.indices
-            start = build.sub(ring.row_start(build.sub(turn, age), outer[0] if outer else build.ZERO), self.origins[-1])
-            if len(outer) > 1:  # the lines of a plane then share a register
-                offset = linear(outer[1]).constant
-                line = build.sub(build.sub(outer[1], offset), self.origins[1])
-                start, column = build.add(start, build.mul(line, ring.pitch)), build.add(column, offset * ring.pitch)
+            lines = map(build.sub, outer[1:], self.origins[1:])
+            start = build.sub(ring.start(build.sub(turn, age), *outer[:1], *lines), self.origins[-1])
             if variables_in(*outer) <= known:
                 start = starts.setdefault(start, index("start"))
             return (replace(access, place=replace(access.place, memory=ring.memory, indices=(start, column))),)
 
         return rewrite(body, moved)
-
-    def _prefetches(self) -> ir.Block:
-        """Each turn asks for a slice of the buffers' next rows, so that memory works while the turns compute."""
-        if not self.slides:
-            return ()
-        pipeline, first, column = self.pipeline, self.axes[0].var, index("column")
-        known = {*self.kernel.scalars, *(axis.var for axis in self.axes)}
-        found: dict[ir.Memory, ir.Place] = {}
-        for stage in (*pipeline.before, *pipeline.stages):
-            row = build.add(self.at, 1 - self.front.lags.get(stage, 0))
-            for place in leading_places(stage.interior_body or stage.body, self.along.var, known):
-                moved = {first: row, self.along.var: column}
-                found.setdefault(place.memory, map_place(place, lambda expr, moved=moved: substitute(expr, moved)))  # type: ignore[misc]
-        if not found:
-            return ()
-        block: list[ir.Statement] = []
-        width = min(CACHE_LINE // min(size_of(memory.element) for memory in found) or 1, 64)
-        width = 1 << width.bit_length() - 1
-        low, high = self.front.halo[-1]
-        begin = build.op("max", build.add(self.along.tile[0], low), self.along.domain[0])
-        end = build.op("min", build.add(self.needed[-1], high), self.along.domain[1])
-        share = let(
-            block, "share", build.mul(build.pieces(build.sub(end, begin), build.mul(pipeline.turns, width)), width)
-        )
-        begin = let(block, "begin", build.add(begin, build.mul(share, pipeline.turn)))
-        body = tuple(Prefetch(index("ahead"), place, 0) for place in found.values())
-        end = build.op("min", build.add(begin, share), end)
-        return (*block, Lanes(column, begin, end, body, lane=index("lane"), width=width, whole=True))

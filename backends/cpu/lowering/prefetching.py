@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Set
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from krn.compiler import build, ir
 from krn.compiler.linear import linear
@@ -24,6 +25,7 @@ class Prefetch(ir.Load):
     """
 
     distance: int = _DISTANCE
+    is_early: bool = False  # it is not needed for a while, so the second cache will do
 
 
 def with_prefetches(body: ir.Block, var: ir.Var, known: Set[ir.Var]) -> ir.Block:
@@ -31,16 +33,17 @@ def with_prefetches(body: ir.Block, var: ir.Var, known: Set[ir.Var]) -> ir.Block
 
 
 def leading_places(body: ir.Block, var: ir.Var, known: Set[ir.Var]) -> list[ir.Place]:
-    """Of a stencil's loads, only the one that leads meets new lines."""
+    """Of a stencil's loads, only the one that leads meets new lines. A plane at a fixed index has its own."""
     strides = Strides(body, var)
-    leaders: dict[ir.Memory, tuple[list[int], ir.Place]] = {}
+    leaders: dict[tuple[object, ...], tuple[list[int], ir.Place]] = {}
     for load in body:
         if not isinstance(load, ir.Load) or load.place.memory.space != ir.Space.BUFFER:
             continue
         if strides.of(load.place) in _REGULAR and (place := strides.closed(load.place, known)):
             offsets = [linear(index).constant for index in place.indices]
-            if place.memory not in leaders or offsets > leaders[place.memory][0]:
-                leaders[place.memory] = offsets, place
+            stream = place.memory, *takewhile(lambda index: isinstance(index, ir.Const), place.indices[:-1])
+            if stream not in leaders or offsets > leaders[stream][0]:
+                leaders[stream] = offsets, place
     return [place for _, place in leaders.values()]
 
 

@@ -10,7 +10,8 @@ few levels in rotation, and so store to lines that have just been read.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from math import prod
 
 from krn.backends.cpu.lowering.plan import thread_array
 from krn.backends.cpu.target import CACHE_LINE
@@ -25,18 +26,23 @@ _PAGE_LINES, _STAGGER = 64, 25
 _BIAS = 3 << 29  # makes any position positive
 
 
-@dataclass(frozen=True)
 class Ring:
-    memory: ir.Memory  # has two indices, which add up: one that is fixed in a row, and one that moves along it
-    levels: int
-    rows: int
-    row_size: int  # elements
-    pitch: int  # in 3-D, from one line of a plane to the next
+    """Its memory has two indices, which add up: one that is fixed in a segment, and one that moves along it."""
 
-    def row_start(self, turn: ir.Expr, row: ir.Expr) -> ir.Expr:
-        return build.mul(
-            build.add(build.mul(_modulo(row, self.rows), self.levels), _modulo(turn, self.levels)), self.row_size
-        )
+    def __init__(self, source: Field, levels: int, rows: int, room: Sequence[int], width: ir.Expr) -> None:
+        """`room` has the most positions of a row along each axis, and `width` those along the last in this launch."""
+        self._levels, self._rows = levels, rows
+        per_line = CACHE_LINE // size_of(source.element)
+        lines = -(-room[-1] // per_line) * prod(room[:-1])
+        lines += (_STAGGER - lines) % _PAGE_LINES if lines > _PAGE_LINES // 2 else 0
+        self._row_size = lines * per_line
+        self.memory = thread_array(source.name, source.element, levels * rows * self._row_size, 1)
+        # The lines of a plane have no gaps between them, which would stop the processor's prefetcher.
+        self._pitch = build.op("and", build.add(width, per_line - 1), -per_line)
+
+    def start(self, turn: ir.Expr, row: ir.Expr = build.ZERO, line: ir.Expr = build.ZERO) -> ir.Expr:
+        slot = build.add(build.mul(_modulo(row, self._rows), self._levels), _modulo(turn, self._levels))
+        return build.add(build.mul(slot, self._row_size), build.mul(line, self._pitch))
 
 
 def _modulo(value: ir.Expr, count: int) -> ir.Expr:
@@ -95,17 +101,9 @@ class Wavefront:
             return (levels, (self.depth - 1) * skew + life + 1) if life else (1, 1)
         return levels, (self.depth - 1) * skew + max(delay for delay, _ in reads) + 1
 
-    def rings(self, extents: Sequence[int]) -> dict[Field, Ring]:
-        """By source. `extents` are the most positions of a row, along each axis that does not slide."""
-        found = {}
-        for source in dict.fromkeys(source for source, _ in self.sources.values()):
-            per_line, (levels, rows) = CACHE_LINE // size_of(source.element), self.shape(source)
-            pitch = -(-extents[-1] // per_line) | 1
-            lines = pitch * (extents[0] if len(extents) > 1 else 1)
-            lines += (_STAGGER - lines) % _PAGE_LINES if lines > _PAGE_LINES // 2 else 0
-            memory = thread_array(source.name, source.element, levels * rows * lines * per_line, 1)
-            found[source] = Ring(memory, levels, rows, lines * per_line, pitch * per_line)
-        return found
+    def rings(self, room: Sequence[int], width: ir.Expr) -> dict[Field, Ring]:
+        """By source."""
+        return {own: Ring(own, *self.shape(own), room, width) for own, age in self.sources.values() if not age}
 
     def bytes_per_position(self) -> int:
         """Of all rings, for one position of a row."""

@@ -48,7 +48,7 @@ class Segments:
         self.widths = widths
         self.output = output if widths.whole else None
         self.totals = totals
-        self.prefetches = True
+        self.prefetches: ir.Block | None = None  # in the place of the usual ones
 
     @property
     def overhang(self) -> int:
@@ -116,9 +116,15 @@ class Segments:
         singly, together = (self.lanes(self.stage.body, left, right, lanes) for lanes in (1, masked))
         edges.append(ir.If(build.op("le", build.sub(right, left), _MAX_SINGLY), (singly,), (together,)))
         has_edges = build.op("lt", build.sub(high, low), build.sub(end, begin))
-        second = build.add(low, build.sub(build.const(width), build.op("and", build.sub(low, aligned), self.widths.masked - 1)))
+        second = build.add(
+            low, build.sub(build.const(width), build.op("and", build.sub(low, aligned), self.widths.masked - 1))
+        )
         whole = self.lanes(self.fetching(self.stage.usual_body), low, high, width, whole=True)
-        return (*block, replace(whole, second=second), ir.If(has_edges, (ir.For(side, build.ZERO, build.const(2), tuple(edges)),)))
+        return (
+            *block,
+            replace(whole, second=second),
+            ir.If(has_edges, (ir.For(side, build.ZERO, build.const(2), tuple(edges)),)),
+        )
 
     def border_width(self) -> int | None:
         """If the border only masks its accesses, as `border zero` does, and the processor can."""
@@ -134,11 +140,11 @@ class Segments:
         return self.widths.masked
 
     def fetching(self, body: ir.Block) -> ir.Block:
+        if self.prefetches is not None:
+            return (*self.prefetches, *body)
         # AMD's own prefetcher does better with one long row when it is left alone, unless a binned sum holds up loads.
         is_binned = any(isinstance(own, ir.BinnedSum) for own in self.kernel.accumulators)
-        if not self.prefetches or self.widths.masked == 1:
-            return body
-        if self.target.is_amd and len(self.stage.axes) == 1 and not is_binned:
+        if self.widths.masked == 1 or (self.target.is_amd and len(self.stage.axes) == 1 and not is_binned):
             return body
         body = with_gathered_rows(body, self.along.var)
         return with_prefetches(body, self.along.var, {*self.kernel.scalars, *(axis.var for axis in self.stage.axes)})
