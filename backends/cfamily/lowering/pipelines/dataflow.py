@@ -1,0 +1,130 @@
+"""A pipeline's turns, unrolled into a graph: which stage feeds which, and how far ahead and how wide each runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from krn.backends.cfamily.lowering.pipelines.fetches import Fetch, Fetches, Stream
+from krn.backends.cfamily.lowering.pipelines.patches import Box, is_thin, without_patches
+from krn.compiler import ir
+from krn.compiler.nest.pipelines import Pipeline, Stage, hull, widened
+from krn.compiler.outline import Reach
+from krn.compiler.traverse import walk
+from krn.dsl.layout import size_of
+
+
+@dataclass(eq=False)
+class Node:
+    """A stage in one turn, or a stream."""
+
+    work: Stage | Stream
+    margin: Reach  # how far past the tile its values are needed
+    turn: int = 0
+    body: ir.Block = ()
+    sources: Mapping[ir.Memory, Version] = field(default_factory=dict)  # for each field that it fetches
+    lead: int = 0  # in a step, it computes the row that is this far ahead
+
+    @property
+    def fetches(self) -> list[Fetch]:
+        return [each for each in walk(self.body) if isinstance(each, Fetch)]
+
+
+@dataclass(frozen=True)
+class Version:
+    """A field as one node gives it."""
+
+    node: Node
+    field: ir.Memory
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: tuple[Node, ...]  # producers first; only those that some sink needs
+    is_interior: bool
+    avoided: tuple[Box, ...]  # it serves only tiles that meet none of these
+
+    @property
+    def streams(self) -> list[tuple[Node, Stream]]:
+        return [(node, node.work) for node in self.nodes if isinstance(node.work, Stream)]
+
+    @property
+    def warm_up(self) -> int:
+        """The steps before the one for a tile's first row."""
+        return max((node.lead - node.margin[0][0] for node in self.nodes), default=0)
+
+    @property
+    def window_bytes(self) -> int:
+        """What a point keeps from one step to the next."""
+        ages: dict[Version, int] = {}
+        for node in self.nodes:
+            for fetch in node.fetches:
+                version = node.sources[fetch.place.memory]
+                ages[version] = max(ages.get(version, 0), version.node.lead - node.lead - fetch.reach[0][0])
+        return sum(age * max(4, size_of(version.field.element)) for version, age in ages.items())
+
+    @property
+    def stream_bytes(self) -> int:
+        return sum(max(4, size_of(stream.element)) for _, stream in self.streams)
+
+
+def halo_of(graphs: Sequence[Graph]) -> Reach:
+    margins = [node.margin for graph in graphs for node in graph.nodes]
+    return hull(margins, len(margins[0]))
+
+
+def graphs(kernel: ir.Kernel, pipeline: Pipeline, depth: int) -> tuple[Graph, Graph]:
+    """For tiles in the interior, and for any."""
+    dense, avoided, axes = dict[Stage, ir.Block](), list[Box](), len(kernel.axes)
+    for stage in pipeline.all_stages:
+        if stage.is_sink and is_thin(stage.box):
+            avoided.append(stage.box)
+        else:
+            dense[stage], patches = without_patches(kernel, stage.interior_body)
+            avoided += patches
+    fetches = Fetches(kernel, pipeline, dense.values())
+    interior = {stage: fetches.marked(stage, body) for stage, body in dense.items()}
+    general = {stage: fetches.marked(stage, stage.body) for stage in pipeline.all_stages}
+    first, second = (_placed(_unrolled(pipeline, own, depth, axes), pipeline, axes) for own in (interior, general))
+    return Graph(first, True, tuple(avoided)), Graph(second, False, ())
+
+
+def _unrolled(pipeline: Pipeline, bodies: Mapping[Stage, ir.Block], depth: int, axes: int) -> list[Node]:
+    nodes, latest = list[Node](), dict[ir.Memory, Version]()
+
+    def add(stages: tuple[Stage, ...], turn: int) -> None:
+        for stage in filter(bodies.__contains__, stages):
+            node = Node(stage, hull((), axes), turn, bodies[stage])
+            read = [fetch.place.memory for fetch in node.fetches]
+            for stream in read:
+                if isinstance(stream, Stream) and stream not in latest:
+                    nodes.append(Node(stream, hull((), axes)))
+                    latest[stream] = Version(nodes[-1], stream)
+            node.sources = {each: latest[each] for each in read}
+            nodes.append(node)
+            latest.update({written: Version(node, written) for written in stage.writes})
+
+    add(pipeline.before, 0)
+    for turn in range(depth):
+        add(pipeline.stages, turn)
+        latest.update({carry.field: latest[carry.next] for carry in pipeline.carries})
+    add(pipeline.after, depth)
+    return nodes
+
+
+def _placed(nodes: list[Node], pipeline: Pipeline, axes: int) -> tuple[Node, ...]:
+    """Producers run as late as they can, and sinks as early, which keeps the windows short."""
+    sinks = [node for node in nodes if isinstance(node.work, Stage) and node.work.is_sink]
+    live = set(sinks)
+    for node in reversed(nodes):
+        if node in live:
+            for fetch in node.fetches:
+                producer = node.sources[fetch.place.memory].node
+                producer.margin = hull((producer.margin, widened(node.margin, fetch.reach)), axes)
+                live.add(producer)
+            # What is loaded without a stream is first used a step later, so that the wait is hidden.
+            node.lead = node.margin[0][1] + (node.work in pipeline.before and not node.sources)
+    for sink in sinks:
+        leads = (sink.sources[fetch.place.memory].node.lead - fetch.reach[0][1] for fetch in sink.fetches)
+        sink.lead = min(leads, default=0)
+    return tuple(node for node in nodes if node in live)
