@@ -24,6 +24,8 @@ class Outline:
     # For tests: if not 0, a policy takes this depth and about this extent for a tile, and `min_points` is 0.
     forced_depth: int = 0
     forced_tile: int = 0
+    arithmetic: int = 0  # of the operations, those on values and not on indices
+    f64_arithmetic: int = 0  # of those
 
 
 @dataclass(frozen=True)

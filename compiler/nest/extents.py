@@ -93,7 +93,11 @@ class Extents:
     @staticmethod
     def operations(statement: ir.Statement) -> int:
         nodes = (node for expr in expressions_of(statement) for node in subexpressions(expr))
-        return sum(_WEIGHTS.get(node.name, 1) for node in nodes if isinstance(node, ir.Op))
+        return sum(Extents.weight(node) for node in nodes if isinstance(node, ir.Op))
+
+    @staticmethod
+    def weight(operation: ir.Op) -> int:
+        return _WEIGHTS.get(operation.name, 1)
 
     def work(self, stage: Stage, block: ir.Block | None = None) -> int:
         """About how many operations one point of a stage takes, or one run of a block in it."""

@@ -61,8 +61,8 @@ def test_the_policy_says_when_it_does_not_pay():
     assert tiling(outline, grid.CUDA_SERVER).depth >= 4
     for changes, kind, reason in [
         ({}, grid.PROCESSOR, "only on a GPU"),
-        ({"operations": 200}, grid.CUDA_SERVER, "repeat"),
-        ({"field_bytes": 8, "carried_bytes": 8, "unfused_bytes": 16}, grid.CUDA_GPU, "repeat"),
+        ({"arithmetic": 100}, grid.CUDA_SERVER, "repeat"),
+        ({"f64_arithmetic": 4}, grid.CUDA_GPU, "repeat"),
         ({"reach": ((-9, 9), (-9, 9))}, grid.CUDA_SERVER, "too wide"),
     ]:
         answer = tiling(replace(outline, **changes), kind)

@@ -84,7 +84,7 @@ class _Builder:
         reach = hull([margins[own] for own, *_ in carries if own in margins] or margins.values(), count)
         stored = 4 * sum(len(stage.writes) for stage in stages)
         outline = Outline(
-            bool(carries), reach, len(stages), stored, 4 * len(carries), 0, 8 * len(stages), 8, depth, tile
+            bool(carries), reach, len(stages), stored, 4 * len(carries), 0, 8 * len(stages), 8, depth, tile, 4
         )
         turns = next((var for var in self.kernel.scalars if var.name == "turns"), build.ONE)
         carried = tuple(Carry(own, following) for own, following, *_ in carries)

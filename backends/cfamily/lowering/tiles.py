@@ -33,10 +33,7 @@ class Span:
 class Tiling(Writer):
     """Collects the statements of one phase, and knows the current tile."""
 
-    def __init__(
-        self, nest: Nest, machine: Machine, grid: Grid, phase: Loop, local_bytes: int, *, last_first: int = 0
-    ) -> None:
-        """The `last_first` last tiles of the first axis start before the others."""
+    def __init__(self, nest: Nest, machine: Machine, grid: Grid, phase: Loop, local_bytes: int) -> None:
         super().__init__()
         axes = phase.axes
         self.local_bytes = local_bytes  # that stages may still take
@@ -56,9 +53,6 @@ class Tiling(Writer):
         fields = self._fields = grid_fields(len(axes))
         self.limits |= {fields[f"shift{number}"]: (0, 31) for number in range(len(axes))}
         numbers = self._numbers()
-        if last_first:
-            turned = build.add(build.cast(numbers[0], U32), build.mul(build.sub(fields["tiles0"], 1), last_first))
-            numbers[0] = build.cast(build.op("mod", turned, fields["tiles0"]), I64)
         self.spans: dict[Axis, Span] = {}
         for number, (axis, size, multiple) in enumerate(zip(axes, grid.tile, grid.alignment, strict=True)):
             origin = build.add(fields[f"first{number}"], build.mul(numbers[number], size))

@@ -17,11 +17,12 @@ from krn.compiler.signature import Sizes
 from krn.dsl.layout import round_up, size_of
 
 _DEPTHS = (2, 3, 4, 6, 8)
-_OPERATIONS_PER_BYTE = 5  # that take as long as moving it
-_SLOW_F64 = 16
+_OPERATIONS_PER_BYTE = 6  # that take as long as moving it
+_PASSING = 1
+_SLOW_F64 = 32  # on all but the GPUs for servers
 _MIN_GAIN = 1.25
 _DEEPER_GAIN = 1.1  # a greater depth leaves more turns over, and takes longer to compile
-_MAX_OPERATIONS = 512  # of a point in all turns, which bounds the code
+_MAX_OPERATIONS = 400  # of a point in all turns, which bounds the code
 _MIN_POINTS = 1 << 21  # with fewer, the tiles do not fill the device
 _MIN_ROW = 96
 # By the number of axes: the points of a block on each axis that has threads, and the bytes that each may keep.
@@ -29,6 +30,7 @@ _BLOCKS = {1: (256,), 2: (128,), 3: (32, 64)}
 _WINDOW_BYTES = {1: 96, 2: 96, 3: 40}
 
 _REGISTERS = 1 << 16  # of a multiprocessor
+_QUARTET = 4 * WARP  # each quarter of it has its own registers
 _MAX_REGISTERS = 224  # of a thread
 _SPARE_REGISTERS = 40  # for addresses, and what a stage is computing
 _BYTES_IN_FLIGHT = 64  # for each thread
@@ -63,7 +65,7 @@ def _fits(outline: Outline, depth: int) -> bool:
         window = depth * (window + outline.streamed_bytes * high * outline.is_loop)
     # A chain may give its threads fewer points, as its halo is narrow.
     room = _WINDOW_BYTES[axes] * (1 if outline.is_loop else 2)
-    return window <= room and depth * outline.operations <= _MAX_OPERATIONS and _overlap(outline, depth) <= 2
+    return window <= room and depth * outline.arithmetic <= _MAX_OPERATIONS and _overlap(outline, depth) <= 2
 
 
 def _overlap(outline: Outline, depth: int) -> float:
@@ -74,8 +76,9 @@ def _overlap(outline: Outline, depth: int) -> float:
 
 
 def _arithmetic(outline: Outline, machine: Machine) -> float:
-    is_slow = outline.field_bytes >= 8 * max(1, outline.stages - (not outline.is_loop)) and not machine.f64_matrices
-    return outline.operations * (_SLOW_F64 if is_slow else 1) / _OPERATIONS_PER_BYTE
+    """A stage also takes a few instructions to pass its values on."""
+    slow = outline.f64_arithmetic * (1 if machine.f64_matrices else _SLOW_F64)
+    return max(outline.arithmetic + _PASSING * outline.stages, 2 * slow) / _OPERATIONS_PER_BYTE
 
 
 def _time(outline: Outline, machine: Machine, depth: int) -> float:
@@ -105,7 +108,8 @@ def march(kernel: ir.Kernel, sizes: Sizes, machine: Machine) -> March:
             break
         plan = fewer
     plan = _widened(plan, halo)
-    blocks = max(1, min(_MAX_BLOCKS, _REGISTERS // (_registers(plan, both) * prod(plan.threads))))
+    threads = _REGISTERS // _registers(plan, both) // _QUARTET * _QUARTET
+    blocks = max(1, min(_MAX_BLOCKS, threads // prod(plan.threads)))
     # Tall tiles repeat few rows, and many keep all multiprocessors busy to the end.
     strips = prod(-(-extent // size) for extent, size in zip(extents[1:], plan.tile(halo)[1:], strict=True))
     warm_up = max(2, both[0].warm_up)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 
 from krn.backends.cfamily.lowering.pipelines.patches import Tests
+from krn.backends.cfamily.lowering.pipelines.streams import in_buffer
 from krn.compiler import build, ir
 from krn.compiler.linear import Definitions, Linear, expression, linear
 from krn.compiler.nest.pipelines import Bounds, Field, Pipeline, Stage
@@ -35,13 +36,21 @@ class Fetch(ir.Load):
     ] = ()  # if its mask is a zero border: the axes that it tests, and their ends
 
 
+@dataclass(frozen=True)
+class SafeLoad(ir.Load):
+    """Its mask keeps it inside its buffer at any position, with tests that all turns share."""
+
+
 class Fetches:
     def __init__(self, kernel: ir.Kernel, pipeline: Pipeline, dense: Iterable[ir.Block]) -> None:
         """A buffer becomes a stream if one of the `dense` bodies loads it at every point."""
         self._scalars, self._position = kernel.scalars, [axis.var for axis in kernel.axes]
+        self._turn = pipeline.turn
         accesses = (access for stage in pipeline.all_stages for access in accesses_in(stage.body))
         stored = {access.place.memory for access in accesses if not isinstance(access, ir.Load)}
-        self._unchanged = set() if kernel.aliased else set(kernel.buffers) - stored
+        # A rank may hold nothing of a slice, whatever its extents are.
+        whole = {memory for memory in kernel.buffers if memory.shift == build.ZERO}
+        self._unchanged = set() if kernel.aliased else whole - stored
         self._streams: dict[Hashable, Stream] = {}
         for body in dense:
             definitions = Definitions(body, self._scalars)
@@ -56,11 +65,14 @@ class Fetches:
             stream = Stream(memory.name, ir.Space.LOCAL, load.var.type, zeros, zeros, source=source)
             self._streams.setdefault((memory, load.place.path, found[0]), stream)
 
+    def _is_plain(self, place: ir.Place) -> bool:
+        return place.memory in self._unchanged and not variables_in(*place_expressions(place)[len(place.indices) : -1])
+
     def _shifted(
         self, place: ir.Place, definitions: Definitions
     ) -> tuple[tuple[Linear[ir.Expr], ...], list[int]] | None:
         """If a load moves with the position on each axis: its stream's indices, and its offsets from those."""
-        if place.memory not in self._unchanged or variables_in(*place_expressions(place)[len(place.indices) : -1]):
+        if not self._is_plain(place):
             return None
         forms, offsets = [], dict[ir.Expr, int]()
         for form in map(definitions.form, place.indices):
@@ -96,7 +108,10 @@ class Fetches:
                 return (Fetch(load.var, place, tuple(reach), _tested(place, tests, definitions) if is_fixed else ()),)
             found = self._shifted(place, definitions)
             if not found or not (stream := self._streams.get((place.memory, place.path, found[0]))):
-                return (load,)
+                terms = (term for index in place.indices for term in definitions.form(index).terms)
+                is_affine = all(term in (*self._position, self._turn) or definitions.is_fixed(term) for term in terms)
+                safe = SafeLoad(load.var, replace(place, when=build.all_of([place.when, *in_buffer(place)])))
+                return (safe if is_affine and self._is_plain(place) else load,)
             indices = tuple(map(build.add, self._position, found[1]))
             return (Fetch(load.var, ir.Place(stream, indices, when=place.when), tuple((n, n) for n in found[1])),)
 

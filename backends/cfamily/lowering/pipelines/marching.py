@@ -8,12 +8,12 @@ from functools import partial
 from itertools import product
 from math import prod
 
-from krn.backends.cfamily.entry import Entry, Rolled, Unrolled
+from krn.backends.cfamily.entry import WARP, Entry, Rolled, Unrolled, WarpBarrier
 from krn.backends.cfamily.grid import Grid, Machine, March
 from krn.backends.cfamily.lowering.jamming import Item, Jam
 from krn.backends.cfamily.lowering.pipelines.dataflow import Graph, Node, Version, graphs, halo_of
-from krn.backends.cfamily.lowering.pipelines.fetches import Fetch, Stream
-from krn.backends.cfamily.lowering.pipelines.patches import is_thin
+from krn.backends.cfamily.lowering.pipelines.fetches import Fetch, SafeLoad, Stream
+from krn.backends.cfamily.lowering.pipelines.patches import is_thin, with_shared_tests
 from krn.backends.cfamily.lowering.pipelines.streams import WideStores, in_buffer, load_row
 from krn.backends.cfamily.lowering.pipelines.windows import Point, Slots, Windows
 from krn.backends.cfamily.lowering.tiles import Tiling
@@ -24,10 +24,11 @@ from krn.compiler.nest.model import Loop, Nest, domain_axes
 from krn.compiler.nest.pipelines import Bounds, Field, Pipeline, Stage
 from krn.compiler.outline import Reach
 from krn.compiler.traverse import MemoryAccess, clone, map_place, rewrite, substitute
-from krn.dsl.types import I64, Scalar
+from krn.compiler.writer import Draft
+from krn.dsl.types import I64, U32, Scalar
 
 _Fetched = Callable[[Fetch, Mapping[ir.Var, ir.Expr], Point], ir.Expr]  # at a position, which is this point's
-_EDGE_TILES = 2  # at an axis's end; they take longer, so they should not be the last to start
+_LAST_TILES = 2  # of an axis, which its end may concern
 _MAX_BRANCH = 400  # the cost up to which all points run both sides, which keeps their work interleaved
 
 
@@ -36,7 +37,7 @@ def march_entry(kernel: ir.Kernel, pipeline: Pipeline, march: March, machine: Ma
     halo, phase = halo_of((interior, general)), Loop(domain_axes(kernel), ())
     grid = Grid(prod(march.threads), march.tile(halo), [1] * (len(halo) - 1) + [march.lanes])
     assert min(grid.tile) > 0
-    out = Tiling(Nest(kernel, (phase,)), machine, grid, phase, machine.local_bytes, last_first=_EDGE_TILES)
+    out = _EdgesFirst(Nest(kernel, (phase,)), machine, grid, phase, machine.local_bytes)
     block = _Block(out, pipeline, march, halo)
     if machine.serial:  # only in tests; PoCL miscompiles barriers under a condition
         out.emit(*_Walk(block, general).loop())
@@ -45,6 +46,28 @@ def march_entry(kernel: ir.Kernel, pipeline: Pipeline, march: March, machine: Ma
         out.emit(ir.If(inside, _Walk(block, interior).loop(), _Walk(block, general).loop()))
     out.min_blocks = march.min_blocks
     return out.entry("kernel")
+
+
+class _EdgesFirst(Tiling):
+    """Tiles at the edges take longer, so they start before the others. In three dimensions most are at one."""
+
+    def _numbers(self) -> list[ir.Expr]:
+        counts = [self._fields[f"tiles{axis}"] for axis in range(len(self._axes))]
+        if len(counts) != 2:
+            first, *others = super()._numbers()
+            return [_rotated(build.cast(first, U32), counts[0]), *others]
+        strips = build.op("min", counts[1], _LAST_TILES + 1)
+        rim = self.let("rim", build.mul(strips, counts[0]))
+        is_rim = self.let("is_rim", build.op("lt", self.tile, rim))
+        number = self.let("tile", build.select(is_rim, self.tile, build.sub(self.tile, rim)))
+        width = self.let("strips", build.select(is_rim, strips, build.sub(counts[1], strips)))
+        column = build.add(build.op("mod", number, width), build.select(is_rim, 0, strips))
+        return [_rotated(build.op("div", number, width), counts[0]), _rotated(column, counts[1])]
+
+
+def _rotated(number: ir.Expr, count: ir.Expr) -> ir.Expr:
+    """The last tiles come first."""
+    return build.cast(build.op("mod", build.add(number, build.mul(build.sub(count, 1), _LAST_TILES)), count), I64)
 
 
 class _Block:
@@ -114,6 +137,7 @@ class _Walk:
         self.ahead = block.marches and (march.ahead or self.batch == 1)
         self.multiples = {block.firsts[-1]: march.lanes} if march.lanes > 1 else {}
         extents = (build.const(self.batch), build.const(len(block.points)))
+        self.opening = Draft()  # comes before the loop
         self.queues = {
             node: ir.Memory(stream.name, ir.Space.PRIVATE, stream.element, extents, build.dense_strides(extents))
             for node, stream in graph.streams
@@ -123,11 +147,12 @@ class _Walk:
         out, span, warm_up = self.out, self.block.spans[0], self.graph.warm_up
         with out.into() as whole:
             out.emit(*map(ir.Allocate, self.queues.values()))
+            out.draft.items.append(self.opening)
             if not self.block.marches:
                 self._load(build.ZERO, build.ZERO)
                 self._step(build.ZERO, build.ZERO)
                 return whole.block
-            start, carried = out.named("start", build.sub(span.origin, warm_up)), out.gap()
+            start = out.named("start", build.sub(span.origin, warm_up))
             if self.ahead:
                 self._load_batch(start)
             number, slot = ir.Var("batch", I64), ir.Var("slot", I64)
@@ -136,7 +161,7 @@ class _Walk:
                 if not self.ahead:
                     self._load_batch(first)
                 with out.into() as step:
-                    carried.items += self._step(out.let("row", build.add(first, slot)), slot)
+                    self.opening.items += self._step(out.let("row", build.add(first, slot)), slot)
                 out.emit(Unrolled(slot, build.ZERO, build.const(self.batch), step.block))
             steps = build.const(span.size) if self.graph.is_interior else span.count
             out.emit(Rolled(number, build.ZERO, build.pieces(build.add(steps, warm_up), self.batch), body.block))
@@ -194,12 +219,16 @@ class _Walk:
         results = [out.let("result", value, mutable=True) for value in values(last)]
         lead: ir.Expr = build.const(last.lead)
         choices: list[ir.Statement] = []
-        for node in earlier:
-            is_last = build.op("eq", turns, node.turn + 1)
+        for node in reversed(earlier):
+            is_last = build.op("le", turns, node.turn + 1)
             lead = build.select(is_last, node.lead, lead)
             pairs = zip(results, values(node), strict=True)
             choices += (ir.Assign(result, build.select(is_last, value, result)) for result, value in pairs)
+        if choices and out.machine.shuffles and out.threads % WARP == 0:
+            choices.insert(0, WarpBarrier(lanes=WARP))  # or a compiler would drop the branch, and always select
         out.emit(ir.If(build.op("le", turns, last.turn), tuple(choices), rare=True))
+        with out.into(self.opening):
+            lead = out.named("lead", lead)
         chosen = dict(zip(product(last.sources, self.block.points), results, strict=True))
 
         def fetched(fetch: Fetch, _: object, point: Point) -> ir.Expr:
@@ -269,7 +298,7 @@ class _Walk:
                     case ir.Store(ir.Place(Field() as written), value):
                         results[written, point] = ir.Var(written.name, value.type)
                         return (ir.Let(results[written, point], value),)
-                if isinstance(statement, MemoryAccess) and not is_masked:
+                if isinstance(statement, MemoryAccess) and not isinstance(statement, SafeLoad) and not is_masked:
                     place = replace(statement.place, when=build.op("and", mask, statement.place.when))
                     return (replace(statement, place=place),)
                 return (statement,)
@@ -281,7 +310,7 @@ class _Walk:
         if stage.is_sink and is_thin(stage.box):
             self.out.emit(ir.If(jam.masks.any_of(masks), jam.merged(copies), rare=True))
         else:
-            self.out.emit(*jam.merged(copies))
+            self.out.emit(*with_shared_tests(jam.merged(copies)))
         for (written, point), var in results.items():
             value = jam.same.get(var, var)
             if Version(node, written) in self.graph.padded:

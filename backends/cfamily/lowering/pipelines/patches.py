@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeAlias
 
+from krn.backends.cfamily.lowering.addresses import is_fixed
 from krn.compiler import build, ir
 from krn.compiler.linear import Definitions, Linear, expression, linear
 from krn.compiler.nest.pipelines import Bounds
@@ -51,6 +52,22 @@ def without_patches(kernel: ir.Kernel, body: ir.Block) -> tuple[ir.Block, list[B
 def with_rare_patches(kernel: ir.Kernel, body: ir.Block) -> ir.Block:
     """They then stay branches, where others become selects."""
     return _map_patches(kernel, body, lambda branch, _: (replace(branch, rare=not branch.otherwise),))
+
+
+def with_shared_tests(block: ir.Block) -> ir.Block:
+    """The points of a row then test once whether it has a patch."""
+    result: list[ir.Statement] = []
+    for statement in block:
+        match statement:
+            case ir.If(ir.TRUE, (ir.If(condition, then, (), True) as branch,)) if is_fixed(condition):
+                before = result[-1] if result else None
+                if isinstance(before, ir.If) and before.rare and before.condition == condition:
+                    result[-1] = replace(before, then=before.then + then)
+                else:
+                    result.append(branch)
+            case _:
+                result.append(statement)
+    return tuple(result)
 
 
 def _map_patches(kernel: ir.Kernel, body: ir.Block, function: Callable[[ir.If, Box], ir.Block]) -> ir.Block:

@@ -25,10 +25,10 @@ from krn.compiler.program.fusion.kernels import assemble
 from krn.compiler.program.fusion.stencils.instance import PipelineInstance
 from krn.compiler.program.fusion.stencils.region import Region, Slot
 from krn.compiler.program.fusion.stencils.stages import Box, Draft, Stages, contains, gap
-from krn.compiler.traverse import accesses_in, rewrite, usual_statements
+from krn.compiler.traverse import accesses_in, expressions_of, rewrite, subexpressions, usual_statements
 from krn.compiler.writer import Writer
 from krn.dsl.layout import size_of
-from krn.dsl.types import I64
+from krn.dsl.types import BOOL, F64, I64
 
 
 class Plan:
@@ -184,6 +184,8 @@ class Plan:
 
         wide = [stage for stage in stages if not any(own and gap(own[1], own[0]) == 1 for own in stage.box)]
         statements = [own for stage in wide for own in usual_statements(stage.body)]
+        nodes = (node for own in statements for expr in expressions_of(own) for node in subexpressions(expr))
+        computed = [node for node in nodes if isinstance(node, ir.Op)]
         return Outline(
             is_loop=self.is_loop,
             reach=hull((margins[own] for own in fields if own in margins), region.axes),
@@ -195,6 +197,8 @@ class Plan:
             operations=sum(map(Extents.operations, statements)),
             forced_depth=target.forced_depth,
             forced_tile=target.forced_tile,
+            arithmetic=sum(Extents.weight(own) for own in computed if own.type not in (I64, BOOL)),
+            f64_arithmetic=sum(Extents.weight(own) for own in computed if own.type == F64),
         )
 
     # The launch
