@@ -1,9 +1,34 @@
-"""Makes fusion happen on small arrays, with tiles so small that they have many edges."""
+"""Makes fusion happen on small arrays, with tiles so small that they have many edges, and notes what is fused."""
 
+import os
 from contextlib import contextmanager
+from random import Random
+from unittest.mock import patch
+
+from krn.runtime.compiled.specialization import Specialization
+
+
+def tiles_for(seed):
+    """A depth in steps, and a tile's extent."""
+    random = Random(f"tiles {seed}")
+    return random.choice([2, 2, 3, 4, 5]), random.choice([1, 3, 4, 8, 8, 16, 33])
+
+
+def _mechanism(instance):
+    if (pipeline := instance.prepared.pipeline) is None:
+        return "merged"
+    return "time-tiled" if pipeline.outline.is_loop else "pipelined"
 
 
 @contextmanager
-def forced(seed):
-    """Gives the set of the mechanisms whose kernels have run inside."""
-    yield set()
+def forced(depth, tile):
+    """Gives the set of the mechanisms whose kernels have run, for the programs that are compiled inside."""
+    mechanisms, compiled = set(), Specialization.compiled
+
+    def noting(specialization, *arguments):  # A kernel is compiled when it is first launched.
+        if " fused for " in specialization.identity:
+            mechanisms.add(_mechanism(specialization.instance))
+        return compiled(specialization, *arguments)
+
+    with patch.dict(os.environ, KRN_TEST_TILES=f"{depth},{tile}"), patch.object(Specialization, "compiled", noting):
+        yield mechanisms

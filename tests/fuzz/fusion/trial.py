@@ -16,7 +16,7 @@ import numpy as np
 import krn
 from fuzz.findings import require
 from fuzz.fusion.cases import case
-from fuzz.fusion.forcing import forced
+from fuzz.fusion.forcing import forced, tiles_for
 from fuzz.fusion.generator import RECORDED
 from fuzz.trial import OPENCL_GPU, blaming
 from krn.backends.cpu import native
@@ -61,7 +61,7 @@ def _try_target(text, seed, cases, target, backend, level):
         expected = _outcomes(text, cases, is_recorded, **options, fuse=False)
     pairs = [pair for pair in zip(cases, expected, strict=True) if level != "off" or "fault" not in pair[1]]
     cases, run = [own for own, _ in pairs], partial(_outcomes, backend=backend, check=level, fuse=True)
-    with forced(seed) as mechanisms:
+    with forced(*tiles_for(seed)) as mechanisms:
         if is_exported:
             by_rank = [_exported(text, cases, backend, level.replace("full", "bounds"))]
         elif target == "ranks":
@@ -70,7 +70,7 @@ def _try_target(text, seed, cases, target, backend, level):
             by_rank = [run(text, cases, is_recorded)]
     for outcomes in by_rank:
         for (own, wanted), found in zip(pairs, outcomes, strict=True):
-            _compare(found, wanted, f"with {sorted(mechanisms)} on {own}")
+            _compare(found, wanted, f"with {sorted(mechanisms)} in tiles {tiles_for(seed)} on {own}")
     counts = Counter([target, *(f"{target} {name}" for name in mechanisms), *[f"{target} fused"] * bool(mechanisms)])
     return counts + Counter({"runs": len(pairs), "faulting runs": sum("fault" in wanted for _, wanted in pairs)})
 
