@@ -41,6 +41,12 @@ FEATURES = {
     "control": 0.1,
     "inner temporaries": 0.1,
     "recorded": 0.07,
+    "red-black": 0.05,
+    "three levels": 0.08,
+    "moved domains": 0.08,  # whose variables are not their target's indices
+    "given domains": 0.08,  # that arguments or the step's number bound
+    "inner control": 0.12,
+    "second loop": 0.08,
 }
 _RECORDABLE = {"types", "insets", "borders", "mixed borders", "% N", "in place", "two results", "folds", "recorded"}
 
@@ -86,7 +92,7 @@ class _Writer:
         margins = tuple(random.randint(0, 3) * self.has("margins", 0.8) for _ in self.axes)
         planes = random.choice(["first", "last"]) if self.has("planes", 0.5) else ""
         mode = "readwrite" if self.is_recorded and mode != "read" else mode
-        field = Field("abcdefghijklmn"[len(self.fields)] * 2, type_, mode, margins, self.border(), planes)
+        field = Field("abcdefghijklmnopqr"[len(self.fields)] * 2, type_, mode, margins, self.border(), planes)
         field = replace(like, name=field.name, mode=mode, border=field.border) if like else field
         self.fields.append(field)
         return field
@@ -131,6 +137,14 @@ class _Writer:
             turn.append(self.stage([helper], readable))
             readable += [helper, helper]
         for state in states:
+            if self.has("red-black", 0.8):
+                turn += [self.half_sweep(state, colour) for colour in ("0", "1")]
+                continue
+            if self.has("three levels", 0.8) and len(self.fields) < 5:
+                old, new = self.field("readwrite", state), self.field("buffer", state)
+                turn += [self.stage([new], [*readable, state, old]), *self.extras([new])]
+                swaps += [statement(f"swap({state.name}, {own.name});") for own in (old, new)]
+                continue
             if len(states) > 1 and self.has("in place", 0.8):
                 turn += [self.stage([state], readable), *self.extras([state])]
                 continue
@@ -147,15 +161,34 @@ class _Writer:
         if not self.is_recorded and random.random() < 0.35:
             kept = random.choice([own for own in self.fields if own not in inner and own.mode != "read"])
             after.append(self.copy(self.field("write", kept), kept))
-        outer = [own for own in self.fields if own not in inner]
-        return [*self.temporaries(outer), *before, self.loop(self.temporaries(inner) + turn), *after]
+        outer, turn = [own for own in self.fields if own not in inner], self.temporaries(inner) + turn
+        loops = [self.loop(turn), *(optional("$", self.loop(turn)) for _ in range(self.has("second loop", 1)))]
+        return [*self.temporaries(outer), *before, *loops, *after]
+
+    def half_sweep(self, field, colour):
+        grid, box = self.grid, [(1, margin - 1) for margin in field.margins]
+        around = [
+            field.at([plus(name, offset * (own == axis)) for own, name in enumerate(grid.variables)])
+            for axis in self.axes
+            for offset in (-1, 1)
+        ]
+        value = Expressions(self.random, grid, box, self.features, 1).value(field.type, around, self.factors())
+        test = f"({' + '.join(grid.variables)}) % 2 == {colour}"
+        return statement(f"over ({grid.ranges(box)}) {{ if {test} {{ {field.at(grid.variables)} = $; }} }}", value)
 
     def loop(self, turn):
         steps = "0..steps"
         if self.has("control", 0.7):
             steps = self.random.choice(["1..steps + 1", "0..steps step 2", "steps..0 step -1", "0..5", "shift..steps"])
         if self.has("control", 0.2):
-            turn.insert(self.random.randint(0, len(turn)), statement("if t == 6 { break; }"))
+            at = self.random.randint(0, len(turn))
+            turn = [*turn[:at], statement("if t == 6 { break; }"), *turn[at:]]
+        if self.has("control", 0.15):
+            total = self.parameter("total_i64", "readwrite i64")
+            return text(
+                f"for _ in 0..1 {{\nvar t = 0;\nwhile t < steps && {total} != 7 {{\n$t += 1;\n}}\n}}\n",
+                joined("", turn),
+            )
         loop = text(f"for t in {steps} {{\n$}}\n", joined("", turn))
         return statement("for round in 0..2 {\n$}", loop) if self.has("control", 0.3) else loop
 
@@ -204,14 +237,40 @@ class _Writer:
             if self.has("conditional stores"):
                 test = random.choice([f"({' + '.join(grid.variables)}) % 2 == 0", f"{loads[0]} > {loads[-1]} / 2"])
                 store = text(f"if {test} {{ $ }}", store)
+            if self.has("inner control", 0.4):
+                store = self.controlled(element, loads, store)
             lines.append(statement("$", store))
         if self.has("faults", 0.5):
             lines.append(statement(self.fault(loads[0])))
         if not is_kernel and self.has("reductions", 0.3):
             lines.append(statement(self.update(loads[0], targets[-1].type)))
-        block = text(f"over ({grid.ranges(box)}) {{\n$}}", joined("", lines))
+        block = text(f"over {self.domain(box, is_kernel)}\n$}}", joined("", lines))
         launch = self.launch(block, targets, sources, is_updated) if is_kernel else statement("$", block)
         return statement(f"if {self.step} % 3 != 1 {{\n$}}", launch) if self.has("control", 0.15) else launch
+
+    def controlled(self, element, loads, store):
+        forms = [
+            f"if {loads[0]} > {loads[-1]} {{ return; }}\n$",
+            f"if {self.grid.variables[0]} < 3 {{ {element} = {loads[0]}; }} else {{ $ }}",
+            f"for n in 0..{self.random.choice(['2', 'shift + 1'])} {{ $ }}",
+            f"{element} = {loads[-1]};\n$",
+        ]
+        return text(self.random.choice(forms), store)
+
+    def domain(self, box, is_kernel):
+        """With the start of its block."""
+        ranges, lets = self.grid.ranges(box).split(", "), ""
+        axis = self.random.choice(self.axes)
+        name, symbol, (begin, end) = self.grid.variables[axis], self.grid.symbols[axis], box[axis]
+        if self.has("moved domains"):
+            by = self.random.choice([-1, 1, 2])
+            ranges[axis], lets = f"at in {begin + by}..{plus(symbol, end + by)}", f" let {name} = {plus('at', -by)};"
+            ranges = ranges[:: self.random.choice([1, 1, -1])]
+        elif self.has("given domains") and not is_kernel:
+            given, end = self.random.choice([self.parameter(f"p{name}", "i64")] * 3 + [self.step]), plus(symbol, end)
+            bounds = [f"{begin} + {given}..{end}", f"max({begin}, {given} - 2)..min({end}, {given} + 3)"]
+            ranges[axis] = f"{name} in {self.random.choice(bounds)}"
+        return f"({', '.join(ranges)}) {{{lets}"
 
     def fault(self, load):
         """Fails only where `shift` is not 0, but for some that is a fact of the data."""
@@ -291,13 +350,16 @@ class _Writer:
             return field.at([layer if own == axis else grid.variables[own] for own in self.axes])
 
         store = f"{on(target)} = {on(source) if source else 1};"
+        if self.random.random() < 0.4:
+            store += f" {on(last)} = {on(self.random.choice(['1', f'{last} - 1']))};"
         box = [own for n, own in enumerate(self.whole(field)) if n != axis]
         return statement(f"over ({others.ranges(box)}) {{ {store} }}" if box else store)
 
     def snapshot(self, field):
         grid = self.grid
         history = self.parameter(f"history_{field.name}", f"write {field.type}[T, {', '.join(grid.symbols)}]")
-        store = f"{history}[{self.step}, {', '.join(grid.variables)}] = {field.at(grid.variables)};"
+        when = self.random.choice([self.step, self.step, f"{self.step} / 3", f"{self.step} % 2", "0"])
+        store = f"{history}[{when}, {', '.join(grid.variables)}] = {field.at(grid.variables)};"
         return statement(f"over ({grid.ranges([(0, 0)] * len(self.axes))}) {{ {store} }}")
 
     def reduction(self, field):
