@@ -110,6 +110,10 @@ class Device(ABC):
     def allocate(self, size: int, kind: MemoryKind = "device") -> Allocation:
         """Undefined contents, aligned for any access. The size may be 0."""
 
+    @abstractmethod
+    def free_bytes(self) -> int:
+        """How much more it can surely hold."""
+
     def borrow(self, array: NDArray[Any]) -> Allocation | None:
         """A host array as an allocation that starts at its first element, if kernels can use it in place."""
         return None

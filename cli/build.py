@@ -94,7 +94,7 @@ def _fixed_inputs(kernel: krn.Kernel, texts: dict[str, str]) -> Inputs:
 
 def _exported(kernel: krn.Kernel, texts: dict[str, str], backend: str) -> "Exported":
     from krn.backends.export.functions import Exported
-    from krn.compiler.program.fusion.target import Target
+    from krn.backends.portable import portable_target
 
     header, needed = kernel.header, _fixed_names(kernel)
     if missing := [name for name in needed if name not in texts]:
@@ -102,7 +102,8 @@ def _exported(kernel: krn.Kernel, texts: dict[str, str], backend: str) -> "Expor
         raise UsageError(f"{_title(kernel)} needs {', '.join(missing)} fixed, as in --with {missing[0]}={example}")
     instance = kernel.specialize(**_fixed_inputs(kernel, texts).given).instance
     fuses = kernel.options.fuse and kernel.options.check != "full"
-    return Exported(_declaration(kernel, texts), header.doc, instance, Target(backend) if fuses else None)
+    fusion = portable_target(backend, on_processors=True) if fuses else None
+    return Exported(_declaration(kernel, texts), header.doc, instance, fusion)
 
 
 def _declaration(kernel: krn.Kernel, texts: dict[str, str]) -> str:

@@ -28,7 +28,7 @@ class Outline:
 
 @dataclass(frozen=True)
 class Tiling:
-    """A function of the outline and the kind of device alone, so that a policy can ask again, and all ranks agree."""
+    """What a device makes of an outline. It can also lower a pipeline at the depth of any other of its back end."""
 
     depth: int  # the most turns in one launch; 1 for a chain, and 0 if the launches should run as they are
     min_points: int = 0  # on one rank, a domain with fewer positions does not gain

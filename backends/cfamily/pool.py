@@ -63,6 +63,12 @@ class Pool:
                 self._lock.release()
             self._free(excess)
 
+    def held_bytes(self) -> tuple[int, int]:
+        """In use, and idle."""
+        with self._lock:
+            self._sort_given()
+            return self._used_bytes, self._idle_bytes
+
     def empty(self) -> None:
         self._shrink(0)
 

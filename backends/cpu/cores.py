@@ -23,7 +23,7 @@ def quota(root: Path = Path("/")) -> float:
     """The processor time that its control groups grant, in cores. A container's CPU limit is one."""
     least = inf
     with suppress(OSError):
-        for group in _groups(root):
+        for group in control_groups(root, "cpu"):
             for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # versions 2 and 1
                 with suppress(OSError):
                     time, period = " ".join((group / name).read_text() for name in names).split()
@@ -32,7 +32,7 @@ def quota(root: Path = Path("/")) -> float:
     return least
 
 
-def _groups(root: Path) -> Iterator[Path]:
+def control_groups(root: Path, controller: str) -> Iterator[Path]:
     """The folders of the process's groups and of their ancestors, as far as those are mounted."""
     memberships = [line.split(":", 2) for line in os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines()]
     for line in os.fsdecode((root / "proc/self/mountinfo").read_bytes()).split("\n"):
@@ -42,7 +42,7 @@ def _groups(root: Path) -> Iterator[Path]:
         kind, *_, options = filesystem.split()
         shown, point = mount.split()[3:5]
         for _, controllers, path in memberships:
-            is_cpu = "cpu" in controllers.split(",") and "cpu" in options.split(",")
-            if (is_cpu if kind == "cgroup" else not controllers) and PurePosixPath(path).is_relative_to(shown):
+            is_its = controller in controllers.split(",") and controller in options.split(",")
+            if (is_its if kind == "cgroup" else not controllers) and PurePosixPath(path).is_relative_to(shown):
                 own = PurePosixPath(path).relative_to(shown)
                 yield from (root / point.lstrip("/") / group for group in (own, *own.parents))

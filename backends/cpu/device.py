@@ -148,6 +148,11 @@ class CpuDevice(Device):
         skip = (next(_starts) - address) % period
         return Allocation(address + skip, size, block, block[skip : skip + size])
 
+    def free_bytes(self) -> int:
+        from krn.backends.cpu.memory import free_bytes
+
+        return free_bytes()
+
     def borrow(self, array: NDArray[Any]) -> Allocation | None:
         """`host` and `size` cover the bytes from the first element on: all of them if no stride is negative."""
         if array.flags.c_contiguous:

@@ -35,7 +35,7 @@ def emit(kernel: ir.Kernel, target: Target | None = None, schedule: Schedule | N
     """For this machine's processor and large launches, unless a target and a schedule are given."""
     target = target or host_target()
     nest = choose(kernel, Sizes(), target).nest if schedule is None else scheduled(kernel, row_order, schedule)
-    depth = tiling(kernel.pipeline.outline, target).depth if kernel.pipeline else 0
+    depth = (kernel.pipeline.depth or tiling(kernel.pipeline.outline, target).depth) if kernel.pipeline else 0
     module = _Module(lower_pipeline(nest, depth, target) if kernel.pipeline else lower(nest, target), target)
     functions = [module.plan_function(), *module.work_functions()]
     name = kernel.name.encode("ascii", "backslashreplace").decode()

@@ -210,6 +210,10 @@ class CudaDevice(DriverDevice):
 
     # Memory
 
+    def free_bytes(self) -> int:
+        with self.context, self.context.beside_captures():
+            return int(driver.mem_get_info()[0]) + self._pool.held_bytes()[1]
+
     def reserve(self, size: int, kind: MemoryKind) -> _Block | None:
         with self.context, self.context.beside_captures():
             try:

@@ -18,6 +18,7 @@ from krn.compiler.formula import Formula
 from krn.compiler.instance import Instance
 from krn.compiler.interval_arithmetic import whole
 from krn.compiler.program import host
+from krn.compiler.program.facts import joined
 from krn.compiler.program.fusion.context import either
 from krn.compiler.program.fusion.passes import fuse
 from krn.compiler.program.fusion.target import Target
@@ -27,6 +28,8 @@ from krn.compiler.program.launches import dense_address
 from krn.compiler.signature import AccessorParameter, Signature, ValueParameter
 from krn.dsl.layout import layout_of, size_of
 from krn.dsl.types import I64, Array, Scalar
+
+_FREE = "device.free_bytes"
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,9 @@ class FunctionPrinter:
             program, kernels = instance.program, instance.kernels
             if self._exported.fusion:
                 fused = fuse(program, kernels, self._exported.fusion)
-                either_way = either(fused.program.applies, fused.program.body, program.body)
+                self._scope.integers[_FREE], self._scope.ranges[_FREE] = "krn_free_bytes(ctx)", whole(I64)
+                fits = ("or", ("eq", room, 0), ("le", room, _FREE)) if (room := fused.program.room) != 0 else 1
+                either_way = either(joined("and", [fused.program.applies, fits]), fused.program.body, program.body)
                 program, kernels = replace(fused.program, body=either_way), fused.kernels
             printer = ProgramPrinter(program, kernels, self._tables, self._scope)
             unused = f"(void)ctx, (void)buffers{''.join(f', (void){name}' for name in self._names.values())};"

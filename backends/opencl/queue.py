@@ -163,6 +163,10 @@ class OpenCLDevice(DriverDevice):
 
     # Memory
 
+    def free_bytes(self) -> int:
+        """OpenCL does not say what others hold, so half is left to them. Of the host's memory it knows even less."""
+        return max(0, self.limits.memory_bytes // 2 - self._pool.held_bytes()[0]) if self.is_gpu else 0
+
     def reserve(self, size: int, kind: MemoryKind) -> Any | None:
         if size > self.device.global_mem_size:
             return None

@@ -86,6 +86,9 @@ class Pipeline:
     turn: ir.Var  # an i64 from 0, which a back end defines
     turns: ir.Expr  # an i64 scalar of the kernel, from 1 to `Tiling.depth`; the constant 1 in a chain
     outline: Outline
+    depth: int = (
+        0  # the host's, perhaps from another device's `Tiling`; with 0 a back end takes its own
+    )
 
     @property
     def all_stages(self) -> tuple[Stage, ...]:

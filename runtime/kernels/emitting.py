@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from importlib import import_module
 
+from krn.backends.portable import portable_target
 from krn.compiler.program import host
-from krn.compiler.program.fusion.target import Target
 from krn.compiler.program.printer import kernel_names, steps_of
 from krn.compiler.signature import Variant
 from krn.runtime.compiled.specialization import Specialization
@@ -29,7 +29,7 @@ def sources_of(
     """Each compiles by itself. A program has one of comments under its own name, and then one for each kernel."""
     backend, mark = TARGETS[target]
     if specialization.is_program and fuse and check != "full":
-        specialization = specialization.fused(Target(backend))
+        specialization = specialization.fused(portable_target(backend))
     name, program = specialization.signature.name, specialization.program
     sources, kernels, aliased = {}, {name: specialization}, set[int]()
     if program is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from krn.backends.device import Device, Stream
+from krn.backends.portable import portable_target
 from krn.compiler.program.fusion.target import Target
 
 
@@ -30,5 +31,7 @@ class Setting:
         """None if a program's launches run one at a time, as they do where each must look for races."""
         if not self.fuse or self.is_full:
             return None
-        device = self.device
-        return Target(device.name.partition(":")[0], ranks, device.tiling, f"{device.fingerprint} {device.threads}")
+        device, backend = self.device, self.device.name.partition(":")[0]
+        if ranks > 1:
+            return portable_target(backend, ranks, on_processors=not getattr(device, "is_gpu", True))
+        return Target(backend, ranks, device.tiling, f"{device.fingerprint} {device.threads}")

@@ -22,6 +22,7 @@ from krn.runtime import tracing
 from krn.runtime.devices import host as host_device
 from krn.runtime.devices import is_cuda
 from krn.runtime.faults.reports import failed_guard
+from krn.runtime.launcher import launched
 from krn.runtime.launching.agreement import describe_launch
 from krn.runtime.launching.arrangement import Arrangement, Operands
 from krn.runtime.launching.slots import Integers
@@ -62,6 +63,7 @@ class ProgramSite:
         self._team, self._setting, self._accessors = arrangement.team, arrangement.setting, program.signature.accessors
         self._checks = Interpreter(self._calls, {}).block(program.checks)
         self._applies: Callable[[Variables], bool] = closure(program.applies)
+        self._room: Callable[[Variables], int] = closure(program.room)
         self._idle: list[Callable[[Variables, Operands, Any], None]] = []  # runners with the memory that they kept
         block, codes, end = arrangement.specialization.value_block, "=", 0
         for (_, type_), offset in zip(block.fields, layout_of(block).offsets, strict=True):
@@ -88,7 +90,7 @@ class ProgramSite:
         key = crc32(values, arrangement.digest), agreed, checksums
         self._team.note(describe_launch, key, (arrangement, values, agreed))
         must_track = self._must_track(operands)
-        site = self if must_track or self._fused is None or not self._fused._applies(variables) else self._fused
+        site = self if must_track or self._fused is None or not self._fused._serves(variables) else self._fused
         longest = max((variables[symbol] for symbol in self._program.signature.symbols), default=0)
         for kernel, names in site._stepping:
             kernel.stepping.update(dict.fromkeys(names, longest))
@@ -98,6 +100,20 @@ class ProgramSite:
                 site._run_on_stores(variables, shapes, operands, checksums)
             else:
                 site._run_on_blocks(variables, shapes, operands)
+
+    def _serves(self, variables: Variables) -> bool:
+        """Of a fused program. All ranks give one answer."""
+        if not self._applies(variables):
+            return False
+        if not (room := self._room(variables)):
+            return True
+        if (ranks := self._team.size) > 1:
+            # Parts may be uneven and have halos, and the ranks of a node may share its memory.
+            room = min(ranks, 2 * launched().local_size) * room // ranks
+        fits = not self._setting.is_captured and room <= self._setting.device.free_bytes()
+        if ranks > 1:
+            self._team.note("a program asks for free memory")
+        return all(self._team.share(b"1" * fits))
 
     @cached_property
     def _fused(self) -> ProgramSite | None:

@@ -88,7 +88,7 @@ def _time(outline: Outline, machine: Machine, depth: int) -> float:
 def march(kernel: ir.Kernel, sizes: Sizes, machine: Machine) -> March:
     assert kernel.pipeline
     outline = kernel.pipeline.outline
-    depth = max(1, tiling(outline, machine).depth)
+    depth = kernel.pipeline.depth or max(1, tiling(outline, machine).depth)
     both = graphs(kernel, kernel.pipeline, depth)
     halo = halo_of(both)
     if outline.forced_tile:

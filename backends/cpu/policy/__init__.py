@@ -29,7 +29,7 @@ def choose(kernel: ir.Kernel, sizes: Sizes, target: Target, threads: int = ANY_T
     scheduler = Scheduler(kernel, row_order, sizes)
     choices = Choices(scheduler, target, tasks=1 if threads == 1 else 4 * threads)
     if kernel.pipeline:
-        cut_into_tiles(choices, tiling(kernel.pipeline.outline, target).depth)
+        cut_into_tiles(choices, kernel.pipeline.depth or tiling(kernel.pipeline.outline, target).depth)
         return scheduler
     widen_long_sums(scheduler)
     if not kernel.group:

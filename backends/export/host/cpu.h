@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #define KRN_PAGE 4096
@@ -59,6 +60,47 @@ static int krn_allocate(krn_context *ctx, size_t bytes, void **memory) {
     *memory = (char *)base + skipped;
     ((void **)*memory)[-1] = base;
     return KRN_OK;
+}
+
+/* The number after `key` on the first line of a file that has one there, or -1. */
+static inline krn_wide krn_number_in(const char *folder, const char *name, const char *key) {
+    char text[1024];
+    unsigned long long number = 0;
+    bool is_found = false;
+    snprintf(text, sizeof text, "%.900s/%.60s", folder, name);
+    FILE *file = fopen(text, "r");
+    while (file && !is_found && fgets(text, sizeof text, file))
+        is_found = !strncmp(text, key, strlen(key)) && sscanf(text + strlen(key), "%llu", &number) == 1;
+    if (file) fclose(file);
+    return is_found ? (krn_wide)number : -1;
+}
+
+/* Linux grants more than the system or a control group has, and kills the process when that is touched. */
+static inline krn_wide krn_free_bytes(krn_context *ctx) {
+    krn_wide bytes = 1024 * krn_number_in("/proc", "meminfo", "MemAvailable:");
+    if (krn_number_in("/proc/sys/vm", "overcommit_memory", "") == 2)
+        bytes = krn_min(bytes, 1024 * (krn_number_in("/proc", "meminfo", "CommitLimit:") -
+                                       krn_number_in("/proc", "meminfo", "Committed_AS:")));
+    for (int k = 0; k < 2; k++) {
+        struct rlimit limit;
+        if (!getrlimit(k ? RLIMIT_DATA : RLIMIT_AS, &limit) && limit.rlim_cur != RLIM_INFINITY)
+            bytes = krn_min(bytes, limit.rlim_cur - 1024 * krn_number_in("/proc/self", "status", k ? "VmData:" : "VmSize:"));
+    }
+    char line[800], folder[900];
+    FILE *groups = fopen("/proc/self/cgroup", "r");
+    while (groups && fgets(line, sizeof line, groups)) {
+        const char *const old = strstr(line, ":memory:"), *const path = strchr(line, '/');
+        if (!path || !(old || strstr(line, "::/"))) continue;
+        snprintf(folder, sizeof folder, "/sys/fs/cgroup%s%.*s", old ? "/memory" : "", (int)strcspn(path, "\n"), path);
+        for (; strlen(folder) >= strlen("/sys/fs/cgroup"); *strrchr(folder, '/') = 0) {
+            const krn_wide most = krn_number_in(folder, old ? "memory.limit_in_bytes" : "memory.max", "");
+            const krn_wide used = krn_number_in(folder, old ? "memory.usage_in_bytes" : "memory.current", "");
+            const krn_wide cached = krn_number_in(folder, "memory.stat", old ? "total_inactive_file" : "inactive_file");
+            if (most >= 0) bytes = krn_min(bytes, most - used + krn_max(cached, 0));
+        }
+    }
+    if (groups) fclose(groups);
+    return (void)ctx, krn_max(bytes, 0);
 }
 
 static void krn_release(krn_context *ctx, void *memory) { (void)ctx, free(((void **)memory)[-1]); }

@@ -43,6 +43,13 @@ static int krn_allocate(krn_context *ctx, size_t bytes, void **memory) {
     return error == cudaErrorMemoryAllocation ? krn_no_room(ctx, bytes) : status;
 }
 
+static inline krn_wide krn_free_bytes(krn_context *ctx) {
+    size_t free_bytes = 0, total = 0;
+    if (cudaMemGetInfo(&free_bytes, &total) != cudaSuccess) return cudaGetLastError(), 0;
+    for (int k = 0; k < ctx->spare_count; k++) free_bytes += ctx->spares[k].room;
+    return free_bytes;
+}
+
 static void krn_release(krn_context *ctx, void *memory) {
     cudaStreamSynchronize(ctx->device->stream);
     cudaFree(memory);

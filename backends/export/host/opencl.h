@@ -94,6 +94,9 @@ static int krn_allocate(krn_context *ctx, size_t bytes, void **memory) {
     return *memory ? KRN_OK : krn_no_room(ctx, bytes);
 }
 
+/* OpenCL does not tell. */
+static inline krn_wide krn_free_bytes(krn_context *ctx) { return (void)ctx, 0; }
+
 static void krn_release(krn_context *ctx, void *memory) { (void)ctx, clReleaseMemObject(memory); }
 
 static int krn_locate(krn_context *ctx, void *memory, krn_place *place) {

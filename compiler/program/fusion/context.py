@@ -22,6 +22,7 @@ class Context:
         self.kernels = list(kernels)  # the program's own keep their numbers
         self.temporaries = {own.name: own for own in program.temporaries}
         self.notes: list[host.Note] = []
+        self.shadow_bytes: list[Formula] = []  # of the memory that only the fused program needs
         self._conditions: list[Formula] = []
         self._fixed = {own.name for own in (*program.signature.parameters, *program.constants)}
         self._fixed |= set(program.signature.symbols)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from krn.compiler.instance import Instance
 from krn.compiler.program import host
 from krn.compiler.program.fusion.context import Context
+from krn.compiler.program.fusion.stencils.room import free_bytes_needed
 from krn.compiler.program.fusion.stencils.search import find_pipelines
 from krn.compiler.program.fusion.target import Target
 from krn.dsl.limits import deep_recursion
@@ -28,4 +29,4 @@ def fuse(program: host.Program, kernels: Sequence[Instance], target: Target) -> 
     with deep_recursion():
         for step in _PASSES:
             body = step(body, context)
-    return Fused(context.finished(body), tuple(context.kernels))
+    return Fused(replace(context.finished(body), room=free_bytes_needed(context)), tuple(context.kernels))

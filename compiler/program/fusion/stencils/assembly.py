@@ -16,14 +16,15 @@ from krn.compiler.nest.extents import Extents
 from krn.compiler.nest.interiors import with_interiors
 from krn.compiler.nest.model import Refused
 from krn.compiler.nest.pipelines import Carry, Field, Pipeline, Stage, hull, margins_of
-from krn.compiler.outline import Outline, Tiling
+from krn.compiler.outline import Outline, Reach, Tiling
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.program import host
 from krn.compiler.program.facts import joined
 from krn.compiler.program.fusion.binding import buffers_in, with_memories
 from krn.compiler.program.fusion.kernels import assemble
 from krn.compiler.program.fusion.stencils.instance import PipelineInstance
-from krn.compiler.program.fusion.stencils.region import Region, Slot
+from krn.compiler.program.fusion.stencils.region import Region, Slot, dims_of
+from krn.compiler.program.fusion.stencils.room import bytes_of, require_known_sizes
 from krn.compiler.program.fusion.stencils.stages import Box, Draft, Stages, contains, gap
 from krn.compiler.traverse import accesses_in, rewrite, usual_statements
 from krn.compiler.writer import Writer
@@ -124,13 +125,13 @@ class Plan:
 
         stores = (ir.Store(ir.Place(own, made.position), value) for own, value in results.items())
         body = simplify_block((*rewrite(draft.out.draft.block, from_buffer), *stores))
-        reads = {}
+        reads: dict[Field, Reach] = {}
         for load in accesses_in(body):
             if isinstance(load, ir.Load) and isinstance(memory := load.place.memory, Field):
                 reach = made.reaches.get(load.var, hull((), self.region.axes))
                 reads[memory] = hull((reach, reads.get(memory, reach)), self.region.axes)
-        box = draft.box or tuple(None if wraps else own for own, wraps in zip(made.domain, made.periodic, strict=True))
-        return Stage(draft.name, box, body, tuple(reads.items()), tuple(results))
+        whole = tuple(None if wraps else own for own, wraps in zip(made.domain, made.periodic, strict=True))
+        return Stage(draft.name, draft.box or whole, body, tuple(reads.items()), tuple(results))
 
     def _copies(self, buffer: str, source: Callable[[Slot], Field], target: str, box: Box | None = None) -> Draft:
         made, layout = self._made, self.region.layouts[buffer]
@@ -235,6 +236,7 @@ class Plan:
             self._turn,
             count,
             self.outline,
+            self.tiling.depth,
         )
         ends = [count, *(end for stage in pipeline.all_stages for bounds in stage.box for end in bounds or ())]
         code = (
@@ -249,6 +251,7 @@ class Plan:
         kernel = replace(built.kernel, body=(), pipeline=pipeline.with_bodies(lambda own: with_memories(own, memories)))
         with_interiors(kernel)  # for its refusal
         instance = PipelineInstance(kernel, built.signature)
+        self._count_shadows()
         allocations = tuple(map(self._allocation, self.new_shadows))
         swaps = (host.Swap(buffer, shadow) for buffer, shadow in self.shadows.items())
         outer = first.loops[: len(first.loops) - self.is_loop]
@@ -260,6 +263,15 @@ class Plan:
         text += f", from {' and '.join(limits)}" * bool(limits)
         text += f"; {', '.join(self.new_shadows)} must fit in memory twice" * bool(self.new_shadows)
         self.context.note(self.region.sweeps[0].launch.span.line, text, is_fused=True)
+
+    def _count_shadows(self) -> None:
+        """A borrowed buffer may have to outlive its last use, unless the loop swaps the two anyway."""
+        region, context = self.region, self.context
+        for buffer, shadow in self.shadows.items():
+            if shadow not in region.swapped_with(buffer):
+                require_known_sizes(context)
+                size = bytes_of(context, buffer, dims_of(context, buffer))
+                context.shadow_bytes.append(size)
 
     def _allocation(self, buffer: str) -> host.Allocate:
         layout, name = self.region.layouts[buffer], self.shadows[buffer]

@@ -75,7 +75,8 @@ class PipelineInstance(Instance):
             if (inside := self._positions(stage, known, part, margins.get(stage, here))) is not None:
                 for name, kind, box in self._touches(stage, inside):
                     found[name][kind].append(box)
-        return {name: Footprint(*(tuple(dict.fromkeys(boxes)) for boxes in own)) for name, own in found.items()}
+        unique = {name: [tuple(dict.fromkeys(boxes)) for boxes in own] for name, own in found.items()}
+        return {name: Footprint(reads, writes, covered) for name, (reads, writes, covered) in unique.items()}
 
     def _positions(self, stage: Stage, known: Known, part: Box, margin: Reach) -> Known | None:
         known = dict(known)

@@ -243,14 +243,14 @@ class Region:
         buffers = [name for name in uses if len(kinds[name]) == 2 or name in reset or name in self.holders]
         layouts = {}
         for buffer in (*buffers, *(name for name in self.holders if name not in uses)):
-            alike = [use for name in self._swapped_with(buffer) for use in uses.get(name, ())]
+            alike = [use for name in self.swapped_with(buffer) for use in uses.get(name, ())]
             if not alike:
                 raise Refused(f"{buffer} is swapped, and no launch uses it")
             with blaming(alike[0][0].launch):
                 layouts[buffer] = self._layout(buffer, [access.place for _, access in alike])
         return layouts
 
-    def _swapped_with(self, buffer: str) -> list[str]:
+    def swapped_with(self, buffer: str) -> list[str]:
         found, count = {buffer}, 0
         while len(found) > count:
             count = len(found)

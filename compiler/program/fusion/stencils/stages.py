@@ -21,7 +21,7 @@ from krn.compiler.program import host
 from krn.compiler.program.fusion.binding import Bounds, View
 from krn.compiler.program.fusion.stencils.distances import Ruler
 from krn.compiler.program.fusion.stencils.pieces import Piece, pieces_of, require_one_owner
-from krn.compiler.program.fusion.stencils.region import Region, RefusedAt, Slot, Sweep, blaming
+from krn.compiler.program.fusion.stencils.region import RefusedAt, Region, Slot, Sweep, blaming
 from krn.compiler.traverse import accesses_in, exits_of, rewrite
 from krn.compiler.writer import Writer
 from krn.dsl.types import I64, Scalar
@@ -301,7 +301,8 @@ class Stages:
         offset = self._wrapped_offset(ruler, place, axis)
         is_wrapped = offset is not None and (self.periodic[ruler.axis] or _is_at_least(extent, domain[1]))
         offset = offset if is_wrapped else None if rule == "wrap" else ruler.offset(index)
-        index, exists = index if offset is None else build.add(own, offset), ir.TRUE
+        index = index if offset is None else build.add(own, offset)
+        exists: ir.Expr = ir.TRUE
         box = (ruler.piece.box[ruler.axis],) if offset is None else (_moved(ruler.piece.box[ruler.axis], offset),)
         is_inside = offset is not None and contains(((build.ZERO, extent),), box)
         low, high = ruler.span(index, domain)
