@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.collection import Collection
 from krn.runtime.containers.operands import DeviceArray
 from krn.runtime.kernels.kernel import Kernel
+from krn.runtime.kernels.rolling import rolled
 from krn.runtime.process import Step
 
 _SPAN = Span(Source("<recording>", ""), 1, 1, 1, 1)
@@ -75,11 +77,12 @@ class _Builder:
         self._facts: list[object] = []  # that ranks must agree on
 
     def block(self, steps: Sequence[Step]) -> host.Block:
-        return tuple(map(self._statement, steps))
+        return tuple(map(self._statement, rolled(steps)))
 
     def _statement(self, step: Step) -> host.Statement:
         if step.rounds is not None:
             count = self._constant(I64, step.rounds[0])
+            self._facts.append((step.rounds[0], len(step.rounds[1])))
             return host.For(f"{count}.turn", 0, count, 1, self.block(step.rounds[1]))
         if step.fill is not None:
             buffer, pattern = step.fill
@@ -140,9 +143,10 @@ class _Builder:
             "", _SPAN, (*accessors, ValueParameter("rounds", I64)), (), (), None, (), (), (), frozenset()
         )
         kernels = tuple(own.signature for own in self._kernels)
-        program = host.Program(
-            signature, kernels, (), tuple(self._constants), (), (host.For("round", 0, "rounds", 1, body),)
-        )
+        loop = host.For("round", 0, "rounds", 1, body)
+        if len(body) == 1 and isinstance(inner := body[0], host.For):  # as one loop, whose turns can be tiled
+            loop = replace(inner, end=("mul", "rounds", inner.end))
+        program = host.Program(signature, kernels, (), tuple(self._constants), (), (loop,))
         specialization = Specialization(self.first.source, ascii(self._facts), lambda: None, program)
         specialization.kernels = list(self._kernels)
         shapes = [(own.name, own.mode, own.dims) for own in accessors]

@@ -11,6 +11,7 @@ from krn.backends.errors import LaunchError
 from krn.runtime.containers.base import checked_count
 from krn.runtime.errors import UsageError
 from krn.runtime.kernels.recorded_programs import program_of
+from krn.runtime.kernels.rolling import rolled
 from krn.runtime.process import LOCK, RECORDING, Step, recorded_steps
 
 _WORTH_A_PROGRAM = 64  # steps that have been replayed
@@ -42,12 +43,18 @@ class Recording:
             return
         with LOCK:
             self._rounds += count
-            if not self._has_tried and self._rounds > 1 and self._rounds * len(self) >= _WORTH_A_PROGRAM:
+            if not self._has_tried and self._is_worth_a_program():
                 self._program, self._has_tried = program_of(self._steps), True
             if count and not self._run_program(count):
                 for _ in range(count):
                     for step in self._steps:
                         step.run()
+
+    def _is_worth_a_program(self) -> bool:
+        """It is where steps come again: in further rounds, or in a loop that was recorded."""
+        if self._rounds * len(self) < _WORTH_A_PROGRAM:
+            return False
+        return self._rounds > 1 or 2 * len(rolled(self._steps)) <= len(self)
 
     def _run_program(self, count: int) -> bool:
         """If it refuses what its arguments have become, the steps either take them or say what is wrong."""

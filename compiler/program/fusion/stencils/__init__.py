@@ -5,6 +5,7 @@
 | `search` | Walks the host IR, and knows which buffers are needed after each place |
 | `loops`, `chains` | Rewrite a loop or a run of launches, where the device and the sizes gain |
 | `turns` | Moves what depends on a loop's variable into the kernel, and its conditions out of the loop |
+| `cells` | Computes a turn's own scalars where they are used |
 | `region` | Follows the launches and swaps of one turn, and finds the buffers that become fields |
 | `pieces` | Gives each store of a launch its positions |
 | `distances` | Bounds how far from the position a field is loaded |

@@ -52,6 +52,7 @@ class Plan:
         self.results = [name for name in region.layouts if name in (self.read if is_loop else live)]
         # A loop does not store these, and needs a turn of the launches after it for their sake.
         self.stale = [name for name in region.layouts if name in live and name not in self.results]
+        self.stale += region.cells.stale(live)
         self.shadows: dict[str, str] = {}
         self._carries = [Carry(made.entries[slot], self._exit(slot)) for slot in self._result_slots] if is_loop else []
         for buffer in self.results if is_loop else ():

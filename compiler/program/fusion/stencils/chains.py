@@ -21,12 +21,17 @@ def launched_on(block: host.Block) -> set[str]:
 
 
 def fuse_chain(block: host.Block, live: Collection[str], context: Context, repeats: bool) -> host.Block:
-    """Raises `Refused`. The block has launches, guards and the upkeep of temporaries. It `repeats` inside a loop."""
+    """The block has launches, guards and the upkeep of temporaries. It `repeats` inside a loop.
+
+    Raises `Refused`, which has no text where the launches are no chain at all.
+    """
     passed_on, early, inner = _passed_on(block, context), list[host.Statement](), list[host.Statement]()
     for at, statement in enumerate(block):
         is_upkeep = isinstance(statement, host.Allocate | host.Fill)
         is_early = is_upkeep and statement.buffer not in passed_on | launched_on(block[:at])  # type: ignore[union-attr]
         (early if is_early else inner).append(statement)
+    if not passed_on:
+        raise Refused("")
     region = Region(context, tuple(inner))
     plan = Plan(region, ir.Var("turn", I64), live, is_loop=False, repeats=repeats)
     outline = plan.outline

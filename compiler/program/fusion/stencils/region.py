@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import product
 from math import prod
 from typing import TypeAlias
@@ -16,8 +17,10 @@ from krn.compiler.lowering.values import Path, scalar_at, scalar_paths
 from krn.compiler.nest.model import Refused
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.program import host
-from krn.compiler.program.fusion.binding import Bounds, View
+from krn.compiler.program.facts import joined, negated
+from krn.compiler.program.fusion.binding import Bounds, View, buffers_in
 from krn.compiler.program.fusion.context import Context
+from krn.compiler.program.fusion.stencils.cells import Cells
 from krn.compiler.program.fusion.stencils.turns import Counter
 from krn.compiler.signature import SMALL
 from krn.compiler.traverse import (
@@ -32,7 +35,7 @@ from krn.compiler.traverse import (
 )
 from krn.compiler.writer import Writer
 from krn.dsl.layout import size_of
-from krn.dsl.types import ElementType, Scalar
+from krn.dsl.types import BOOL, ElementType, Scalar
 
 MAX_AXES = 3
 _MAX_COMPONENTS = 32
@@ -125,6 +128,7 @@ class Region:
         self.holds: list[Formula] = []
         self.holders: dict[str, str] = {}  # for each name that is swapped: whose memory it has by now
         self._swaps = [{own.first, own.second} for own in block if isinstance(own, host.Swap)]
+        self.cells = Cells(context, is_loop=counter is not None)
         for value in values or (build.ZERO,):
             for statement in block:
                 self._follow(statement, value)
@@ -133,7 +137,14 @@ class Region:
         if sum(size(sweep.body) for sweep in self.sweeps) > _MAX_STATEMENTS:
             raise Refused("the kernels are too long")
         self.allocated = {event.buffer for event in self.events if isinstance(event, host.Allocate)}
+        self.cells.verify([sweep.body for sweep in self.sweeps], self._changed)
         self.layouts = self._layouts()
+
+    @property
+    def _changed(self) -> set[str]:
+        stored = (memory for sweep in self.sweeps for memory in buffers_in(sweep.body, ir.Store))
+        reset = (event.buffer for event in self.events if not isinstance(event, Sweep))
+        return {*(self.names.views[memory].buffer for memory in stored), *reset, *self.holders}
 
     def buffer_of(self, place: ir.Place) -> str | None:
         return self.names.views[place.memory].buffer if place.memory.space == ir.Space.BUFFER else None
@@ -144,18 +155,30 @@ class Region:
         component = (build.integer_value(place.indices[axis]) or 0 for axis in self.layouts[buffer].others)
         return Slot(buffer, tuple(component), place.path)
 
-    def require(self, condition: Formula) -> None:
-        """In every turn."""
-        if (condition := self._counter.always(condition) if self._counter else condition) == 0:
+    def require(self, condition: Formula, branches: Sequence[Formula] = ()) -> None:
+        """In every turn that takes the branches."""
+        counter = self._counter and reduce(Counter.where, branches, self._counter)
+        if (condition := counter.always(condition) if counter else condition) == 0:
             raise Refused("may fault in some turn")
-        self.holds.append(condition)
+        idle = [negated(own) for own in branches if not self._varies(own)]
+        idle += [("gt", counter.low, counter.high)] if counter and counter != self._counter else []
+        self.holds.append(joined("or", [*idle, condition]))
 
-    def _follow(self, statement: host.Statement, value: ir.Expr) -> None:
+    def _follow(self, statement: host.Statement, value: ir.Expr, branches: tuple[Formula, ...] = ()) -> None:
         holders = self.holders
         match statement:
             case host.Launch():
                 with blaming(statement):
-                    self.events.append(self._sweep(statement, value))
+                    sweep = self._sweep(statement, value, branches)
+                self.events += [sweep] * bool(sweep.body)
+            case host.If(condition, then, otherwise):
+                for block, holds in ((then, condition), (otherwise, negated(condition))):
+                    for inner in block:
+                        self._follow(inner, value, (*branches, holds))
+            case host.Fill() if self.cells.fill(statement, branches):
+                pass
+            case host.Swap() | host.Allocate() | host.Fill() if branches:
+                raise RefusedAt(statement, "only some turns swap or fill a buffer")
             case host.Swap(first, second):
                 holders[first], holders[second] = holders.get(second, second), holders.get(first, first)
             case host.Allocate(_, dims) if self._varies(*dims):
@@ -164,20 +187,22 @@ class Region:
                 self.events.append(replace(statement, buffer=holders.get(statement.buffer, statement.buffer)))
             case host.Guard(condition):
                 try:
-                    self.require(condition)
+                    self.require(condition, branches)
                 except Refused:
                     raise RefusedAt(statement, f"line {statement.span.line} needs a check in each turn") from None
             case host.Fetch():
                 raise RefusedAt(statement, "the host waits for a value in each turn")
             case host.Set():
                 raise RefusedAt(statement, f"{statement.name} changes from turn to turn")
-            case host.If() | host.For() | host.Loop() | host.Jump():
-                raise RefusedAt(statement, "a turn has a branch or a loop of its own")
+            case host.For() | host.Loop():
+                raise RefusedAt(statement, "it has a loop inside")
+            case host.Jump():
+                raise RefusedAt(statement, f"a turn may end with a `{statement.kind}`")
 
     def _varies(self, *formulas: Formula) -> bool:
         return self._counter is not None and self._counter.name in names_in(*formulas)
 
-    def _sweep(self, launch: host.Launch, value: ir.Expr) -> Sweep:
+    def _sweep(self, launch: host.Launch, value: ir.Expr, branches: tuple[Formula, ...]) -> Sweep:
         bound, names = self.context.bind(launch), self.names
         if len(bound.axes) > MAX_AXES:
             raise Refused(f"has more than {MAX_AXES} axes")
@@ -189,10 +214,12 @@ class Region:
         shapes = (extent for memory in (*bound.reads, *bound.writes) for extent in memory.extents)
         if self._varies(*map(names.formula, (*shapes, *(end for bounds in bound.domain for end in bounds)))):
             raise Refused("has a domain or a shape that changes from turn to turn")
-        self.require(bound.holds)
+        self.require(bound.holds, branches)
         body = rewrite(bound.body, self._on_whole_buffers)
         if counter := self._counter:
             body = rewrite_expressions(body, self._in_turn(counter, value))
+            body = self.cells.inlined(body, branches, is_scalar=not bound.axes)
+            body = (ir.If(build.all_of(counter.expression(own, BOOL, value, names) for own in branches), body),)
         return Sweep(launch, bound.axes, bound.domain, simplify_block(body))
 
     def _in_turn(self, counter: Counter, value: ir.Expr) -> Callable[[ir.Expr], ir.Expr]:

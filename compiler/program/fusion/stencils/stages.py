@@ -96,8 +96,8 @@ class Stages:
 
     def _wrapped_offset(self, ruler: Ruler, place: ir.Place, axis: int) -> int | None:
         memory = place.memory
-        is_wrapped = bool(memory.borders) and memory.borders[axis] == "wrap"
-        return ruler.wrapped_offset(place.indices[axis], memory.extents[axis], is_wrapped)
+        rule = memory.borders[axis] if memory.borders else None
+        return ruler.wrapped_offset(place.indices[axis], memory.extents[axis], rule)
 
     def _is_periodic(self, axis: int) -> bool:
         return any(
@@ -337,10 +337,14 @@ class Stages:
         for ruler in self._rulers(piece):
             for axis, extent in enumerate(view.extents if self.periodic[ruler.axis] else ()):
                 offset = self._wrapped_offset(ruler, place, axis)
-                if offset is None and not piece.is_thin[ruler.axis]:
+                if offset is None:
                     offset = ruler.offset(place.indices[axis])
                     offset = offset if not borders[axis] or offset == 0 else None
-                if offset is not None and gap(extent, self.domain[ruler.axis][1]) == 0:
+                if (
+                    offset is not None
+                    and not piece.is_thin[ruler.axis]
+                    and gap(extent, self.domain[ruler.axis][1]) == 0
+                ):
                     indices[axis], borders[axis] = build.add(self.position[ruler.axis], offset), "wrap"
         memory = self.names.memory(replace(view, borders=tuple(borders) if any(borders) else ()))  # type: ignore[arg-type]
         return replace(place, memory=memory, indices=tuple(indices))

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 
 from krn.compiler import build, ir
 from krn.compiler.formula import Formula, describe, names_in, operands_of, substituted
 from krn.compiler.nest.model import Refused
-from krn.compiler.program.facts import Facts, joined, op_of, parts_of
+from krn.compiler.program.facts import Facts, exact, joined, op_of, parts_of
 from krn.compiler.program.fusion.binding import Names
 from krn.compiler.signature import SMALL
+from krn.dsl.arithmetic import COMPARISONS
 from krn.dsl.types import BOOL, I64, SCALARS, Scalar
 
-_EXACT = frozenset({"add", "sub", "mul"})  # which agree with an i64's wherever the host's result fits one
+# The host's untyped operations, by the type in which a kernel gets the same wherever the result fits an i64.
+_EXACT = dict.fromkeys(("add", "sub", "mul", *COMPARISONS), I64) | {"and": BOOL, "or": BOOL}
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Counter:
         if formula[0] == "typed":
             op, own = formula[1], SCALARS[formula[2]]
         elif formula[0] in _EXACT:
-            op, own = formula[0], I64
+            op, own = formula[0], _EXACT[formula[0]]
         elif formula[0] == "select":
             pairs = zip(operands_of(formula), (BOOL, type_, type_), strict=True)
             return build.op("select", *(self.expression(part, wanted, value, names) for part, wanted in pairs))
@@ -48,26 +51,42 @@ class Counter:
             first = build.op(op, first, other)
         return build.cast(first, type_)
 
+    def where(self, condition: Formula) -> Counter:
+        """It has at least the values for which the condition holds."""
+        op, parts = op_of(condition), parts_of(condition)
+        if op == "and":
+            return reduce(Counter.where, parts, self)
+        if op not in ("lt", "le", "gt", "ge", "eq") or self.name not in parts:
+            return self
+        is_first = parts[0] == self.name
+        if self.name in names_in(limit := parts[is_first]):
+            return self
+        is_strict, is_upper = int(op in ("lt", "gt")), (op in ("lt", "le")) == is_first
+        low = ("max", self.low, ("add", limit, is_strict)) if op == "eq" or not is_upper else self.low
+        high = ("min", self.high, ("sub", limit, is_strict)) if op == "eq" or is_upper else self.high
+        return replace(self, low=low, high=high)
+
     def always(self, condition: Formula) -> Formula:
         """Implies the condition for each of its values. It is 0 if no formula is found."""
         if self.name not in names_in(condition):
-            return condition
-        facts = Facts({self.name: (-SMALL, SMALL)})
-        if isinstance(condition := facts.simplified(condition), int):
             return condition
         op, parts = op_of(condition), parts_of(condition)
         if op in ("and", "or"):
             return joined(op, [self.always(part) for part in parts])
         if op == "ne":
             return self.always(("or", ("lt", *parts), ("gt", *parts)))
+        # Small integers do not wrap, so sums of them are monotonic.
+        others = sorted(names_in(condition) - {self.name})
+        facts = Facts(dict.fromkeys((self.name, *others), (-SMALL, SMALL)))
+        small: list[Formula] = [(own, name, limit) for name in others for own, limit in (("ge", -SMALL), ("le", SMALL))]
+        if isinstance(decided := facts.simplified(condition), int):
+            return joined("and", [*small, decided])
         if op not in ("lt", "le", "gt", "ge"):
-            return condition if self.name not in names_in(condition) else 0
-        sides = [self._direction(part, facts) for part in parts]
-        if None in sides or sides[0] == sides[1] != 0:
-            gap = facts.form(parts[0]) - facts.form(parts[1])
-            if self.name in names_in(*gap.without(self.name).terms):
-                return 0
-        return joined("and", [substituted(condition, {self.name: end}) for end in (self.low, self.high)])
+            return 0
+        if self._direction(exact(facts.form(parts[0]) - facts.form(parts[1])), facts) is None:
+            return 0
+        ends = (substituted(condition, {self.name: end}) for end in (self.low, self.high))
+        return joined("and", [*small, *ends])
 
     def _direction(self, formula: Formula, facts: Facts) -> int | None:
         """1 if it never falls as the variable grows, -1 if it never rises, 0 if both, and None if that is not known."""
@@ -75,7 +94,7 @@ class Counter:
         for term, factor in facts.form(formula).terms.items():
             inner: int | None = int(term == self.name)
             if term != self.name and self.name in names_in(term):
-                dividend, divisor = parts_of(term) if op_of(term) == "typed div i64" else (0, 0)
+                dividend, divisor = parts_of(term) if op_of(term) in ("div", "typed div i64") else (0, 0)
                 inner = self._direction(dividend, facts) if isinstance(divisor, int) and divisor > 0 else None
             directions.add(inner and inner * (1 if factor > 0 else -1))
         directions.discard(0)
