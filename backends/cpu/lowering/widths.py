@@ -59,7 +59,9 @@ def choose_widths(body: ir.Block, var: ir.Var, target: Target) -> Widths:
 
 def overlapping_width(body: ir.Block, widths: Widths, target: Target) -> int:
     """Such a loop costs more to step, and its data is in the cache."""
-    is_light = own_cost(body) < 60 and not has_loop(body) and not target.has_mask_registers
+    loads = sum(isinstance(each, ir.Load) for each in walk(body))
+    stores = sum(isinstance(each, ir.Store) for each in walk(body))
+    is_light = loads * stores <= 12 and own_cost(body) < 60 and not has_loop(body) and not target.has_mask_registers
     return min(MAX_WIDTH, max(widths.widest, 4 * widths.masked)) if is_light else widths.widest
 
 
