@@ -24,11 +24,13 @@ class Outline:
     # For tests: if not 0, a policy takes this depth and about this extent for a tile, and `min_points` is 0.
     forced_depth: int = 0
     forced_tile: int = 0
+    arithmetic: int = 0  # of the operations, those on values and not on indices
+    f64_arithmetic: int = 0  # of those
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A function of the outline and the kind of device alone, so that a policy can ask again, and all ranks agree."""
+    """What a device makes of an outline. It can also lower a pipeline at the depth of any other of its back end."""
 
     depth: int  # the most turns in one launch; 1 for a chain, and 0 if the launches should run as they are
     min_points: int = 0  # on one rank, a domain with fewer positions does not gain
