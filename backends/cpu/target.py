@@ -40,6 +40,18 @@ class Target:
         return self.is_x86 and not self.has_mask_registers
 
     @property
+    def second_cache_bytes(self) -> int:
+        """Of one core. By the kind of processor, so that all machines that share a disk cache agree."""
+        if self.cpu.endswith(("rapids", "rapids-d", "forest")):
+            return 2 << 20
+        return 1 << 20 if self.has_mask_registers or not self.is_x86 else 512 << 10
+
+    @property
+    def has_fast_third_cache(self) -> bool:
+        """A few cores share it, and each reads it at about half the rate of its second."""
+        return self.is_amd
+
+    @property
     def vector_bytes(self) -> int:
         if self.has_mask_registers:
             return 64

@@ -15,10 +15,9 @@ from dataclasses import replace
 from krn.backends.cpu.lowering.cost import block_cost
 from krn.backends.cpu.lowering.guards import RowLimit
 from krn.backends.cpu.lowering.next_rows import NextRows
-from krn.backends.cpu.lowering.plan import FIRST, LAST, Launch, Opaque, Plan, index
+from krn.backends.cpu.lowering.plan import FIRST, LAST, Launch, Opaque, Plan, index, let
 from krn.backends.cpu.lowering.rings import Wavefront
 from krn.backends.cpu.lowering.stages import Stages
-from krn.backends.cpu.lowering.widths import overlapping_width
 from krn.backends.cpu.target import CACHE_LINE, Target
 from krn.compiler import build, ir
 from krn.compiler.intervals import launch_limits
@@ -33,26 +32,53 @@ from krn.dsl.layout import size_of
 from krn.dsl.types import F64
 
 _LANES = 8  # for a guess at the cost
+_MAX_ROUNDS, _EASY = 4, 16  # a thread gets more than one task if each still has this many times the least rows
 
 
 def lower_pipeline(nest: Nest, depth: int, target: Target) -> Launch:
-    """The nest's one loop gives the tiles."""
+    """The nest's one loop gives the tiles. Along a first axis that is bound to threads, it gives their least size."""
     kernel, (loop,) = nest.kernel, nest.phases
     tiles = _Tiles(kernel, [loop.tile(axis) for axis in loop.axes], depth, target)
     limits = launch_limits(kernel)
     for axis, (low, high), wraps in zip(kernel.axes, tiles.front.halo, tiles.pipeline.periodic, strict=True):
         first, last = limits[axis.var]
         limits[axis.var] = max(first, -SMALL) + low * wraps, min(last, SMALL) + high * wraps
-    return Launch(kernel, (tiles.plan(),), limits)
+    threads = sum(binding.count for stage in nest.stages for binding in stage.bound("thread"))
+    return Launch(kernel, (tiles.plan(threads),), limits)
+
+
+def _rows_of_task(rows: ir.Expr, least: int, threads: int) -> ir.Expr:
+    """Each of the threads gets a few tasks, and as many as any other. Without threads, tasks have the least rows."""
+    if not threads:
+        return build.const(least)
+    rounds = build.clamp(
+        build.quotient(rows, threads * least * _EASY), 1, build.const(_MAX_ROUNDS if threads > 1 else 1)
+    )
+    return build.op("max", build.pieces(rows, build.mul(rounds, threads)), least)
+
+
+def _without_rare_rows(body: ir.Block, outer: set[ir.Var], scalars: set[ir.Var]) -> tuple[ir.Block, ir.Expr]:
+    """Drops the branches that only one row takes, as a point source's is. Also gives whether a row is one of those."""
+    kept, rare = list[ir.Statement](), list[ir.Expr]()
+    for statement in body:
+        if isinstance(statement, ir.If) and not statement.otherwise:
+            tests = (own for own in build.conjuncts(statement.condition) if isinstance(own, ir.Op) and own.name == "eq")
+            tests = (own for own in tests if variables_in(own) <= outer | scalars and not outer.isdisjoint(own.args))
+            if test := next(tests, None):
+                rare.append(test)
+                continue
+        kept.append(statement)
+    return tuple(kept), build.any_of(rare)
 
 
 class _Tiles:
     def __init__(self, kernel: ir.Kernel, sizes: Sequence[int], depth: int, target: Target) -> None:
-        self.kernel, self.sizes, self.target = kernel, sizes, target
+        self.kernel, self.sizes = kernel, sizes
         self.front = Wavefront(kernel, depth)
         self.pipeline = self.front.pipeline
         self.axes = model.domain_axes(kernel)
         self.along, self.slides = self.axes[-1], len(self.axes) > 1
+        self.outer = {axis.var for axis in self.axes[:-1]}
         self.stages = Stages(kernel, {}, target)
         self.at = index("front")
         stored = (
@@ -72,27 +98,39 @@ class _Tiles:
         self.rings = self.front.rings(room[self.slides :], self.width)
         self.ahead = NextRows(kernel, self.front, self.at, self.along, self.needed[-1])
 
-    def plan(self) -> Plan:
-        task, block = index("task"), list[ir.Statement]()
-        lengths = [self._even_length(axis, size) for axis, size in zip(self.axes, self.sizes, strict=True)]
-        counts = [build.pieces(axis.length, length) for axis, length in zip(self.axes, lengths, strict=True)]
-        for axis, needed, number, length in zip(
-            self.axes, self.needed, unravel(block, task, counts), lengths, strict=True
-        ):
-            begin, end = axis.tile
+    def plan(self, threads: int) -> Plan:
+        """The strips along the first axis are laid end to end, and each task takes an equal stretch of their rows."""
+        task, strip, sweep = index("task"), index("strip"), self._sweep()
+        cut = list(zip(self.axes, self.sizes, strict=True))[self.slides :]
+        lengths = [self._even_length(axis, size) for axis, size in cut]
+        counts = [build.pieces(axis.length, length) for (axis, _), length in zip(cut, lengths, strict=True)]
+        block, bounds = list[ir.Statement](), list[Bounds]()
+        for number, length in zip(unravel(block, strip, counts), lengths, strict=True):
+            bounds.append((build.mul(number, length), build.mul(build.add(number, 1), length)))
+        tasks, opening, strips = build.product(counts), list[ir.Statement](), (task, build.add(task, 1))
+        if self.slides:
+            height = self.axes[0].length
+            rows = build.mul(tasks, height)
+            share = _rows_of_task(rows, self.sizes[0], threads)
+            first = let(opening, "first", build.mul(task, share))
+            last = let(opening, "last", build.op("min", build.add(first, share), rows))
+            tasks, strips = build.pieces(rows, share), (build.quotient(first, height), build.pieces(last, height))
+            passed = build.mul(strip, height)
+            bounds.insert(0, (build.op("max", build.sub(first, passed), 0), build.sub(last, passed)))
+        for axis, needed, offsets in zip(self.axes, self.needed, bounds, strict=True):
             overhang = self.per_line - 1 if axis is self.along else 0
-            block.append(Opaque(begin, build.add(axis.begin, build.mul(number, length))))
-            block.append(Opaque(end, build.op("min", build.add(begin, length), axis.end)))
-            block.append(Opaque(needed, build.op("min", build.add(end, overhang), axis.end)))
-        block += self._extent_of_rings()
-        sweep = self._sweep()
-        block += (*self.ahead.setup, *sweep)
+            block += map(Opaque, axis.tile, (build.add(axis.begin, build.op("min", by, axis.length)) for by in offsets))
+            block.append(Opaque(needed, build.op("min", build.add(axis.tile[1], overhang), axis.end)))
+        block += (*self._extent_of_rings(), *self.ahead.setup, *sweep)
+        run = ir.For(task, FIRST, LAST, (*opening, ir.For(strip, *strips, tuple(block))))
+        return self.stages.finished(Plan(tasks, self._cost(), (run,)))
+
+    def _cost(self) -> ir.Expr:
         per_turn: ir.Expr = build.const(0, F64)
         for stage in self.pipeline.stages:
             per_turn = build.add(per_turn, block_cost(self.kernel, stage.interior_body or stage.body))
         points = build.cast(build.product((self.pipeline.turns, *(axis.length for axis in self.axes))), F64)
-        cost = build.mul(build.mul(points, per_turn), 1 / _LANES)
-        return self.stages.finished(Plan(build.product(counts), cost, (ir.For(task, FIRST, LAST, tuple(block)),)))
+        return build.mul(build.mul(points, per_turn), 1 / _LANES)
 
     def _extent_of_rings(self) -> ir.Block:
         firsts = [build.add(axis.tile[0], low) for axis, low in zip(self.axes, self.lows, strict=True)]
@@ -150,22 +188,17 @@ class _Tiles:
         """Its row at this front."""
         starts: dict[ir.Expr, ir.Var] = {}
         body = self._in_rings(stage.body, turn, starts)
-        interior = (
-            model.Interior(stage.interior, self._in_rings(stage.interior_body, turn, starts))
-            if stage.interior
-            else None
-        )
+        interior = None
+        if stage.interior:
+            usual, is_rare = _without_rare_rows(stage.interior_body, self.outer, {*self.kernel.scalars})
+            *across, (low, high) = stage.interior
+            bounds = *across, (low, build.select(is_rare, low, high))
+            interior = model.Interior(bounds, self._in_rings(usual, turn, starts))
         lanes = (model.Binding(self.along.name, "vector", 0),)
         lowered = self.stages.lowered(model.Stage(stage.name, self.axes, body, interior, lanes))
         segments = self.stages.segments(lowered, may_overhang=stage.is_sink)
         if self.slides:
-            segments.prefetches = self.ahead.in_loop(
-                stage,
-                segments.totals.lane,
-                segments.widths.widest
-                if stage.is_sink
-                else overlapping_width(segments.stage.usual_body, segments.widths, self.target),
-            )
+            segments.prefetches = self.ahead.in_loop(stage, segments.totals.lane, segments.overlapping_width)
         if segments.output and stage in self.pipeline.after:
             self.ahead.add_output(segments.output)
         *outer, (begin, end) = self._ranges(stage, to_come)
@@ -191,7 +224,7 @@ class _Tiles:
 
     def _in_rings(self, body: ir.Block, turn: ir.Expr, starts: dict[ir.Expr, ir.Var]) -> ir.Block:
         """Adds to `starts` the offsets that hold for a whole segment."""
-        known = {*self.kernel.scalars, *(axis.var for axis in self.axes[:-1])}
+        known = {*self.kernel.scalars, *self.outer}
 
         def moved(access: ir.Statement) -> ir.Block:
             if not (isinstance(access, MemoryAccess) and isinstance(access.place.memory, Field)):

@@ -55,6 +55,10 @@ class Segments:
         """How much further than asked a segment may reach."""
         return self.output.per_line - 1 if self.output else 0
 
+    @property
+    def overlapping_width(self) -> int:
+        return overlapping_width(self.stage.usual_body, self.widths, self.target)
+
     def between(self, first: ir.Expr, last: ir.Expr) -> ir.Block:
         """The offsets are from the row's start. With an output, both move on to a cache line, so none is shared."""
         along, block = self.along, list[ir.Statement]()
@@ -103,7 +107,7 @@ class Segments:
 
         All but the outermost begin a whole number of registers from `aligned`.
         """
-        block, width = list[ir.Statement](), overlapping_width(self.stage.usual_body, self.widths, self.target)
+        block, width = list[ir.Statement](), self.overlapping_width
         begin = let(block, "begin", first)
         end = let(block, "end", build.op("max", last, begin))
         low, high = self.inside(block, begin, end)

@@ -27,7 +27,7 @@ def row_order(fold: ir.Fold) -> ir.Order:
 
 def choose(kernel: ir.Kernel, sizes: Sizes, target: Target, threads: int = ANY_THREADS) -> Scheduler:
     scheduler = Scheduler(kernel, row_order, sizes)
-    choices = Choices(scheduler, target, tasks=1 if threads == 1 else 4 * threads)
+    choices = Choices(scheduler, target, threads)
     if kernel.pipeline:
         cut_into_tiles(choices, kernel.pipeline.depth or tiling(kernel.pipeline.outline, target).depth)
         return scheduler

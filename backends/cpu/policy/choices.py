@@ -18,10 +18,15 @@ _MIN_TILED_WORK = 1 << 14  # a smaller launch does not repay code of its own
 class Choices:
     scheduler: Scheduler
     target: Target
-    tasks: int  # enough to share out evenly
+    threads: int
     # What the structure was made for, by name.
     lanes: dict[str, str] = field(default_factory=dict)  # a stage's axis
     tiles: dict[str, int] = field(default_factory=dict)  # an axis's size, in the phases of those stages
+
+    @property
+    def tasks(self) -> int:
+        """Enough to share out evenly."""
+        return 1 if self.threads == 1 else 4 * self.threads
 
     @property
     def extents(self) -> Extents:

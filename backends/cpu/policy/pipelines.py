@@ -1,22 +1,26 @@
-"""The depth and the tiles of a pipeline, from the size of the second cache and what its stages move and compute.
+"""The depth and the tiles of a pipeline, from the caches' sizes and from what its stages move and compute.
 
-A tile is as long as its rings allow. Along the first axis, which needs no room, it is cut only for the threads' sake.
+A deeper time tile passes through memory less often, but its rings leave room for a narrower tile, more of which is
+margin. A roofline model, in cycles for one position in one turn, weighs the two. A tile is as wide as its rings allow.
+Along the first axis, which needs no room, it is cut only for the threads' sake.
 """
 
 from __future__ import annotations
 
-from math import prod
-
 from krn.backends.cpu.lowering.rings import Wavefront
 from krn.backends.cpu.policy.choices import ANY_THREADS, Choices
 from krn.backends.cpu.target import Target
-from krn.compiler.nest.layout import split
+from krn.compiler.nest.layout import bind, split
 from krn.compiler.outline import Outline, Tiling
 
-_HALOS = {1: 32, 2: 16, 3: 4}  # how far a launch's turns may reach together, by the number of axes
-_MIN_ROW, _MAX_ROW = 64, 2048
-_MIN_BYTES = 24 << 20
-_SLAB = 16  # halos along the first axis
+_MAX_HALOS = {1: 32, 2: 16, 3: 8}  # how far a launch's turns may reach together, by the number of axes
+_OPERATION, _FIELD_ACCESS = 0.2, 0.25  # cycles for a vector of f32: of an operation; of a field, for each of its bytes
+_SEGMENT = 50  # cycles to begin a stage's row
+_MIN_LOOP_GAIN, _MIN_CHAIN_GAIN = 1.1, 1.05
+_TYPICAL_ROW = 384  # in 3-D
+_MIN_ROW, _MIN_WIDTH, _MAX_WIDTH, _MAX_3D_WIDTH = 64, 256, 8192, 1024
+_FIRST_CACHE, _THIRD_CACHE_SHARE = 32 << 10, 3 << 20
+_MIN_BYTES = 4 << 20
 
 
 def tiling(outline: Outline, target: Target, threads: int = ANY_THREADS) -> Tiling:
@@ -24,8 +28,57 @@ def tiling(outline: Outline, target: Target, threads: int = ANY_THREADS) -> Tili
     if outline.forced_depth or outline.forced_tile:
         return Tiling((outline.forced_depth or 2) if outline.is_loop else 1)
     reach = max(1, *(max(-low, high) for low, high in outline.reach))
-    depth = max(1, _HALOS[len(outline.reach)] // reach) if outline.is_loop else 1
-    return Tiling(depth, _MIN_BYTES // max(1, outline.unfused_bytes), _MIN_ROW)
+    depths = range(1, max(2, _MAX_HALOS[len(outline.reach)] // reach) + 1) if outline.is_loop else (1,)
+    fused, depth = min((_fused_cycles(outline, target, depth), depth) for depth in depths)
+    unfused = _overlapped(_compute_cycles(outline, target), outline.unfused_bytes / _bandwidth(target))
+    if unfused < fused * (_MIN_LOOP_GAIN if outline.is_loop else _MIN_CHAIN_GAIN):
+        is_computing = _compute_cycles(outline, target) * _bandwidth(target) > outline.unfused_bytes
+        why = (
+            "its stages are bound by arithmetic, not by memory" if is_computing else "its tiles would be mostly margin"
+        )
+        return Tiling(0, refusal=why)
+    held = outline.carried_bytes + outline.field_bytes + outline.streamed_bytes
+    cached = max(_MIN_BYTES, 2 * threads * target.second_cache_bytes)
+    return Tiling(depth, cached // max(1, held), max(_MIN_ROW, int(_SEGMENT * outline.stages / (unfused - fused))))
+
+
+def _bandwidth(target: Target) -> float:
+    """Bytes in a cycle, for one core while all are busy."""
+    return 4.0 if target.has_mask_registers and not target.is_amd else 6.5
+
+
+def _overlapped(compute: float, memory: float) -> float:
+    return max(compute, memory) + min(compute, memory) / 3
+
+
+def _compute_cycles(outline: Outline, target: Target) -> float:
+    per_vector = _OPERATION * outline.operations + _FIELD_ACCESS * (outline.field_bytes + outline.carried_bytes)
+    return per_vector / min(target.vector_bytes / 4, 12)  # the widest vectors have fewer ports
+
+
+def _fused_cycles(outline: Outline, target: Target, depth: int) -> float:
+    """With a guess at the rings, since the stages are not known yet."""
+    (low, high), *across = outline.reach
+    rows = (depth * high - low + 1) if across else 1
+    ring_bytes = (outline.field_bytes + outline.carried_bytes + outline.streamed_bytes) * rows
+    positions = _room(target, len(outline.reach), outline.is_loop) / max(1, ring_bytes)
+    low, high = across[0] if across else (low, high)
+    extent, halo = positions / (_TYPICAL_ROW if len(across) > 1 else 1), depth * (high - low)
+    if extent < 2 * halo:
+        return float("inf")
+    loaded = extent / (extent - halo)  # the mean turn has half that margin
+    moved = (outline.carried_bytes * (loaded + 1) + outline.streamed_bytes * loaded) / depth
+    copied = _FIELD_ACCESS * outline.carried_bytes / depth
+    return _overlapped(_compute_cycles(outline, target) * (loaded + 1) / 2 + copied, moved / _bandwidth(target))
+
+
+def _room(target: Target, axes: int, is_loop: bool) -> int:
+    """The bytes for a thread's rings, and for the rows of buffers that are read again."""
+    if axes == 1:
+        return _FIRST_CACHE * 3 // 4
+    if axes == 3 and is_loop and target.has_fast_third_cache:
+        return _THIRD_CACHE_SHARE
+    return target.second_cache_bytes * (6 if axes == 3 else 5) // 8
 
 
 def cut_into_tiles(choices: Choices, depth: int) -> None:
@@ -37,12 +90,23 @@ def cut_into_tiles(choices: Choices, depth: int) -> None:
     sizes = [forced] * len(lengths) if forced else _tile(choices, Wavefront(kernel, depth), lengths)
     for axis, size in zip(loop.axes, sizes, strict=True):
         scheduler.apply(split, stage.name, axis.name, size)
+    if len(lengths) > 1 and not forced:
+        scheduler.apply(bind, stage.name, loop.axes[0].name, "thread", choices.threads)
 
 
 def _tile(choices: Choices, front: Wavefront, lengths: list[int]) -> list[int]:
-    sizes = [32] * (len(lengths) == 3) + [min(lengths[-1], _MAX_ROW)]
-    if len(lengths) == 1:
-        return sizes
-    strips = prod(-(-length // size) for length, size in zip(lengths[1:], sizes, strict=True))
-    low, high = front.halo[0]
-    return [max(lengths[0] * strips // choices.tasks, _SLAB * (high - low), 1), *sizes]
+    """`lengths` are rounded up to powers of two."""
+    outline, halos = front.pipeline.outline, [high - low for low, high in front.halo]
+    reread = outline.streamed_bytes * (1 + halos[0] // (1 + outline.is_loop) if len(lengths) > 1 else 1)
+    positions = _room(choices.target, len(lengths), outline.is_loop) // max(1, front.bytes_per_position() + reread)
+    if len(lengths) < 3:
+        width = min(max((positions - halos[-1]) // 64 * 64, _MIN_WIDTH, 4 * halos[-1]), _MAX_WIDTH, lengths[-1])
+        return [*(max(halo, 4) for halo in halos[:-1]), width]
+    width = min(lengths[-1], _MAX_3D_WIDTH)
+
+    def lines() -> int:
+        return positions // (max(1, width * 3 // 4) if width == lengths[-1] else width + halos[-1]) - halos[1]
+
+    while width > 2 * _MIN_WIDTH and lines() < 3 * halos[1]:
+        width //= 2
+    return [max(halos[0], 1), min(max(lines(), halos[1], 4), lengths[1]), width]
