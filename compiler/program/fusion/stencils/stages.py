@@ -21,7 +21,7 @@ from krn.compiler.program import host
 from krn.compiler.program.fusion.binding import Bounds, View
 from krn.compiler.program.fusion.stencils.distances import Ruler
 from krn.compiler.program.fusion.stencils.pieces import Piece, pieces_of, require_one_owner
-from krn.compiler.program.fusion.stencils.region import Region, RefusedAt, Slot, Sweep, blaming
+from krn.compiler.program.fusion.stencils.region import RefusedAt, Region, Slot, Sweep, blaming
 from krn.compiler.traverse import accesses_in, exits_of, rewrite
 from krn.compiler.writer import Writer
 from krn.dsl.types import I64, Scalar
@@ -96,8 +96,8 @@ class Stages:
 
     def _wrapped_offset(self, ruler: Ruler, place: ir.Place, axis: int) -> int | None:
         memory = place.memory
-        is_wrapped = bool(memory.borders) and memory.borders[axis] == "wrap"
-        return ruler.wrapped_offset(place.indices[axis], memory.extents[axis], is_wrapped)
+        rule = memory.borders[axis] if memory.borders else None
+        return ruler.wrapped_offset(place.indices[axis], memory.extents[axis], rule)
 
     def _is_periodic(self, axis: int) -> bool:
         return any(
@@ -301,7 +301,8 @@ class Stages:
         offset = self._wrapped_offset(ruler, place, axis)
         is_wrapped = offset is not None and (self.periodic[ruler.axis] or _is_at_least(extent, domain[1]))
         offset = offset if is_wrapped else None if rule == "wrap" else ruler.offset(index)
-        index, exists = index if offset is None else build.add(own, offset), ir.TRUE
+        index = index if offset is None else build.add(own, offset)
+        exists: ir.Expr = ir.TRUE
         box = (ruler.piece.box[ruler.axis],) if offset is None else (_moved(ruler.piece.box[ruler.axis], offset),)
         is_inside = offset is not None and contains(((build.ZERO, extent),), box)
         low, high = ruler.span(index, domain)
@@ -336,10 +337,14 @@ class Stages:
         for ruler in self._rulers(piece):
             for axis, extent in enumerate(view.extents if self.periodic[ruler.axis] else ()):
                 offset = self._wrapped_offset(ruler, place, axis)
-                if offset is None and not piece.is_thin[ruler.axis]:
+                if offset is None:
                     offset = ruler.offset(place.indices[axis])
                     offset = offset if not borders[axis] or offset == 0 else None
-                if offset is not None and gap(extent, self.domain[ruler.axis][1]) == 0:
+                if (
+                    offset is not None
+                    and not piece.is_thin[ruler.axis]
+                    and gap(extent, self.domain[ruler.axis][1]) == 0
+                ):
                     indices[axis], borders[axis] = build.add(self.position[ruler.axis], offset), "wrap"
         memory = self.names.memory(replace(view, borders=tuple(borders) if any(borders) else ()))  # type: ignore[arg-type]
         return replace(place, memory=memory, indices=tuple(indices))
