@@ -287,11 +287,9 @@ class _Writer:
         grid, name, used = self.grid, f"k{len(self.kernels)}", str(block)
         sources = [own for own in sources if f"{own.name}[" in used]
         parameters = [own.declared(grid, "read") for own in sources]
-        parameters += [
-            replace(own, border=()).declared(grid, "readwrite" if is_updated else "write") for own in targets
-        ]
-        if any(own.mode == "write" for own in targets):
-            parameters[len(sources) :] = [own.declared(grid, "write") for own in targets]
+        for own in targets:
+            mode = "readwrite" if is_updated and own.mode != "write" else "write"
+            parameters.append(replace(own, border=()).declared(grid, mode))
         arguments = [own.name for own in sources + targets]
         twins = [own for own in sources if own.shape(grid) == targets[0].shape(grid)]
         is_sliced = False
