@@ -11,6 +11,7 @@ from functools import reduce
 from krn.compiler import build, ir
 from krn.compiler.linear import Definitions, Linear, expression
 from krn.compiler.nest.model import Interior, Nest, Refused, Stage, unannotated
+from krn.compiler.nest.reuse import without_repeated_loads
 from krn.compiler.passes.promote import frozen
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import rewrite_expressions, size, transform, variables_in, walk
@@ -19,6 +20,7 @@ from krn.dsl.types import I64
 Form = Linear[ir.Expr]
 _MAX_STATEMENTS = 1500  # a second copy of more costs too much time to compile
 _EDGE = 64  # a guard that cuts off more than this is no matter of the edge
+_MAX_DEPTH = 8
 _WHEN_ABOVE = {"gt": True, "ge": True, "ne": True, "lt": False, "le": False, "eq": False}
 
 
@@ -34,15 +36,14 @@ def peel(nest: Nest, name: str, along: str = "") -> Nest:
 
 def interior_of(kernel: ir.Kernel, stage: Stage, along: str = "") -> Interior | None:
     box = _Box(kernel, stage, stage.axis(along).var if along else None)
-    body = rewrite_expressions(stage.body, lambda expr: transform(expr, box.simplified))
+    body = box.interior(stage.body)
     if not any(box.begins.values()) and not any(box.ends.values()):
         return None
     bounds = tuple(
         (_tightest("max", box.begins[axis.var], axis.domain[0]), _tightest("min", box.ends[axis.var], axis.domain[1]))
         for axis in stage.axes
     )
-    # An index that only a border would have changed is then plainly affine.
-    return Interior(bounds, simplify_block(frozen(simplify_block(body))), along)
+    return Interior(bounds, body, along)
 
 
 def _tightest(op: str, forms: list[Form], default: ir.Expr) -> ir.Expr:
@@ -69,6 +70,17 @@ class _Box:
                 first, end = self.definitions.form(loop.begin), self.definitions.form(loop.end)
                 if self.definitions.is_fixed(*first.terms, *end.terms):
                     self.counters[loop.var] = first, end - 1
+
+    def interior(self, body: ir.Block) -> ir.Block:
+        """A border may apply to an index that another has mapped, as where a producer was inlined."""
+        for depth in range(_MAX_DEPTH):
+            inner = rewrite_expressions(body, lambda expr: transform(expr, self.simplified))
+            if inner == body:
+                return without_repeated_loads(self.kernel, body) if depth > 1 else body
+            # An index that only a border would have changed is then plainly affine.
+            body = simplify_block(frozen(simplify_block(inner)))
+            self.definitions = Definitions(body, self.kernel.scalars)
+        return body
 
     def offsets(self, form: Form) -> tuple[ir.Var, Form, Form] | None:
         """For a domain variable plus an offset: that variable, and the offset's least and greatest value."""

@@ -20,15 +20,24 @@ def without_dead_fills(block: host.Block, kernels: Sequence[Instance], parameter
     return block, parameters - live
 
 
+def live_after(block: host.Block, kernels: Sequence[Instance], parameters: Live) -> dict[int, Live]:
+    """The buffers whose contents may matter after each statement, by its identity."""
+    liveness = _Liveness(kernels, parameters)
+    liveness.block(block, parameters, {})
+    return liveness.after
+
+
 class _Liveness:
     def __init__(self, kernels: Sequence[Instance], parameters: Live) -> None:
         self.kernels, self.parameters = kernels, parameters
         self.overwritten = cache(_overwritten)
         self.at_heads: dict[int, Live] = {}  # of loops, by their identity
+        self.after: dict[int, Live] = {}
 
     def block(self, block: host.Block, live: Live, targets: dict[str, Live]) -> tuple[host.Block, Live]:
         out: list[host.Statement] = []
         for node in reversed(block):
+            self.after[id(node)] = self.after.get(id(node), frozenset()) | live
             match node:
                 case host.Fill() if node.buffer not in live:
                     continue
@@ -97,7 +106,7 @@ def _with_frees(block: host.Block, kept: Live, is_last: bool) -> host.Block:
     waiting = {own.buffer for own in block if isinstance(own, host.Allocate)} - kept
     out: list[host.Statement] = []
     for node in reversed(block):
-        ended = waiting & {name for own in host.walk((node,) if waiting else ()) for name in _buffers_of(own)}
+        ended = waiting & {name for own in host.walk((node,) if waiting else ()) for name in buffers_of(own)}
         waiting -= ended
         ends_program = is_last and not out
         out += [] if ends_program else [host.Free(name) for name in sorted(ended)]
@@ -107,10 +116,12 @@ def _with_frees(block: host.Block, kept: Live, is_last: bool) -> host.Block:
     return tuple(reversed(out))
 
 
-def _buffers_of(node: host.Statement) -> list[str]:
+def buffers_of(node: host.Statement) -> list[str]:
     match node:
-        case host.Allocate() | host.Fill():
+        case host.Allocate() | host.Fill() | host.Free():
             return [node.buffer]
+        case host.Fetch():
+            return [node.cell]
         case host.Swap():
             return [node.first, node.second]
         case host.Launch():

@@ -17,7 +17,16 @@ from krn.compiler.program import host
 from krn.compiler.program.facts import Facts, joined
 from krn.compiler.program.trees import unused_name
 from krn.compiler.signature import SMALL, AccessorParameter, ValueParameter
-from krn.compiler.traverse import MemoryAccess, accesses_in, clone, rewrite, substitute
+from krn.compiler.traverse import (
+    MemoryAccess,
+    accesses_in,
+    clone,
+    expressions_of,
+    rewrite,
+    subexpressions,
+    substitute,
+    walk,
+)
 from krn.dsl.types import I64, Border, ElementType, Type, Value, stored_as
 
 Bounds = tuple[ir.Expr, ir.Expr]
@@ -151,6 +160,7 @@ def bind(launch: host.Launch, instance: Instance, names: Names) -> BoundLaunch:
     for accessor, operand, memory in zip(signature.accessors, launch.operands, kernel.buffers, strict=True):
         memories[memory] = names.memory(_view(accessor, operand, memory, values))
     body = simplify_block(with_memories(clone(trust(kernel).body, values), memories))
+    require_same_functions(body, kernel.body, reason="would apply a function to a constant")
     domain = tuple((substitute(axis.begin, values), substitute(axis.end, values)) for axis in kernel.axes)
 
     conditions = [(op, own, limit) for own in small for op, limit in (("ge", -SMALL), ("le", SMALL))]
@@ -160,6 +170,20 @@ def bind(launch: host.Launch, instance: Instance, names: Names) -> BoundLaunch:
     if holds == 0:
         raise Refused("has no work, or may fault")
     return BoundLaunch(launch, axes, domain, body, holds)
+
+
+def require_same_functions(
+    body: ir.Block, *sources: ir.Block, reason: str = "a function would be applied to a constant"
+) -> None:
+    """A device's compiler computes `exp` and its kin of a constant itself, and may round them in another way."""
+
+    def calls(block: ir.Block) -> set[object]:
+        nodes = (node for own in walk(block) for expr in expressions_of(own) for node in subexpressions(expr))
+        found = (node for node in nodes if isinstance(node, ir.Op) and node.name in ir.APPROXIMATE)
+        return {(node.name, own) for node in found for own in node.args if isinstance(own, ir.Const)}
+
+    if calls(body).difference(*map(calls, sources)):
+        raise Refused(reason)
 
 
 def _view(

@@ -50,6 +50,10 @@ class Context:
         """Adds a kernel, which `instance` has analysed."""
         return host.Launch(self.add(instance), made.scalars, made.operands, like.span, like.loops)
 
+    def is_fixed(self, formula: Formula) -> bool:
+        """Whether the arguments alone decide it."""
+        return names_in(formula) <= self._fixed
+
     def assume(self, conditions: Iterable[Formula]) -> Formula:
         """Gives what the host must still test where the launch stands.
 
@@ -57,7 +61,7 @@ class Context:
         """
         left: list[Formula] = []
         for condition in conditions:
-            (self._conditions if names_in(condition) <= self._fixed else left).append(condition)
+            (self._conditions if self.is_fixed(condition) else left).append(condition)
         return joined("and", left)
 
     def note(self, line: int, text: str, is_fused: bool = False) -> None:

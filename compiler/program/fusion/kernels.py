@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any
 
 from krn.compiler import arguments, ir
 from krn.compiler.formula import Formula
@@ -97,3 +98,31 @@ def _with_sites(body: ir.Block, span: Span) -> tuple[ir.Block, tuple[Site, ...]]
         return (replace(statement, place=replace(statement.place, site=len(sites) - 1)),)
 
     return rewrite(body, numbered), tuple(sites)
+
+
+def structure_of(made: Assembled) -> object:
+    """Equal for two kernels that differ only in their names and lines. Their parameters then agree in order."""
+    numbers: dict[object, int] = {}
+
+    def described(node: Any) -> object:
+        if isinstance(node, tuple):
+            return tuple(described(own) for own in node if not isinstance(own, ir.Line))
+        if isinstance(node, ir.Const) or type(node).__module__ != ir.__name__ or not is_dataclass(node):
+            return node
+        if isinstance(node, ir.Var | ir.Memory | ir.Label):
+            if node in numbers:
+                return numbers[node]
+            numbers[node] = len(numbers)
+        skipped = "name" if isinstance(node, ir.Var | ir.Memory | ir.Label) else ""
+        parts = (getattr(node, own.name) for own in fields(node) if own.name != skipped)
+        return type(node), *(
+            repr(own) if isinstance(node, ir.Memory) and own is node.values else described(own) for own in parts
+        )
+
+    kernel, signature = made.kernel, made.signature
+    order = [name for name, _ in made.scalars]
+    values = [(order.index(own.name), own.type) for own in signature.parameters if isinstance(own, ValueParameter)]
+    arguments_ = (own.place.memory for own in accesses_in(kernel.body) if own.place.memory.space == ir.Space.ARGUMENT)
+    reductions = repr([(own.reduce_op, own.identity) for own in signature.accessors])
+    code = described((kernel.scalars, kernel.sizes, kernel.buffers, kernel.axes, kernel.body))
+    return code, tuple(values), tuple(order.index(own.name) for own in arguments_), reductions

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from krn.compiler.instance import Instance
 from krn.compiler.program import host
 from krn.compiler.program.fusion.context import Context
+from krn.compiler.program.fusion.runs import merge_launches
 from krn.compiler.program.fusion.target import Target
+from krn.compiler.program.fusion.temporaries import share_memory, shorten_lifetimes
 from krn.dsl.limits import deep_recursion
 
 Pass = Callable[[host.Block, Context], host.Block]
 
-_PASSES: list[Pass] = []
+_PASSES: list[Pass] = [merge_launches, shorten_lifetimes, share_memory]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,85 @@
+"""What a launch costs for each point, in operations on 4 bytes. It decides whether a producer is worth computing again.
+
+The costs are those of the interior, where no border applies.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from krn.compiler import build, ir
+from krn.compiler.linear import linear
+from krn.compiler.program.fusion.binding import buffers_in, with_memories
+from krn.compiler.program.fusion.parts import Part, without_borders
+from krn.compiler.program.fusion.sharing import shared
+from krn.compiler.program.fusion.target import Target
+from krn.compiler.traverse import accesses_in, expressions_of, rewrite_expressions, subexpressions, transform, walk
+from krn.dsl.layout import size_of
+
+LARGE_BYTES = 24 << 20  # for each rank; arrays that are larger together are taken to pass the caches by
+_WEIGHTS = {"div": 8, "mod": 8, "sqrt": 8, "neg": 0} | dict.fromkeys(ir.APPROXIMATE, 24)
+_OVERLAP = 0.25  # of the lesser of traffic and work, which the greater does not hide
+
+
+@dataclass(frozen=True)
+class Prices:
+    byte: float  # that comes from memory, or goes there
+    access: float  # a load or a store of 4 bytes, near at hand
+
+
+def prices_for(target: Target) -> tuple[Prices, Prices]:
+    """For small arrays and for large ones. On a GPU, what a cache saves a launch costs."""
+    return (Prices(1.5, 2), Prices(6, 2)) if target.backend == "cpu" else (Prices(7, 3), Prices(7, 3))
+
+
+@dataclass(frozen=True)
+class Cost:
+    operations: float
+    accesses: float
+    traffic: int  # in bytes
+    halo: int  # the bytes that a rank needs from others, for each point of its faces
+
+    def time(self, prices: Prices) -> float:
+        both = self.traffic * prices.byte, self.operations + self.accesses * prices.access
+        return max(both) + _OVERLAP * min(both)
+
+
+def _inner(expr: ir.Expr) -> ir.Expr:
+    match expr:
+        case ir.Op("inside"):
+            return ir.TRUE
+        case ir.Op("min", (ir.Op("max", (index, build.ZERO)), _)):
+            return index
+    return expr
+
+
+def cost_of(part: Part) -> Cost:
+    names = part.names
+    plain = {own: without_borders(names, own) for own in buffers_in(part.body, ir.Load)}
+    body = shared(with_memories(rewrite_expressions(part.body, lambda expr: transform(expr, _inner)), plain), names)
+    computed = (own.value if isinstance(own, ir.Store) else None for own in walk(body))
+    exprs = [expr for own in walk(body) if not isinstance(own, ir.Load | ir.Store) for expr in expressions_of(own)]
+    nodes = {node for expr in (*exprs, *filter(None, computed)) for node in subexpressions(expr)}
+    operations = sum(
+        _WEIGHTS.get(node.name, 1) * max(1, max(own.type.bits for own in (node, *node.args)) // 32)
+        for node in nodes
+        if isinstance(node, ir.Op)
+    )
+    # A stream is the accesses that differ only by offsets along the axes.
+    streams: dict[object, tuple[int, list[list[int]]]] = {}
+    accesses = 0.0
+    for access in accesses_in(body):
+        place = access.place
+        if place.memory.space != ir.Space.BUFFER or not place.indices or isinstance(access, ir.Reduce | ir.Atomic):
+            continue
+        size = size_of((access.var if isinstance(access, ir.Load) else access.value).type)
+        forms = [linear(index) for index in place.indices]
+        key = type(access), place.memory, place.path, *(form - form.constant if form.terms else form for form in forms)
+        streams.setdefault(key, (size, []))[1].append([form.constant for form in forms])
+        accesses += max(size, 4) / 4
+    halo = sum(size * (max(own) - min(own)) for size, rows in streams.values() for own in zip(*rows, strict=True))
+    return Cost(operations, accesses, sum(size for size, _ in streams.values()), halo)
+
+
+def pays(before: list[Cost], after: list[Cost], prices: Prices) -> bool:
+    return sum(own.time(prices) for own in after) <= sum(own.time(prices) for own in before)

@@ -1,0 +1,205 @@
+"""The pass that merges and inlines. It rewrites each run of launches that nothing else comes between."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from krn.compiler import ir
+from krn.compiler.formula import Formula
+from krn.compiler.instance import Instance
+from krn.compiler.nest.model import Refused
+from krn.compiler.program import host
+from krn.compiler.program.fusion import costs
+from krn.compiler.program.fusion.binding import BoundLaunch, buffers_in
+from krn.compiler.program.fusion.context import Context, either
+from krn.compiler.program.fusion.kernels import Assembled, assemble, structure_of
+from krn.compiler.program.fusion.merging import obstacle_in
+from krn.compiler.program.fusion.parts import Item, Part
+from krn.compiler.program.fusion.plans import Plan, Surroundings
+from krn.compiler.program.fusion.sharing import shared, with_single_stores
+from krn.compiler.program.fusion.temporaries import needs_more_memory, with_upkeep
+from krn.compiler.program.lifetimes import buffers_of, live_after
+from krn.compiler.traverse import walk
+from krn.dsl.layout import size_of
+
+_MAX_LAUNCHES = 48  # in a run
+_MAX_BOUND = 512  # in a program
+_KERNELS_FOR_EACH = 2  # new kernels for each of the program's own, so that a first call stays quick
+
+
+def merge_launches(body: host.Block, context: Context) -> host.Block:
+    return _Rewriter(body, context).block(body)
+
+
+def _listed(words: Iterable[object]) -> str:
+    *first, last = map(str, words)
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+class _Rewriter:
+    def __init__(self, body: host.Block, context: Context) -> None:
+        self._context, self._body, statements = context, body, list(host.walk(body))
+        swapped = {name for own in statements if isinstance(own, host.Swap) for name in buffers_of(own)}
+        self._removable = frozenset(context.temporaries) - swapped
+        uses = (own for own in statements if isinstance(own, host.Launch | host.Fetch))
+        self._uses = Counter(name for own in uses for name in buffers_of(own))
+        fills = Counter(own.buffer for own in statements if isinstance(own, host.Fill))
+        self._allocations = {own.buffer: own for own in statements if isinstance(own, host.Allocate)}
+        blocks = (body, *(inner for own in statements for inner in host.blocks_of(own)))
+        self._filled = {
+            second.buffer: second
+            for block in blocks
+            for first, second in pairwise(block)
+            if isinstance(first, host.Allocate) and isinstance(second, host.Fill)
+            if first.buffer == second.buffer and fills[first.buffer] == 1
+        }
+        self._live = live_after(
+            body, context.kernels, frozenset(own.name for own in context.program.signature.accessors)
+        )
+        self._made: dict[object, tuple[Assembled, int]] = {}
+        self._budget, self._bound = _KERNELS_FOR_EACH * len(context.program.kernels), 0
+
+    def block(self, block: host.Block) -> host.Block:
+        result: list[host.Statement] = []
+        run: list[host.Statement] = []
+        bound: dict[int, BoundLaunch] = {}
+        has_company = sum(isinstance(own, host.Launch) for own in block) > 1
+        for own in block:
+            found = self._bind(own) if isinstance(own, host.Launch) and has_company else None
+            is_again = isinstance(own, host.Allocate) and any(own.buffer in buffers_of(each) for each in run)
+            belongs = found or isinstance(own, host.Allocate | host.Free | host.Fill)
+            if not belongs or is_again or (found and len(bound) == _MAX_LAUNCHES):
+                result += self._run(run, bound)
+                run, bound = [], {}
+            bound |= {len(run): found} if found else {}
+            (run if belongs else result).append(host.map_blocks(own, self.block))
+        return (*result, *self._run(run, bound))
+
+    def _bind(self, launch: host.Launch) -> BoundLaunch | None:
+        self._bound += 1
+        if not isinstance(self._context.kernels[launch.kernel], Instance) or self._bound > _MAX_BOUND:
+            return None
+        try:
+            return self._context.bind(launch)
+        except Refused as refusal:
+            if self._context.kernels[launch.kernel].signature.domain:
+                self._context.note(launch.span.line, f"line {launch.span.line} runs by itself: it {refusal}")
+            return None
+
+    def _part(self, bound: BoundLaunch) -> Part:
+        names = self._context.names
+        part = Part(names, (bound.launch,), bound.axes, bound.domain, bound.body)
+        if not any(isinstance(own, ir.For | ir.Loop) for own in walk(part.body)):
+            fixed = {*part.axes, *(own for own in names.values if isinstance(own, ir.Var))}
+            part = replace(part, body=shared(with_single_stores(shared(part.body, names), names, fixed), names))
+        return replace(part, obstacle=obstacle_in(part, self._context.kernels[bound.launch.kernel]))
+
+    def _surroundings(self, run: Sequence[host.Statement]) -> Surroundings:
+        context, launches = self._context, [own for own in run if isinstance(own, host.Launch)]
+        uses = Counter(name for own in launches for name in buffers_of(own))
+        private = frozenset(name for name in self._removable if self._uses[name] == uses[name] > 0)
+        last = next(own for own in reversed(run) if isinstance(own, host.Launch | host.Fill))
+        return Surroundings(
+            removable=self._removable,
+            dead=self._removable - self._live[id(last)],
+            private=private,
+            filled={name: fill for name, fill in self._filled.items() if name in private},
+            is_constant=lambda var: var in context.names.values and context.is_fixed(context.names.values[var][0]),
+            on_ranks=context.target.ranks > 1,
+        )
+
+    def _run(self, run: list[host.Statement], bound: dict[int, BoundLaunch]) -> host.Block:
+        if len(bound) < 2:
+            return tuple(run)
+        items: list[Item] = [
+            own if isinstance(own, host.Fill) else self._part(bound[at])
+            for at, own in enumerate(run)
+            if at in bound or isinstance(own, host.Fill)
+        ]
+        around, (cheap, dear) = self._surroundings(run), costs.prices_for(self._context.target)
+        small = large = Plan(items, around, cheap)
+        if small.is_priced_out and cheap != dear:
+            large = Plan(items, around, dear)
+            large = small if _outline(large) == _outline(small) else large
+        try:
+            plain = tuple(run)
+            fused = self._statements(small, plain, around)
+            if large is not small:
+                fused = either(self._is_large(items), self._statements(large, plain, around), fused)
+        except Refused as refusal:
+            line = next(iter(bound.values())).launch.span.line
+            self._context.note(line, f"the launches from line {line} on run one at a time: {refusal}")
+            return plain
+        self._explain(items, large, small)
+        if fused == plain:
+            return plain
+        return either(self._context.assume(own.holds for own in bound.values()), fused, plain)
+
+    def _is_large(self, items: Sequence[Item]) -> Formula:
+        names, parts = self._context.names, [own for own in items if isinstance(own, Part)]
+        memories = (memory for part in parts for memory in buffers_in(part.body, ir.Load, ir.Store) if memory.extents)
+        sizes = {
+            names.views[own].buffer: ("mul", size_of(own.element), *map(names.formula, own.extents)) for own in memories
+        }
+        return ("ge", ("add", 0, *sizes.values()), costs.LARGE_BYTES * self._context.target.ranks)
+
+    def _statements(self, plan: Plan, plain: host.Block, around: Surroundings) -> host.Block:
+        if not any(isinstance(own, Part) and own.is_changed for own in plan.items):
+            return plain
+        steps = [own if isinstance(own, host.Fill) else self._launch(own) for own in plan.items]
+        fused = with_upkeep(steps, plain, around.private)
+        if needs_more_memory(fused, plain, self._allocations, self._context.temporaries):
+            raise Refused("fused, they would hold more temporaries at once")
+        return fused
+
+    def _launch(self, part: Part) -> host.Launch:
+        context, like = self._context, part.launches[0]
+        if not part.is_changed:
+            return like
+        kernels = dict.fromkeys(context.kernels[own.kernel].signature.name for own in part.launches)
+        name = "_".join(["fused", *list(kernels)[:3]])
+        made = assemble(part.names, name, like.span, part.axes, part.domain, part.body)
+        if (key := structure_of(made)) not in self._made:
+            if len(self._made) >= self._budget:
+                raise Refused("more kernels would take too long to compile")
+            self._made[key] = made, context.add(Instance.of_prepared(made.kernel, made.signature))
+        first, number = self._made[key]
+        scalars = tuple((name, value) for (name, _), (_, value) in zip(first.scalars, made.scalars, strict=True))
+        pairs = zip(first.operands, made.operands, strict=True)
+        operands = tuple(replace(own, accessor=named.accessor) for named, own in pairs)
+        return host.Launch(number, scalars, operands, like.span, like.loops)
+
+    def _explain(self, items: Sequence[Item], large: Plan, small: Plan) -> None:
+        context, parts = self._context, [own for own in large.items if isinstance(own, Part)]
+        stored = frozenset().union(*(own.writes for own in parts))
+        written = {id(own.launches[0]): own.writes for own in items if isinstance(own, Part)}
+        for part in (own for own in parts if len(own.launches) > 1):
+            lines = sorted({own.span.line for own in part.launches})
+            text = f"lines {_listed(lines)}" if len(lines) > 1 else f"{len(part.launches)} launches of line {lines[0]}"
+            text += " run as one launch" + ", if the arrays are large" * (_sources(part) not in _outline(small))
+            gone = dict.fromkeys(name for own in part.launches for name in sorted(written[id(own)] - stored))
+            if labels := [context.temporaries[name].label for name in gone if name in context.temporaries]:
+                text += f"; {_listed(sorted(set(labels)))} {'is' if len(set(labels)) == 1 else 'are'} never stored"
+            context.note(lines[0], text, is_fused=True)
+        parts = [own for own in parts if own.axes]
+        for part in (own for own in parts if own.obstacle and len(parts) > 1):
+            context.note(part.line, f"line {part.line} runs by itself: it {part.obstacle}")
+        for first, second in pairwise(parts):
+            pairs = [(one, other) for one in first.launches for other in second.launches]
+            own_lines = {own.span.line for own in first.launches} & {own.span.line for own in second.launches}
+            pairs = [pair for pair in pairs if own_lines.isdisjoint(own.span.line for own in pair)] or pairs
+            for one, other in sorted(pairs, key=lambda pair: abs(pair[1].span.line - pair[0].span.line)):
+                if not second.obstacle and (reason := large.reasons.get((id(one), id(other)))):
+                    context.note(other.span.line, f"lines {one.span.line} and {other.span.line} stay apart: {reason}")
+                    break
+
+
+def _sources(part: Part) -> tuple[frozenset[int], frozenset[str], frozenset[str]]:
+    return frozenset(map(id, part.launches)), part.reads, part.writes
+
+
+def _outline(plan: Plan) -> list[object]:
+    return [_sources(own) if isinstance(own, Part) else own for own in plan.items]
