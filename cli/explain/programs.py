@@ -10,9 +10,11 @@ import numpy as np
 
 from krn.cli.explain import facts
 from krn.cli.inputs import Fill, Inputs
+from krn.compiler.formula import evaluate, names_in
 from krn.compiler.program import host
 from krn.compiler.program.calls import Calls
 from krn.compiler.program.printer import kernel_names, steps_of
+from krn.runtime.compiled.specialization import Specialization
 from krn.runtime.launching.preview import preview
 from krn.runtime.planning.splits import grid_of
 from krn.runtime.programs.forecast import Effect, Forecast
@@ -20,14 +22,14 @@ from krn.runtime.programs.rehearsal import LAUNCH, WAIT, Outcome, Rehearsal, Tal
 
 
 def explain(inputs: Inputs, ranks: int, assumed: dict[str, str]) -> dict[str, Any]:
-    kernel, specialization = inputs.kernel, inputs.specialization
+    kernel, setting, missing = inputs.kernel, inputs.setting(), inputs.missing_sizes()
+    specialization, notes = _as_it_runs(inputs, ranks)
     program = specialization.program
     assert program is not None
-    setting, calls, names = inputs.setting(), Calls(program), kernel_names(program)
-    missing = inputs.missing_sizes()
-    rehearsal = (
-        None if missing else Rehearsal(inputs.geometry, setting, inputs.given | inputs.capacities, on_ranks=ranks > 1)
-    )
+    calls, names, rehearsal = Calls(program), kernel_names(program), None
+    if not missing:
+        whole = specialization.geometry(inputs.geometry.values)
+        rehearsal = Rehearsal(whole, setting, inputs.given | inputs.capacities, on_ranks=ranks > 1)
     missing = rehearsal.missing if rehearsal else missing
     steps = steps_of(program)
     found: dict[str, Any] = {
@@ -37,6 +39,7 @@ def explain(inputs: Inputs, ranks: int, assumed: dict[str, str]) -> dict[str, An
         "missing": missing,
         "values": assumed | (inputs.geometry.values if rehearsal else {}),
         "steps": [text for _, text in steps],
+        "fusion": notes,
     }
     outcome, forecast = Outcome(), None
     if rehearsal and not missing:
@@ -50,6 +53,8 @@ def explain(inputs: Inputs, ranks: int, assumed: dict[str, str]) -> dict[str, An
     found["kernels"] = []
     for number, own in enumerate(specialization.kernels):
         launches = [launch for launch in calls.launches if launch.kernel == number]
+        if not launches:
+            continue
         entry: dict[str, Any] = {"kernel": names[number], "lines": sorted({each.span.line for each in launches})}
         launch = next((each for each in launches if id(each) in outcome.first), None)
         if launch is None or rehearsal is None or forecast is None:
@@ -71,6 +76,21 @@ def explain(inputs: Inputs, ranks: int, assumed: dict[str, str]) -> dict[str, An
             }
         found["kernels"].append(entry)
     return found
+
+
+def _as_it_runs(inputs: Inputs, ranks: int) -> tuple[Specialization, list[str]]:
+    """Fused or not, and what there is to say of that."""
+    plain, setting = inputs.specialization, inputs.setting()
+    if (target := setting.fusion_target(ranks)) is None:
+        return plain, [f"nothing is fused: {'check is full' if setting.fuse else 'the option fuse is off'}"]
+    fused = plain.fused(target)
+    assert fused.program is not None
+    known = {name: value for name, value in inputs.given.items() if isinstance(value, int)}
+    known |= {} if inputs.missing_sizes() else inputs.geometry.values
+    known |= {own.name: own.value for own in fused.program.constants if isinstance(own.value, int)}
+    if names_in(fused.program.applies) <= known.keys() and not evaluate(fused.program.applies, known):
+        return plain, ["nothing is fused: with these arguments a launch has no work, or may fault"]
+    return fused, [note.text for note in fused.program.notes]
 
 
 def _run(outcome: Outcome, forecast: Forecast, ranks: int, statements: Sequence[host.Statement]) -> dict[str, Any]:

@@ -41,6 +41,10 @@ def _show_program(facts: dict[str, Any]) -> None:
     say("\nSteps")
     for number, step in enumerate(facts["steps"], 1):
         say(f"  {number:{len(str(len(facts['steps'])))}}  {step}")
+    if facts["fusion"]:
+        say("\nFusion")
+    for note in facts["fusion"]:
+        say(f"  {note[0].upper()}{note[1:]}.")
     for own in facts["kernels"]:
         say(f"\nKernel {own['kernel']}, launched at line{'s' * (len(own['lines']) > 1)} {str(own['lines'])[1:-1]}")
         if own.get("domain"):

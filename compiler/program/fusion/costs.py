@@ -1,6 +1,6 @@
 """What a launch costs for each point, in operations on 4 bytes. It decides whether a producer is worth computing again.
 
-The costs are those of the interior, where no border applies.
+They are those of the interior, where no border applies, and a share for the edges.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from krn.dsl.layout import size_of
 
 LARGE_BYTES = 24 << 20  # for each rank; arrays that are larger together are taken to pass the caches by
 _WEIGHTS = {"div": 8, "mod": 8, "sqrt": 8, "neg": 0} | dict.fromkeys(ir.APPROXIMATE, 24)
+_GATHER = 40
 _OVERLAP = 0.25  # of the lesser of traffic and work, which the greater does not hide
 
 
@@ -25,23 +26,29 @@ _OVERLAP = 0.25  # of the lesser of traffic and work, which the greater does not
 class Prices:
     byte: float  # that comes from memory, or goes there
     access: float  # a load or a store of 4 bytes, near at hand
+    edge: float = 0  # the share of the points that run the code for the borders
 
 
 def prices_for(target: Target) -> tuple[Prices, Prices]:
     """For small arrays and for large ones. On a GPU, what a cache saves a launch costs."""
-    return (Prices(1.5, 2), Prices(6, 2)) if target.backend == "cpu" else (Prices(7, 3), Prices(7, 3))
+    if target.forced_inlining:
+        return Prices(1e9, 0), Prices(1e9, 0)
+    if target.backend == "cpu":
+        return Prices(byte=2.5, access=2, edge=1 / 8), Prices(byte=6, access=2, edge=1 / 64)
+    return Prices(byte=7, access=3), Prices(byte=7, access=3)
 
 
 @dataclass(frozen=True)
 class Cost:
     operations: float
     accesses: float
+    gathers: int  # the loads whose last index a border maps, in the code for the borders
     traffic: int  # in bytes
     halo: int  # the bytes that a rank needs from others, for each point of its faces
 
     def time(self, prices: Prices) -> float:
         both = self.traffic * prices.byte, self.operations + self.accesses * prices.access
-        return max(both) + _OVERLAP * min(both)
+        return max(both) + _OVERLAP * min(both) + prices.edge * self.gathers * _GATHER
 
 
 def _inner(expr: ir.Expr) -> ir.Expr:
@@ -78,7 +85,14 @@ def cost_of(part: Part) -> Cost:
         streams.setdefault(key, (size, []))[1].append([form.constant for form in forms])
         accesses += max(size, 4) / 4
     halo = sum(size * (max(own) - min(own)) for size, rows in streams.values() for own in zip(*rows, strict=True))
-    return Cost(operations, accesses, sum(size for size, _ in streams.values()), halo)
+    loads = (own.place for own in accesses_in(part.body) if isinstance(own, ir.Load) and own.place.indices)
+    gathers = sum(_is_gathered(part, place) for place in loads)
+    return Cost(operations, accesses, gathers, sum(size for size, _ in streams.values()), halo)
+
+
+def _is_gathered(part: Part, place: ir.Place) -> bool:
+    is_mapped = place.memory.borders and place.memory.borders[-1] != "zero" and not part.is_inside(place, -1)
+    return bool(is_mapped) or linear(part.in_interior(place.indices[-1])) != linear(place.indices[-1])
 
 
 def pays(before: list[Cost], after: list[Cost], prices: Prices) -> bool:

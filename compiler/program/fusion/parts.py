@@ -120,9 +120,10 @@ def overwrites(item: Item, buffer: str) -> bool:
         return isinstance(item, host.Fill) and item.buffer == buffer
     for place in (own.place for own in item.body if isinstance(own, ir.Store)):
         view = item.names.views.get(place.memory)
-        if view and view.buffer == buffer and not (view.subscripts or place.path) and place.when == ir.TRUE:
-            if place.indices == item.axes and item.domain == tuple((build.ZERO, own) for own in view.extents):
-                return True
+        is_whole = view and view.buffer == buffer and not (view.subscripts or place.path) and place.when == ir.TRUE
+        box = tuple((build.ZERO, own) for own in place.memory.extents)
+        if is_whole and (place.indices, box) == (item.axes, item.domain):
+            return True
     return False
 
 

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from math import prod
 
-from krn.compiler import ir
+from krn.compiler import build, ir
 from krn.compiler.formula import Formula
 from krn.compiler.instance import Instance
 from krn.compiler.nest.model import Refused
@@ -26,6 +27,7 @@ from krn.compiler.traverse import walk
 from krn.dsl.layout import size_of
 
 _MAX_LAUNCHES = 48  # in a run
+_SHORT_AXIS = 32
 _MAX_BOUND = 512  # in a program
 _KERNELS_FOR_EACH = 2  # new kernels for each of the program's own, so that a first call stays quick
 
@@ -141,10 +143,11 @@ class _Rewriter:
     def _is_large(self, items: Sequence[Item]) -> Formula:
         names, parts = self._context.names, [own for own in items if isinstance(own, Part)]
         memories = (memory for part in parts for memory in buffers_in(part.body, ir.Load, ir.Store) if memory.extents)
-        sizes = {
-            names.views[own].buffer: ("mul", size_of(own.element), *map(names.formula, own.extents)) for own in memories
-        }
-        return ("ge", ("add", 0, *sizes.values()), costs.LARGE_BYTES * self._context.target.ranks)
+        sizes = {names.views[own].buffer: _bytes_of_a_point(own) for own in memories}
+        widest = max(parts, key=lambda part: len(part.arrays) * len(part.axes))
+        lengths = [names.formula(build.sub(end, begin)) for begin, end in widest.domain]
+        points = costs.LARGE_BYTES * self._context.target.ranks // max(1, sum(sizes.values()))
+        return ("ge", ("mul", *lengths) if len(lengths) > 1 else lengths[0], points)
 
     def _statements(self, plan: Plan, plain: host.Block, around: Surroundings) -> host.Block:
         if not any(isinstance(own, Part) and own.is_changed for own in plan.items):
@@ -203,3 +206,9 @@ def _sources(part: Part) -> tuple[frozenset[int], frozenset[str], frozenset[str]
 
 def _outline(plan: Plan) -> list[object]:
     return [_sources(own) if isinstance(own, Part) else own for own in plan.items]
+
+
+def _bytes_of_a_point(memory: ir.Memory) -> int:
+    """With the short axes, as those of a pixel's colours are."""
+    lengths = (build.integer_value(extent) or 1 for extent in memory.extents)
+    return size_of(memory.element) * prod(own for own in lengths if own <= _SHORT_AXIS)

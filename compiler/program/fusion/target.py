@@ -28,3 +28,4 @@ class Target:
     device: str = ""  # tells apart those whose `tiling` may differ
     forced_depth: int = field(default_factory=lambda: _forced(0))
     forced_tile: int = field(default_factory=lambda: _forced(1))
+    forced_inlining: bool = field(default_factory=lambda: bool(os.environ.get("KRN_TEST_INLINE")))  # at any cost

@@ -12,7 +12,7 @@ from krn.backends.cfamily.entry import Entry, Rolled, Unrolled
 from krn.backends.cfamily.grid import Grid, Machine, March
 from krn.backends.cfamily.lowering.jamming import Item, Jam
 from krn.backends.cfamily.lowering.pipelines.dataflow import Graph, Node, Version, graphs, halo_of
-from krn.backends.cfamily.lowering.pipelines.fetches import Fetch, Stream
+from krn.backends.cfamily.lowering.pipelines.fetches import Fetch
 from krn.backends.cfamily.lowering.pipelines.patches import is_thin
 from krn.backends.cfamily.lowering.pipelines.streams import WideStores, in_buffer, load_row
 from krn.backends.cfamily.lowering.pipelines.windows import Point, Slots, Windows
