@@ -135,9 +135,9 @@ def test_a_recording_is_merged(backend):
         module.add(x, y)
         module.scale(y, 0.5)
     before = krn.stats()["launches"]
-    recording.replay(4)
-    assert krn.stats()["launches"] - before == 4
-    wanted = 1.0
-    for turn in range(5):
-        wanted = (wanted + 2 ** (turn + 1)) / 2
+    recording.replay(30)
+    assert krn.stats()["launches"] - before == 30
+    wanted = np.float32(1)
+    for turn in range(30):
+        wanted = (wanted + np.float32(2 ** (turn + 1))) / 2
     assert_array_equal(y.numpy(), np.full(40, wanted, np.float32))

@@ -8,4 +8,8 @@ Where a proof fails for a call's sizes, the launches run as they were. `passes` 
 | `binding` | Gives a launch's IR in the program's names, with the condition under which it cannot fault |
 | `kernels` | Makes a kernel and its launch from such IR |
 | `context` | What the passes share: the target, the new kernels and temporaries, and the notes for `krn explain` |
+| `stencils` | Makes pipelines of chains of stencils and of time loops |
+| `runs`, `plans` | Find the launches that follow one another, and choose what to do with them, by `costs` |
+| `merging`, `inlining` | Make one of two `parts`; `sharing` then removes what is done twice |
+| `temporaries` | Drops those that are left unused, and lets the rest share memory |
 """

@@ -9,8 +9,10 @@ from krn.runtime.compiled.specialization import Specialization
 
 
 def tiles_for(seed):
-    """A depth in steps, and a tile's extent."""
+    """A depth in steps, and a tile's extent. Zeros leave all to merging."""
     random = Random(f"tiles {seed}")
+    if random.random() < 0.25:
+        return 0, 0
     return random.choice([2, 2, 3, 4, 5]), random.choice([1, 3, 4, 8, 8, 16, 33])
 
 
@@ -30,5 +32,6 @@ def forced(depth, tile):
             mechanisms.add(_mechanism(specialization.instance))
         return compiled(specialization, *arguments)
 
-    with patch.dict(os.environ, KRN_TEST_TILES=f"{depth},{tile}"), patch.object(Specialization, "compiled", noting):
+    variables = {"KRN_TEST_TILES": f"{depth},{tile}", "KRN_TEST_INLINE": "1"}
+    with patch.dict(os.environ, variables), patch.object(Specialization, "compiled", noting):
         yield mechanisms

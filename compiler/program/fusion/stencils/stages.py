@@ -21,7 +21,7 @@ from krn.compiler.program import host
 from krn.compiler.program.fusion.binding import Bounds, View
 from krn.compiler.program.fusion.stencils.distances import Ruler
 from krn.compiler.program.fusion.stencils.pieces import Piece, pieces_of, require_one_owner
-from krn.compiler.program.fusion.stencils.region import RefusedAt, Region, Slot, Sweep, blaming
+from krn.compiler.program.fusion.stencils.region import Region, RefusedAt, Slot, Sweep, blaming
 from krn.compiler.traverse import accesses_in, exits_of, rewrite
 from krn.compiler.writer import Writer
 from krn.dsl.types import I64, Scalar
