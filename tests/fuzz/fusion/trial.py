@@ -61,7 +61,7 @@ def _try_target(text, seed, cases, target, backend, level):
         expected = _outcomes(text, cases, is_recorded, **options, fuse=False)
     pairs = [pair for pair in zip(cases, expected, strict=True) if level != "off" or "fault" not in pair[1]]
     cases, run = [own for own, _ in pairs], partial(_outcomes, backend=backend, check=level, fuse=True)
-    with forced(*tiles_for(seed)) as mechanisms:
+    with forced(*tiles_for(seed)) as mechanisms, _unoptimised() if seed % 3 else nullcontext():
         if is_exported:
             by_rank = [_exported(text, cases, backend, level.replace("full", "bounds"))]
         elif target == "ranks":
@@ -77,7 +77,7 @@ def _try_target(text, seed, cases, target, backend, level):
 
 @contextmanager
 def _unoptimised():
-    """LLVM's optimiser changes no bits, and would take half of the time of the launches that we compare with."""
+    """LLVM's optimiser takes half of the time. Only the fused code of each third seed gets it."""
     with patch.object(native, "_optimise", lambda *_: None), patch.object(native, "_machine", _quick_machine):
         yield
 
