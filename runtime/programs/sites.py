@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from math import prod
+from time import monotonic
 from typing import Any, NoReturn
 from zlib import crc32
 
@@ -33,6 +34,8 @@ from krn.runtime.programs.interpreter import Interpreter
 from krn.runtime.programs.linking import Link, Variables, is_integral
 from krn.runtime.programs.memories import Blocks, Stores
 from krn.runtime.programs.speculation import Gate
+
+_FREE_LASTS, _PLENTY = 0.5, 16  # in seconds, and as a factor
 
 
 def program_site_for(arrangement: Arrangement) -> ProgramSite:
@@ -64,6 +67,7 @@ class ProgramSite:
         self._checks = Interpreter(self._calls, {}).block(program.checks)
         self._applies: Callable[[Variables], bool] = closure(program.applies)
         self._room: Callable[[Variables], int] = closure(program.room)
+        self._free = 0.0, 0  # when the device was last asked for its free bytes, and its answer
         self._idle: list[Callable[[Variables, Operands, Any], None]] = []  # runners with the memory that they kept
         block, codes, end = arrangement.specialization.value_block, "=", 0
         for (_, type_), offset in zip(block.fields, layout_of(block).offsets, strict=True):
@@ -110,10 +114,17 @@ class ProgramSite:
         if (ranks := self._team.size) > 1:
             # Parts may be uneven and have halos, and the ranks of a node may share its memory.
             room = min(ranks, 2 * launched().local_size) * room // ranks
-        fits = not self._setting.is_captured and room <= self._setting.device.free_bytes()
+        fits = not self._setting.is_captured and self._has_room(room)
         if ranks > 1:
             self._team.note("a program asks for free memory")
         return all(self._team.share(b"1" * fits))
+
+    def _has_room(self, size: int) -> bool:
+        """Asking can take a millisecond, so a recent answer with plenty to spare is taken again."""
+        asked_at, free = self._free
+        if monotonic() - asked_at > _FREE_LASTS or _PLENTY * size > free:
+            self._free = _, free = monotonic(), self._setting.device.free_bytes()
+        return size <= free
 
     @cached_property
     def _fused(self) -> ProgramSite | None:

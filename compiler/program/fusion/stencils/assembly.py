@@ -219,8 +219,8 @@ class Plan:
     def new_shadows(self) -> list[str]:
         return [buffer for buffer, shadow in self.shadows.items() if shadow not in self.region.layouts]
 
-    def launch(self, turns: Formula) -> tuple[host.Block, host.Block]:
-        """What must come once before the launches, and a launch with its swaps. Raises `Refused`."""
+    def launch(self, turns: Formula, pays: Formula) -> tuple[host.Block, host.Block]:
+        """What must come once before the launches, and a launch with its swaps. None runs unless it `pays`."""
         region, made, context, names = self.region, self._made, self.context, self.region.names
         before, after = [], []
         for buffer in self.results if self.is_loop else ():
@@ -256,7 +256,7 @@ class Plan:
         kernel = replace(built.kernel, body=(), pipeline=pipeline.with_bodies(lambda own: with_memories(own, memories)))
         with_interiors(kernel)  # for its refusal
         instance = PipelineInstance(kernel, built.signature)
-        self._count_shadows()
+        self._count_shadows(pays if context.is_fixed(pays) else 1)
         allocations = tuple(map(self._allocation, self.new_shadows))
         swaps = (host.Swap(buffer, shadow) for buffer, shadow in self.shadows.items())
         outer = first.loops[: len(first.loops) - self.is_loop]
@@ -269,14 +269,14 @@ class Plan:
         text += f"; {', '.join(self.new_shadows)} must fit in memory twice" * bool(self.new_shadows)
         self.context.note(self.region.sweeps[0].launch.span.line, text, is_fused=True)
 
-    def _count_shadows(self) -> None:
+    def _count_shadows(self, may_run: Formula) -> None:
         """A borrowed buffer may have to outlive its last use, unless the loop swaps the two anyway."""
         region, context = self.region, self.context
         for buffer, shadow in self.shadows.items():
             if shadow not in region.swapped_with(buffer):
                 require_known_sizes(context)
                 size = bytes_of(context, buffer, dims_of(context, buffer))
-                context.shadow_bytes.append(size)
+                context.shadow_bytes.append(("select", may_run, size, 0))
 
     def _allocation(self, buffer: str) -> host.Allocate:
         layout, name = self.region.layouts[buffer], self.shadows[buffer]

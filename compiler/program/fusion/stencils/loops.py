@@ -61,10 +61,10 @@ def tile_loop(loop: host.For, live: Collection[str], context: Context) -> host.B
     if tiling.is_exact:
         tiled, least = ("mul", ("div", tiled, tiling.depth), tiling.depth), max(least, tiling.depth)
     in_range = [(op, end, limit) for end in (loop.begin, loop.end) for op, limit in (("ge", -SMALL), ("le", SMALL))]
-    pays = joined("and", [("ge", tiled, least), joined("or", [plan.is_large, _saves_messages(plan)])])
+    pays = joined("and", [joined("or", [plan.is_large, _saves_messages(plan)]), ("ge", tiled, least)])
 
     done, turns_name = context.fresh(f"{loop.name}_done"), context.fresh("turns")
-    allocations, launch = plan.launch(turns_name)
+    allocations, launch = plan.launch(turns_name, pays)
     left = ("min", tiling.depth, ("div", ("sub", done, first), stride))
     body = host.Set(turns_name, tiling.depth if tiling.is_exact else left), *launch
     fused = (
