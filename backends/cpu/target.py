@@ -35,6 +35,10 @@ class Target:
         return self.is_amd and not self.has_mask_registers
 
     @property
+    def has_slow_masked_stores(self) -> bool:
+        return self.is_amd and not self.has_mask_registers
+
+    @property
     def lacks_wide_conversions(self) -> bool:
         """Of vectors, between floats and 64-bit integers."""
         return self.is_x86 and not self.has_mask_registers

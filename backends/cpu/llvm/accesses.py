@@ -165,8 +165,8 @@ class Accesses:
             return
         type_, text = self.lanes.of(stored_type(address.type)), self.to_stored(value, wide=True)
         if address.stride == 1 and mask and address.padded:
-            text, mask = self.lanes.blend(mask, type_, text, self.load_whole(address)), None
-        if mask is None:
+            self.store_whole(address, self.lanes.blend(mask, type_, text, self.load_whole(address)), is_blended=True)
+        elif mask is None:
             self.store_whole(address, text)
         elif address.stride == 1 and not self.lanes.target.has_mask_registers:
             some, done = self.out.name("some"), self.out.name("stored")
@@ -179,12 +179,14 @@ class Accesses:
         else:
             self.store_some(address, text, mask)
 
-    def store_whole(self, address: Address, text: str) -> None:
+    def store_whole(self, address: Address, text: str, is_blended: bool = False) -> None:
         type_, last = self.lanes.of(stored_type(address.type)), self.lanes.width - 1
         if address.stride == 1 and address.streams and self.lanes.width * address.size >= CACHE_LINE:
             self.store_lines(address, type_, text)
         elif address.stride == 1:
-            self.out.do(f"store {type_} {text}, ptr {address.base}, align {address.size}")
+            # LLVM makes a masked store of one that keeps some lanes' old values, unless it is volatile.
+            keeps = self.lanes.target.has_slow_masked_stores and (is_blended or not address.padded)
+            self.out.do(f"store {'volatile ' * keeps}{type_} {text}, ptr {address.base}, align {address.size}")
         elif address.stride == -1:
             reverse = self.lanes.shuffle(type_, text, "poison", range(last, -1, -1))
             self.out.do(f"store {type_} {reverse}, ptr {self.moved(address, -last)}, align {address.size}")

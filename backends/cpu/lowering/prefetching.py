@@ -25,15 +25,15 @@ class Prefetch(ir.Load):
     distance: int = _DISTANCE
 
 
-def with_prefetches(body: ir.Block, var: ir.Var, known: Set[ir.Var]) -> ir.Block:
-    """Of a stencil's loads, only the one that leads meets new lines."""
+def with_prefetches(body: ir.Block, var: ir.Var, known: Set[ir.Var], axes: Set[ir.Var]) -> ir.Block:
+    """Of a buffer's loads, only the one that uses most axes, and leads in a stencil, meets new lines."""
     strides = Strides(body, var)
     leaders: dict[ir.Memory, tuple[list[int], Prefetch]] = {}
     for load in body:
         if not isinstance(load, ir.Load) or load.place.memory.space != ir.Space.BUFFER:
             continue
         if strides.of(load.place) in _REGULAR and (place := strides.closed(load.place, known)):
-            offsets = [linear(index).constant for index in place.indices]
+            offsets = [len(variables_in(*place.indices) & axes), *(linear(index).constant for index in place.indices)]
             if place.memory not in leaders or offsets > leaders[place.memory][0]:
                 leaders[place.memory] = offsets, Prefetch(ir.Var("ahead", load.var.type), place)
     return (*(prefetch for _, prefetch in leaders.values()), *body)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from krn.backends.cpu.lowering.guards import RowLimit
+from krn.backends.cpu.lowering.in_place import without_invariant_loads
 from krn.backends.cpu.lowering.outputs import Output
 from krn.backends.cpu.lowering.plan import Lanes, index, let
 from krn.backends.cpu.lowering.prefetching import Prefetch, with_gathered_rows, with_prefetches
@@ -45,6 +46,7 @@ class Segments:
         self.widths = widths
         self.output = output if widths.whole else None
         self.totals = totals
+        self.known = {*kernel.scalars, *(axis.var for axis in stage.axes)}
 
     @property
     def overhang(self) -> int:
@@ -85,7 +87,9 @@ class Segments:
         block += self.next_ends(begin, end)
         body, whole = self.stage.usual_body, self.widths.whole
         tail = let(block, "tail", build.sub(high, build.op("and", build.sub(high, entry), whole - 1)))
-        block.append(self.lanes(self.fetching(body), entry, tail, whole, whole=True))
+        invariant, rest = without_invariant_loads(body, along.var, self.known)
+        vectors = self.lanes(self.fetching(rest), entry, tail, whole, whole=True)
+        block.append(ir.If(build.op("lt", entry, tail), (*invariant, vectors)) if invariant else vectors)
         if border_width:
             return (*block, self.both_sides(self.stage.body, (begin, entry), (tail, end), border_width))
         block.append(self.both_sides(body, (low, entry), (tail, high), self.widths.masked))
@@ -113,7 +117,7 @@ class Segments:
         if self.widths.masked == 1 or (self.target.is_amd and len(self.stage.axes) == 1 and not is_binned):
             return body
         body = with_gathered_rows(body, self.along.var)
-        return with_prefetches(body, self.along.var, {*self.kernel.scalars, *(axis.var for axis in self.stage.axes)})
+        return with_prefetches(body, self.along.var, self.known, {axis.var for axis in self.stage.axes})
 
     def inside(self, block: list[ir.Statement], begin: ir.Expr, end: ir.Expr) -> Bounds:
         """The part of a segment that the interior's body may run."""

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from krn.backends.cpu.lowering.guards import without_guard
+from krn.backends.cpu.lowering.in_place import with_unconditional_store
 from krn.backends.cpu.lowering.inner_loops import InnerLoops
 from krn.backends.cpu.lowering.outputs import Output, find_output
 from krn.backends.cpu.lowering.plan import Lanes, Plan, index, thread_array
@@ -69,6 +71,9 @@ class Stages:
         """Of a lowered stage with axes."""
         along, output = lane_axis(stage), None
         stage, limits = without_guard(self.kernel, stage, along or stage.axes[-1])
+        if along and self.target.has_slow_masked_stores:
+            axes = tuple(axis.var for axis in stage.axes)
+            stage = with_body(stage, partial(with_unconditional_store, axes=axes, var=along.var))
         body = stage.usual_body
         widths = choose_widths(body, along.var, self.target) if along else ONE_LANE
         if along and may_overhang and widths.whole:
