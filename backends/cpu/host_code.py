@@ -27,6 +27,7 @@ from krn.dsl.types import Scalar
 COUNT, LAST = 0, 1
 ENTRY_WORDS = 2
 FUNCTION = "krn_program"
+_SHORT_MICROS, _UNTIMED_TURNS = 64, 7
 
 
 class Stop(IntEnum):
@@ -60,11 +61,12 @@ class Layout:
     STATEMENT: ClassVar = 1  # the number of the one that it stopped at, or of its last launch
     LAUNCH_ID: ClassVar = 2  # of the last launch
     FAULTS: ClassVar = 3
-    TICK: ClassVar = 4
+    TIME: ClassVar = 4  # in microseconds, when it last looked
     TURNS_MADE: ClassVar = 5  # by an outermost loop
     TURNS: ClassVar = 6  # negative if they are not known
+    UNTIMED: ClassVar = 7  # turns until it looks at the clock again
 
-    words: int = 7
+    words: int = 8
     variables: dict[str, int] = field(default_factory=dict)
     values: dict[str, int] = field(default_factory=dict)  # the first word of each one's bytes
     buffers: dict[str, int] = field(
@@ -279,12 +281,21 @@ class HostCode(Formulas):
         return self.select(self.test("slt", low, high), self.op("add", last, 1), 0)
 
     def _stop_on_tick(self, loop: host.Statement) -> None:
-        self.value("call i32 @gettimeofday(ptr %time, ptr null)")
-        micros = self.value(f"zext i32 {self._load(1, 'i32', '%time')} to i64")
-        tick = self.op("lshr", self.op("add", self.op("mul", self._load(0, base="%time"), 1000000), micros), 16)
-        with self._when(self.test("ne", tick, self._load(Layout.TICK))):
-            self._store(Layout.TICK, tick)
-            self._stop(loop)
+        """While turns are short, it looks at the clock only after every few of them."""
+        with self._when(self.test("slt", self._add(Layout.UNTIMED, -1), 0)):
+            self.value("call i32 @gettimeofday(ptr %time, ptr null)")
+            micros = self.value(f"zext i32 {self._load(1, 'i32', '%time')} to i64")
+            now, last = (
+                self.op("add", self.op("mul", self._load(0, base="%time"), 1000000), micros),
+                self._load(Layout.TIME),
+            )
+            self._store(Layout.TIME, now)
+            self._store(
+                Layout.UNTIMED,
+                self.select(self.test("ult", self.op("sub", now, last), _SHORT_MICROS), _UNTIMED_TURNS, 0),
+            )
+            with self._when(self.test("ne", self.op("lshr", self.op("xor", now, last), 16), 0)):
+                self._stop(loop)
 
     def _launch(self, launch: host.Launch, call: Call) -> None:
         layout, start, done = self.layout, self._label(), self._label()

@@ -143,7 +143,16 @@ entry:
   %size = load i64, ptr %size.at
   %shares.at = getelementptr %job, ptr %job, i64 0, i32 5
   %shares = load ptr, ptr %shares.at
-  br label %search
+  %alone = icmp eq i64 %threads, 1
+  br i1 %alone, label %own, label %search
+own: ; without a locked instruction, which would be much of a tiny launch
+  %own.end.at = getelementptr %share, ptr %shares, i64 0, i32 1
+  %own.end = load i64, ptr %own.end.at
+  %own.begin = load i64, ptr %shares
+  %own.next = add i64 %own.begin, %size
+  store i64 %own.next, ptr %shares
+  %own.has.some = icmp ult i64 %own.begin, %own.end
+  br i1 %own.has.some, label %check, label %none
 search:
   %emptied = load i64, ptr %emptied.at
   %more = icmp slt i64 %emptied, %threads
@@ -153,19 +162,21 @@ look:
   %owner = urem i64 %unwrapped, %threads
   %next.at = getelementptr %share, ptr %shares, i64 %owner
   %end.at = getelementptr %share, ptr %shares, i64 %owner, i32 1
-  %end = load i64, ptr %end.at
+  %share.end = load i64, ptr %end.at
   %next = load atomic i64, ptr %next.at monotonic, align 8
-  %has.some = icmp ult i64 %next, %end
+  %has.some = icmp ult i64 %next, %share.end
   br i1 %has.some, label %take, label %empty
 take:
-  %begin = atomicrmw add ptr %next.at, i64 %size monotonic
-  %got = icmp ult i64 %begin, %end
+  %claimed = atomicrmw add ptr %next.at, i64 %size monotonic
+  %got = icmp ult i64 %claimed, %share.end
   br i1 %got, label %check, label %empty
 empty:
   %one.more = add i64 %emptied, 1
   store i64 %one.more, ptr %emptied.at
   br label %search
 check:
+  %begin = phi i64 [ %own.begin, %own ], [ %claimed, %take ]
+  %end = phi i64 [ %own.end, %own ], [ %share.end, %take ]
   %is.first = icmp eq i64 %begin, 0
   br i1 %is.first, label %give, label %poll
 poll:
@@ -486,13 +497,32 @@ define internal i32 @run_phase(%job %shared, i64 %phase, i64 %tasks, double %cos
 entry:
   %job = alloca %job, align 64
   %worker = alloca %worker, align 64
-  %threads = call i64 @take_threads(i64 %tasks, double %cost)
-  %size = call i64 @claim_size(i64 %tasks, double %cost, i64 %threads)
-  %shares = alloca %share, i64 %threads, align 128
-  call void @deal(ptr %shares, i64 %tasks, i64 %threads)
+  %only.share = alloca %share, align 64
+  %is.small = fcmp olt double %cost, 40000.0
+  br i1 %is.small, label %small, label %large
+small: ; one claim, and none of the divisions
+  store i64 0, ptr %only.share
+  %only.end.at = getelementptr %share, ptr %only.share, i64 0, i32 1
+  store i64 %tasks, ptr %only.end.at
+  br label %dealt
+large:
+  %team = call i64 @take_threads(i64 %tasks, double %cost)
+  %claim = call i64 @claim_size(i64 %tasks, double %cost, i64 %team)
+  %team.shares = alloca %share, i64 %team, align 128
+  call void @deal(ptr %team.shares, i64 %tasks, i64 %team)
+  br label %dealt
+dealt:
+  %threads = phi i64 [ 1, %small ], [ %team, %large ]
+  %size = phi i64 [ %tasks, %small ], [ %claim, %large ]
+  %shares = phi ptr [ %only.share, %small ], [ %team.shares, %large ]
   %words = alloca i64, i64 %count, align 64
+  %has.words = icmp ne i64 %count, 0
+  br i1 %has.words, label %clear, label %start
+clear:
   %bytes = shl i64 %count, 3
   call void @llvm.memset.p0.i64(ptr %words, i8 0, i64 %bytes, i1 false)
+  br label %start
+start:
   %job.3 = insertvalue %job %shared, i64 %threads, 3
   %job.4 = insertvalue %job %job.3, i64 %size, 4
   %job.5 = insertvalue %job %job.4, ptr %shares, 5
@@ -573,6 +603,10 @@ plan.next:
   call void %plan(ptr %block, ptr %pointers, i64 %next, ptr %planned)
   br label %look
 done:
+  br i1 %needs.room, label %free, label %return
+free:
   call void @free(ptr %workspace)
+  br label %return
+return:
   ret i32 %status
 }

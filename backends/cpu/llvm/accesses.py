@@ -22,6 +22,7 @@ class Address:
     offsets: Value | None = None
     padded: bool = False  # the thread owns the memory of every lane, active or not
     streams: str | None = None  # an i1: whether whole lines should pass the cache by
+    pitch: tuple[str, str] | None = None  # if the offsets are evenly spaced: the first, and the step, as i64s
 
     @property
     def size(self) -> int:
@@ -129,6 +130,11 @@ class Accesses:
         if address.offsets is None:
             yield from (f"i64 {lane * (address.stride or 0)}" for lane in range(self.lanes.width))
             return
+        if address.pitch:
+            first, step = address.pitch
+            for lane in range(self.lanes.width):
+                yield f"i64 {self.out.value(f'add i64 {first}, ' + self.out.value(f'mul i64 {step}, {lane}'))}"
+            return
         index = stored_type(address.offsets.type)
         spilled = Address(address.offsets.type, self.out.slot(self.lanes.of(index)), 1)
         self.store(spilled, address.offsets, None)
@@ -190,8 +196,17 @@ class Accesses:
         elif address.stride == -1:
             reverse = self.lanes.shuffle(type_, text, "poison", range(last, -1, -1))
             self.out.do(f"store {type_} {reverse}, ptr {self.moved(address, -last)}, align {address.size}")
+        elif address.pitch and not self.lanes.target.has_mask_registers:
+            self.store_each(address, text)
         else:
             self.store_some(address, text, None)
+
+    def store_each(self, address: Address, text: str) -> None:
+        element = stored_type(address.type)
+        for lane, offset in enumerate(self.offsets_of_lanes(address)):
+            at = self.out.value(f"getelementptr {element}, ptr {address.base}, {offset}")
+            value = self.out.value(f"extractelement {self.lanes.of(element)} {text}, i32 {lane}")
+            self.out.do(f"store {element} {value}, ptr {at}, align {address.size}")
 
     def store_lines(self, address: Address, type_: str, text: str) -> None:
         """A streamed line is not read first. It is volatile so that LLVM does not merge it with the plain store."""

@@ -104,7 +104,19 @@ class Storage:
             if narrow:
                 position, scale = lanes.low_half(position), lanes.low_half(scale)
             offsets = operate(lanes, "add", offsets, operate(lanes, "mul", _as_vector(lanes, position), scale))
-        return Address(type_, base, None, offsets)
+        return Address(type_, base, None, offsets, pitch=self._pitch(scattered, stride))
+
+    def _pitch(self, terms: list[tuple[Value, Value]], stride: int) -> tuple[str, str] | None:
+        """Lanes that step through rows need no vector of offsets."""
+        if not all(
+            position.stride is not None and position.type == I64 and scale.is_uniform for position, scale in terms
+        ):
+            return None
+        first, step, value = "0", str(stride), self.out.value
+        for position, scale in terms:
+            first = value(f"add i64 {first}, " + value(f"mul i64 {position.text}, {scale.text}"))
+            step = value(f"add i64 {step}, " + value(f"mul i64 {position.stride}, {scale.text}"))
+        return first, step
 
 
 def _as_vector(lanes: Vectors, value: Value) -> Value:
