@@ -90,6 +90,9 @@ class Instance:
         """`windows` has what an inspector found for this part."""
         return self._analysis.footprints(values, part, windows or {})
 
+    def footprint(self, accessor: str, values: Values, part: Box) -> Footprint:
+        return self._analysis.footprint(accessor, values, part)
+
     def footprints_over(self, values: Values, ranges: Ranges, part: Box) -> dict[str, Footprint]:
         """For all launches with some scalars in `ranges`, within ±2^30, and the others as in `values`.
 

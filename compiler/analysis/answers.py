@@ -168,6 +168,11 @@ class Analysis:
     def footprints(self, values: Values, part: Box, windows: Mapping[str, Box]) -> dict[str, Footprint]:
         return self._with_totals(self._for_footprints(values).footprints.of(values, part, windows))
 
+    def footprint(self, accessor: str, values: Values, part: Box) -> Footprint:
+        if accessor in self._totals:
+            return self.footprints(values, part, {})[accessor]
+        return self._for_footprints(values).footprints.of_one(accessor, values, part)
+
     def footprints_over(self, values: Values, ranges: Ranges, part: Box) -> dict[str, Footprint]:
         varying = {name: ranges[name] for name in self._names if name in ranges}
         if not all(-SMALL <= low <= high <= SMALL for low, high in varying.values()):

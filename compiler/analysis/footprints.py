@@ -61,6 +61,7 @@ class Footprints:
             if access.memory in groups:
                 groups[access.memory].setdefault((access.indices, access.guard), []).append(access)
         self._memories, out = list(groups), Listing()
+        self._places = {memory.name: at for at, memory in enumerate(groups)}
         given, in_part = _part(out, model)
         self._touches = [[_Touch(own, in_part, given) for own in groups[memory].values()] for memory in groups]
         forms = [extent for memory in groups for extent in model.extents[memory]]
@@ -82,6 +83,11 @@ class Footprints:
             memory.name: _footprint(touches, estimates, shape, memory.borders, windows.get(memory.name))
             for memory, touches, (shape, estimates) in buffers
         }
+
+    def of_one(self, name: str, values: Values, part: Box) -> Footprint:
+        fixed, at = self._values(values), self._places[name]
+        shape, estimates = self._estimate(fixed, fixed, part)[at]
+        return _footprint(self._touches[at], estimates, shape, self._memories[at].borders, None)
 
     def over(self, ranges: Ranges, part: Box) -> dict[str, Footprint]:
         """See `Instance.footprints_over`. `ranges` has every scalar of the model."""

@@ -13,7 +13,7 @@ from krn.compiler.formula import Values, closure
 from krn.compiler.program import host
 from krn.compiler.program.guards import guards_of
 from krn.compiler.program.host import Guard
-from krn.compiler.signature import Conditions, Schedule, Signature, Sizes, ValueParameter, Variant
+from krn.compiler.signature import Box, Conditions, Footprint, Schedule, Signature, Sizes, ValueParameter, Variant
 from krn.dsl.limits import deep_recursion
 from krn.dsl.types import Struct
 from krn.runtime.compiled import cache
@@ -148,6 +148,17 @@ class Specialization:
         if (known := self._geometries.get(key)) is not None:
             return known
         return self._geometries.add(key, Geometry(self, dict(zip(self.scalars, key, strict=True))))
+
+    def footprint(self, accessor: str, values: Values) -> Footprint:
+        """Of a whole launch with work. It needs no `Geometry`, so it costs little for new values."""
+        if self.is_program:
+            return self.geometry(values).whole_footprints[accessor]
+        found: Footprint = self.ask("footprint", accessor, values, self._domain(values))
+        return found
+
+    @cached_property
+    def _domain(self) -> Callable[[Values], Box]:
+        return closure(("tuple", *(("tuple", *bounds) for bounds in self.signature.domain)))
 
     def helper(self, kind: Literal["inspector", "merger"], accessor: str) -> Specialization:
         """The kernel that finds an accessor's window, or that folds with its function."""

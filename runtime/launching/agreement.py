@@ -38,15 +38,17 @@ def is_compared(geometry: Geometry, accessor: AccessorParameter, check: str) -> 
     return check != "off" or any(accessor.name in own.window_inputs for own in geometry.signature.accessors)
 
 
-def comparison(geometry: Geometry, accessor: AccessorParameter, operand: object) -> Callable[[Any], int]:
+def comparison(
+    arrangement: Arrangement, integers: Integers, accessor: AccessorParameter, operand: object
+) -> Callable[[Any], int]:
     """From such an operand to a checksum of what the launch may load. The rest may differ, as after `numpy.empty`."""
     if isinstance(operand, Collection):
         return Collection.checksum
     if not isinstance(operand, np.ndarray):
         return lambda _: UNKNOWN
     loaded: Boxes = ()
-    if not geometry.is_empty:
-        footprint = geometry.whole_footprints[accessor.name]
+    if arrangement.specialization.is_program or arrangement.has_work(integers):
+        footprint = arrangement.specialization.footprint(accessor.name, arrangement.named(integers))
         loaded = footprint.reads + (footprint.writes if accessor.mode in ("reduce", "atomic") else ())
     if len(loaded) > 1:
         loaded = disjoint(loaded)
@@ -56,4 +58,4 @@ def comparison(geometry: Geometry, accessor: AccessorParameter, operand: object)
 
 
 def _of_slices(indices: list[tuple[Any, ...]], array: Array) -> int:
-    return hash(tuple(checksum(array[index]) for index in indices))
+    return hash(tuple([checksum(array[index]) for index in indices]))

@@ -205,10 +205,10 @@ class _Writer:
 
     def _checksum(self, accessor: AccessorParameter) -> Callable[[Integers, Any], int]:
         known: Recent[Integers, Callable[[Any], int]] = Recent(_KEPT_COMPARISONS)
-        geometry_of = self.arrangement.geometry
+        arrangement = self.arrangement
 
         def checksum(integers: Integers, operand: Any) -> int:
-            of = known.get(integers) or known.add(integers, comparison(geometry_of(integers), accessor, operand))
+            of = known.get(integers) or known.add(integers, comparison(arrangement, integers, accessor, operand))
             return of(operand)
 
         return checksum

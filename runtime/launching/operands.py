@@ -92,7 +92,8 @@ class Given:
         for accessor in geometry.signature.accessors if self.team.size > 1 else ():
             operand = self._call.operands[accessor.name]
             is_own = not isinstance(operand, Buffer | Stack) and is_compared(geometry, accessor, self._setting.check)
-            found.append(comparison(geometry, accessor, operand)(operand) if is_own else 0)
+            of = comparison(self.arrangement, self.integers(self.arrangement), accessor, operand) if is_own else None
+            found.append(of(operand) if of else 0)
         return tuple(found)
 
     def _put(self, accessors: Accessors, operand: Any, kind: Any, **slot: Any) -> None:
