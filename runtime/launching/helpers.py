@@ -36,9 +36,11 @@ kernel check_prediction(gate: readwrite u64[2], cell: read bool[1], predicted: u
     }}
 }}
 
-kernel fill_cell(gate: read u64[2], cell: write u8[8], size: u64, bits: u64) {{
+kernel fill_cell(gate: read u64[2], cell: write u8[8], bytes: u64, bits: u64) {{
     if gate[0] == 0 {{
-        for k in 0..i64(size) {{ cell[k] = u8(bits >> u64(8 * k)); }}
+        for k in 0..8 {{
+            if (bytes >> k & 1) != 0 {{ cell[k] = u8(bits >> 8 * k); }}
+        }}
     }}
 }}
 """

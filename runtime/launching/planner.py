@@ -41,14 +41,14 @@ class Planner:
         self._arrangement, self._inspect, self._merge = arrangement, inspect, merge
         self._team, self._device = arrangement.team, arrangement.setting.device
         self._numbers = [number for number, _ in arrangement.stores]
-        self._plans: Recent[Hashable, Plan | None] = Recent(_KEPT_PLANS)
+        self.plans: Recent[Hashable, Plan | None] = Recent(_KEPT_PLANS)
         self._splits: Recent[Hashable, Split] = Recent(_KEPT_PLANS)
         self._dispatchers: dict[Hashable, Dispatcher] = {}
         self._last: Integers | None = None  # of the last launch that had to be planned
         names, accessors = arrangement.names, arrangement.signature.accessors
         self._has_windows = self._team.size > 1 and any(accessors[own].window_inputs for own in self._numbers)
-        self._may_step = bool(self._team.size > 1 and names.free and not self._has_windows)
-        self._may_step &= not arrangement.setting.is_full
+        self.may_step = bool(self._team.size > 1 and names.free and not self._has_windows)
+        self.may_step &= not arrangement.setting.is_full
         firsts = [slot.first for slot in arrangement.slots]
         # The accessors that have all of a store to themselves.
         self._unshared = {
@@ -87,14 +87,20 @@ class Planner:
                 if operands[number].holes():
                     operands[number].track()
         stretch = None
-        if self._may_step:
+        if self.may_step:
             key = self._arrangement.digest, integers[: self._fixed]
             steps = self._team.steps.get(key) or self._team.steps.add(key, Steps())
             stretch = steps.stretch_of(self._arrangement, integers, integers[self._fixed : self._agreed], operands)
         key = (stretch or integers,)  # type: ignore[assignment]
         for number in self._numbers:
             key += (operands[number].placement,)  # type: ignore[assignment]
-        return self._plans.get(key) or self._new_plan(values, integers, operands, checksums, stretch)
+        return self.plans.get(key) or self._new_plan(values, integers, operands, checksums, stretch)
+
+    def known_steps(self, integers: Integers) -> Stretch | Integers | None:
+        """What `find` would look for a plan by, if it need not note anything."""
+        steps = self._team.steps.get((self._arrangement.digest, integers[: self._fixed]))
+        found = steps and steps.known(integers[self._fixed : self._agreed])
+        return integers if found is True else found or None
 
     def _new_plan(
         self, values: bytes, integers: Integers, operands: Operands, checksums: Integers, stretch: Stretch | None
@@ -104,12 +110,12 @@ class Planner:
             access.adopt_outside_writes(operands[number])
             access.tidy(operands[number], self._device)
         placements = tuple(operands[number].placement for number in self._numbers)
-        if stretch is not None and (key := (stretch, *placements)) not in self._plans:
-            self._plans.add(key, self._for_stretch(stretch, stretch.first + integers[self._agreed :], operands))
-        if stretch is not None and (plan := self._plans[stretch, *placements]):
+        if stretch is not None and (key := (stretch, *placements)) not in self.plans:
+            self.plans.add(key, self._for_stretch(stretch, stretch.first + integers[self._agreed :], operands))
+        if stretch is not None and (plan := self.plans[stretch, *placements]):
             return plan
         key = (integers, *placements)
-        if plan := self._plans.get(key):
+        if plan := self.plans.get(key):
             return plan
         if self._last not in (None, integers):
             for number in self._numbers:
@@ -124,13 +130,13 @@ class Planner:
             inspection = self._inspect(arrangement, split, values, integers, operands, checksums)
             uses = [use for _, use in arrangement.uses(integers, operands)]  # the inspector may have moved its inputs
             key = (integers, *(operands[number].placement for number in self._numbers), split, inspection)
-            if plan := self._plans.get(key):
+            if plan := self.plans.get(key):
                 return plan
             split = with_windows(geometry, uses, split, inspection.windows, find_races)
         if split.unsplit is not None:
             self._warn_once(split.unsplit)
         plan = self._prepared(geometry, uses, plan_launch(geometry, uses, split, self._team.rank, self._device.name))
-        self._plans.add(key, plan)
+        self.plans.add(key, plan)
         return plan
 
     def _for_stretch(self, stretch: Stretch, first: Integers, operands: Operands) -> Plan | None:
@@ -139,7 +145,11 @@ class Planner:
         uses, at_first = [use for _, use in numbered], [use for _, use in arrangement.uses(first, operands)]
         tables = [number in stretch.tables for number, _ in numbered]
         plan = plan_sweep(stretch.geometry, uses, at_first, tables, arrangement.setting.axes, self._device.name)
-        return None if plan is None else self._prepared(stretch.geometry, uses, plan)
+        if plan is None:
+            return None
+        prepared = self._prepared(stretch.geometry, uses, plan)
+        prepared.is_swept = True
+        return prepared
 
     def for_parts(self, integers: Integers, operands: Operands, parts: Layout) -> Plan:
         geometry, uses = (

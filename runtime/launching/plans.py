@@ -47,41 +47,45 @@ class Plan:
         """`runs` has those that can overlap the exchange, the rest, and on an idle rank one that never starts."""
         self._arrangement, self._device, self._team = arrangement, arrangement.setting.device, arrangement.team
         self._parts, self._shared, self._private = parts, shared, private
-        self._early, self._late, self._idle = runs
+        self.early, self.late, self.idle = runs
         moves = [own.plan.moves for own in shared]
         self.copies = any(own.copies for own in moves)
         self._is_steady = all(own.plan.moves.only_messages and own.plan.handover is None for own in shared)
         self._is_plain = not any(own.during.tracked or own.during.exported for own in moves)
         self._has_stepwise = any(any(own.plan.stepwise) for own in shared)
-        self._stores = [own.numbers[0] for own in shared]
-        self._targets = [(number, own.plan.moves.target) for own in shared for number in own.numbers]
-        self._afters = [(own.plan.moves.after, own.plan.is_written) for own in shared]
+        self.stores = [own.numbers[0] for own in shared]
+        self.targets = [(number, own.plan.moves.target) for own in shared for number in own.numbers]
+        self.afters = [(own.plan.moves.after, own.plan.is_written) for own in shared]
         self._copies: list[Plane | None] = []  # the private ones of the launch under way
         self.start_exchange: Callable[[Sequence[Store]], None] | None = None
         self.finish_exchange: Callable[[Sequence[Store]], None]
         if any(own.sends or own.receives for own in moves):
             self.start_exchange = self._start_first_exchange
+        self.is_swept = False  # it serves a stretch of steps
+        self.may_be_steady = self._is_steady and self._is_plain and not (self._has_stepwise or private)
+        self.times_followed = 0
+        self.steady: Callable[..., Any] | None = None  # see `steady`
 
     def runs(self, integers: Integers) -> tuple[list[Run], list[Run]]:
         """Those that can overlap the exchange, and the rest."""
         early: list[Run] = []
         late: list[Run] = []
-        for runs in self._late:
+        for runs in self.late:
             if run := runs[integers]:
                 late.append(run)
-        for runs in self._early:
+        for runs in self.early:
             if run := runs[integers]:
                 early.append(run)
-        if self._idle is not None:
-            self._idle[integers]  # so that all ranks meet the device's limits
+        if self.idle is not None:
+            self.idle[integers]  # so that all ranks meet the device's limits
         return early, late
 
     def begin(self, integers: Integers, operands: Operands, handles: list[Any]) -> list[Store]:
         """Does all but the exchange, and puts the stores' handles in. Returns the stores that kernels work on."""
-        stores = list(map(operands.__getitem__, self._stores))
+        stores = list(map(operands.__getitem__, self.stores))
         if not self._is_steady:
             self._make_room(stores)
-        for number, target in self._targets:
+        for number, target in self.targets:
             handles[number] = handles[-1] if target is None else operands[number].chunks[target][DATA].handle
         if self._has_stepwise:
             self._exchange_stepwise(integers, operands, stores)
@@ -149,17 +153,17 @@ class Plan:
     def marks(self, operands: Operands) -> dict[str, Any]:
         """The handles of the accessors that have some."""
         accessors = self._arrangement.signature.accessors
-        chunks = ((number, operands[number].chunks[at]) for number, at in self._targets if at is not None)
+        chunks = ((number, operands[number].chunks[at]) for number, at in self.targets if at is not None)
         return {accessors[number].name: chunk[MARKS].handle for number, chunk in chunks if len(chunk) > MARKS}
 
     def elements(self, accessor: str, integers: Integers) -> int:
         """How many the accessor's pointer reaches."""
-        runs = (*self._early, *self._late)[0]
+        runs = (*self.early, *self.late)[0]
         return evaluate(runs.dispatcher.form.addresses[accessor].elements, runs.named(integers))
 
     def finish(self, stores: Sequence[Store], operands: Operands) -> None:
         if self._is_steady and self._is_plain:
-            for store, (after, is_written) in zip(stores, self._afters):  # noqa: B905  (`strict` takes time)
+            for store, (after, is_written) in zip(stores, self.afters):  # noqa: B905  (`strict` takes time)
                 store.placement = after
                 store.version += is_written
         else:

@@ -25,10 +25,14 @@ from krn.runtime.launching.planner import Planner
 from krn.runtime.launching.plans import Plan
 from krn.runtime.launching.runs import Dispatcher, Run, Runs
 from krn.runtime.launching.scratch import with_scratch
+from krn.runtime.launching.script import MISS
 from krn.runtime.launching.slots import Integers, address_in
+from krn.runtime.launching.steady import steady_finder, steady_form
 from krn.runtime.memory.store import DATA
 from krn.runtime.planning.placement import Layout, use_of
 from krn.runtime.process import COUNTERS
+
+_STEADY_FROM = 3  # launches with one plan
 
 
 def site_for(arrangement: Arrangement) -> Site:
@@ -51,6 +55,8 @@ class Site:
         self._digest = arrangement.digest
         self._holes = Holes(arrangement)
         self._planner = Planner(arrangement, partial(companions.inspect, Site), partial(companions.merge, site_for))
+        may_be_steady = team.size > 1 and not self._has_scratch and self._stream is None
+        self._steady = steady_finder(arrangement, self._planner) if may_be_steady else None
         self._raises_at_once = team.size == 1 and setting.device is host()
         self._fault_words: Sequence[int] = (0,)
         if self._raises_at_once:
@@ -79,7 +85,9 @@ class Site:
     ) -> None:
         """On ranks, `checksums` has one for each accessor. A `LaunchError` means that nothing has changed."""
         if not self.is_direct:
-            return self._launch_with_moves(values, integers, operands, checksums, where)
+            if self._steady is None or self._steady(values, integers, operands, checksums, where) is MISS:
+                self._launch_with_moves(values, integers, operands, checksums, where)
+            return None
         handles = [*operands, self._nowhere]
         for number, use in self._stores:
             store = operands[number]
@@ -134,8 +142,12 @@ class Site:
             if self._planner.make_ready(run[0].overwritten, operands, handles):
                 return self._start(run, values, handles, integers, operands, where)
         plan = self._planner.find(values, integers, operands, checksums)
+        has_faulted = self._follow(plan, values, integers, operands, where)
+        plan.times_followed += 1
+        if plan.times_followed == _STEADY_FROM and plan.may_be_steady and self._steady is not None:
+            plan.steady = steady_form(self.arrangement, plan, self._nowhere, self._start)
         # What came from another device may be spoilt by a fault there.
-        return self._follow(plan, values, integers, operands, where) or (self._raises_at_once and plan.copies)
+        return has_faulted or (self._raises_at_once and plan.copies)
 
     def has_faulted(self) -> bool:
         """On the CPU of one rank: whether the last launch has."""

@@ -46,9 +46,8 @@ class Steps:
         self._versions: list[tuple[int, int, int]] = []
         self._failures = self._skips = 0
 
-    def stretch_of(
-        self, arrangement: Arrangement, integers: Integers, free: Integers, operands: Operands
-    ) -> Stretch | None:
+    def known(self, free: Integers) -> Stretch | bool:
+        """The stretch that has these values, or else whether they have a plan of their own."""
         if len(free) == 1:
             for stretch in self._stretches:
                 if stretch.lows <= free <= stretch.highs:
@@ -57,8 +56,13 @@ class Steps:
             for stretch in self._stretches:
                 if all(map(le, stretch.lows, free)) and all(map(le, free, stretch.highs)):
                     return stretch
-        if free in self._exact:
-            return None
+        return free in self._exact
+
+    def stretch_of(
+        self, arrangement: Arrangement, integers: Integers, free: Integers, operands: Operands
+    ) -> Stretch | None:
+        if known := self.known(free):
+            return None if known is True else known
         self._moved |= {at for at, (old, new) in enumerate(zip(self._last, free, strict=False)) if old != new}
         versions = [(number, operands[number].number, operands[number].version) for number, _ in arrangement.stores]
         tables = frozenset(own[0] for own in versions if own in self._versions)

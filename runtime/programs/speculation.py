@@ -101,7 +101,7 @@ class _Predicting(Queue):
         self._gate, self._conditions = gate, conditions
 
     def fill(self, memory: Memory[Any], name: str, shape: tuple[int, ...], pattern: bytes) -> None:
-        values = len(pattern), int.from_bytes(pattern, "little")
+        values = (1 << len(pattern)) - 1, int.from_bytes(pattern, "little")
         self.launch(None, (self._gate.fill, b"", values, (self._gate.handle, memory.operands[name])), None)
 
     def fetch(self, memory: Memory[Any], cell: str) -> int:

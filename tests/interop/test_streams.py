@@ -248,6 +248,7 @@ def test_a_recording_follows_the_stream(mod, torch):
 @pytest.mark.parametrize("warm", [0, 4])
 @pytest.mark.parametrize("check", ["bounds", "full"])
 def test_capture_by_pytorch(torch, named, warm, check):
+    gc.collect()  # an earlier test's graph would spoil the capture, if it were freed during it
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     gather = krn.compile(SOURCE, backend="cuda", check=check).gather
     gather = gather.on(stream=side) if named else gather

@@ -147,7 +147,7 @@ def _with_strides(statement: ir.Statement) -> ir.Block:
     if not isinstance(statement, MemoryAccess):
         return (statement,)
     place, memory = statement.place, underlying(statement.place.memory)
-    indices = (memory.shift, *place.indices, build.ONE, *place.memory.strides)
+    indices = (*place.indices, memory.shift, *place.memory.strides, build.ONE)  # `simplify` reads a table's first ones
     return (replace(statement, place=replace(place, indices=indices)),)
 
 
