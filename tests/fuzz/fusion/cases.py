@@ -55,6 +55,10 @@ def case(signature, seed, turn):
         values[own.name] = np.array(
             data.uniform(-1, 1, shape) if dtype.kind == "f" else data.integers(0, 99, shape), dtype
         )
+    for array in (own for own in values.values() if np.ndim(own) and own.dtype.kind == "f" and turn == 1):
+        special = random.choice([(), (), (0.0, -0.0), (np.inf, np.nan, 1e-41)])
+        for value in special:  # Zeros may be many, but a NaN spreads.
+            array[data.random(array.shape) < (0.7 if value == 0 else 0.001)] = value
     written = [own.name for own in signature.accessors if own.mode != "read" and own.dims]
     if is_odd and random.random() < 0.15:
         return Case(values, True, empty=tuple(name for name in written if random.random() < 0.6))

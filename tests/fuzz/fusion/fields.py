@@ -111,6 +111,8 @@ class Expressions:
             forms = [load] * 6 + [f"max({load}, {other})", f"({load} > {other} ? {load} : {other} / 2)"]
             if is_float:
                 forms += [f"({load} - {other})", f"sqrt(abs({load}))", f"{load} / (1.5 + abs({other}))"]
+                if "functions" in self.features:
+                    forms += [f"sin({load})", f"exp(-abs({load}))", f"pow(abs({load}) + 0.5, tanh({other}))"] * 2
             else:
                 forms += [f"({load} ^ {other})", f"({load} >> 1)"]
             term = random.choice(forms)

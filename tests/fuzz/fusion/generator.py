@@ -47,6 +47,8 @@ FEATURES = {
     "given domains": 0.08,  # that arguments or the step's number bound
     "inner control": 0.12,
     "second loop": 0.08,
+    "functions": 0.1,
+    "constants": 0.1,  # stages that store one, which others may then fold
 }
 _RECORDABLE = {"types", "insets", "borders", "mixed borders", "% N", "in place", "two results", "folds", "recorded"}
 
@@ -234,6 +236,9 @@ class _Writer:
             if target.mode != "write" and (not loads or target in readable or self.has("in place", 0.4)):
                 loads, is_updated = [*loads, element], True
             store = text(f"{element} = $;", loads[0] if is_copy else make.value(target.type, loads, factors))
+            if self.has("constants", 0.3):
+                constant = random.choice(["0.0", "-0.0", "1.0", "0.7", "3.0"] if target.type[0] == "f" else "013")
+                store = text(f"{element} = {constant};")
             if self.has("conditional stores"):
                 test = random.choice([f"({' + '.join(grid.variables)}) % 2 == 0", f"{loads[0]} > {loads[-1]} / 2"])
                 store = text(f"if {test} {{ $ }}", store)
