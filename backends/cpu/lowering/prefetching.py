@@ -28,19 +28,23 @@ class Prefetch(ir.Load):
     is_early: bool = False  # it is not needed for a while, so the second cache will do
 
 
-def with_prefetches(body: ir.Block, var: ir.Var, known: Set[ir.Var]) -> ir.Block:
-    return (*(Prefetch(ir.Var("ahead", I64), place) for place in leading_places(body, var, known)), *body)
+def with_prefetches(body: ir.Block, var: ir.Var, known: Set[ir.Var], fixed: Set[ir.Var]) -> ir.Block:
+    return (*(Prefetch(ir.Var("ahead", I64), place) for place in leading_places(body, var, known, fixed)), *body)
 
 
-def leading_places(body: ir.Block, var: ir.Var, known: Set[ir.Var]) -> list[ir.Place]:
-    """Of a stencil's loads, only the one that leads meets new lines. A plane at a fixed index has its own."""
+def leading_places(body: ir.Block, var: ir.Var, known: Set[ir.Var], fixed: Set[ir.Var] = frozenset()) -> list[ir.Place]:
+    """Of a stencil's loads, only the one that leads meets new lines. A plane at a constant index has its own.
+
+    A row that only `fixed` variables choose stays in the cache.
+    """
     strides = Strides(body, var)
     leaders: dict[tuple[object, ...], tuple[list[int], ir.Place]] = {}
     for load in body:
         if not isinstance(load, ir.Load) or load.place.memory.space != ir.Space.BUFFER:
             continue
         if strides.of(load.place) in _REGULAR and (place := strides.closed(load.place, known)):
-            offsets = [linear(index).constant for index in place.indices]
+            moving = sum(not variables_in(index) <= fixed for index in place.indices)
+            offsets = [moving, *(linear(index).constant for index in place.indices)]
             stream = place.memory, *takewhile(lambda index: isinstance(index, ir.Const), place.indices[:-1])
             if stream not in leaders or offsets > leaders[stream][0]:
                 leaders[stream] = offsets, place
