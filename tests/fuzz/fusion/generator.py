@@ -8,7 +8,7 @@ from dataclasses import replace
 from random import Random
 
 from fuzz.fusion.fields import RULES, TYPES, Expressions, Field, Grid, converted, plus
-from fuzz.pieces import Piece, joined, optional, statement, text
+from fuzz.pieces import STATEMENT, Piece, joined, optional, statement, text
 
 RECORDED = "// Its loop is also recorded."
 
@@ -48,6 +48,8 @@ FEATURES = {
     "inner control": 0.12,
     "second loop": 0.08,
     "functions": 0.1,
+    "branches": 0.15,
+    "variables": 0.12,  # floats that turns change, and that the program returns
     "constants": 0.1,  # stages that store one, which others may then fold
 }
 _RECORDABLE = {"types", "insets", "borders", "mixed borders", "% N", "in place", "two results", "folds", "recorded"}
@@ -101,6 +103,9 @@ class _Writer:
 
     def program(self):
         body = self.time_loop() if self.is_loop else self.chain()
+        if self.has("variables", 1):
+            body = [text("var level = rate;\n"), *body]
+            body += [statement(f"{self.parameter('last_level', 'write f32')} = level;")] * self.has("variables")
         declared = [own for own in self.fields if own.mode != "buffer"]
         sizes = ", ".join(self.grid.symbols)
         parameters = [f"sizes: read bool[{sizes}]", *(own.declared(self.grid) for own in declared)]
@@ -209,6 +214,8 @@ class _Writer:
             axis = self.random.choice(self.axes)
             name = self.parameter(f"along{axis}", f"read f32[{self.grid.symbols[axis]} + 3]")
             factors += [(f"{name}[{self.grid.variables[axis]}]", "f32"), ("rate", "f32"), (f"({last} & 7)", "i64")]
+        if self.has("variables", 0.8):
+            factors += [("level", "f32")]
         if self.has("step values"):
             wavelet = self.parameter("w", "read f32[T]")
             factors += [(f"{wavelet}[{self.step}]", "f32"), (f"({self.step} + {last})", "i64")]
@@ -251,7 +258,18 @@ class _Writer:
             lines.append(statement(self.update(loads[0], targets[-1].type)))
         block = text(f"over {self.domain(box, is_kernel)}\n$}}", joined("", lines))
         launch = self.launch(block, targets, sources, is_updated) if is_kernel else statement("$", block)
-        return statement(f"if {self.step} % 3 != 1 {{\n$}}", launch) if self.has("control", 0.15) else launch
+        return self.sometimes(launch, 0.3)
+
+    def sometimes(self, launch, chance):
+        if not self.has("branches", chance) or launch.kind != STATEMENT:
+            return launch
+        test = self.random.choice(
+            [f"{self.step} % 3 != 1", f"{self.step} < 5", f"{self.step} == steps - 1", "steps > 7"]
+        )
+        if self.random.random() < 0.7:
+            return statement(f"if {test} {{\n$}}", launch)
+        other = next((self.source(own) for own in self.fields if own.mode == "readwrite"), "")
+        return statement(f"if {test} {{\n$}} else {{\n$}}", launch, other)
 
     def controlled(self, element, loads, store):
         forms = [
@@ -321,9 +339,14 @@ class _Writer:
     def extras(self, fields):
         """Stages other than sweeps over the grid."""
         kinds = {"sources": self.source, "probes": self.probe, "edge stages": self.edge, "snapshots": self.snapshot}
-        kinds |= {"reductions": self.reduction, "step values": self.scalar}
+        kinds |= {"reductions": self.reduction, "step values": self.scalar, "variables": self.assignment}
         written = [own for own in fields if own.mode != "read"]
-        return [make(self.random.choice(written)) for kind, make in kinds.items() if written and self.has(kind, 0.45)]
+        made = [make(self.random.choice(written)) for kind, make in kinds.items() if written and self.has(kind, 0.45)]
+        return [self.sometimes(own, 0.6) for own in made]
+
+    def assignment(self, field):
+        values = [f"sin(rate * f32({self.step}))", f"sqrt(f32({self.step})) * 0.1", "0.5 * level + 0.1", "0.7"]
+        return statement(f"level = {self.random.choice(values)};")
 
     def point(self):
         chosen = [self.parameter(f"p{name}", "i64") for name in self.grid.variables]
