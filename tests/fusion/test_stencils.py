@@ -106,20 +106,20 @@ def test_a_recording_is_tiled(recorded, rounds, tiled):
     assert len(set(tiled)) == 1
 
 
-def test_an_exported_loop_is_tiled(tmp_path):
-    with Twins(SOURCE.read_text(), "cpu", tmp_path, only="unlike_edges") as twins:
-        for shape in ((21, 19), (1100, 1000)):  # the larger asks for free memory
-            twins.compare("unlike_edges", **arguments(twins.module.unlike_edges, *shape), steps=9)
+@pytest.mark.parametrize("name", ["unlike_edges", "ghosts"])
+def test_an_exported_loop_is_tiled(name, tmp_path):
+    with Twins(SOURCE.read_text(), "cpu", tmp_path, only=name) as twins:
+        twins.compare(name, **arguments(twins.module[name]), steps=9)
     assert "_tiled" in (tmp_path / "sim.c").read_text()
 
 
 def test_without_room_for_shadows_the_launches_run_as_they_are(monkeypatch, tiled):
-    program = krn.load(SOURCE).unlike_edges
+    program = krn.load(SOURCE).ghosts
     given = arguments(program, 1100, 1000)
-    monkeypatch.setattr(CpuDevice, "free_bytes", lambda _: 2 * given["u"].nbytes)
+    monkeypatch.setattr(CpuDevice, "free_bytes", lambda _: 3 * given["u"].nbytes)
     short = result(program, given, 9)
     assert not tiled
-    monkeypatch.setattr(CpuDevice, "free_bytes", lambda _: 4 * given["u"].nbytes)
+    monkeypatch.setattr(CpuDevice, "free_bytes", lambda _: 5 * given["u"].nbytes)
     assert result(program, given, 9) == short
     assert tiled
 

@@ -11,6 +11,7 @@
 | `distances` | Bounds how far from the position a field is loaded |
 | `stages` | Makes stages of the pieces, and lowers their borders |
 | `assembly` | Decides what is carried and what needs a shadow, and makes the kernel |
+| `outlines` | Counts its bytes and operations for the device |
 | `room` | Says how much memory must be free for the shadows |
 | `instance` | Answers the runtime's questions about that kernel, its footprints above all |
 """

@@ -6,30 +6,33 @@ then swaps in. A buffer whose contents are not needed serves as one, and else th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
 from krn.compiler import build, ir
 from krn.compiler.formula import Formula
-from krn.compiler.nest.extents import Extents
 from krn.compiler.nest.interiors import with_interiors
 from krn.compiler.nest.model import Refused
-from krn.compiler.nest.pipelines import Carry, Field, Pipeline, Stage, hull, margins_of
-from krn.compiler.outline import Outline, Reach, Tiling
+from krn.compiler.nest.pipelines import Carry, Field, Pipeline, Stage, hull
+from krn.compiler.outline import Reach, Tiling
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.program import host
 from krn.compiler.program.facts import joined
-from krn.compiler.program.fusion.binding import buffers_in, with_memories
+from krn.compiler.program.fusion.binding import with_memories
 from krn.compiler.program.fusion.kernels import assemble
 from krn.compiler.program.fusion.stencils.instance import PipelineInstance
+from krn.compiler.program.fusion.stencils.outlines import outline_of
 from krn.compiler.program.fusion.stencils.region import Region, Slot, dims_of
 from krn.compiler.program.fusion.stencils.room import bytes_of, require_known_sizes
 from krn.compiler.program.fusion.stencils.stages import Box, Draft, Stages, contains, gap
-from krn.compiler.traverse import accesses_in, expressions_of, rewrite, subexpressions, usual_statements
-from krn.compiler.writer import Writer
-from krn.dsl.layout import size_of
-from krn.dsl.types import BOOL, F64, I64
+from krn.compiler.traverse import accesses_in, rewrite
+from krn.dsl.types import I64
+
+
+def _inside(buffer: str, role: str) -> str:
+    """No buffer has this name."""
+    return f"{buffer}.{role}"
 
 
 class Plan:
@@ -54,11 +57,12 @@ class Plan:
         self.stale = [name for name in region.layouts if name in live and name not in self.results]
         self.stale += region.cells.stale(live)
         self.shadows: dict[str, str] = {}
+        self.loans: dict[str, tuple[str, Box]] = {}  # see `lend_insides`
         self._carries = [Carry(made.entries[slot], self._exit(slot)) for slot in self._result_slots] if is_loop else []
         for buffer in self.results if is_loop else ():
             self._shadow(buffer)
         self._stages = self._needed(carry.next for carry in self._carries) if is_loop else self._with_results()
-        self.outline = self._outline()
+        self.outline = outline_of(region, self._stages, self._carries, made.position, is_loop)
 
     @cached_property
     def tiling(self) -> Tiling:
@@ -137,7 +141,11 @@ class Plan:
     def _copies(self, buffer: str, source: Callable[[Slot], Field], target: str, box: Box | None = None) -> Draft:
         made, layout = self._made, self.region.layouts[buffer]
         slots = layout.slots(buffer)
-        draft = Draft(buffer, box or made.extent_of(slots[0]))
+        extent = made.extent_of(slots[0])
+        if box and not contains(extent, box):
+            pairs = zip(box, extent, strict=True)
+            box = tuple((build.op("max", a, c), build.op("min", b, d)) for (a, b), (c, d) in pairs)
+        draft = Draft(buffer, box or extent)
         for slot in slots:
             value = draft.out.load(buffer, layout.type_of(slot), ir.Place(source(slot), made.position))
             draft.out.emit(ir.Store(made.place(slot, made.position, ir.TRUE, target), value))
@@ -151,57 +159,39 @@ class Plan:
             if buffer in self.read or len(boxes) > 1:
                 sinks.append(self._copies(buffer, self._exit, self._shadow(buffer)))
                 continue
-            box, extent = boxes.pop(), made.extent_of(self.region.layouts[buffer].slots(buffer)[0])
-            if box and not contains(extent, box):
-                box = tuple(
-                    (build.op("max", a, c), build.op("min", b, d)) for (a, b), (c, d) in zip(box, extent, strict=True)
-                )
-            sinks.append(self._copies(buffer, self._exit, buffer, box))
+            sinks.append(self._copies(buffer, self._exit, buffer, boxes.pop()))
         return self._needed((), sinks)
+
+    def _spare_like(self, buffer: str) -> Iterator[str]:
+        """The buffers of its type and shape that a loop does not carry."""
+        layouts, lenders = self.region.layouts, (lender for lender, _ in self.loans.values())
+        taken, layout = {*self.results, *self.region.allocated, *self.shadows.values(), *lenders}, layouts[buffer]
+        for name, other in layouts.items() if self.is_loop else ():
+            is_alike = other.element == layout.element and len(other.extents) == len(layout.extents)
+            if name not in taken and is_alike and all(own == 0 for own in map(gap, other.extents, layout.extents)):
+                yield name
 
     def _shadow(self, buffer: str) -> str:
         """A loop may borrow a buffer that each turn overwrites. Its stages never touch that one's memory."""
-        region, layout = self.region, self.region.layouts[buffer]
         passed = {self._slots[own].buffer for own in self._made.passed if own in self._slots}
-        taken = {*self.results, *passed, *region.allocated, *self.shadows.values()}
-        for name, other in region.layouts.items() if self.is_loop else ():
-            is_alike = other.element == layout.element and len(other.extents) == len(layout.extents)
-            if name not in taken and is_alike and all(own == 0 for own in map(gap, other.extents, layout.extents)):
-                return self.shadows.setdefault(buffer, name)
-        return self.shadows.setdefault(buffer, self.context.fresh(f"{buffer}_shadow"))
+        spare = next((name for name in self._spare_like(buffer) if name not in passed), None)
+        return self.shadows.setdefault(buffer, spare or self.context.fresh(f"{buffer}_shadow"))
 
-    def _outline(self) -> Outline:
-        region, stages, target = self.region, self._stages, self.context.target
-        margins = margins_of(stages, region.axes)
-        fields = [carry.field for carry in self._carries] if self.is_loop else margins
+    def lend_insides(self) -> None:
+        """Saves new shadows, for a loop whose launches come in pairs.
 
-        def moved(block: ir.Block) -> int:
-            views = [region.names.views[own] for kind in (ir.Load, ir.Store) for own in buffers_in(block, kind)]
-            total = 0
-            for view in (view for view in views if len(view.extents) >= region.axes):
-                counts = sorted(build.integer_value(extent) or 1 for extent in view.extents)
-                short = [count for count in counts if count > 1][: len(counts) - region.axes]
-                total += size_of(view.element) * (build.integer_value(build.product(map(build.const, short))) or 1)
-            return total
-
-        wide = [stage for stage in stages if not any(own and gap(own[1], own[0]) == 1 for own in stage.box)]
-        statements = [own for stage in wide for own in usual_statements(stage.body)]
-        nodes = (node for own in statements for expr in expressions_of(own) for node in subexpressions(expr))
-        computed = [node for node in nodes if isinstance(node, ir.Op)]
-        return Outline(
-            is_loop=self.is_loop,
-            reach=hull((margins[own] for own in fields if own in margins), region.axes),
-            stages=len(stages),
-            field_bytes=sum(size_of(own.element) for stage in stages for own in stage.writes),
-            carried_bytes=sum(size_of(carry.field.element) for carry in self._carries),
-            streamed_bytes=moved(tuple(own for stage in wide for own in stage.body)),
-            unfused_bytes=sum(moved(sweep.body) for sweep in region.sweeps if len(sweep.axes) == region.axes),
-            operations=sum(map(Extents.operations, statements)),
-            forced_depth=target.forced_depth,
-            forced_tile=target.forced_tile,
-            arithmetic=sum(Extents.weight(own) for own in computed if own.type not in (I64, BOOL)),
-            f64_arithmetic=sum(Extents.weight(own) for own in computed if own.type == F64),
-        )
+        Of a buffer whose edges alone matter, the inside can take another's, if only that changes. Each launch then
+        reads the edges where they are, and the second of a pair puts the inside back.
+        """
+        made = self._made
+        for buffer in self.new_shadows if not any(made.periodic) else ():
+            changed = [box for slot in self.region.layouts[buffer].slots(buffer) for box in made.changed[slot]]
+            for lender in self._spare_like(buffer):
+                box, *others = (made.passed.get(made.entries[own]) for own in self.region.layouts[lender].slots(lender))
+                if box and all(own == box for own in others) and all(contains(box, own) for own in changed):
+                    self.loans[buffer] = lender, box
+                    del self.shadows[buffer]
+                    break
 
     # The launch
 
@@ -219,18 +209,26 @@ class Plan:
     def new_shadows(self) -> list[str]:
         return [buffer for buffer, shadow in self.shadows.items() if shadow not in self.region.layouts]
 
-    def launch(self, turns: Formula, pays: Formula) -> tuple[host.Block, host.Block]:
-        """What must come once before the launches, and a launch with its swaps. None runs unless it `pays`."""
+    def _ends(self, buffer: str) -> tuple[Stage, Stage]:
+        """The stages that load a carried buffer and store it. A loan's two insides have names of their own."""
+        made, layout, draft = self._made, self.region.layouts[buffer], Draft(buffer)
+        box = self.loans[buffer][1] if buffer in self.loans else None
+        for slot in layout.slots(buffer):
+            type_, exists = layout.type_of(slot), made.exists(slot)
+            draft.results[made.entries[slot]] = value = draft.out.let(buffer, build.const(0, type_), mutable=True)
+            sides = []
+            for name in (_inside(buffer, "from"), ""):
+                place = made.place(slot, made.position, exists, name)
+                sides.append((ir.Load(loaded := ir.Var(buffer, type_), place), ir.Assign(value, loaded)))
+            draft.out.emit(ir.If(build.all_of(made.tests(box, made.position)) if box else ir.FALSE, sides[0], sides[1]))
+        copies = self._copies(buffer, made.entries.__getitem__, self.shadows.get(buffer, _inside(buffer, "to")), box)
+        return self._stage(draft, draft.results, ()), self._stage(copies, {}, self._slots)
+
+    def launches(self, turns: Formula, pays: Formula) -> tuple[host.Block, list[host.Block]]:
+        """What must come once before them, and a launch with its swaps: with loans, two. None runs unless it `pays`."""
         region, made, context, names = self.region, self._made, self.context, self.region.names
-        before, after = [], []
-        for buffer in self.results if self.is_loop else ():
-            draft, layout = Draft(buffer, out=Writer()), region.layouts[buffer]
-            for slot in layout.slots(buffer):
-                place = made.place(slot, made.position, made.exists(slot))
-                draft.results[made.entries[slot]] = draft.out.load(buffer, layout.type_of(slot), place)
-            before.append(self._stage(draft, draft.results, ()))
-            copies = self._copies(buffer, made.entries.__getitem__, self.shadows[buffer])
-            after.append(self._stage(copies, {}, self._slots))
+        ends = [self._ends(buffer) for buffer in self.results if self.is_loop]
+        before, after = [stage for stage, _ in ends], [stage for _, stage in ends]
         count = names.scalar(turns, I64, "turns")
         pipeline = Pipeline(
             made.periodic,
@@ -243,10 +241,10 @@ class Plan:
             self.outline,
             self.tiling.depth,
         )
-        ends = [count, *(end for stage in pipeline.all_stages for bounds in stage.box for end in bounds or ())]
+        bounds = [count, *(end for stage in pipeline.all_stages for own in stage.box for end in own or ())]
         code = (
             *(own for stage in pipeline.all_stages for own in stage.body),
-            *(ir.Let(self._turn, own) for own in ends),
+            *(ir.Let(self._turn, own) for own in bounds),
         )
         first = region.sweeps[0].launch
         name = "_".join(dict.fromkeys(context.kernels[sweep.launch.kernel].signature.name for sweep in region.sweeps))
@@ -258,9 +256,15 @@ class Plan:
         instance = PipelineInstance(kernel, built.signature)
         self._count_shadows(pays if context.is_fixed(pays) else 1)
         allocations = tuple(map(self._allocation, self.new_shadows))
-        swaps = (host.Swap(buffer, shadow) for buffer, shadow in self.shadows.items())
+        swaps = [host.Swap(buffer, shadow) for buffer, shadow in self.shadows.items()]
         outer = first.loops[: len(first.loops) - self.is_loop]
-        return allocations, (context.launch(built, instance, replace(first, loops=outer)), *swaps)
+        launch, blocks = context.launch(built, instance, replace(first, loops=outer)), list[host.Block]()
+        for roles in (("from", "to"), ("to", "from"))[: 1 + bool(self.loans)]:
+            given = {_inside(buffer, roles[0]): buffer for buffer in self.loans}
+            given |= {_inside(buffer, roles[1]): lender for buffer, (lender, _) in self.loans.items()}
+            operands = tuple(replace(own, buffer=given.get(own.buffer, own.buffer)) for own in launch.operands)
+            blocks.append((replace(launch, operands=operands), *swaps))
+        return allocations, blocks
 
     def note(self, text: str, turns: int = 0) -> None:
         limits = [f"{self.tiling.min_points:,} positions"] * (self.tiling.min_points > 1)

@@ -41,7 +41,7 @@ def fuse_chain(block: host.Block, live: Collection[str], context: Context, repea
     if outline.streamed_bytes + copies > _MAX_TRAFFIC * outline.unfused_bytes and not context.target.forced_tile:
         raise Refused("most of their results are needed later, so a pass would save little")
     is_large = plan.is_large
-    allocations, launch = plan.launch(1, is_large)
+    allocations, (launch,) = plan.launches(1, is_large)
     # A temporary that only the chain uses gets no memory.
     gone = region.allocated - launched_on(launch) - set(live)
     kept = [own for own in inner if isinstance(own, host.Allocate) and own.buffer not in gone]

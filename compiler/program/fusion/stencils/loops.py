@@ -7,7 +7,7 @@ becomes
     done = 0
     if no turn can fault, and the sizes gain:
         done = n, less what must be left
-        for first in 0..done step depth { tiled(u, shadow, turns = min(depth, done - first)); swap(u, shadow); }
+        for each of about done / depth passes { tiled(u, shadow, turns = its share); swap(u, shadow); }
     for t in done..n { step(u, v); swap(u, v); }
 """
 
@@ -31,12 +31,12 @@ from krn.dsl.types import I64
 
 _MAX_PERIOD = 3
 _MIN_TURNS = 4
-_MIN_TURNS_WITH_SHADOWS = 8  # new memory costs about two sweeps, and the copy back one
+_MIN_TURNS_WITH_SHADOWS = {"cpu": 12}  # there fresh pages cost about three sweeps
 _HALOS_IN_A_PART = 2  # on ranks: a part is at least as long as this many of its halos
 
 
-def tile_loop(loop: host.For, live: Collection[str], context: Context) -> host.Block:
-    """Raises `Refused`."""
+def tile_loop(loop: host.For, live: Collection[str], context: Context, repeats: bool) -> host.Block:
+    """Raises `Refused`. One that `repeats` is inside another."""
     if not isinstance(step := loop.step, int):
         raise Refused("its step is not a constant")
     first, turn = context.fresh(f"{loop.name}_first"), ir.Var("turn", I64)
@@ -54,25 +54,39 @@ def tile_loop(loop: host.For, live: Collection[str], context: Context) -> host.B
         plan, period = planned(turns), turns
     tiling, stride = plan.tiling, period * step
 
+    # Swaps may leave a parameter's contents in a shadow, and a copy back costs more than one more launch.
+    is_paired = context.target.backend == "cpu" and context.target.ranks == 1 and not repeats
+    if is_paired:
+        plan.lend_insides()
+
     trips: Formula = ("div", ("add", ("sub", before_end, loop.begin), step), step)
-    tiled: Formula = ("div", ("sub", trips, int(bool(plan.stale))), period)
-    least = 1 if context.target.forced_depth else _MIN_TURNS_WITH_SHADOWS if plan.new_shadows else _MIN_TURNS
-    least = -(-least // period)
+    tiled: Formula = ("sub", ("div", trips, period), int(bool(plan.stale)))
+    least = _MIN_TURNS_WITH_SHADOWS.get(context.target.backend, _MIN_TURNS) if plan.new_shadows else _MIN_TURNS
+    least = max(1 + is_paired, -(-least // period) * (not context.target.forced_depth))
     if tiling.is_exact:
         tiled, least = ("mul", ("div", tiled, tiling.depth), tiling.depth), max(least, tiling.depth)
     in_range = [(op, end, limit) for end in (loop.begin, loop.end) for op, limit in (("ge", -SMALL), ("le", SMALL))]
     pays = joined("and", [joined("or", [plan.is_large, _saves_messages(plan)]), ("ge", tiled, least)])
+    if is_paired and tiling.depth == 1:
+        tiled = ("mul", ("div", tiled, 2), 2)
 
-    done, turns_name = context.fresh(f"{loop.name}_done"), context.fresh("turns")
-    allocations, launch = plan.launch(turns_name, pays)
-    left = ("min", tiling.depth, ("div", ("sub", done, first), stride))
-    body = host.Set(turns_name, tiling.depth if tiling.is_exact else left), *launch
-    fused = (
-        host.Set(done, ("add", loop.begin, ("mul", tiled, stride))),
-        *allocations,
-        host.For(first, loop.begin, done, stride * tiling.depth, body),
+    done, total, passes, number, turns_name = (
+        context.fresh(f"{loop.name}_{name}") for name in ("done", "tiled", "passes", "pass", "turns")
     )
-    plan.note(f"this loop takes {tiling.depth * period} turns in one pass", least * period)
+    allocations, launches = plan.launches(turns_name, pays)
+    at_once, body = 1 + is_paired, list[host.Statement]()
+    for offset, launch in enumerate(launches):
+        begin, end = (("div", ("mul", total, ("add", number, offset + own)), passes) for own in (0, 1))
+        body += host.Set(first, ("add", loop.begin, ("mul", begin, stride))), host.Set(turns_name, ("sub", end, begin))
+        body += launch
+    fused = (
+        host.Set(total, tiled),
+        host.Set(passes, ("mul", at_once, ("add", ("div", ("sub", total, 1), at_once * tiling.depth), 1))),
+        host.Set(done, ("add", loop.begin, ("mul", total, stride))),
+        *allocations,
+        host.For(number, 0, passes, len(launches), tuple(body)),
+    )
+    plan.note(f"this loop takes up to {tiling.depth * period} turns in one pass", least * period)
     holds = joined("and", [*in_range, pays, *plan.region.holds])
     return host.Set(done, loop.begin), host.If(holds, fused), replace(loop, begin=done)
 

@@ -38,7 +38,7 @@ from krn.dsl.layout import size_of
 from krn.dsl.types import BOOL, ElementType, Scalar
 
 MAX_AXES = 3
-_MAX_COMPONENTS = 32
+MAX_COMPONENTS = 32
 _MAX_STATEMENTS = 1200  # in a turn; a pipeline has each twice, and more would take too long to compile
 
 
@@ -299,8 +299,8 @@ class Region:
         if not all(isinstance(step, str | ir.Const) for place in places for step in place.path):
             raise Refused(f"picks a part of an element of {buffer} by an index that is not a constant")
         layout = Layout(memory.element, memory.extents, grid)
-        if layout.bytes > 8 * _MAX_COMPONENTS or len(layout.slots(buffer)) > _MAX_COMPONENTS:
-            raise Refused(f"passes {buffer} on, which has more than {_MAX_COMPONENTS} numbers at a position")
+        if layout.bytes > 8 * MAX_COMPONENTS or len(layout.slots(buffer)) > MAX_COMPONENTS:
+            raise Refused(f"passes {buffer} on, which has more than {MAX_COMPONENTS} numbers at a position")
         return layout
 
 

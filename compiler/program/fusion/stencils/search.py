@@ -53,7 +53,7 @@ class _Search:
         while at < len(block):
             statement, end = block[at], at + 1
             if isinstance(statement, host.For | host.Loop):
-                out += self._loop(statement, live(at, end))
+                out += self._loop(statement, live(at, end), repeats)
             elif isinstance(statement, host.If):
                 needed = live(at, end) | _used((statement,) if repeats else ())  # a loop may come to the other branch
                 out.append(host.map_blocks(statement, partial(self.block, later=needed, repeats=repeats)))
@@ -66,7 +66,7 @@ class _Search:
     def _has_axes(self, launch: host.Launch) -> bool:
         return bool(self._context.program.kernels[launch.kernel].domain)
 
-    def _loop(self, loop: host.For | host.Loop, live: set[str]) -> host.Block:
+    def _loop(self, loop: host.For | host.Loop, live: set[str], repeats: bool) -> host.Block:
         launches = list(filter(self._has_axes, _launches(loop.body)))
         try:
             if launches and not any(isinstance(own, host.For | host.Loop) for own in host.walk(loop.body)):
@@ -74,7 +74,7 @@ class _Search:
                     raise Refused("it is a `while`, whose turns are not counted ahead")
                 if len(launches) > _MAX_LAUNCHES:
                     raise Refused(f"a turn has more than {_MAX_LAUNCHES} launches")
-                return tile_loop(loop, live, self._context)
+                return tile_loop(loop, live, self._context, repeats)
         except Refused as refusal:
             self._context.note(launches[0].span.line, f"this loop takes one turn at a time: {refusal}")
         return (host.map_blocks(loop, partial(self.block, later=live, repeats=True)),)

@@ -17,16 +17,18 @@ from krn.compiler.nest import pipelines
 from krn.compiler.nest.model import Refused
 from krn.compiler.nest.pipelines import Field
 from krn.compiler.outline import Reach
+from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.program import host
 from krn.compiler.program.fusion.binding import Bounds, View
 from krn.compiler.program.fusion.stencils.distances import Ruler
 from krn.compiler.program.fusion.stencils.pieces import Piece, pieces_of, require_one_owner
 from krn.compiler.program.fusion.stencils.region import RefusedAt, Region, Slot, Sweep, blaming
-from krn.compiler.traverse import accesses_in, exits_of, rewrite
+from krn.compiler.traverse import accesses_in, clone, exits_of, rewrite, size
 from krn.compiler.writer import Writer
 from krn.dsl.types import I64, Scalar
 
 MAX_REACH = 16
+_MAX_REPEATED = 80  # statements
 Box = tuple[Bounds, ...]
 
 
@@ -77,6 +79,7 @@ class Stages:
         self.passed: dict[Field, Box] = {}  # on, outside this box, by a piece that replaces all inside it
         self.changed: dict[Slot, list[Box]] = {slot: [] for slot in slots}
         self._open: Draft | None = None
+        self._so_far: tuple[ir.Block, dict[Slot, ir.Var]] = (), {}  # of the open stage, as the launch at hand finds it
         for event in region.events:
             if isinstance(event, Sweep):
                 with blaming(event.launch):
@@ -189,14 +192,9 @@ class Stages:
             self.changed[slot].append(self.extent_of(slot))
 
     def _launch(self, pieces: list[Piece]) -> None:
-        for piece in pieces:
-            for place, slot in self._field_loads(piece):
-                if (
-                    self._open
-                    and slot in self._open.values
-                    and (piece.is_sink or not self._is_here(piece, place, slot))
-                ):
-                    self._close()
+        if (draft := self._open) and not all(self._can_join(draft, piece) for piece in pieces):
+            self._close()
+        self._so_far = (self._open.out.draft.block, dict(self._open.values)) if self._open else ((), {})
         for piece in pieces:
             if piece.is_sink:
                 self.drafts.append(draft := self._draft(piece))
@@ -204,6 +202,31 @@ class Stages:
             else:
                 self._open = self._open or self._draft(piece)
                 self._add(self._open, piece)
+
+    def _can_join(self, draft: Draft, piece: Piece) -> bool:
+        """An edge that needs a short stage's result beside it computes that again, which saves a pass over the rest."""
+        is_cheap = any(piece.is_thin) and size(draft.out.draft.block) <= _MAX_REPEATED
+        for place, slot in self._field_loads(piece):
+            if slot in draft.values and (piece.is_sink or not self._is_here(piece, place, slot)):
+                if piece.is_sink or not is_cheap:
+                    return False
+                indices, when, _ = self._indices(piece, place, slot)
+                axes = zip(self.position, self._own, self.periodic, strict=True)
+                origins = (var if wraps else own for var, own, wraps in axes)
+                if when != ir.TRUE or None in map(gap, indices, origins):
+                    return False
+        return True
+
+    def _repeated(self, var: ir.Var, slot: Slot, indices: Sequence[ir.Expr], reach: Reach) -> ir.Block:
+        """Defines the variable as what the open stage had made, before this launch, at another position."""
+        block, values = self._so_far
+        block = simplify_block((*block, ir.Let(var, values[slot])), keep=[var])
+        *copy, last = clone(block, dict(zip(self.position, indices, strict=True)))
+        for old, new in zip(accesses_in(block), accesses_in(tuple(copy)), strict=True):
+            if isinstance(old, ir.Load) and isinstance(new, ir.Load) and old.var in self.reaches:
+                self.reaches[new.var] = pipelines.widened(self.reaches[old.var], reach)
+        assert isinstance(last, ir.Let)
+        return *copy, ir.Let(var, last.value)
 
     def _is_here(self, piece: Piece, place: ir.Place, slot: Slot) -> bool:
         grid = self.region.layouts[slot.buffer].grid
@@ -218,7 +241,7 @@ class Stages:
         )
 
     def _add(self, draft: Draft, piece: Piece) -> None:
-        out, tests = draft.out, self._tests(piece)
+        out, tests = draft.out, self.tests(piece.box, self._own)
         stores = (access.place for access in accesses_in(piece.body) if isinstance(access, ir.Store))
         here = {slot for place, slot in self._field_loads(piece) if self._is_here(piece, place, slot)}
         replaced = set() if any(piece.is_thin) else self._surely_stored(piece.body) - here
@@ -241,15 +264,13 @@ class Stages:
         else:
             out.emit(ir.If(build.all_of(tests), body, outside.draft.block))
 
-    def _tests(self, piece: Piece) -> list[ir.Expr]:
+    def tests(self, box: Box, position: Sequence[ir.Var]) -> list[ir.Expr]:
         """For each axis: whether the position is in the box."""
         tests = []
-        for var, (begin, end), (low, high), is_thin in zip(
-            self._own, piece.box, self.domain, piece.is_thin, strict=True
-        ):
+        for var, (begin, end), (low, high) in zip(position, box, self.domain, strict=True):
             above = ir.TRUE if _is_at_least(low, begin) else build.op("ge", var, begin)
             below = ir.TRUE if _is_at_least(end, high) else build.op("lt", var, end)
-            tests.append(build.op("eq", var, begin) if is_thin else build.op("and", above, below))
+            tests.append(build.op("eq", var, begin) if gap(end, begin) == 1 else build.op("and", above, below))
         return tests
 
     def _surely_stored(self, block: ir.Block) -> set[Slot]:
@@ -284,14 +305,19 @@ class Stages:
             return (ir.Assign(values[slot], build.select(place.when, statement.value, values[slot])),)
         if slot in values and self._is_here(piece, place, slot):
             return (ir.Let(statement.var, build.select(place.when, values[slot], 0)),)
-        axes = zip(self._rulers(piece), self.region.layouts[slot.buffer].grid, strict=True)
-        indices, conditions, reach = zip(*(self._index(ruler, place, axis) for ruler, axis in axes), strict=True)
-        when = build.all_of((place.when, *conditions))
+        indices, when, reach = self._indices(piece, place, slot)
+        if slot in self._so_far[1]:
+            return self._repeated(statement.var, slot, indices, reach)
         if isinstance(version := self.versions[slot], ir.Const):
             return (ir.Let(statement.var, build.select(when, version, 0)),)
         self.loaded.add(version)
         self.reaches[statement.var] = reach
         return (ir.Load(statement.var, ir.Place(version, indices, (), when)),)
+
+    def _indices(self, piece: Piece, place: ir.Place, slot: Slot) -> tuple[tuple[ir.Expr, ...], ir.Expr, Reach]:
+        axes = zip(self._rulers(piece), self.region.layouts[slot.buffer].grid, strict=True)
+        indices, conditions, reach = zip(*(self._index(ruler, place, axis) for ruler, axis in axes), strict=True)
+        return indices, build.all_of((place.when, *conditions)), reach
 
     def _index(self, ruler: Ruler, place: ir.Place, axis: int) -> tuple[ir.Expr, ir.Expr, tuple[int, int]]:
         """The position to load from, whether there is anything to load, and the reach."""
