@@ -67,7 +67,7 @@ def test_the_bits_are_those_of_the_launches(name, tiled):
     assert any(REASONS.get(name, "") in note for note in notes)
 
 
-@pytest.mark.parametrize("name", ["unlike_edges", "backwards", "periodic", "pulsed", "chain_in_place"])
+@pytest.mark.parametrize("name", ["unlike_edges", "backwards", "periodic", "pulsed", "chain_in_place", "pointwise"])
 def test_ranks_give_the_same_bits(name, tiled):
     plain = krn.load(SOURCE, fuse=False)[name]
 

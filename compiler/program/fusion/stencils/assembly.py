@@ -1,7 +1,8 @@
 """Finishes a pipeline: which fields are carried from turn to turn, where its results go, and its kernel.
 
 Tiles overlap, so a buffer that the pipeline reads cannot take its own new contents. They go to a shadow, which the host
-then swaps in. A buffer whose contents are not needed serves as one, and else there is a new temporary.
+then swaps in. A buffer whose contents are not needed serves as one, and else there is a new temporary. Only a loop
+without margins works in place.
 """
 
 from __future__ import annotations
@@ -59,10 +60,11 @@ class Plan:
         self.shadows: dict[str, str] = {}
         self.loans: dict[str, tuple[str, Box]] = {}  # see `lend_insides`
         self._carries = [Carry(made.entries[slot], self._exit(slot)) for slot in self._result_slots] if is_loop else []
-        for buffer in self.results if is_loop else ():
-            self._shadow(buffer)
         self._stages = self._needed(carry.next for carry in self._carries) if is_loop else self._with_results()
         self.outline = outline_of(region, self._stages, self._carries, made.position, is_loop)
+        has_margins = any(low or high for low, high in self.outline.reach)
+        for buffer in self.results if is_loop and has_margins else ():
+            self._shadow(buffer)
 
     @cached_property
     def tiling(self) -> Tiling:
@@ -221,7 +223,8 @@ class Plan:
                 place = made.place(slot, made.position, exists, name)
                 sides.append((ir.Load(loaded := ir.Var(buffer, type_), place), ir.Assign(value, loaded)))
             draft.out.emit(ir.If(build.all_of(made.tests(box, made.position)) if box else ir.FALSE, sides[0], sides[1]))
-        copies = self._copies(buffer, made.entries.__getitem__, self.shadows.get(buffer, _inside(buffer, "to")), box)
+        target = _inside(buffer, "to") if box else self.shadows.get(buffer, buffer)
+        copies = self._copies(buffer, made.entries.__getitem__, target, box)
         return self._stage(draft, draft.results, ()), self._stage(copies, {}, self._slots)
 
     def launches(self, turns: Formula, pays: Formula) -> tuple[host.Block, list[host.Block]]:

@@ -30,8 +30,8 @@ from krn.compiler.signature import SMALL
 from krn.dsl.types import I64
 
 _MAX_PERIOD = 3
-_MIN_TURNS = 4
-_MIN_TURNS_WITH_SHADOWS = {"cpu": 12}  # there fresh pages cost about three sweeps
+_MIN_TURNS, _MIN_TURNS_WITH_LOANS = 4, 6
+_FRESH_BYTE = 26  # on the CPU: tiling must cover so many bytes of traffic to pay for a byte of fresh pages
 _HALOS_IN_A_PART = 2  # on ranks: a part is at least as long as this many of its halos
 
 
@@ -55,14 +55,13 @@ def tile_loop(loop: host.For, live: Collection[str], context: Context, repeats: 
     tiling, stride = plan.tiling, period * step
 
     # Swaps may leave a parameter's contents in a shadow, and a copy back costs more than one more launch.
-    is_paired = context.target.backend == "cpu" and context.target.ranks == 1 and not repeats
+    is_paired = context.target.backend == "cpu" and context.target.ranks == 1 and not repeats and bool(plan.shadows)
     if is_paired:
         plan.lend_insides()
 
     trips: Formula = ("div", ("add", ("sub", before_end, loop.begin), step), step)
     tiled: Formula = ("sub", ("div", trips, period), int(bool(plan.stale)))
-    least = _MIN_TURNS_WITH_SHADOWS.get(context.target.backend, _MIN_TURNS) if plan.new_shadows else _MIN_TURNS
-    least = max(1 + is_paired, -(-least // period) * (not context.target.forced_depth))
+    least = max(1 + is_paired, 0 if context.target.forced_depth else _least_turns(plan))
     if tiling.is_exact:
         tiled, least = ("mul", ("div", tiled, tiling.depth), tiling.depth), max(least, tiling.depth)
     in_range = [(op, end, limit) for end in (loop.begin, loop.end) for op, limit in (("ge", -SMALL), ("le", SMALL))]
@@ -89,6 +88,13 @@ def tile_loop(loop: host.For, live: Collection[str], context: Context, repeats: 
     plan.note(f"this loop takes up to {tiling.depth * period} turns in one pass", least * period)
     holds = joined("and", [*in_range, pays, *plan.region.holds])
     return host.Set(done, loop.begin), host.If(holds, fused), replace(loop, begin=done)
+
+
+def _least_turns(plan: Plan) -> int:
+    """Of the pipeline's, to gain. A GPU's memory comes from a pool."""
+    fresh = sum(plan.region.layouts[buffer].bytes for buffer in plan.new_shadows)
+    cost = _FRESH_BYTE * fresh * (plan.context.target.backend == "cpu")
+    return max(_MIN_TURNS_WITH_LOANS if plan.loans else _MIN_TURNS, cost // max(1, plan.outline.unfused_bytes))
 
 
 def _period(holders: dict[str, str]) -> int:
