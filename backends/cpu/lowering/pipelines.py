@@ -15,6 +15,7 @@ from dataclasses import replace
 from krn.backends.cpu.lowering.cost import block_cost
 from krn.backends.cpu.lowering.guards import RowLimit
 from krn.backends.cpu.lowering.next_rows import NextRows
+from krn.backends.cpu.lowering.pipeline_bodies import with_one_output_each, without_rare_rows
 from krn.backends.cpu.lowering.plan import FIRST, LAST, Launch, Opaque, Plan, index, let
 from krn.backends.cpu.lowering.rings import Wavefront
 from krn.backends.cpu.lowering.stages import Stages
@@ -37,7 +38,7 @@ _MAX_ROUNDS, _EASY = 4, 16  # a thread gets more than one task if each still has
 
 def lower_pipeline(nest: Nest, depth: int, target: Target) -> Launch:
     """The nest's one loop gives the tiles. Along a first axis that is bound to threads, it gives their least size."""
-    kernel, (loop,) = nest.kernel, nest.phases
+    kernel, (loop,) = with_one_output_each(nest.kernel), nest.phases
     tiles = _Tiles(kernel, [loop.tile(axis) for axis in loop.axes], depth, target)
     limits = launch_limits(kernel)
     for axis, (low, high), wraps in zip(kernel.axes, tiles.front.halo, tiles.pipeline.periodic, strict=True):
@@ -55,20 +56,6 @@ def _rows_of_task(rows: ir.Expr, least: int, threads: int) -> ir.Expr:
         build.quotient(rows, threads * least * _EASY), 1, build.const(_MAX_ROUNDS if threads > 1 else 1)
     )
     return build.op("max", build.pieces(rows, build.mul(rounds, threads)), least)
-
-
-def _without_rare_rows(body: ir.Block, outer: set[ir.Var], scalars: set[ir.Var]) -> tuple[ir.Block, ir.Expr]:
-    """Drops the branches that only one row takes, as a point source's is. Also gives whether a row is one of those."""
-    kept, rare = list[ir.Statement](), list[ir.Expr]()
-    for statement in body:
-        if isinstance(statement, ir.If) and not statement.otherwise:
-            tests = (own for own in build.conjuncts(statement.condition) if isinstance(own, ir.Op) and own.name == "eq")
-            tests = (own for own in tests if variables_in(own) <= outer | scalars and not outer.isdisjoint(own.args))
-            if test := next(tests, None):
-                rare.append(test)
-                continue
-        kept.append(statement)
-    return tuple(kept), build.any_of(rare)
 
 
 class _Tiles:
@@ -190,7 +177,7 @@ class _Tiles:
         body = self._in_rings(stage.body, turn, starts)
         interior = None
         if stage.interior:
-            usual, is_rare = _without_rare_rows(stage.interior_body, self.outer, {*self.kernel.scalars})
+            usual, is_rare = without_rare_rows(stage.interior_body, self.outer, {*self.kernel.scalars})
             *across, (low, high) = stage.interior
             bounds = *across, (low, build.select(is_rare, low, high))
             interior = model.Interior(bounds, self._in_rings(usual, turn, starts))

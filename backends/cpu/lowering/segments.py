@@ -127,12 +127,11 @@ class Segments:
         second = build.add(
             low, build.sub(build.const(width), build.op("and", build.sub(low, aligned), self.widths.masked - 1))
         )
-        whole = self.lanes(self.fetching(self.stage.usual_body), low, high, width, whole=True)
-        return (
-            *block,
-            replace(whole, second=second),
-            ir.If(has_edges, (ir.For(side, build.ZERO, build.const(2), tuple(edges)),)),
-        )
+        invariant, rest = without_invariant_loads(self.stage.usual_body, self.along.var, self.known)
+        vectors = replace(self.lanes(self.fetching(rest), low, high, width, whole=True), second=second)
+        # The edges come last, when their lines are in the first cache.
+        sides = ir.For(side, build.ZERO, build.const(2), tuple(edges))
+        return *block, ir.If(fits, (*invariant, vectors)), ir.If(has_edges, (sides,))
 
     def border_width(self) -> int | None:
         """If the border only masks its accesses, as `border zero` does, and the processor can."""

@@ -78,7 +78,7 @@ def _room(target: Target, axes: int, is_loop: bool) -> int:
         return _FIRST_CACHE * 3 // 4
     if axes == 3 and is_loop and target.has_fast_third_cache:
         return _THIRD_CACHE_SHARE
-    return target.second_cache_bytes * (6 if axes == 3 else 5) // 8
+    return target.second_cache_bytes * (8 if not is_loop else 6 if axes == 3 else 5) // 8
 
 
 def cut_into_tiles(choices: Choices, depth: int) -> None:
