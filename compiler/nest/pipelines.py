@@ -11,8 +11,8 @@ With whole arrays for its fields, a launch means this, where a stage runs for ea
 A back end cuts the launch's part into tiles of any shape, and runs all that for each tile, in any order and with no
 exchange between tiles. A stage that stores to buffers (a sink) runs on exactly the tile, within its box. Any other runs
 on at least the tile widened by its margin, within its box, and never past the part widened by that margin: a rank holds
-no more of the buffers. No buffer's element is both stored by a sink and touched by any other point or stage, except that
-in a loop without margins `after` may store what `before` has loaded at the same position.
+no more of the buffers. No buffer's element is both stored by a sink and touched by any other point or stage, except
+that in a loop without margins `after` may store what `before` has loaded at the same position.
 
 The kernel's `body` is empty, and its axes are the pipeline's. Their domain holds every box, and all positions are
 within ±2^30. On a periodic axis positions run on past both ends of the domain: there only a sink has a box, and a

@@ -21,7 +21,7 @@ from krn.compiler import build, ir
 from krn.compiler.formula import Formula
 from krn.compiler.nest.model import Refused
 from krn.compiler.program import host
-from krn.compiler.program.facts import joined
+from krn.compiler.program.facts import Facts, exact, joined
 from krn.compiler.program.fusion.context import Context
 from krn.compiler.program.fusion.stencils.assembly import Plan
 from krn.compiler.program.fusion.stencils.region import Region
@@ -59,8 +59,10 @@ def tile_loop(loop: host.For, live: Collection[str], context: Context, repeats: 
     if is_paired:
         plan.lend_insides()
 
-    trips: Formula = ("div", ("add", ("sub", before_end, loop.begin), step), step)
-    tiled: Formula = ("sub", ("div", trips, period), int(bool(plan.stale)))
+    facts = Facts({})
+    tiled = exact(facts.form(("add", ("sub", before_end, loop.begin), step)))
+    tiled = tiled if stride == 1 else ("div", tiled, stride)
+    tiled = ("sub", tiled, 1) if plan.stale else tiled
     least = max(1 + is_paired, 0 if context.target.forced_depth else _least_turns(plan))
     if tiling.is_exact:
         tiled, least = ("mul", ("div", tiled, tiling.depth), tiling.depth), max(least, tiling.depth)
@@ -86,7 +88,7 @@ def tile_loop(loop: host.For, live: Collection[str], context: Context, repeats: 
         host.For(number, 0, passes, len(launches), tuple(body)),
     )
     plan.note(f"this loop takes up to {tiling.depth * period} turns in one pass", least * period)
-    holds = joined("and", [*in_range, pays, *plan.region.holds])
+    holds = joined("and", [*map(facts.simplified, in_range), pays, *plan.region.holds])
     return host.Set(done, loop.begin), host.If(holds, fused), replace(loop, begin=done)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from krn.compiler import build, ir
-from krn.compiler.formula import Formula, describe, names_in, operands_of, substituted
+from krn.compiler.formula import Formula, bounds, describe, names_in, operands_of, substituted
 from krn.compiler.nest.model import Refused
 from krn.compiler.program.facts import Facts, exact, joined, op_of, parts_of
 from krn.compiler.program.fusion.binding import Names
@@ -83,9 +83,14 @@ class Counter:
             return joined("and", [*small, decided])
         if op not in ("lt", "le", "gt", "ge"):
             return 0
-        if self._direction(exact(facts.form(parts[0]) - facts.form(parts[1])), facts) is None:
+        gap = (facts.form(parts[0]) - facts.form(parts[1])) * (1 if op in ("gt", "ge") else -1)
+        for term, factor in gap.terms.items():
+            if self._direction(term, facts) is None:  # as `t % 4`, which then stands for its worst value
+                gap = gap.without(term) + min(end * factor for end in bounds(term, facts.ranges))
+        if self._direction(exact(gap), facts) is None or abs(gap.constant) > 4 * SMALL:
             return 0
-        ends = (substituted(condition, {self.name: end}) for end in (self.low, self.high))
+        least = int(op in ("lt", "gt"))
+        ends = (("ge", substituted(exact(gap), {self.name: end}), least) for end in (self.low, self.high))
         return joined("and", [*small, *ends])
 
     def _direction(self, formula: Formula, facts: Facts) -> int | None:
