@@ -28,6 +28,7 @@ from krn.compiler.writer import Draft
 from krn.dsl.types import I64, U32, Scalar
 
 _Fetched = Callable[[Fetch, Mapping[ir.Var, ir.Expr], Point], ir.Expr]  # at a position, which is this point's
+_EDGE_BATCH = 1
 _LAST_TILES = 2  # of an axis, which its end may concern
 _MAX_BRANCH = 400  # the cost up to which all points run both sides, which keeps their work interleaved
 
@@ -133,8 +134,8 @@ class _Walk:
 
     def __init__(self, block: _Block, graph: Graph) -> None:
         self.block, self.graph, self.out, march = block, graph, block.out, block.march
-        self.batch = march.batch if graph.is_interior and block.marches else 1
-        self.ahead = block.marches and (march.ahead or self.batch == 1)
+        self.batch = (march.batch if graph.is_interior else _EDGE_BATCH) if block.marches else 1
+        self.ahead = block.marches and (march.ahead or self.batch == 1 or not graph.is_interior)
         self.multiples = {block.firsts[-1]: march.lanes} if march.lanes > 1 else {}
         extents = (build.const(self.batch), build.const(len(block.points)))
         self.opening = Draft()  # comes before the loop
