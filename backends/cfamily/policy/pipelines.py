@@ -16,7 +16,7 @@ from krn.compiler.outline import Outline, Reach, Tiling
 from krn.compiler.signature import Sizes
 from krn.dsl.layout import round_up, size_of
 
-_DEPTHS = (2, 3, 4, 6, 8)
+_DEPTHS = (1, 2, 3, 4, 6, 8)
 _OPERATIONS_PER_BYTE = 6  # that take as long as moving it
 _PASSING = 1
 _SLOW_F64 = 32  # on all but the GPUs for servers

@@ -12,8 +12,11 @@ from krn.compiler import build, ir
 from krn.compiler.linear import linear
 from krn.compiler.nest.pipelines import Pipeline, Stage, hull, widened
 from krn.compiler.outline import Reach
-from krn.compiler.traverse import walk
+from krn.compiler.passes.promote import frozen
+from krn.compiler.passes.simplify import simplify_block
+from krn.compiler.traverse import map_blocks, variables_in, walk
 from krn.dsl.layout import size_of
+from krn.dsl.types import I64
 
 
 @dataclass(eq=False)
@@ -99,9 +102,30 @@ def graphs(kernel: ir.Kernel, pipeline: Pipeline, depth: int) -> tuple[Graph, Gr
             avoided += patches
     fetches = Fetches(kernel, pipeline, dense.values())
     interior = {stage: fetches.marked(stage, body) for stage, body in dense.items()}
-    general = {stage: fetches.marked(stage, with_rare_patches(kernel, stage.body)) for stage in pipeline.all_stages}
+    general = {
+        stage: fetches.marked(stage, with_rare_patches(kernel, _with_pure_indices(stage.body)))
+        for stage in pipeline.all_stages
+    }
     first, second = (_placed(_unrolled(pipeline, own, depth, axes), pipeline, axes) for own in (interior, general))
     return Graph(first, True, tuple(avoided)), Graph(second, False, ())
+
+
+def _with_pure_indices(body: ir.Block) -> ir.Block:
+    """A wrapped index comes as a variable and a branch. As one expression, points and steps can share it."""
+
+    def visit(block: ir.Block) -> ir.Block:
+        result: list[ir.Statement] = []
+        for statement in block:
+            match (*result[-1:], statement):
+                case ir.Let(var, first), ir.If(condition, (ir.Assign(target, value),), ()) if (
+                    target is var and var.type == I64 and var not in variables_in(condition, value)
+                ):
+                    result[-1] = ir.Let(var, build.select(condition, value, first))
+                case _:
+                    result.append(map_blocks(statement, visit))
+        return tuple(result)
+
+    return simplify_block(frozen(visit(body)))
 
 
 def _unrolled(pipeline: Pipeline, bodies: Mapping[Stage, ir.Block], depth: int, axes: int) -> list[Node]:

@@ -136,14 +136,13 @@ class _Distances:
 
     def of(self, form: Linear[ir.Expr]) -> _Range:
         for term, factor in form.terms.items():
-            is_choice = isinstance(term, ir.Op) and term.name in ("min", "max", "abs", "select")
-            if isinstance(term, ir.Op) and is_choice and abs(factor) == 1 and not self._definitions.is_fixed(term):
+            is_choice = isinstance(term, ir.Op) and term.name in ("min", "max", "select")
+            if isinstance(term, ir.Op) and is_choice and not self._definitions.is_fixed(term):
                 operands = [self._definitions.form(arg) for arg in term.args[term.name == "select" :]]
-                operands += [operands[0] * -1] * (term.name == "abs")
                 lows, highs = zip(*(self.of(form.without(term) + each * factor) for each in operands), strict=True)
                 if term.name == "select":
                     return min(lows), max(highs)
-                pick = min if (term.name == "min") == (factor == 1) else max
+                pick = min if (term.name == "min") == (factor > 0) else max
                 return pick(lows), pick(highs)
         return self._of_affine(form - linear(self._position))
 

@@ -23,9 +23,9 @@ from krn.compiler.nest.effects import has_loop
 from krn.compiler.nest.model import Loop, Nest, domain_axes
 from krn.compiler.nest.pipelines import Bounds, Field, Pipeline, Stage
 from krn.compiler.outline import Reach
-from krn.compiler.traverse import MemoryAccess, clone, map_place, rewrite, substitute
+from krn.compiler.traverse import MemoryAccess, clone, map_place, rewrite, substitute, variables_in
 from krn.compiler.writer import Draft
-from krn.dsl.types import I64, U32, Scalar
+from krn.dsl.types import I32, I64, U32, Scalar
 
 _Fetched = Callable[[Fetch, Mapping[ir.Var, ir.Expr], Point], ir.Expr]  # at a position, which is this point's
 _EDGE_BATCH = 1
@@ -139,6 +139,7 @@ class _Walk:
         self.multiples = {block.firsts[-1]: march.lanes} if march.lanes > 1 else {}
         extents = (build.const(self.batch), build.const(len(block.points)))
         self.opening = Draft()  # comes before the loop
+        self.invariant = {*self.out.kernel.scalars, *block.firsts}
         self.queues = {
             node: ir.Memory(stream.name, ir.Space.PRIVATE, stream.element, extents, build.dense_strides(extents))
             for node, stream in graph.streams
@@ -311,7 +312,7 @@ class _Walk:
         if stage.is_sink and is_thin(stage.box):
             self.out.emit(ir.If(jam.masks.any_of(masks), jam.merged(copies), rare=True))
         else:
-            self.out.emit(*with_shared_tests(jam.merged(copies)))
+            self._emit(with_shared_tests(jam.merged(copies)))
         for (written, point), var in results.items():
             value = jam.same.get(var, var)
             if Version(node, written) in self.graph.padded:
@@ -319,6 +320,16 @@ class _Walk:
                 tests = (build.op("inside", at, box[1]) for at, box in pairs if box and box[0] == build.ZERO)
                 value = self.out.let(written.name, build.select(build.all_of(tests), value, 0))
             windows.define(Version(node, written), point, value)
+
+    def _emit(self, block: ir.Block) -> None:
+        """Indices that are the same in all steps are computed once. A compiler leaves a remainder in the loop."""
+        for statement in block:
+            is_index = isinstance(statement, ir.Let) and statement.var.type == I64 and not statement.var.mutable
+            if isinstance(statement, ir.Let) and is_index and variables_in(statement.value) <= self.invariant:
+                self.invariant.add(statement.var)
+                self.opening.items.append(statement)
+            else:
+                self.out.emit(statement)
 
     def _fetched(
         self, node: Node, windows: Windows, fetch: Fetch, position: Mapping[ir.Var, ir.Expr], point: Point
@@ -335,7 +346,9 @@ class _Walk:
             low, high = fetch.reach[axis]
             value = among((*offsets, low))
             for offset in range(low + 1, high + 1):
-                is_there = build.op("eq", fetch.place.indices[axis], build.add(coordinates[axis], offset))
+                is_there = build.op(
+                    "eq", build.cast(build.sub(fetch.place.indices[axis], coordinates[axis]), I32), offset
+                )
                 value = build.select(is_there, among((*offsets, offset)), value)
             return value
 

@@ -170,6 +170,10 @@ class Plan:
                 return self.shadows.setdefault(buffer, name)
         return self.shadows.setdefault(buffer, self.context.fresh(f"{buffer}_shadow"))
 
+    def _without_rim(self, statement: ir.Statement) -> ir.Statement:
+        """What a loop passes on outside a launch's box is little."""
+        return replace(statement, otherwise=()) if self.is_loop and isinstance(statement, ir.If) else statement
+
     def _outline(self) -> Outline:
         region, stages, target = self.region, self._stages, self.context.target
         margins = margins_of(stages, region.axes)
@@ -194,7 +198,7 @@ class Plan:
             stages=len(stages),
             field_bytes=sum(size_of(own.element) for stage in stages for own in stage.writes),
             carried_bytes=sum(size_of(carry.field.element) for carry in self._carries),
-            streamed_bytes=moved(tuple(own for stage in wide for own in stage.body)),
+            streamed_bytes=moved(tuple(self._without_rim(own) for stage in wide for own in stage.body)),
             unfused_bytes=sum(moved(sweep.body) for sweep in region.sweeps if len(sweep.axes) == region.axes),
             operations=sum(map(Extents.operations, statements)),
             forced_depth=target.forced_depth,

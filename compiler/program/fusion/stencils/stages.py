@@ -316,8 +316,7 @@ class Stages:
             last = build.sub(extent, 1)
             far = abs(offset) + 2 * max(0, -ruler.span(last, domain)[0])
             self._require("gt", extent, build.const(min(far, MAX_REACH)))
-            reflected = build.op("min", build.op("abs", index), build.sub(build.mul(last, 2), index))
-            index, low, high = build.select(build.op("inside", index, extent), index, reflected), -far, far
+            index, low, high = build.sub(build.mul(build.clamp(index, 0, last), 2), index), -far, far
         else:
             low = -MAX_REACH - 1
         if not -MAX_REACH <= low <= high <= MAX_REACH:
