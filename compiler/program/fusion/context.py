@@ -62,7 +62,7 @@ class Context:
         """
         left: list[Formula] = []
         for condition in conditions:
-            (self._conditions if names_in(condition) <= self._fixed else left).append(condition)
+            (self._conditions if self.is_fixed(condition) else left).append(condition)
         return joined("and", left)
 
     def note(self, line: int, text: str, is_fused: bool = False) -> None:
