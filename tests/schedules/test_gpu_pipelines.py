@@ -63,7 +63,7 @@ def test_the_policy_says_when_it_does_not_pay():
         ({}, grid.PROCESSOR, "only on a GPU"),
         ({"arithmetic": 100}, grid.CUDA_SERVER, "repeat"),
         ({"f64_arithmetic": 4}, grid.CUDA_GPU, "repeat"),
-        ({"reach": ((-9, 9), (-9, 9))}, grid.CUDA_SERVER, "too wide"),
+        ({"reach": ((-16, 16), (-16, 16))}, grid.CUDA_SERVER, "too wide"),
     ]:
         answer = tiling(replace(outline, **changes), kind)
         assert answer.depth == 0 and reason in answer.refusal

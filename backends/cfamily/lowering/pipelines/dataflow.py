@@ -18,6 +18,8 @@ from krn.compiler.traverse import map_blocks, variables_in, walk
 from krn.dsl.layout import size_of
 from krn.dsl.types import I64
 
+_RIM_STREAMS = False
+
 
 @dataclass(eq=False)
 class Node:
@@ -100,7 +102,8 @@ def graphs(kernel: ir.Kernel, pipeline: Pipeline, depth: int) -> tuple[Graph, Gr
         else:
             dense[stage], patches = without_patches(kernel, stage.interior_body)
             avoided += patches
-    fetches = Fetches(kernel, pipeline, dense.values())
+    rims = [own.otherwise for stage in dense for own in stage.body if isinstance(own, ir.If) and _RIM_STREAMS]
+    fetches = Fetches(kernel, pipeline, [*dense.values(), *rims])
     interior = {stage: fetches.marked(stage, body) for stage, body in dense.items()}
     general = {
         stage: fetches.marked(stage, with_rare_patches(kernel, _with_pure_indices(stage.body)))
