@@ -61,8 +61,9 @@ class March:
     threads: tuple[int, ...]
     points: tuple[int, ...]  # of each thread
     rows: int = 1  # of a tile
-    batch: int = 1  # the steps in one iteration of the interior's loop, whose loads are in flight together
-    ahead: bool = False  # each step loads for the next iteration; else an iteration begins with its own loads
+    batch: int = 1  # the steps in an iteration of the interior's loop; with one, each would copy all its windows
+    ahead: int = 0  # a step loads for the one this much later; with 0, an iteration begins with all its loads
+    edge_batch: int = 1  # for the other loop, which loads one step ahead
     min_blocks: int = 1
 
     @property

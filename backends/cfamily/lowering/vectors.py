@@ -107,17 +107,20 @@ class Vectors:
         return tuple(result)
 
 
-def adjacent_loads(first: ir.Place, variables: Sequence[ir.Var]) -> ir.Block:
+def adjacent_places(first: ir.Place, type_: Scalar, count: int) -> list[ir.Place]:
     """Of the elements from `first` on, which is aligned for all of them."""
-    base, type_, block = first.memory, variables[0].type, list[ir.Statement]()
-    lanes = min(len(variables), VECTOR_BYTES // size_of(type_)) if type_.bits >= 32 else 1
-    for start in range(0, len(variables), lanes):
+    base, places = first.memory, list[ir.Place]()
+    lanes = min(count, VECTOR_BYTES // size_of(type_)) if type_.bits >= 32 else 1
+    for start in range(0, count, lanes):
         indices = (*first.indices[:-1], build.add(first.indices[-1], start))
         wide = Wide(base.name, base.space, type_, base.extents, base.strides, base.writable, base=base, lanes=lanes)
-        for lane, var in enumerate(variables[start : start + lanes]):
-            place = ir.Place(wide, indices, (build.const(lane),)) if lanes > 1 else ir.Place(base, indices)
-            block.append(ir.Load(var, place))
-    return tuple(block)
+        for lane in range(min(lanes, count - start)):
+            places.append(ir.Place(wide, indices, (build.const(lane),)) if lanes > 1 else ir.Place(base, indices))
+    return places
+
+
+def adjacent_loads(first: ir.Place, variables: Sequence[ir.Var]) -> ir.Block:
+    return tuple(map(ir.Load, variables, adjacent_places(first, variables[0].type, len(variables))))
 
 
 def _variable(load: Access) -> ir.Var:

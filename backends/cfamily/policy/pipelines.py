@@ -5,6 +5,7 @@ Depth saves traffic, and costs registers and the work that tiles repeat in their
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
@@ -18,25 +19,29 @@ from krn.dsl.layout import round_up, size_of
 
 _DEPTHS = (1, 2, 3, 4, 6, 8)
 _OPERATIONS_PER_BYTE = 6  # that take as long as moving it
-_PASSING = 1
 _SLOW_F64 = 32  # on all but the GPUs for servers
+_EXPOSED, _OVERHEAD = 0.6, 1.3  # of a pipeline's arithmetic: what adds to the traffic's time, and what it takes alone
+_IN_BLOCKS = 2  # its cost in three dimensions, where threads wait at barriers and half of the tiles are at an edge
 _MIN_GAIN = 1.25
-_DEEPER_GAIN = 1.1  # a greater depth leaves more turns over, and takes longer to compile
+_DEEPER_GAIN = 1.1  # a greater depth takes more registers, and longer to compile
 _MAX_OPERATIONS = 400  # of a point in all turns, which bounds the code
-_MIN_POINTS = 1 << 21  # with fewer, the tiles do not fill the device
+_MAX_HALO_ROWS = 16
+_MIN_TRAFFIC = 64 << 20  # of a turn's launches; less stays in the cache
+_MIN_POINTS = 1 << 21, 1 << 22  # at least and at most; with fewer, the tiles do not fill the device
 _MIN_ROW = 96
 # By the number of axes: the points of a block on each axis that has threads, and the bytes that each may keep.
 _BLOCKS = {1: (256,), 2: (128,), 3: (32, 64)}
-_WINDOW_BYTES = {1: 96, 2: 96, 3: 40}
+_WINDOW_BYTES = {1: 96, 2: 96, 3: 64}
 
 _REGISTERS = 1 << 16  # of a multiprocessor
 _QUARTET = 4 * WARP  # each quarter of it has its own registers
-_MAX_REGISTERS = 224  # of a thread
+_FEW_REGISTERS, _MAX_REGISTERS = 128, 224  # of a thread
 _SPARE_REGISTERS = 40  # for addresses, and what a stage is computing
-_BYTES_IN_FLIGHT = 64  # for each thread
-_MAX_BATCH = 4
+_BYTES_IN_FLIGHT = 128  # for each thread of a chain
 _MAX_BLOCKS = 16  # that every multiprocessor holds
 _WAVES = 4
+_MAX_ROWS = 128
+_LARGE = {1: 1 << 26, 2: 1 << 13, 3: 1 << 9}  # stands for an extent that is not known
 
 
 def tiling(outline: Outline, machine: Machine) -> Tiling:
@@ -53,7 +58,8 @@ def tiling(outline: Outline, machine: Machine) -> Tiling:
             best = depth
     if max(outline.unfused_bytes, _arithmetic(outline, machine)) < _MIN_GAIN * _time(outline, machine, best):
         return Tiling(0, refusal="the work that tiles would repeat outweighs the traffic that they would save")
-    return Tiling(best, _MIN_POINTS, _MIN_ROW)
+    least, most = _MIN_POINTS
+    return Tiling(best, max(least, min(most, _MIN_TRAFFIC // max(1, outline.unfused_bytes))), _MIN_ROW)
 
 
 def _fits(outline: Outline, depth: int) -> bool:
@@ -61,31 +67,38 @@ def _fits(outline: Outline, depth: int) -> bool:
     if axes == 1:
         window = outline.carried_bytes + outline.streamed_bytes
     else:
-        window = max(outline.field_bytes, (high - low) * outline.field_bytes // outline.stages)
-        window = depth * (window + outline.streamed_bytes * high * outline.is_loop)
+        row = max(8 if outline.f64_arithmetic else 4, outline.field_bytes // outline.stages)
+        window = depth * (
+            max(outline.field_bytes, (high - low) * row) + outline.streamed_bytes * high * outline.is_loop
+        )
     # A chain may give its threads fewer points, as its halo is narrow.
     room = _WINDOW_BYTES[axes] * (1 if outline.is_loop else 2)
-    return window <= room and depth * outline.arithmetic <= _MAX_OPERATIONS and _overlap(outline, depth) <= 2
+    is_short = axes == 1 or depth <= 2 or depth * (high - low) <= _MAX_HALO_ROWS
+    return (
+        window <= room and is_short and depth * outline.arithmetic <= _MAX_OPERATIONS and _overlap(outline, depth) <= 2
+    )
 
 
 def _overlap(outline: Outline, depth: int) -> float:
     """A block's points for each of its tile's."""
     block = _BLOCKS[len(outline.reach)]
     halo = tuple((low * depth, high * depth) for low, high in outline.reach)
-    return prod(block) / prod(max(1, size) for size in March(depth, (1,) * len(block), block).tile(halo)[-len(block) :])
+    tile = March(depth, (1,) * len(block), block).tile(halo)[-len(block) :]
+    return prod(block) / prod(max(1, size) for size in tile)
 
 
 def _arithmetic(outline: Outline, machine: Machine) -> float:
-    """A stage also takes a few instructions to pass its values on."""
+    """A stage also takes an instruction to pass its values on."""
     slow = outline.f64_arithmetic * (1 if machine.f64_matrices else _SLOW_F64)
-    return max(outline.arithmetic + _PASSING * outline.stages, 2 * slow) / _OPERATIONS_PER_BYTE
+    return max(outline.arithmetic + outline.stages, 2 * slow) / _OPERATIONS_PER_BYTE
 
 
 def _time(outline: Outline, machine: Machine, depth: int) -> float:
-    """Of a point in one turn, in the time that a byte takes. Most of a halo comes from the cache."""
-    overlap = _overlap(outline, depth)
-    traffic = (2 * outline.carried_bytes + outline.streamed_bytes) / depth
-    return max(traffic * (1 + overlap) / 2, _arithmetic(outline, machine) * overlap)
+    """Of a point in one turn, in the time that a byte takes. About half of a halo comes from the cache."""
+    overlap, has_blocks = _overlap(outline, depth), len(outline.reach) == 3 and outline.reach[1] != (0, 0)
+    traffic = (2 * outline.carried_bytes + outline.streamed_bytes) / depth * (1 + overlap) / 2
+    arithmetic = _arithmetic(outline, machine) * overlap * (_IN_BLOCKS if has_blocks else 1)
+    return max(traffic + _EXPOSED * arithmetic, _OVERHEAD * arithmetic)
 
 
 def march(kernel: ir.Kernel, sizes: Sizes, machine: Machine) -> March:
@@ -96,50 +109,63 @@ def march(kernel: ir.Kernel, sizes: Sizes, machine: Machine) -> March:
     halo = halo_of(both)
     if outline.forced_tile:
         return _widened(_forced(depth, outline.forced_tile, halo, machine), halo)
-    extents = sizes.part or (1 << 24 // len(halo) + 1,) * len(halo)
-    plan = _threads(depth, halo, extents, machine)
-    while True:
-        streamed = prod(plan.points) * both[0].stream_bytes
-        # With one step in an iteration, each would copy all its windows.
-        plan = replace(plan, batch=max(1 + outline.is_loop, min(_MAX_BATCH, _BYTES_IN_FLIGHT // max(1, streamed))))
-        axis = 0 if plan.points[0] > 1 else len(plan.points) - 1
-        fewer = replace(plan, points=tuple(count >> (at == axis) for at, count in enumerate(plan.points)))
-        if _registers(plan, both) <= _MAX_REGISTERS or not _is_mostly_tile(fewer, halo):
-            break
-        plan = fewer
-    plan = _widened(plan, halo)
+    extents = sizes.part or (_LARGE[len(halo)],) * len(halo)
+    plans = [(_batched(plan, outline, both[0]), limit) for plan, limit in _layouts(depth, halo, extents, machine)]
+    plans = [(plan, limit) for plan, limit in plans if _is_mostly_tile(plan, halo)] or plans[:1]
+    plan = _widened(next((plan for plan, limit in plans if _registers(plan, both) <= limit), plans[-1][0]), halo)
     threads = _REGISTERS // _registers(plan, both) // _QUARTET * _QUARTET
-    blocks = max(1, min(_MAX_BLOCKS, threads // prod(plan.threads)))
-    # Tall tiles repeat few rows, and many keep all multiprocessors busy to the end.
-    strips = prod(-(-extent // size) for extent, size in zip(extents[1:], plan.tile(halo)[1:], strict=True))
-    warm_up = max(2, both[0].warm_up)
-    rows = extents[0] * strips // (_WAVES * blocks * machine.processors)
-    rows = round_up(max(3 * warm_up, min(rows, 16 * warm_up)) + both[0].warm_up, plan.batch) - both[0].warm_up
-    return replace(plan, rows=rows, min_blocks=blocks)
+    plan = replace(plan, min_blocks=max(1, min(_MAX_BLOCKS, threads // prod(plan.threads))))
+    return replace(plan, rows=_rows(plan, halo, both[0].warm_up, extents, machine))
 
 
-def _threads(depth: int, halo: Reach, extents: tuple[int, ...], machine: Machine) -> March:
-    """A single warp needs no barriers. Without shuffles, a wider block repeats less."""
-    width = WARP if machine.shuffles else 4 * WARP
-    if len(halo) < 3:
-        return March(depth, (width,), (_BLOCKS[len(halo)][0] // WARP,))
-    span = halo[1][1] - halo[1][0]
+def _layouts(depth: int, halo: Reach, extents: tuple[int, ...], machine: Machine) -> Iterator[tuple[March, int]]:
+    """The best first, each with the registers that it may take."""
+    span = halo[1][1] - halo[1][0] if len(halo) == 3 else 0
     if not span:
-        return March(depth, (1, WARP), (1, 4))
-    height = min(_BLOCKS[3][0], 1 << (extents[1] + span - 1).bit_length())
-    return March(depth, (max(2, height // 2), _BLOCKS[3][1] // 4), (2, 4))
+        # A single warp needs no barriers. Without shuffles, a wider block repeats less.
+        ones, width = (1,) * (len(halo) == 3), WARP if machine.shuffles else 4 * WARP
+        for points in (8, 4, 2, 1)[len(halo) > 1 :]:
+            yield March(depth, (*ones, width), (*ones, points)), _MAX_REGISTERS
+        return
+    height, width = _BLOCKS[3]
+    height = max(2, min(height, 1 << (extents[1] + span - 1).bit_length()) // 2)
+    # A multiprocessor should hold 16 warps, best in two blocks, so that one runs while the other waits.
+    yield March(depth, (height, width // 4), (2, 4)), _FEW_REGISTERS
+    if height * width // 2 <= machine.max_threads:
+        yield March(depth, (height, width // 2), (2, 2)), _FEW_REGISTERS
+    yield March(depth, (height, width // 4), (2, 4)), _MAX_REGISTERS
+    yield March(depth, (height, width // 4), (2, 2)), _MAX_REGISTERS
+
+
+def _batched(plan: March, outline: Outline, interior: Graph) -> March:
+    """A loop has much to compute while its next rows come. A chain has little, and loads several rows at once."""
+    if plan.threads[0] > 1 and len(plan.threads) > 1:
+        return replace(plan, batch=2, ahead=1, edge_batch=2)
+    if outline.is_loop:
+        return replace(plan, batch=2, ahead=2)
+    return replace(plan, batch=4 if 4 * prod(plan.points) * interior.stream_bytes <= _BYTES_IN_FLIGHT else 2)
 
 
 def _registers(plan: March, both: tuple[Graph, Graph]) -> int:
     interior, general = both
-    kept = max(graph.window_bytes + graph.stream_bytes * own for graph, own in ((interior, plan.batch), (general, 1)))
-    widest = max((size_of(version.element) for node in general.nodes for version in node.sources), default=4)
-    return _SPARE_REGISTERS + prod(plan.points) * (kept + 2 * widest) // 4
+    versions = (version for node in general.nodes for version in node.sources.values())
+    widest = max((size_of(version.field.element) for version in versions), default=4)
+    rows = ((interior, plan.ahead or plan.batch), (general, 1))
+    kept = max(graph.window_bytes + graph.stream_bytes * count for graph, count in rows)
+    return _SPARE_REGISTERS + prod(plan.points) * (kept + 2 * max(4, widest)) // 4
+
+
+def _rows(plan: March, halo: Reach, warm_up: int, extents: tuple[int, ...], machine: Machine) -> int:
+    """Tall tiles repeat few rows, and many keep all multiprocessors busy to the end."""
+    strips = prod(-(-extent // size) for extent, size in zip(extents[1:], plan.tile(halo)[1:], strict=True))
+    in_one_wave, least = extents[0] * strips // (plan.min_blocks * machine.processors), max(8, warm_up)
+    if in_one_wave >= 3 * least:
+        least *= 2
+    rows = max(least, min(in_one_wave // _WAVES, _MAX_ROWS, 12 * max(3, warm_up)))
+    return round_up(rows + warm_up, plan.batch) - warm_up
 
 
 def _is_mostly_tile(plan: March, halo: Reach) -> bool:
-    if min(plan.points) < 1:
-        return False
     tile = plan.tile(halo)[-len(plan.points) :]
     return min(tile) > 0 and 2 * prod(tile) >= prod(plan.threads) * prod(plan.points)
 
@@ -154,7 +180,9 @@ def _widened(plan: March, halo: Reach) -> March:
 def _forced(depth: int, tile: int, halo: Reach, machine: Machine) -> March:
     """For tests: tiles of about this extent, with as much of the usual code as fits."""
     axes = max(1, len(halo) - 1)
-    plan = March(depth, (1,) * axes, (*[2] * (axes - 1), 4 if tile % 4 == 0 else 2 - tile % 2), tile, 2)
+    plan = March(
+        depth, (1,) * axes, (*[2] * (axes - 1), 4 if tile % 4 == 0 else 2 - tile % 2), tile, 2, tile % 3, 1 + tile % 2
+    )
     pairs = zip(plan.skirts(halo), plan.points, strict=True)
     threads = [min(-(-(tile + sum(skirt)) // count), 16) for skirt, count in pairs]
     if machine.shuffles:

@@ -18,8 +18,6 @@ from krn.compiler.traverse import map_blocks, variables_in, walk
 from krn.dsl.layout import size_of
 from krn.dsl.types import I64
 
-_RIM_STREAMS = False
-
 
 @dataclass(eq=False)
 class Node:
@@ -76,6 +74,8 @@ class Graph:
     @property
     def window_bytes(self) -> int:
         """What a point keeps from one step to the next."""
+        if len(self.nodes[0].margin) == 1:
+            return self.stream_bytes  # there is only one step, in which each turn replaces the last
         ages: dict[Version, int] = {}
         for node in self.nodes:
             for fetch in node.fetches:
@@ -102,8 +102,7 @@ def graphs(kernel: ir.Kernel, pipeline: Pipeline, depth: int) -> tuple[Graph, Gr
         else:
             dense[stage], patches = without_patches(kernel, stage.interior_body)
             avoided += patches
-    rims = [own.otherwise for stage in dense for own in stage.body if isinstance(own, ir.If) and _RIM_STREAMS]
-    fetches = Fetches(kernel, pipeline, [*dense.values(), *rims])
+    fetches = Fetches(kernel, pipeline, dense.values())
     interior = {stage: fetches.marked(stage, body) for stage, body in dense.items()}
     general = {
         stage: fetches.marked(stage, with_rare_patches(kernel, _with_pure_indices(stage.body)))

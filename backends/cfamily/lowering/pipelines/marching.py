@@ -28,7 +28,6 @@ from krn.compiler.writer import Draft
 from krn.dsl.types import I32, I64, U32, Scalar
 
 _Fetched = Callable[[Fetch, Mapping[ir.Var, ir.Expr], Point], ir.Expr]  # at a position, which is this point's
-_EDGE_BATCH = 1
 _LAST_TILES = 2  # of an axis, which its end may concern
 _MAX_BRANCH = 400  # the cost up to which all points run both sides, which keeps their work interleaved
 
@@ -134,10 +133,10 @@ class _Walk:
 
     def __init__(self, block: _Block, graph: Graph) -> None:
         self.block, self.graph, self.out, march = block, graph, block.out, block.march
-        self.batch = (march.batch if graph.is_interior else _EDGE_BATCH) if block.marches else 1
-        self.ahead = block.marches and (march.ahead or self.batch == 1 or not graph.is_interior)
+        self.batch = (march.batch if graph.is_interior else march.edge_batch) if block.marches else 1
+        self.ahead = (march.ahead if graph.is_interior else 1) * block.marches
         self.multiples = {block.firsts[-1]: march.lanes} if march.lanes > 1 else {}
-        extents = (build.const(self.batch), build.const(len(block.points)))
+        extents = (build.const(self.ahead or self.batch), build.const(len(block.points)))
         self.opening = Draft()  # comes before the loop
         self.invariant = {*self.out.kernel.scalars, *block.firsts}
         self.queues = {
@@ -163,7 +162,8 @@ class _Walk:
                 if not self.ahead:
                     self._load_batch(first)
                 with out.into() as step:
-                    self.opening.items += self._step(out.let("row", build.add(first, slot)), slot)
+                    row = out.let("row", build.add(first, slot))
+                    self.opening.items += self._step(row, build.op("mod", slot, self.ahead or self.batch))
                 out.emit(Unrolled(slot, build.ZERO, build.const(self.batch), step.block))
             steps = build.const(span.size) if self.graph.is_interior else span.count
             out.emit(Rolled(number, build.ZERO, build.pieces(build.add(steps, warm_up), self.batch), body.block))
@@ -173,7 +173,7 @@ class _Walk:
         slot = ir.Var("slot", I64)
         with self.out.into() as body:
             self._load(build.add(first, slot), slot)
-        self.out.emit(Unrolled(slot, build.ZERO, build.const(self.batch), body.block))
+        self.out.emit(Unrolled(slot, build.ZERO, build.const(self.ahead or self.batch), body.block))
 
     def _load(self, row: ir.Expr, slot: ir.Expr) -> None:
         """Queues what the streams give in the step for this row."""
@@ -196,7 +196,7 @@ class _Walk:
                 value = out.load(stream.name, stream.element, ir.Place(self.queues[node], (slot, build.const(number))))
                 windows.define(Version(node, stream), point, value)
         if self.ahead:
-            self._load(build.add(row, self.batch), slot)
+            self._load(build.add(row, self.ahead), slot)
         after = block.pipeline.after
         for node in self.graph.nodes:
             if isinstance(node.work, Stage) and node.work not in after:
