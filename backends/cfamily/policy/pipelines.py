@@ -38,6 +38,7 @@ _QUARTET = 4 * WARP  # each quarter of it has its own registers
 _FEW_REGISTERS, _MAX_REGISTERS = 128, 224  # of a thread
 _SPARE_REGISTERS = 40  # for addresses, and what a stage is computing
 _BYTES_IN_FLIGHT = 128  # for each thread of a chain
+_SHORT_STEP = 48  # operations of a point, beside which copying its windows counts
 _MAX_BLOCKS = 16  # that every multiprocessor holds
 _WAVES = 4
 _MAX_ROWS = 128
@@ -110,7 +111,7 @@ def march(kernel: ir.Kernel, sizes: Sizes, machine: Machine) -> March:
     if outline.forced_tile:
         return _widened(_forced(depth, outline.forced_tile, halo, machine), halo)
     extents = sizes.part or (_LARGE[len(halo)],) * len(halo)
-    plans = [(_batched(plan, outline, both[0]), limit) for plan, limit in _layouts(depth, halo, extents, machine)]
+    plans = [(_batched(plan, outline, both), limit) for plan, limit in _layouts(depth, halo, extents, machine)]
     plans = [(plan, limit) for plan, limit in plans if _is_mostly_tile(plan, halo)] or plans[:1]
     plan = _widened(next((plan for plan, limit in plans if _registers(plan, both) <= limit), plans[-1][0]), halo)
     threads = _REGISTERS // _registers(plan, both) // _QUARTET * _QUARTET
@@ -137,13 +138,14 @@ def _layouts(depth: int, halo: Reach, extents: tuple[int, ...], machine: Machine
     yield March(depth, (height, width // 4), (2, 2)), _MAX_REGISTERS
 
 
-def _batched(plan: March, outline: Outline, interior: Graph) -> March:
+def _batched(plan: March, outline: Outline, both: tuple[Graph, Graph]) -> March:
     """A loop has much to compute while its next rows come. A chain has little, and loads several rows at once."""
     if plan.threads[0] > 1 and len(plan.threads) > 1:
-        return replace(plan, batch=2, ahead=1, edge_batch=2)
+        plan = replace(plan, batch=2, ahead=1)
+        return replace(plan, edge_batch=2 if _registers(plan, both) < _FEW_REGISTERS else 1)
     if outline.is_loop:
-        return replace(plan, batch=2, ahead=2)
-    return replace(plan, batch=4 if 4 * prod(plan.points) * interior.stream_bytes <= _BYTES_IN_FLIGHT else 2)
+        return replace(plan, batch=4 if plan.depth * outline.arithmetic <= _SHORT_STEP else 2, ahead=2)
+    return replace(plan, batch=4 if 4 * prod(plan.points) * both[0].stream_bytes <= _BYTES_IN_FLIGHT else 2)
 
 
 def _registers(plan: March, both: tuple[Graph, Graph]) -> int:

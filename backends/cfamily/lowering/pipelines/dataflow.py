@@ -7,7 +7,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from krn.backends.cfamily.lowering.pipelines.fetches import Fetch, Fetches, Stream
-from krn.backends.cfamily.lowering.pipelines.patches import Box, is_thin, with_rare_patches, without_patches
+from krn.backends.cfamily.lowering.pipelines.patches import (
+    Box,
+    is_thin,
+    with_rare_patches,
+    with_rare_rims,
+    without_patches,
+)
 from krn.compiler import build, ir
 from krn.compiler.linear import linear
 from krn.compiler.nest.pipelines import Pipeline, Stage, hull, widened
@@ -104,10 +110,11 @@ def graphs(kernel: ir.Kernel, pipeline: Pipeline, depth: int) -> tuple[Graph, Gr
             avoided += patches
     fetches = Fetches(kernel, pipeline, dense.values())
     interior = {stage: fetches.marked(stage, body) for stage, body in dense.items()}
-    general = {
-        stage: fetches.marked(stage, with_rare_patches(kernel, _with_pure_indices(stage.body)))
-        for stage in pipeline.all_stages
-    }
+    general = {}
+    for stage in pipeline.all_stages:
+        body = fetches.marked(stage, with_rare_patches(kernel, _with_pure_indices(stage.body)))
+        # With fewer axes, nearly every thread of a tile at the edge shares its warp with the rim.
+        general[stage] = with_rare_rims(body) if axes == 3 else body
     first, second = (_placed(_unrolled(pipeline, own, depth, axes), pipeline, axes) for own in (interior, general))
     return Graph(first, True, tuple(avoided)), Graph(second, False, ())
 

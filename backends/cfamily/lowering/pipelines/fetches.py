@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from math import inf
 
-from krn.backends.cfamily.lowering.pipelines.patches import Tests
 from krn.backends.cfamily.lowering.pipelines.streams import in_buffer
 from krn.compiler import build, ir
 from krn.compiler.linear import Definitions, Linear, expression, linear
 from krn.compiler.nest.pipelines import Bounds, Field, Pipeline, Stage
 from krn.compiler.outline import Reach
-from krn.compiler.traverse import accesses_in, place_expressions, rewrite, variables_in
+from krn.compiler.traverse import accesses_in, place_expressions, rewrite, variables_in, walk
 
 _MAX_OFFSET = 8  # a load that is further from the position belongs to another stream
 _MAX_MIDDLE_OFFSET = 4  # a block has few points on the middle one of three axes
@@ -39,6 +38,18 @@ class Fetch(ir.Load):
 @dataclass(frozen=True)
 class SafeLoad(ir.Load):
     """Its mask keeps it inside its buffer at any position, with tests that all turns share."""
+
+
+class Tests:
+    """Splits a body's conditions into tests that must all hold, through its named values."""
+
+    def __init__(self, body: ir.Block) -> None:
+        lets = (each for each in walk(body) if isinstance(each, ir.Let) and not each.var.mutable)
+        self._named: dict[ir.Expr, ir.Expr] = {let.var: let.value for let in lets}
+
+    def of(self, condition: ir.Expr) -> Iterator[ir.Expr]:
+        for test in build.conjuncts(condition):
+            yield from self.of(self._named[test]) if test in self._named else (test,)
 
 
 class Fetches:

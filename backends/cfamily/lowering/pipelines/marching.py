@@ -13,7 +13,7 @@ from krn.backends.cfamily.grid import Grid, Machine, March
 from krn.backends.cfamily.lowering.jamming import Item, Jam
 from krn.backends.cfamily.lowering.pipelines.dataflow import Graph, Node, Version, graphs, halo_of
 from krn.backends.cfamily.lowering.pipelines.fetches import Fetch, SafeLoad
-from krn.backends.cfamily.lowering.pipelines.patches import is_thin, with_shared_tests
+from krn.backends.cfamily.lowering.pipelines.patches import is_thin
 from krn.backends.cfamily.lowering.pipelines.streams import WideStores, in_buffer, load_row
 from krn.backends.cfamily.lowering.pipelines.windows import Point, Slots, Windows
 from krn.backends.cfamily.lowering.tiles import Tiling
@@ -312,7 +312,7 @@ class _Walk:
         if stage.is_sink and is_thin(stage.box):
             self.out.emit(ir.If(jam.masks.any_of(masks), jam.merged(copies), rare=True))
         else:
-            self._emit(with_shared_tests(jam.merged(copies)))
+            self._jam(jam, copies)
         for (written, point), var in results.items():
             value = jam.same.get(var, var)
             if Version(node, written) in self.graph.padded:
@@ -320,6 +320,23 @@ class _Walk:
                 tests = (build.op("inside", at, box[1]) for at, box in pairs if box and box[0] == build.ZERO)
                 value = self.out.let(written.name, build.select(build.all_of(tests), value, 0))
             windows.define(Version(node, written), point, value)
+
+    def _jam(self, jam: Jam, copies: Sequence[ir.Block]) -> None:
+        """A thread tests once whether any of its points takes a rare branch."""
+        begin = 0
+        for at, branches in enumerate(zip(*copies, strict=True)):
+            rare = [each for each in branches if isinstance(each, ir.If) and each.rare]
+            if rare and len(rare) == len(branches):
+                self._emit(jam.merged([own[begin:at] for own in copies]))
+                usual = (build.negate(substitute(each.condition, jam.same)) for each in rare)
+                tests = dict.fromkeys(test for each in usual for test in build.conjuncts(each))
+                fixed = [test for test in tests if variables_in(test) <= self.invariant]
+                with self.out.into(self.opening):
+                    always = self.out.named("usual", build.all_of(fixed))
+                is_rare = build.negate(build.all_of([always, *(test for test in tests if test not in fixed)]))
+                self.out.emit(ir.If(is_rare, jam.merged([(replace(each, rare=False),) for each in rare]), rare=True))
+                begin = at + 1
+        self._emit(jam.merged([own[begin:] for own in copies]))
 
     def _emit(self, block: ir.Block) -> None:
         """Indices that are the same in all steps are computed once. A compiler leaves a remainder in the loop."""

@@ -2,34 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeAlias
 
 from krn.backends.cfamily.lowering.addresses import is_fixed
+from krn.backends.cfamily.lowering.pipelines.fetches import Fetch, SafeLoad, Tests
 from krn.compiler import build, ir
 from krn.compiler.linear import Definitions, Linear, expression, linear
 from krn.compiler.nest.pipelines import Bounds
 from krn.compiler.passes.promote import frozen
 from krn.compiler.passes.simplify import simplify_block
-from krn.compiler.traverse import map_blocks, walk, without_lines
+from krn.compiler.traverse import assigned_in, defined_by, map_blocks, used_in, without_lines
 from krn.dsl.types import I64
 
 Box: TypeAlias = tuple[Bounds | None, ...]  # None for all of an axis
 _THIN = 16
 _MIRRORED = {"eq": "eq", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
-
-
-class Tests:
-    """Splits a body's conditions into tests that must all hold, through its named values."""
-
-    def __init__(self, body: ir.Block) -> None:
-        lets = (each for each in walk(body) if isinstance(each, ir.Let) and not each.var.mutable)
-        self._named: dict[ir.Expr, ir.Expr] = {let.var: let.value for let in lets}
-
-    def of(self, condition: ir.Expr) -> Iterator[ir.Expr]:
-        for test in build.conjuncts(condition):
-            yield from self.of(self._named[test]) if test in self._named else (test,)
 
 
 def is_thin(box: Box) -> bool:
@@ -54,19 +43,26 @@ def with_rare_patches(kernel: ir.Kernel, body: ir.Block) -> ir.Block:
     return _map_patches(kernel, body, lambda branch, _: (replace(branch, rare=not branch.otherwise),))
 
 
-def with_shared_tests(block: ir.Block) -> ir.Block:
-    """The points of a row then test once whether it has a patch."""
+def with_rare_rims(body: ir.Block) -> ir.Block:
+    """Computes a launch's result at all points, and mends those outside its box afterwards.
+
+    if inside { v = f(u) } else { v = old }        becomes        v = f(u); if !inside { v = old }
+    """
     result: list[ir.Statement] = []
-    for statement in block:
-        match statement:
-            case ir.If(ir.TRUE, (ir.If(condition, then, (), True) as branch,)) if is_fixed(condition):
-                before = result[-1] if result else None
-                if isinstance(before, ir.If) and before.rare and before.condition == condition:
-                    result[-1] = replace(before, then=before.then + then)
-                else:
-                    result.append(branch)
-            case _:
-                result.append(statement)
+    for branch in body:
+        if isinstance(branch, ir.If) and branch.otherwise:
+            mended = {each.var for each in branch.otherwise if isinstance(each, ir.Assign)}
+            is_total = all(isinstance(each, ir.Let | ir.Assign | ir.Line | Fetch | SafeLoad) for each in branch.then)
+            changed = assigned_in(branch.then) - {defined_by(each) for each in branch.then}
+            if (
+                is_total
+                and changed <= mended
+                and is_fixed(branch.condition)
+                and not changed & used_in(branch.otherwise)
+            ):
+                result += *branch.then, ir.If(build.negate(branch.condition), branch.otherwise, rare=True)
+                continue
+        result.append(branch)
     return tuple(result)
 
 
