@@ -38,7 +38,8 @@ def march_entry(kernel: ir.Kernel, pipeline: Pipeline, march: March, machine: Ma
     grid = Grid(prod(march.threads), march.tile(halo), [1] * (len(halo) - 1) + [march.lanes])
     assert min(grid.tile) > 0
     out = _EdgesFirst(Nest(kernel, (phase,)), machine, grid, phase, machine.local_bytes)
-    block = _Block(out, pipeline, march, halo)
+    types = {version.field.element for node in general.nodes for version in node.sources.values()}
+    block = _Block(out, pipeline, march, halo, Slots(out, len(types)))
     if machine.serial:  # only in tests; PoCL miscompiles barriers under a condition
         out.emit(*_Walk(block, general).loop())
     else:
@@ -73,8 +74,8 @@ def _rotated(number: ir.Expr, count: ir.Expr) -> ir.Expr:
 class _Block:
     """Where a block's tile and its threads' points lie."""
 
-    def __init__(self, out: Tiling, pipeline: Pipeline, march: March, halo: Reach) -> None:
-        self.out, self.pipeline, self.march, self.slots = out, pipeline, march, Slots(out)
+    def __init__(self, out: Tiling, pipeline: Pipeline, march: March, halo: Reach, slots: Slots) -> None:
+        self.out, self.pipeline, self.march, self.slots = out, pipeline, march, slots
         self.axes, self.spans = list(out.spans), list(out.spans.values())
         self.turns = out.within("turns", build.op("min", pipeline.turns, march.depth), (1, march.depth))
         self.marches = len(self.axes) > 1

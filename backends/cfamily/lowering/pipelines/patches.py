@@ -1,4 +1,4 @@
-"""Work that few tiles meet, such as a point source or a probe. Tiles in the interior leave it out."""
+"""Work that few points have, such as a point source, a probe or a fixed rim. Tiles in the interior leave it out."""
 
 from __future__ import annotations
 
@@ -54,12 +54,7 @@ def with_rare_rims(body: ir.Block) -> ir.Block:
             mended = {each.var for each in branch.otherwise if isinstance(each, ir.Assign)}
             is_total = all(isinstance(each, ir.Let | ir.Assign | ir.Line | Fetch | SafeLoad) for each in branch.then)
             changed = assigned_in(branch.then) - {defined_by(each) for each in branch.then}
-            if (
-                is_total
-                and changed <= mended
-                and is_fixed(branch.condition)
-                and not changed & used_in(branch.otherwise)
-            ):
+            if is_total and changed <= mended - used_in(branch.otherwise) and is_fixed(branch.condition):
                 result += *branch.then, ir.If(build.negate(branch.condition), branch.otherwise, rare=True)
                 continue
         result.append(branch)

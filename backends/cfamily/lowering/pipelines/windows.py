@@ -19,14 +19,14 @@ from krn.dsl.types import I64, Scalar
 Point: TypeAlias = tuple[int, ...]  # from a thread's first, on each axis that it does not march along
 _Key: TypeAlias = tuple[Version, int, Point]  # with how many steps ago it was computed
 _Kind: TypeAlias = tuple[Scalar, int]  # of a slot: its type, and how many elements a thread has
-_SPARE_BYTES = 64  # for each thread, so that each kind of slot can have one
+_SPARE_BYTES = VECTOR_BYTES + 8  # for each thread and type, so that there is a slot of each kind
 
 
 class Slots:
     """Local arrays with a few adjacent elements for each thread. A block's marches share them."""
 
-    def __init__(self, tiling: Tiling) -> None:
-        self._threads, self._room = tiling.threads, tiling.local_bytes - _SPARE_BYTES * tiling.threads
+    def __init__(self, tiling: Tiling, types: int) -> None:
+        self._threads, self._room = tiling.threads, tiling.local_bytes - types * _SPARE_BYTES * tiling.threads
         self._arrays: dict[tuple[_Kind, int], ir.Memory] = {}
 
     def get(self, kind: _Kind, number: int) -> ir.Memory | None:
