@@ -32,6 +32,7 @@ from krn.dsl.types import I64
 _MAX_PERIOD = 3
 _MIN_TURNS, _MIN_TURNS_WITH_LOANS = 4, 6
 _FRESH_BYTE = 26  # on the CPU: tiling must cover so many bytes of traffic to pay for a byte of fresh pages
+_OUTER_TURNS = 4  # a low guess
 _HALOS_IN_A_PART = 2  # on ranks: a part is at least as long as this many of its halos
 
 
@@ -63,7 +64,7 @@ def tile_loop(loop: host.For, live: Collection[str], context: Context, repeats: 
     tiled = exact(facts.form(("add", ("sub", before_end, loop.begin), step)))
     tiled = tiled if stride == 1 else ("div", tiled, stride)
     tiled = ("sub", tiled, 1) if plan.stale else tiled
-    least = max(1 + is_paired, 0 if context.target.forced_depth else _least_turns(plan))
+    least = max(1 + is_paired, 0 if context.target.forced_depth else _least_turns(plan, repeats))
     if tiling.is_exact:
         tiled, least = ("mul", ("div", tiled, tiling.depth), tiling.depth), max(least, tiling.depth)
     in_range = [(op, end, limit) for end in (loop.begin, loop.end) for op, limit in (("ge", -SMALL), ("le", SMALL))]
@@ -92,10 +93,10 @@ def tile_loop(loop: host.For, live: Collection[str], context: Context, repeats: 
     return host.Set(done, loop.begin), host.If(holds, fused), replace(loop, begin=done)
 
 
-def _least_turns(plan: Plan) -> int:
-    """Of the pipeline's, to gain. A GPU's memory comes from a pool."""
+def _least_turns(plan: Plan, repeats: bool) -> int:
+    """Of the pipeline's, to gain. A GPU's memory comes from a pool, and an outer loop keeps the shadows for its next turn."""
     fresh = sum(plan.region.layouts[buffer].bytes for buffer in plan.new_shadows)
-    cost = _FRESH_BYTE * fresh * (plan.context.target.backend == "cpu")
+    cost = _FRESH_BYTE * fresh * (plan.context.target.backend == "cpu") // (_OUTER_TURNS if repeats else 1)
     return max(_MIN_TURNS_WITH_LOANS if plan.loans else _MIN_TURNS, cost // max(1, plan.outline.unfused_bytes))
 
 
