@@ -36,4 +36,5 @@ class Tiling:
     min_points: int = 0  # on one rank, a domain with fewer positions does not gain
     min_row: int = 0  # nor one whose last axis is shorter
     is_exact: bool = False  # a launch takes exactly `depth` turns, and those left over run as they were
+    min_sides: tuple[int, ...] = ()  # as `min_row`, for the other axes
     refusal: str = ""  # why the depth is 0, for `krn explain`

@@ -58,7 +58,8 @@ def test_a_gpus_own_tiles_do_too(backend, case):
 
 def test_the_policy_says_when_it_does_not_pay():
     outline = pipelines.jacobi().kernel.pipeline.outline
-    assert tiling(outline, grid.CUDA_SERVER).depth >= 4
+    usual = tiling(outline, grid.CUDA_SERVER)
+    assert usual.depth >= 4 and usual.min_sides[0] > 2 * usual.depth
     for changes, kind, reason in [
         ({}, grid.PROCESSOR, "only on a GPU"),
         ({"arithmetic": 100}, grid.CUDA_SERVER, "repeat"),

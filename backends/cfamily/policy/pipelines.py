@@ -28,7 +28,7 @@ _MAX_OPERATIONS = 400  # of a point in all turns, which bounds the code
 _MAX_HALO_ROWS = 16
 _MIN_TRAFFIC = 64 << 20  # of a turn's launches; less stays in the cache
 _MIN_POINTS = 1 << 21, 1 << 22  # at least and at most; with fewer, the tiles do not fill the device
-_MIN_ROW = 96
+_MIN_ROW, _MIN_PLANES, _HALOS_IN_A_SIDE = 96, 3, 4
 # By the number of axes: the points of a block on each axis that has threads, and the bytes that each may keep.
 _BLOCKS = {1: (256,), 2: (128,), 3: (32, 64)}
 _WINDOW_BYTES = {1: 96, 2: 96, 3: 64}
@@ -60,7 +60,18 @@ def tiling(outline: Outline, machine: Machine) -> Tiling:
     if max(outline.unfused_bytes, _arithmetic(outline, machine)) < _MIN_GAIN * _time(outline, machine, best):
         return Tiling(0, refusal="the work that tiles would repeat outweighs the traffic that they would save")
     least, most = _MIN_POINTS
-    return Tiling(best, max(least, min(most, _MIN_TRAFFIC // max(1, outline.unfused_bytes))), _MIN_ROW)
+    *sides, row = _min_shape(outline, best)
+    points = max(least, min(most, _MIN_TRAFFIC // max(1, outline.unfused_bytes)))
+    return Tiling(best, points, row, min_sides=tuple(sides))
+
+
+def _min_shape(outline: Outline, depth: int) -> list[int]:
+    """On a shorter axis, too much of a tile is halo or idle."""
+    *spans, last = (depth * (high - low) for low, high in outline.reach)
+    if len(spans) < 2 or not spans[1]:
+        return [*(max(1, _HALOS_IN_A_SIDE * span) for span in spans), _MIN_ROW]
+    row = _MIN_ROW * (2 if last and outline.is_loop else 1)
+    return [max(_MIN_PLANES, _HALOS_IN_A_SIDE * spans[0]), 2 * _HALOS_IN_A_SIDE * spans[1], row]
 
 
 def _fits(outline: Outline, depth: int) -> bool:

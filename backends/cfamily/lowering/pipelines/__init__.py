@@ -8,7 +8,7 @@ each field there. In one step every stage of every turn computes one row, as far
         b0, b1, b2 = b1, b2, f(a0, a1, a2)
         store(row, f(b0, b1, b2))
 
-`patches` takes point sources out of the interior, `fetches` finds what a body reads,
- `dataflow` how far ahead and how wide each stage runs, `windows` holds and exchanges
-the values, `streams` moves rows from and to buffers, and `marching` writes the loop.
+`fetches` finds what a body reads, `patches` what few points need, and `dataflow` how far ahead and how wide each stage
+runs. `blocks` places the threads, `windows` holds and exchanges their values, `streams` moves rows from and to buffers,
+and `marching` writes the loop.
 """

@@ -11,24 +11,22 @@ from math import prod
 from krn.backends.cfamily.entry import WARP, Entry, Rolled, Unrolled, WarpBarrier
 from krn.backends.cfamily.grid import Grid, Machine, March
 from krn.backends.cfamily.lowering.jamming import Item, Jam
+from krn.backends.cfamily.lowering.pipelines.blocks import Block, EdgesFirst
 from krn.backends.cfamily.lowering.pipelines.dataflow import Graph, Node, Version, graphs, halo_of
 from krn.backends.cfamily.lowering.pipelines.fetches import Fetch, SafeLoad
 from krn.backends.cfamily.lowering.pipelines.patches import is_thin
-from krn.backends.cfamily.lowering.pipelines.streams import WideStores, in_buffer, load_row
+from krn.backends.cfamily.lowering.pipelines.streams import WideStores, load_row
 from krn.backends.cfamily.lowering.pipelines.windows import Point, Slots, Windows
-from krn.backends.cfamily.lowering.tiles import Tiling
 from krn.backends.cfamily.lowering.vectors import Vectors
 from krn.compiler import build, ir
 from krn.compiler.nest.effects import has_loop
 from krn.compiler.nest.model import Loop, Nest, domain_axes
 from krn.compiler.nest.pipelines import Bounds, Field, Pipeline, Stage
-from krn.compiler.outline import Reach
-from krn.compiler.traverse import MemoryAccess, clone, map_place, rewrite, substitute, variables_in
+from krn.compiler.traverse import MemoryAccess, clone, rewrite, substitute, variables_in
 from krn.compiler.writer import Draft
-from krn.dsl.types import I32, I64, U32, Scalar
+from krn.dsl.types import I32, I64, Scalar
 
 _Fetched = Callable[[Fetch, Mapping[ir.Var, ir.Expr], Point], ir.Expr]  # at a position, which is this point's
-_LAST_TILES = 2  # of an axis, which its end may concern
 _MAX_BRANCH = 400  # the cost up to which all points run both sides, which keeps their work interleaved
 
 
@@ -37,9 +35,9 @@ def march_entry(kernel: ir.Kernel, pipeline: Pipeline, march: March, machine: Ma
     halo, phase = halo_of((interior, general)), Loop(domain_axes(kernel), ())
     grid = Grid(prod(march.threads), march.tile(halo), [1] * (len(halo) - 1) + [march.lanes])
     assert min(grid.tile) > 0
-    out = _EdgesFirst(Nest(kernel, (phase,)), machine, grid, phase, machine.local_bytes)
+    out = EdgesFirst(Nest(kernel, (phase,)), machine, grid, phase, machine.local_bytes)
     types = {version.field.element for node in general.nodes for version in node.sources.values()}
-    block = _Block(out, pipeline, march, halo, Slots(out, len(types)))
+    block = Block(out, pipeline, march, halo, Slots(out, len(types)))
     if machine.serial:  # only in tests; PoCL miscompiles barriers under a condition
         out.emit(*_Walk(block, general).loop())
     else:
@@ -49,90 +47,10 @@ def march_entry(kernel: ir.Kernel, pipeline: Pipeline, march: March, machine: Ma
     return out.entry("kernel")
 
 
-class _EdgesFirst(Tiling):
-    """Tiles at the edges take longer, so they start before the others. In three dimensions most are at one."""
-
-    def _numbers(self) -> list[ir.Expr]:
-        counts = [self._fields[f"tiles{axis}"] for axis in range(len(self._axes))]
-        if len(counts) != 2:
-            first, *others = super()._numbers()
-            return [_rotated(build.cast(first, U32), counts[0]), *others]
-        strips = build.op("min", counts[1], _LAST_TILES + 1)
-        rim = self.let("rim", build.mul(strips, counts[0]))
-        is_rim = self.let("is_rim", build.op("lt", self.tile, rim))
-        number = self.let("tile", build.select(is_rim, self.tile, build.sub(self.tile, rim)))
-        width = self.let("strips", build.select(is_rim, strips, build.sub(counts[1], strips)))
-        column = build.add(build.op("mod", number, width), build.select(is_rim, 0, strips))
-        return [_rotated(build.op("div", number, width), counts[0]), _rotated(column, counts[1])]
-
-
-def _rotated(number: ir.Expr, count: ir.Expr) -> ir.Expr:
-    """The last tiles come first."""
-    return build.cast(build.op("mod", build.add(number, build.mul(build.sub(count, 1), _LAST_TILES)), count), I64)
-
-
-class _Block:
-    """Where a block's tile and its threads' points lie."""
-
-    def __init__(self, out: Tiling, pipeline: Pipeline, march: March, halo: Reach, slots: Slots) -> None:
-        self.out, self.pipeline, self.march, self.slots = out, pipeline, march, slots
-        self.axes, self.spans = list(out.spans), list(out.spans.values())
-        self.turns = out.within("turns", build.op("min", pipeline.turns, march.depth), (1, march.depth))
-        self.marches = len(self.axes) > 1
-        across = self.axes[self.marches :]
-        self.skirts = march.skirts(halo)
-        places = out.positions(out.thread, dict(zip(across, march.threads, strict=True)), out.threads)[0]
-        self.offsets = [
-            out.let("offset", build.sub(build.mul(places[axis], count), before))
-            for axis, count, (before, _) in zip(across, march.points, self.skirts, strict=True)
-        ]
-        self.firsts = [
-            out.let(axis.name, build.add(out.spans[axis].origin, offset))
-            for axis, offset in zip(across, self.offsets, strict=True)
-        ]
-        self.points: list[Point] = list(product(*map(range, march.points)))
-
-    def position(self, row: ir.Expr, point: Point) -> dict[ir.Var, ir.Expr]:
-        coordinates = [row] * self.marches + list(map(build.add, self.firsts, point))
-        return {axis.var: at for axis, at in zip(self.axes, coordinates, strict=True)}
-
-    def is_interior(self, graph: Graph) -> ir.Expr:
-        """Whether all that the block would touch, needed or not, is in the part and clear of borders and probes."""
-        ahead = max((node.lead for node in graph.nodes), default=0) + 2 * self.march.batch
-        skirts = [(graph.warm_up, ahead)] * self.marches + self.skirts
-        first, last = {}, {}
-        for axis, span, size, (before, after) in zip(self.axes, self.spans, self.out.grid.tile, skirts, strict=True):
-            first[axis.var] = self.out.named("first", build.sub(span.origin, before))
-            last[axis.var] = self.out.named("last", build.add(span.origin, size + after - 1))
-        ends = list(zip(first.values(), last.values(), strict=True))
-
-        def holds(box: Sequence[Bounds | None]) -> list[ir.Expr]:
-            pairs = ((own, bounds) for own, bounds in zip(ends, box, strict=True) if bounds)
-            return [
-                test for (a, b), (begin, end) in pairs for test in (build.op("ge", a, begin), build.op("lt", b, end))
-            ]
-
-        def misses(box: Sequence[Bounds | None]) -> ir.Expr:
-            pairs = ((own, bounds) for own, bounds in zip(ends, box, strict=True) if bounds)
-            return build.any_of(
-                test for (a, b), (begin, end) in pairs for test in (build.op("lt", b, begin), build.op("ge", a, end))
-            )
-
-        tests = holds([(axis.begin, axis.end) for axis in self.axes])
-        for work in dict.fromkeys(node.work for node in graph.nodes):
-            if isinstance(work, Stage):
-                tests += holds(work.box) + holds(work.interior)
-            else:
-                for corner in (first, last):
-                    tests += in_buffer(map_place(work.source, partial(substitute, values=corner)))
-        tests += map(misses, graph.avoided)
-        return build.all_of(dict.fromkeys(tests))
-
-
 class _Walk:
     """Writes the loop for one graph."""
 
-    def __init__(self, block: _Block, graph: Graph) -> None:
+    def __init__(self, block: Block, graph: Graph) -> None:
         self.block, self.graph, self.out, march = block, graph, block.out, block.march
         self.batch = (march.batch if graph.is_interior else march.edge_batch) if block.marches else 1
         self.ahead = (march.ahead if graph.is_interior else 1) * block.marches

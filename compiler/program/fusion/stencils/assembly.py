@@ -205,7 +205,8 @@ class Plan:
     def is_large(self) -> Formula:
         """Whether each rank's part is large enough to gain."""
         points = self.tiling.min_points * self.context.target.ranks
-        return joined("and", [("ge", ("mul", 1, *self.lengths), points), ("ge", self.lengths[-1], self.tiling.min_row)])
+        sides = [(self.lengths[-1], self.tiling.min_row), *zip(self.lengths, self.tiling.min_sides, strict=False)]
+        return joined("and", [("ge", ("mul", 1, *self.lengths), points), *(("ge", *side) for side in sides)])
 
     @property
     def new_shadows(self) -> list[str]:
@@ -271,7 +272,9 @@ class Plan:
 
     def note(self, text: str, turns: int = 0) -> None:
         limits = [f"{self.tiling.min_points:,} positions"] * (self.tiling.min_points > 1)
-        limits += [f"rows of {self.tiling.min_row}"] * (self.tiling.min_row > 1) + [f"{turns} turns"] * (turns > 1)
+        shape = " x ".join(map(str, (*self.tiling.min_sides, self.tiling.min_row)))
+        limits += [f"{'a shape' if self.tiling.min_sides else 'rows'} of {shape}"] * (self.tiling.min_row > 1)
+        limits += [f"{turns} turns"] * (turns > 1)
         text += f", from {' and '.join(limits)}" * bool(limits)
         text += f"; {', '.join(self.new_shadows)} must fit in memory twice" * bool(self.new_shadows)
         self.context.note(self.region.sweeps[0].launch.span.line, text, is_fused=True)
