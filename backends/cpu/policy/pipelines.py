@@ -14,12 +14,13 @@ from krn.compiler.nest.layout import bind, split
 from krn.compiler.outline import Outline, Tiling
 
 _MAX_HALOS = {1: 32, 2: 16, 3: 8}  # how far a launch's turns may reach together, by the number of axes
-_OPERATION, _FIELD_ACCESS = 0.2, 0.25  # cycles for a vector of f32: of an operation; of a field, for each of its bytes
+_OPERATION, _FIELD_ACCESS = 0.75, 0.2  # cycles for a vector of f32: an operation with its loads; each byte of a field
+_COPY = 0.2  # cycles for a byte to go into a ring and out again; twice that for planes, which are further away
 _SEGMENT = 50  # cycles to begin a stage's row
 _MIN_LOOP_GAIN, _MIN_CHAIN_GAIN = 1.1, 1.05
-_TYPICAL_ROW = 384  # in 3-D
+_TYPICAL_ROW = 288  # in 3-D
 _MIN_ROW, _MIN_WIDTH, _MAX_WIDTH, _MAX_3D_WIDTH = 64, 256, 8192, 1024
-_FIRST_CACHE, _THIRD_CACHE_SHARE = 32 << 10, 3 << 20
+_FIRST_CACHE, _THIRD_CACHE_SHARE = 32 << 10, 4 << 20
 _MIN_BYTES = 4 << 20
 
 
@@ -52,7 +53,8 @@ def _overlapped(compute: float, memory: float) -> float:
 
 
 def _compute_cycles(outline: Outline, target: Target) -> float:
-    per_vector = _OPERATION * outline.operations + _FIELD_ACCESS * (outline.field_bytes + outline.carried_bytes)
+    operations = outline.arithmetic * min(1, outline.field_bytes / 4) + outline.f64_arithmetic
+    per_vector = _OPERATION * operations + _FIELD_ACCESS * (outline.field_bytes + outline.carried_bytes)
     return per_vector / min(target.vector_bytes / 4, 12)  # the widest vectors have fewer ports
 
 
@@ -64,11 +66,11 @@ def _fused_cycles(outline: Outline, target: Target, depth: int) -> float:
     positions = _room(target, len(outline.reach), outline.is_loop) / max(1, ring_bytes)
     low, high = across[0] if across else (low, high)
     extent, halo = positions / (_TYPICAL_ROW if len(across) > 1 else 1), depth * (high - low)
-    if extent < 2 * halo:
+    if extent < max(2 * halo, 4 if len(across) > 1 else _MIN_ROW):
         return float("inf")
     loaded = extent / (extent - halo)  # the mean turn has half that margin
     moved = (outline.carried_bytes * (loaded + 1) + outline.streamed_bytes * loaded) / depth
-    copied = _FIELD_ACCESS * outline.carried_bytes / depth
+    copied = _COPY * max(1, len(across)) * outline.carried_bytes * (loaded + 1) / 2 / depth
     return _overlapped(_compute_cycles(outline, target) * (loaded + 1) / 2 + copied, moved / _bandwidth(target))
 
 
