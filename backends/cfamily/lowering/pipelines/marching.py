@@ -13,7 +13,7 @@ from krn.backends.cfamily.grid import Grid, Machine, March
 from krn.backends.cfamily.lowering.jamming import Item, Jam
 from krn.backends.cfamily.lowering.pipelines.dataflow import Graph, Node, Version, graphs, halo_of
 from krn.backends.cfamily.lowering.pipelines.fetches import Fetch, SafeLoad
-from krn.backends.cfamily.lowering.pipelines.patches import is_thin, with_shared_tests
+from krn.backends.cfamily.lowering.pipelines.patches import is_thin
 from krn.backends.cfamily.lowering.pipelines.streams import WideStores, in_buffer, load_row
 from krn.backends.cfamily.lowering.pipelines.windows import Point, Slots, Windows
 from krn.backends.cfamily.lowering.tiles import Tiling
@@ -23,9 +23,9 @@ from krn.compiler.nest.effects import has_loop
 from krn.compiler.nest.model import Loop, Nest, domain_axes
 from krn.compiler.nest.pipelines import Bounds, Field, Pipeline, Stage
 from krn.compiler.outline import Reach
-from krn.compiler.traverse import MemoryAccess, clone, map_place, rewrite, substitute
+from krn.compiler.traverse import MemoryAccess, clone, map_place, rewrite, substitute, variables_in
 from krn.compiler.writer import Draft
-from krn.dsl.types import I64, U32, Scalar
+from krn.dsl.types import I32, I64, U32, Scalar
 
 _Fetched = Callable[[Fetch, Mapping[ir.Var, ir.Expr], Point], ir.Expr]  # at a position, which is this point's
 _LAST_TILES = 2  # of an axis, which its end may concern
@@ -38,7 +38,8 @@ def march_entry(kernel: ir.Kernel, pipeline: Pipeline, march: March, machine: Ma
     grid = Grid(prod(march.threads), march.tile(halo), [1] * (len(halo) - 1) + [march.lanes])
     assert min(grid.tile) > 0
     out = _EdgesFirst(Nest(kernel, (phase,)), machine, grid, phase, machine.local_bytes)
-    block = _Block(out, pipeline, march, halo)
+    types = {version.field.element for node in general.nodes for version in node.sources.values()}
+    block = _Block(out, pipeline, march, halo, Slots(out, len(types)))
     if machine.serial:  # only in tests; PoCL miscompiles barriers under a condition
         out.emit(*_Walk(block, general).loop())
     else:
@@ -73,8 +74,8 @@ def _rotated(number: ir.Expr, count: ir.Expr) -> ir.Expr:
 class _Block:
     """Where a block's tile and its threads' points lie."""
 
-    def __init__(self, out: Tiling, pipeline: Pipeline, march: March, halo: Reach) -> None:
-        self.out, self.pipeline, self.march, self.slots = out, pipeline, march, Slots(out)
+    def __init__(self, out: Tiling, pipeline: Pipeline, march: March, halo: Reach, slots: Slots) -> None:
+        self.out, self.pipeline, self.march, self.slots = out, pipeline, march, slots
         self.axes, self.spans = list(out.spans), list(out.spans.values())
         self.turns = out.within("turns", build.op("min", pipeline.turns, march.depth), (1, march.depth))
         self.marches = len(self.axes) > 1
@@ -133,11 +134,12 @@ class _Walk:
 
     def __init__(self, block: _Block, graph: Graph) -> None:
         self.block, self.graph, self.out, march = block, graph, block.out, block.march
-        self.batch = march.batch if graph.is_interior and block.marches else 1
-        self.ahead = block.marches and (march.ahead or self.batch == 1)
+        self.batch = (march.batch if graph.is_interior else march.edge_batch) if block.marches else 1
+        self.ahead = (march.ahead if graph.is_interior else 1) * block.marches
         self.multiples = {block.firsts[-1]: march.lanes} if march.lanes > 1 else {}
-        extents = (build.const(self.batch), build.const(len(block.points)))
+        extents = (build.const(self.ahead or self.batch), build.const(len(block.points)))
         self.opening = Draft()  # comes before the loop
+        self.invariant = {*self.out.kernel.scalars, *block.firsts}
         self.queues = {
             node: ir.Memory(stream.name, ir.Space.PRIVATE, stream.element, extents, build.dense_strides(extents))
             for node, stream in graph.streams
@@ -161,7 +163,8 @@ class _Walk:
                 if not self.ahead:
                     self._load_batch(first)
                 with out.into() as step:
-                    self.opening.items += self._step(out.let("row", build.add(first, slot)), slot)
+                    row = out.let("row", build.add(first, slot))
+                    self.opening.items += self._step(row, build.op("mod", slot, self.ahead or self.batch))
                 out.emit(Unrolled(slot, build.ZERO, build.const(self.batch), step.block))
             steps = build.const(span.size) if self.graph.is_interior else span.count
             out.emit(Rolled(number, build.ZERO, build.pieces(build.add(steps, warm_up), self.batch), body.block))
@@ -171,7 +174,7 @@ class _Walk:
         slot = ir.Var("slot", I64)
         with self.out.into() as body:
             self._load(build.add(first, slot), slot)
-        self.out.emit(Unrolled(slot, build.ZERO, build.const(self.batch), body.block))
+        self.out.emit(Unrolled(slot, build.ZERO, build.const(self.ahead or self.batch), body.block))
 
     def _load(self, row: ir.Expr, slot: ir.Expr) -> None:
         """Queues what the streams give in the step for this row."""
@@ -194,7 +197,7 @@ class _Walk:
                 value = out.load(stream.name, stream.element, ir.Place(self.queues[node], (slot, build.const(number))))
                 windows.define(Version(node, stream), point, value)
         if self.ahead:
-            self._load(build.add(row, self.batch), slot)
+            self._load(build.add(row, self.ahead), slot)
         after = block.pipeline.after
         for node in self.graph.nodes:
             if isinstance(node.work, Stage) and node.work not in after:
@@ -310,7 +313,7 @@ class _Walk:
         if stage.is_sink and is_thin(stage.box):
             self.out.emit(ir.If(jam.masks.any_of(masks), jam.merged(copies), rare=True))
         else:
-            self.out.emit(*with_shared_tests(jam.merged(copies)))
+            self._jam(jam, copies)
         for (written, point), var in results.items():
             value = jam.same.get(var, var)
             if Version(node, written) in self.graph.padded:
@@ -318,6 +321,33 @@ class _Walk:
                 tests = (build.op("inside", at, box[1]) for at, box in pairs if box and box[0] == build.ZERO)
                 value = self.out.let(written.name, build.select(build.all_of(tests), value, 0))
             windows.define(Version(node, written), point, value)
+
+    def _jam(self, jam: Jam, copies: Sequence[ir.Block]) -> None:
+        """A thread tests once whether any of its points takes a rare branch."""
+        begin = 0
+        for at, branches in enumerate(zip(*copies, strict=True)):
+            rare = [each for each in branches if isinstance(each, ir.If) and each.rare]
+            if rare and len(rare) == len(branches):
+                self._emit(jam.merged([own[begin:at] for own in copies]))
+                usual = (build.negate(substitute(each.condition, jam.same)) for each in rare)
+                tests = dict.fromkeys(test for each in usual for test in build.conjuncts(each))
+                fixed = [test for test in tests if variables_in(test) <= self.invariant]
+                with self.out.into(self.opening):
+                    always = self.out.named("usual", build.all_of(fixed))
+                is_rare = build.negate(build.all_of([always, *(test for test in tests if test not in fixed)]))
+                self.out.emit(ir.If(is_rare, jam.merged([(replace(each, rare=False),) for each in rare]), rare=True))
+                begin = at + 1
+        self._emit(jam.merged([own[begin:] for own in copies]))
+
+    def _emit(self, block: ir.Block) -> None:
+        """Indices that are the same in all steps are computed once. A compiler leaves a remainder in the loop."""
+        for statement in block:
+            is_index = isinstance(statement, ir.Let) and statement.var.type == I64 and not statement.var.mutable
+            if isinstance(statement, ir.Let) and is_index and variables_in(statement.value) <= self.invariant:
+                self.invariant.add(statement.var)
+                self.opening.items.append(statement)
+            else:
+                self.out.emit(statement)
 
     def _fetched(
         self, node: Node, windows: Windows, fetch: Fetch, position: Mapping[ir.Var, ir.Expr], point: Point
@@ -334,7 +364,9 @@ class _Walk:
             low, high = fetch.reach[axis]
             value = among((*offsets, low))
             for offset in range(low + 1, high + 1):
-                is_there = build.op("eq", fetch.place.indices[axis], build.add(coordinates[axis], offset))
+                is_there = build.op(
+                    "eq", build.cast(build.sub(fetch.place.indices[axis], coordinates[axis]), I32), offset
+                )
                 value = build.select(is_there, among((*offsets, offset)), value)
             return value
 
