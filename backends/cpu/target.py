@@ -52,8 +52,8 @@ class Target:
 
     @property
     def has_fast_third_cache(self) -> bool:
-        """A few cores share it, and each reads it at about half the rate of its second."""
-        return self.is_amd
+        """A few cores share it, and each reads it at about half the rate of its second. Intel's servers do not."""
+        return self.is_amd or not self.has_mask_registers
 
     @property
     def vector_bytes(self) -> int:

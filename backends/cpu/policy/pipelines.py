@@ -111,4 +111,4 @@ def _tile(choices: Choices, front: Wavefront, lengths: list[int]) -> list[int]:
 
     while width > 2 * _MIN_WIDTH and lines() < 3 * halos[1]:
         width //= 2
-    return [max(halos[0], 1), min(max(lines(), halos[1], 4), lengths[1]), width]
+    return [max(halos[0], 1), min(max(lines(), 2 * halos[1], 4), lengths[1]), width]
