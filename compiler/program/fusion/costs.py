@@ -6,6 +6,7 @@ They are those of the interior, where no border applies, and a share for the edg
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from krn.compiler import build, ir
 from krn.compiler.linear import linear
@@ -17,8 +18,9 @@ from krn.compiler.traverse import accesses_in, expressions_of, rewrite_expressio
 from krn.dsl.layout import size_of
 
 LARGE_BYTES = 24 << 20  # for each rank; arrays that are larger together are taken to pass the caches by
+LONG_ROW = 128
 _WEIGHTS = {"div": 8, "mod": 8, "sqrt": 8, "neg": 0} | dict.fromkeys(ir.APPROXIMATE, 24)
-_GATHER = 40
+_MASKED, _GATHER = 4, 40  # a load in the code for the borders
 _OVERLAP = 0.25  # of the lesser of traffic and work, which the greater does not hide
 
 
@@ -27,28 +29,35 @@ class Prices:
     byte: float  # that comes from memory, or goes there
     access: float  # a load or a store of 4 bytes, near at hand
     edge: float = 0  # the share of the points that run the code for the borders
+    launch: float = 0  # a point's share of starting one
 
 
-def prices_for(target: Target) -> tuple[Prices, Prices]:
-    """For small arrays and for large ones. On a GPU, what a cache saves a launch costs."""
+Tier = Literal["narrow", "cached", "large"]  # rows shorter than `LONG_ROW`; arrays in the caches; and beyond them
+_CPU: dict[Tier, Prices] = {
+    "narrow": Prices(byte=2, access=2, edge=1, launch=10),
+    "cached": Prices(byte=2.5, access=2, edge=1 / 6, launch=2),
+    "large": Prices(byte=6, access=2, edge=1 / 64),
+}
+
+
+def prices_for(target: Target) -> dict[Tier, Prices]:
+    """Each tier favours fusion more than the one before. On a GPU, what a cache saves a launch costs."""
     if target.forced_inlining:
-        return Prices(1e9, 0), Prices(1e9, 0)
-    if target.backend == "cpu":
-        return Prices(byte=2.5, access=2, edge=1 / 8), Prices(byte=6, access=2, edge=1 / 64)
-    return Prices(byte=7, access=3), Prices(byte=7, access=3)
+        return {"large": Prices(byte=1e9, access=0)}
+    return _CPU if target.backend == "cpu" else {"large": Prices(byte=7, access=3)}
 
 
 @dataclass(frozen=True)
 class Cost:
     operations: float
     accesses: float
-    gathers: int  # the loads whose last index a border maps, in the code for the borders
+    edge: float  # what the code for the borders takes for a point, if there is any
     traffic: int  # in bytes
     halo: int  # the bytes that a rank needs from others, for each point of its faces
 
     def time(self, prices: Prices) -> float:
         both = self.traffic * prices.byte, self.operations + self.accesses * prices.access
-        return max(both) + _OVERLAP * min(both) + prices.edge * self.gathers * _GATHER
+        return max(both) + _OVERLAP * min(both) + prices.edge * self.edge + prices.launch
 
 
 def _inner(expr: ir.Expr) -> ir.Expr:
@@ -85,9 +94,17 @@ def cost_of(part: Part) -> Cost:
         streams.setdefault(key, (size, []))[1].append([form.constant for form in forms])
         accesses += max(size, 4) / 4
     halo = sum(size * (max(own) - min(own)) for size, rows in streams.values() for own in zip(*rows, strict=True))
-    loads = (own.place for own in accesses_in(part.body) if isinstance(own, ir.Load) and own.place.indices)
-    gathers = sum(_is_gathered(part, place) for place in loads)
-    return Cost(operations, accesses, gathers, sum(size for size, _ in streams.values()), halo)
+    places = [own.place for own in accesses_in(part.body) if own.place.indices]
+    edge = operations + sum(_GATHER if _is_gathered(part, place) else _MASKED for place in places)
+    return Cost(operations, accesses, edge * has_edges(part), sum(size for size, _ in streams.values()), halo)
+
+
+def has_edges(part: Part) -> bool:
+    """Whether its interior gets code of its own."""
+    places = (own.place for own in accesses_in(part.body))
+    is_bordered = any(not part.is_inside(own, axis) for own in places for axis in range(len(own.memory.borders)))
+    nodes = (node for own in walk(part.body) for expr in expressions_of(own) for node in subexpressions(expr))
+    return is_bordered or any(_inner(node) is not node for node in nodes)
 
 
 def _is_gathered(part: Part, place: ir.Place) -> bool:

@@ -39,7 +39,7 @@ class Plan:
     def __init__(self, items: Sequence[Item], surroundings: Surroundings, prices: costs.Prices) -> None:
         self.items, self._around, self._prices = list(items), surroundings, prices
         self.reasons: dict[tuple[int, int], str] = {}  # why not, by the `id`s of two launches
-        self.is_priced_out = False  # whether dearer memory might give another plan
+        self.is_priced_out = False  # whether another tier's prices might give another plan
         writers = [name for item in items if isinstance(item, Part) for name in item.writes]
         self._written_once = {name for name in writers if writers.count(name) == 1}
         self._cost = cache(costs.cost_of)
@@ -53,6 +53,11 @@ class Plan:
         for pair in ((id(one), id(other)) for one in first.launches for other in second.launches):
             if overrides or pair not in self.reasons:
                 self.reasons[pair] = reason
+
+    def _require_gain(self, before: Sequence[Part], after: Sequence[Part], reason: str) -> None:
+        if not costs.pays(list(map(self._cost, before)), list(map(self._cost, after)), self._prices):
+            self.is_priced_out = True
+            raise Refused(reason)
 
     def _merge(self, *, allows_margins: bool) -> None:
         at = 1
@@ -75,6 +80,9 @@ class Plan:
                 raise Refused("the second needs a step that needs the first")
             both = merged(one, other, allows_margins=allows_margins)
             require_same_functions(both.body, one.body, other.body)
+            # All else saves both work and traffic.
+            if self._prices.edge and costs.has_edges(both):
+                self._require_gain([one, other], [both], "the code for the edges would cost more than is saved")
         except Refused as refusal:
             self._refuse(one, other, str(refusal), overrides=False)
             return False
@@ -106,7 +114,7 @@ class Plan:
             part = self.items[at]
             if not isinstance(part, Part) or part.obstacle or not part.axes:
                 continue
-            buffers = sorted(part.writes & self._around.removable)
+            buffers = sorted(part.writes & part.arrays & self._around.removable)
             # Only when all of a launch's outputs go does it stop loading its inputs.
             for group in [buffers] * (len(buffers) > 1) + [[own] for own in buffers]:
                 readers = [own for own in self.items[at + 1 :] if isinstance(own, Part) and own.reads & {*group}]
@@ -125,13 +133,14 @@ class Plan:
         for buffer in buffers:
             self._inline(items, at, buffer)
         pairs = [(old, new) for old, new in zip(self.items, items, strict=True) if old is not new]
-        before, after = ([self._cost(own) for own in side if writes_of(own)] for side in zip(*pairs, strict=True))
+        before, after = (
+            [own for own in side if isinstance(own, Part) and own.writes] for side in zip(*pairs, strict=True)
+        )
         names = " and ".join(buffers)
-        if self._around.on_ranks and sum(own.halo for own in after) > sum(own.halo for own in before):
+        old, new = (sum(self._cost(own).halo for own in side) for side in (before, after))
+        if self._around.on_ranks and new > old:
             raise Refused(f"computing {names} where it is read would move more data between ranks")
-        if not costs.pays(before, after, self._prices):
-            self.is_priced_out = True
-            raise Refused(f"computing {names} where it is read would cost more than storing it")
+        self._require_gain(before, after, f"computing {names} where it is read would cost more than storing it")
         return [item for item in items if writes_of(item)]
 
     def _inline(self, items: list[Item], at: int, buffer: str) -> None:

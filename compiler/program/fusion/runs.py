@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from math import prod
@@ -13,6 +13,7 @@ from krn.compiler.formula import Formula
 from krn.compiler.instance import Instance
 from krn.compiler.nest.model import Refused
 from krn.compiler.program import host
+from krn.compiler.program.facts import Facts
 from krn.compiler.program.fusion import costs
 from krn.compiler.program.fusion.binding import BoundLaunch, buffers_in
 from krn.compiler.program.fusion.context import Context, either
@@ -27,6 +28,7 @@ from krn.compiler.traverse import walk
 from krn.dsl.layout import size_of
 
 _MAX_LAUNCHES = 48  # in a run
+_CONDITIONS = {"cached": "unless the rows are short, ", "large": "for large arrays, "}
 _SHORT_AXIS = 32
 _MAX_BOUND = 512  # in a program
 _KERNELS_FOR_EACH = 2  # new kernels for each of the program's own, so that a first call stays quick
@@ -62,7 +64,7 @@ class _Rewriter:
             body, context.kernels, frozenset(own.name for own in context.program.signature.accessors)
         )
         self._made: dict[object, tuple[Assembled, int]] = {}
-        self._budget, self._bound = _KERNELS_FOR_EACH * len(context.program.kernels), 0
+        self._kernels, self._bound = Counter[costs.Tier](), 0
 
     def block(self, block: host.Block) -> host.Block:
         result: list[host.Statement] = []
@@ -121,44 +123,53 @@ class _Rewriter:
             for at, own in enumerate(run)
             if at in bound or isinstance(own, host.Fill)
         ]
-        around, (cheap, dear) = self._surroundings(run), costs.prices_for(self._context.target)
-        small = large = Plan(items, around, cheap)
-        if small.is_priced_out and cheap != dear:
-            large = Plan(items, around, dear)
-            large = small if _outline(large) == _outline(small) else large
+        around, plain = self._surroundings(run), tuple(run)
+        plans = list(self._plans(items, around))
         try:
-            plain = tuple(run)
-            fused = self._statements(small, plain, around)
-            if large is not small:
-                fused = either(self._is_large(items), self._statements(large, plain, around), fused)
+            fused = self._statements(*plans[0], plain, around)
+            for tier, plan in plans[1:]:
+                fused = either(self._reaches(tier, items), self._statements(tier, plan, plain, around), fused)
         except Refused as refusal:
             line = next(iter(bound.values())).launch.span.line
             self._context.note(line, f"the launches from line {line} on run one at a time: {refusal}")
             return plain
-        self._explain(items, large, small)
+        self._explain(items, plans)
         if fused == plain:
             return plain
         return either(self._context.assume(own.holds for own in bound.values()), fused, plain)
 
-    def _is_large(self, items: Sequence[Item]) -> Formula:
+    def _plans(self, items: Sequence[Item], around: Surroundings) -> Iterator[tuple[costs.Tier, Plan]]:
+        """One for the first tier, and one for each later tier that gets another."""
+        last: Plan | None = None
+        for tier, prices in costs.prices_for(self._context.target).items():
+            if last is None or last.is_priced_out:
+                plan = Plan(items, around, prices)
+                if last is None or _outline(plan) != _outline(last):
+                    yield tier, plan
+                last = plan
+
+    def _reaches(self, tier: costs.Tier, items: Sequence[Item]) -> Formula:
+        """Whether the sizes are of that tier, or a later one."""
         names, parts = self._context.names, [own for own in items if isinstance(own, Part)]
         memories = (memory for part in parts for memory in buffers_in(part.body, ir.Load, ir.Store) if memory.extents)
         sizes = {names.views[own].buffer: _bytes_of_a_point(own) for own in memories}
         widest = max(parts, key=lambda part: len(part.arrays) * len(part.axes))
         lengths = [names.formula(build.sub(end, begin)) for begin, end in widest.domain]
         points = costs.LARGE_BYTES * self._context.target.ranks // max(1, sum(sizes.values()))
-        return ("ge", ("mul", *lengths) if len(lengths) > 1 else lengths[0], points)
+        is_large = ("ge", ("mul", *lengths) if len(lengths) > 1 else lengths[0], points)
+        condition = is_large if tier == "large" else ("or", ("ge", lengths[-1], costs.LONG_ROW), is_large)
+        return Facts({}).simplified(condition)
 
-    def _statements(self, plan: Plan, plain: host.Block, around: Surroundings) -> host.Block:
+    def _statements(self, tier: costs.Tier, plan: Plan, plain: host.Block, around: Surroundings) -> host.Block:
         if not any(isinstance(own, Part) and own.is_changed for own in plan.items):
             return plain
-        steps = [own if isinstance(own, host.Fill) else self._launch(own) for own in plan.items]
+        steps = [own if isinstance(own, host.Fill) else self._launch(own, tier) for own in plan.items]
         fused = with_upkeep(steps, plain, around.private)
         if needs_more_memory(fused, plain, self._allocations, self._context.temporaries):
             raise Refused("fused, they would hold more temporaries at once")
         return fused
 
-    def _launch(self, part: Part) -> host.Launch:
+    def _launch(self, part: Part, tier: costs.Tier) -> host.Launch:
         context, like = self._context, part.launches[0]
         if not part.is_changed:
             return like
@@ -166,7 +177,8 @@ class _Rewriter:
         name = "_".join(["fused", *list(kernels)[:3]])
         made = assemble(part.names, name, like.span, part.axes, part.domain, part.body)
         if (key := structure_of(made)) not in self._made:
-            if len(self._made) >= self._budget:
+            self._kernels[tier] += 1  # a call compiles those of one tier
+            if self._kernels[tier] > _KERNELS_FOR_EACH * len(context.program.kernels):
                 raise Refused("more kernels would take too long to compile")
             self._made[key] = made, context.add(Instance.of_prepared(made.kernel, made.signature))
         first, number = self._made[key]
@@ -175,17 +187,19 @@ class _Rewriter:
         operands = tuple(replace(own, accessor=named.accessor) for named, own in pairs)
         return host.Launch(number, scalars, operands, like.span, like.loops)
 
-    def _explain(self, items: Sequence[Item], large: Plan, small: Plan) -> None:
+    def _explain(self, items: Sequence[Item], plans: Sequence[tuple[costs.Tier, Plan]]) -> None:
+        large = plans[-1][1]
         context, parts = self._context, [own for own in large.items if isinstance(own, Part)]
         stored = frozenset().union(*(own.writes for own in parts))
         written = {id(own.launches[0]): own.writes for own in items if isinstance(own, Part)}
         for part in (own for own in parts if len(own.launches) > 1):
             lines = sorted({own.span.line for own in part.launches})
             text = f"lines {_listed(lines)}" if len(lines) > 1 else f"{len(part.launches)} launches of line {lines[0]}"
-            text += " run as one launch" + ", if the arrays are large" * (_sources(part) not in _outline(small))
+            tier = next(tier for tier, plan in plans if _sources(part) in _outline(plan))
+            text = f"{_CONDITIONS[tier] if tier != plans[0][0] else ''}{text} run as one launch"
             gone = dict.fromkeys(name for own in part.launches for name in sorted(written[id(own)] - stored))
             if labels := [context.temporaries[name].label for name in gone if name in context.temporaries]:
-                text += f"; {_listed(sorted(set(labels)))} {'is' if len(set(labels)) == 1 else 'are'} never stored"
+                text += f", and {_listed(sorted(set(labels)))} {'is' if len(set(labels)) == 1 else 'are'} never stored"
             context.note(lines[0], text, is_fused=True)
         parts = [own for own in parts if own.axes]
         for part in (own for own in parts if own.obstacle and len(parts) > 1):
