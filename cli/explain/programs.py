@@ -10,10 +10,9 @@ import numpy as np
 
 from krn.cli.explain import facts
 from krn.cli.inputs import Fill, Inputs
-from krn.compiler.formula import evaluate, names_in
+from krn.compiler.formula import Values, evaluate, names_in
 from krn.compiler.program import host
-from krn.compiler.program.calls import Calls
-from krn.compiler.program.printer import kernel_names, steps_of
+from krn.compiler.program.printer import fusion_conditions, kernel_names, steps_of
 from krn.runtime.compiled.specialization import Specialization
 from krn.runtime.launching.preview import preview
 from krn.runtime.planning.splits import grid_of
@@ -23,15 +22,17 @@ from krn.runtime.programs.rehearsal import LAUNCH, WAIT, Outcome, Rehearsal, Tal
 
 def explain(inputs: Inputs, ranks: int, assumed: dict[str, str]) -> dict[str, Any]:
     kernel, setting, missing = inputs.kernel, inputs.setting(), inputs.missing_sizes()
-    specialization, notes = _as_it_runs(inputs, ranks)
-    program = specialization.program
-    assert program is not None
-    calls, names, rehearsal = Calls(program), kernel_names(program), None
+    known = {name: value for name, value in inputs.given.items() if isinstance(value, int)}
+    known |= {} if missing else inputs.geometry.values
+    specialization, notes = _as_it_runs(inputs, ranks, known)
+    program, plain = specialization.program, inputs.specialization.program
+    assert program is not None and plain is not None
+    names, rehearsal = kernel_names(program), None
     if not missing:
         whole = specialization.geometry(inputs.geometry.values)
         rehearsal = Rehearsal(whole, setting, inputs.given | inputs.capacities, on_ranks=ranks > 1)
     missing = rehearsal.missing if rehearsal else missing
-    steps = steps_of(program)
+    steps = steps_of(program, fusion_conditions(plain, known))
     found: dict[str, Any] = {
         "kernel": kernel.name,
         "is_program": True,
@@ -52,7 +53,7 @@ def explain(inputs: Inputs, ranks: int, assumed: dict[str, str]) -> dict[str, An
         found["run"] = _run(outcome, forecast, ranks, [own for own, _ in steps])
     found["kernels"] = []
     for number, own in enumerate(specialization.kernels):
-        launches = [launch for launch in calls.launches if launch.kernel == number]
+        launches = [step for step, _ in steps if isinstance(step, host.Launch) and step.kernel == number]
         if not launches:
             continue
         entry: dict[str, Any] = {"kernel": names[number], "lines": sorted({each.span.line for each in launches})}
@@ -78,16 +79,13 @@ def explain(inputs: Inputs, ranks: int, assumed: dict[str, str]) -> dict[str, An
     return found
 
 
-def _as_it_runs(inputs: Inputs, ranks: int) -> tuple[Specialization, list[str]]:
+def _as_it_runs(inputs: Inputs, ranks: int, known: Values) -> tuple[Specialization, list[str]]:
     """Fused or not, and what there is to say of that."""
     plain, setting = inputs.specialization, inputs.setting()
     if (target := setting.fusion_target(ranks)) is None:
         return plain, [f"nothing is fused: {'check is full' if setting.fuse else 'the option fuse is off'}"]
     fused = plain.fused(target)
     assert fused.program is not None
-    known = {name: value for name, value in inputs.given.items() if isinstance(value, int)}
-    known |= {} if inputs.missing_sizes() else inputs.geometry.values
-    known |= {own.name: own.value for own in fused.program.constants if isinstance(own.value, int)}
     if names_in(fused.program.applies) <= known.keys() and not evaluate(fused.program.applies, known):
         return plain, ["nothing is fused: with these arguments a launch has no work, or may fault"]
     return fused, [note.text for note in fused.program.notes]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from krn.compiler.formula import describe, substituted
+from krn.compiler.formula import Formula, Values, describe, names_in, substituted
 from krn.compiler.program import host
+from krn.compiler.program.facts import Facts
+from krn.compiler.signature import SMALL
 
 
 def program_text(program: host.Program) -> str:
@@ -28,13 +30,23 @@ def kernel_names(program: host.Program) -> list[str]:
     return found
 
 
-def steps_of(program: host.Program) -> list[tuple[host.Statement, str]]:
-    """For a user to read: without the guards and the upkeep of cells, and with the names that `kernel_names` gives."""
+def steps_of(
+    program: host.Program, shown: Callable[[Formula], Formula] = lambda own: own
+) -> list[tuple[host.Statement, str]]:
+    """For a user to read: without the guards and the upkeep of cells, and with the names that `kernel_names` gives.
+
+    `shown` gives what is left of a branch's condition. Where that is 1 or 0, only one side is listed.
+    """
     names, cells = kernel_names(program), {own.name for own in program.temporaries if own.is_cell}
 
     def steps(block: host.Block, indent: str) -> Iterator[tuple[host.Statement, str]]:
         for own in block:
-            if isinstance(own, host.Launch):
+            if isinstance(own, host.If):
+                if isinstance(condition := shown(own.condition), int):
+                    yield from steps(own.then if condition else own.otherwise, indent)
+                    continue
+                yield own, f"{indent}if {describe(condition)}:"
+            elif isinstance(own, host.Launch):
                 bounds = program.kernels[own.kernel].domain
                 texts = ("..".join(describe(substituted(end, dict(own.scalars))) for end in axis) for axis in bounds)
                 call = f"{names[own.kernel]}({', '.join(map(_operand, own.operands))})"
@@ -47,6 +59,18 @@ def steps_of(program: host.Program) -> list[tuple[host.Statement, str]]:
                 yield from steps(inner, indent + "  ")
 
     return list(steps(program.body, ""))
+
+
+def fusion_conditions(plain: host.Program, known: Values) -> Callable[[Formula], Formula]:
+    """For `steps_of`: leaves out of the branches that fusion added what is known, and what only huge sizes fail."""
+    written = {own.condition for own in host.walk(plain.body) if isinstance(own, host.If)}
+
+    def shown(condition: Formula) -> Formula:
+        ranges = {name: (1 if name in plain.signature.symbols else -SMALL, SMALL) for name in names_in(condition)}
+        facts = Facts(ranges | {name: (value, value) for name, value in known.items()})
+        return condition if condition in written else facts.simplified(condition)
+
+    return shown
 
 
 def _lines(block: host.Block, program: host.Program, depth: int) -> Iterator[str]:
