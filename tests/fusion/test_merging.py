@@ -35,6 +35,12 @@ CASES = {
     "input changes": (2, 1, f"{T} {ALL} {{ t[y, x] = b[y, x]; }} {ALL} {{ b[y, x] = {CROSS}; }}"),
     "needs the sum": (2, 0, f"let s = sum(a[y, x] for y in 0..H, x in 0..W); {ALL} {{ out[y, x] = a[y, x] / s; }}"),
     "a row's loop": (2, 0, f"{ALL} {{ b[y, x] = sum(a[y, k] for k in 0..W); }} {ALL} {{ out[y, x] = b[y, x]; }}"),
+    "into a row's sum": (1, 0, f"""{T} {ALL} {{ t[y, x] = a[y, x] * b[y, x] - f32(x); }}
+                                   over (y in 0..H) {{ out[y, 0] = sum(t[y, k] * t[y, k] for k in 0..W); }}"""),
+    "a column's sum": (2, 1, f"""{T} {ALL} {{ t[y, x] = a[y, x] * b[y, x]; }}
+                                      over (x in 0..W) {{ out[0, x] = sum(t[k, x] for k in 0..H); }}"""),
+    "a product": (2, 1, f"""{T} {ALL} {{ t[y, x] = a[y, x] * 2.0; }}
+                            {ALL} {{ out[y, x] = sum(t[y, k] * b[0, x] for k in 0..W); }}"""),
     "function of a constant": (2, 0, f"{ALL} {{ b[y, x] = 0.7; }} {ALL} {{ out[y, x] = exp(b[y, x]); }}"),
     "one after another": (4, 1, f"""{T} buffer s: f32[H, W] border RULE;
                                     {ALL} {{ t[y, x] = b[y, x]; }} {ALL} {{ b[y, x] = {CROSS}; }}

@@ -11,5 +11,6 @@ Where a proof fails for a call's sizes, the launches run as they were. `passes` 
 | `stencils` | Makes pipelines of chains of stencils and of time loops |
 | `runs`, `plans` | Find the launches that follow one another, and choose what to do with them, by `costs` |
 | `merging`, `inlining` | Make one of two `parts`; `sharing` then removes what is done twice |
+| `notes` | Says what was merged, and why not |
 | `temporaries` | Drops those that are left unused, and lets the rest share memory |
 """

@@ -30,6 +30,7 @@ class Prices:
     access: float  # a load or a store of 4 bytes, near at hand
     edge: float = 0  # the share of the points that run the code for the borders
     launch: float = 0  # a point's share of starting one
+    spread: float = 0  # for each further byte of arrays that are loaded at several offsets, which takes registers
 
 
 Tier = Literal["narrow", "cached", "large"]  # rows shorter than `LONG_ROW`; arrays in the caches; and beyond them
@@ -44,7 +45,7 @@ def prices_for(target: Target) -> dict[Tier, Prices]:
     """Each tier favours fusion more than the one before. On a GPU, what a cache saves a launch costs."""
     if target.forced_inlining:
         return {"large": Prices(byte=1e9, access=0)}
-    return _CPU if target.backend == "cpu" else {"large": Prices(byte=7, access=3)}
+    return _CPU if target.backend == "cpu" else {"large": Prices(byte=7, access=3, spread=9)}
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Cost:
     accesses: float
     edge: float  # what the code for the borders takes for a point, if there is any
     traffic: int  # in bytes
+    spread: int  # the part of that which is loaded at several offsets
     halo: int  # the bytes that a rank needs from others, for each point of its faces
 
     def time(self, prices: Prices) -> float:
@@ -96,7 +98,8 @@ def cost_of(part: Part) -> Cost:
     halo = sum(size * (max(own) - min(own)) for size, rows in streams.values() for own in zip(*rows, strict=True))
     places = [own.place for own in accesses_in(part.body) if own.place.indices]
     edge = operations + sum(_GATHER if _is_gathered(part, place) else _MASKED for place in places)
-    return Cost(operations, accesses, edge * has_edges(part), sum(size for size, _ in streams.values()), halo)
+    spread = sum(size for size, rows in streams.values() if len(rows) > 1)
+    return Cost(operations, accesses, edge * has_edges(part), sum(size for size, _ in streams.values()), spread, halo)
 
 
 def has_edges(part: Part) -> bool:
@@ -113,4 +116,5 @@ def _is_gathered(part: Part, place: ir.Place) -> bool:
 
 
 def pays(before: list[Cost], after: list[Cost], prices: Prices) -> bool:
-    return sum(own.time(prices) for own in after) <= sum(own.time(prices) for own in before)
+    spread = max(0, sum(own.spread for own in after) - sum(own.spread for own in before))
+    return sum(own.time(prices) for own in after) + prices.spread * spread <= sum(own.time(prices) for own in before)

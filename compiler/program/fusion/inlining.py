@@ -14,10 +14,11 @@ from krn.compiler import build, ir
 from krn.compiler.linear import Linear, expression, linear
 from krn.compiler.nest.model import Refused
 from krn.compiler.passes.simplify import simplify_block
-from krn.compiler.program.fusion.binding import buffers_in
+from krn.compiler.program.fusion.binding import Bounds, buffers_in
 from krn.compiler.program.fusion.parts import BORDERED, Form, Part, without_borders
 from krn.compiler.program.fusion.sharing import shared
-from krn.compiler.traverse import clone, expressions_of, rewrite, size, variables_in, walk
+from krn.compiler.reductions.sites import with_loops
+from krn.compiler.traverse import accesses_in, clone, expressions_of, rewrite, size, variables_in, walk
 from krn.compiler.writer import Writer
 from krn.dsl.types import Border
 
@@ -49,6 +50,7 @@ class Producer:
             code = simplify_block((*rewrite(before, _without_effects), ir.Let(value, store.value)), [value])
             self._values[self._component(store.place)] = code, value
         loaded = (memory for code, _ in self._values.values() for memory in buffers_in(code, ir.Load))
+        self._origins = [own for own in part.origins if buffer in own.writes or own.writes.isdisjoint(part.writes)]
         self.reads = frozenset(part.names.views[memory].buffer for memory in loaded)
 
     def _component(self, place: ir.Place) -> tuple[object, ...]:
@@ -84,7 +86,48 @@ class Producer:
         body = shared(rewrite(consumer.body, computed), names)
         if size(body) > MAX_STATEMENTS:
             raise Refused("the kernel would be too long")
-        return consumer.with_body(body, self.part)
+        return consumer.with_body(body, *self._origins)
+
+    def inlined_in_loop(self, consumer: Part) -> Part:
+        """For a fold along rows that loads each element once. Raises `Refused`.
+
+        The loop then walks through the producer's inputs as it did through its output, and so keeps its schedule.
+        """
+        part, loads = self.part, list(consumer.accesses(self.buffer))
+        place = loads[0].place
+        sites = [site for site in with_loops(consumer.body) if any(site.statement is own for own in loads)]
+        loops = [loop for loop in sites[0].loops if isinstance(loop, ir.For)]
+        ranges: dict[ir.Expr, Bounds] = dict(zip(consumer.axes, consumer.domain, strict=True))
+        ranges |= {loop.var: (loop.begin, loop.end) for loop in loops}
+        is_once = (
+            len(loops) == len(sites[0].loops) > 0
+            and all(loop.fold and loop.fold.kind == "row" for loop in loops[-1:])
+            and all(own in loops[-1].body and isinstance(own, ir.Load) for own in loads)
+            and all(own.place == place for own in loads)
+            and len(place.indices) == len(ranges) == len({*place.indices})
+            and tuple(map(ranges.get, place.indices)) == part.domain
+        )
+        is_plain = self._pattern == [(axis, Linear({})) for axis in range(len(part.axes))] and place.when == ir.TRUE
+        if not is_once or not is_plain or without_borders(part.names, place.memory) is not self.memory:
+            raise Refused(f"the loop is no fold along rows that loads each element of {self.buffer} once")
+        if (component := self._component(place)) not in self._values:
+            raise Refused(f"only some of {self.buffer} is stored")
+        code, value = self._values[component]
+        indices = (index for own in accesses_in(code) for index in own.place.indices)
+        if not all(index in part.axes or isinstance(index, ir.Const) for index in indices):
+            raise Refused("a stencil would change the loop's schedule")
+        code = clone(
+            (*code, ir.Let(ir.Var(value.name, value.type), value)), dict(zip(part.axes, place.indices, strict=True))
+        )
+        result = code[-1]
+        assert isinstance(result, ir.Let)
+
+        def computed(own: ir.Statement) -> ir.Block:
+            if not isinstance(own, ir.Load) or own not in loads:
+                return (own,)
+            return (*code * (own == loads[0]), ir.Let(own.var, result.var))
+
+        return consumer.with_body(simplify_block(rewrite(consumer.body, computed)), *self._origins)
 
     def _at(self, consumer: Part, load: ir.Load, on_ranks: bool) -> ir.Block:
         place, out = load.place, Writer()

@@ -20,6 +20,7 @@ from krn.compiler.reductions.accumulators import has_few_elements
 from krn.compiler.reductions.sites import reductions_in
 from krn.compiler.traverse import accesses_in, clone, size, variables_in
 
+HAS_LOOP = "has a loop, which gets a schedule of its own"
 MAX_STATEMENTS = 500
 _MAX_ARRAYS = 16  # more streams than this outrun a processor's prefetchers
 _MAX_UNRELATED_ARRAYS = 6  # for launches that share none
@@ -30,8 +31,6 @@ _MAX_MARGIN = 8
 def obstacle_in(part: Part, instance: Instance) -> str:
     """Why a launch needs a schedule of its own, if it does."""
     kernel = instance.prepared
-    if has_loop(part.body):
-        return "has a loop, which gets a schedule of its own"
     if size(part.body) > MAX_STATEMENTS:
         return "is too long"
     # Only these reductions give the same bits in any company.
@@ -39,6 +38,8 @@ def obstacle_in(part: Part, instance: Instance) -> str:
         return "reduces into an array, or in a fixed order"
     if instance.methods.direct or instance.methods.notes:
         return "reduces in a fixed order"
+    if has_loop(part.body):
+        return HAS_LOOP
     for access in (own for own in accesses_in(part.body) if own.place.memory.space == ir.Space.BUFFER):
         if isinstance(access, ir.Store) and not part.has_own_elements([access.place]):
             return "does not store point by point"
@@ -64,7 +65,7 @@ def merged(first: Part, second: Part, *, allows_margins: bool) -> Part:
     body = shared(with_memories((*_within(first, domain), *_within(second, domain)), memories), first.names)
     if size(body) > MAX_STATEMENTS or len(buffers_in(body, ir.Reduce)) > _MAX_SUMS:
         raise Refused("the kernel would be too long")
-    return replace(first.with_body(body, second), domain=domain)
+    return replace(first.with_body(body, *second.origins), domain=domain)
 
 
 def _box_around(first: Part, second: Part, margin: int) -> tuple[Bounds, ...]:

@@ -18,24 +18,35 @@ BORDERED = "bordered.index"  # the name of each variable that holds one; no user
 
 
 @dataclass(frozen=True, eq=False)
+class Origin:
+    """A launch as it was written."""
+
+    launch: host.Launch
+    writes: frozenset[str]
+
+    @property
+    def line(self) -> int:
+        return self.launch.span.line
+
+
+@dataclass(frozen=True, eq=False)
 class Part:
     """Its indices are plain sums wherever they can be; see `sharing`."""
 
     names: Names
-    launches: tuple[host.Launch, ...]  # that it does the work of; the first is its own
+    origins: tuple[Origin, ...]  # whose work it does; the first is its own
     axes: tuple[ir.Var, ...]
     domain: tuple[Bounds, ...]
     body: ir.Block
     obstacle: str = ""  # why it stays as it is, to follow "it"
     is_changed: bool = False
 
-    def with_body(self, body: ir.Block, *others: Part) -> Part:
-        launches = {id(own): own for part in (self, *others) for own in part.launches}
-        return replace(self, launches=tuple(launches.values()), body=body, is_changed=True)
+    def with_body(self, body: ir.Block, *origins: Origin) -> Part:
+        return replace(self, origins=tuple(dict.fromkeys((*self.origins, *origins))), body=body, is_changed=True)
 
     @property
     def line(self) -> int:
-        return self.launches[0].span.line
+        return self.origins[0].line
 
     @cached_property
     def reads(self) -> frozenset[str]:

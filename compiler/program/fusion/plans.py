@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 
 from krn.compiler import build, ir
 from krn.compiler.nest.model import Refused
@@ -13,8 +14,8 @@ from krn.compiler.program import host
 from krn.compiler.program.fusion import costs
 from krn.compiler.program.fusion.binding import require_same_functions
 from krn.compiler.program.fusion.inlining import Producer
-from krn.compiler.program.fusion.merging import merged
-from krn.compiler.program.fusion.parts import Item, Part, conflicts, overwrites, reads_of, writes_of
+from krn.compiler.program.fusion.merging import HAS_LOOP, merged
+from krn.compiler.program.fusion.parts import Item, Origin, Part, conflicts, overwrites, reads_of, writes_of
 from krn.compiler.traverse import rewrite, variables_in
 from krn.dsl.types import Scalar
 
@@ -38,7 +39,7 @@ class Plan:
 
     def __init__(self, items: Sequence[Item], surroundings: Surroundings, prices: costs.Prices) -> None:
         self.items, self._around, self._prices = list(items), surroundings, prices
-        self.reasons: dict[tuple[int, int], str] = {}  # why not, by the `id`s of two launches
+        self.reasons: dict[tuple[Origin, Origin], str] = {}  # why they stay apart
         self.is_priced_out = False  # whether another tier's prices might give another plan
         writers = [name for item in items if isinstance(item, Part) for name in item.writes]
         self._written_once = {name for name in writers if writers.count(name) == 1}
@@ -49,8 +50,13 @@ class Plan:
         self._merge(allows_margins=False)
         self._merge(allows_margins=True)
 
+    @property
+    def outline(self) -> list[object]:
+        """Equal for two plans of one run that do the same."""
+        return list(map(outline_of, self.items))
+
     def _refuse(self, first: Part, second: Part, reason: str, *, overrides: bool) -> None:
-        for pair in ((id(one), id(other)) for one in first.launches for other in second.launches):
+        for pair in product(first.origins, second.origins):
             if overrides or pair not in self.reasons:
                 self.reasons[pair] = reason
 
@@ -125,7 +131,7 @@ class Plan:
                         return True
                 except Refused as refusal:
                     for reader in readers:
-                        self._refuse(part, reader, str(refusal), overrides=True)
+                        self._refuse(part, reader, str(refusal), overrides=conflicts(part, reader) <= {*buffers})
         return False
 
     def _inlined(self, at: int, buffers: Sequence[str]) -> list[Item]:
@@ -137,6 +143,10 @@ class Plan:
             [own for own in side if isinstance(own, Part) and own.writes] for side in zip(*pairs, strict=True)
         )
         names = " and ".join(buffers)
+        if any(own.obstacle for own in after):  # a loop's cost is not known, but this way nothing is done twice
+            if len(after) > 1 or len(buffers) > 1:
+                raise Refused(f"{names} would be computed twice, for a loop")
+            return [item for item in items if writes_of(item)]
         old, new = (sum(self._cost(own).halo for own in side) for side in (before, after))
         if self._around.on_ranks and new > old:
             raise Refused(f"computing {names} where it is read would move more data between ranks")
@@ -159,11 +169,14 @@ class Plan:
                 break
             changed |= writes_of(item)
             if isinstance(item, Part) and buffer in item.reads:
-                if item.obstacle:
+                if item.obstacle and (item.obstacle != HAS_LOOP or self._around.on_ranks):
                     raise Refused(f"line {item.line} {item.obstacle}")
                 if stale := sorted(changed & (producer.reads | {buffer})):
                     raise Refused(f"{stale[0]} changes before {buffer} has been read")
-                items[later] = new = producer.inlined_in(item, self._around.on_ranks)
+                on_ranks = self._around.on_ranks
+                items[later] = new = (
+                    producer.inlined_in_loop(item) if item.obstacle else producer.inlined_in(item, on_ranks)
+                )
                 require_same_functions(new.body, item.body, part.body)
         items[at] = producer.rest()
         if not self._is_dead(buffer, at, items):
@@ -180,6 +193,10 @@ class Plan:
         is_still = all(self._around.is_constant(var) for var in variables_in(*bounds) - {*part.axes})
         is_whole = not any(part.names.views[own.memory].subscripts for own in places)
         return self._around.filled.get(buffer) if is_still and is_whole and buffer in self._written_once else None
+
+
+def outline_of(item: Item) -> object:
+    return (frozenset(item.origins), item.reads, item.writes) if isinstance(item, Part) else item
 
 
 def _without_stores(part: Part, buffers: set[str]) -> Part:

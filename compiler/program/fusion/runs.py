@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from math import prod
@@ -19,7 +19,8 @@ from krn.compiler.program.fusion.binding import BoundLaunch, buffers_in
 from krn.compiler.program.fusion.context import Context, either
 from krn.compiler.program.fusion.kernels import Assembled, assemble, structure_of
 from krn.compiler.program.fusion.merging import obstacle_in
-from krn.compiler.program.fusion.parts import Item, Part
+from krn.compiler.program.fusion.notes import what_is_fused, why_not
+from krn.compiler.program.fusion.parts import Item, Origin, Part
 from krn.compiler.program.fusion.plans import Plan, Surroundings
 from krn.compiler.program.fusion.sharing import shared, with_single_stores
 from krn.compiler.program.fusion.temporaries import needs_more_memory, with_upkeep
@@ -28,7 +29,6 @@ from krn.compiler.traverse import walk
 from krn.dsl.layout import size_of
 
 _MAX_LAUNCHES = 48  # in a run
-_CONDITIONS = {"cached": "unless the rows are short, ", "large": "for large arrays, "}
 _SHORT_AXIS = 32
 _MAX_BOUND = 512  # in a program
 _KERNELS_FOR_EACH = 2  # new kernels for each of the program's own, so that a first call stays quick
@@ -36,11 +36,6 @@ _KERNELS_FOR_EACH = 2  # new kernels for each of the program's own, so that a fi
 
 def merge_launches(body: host.Block, context: Context) -> host.Block:
     return _Rewriter(body, context).block(body)
-
-
-def _listed(words: Iterable[object]) -> str:
-    *first, last = map(str, words)
-    return f"{', '.join(first)} and {last}" if first else last
 
 
 class _Rewriter:
@@ -63,6 +58,7 @@ class _Rewriter:
         self._live = live_after(
             body, context.kernels, frozenset(own.name for own in context.program.signature.accessors)
         )
+        self._is_fallback = False
         self._made: dict[object, tuple[Assembled, int]] = {}
         self._kernels, self._bound = Counter[costs.Tier](), 0
 
@@ -79,12 +75,27 @@ class _Rewriter:
                 result += self._run(run, bound)
                 run, bound = [], {}
             bound |= {len(run): found} if found else {}
-            (run if belongs else result).append(host.map_blocks(own, self.block))
+            (run if belongs else result).append(self._inside(own))
         return (*result, *self._run(run, bound))
+
+    def _inside(self, statement: host.Statement) -> host.Statement:
+        if not isinstance(statement, host.If) or not self._has_pipeline(statement.then):
+            return host.map_blocks(statement, self.block)
+        then, outer, self._is_fallback = self.block(statement.then), self._is_fallback, True
+        otherwise, self._is_fallback = self.block(statement.otherwise), outer
+        return host.If(statement.condition, then, otherwise)
+
+    def _has_pipeline(self, block: host.Block) -> bool:
+        kernels = (self._context.kernels[own.kernel] for own in block if isinstance(own, host.Launch))
+        return any(own.prepared.pipeline for own in kernels)
+
+    def _note(self, note: host.Note) -> None:
+        """Why launches stay apart is of no interest where a pipeline takes them at larger sizes."""
+        self._context.notes += [note] * (note.is_fused or not self._is_fallback)
 
     def _bind(self, launch: host.Launch) -> BoundLaunch | None:
         self._bound += 1
-        if not isinstance(self._context.kernels[launch.kernel], Instance) or self._bound > _MAX_BOUND:
+        if self._has_pipeline((launch,)) or self._bound > _MAX_BOUND:
             return None
         try:
             return self._context.bind(launch)
@@ -95,7 +106,8 @@ class _Rewriter:
 
     def _part(self, bound: BoundLaunch) -> Part:
         names = self._context.names
-        part = Part(names, (bound.launch,), bound.axes, bound.domain, bound.body)
+        origin = Origin(bound.launch, frozenset(names.views[own].buffer for own in bound.writes))
+        part = Part(names, (origin,), bound.axes, bound.domain, bound.body)
         if not any(isinstance(own, ir.For | ir.Loop) for own in walk(part.body)):
             fixed = {*part.axes, *(own for own in names.values if isinstance(own, ir.Var))}
             part = replace(part, body=shared(with_single_stores(shared(part.body, names), names, fixed), names))
@@ -133,7 +145,10 @@ class _Rewriter:
             line = next(iter(bound.values())).launch.span.line
             self._context.note(line, f"the launches from line {line} on run one at a time: {refusal}")
             return plain
-        self._explain(items, plans)
+        for note in what_is_fused(plans, self._context.temporaries):
+            self._note(replace(note, text=f"without that pipeline: {note.text}") if self._is_fallback else note)
+        for note in why_not(plans[-1][1]):
+            self._note(note)
         if fused == plain:
             return plain
         return either(self._context.assume(own.holds for own in bound.values()), fused, plain)
@@ -144,7 +159,7 @@ class _Rewriter:
         for tier, prices in costs.prices_for(self._context.target).items():
             if last is None or last.is_priced_out:
                 plan = Plan(items, around, prices)
-                if last is None or _outline(plan) != _outline(last):
+                if last is None or plan.outline != last.outline:
                     yield tier, plan
                 last = plan
 
@@ -170,10 +185,10 @@ class _Rewriter:
         return fused
 
     def _launch(self, part: Part, tier: costs.Tier) -> host.Launch:
-        context, like = self._context, part.launches[0]
+        context, like = self._context, part.origins[0].launch
         if not part.is_changed:
             return like
-        kernels = dict.fromkeys(context.kernels[own.kernel].signature.name for own in part.launches)
+        kernels = dict.fromkeys(context.kernels[own.launch.kernel].signature.name for own in part.origins)
         name = "_".join(["fused", *list(kernels)[:3]])
         made = assemble(part.names, name, like.span, part.axes, part.domain, part.body)
         if (key := structure_of(made)) not in self._made:
@@ -186,40 +201,6 @@ class _Rewriter:
         pairs = zip(first.operands, made.operands, strict=True)
         operands = tuple(replace(own, accessor=named.accessor) for named, own in pairs)
         return host.Launch(number, scalars, operands, like.span, like.loops)
-
-    def _explain(self, items: Sequence[Item], plans: Sequence[tuple[costs.Tier, Plan]]) -> None:
-        large = plans[-1][1]
-        context, parts = self._context, [own for own in large.items if isinstance(own, Part)]
-        stored = frozenset().union(*(own.writes for own in parts))
-        written = {id(own.launches[0]): own.writes for own in items if isinstance(own, Part)}
-        for part in (own for own in parts if len(own.launches) > 1):
-            lines = sorted({own.span.line for own in part.launches})
-            text = f"lines {_listed(lines)}" if len(lines) > 1 else f"{len(part.launches)} launches of line {lines[0]}"
-            tier = next(tier for tier, plan in plans if _sources(part) in _outline(plan))
-            text = f"{_CONDITIONS[tier] if tier != plans[0][0] else ''}{text} run as one launch"
-            gone = dict.fromkeys(name for own in part.launches for name in sorted(written[id(own)] - stored))
-            if labels := [context.temporaries[name].label for name in gone if name in context.temporaries]:
-                text += f", and {_listed(sorted(set(labels)))} {'is' if len(set(labels)) == 1 else 'are'} never stored"
-            context.note(lines[0], text, is_fused=True)
-        parts = [own for own in parts if own.axes]
-        for part in (own for own in parts if own.obstacle and len(parts) > 1):
-            context.note(part.line, f"line {part.line} runs by itself: it {part.obstacle}")
-        for first, second in pairwise(parts):
-            pairs = [(one, other) for one in first.launches for other in second.launches]
-            own_lines = {own.span.line for own in first.launches} & {own.span.line for own in second.launches}
-            pairs = [pair for pair in pairs if own_lines.isdisjoint(own.span.line for own in pair)] or pairs
-            for one, other in sorted(pairs, key=lambda pair: abs(pair[1].span.line - pair[0].span.line)):
-                if not second.obstacle and (reason := large.reasons.get((id(one), id(other)))):
-                    context.note(other.span.line, f"lines {one.span.line} and {other.span.line} stay apart: {reason}")
-                    break
-
-
-def _sources(part: Part) -> tuple[frozenset[int], frozenset[str], frozenset[str]]:
-    return frozenset(map(id, part.launches)), part.reads, part.writes
-
-
-def _outline(plan: Plan) -> list[object]:
-    return [_sources(own) if isinstance(own, Part) else own for own in plan.items]
 
 
 def _bytes_of_a_point(memory: ir.Memory) -> int:
