@@ -7,13 +7,22 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from krn.backends.cfamily.lowering.pipelines.fetches import Fetch, Fetches, Stream
-from krn.backends.cfamily.lowering.pipelines.patches import Box, is_thin, with_rare_patches, without_patches
+from krn.backends.cfamily.lowering.pipelines.patches import (
+    Box,
+    is_thin,
+    with_rare_patches,
+    with_rare_rims,
+    without_patches,
+)
 from krn.compiler import build, ir
 from krn.compiler.linear import linear
 from krn.compiler.nest.pipelines import Pipeline, Stage, hull, widened
 from krn.compiler.outline import Reach
-from krn.compiler.traverse import walk
+from krn.compiler.passes.promote import frozen
+from krn.compiler.passes.simplify import simplify_block
+from krn.compiler.traverse import map_blocks, variables_in, walk
 from krn.dsl.layout import size_of
+from krn.dsl.types import I64
 
 
 @dataclass(eq=False)
@@ -71,6 +80,8 @@ class Graph:
     @property
     def window_bytes(self) -> int:
         """What a point keeps from one step to the next."""
+        if len(self.nodes[0].margin) == 1:
+            return self.stream_bytes  # there is only one step, in which each turn replaces the last
         ages: dict[Version, int] = {}
         for node in self.nodes:
             for fetch in node.fetches:
@@ -99,9 +110,31 @@ def graphs(kernel: ir.Kernel, pipeline: Pipeline, depth: int) -> tuple[Graph, Gr
             avoided += patches
     fetches = Fetches(kernel, pipeline, dense.values())
     interior = {stage: fetches.marked(stage, body) for stage, body in dense.items()}
-    general = {stage: fetches.marked(stage, with_rare_patches(kernel, stage.body)) for stage in pipeline.all_stages}
+    general = {}
+    for stage in pipeline.all_stages:
+        body = fetches.marked(stage, with_rare_patches(kernel, _with_pure_indices(stage.body)))
+        # With fewer axes, nearly every thread of a tile at the edge shares its warp with the rim.
+        general[stage] = with_rare_rims(body) if axes == 3 else body
     first, second = (_placed(_unrolled(pipeline, own, depth, axes), pipeline, axes) for own in (interior, general))
     return Graph(first, True, tuple(avoided)), Graph(second, False, ())
+
+
+def _with_pure_indices(body: ir.Block) -> ir.Block:
+    """A wrapped index comes as a variable and a branch. As one expression, points and steps can share it."""
+
+    def visit(block: ir.Block) -> ir.Block:
+        result: list[ir.Statement] = []
+        for statement in block:
+            match (*result[-1:], statement):
+                case ir.Let(var, first), ir.If(condition, (ir.Assign(target, value),), ()) if (
+                    target is var and var.type == I64 and var not in variables_in(condition, value)
+                ):
+                    result[-1] = ir.Let(var, build.select(condition, value, first))
+                case _:
+                    result.append(map_blocks(statement, visit))
+        return tuple(result)
+
+    return simplify_block(frozen(visit(body)))
 
 
 def _unrolled(pipeline: Pipeline, bodies: Mapping[Stage, ir.Block], depth: int, axes: int) -> list[Node]:

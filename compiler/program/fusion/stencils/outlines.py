@@ -23,7 +23,8 @@ def outline_of(
     margins, target = margins_of(stages, region.axes), region.context.target
     fields = [carry.field for carry in carries] if is_loop else margins
     wide = [stage for stage in stages if not any(own and gap(own[1], own[0]) == 1 for own in stage.box)]
-    statements = tuple(own for stage in wide for own in _at_most_positions(stage.body, position))
+    bodies = (tuple(map(_without_rim, stage.body)) if is_loop else stage.body for stage in wide)
+    statements = tuple(own for body in bodies for own in _at_most_positions(body, position))
     nodes = (node for own in statements for expr in expressions_of(own) for node in subexpressions(expr))
     computed = [node for node in nodes if isinstance(node, ir.Op)]
     return Outline(
@@ -40,6 +41,16 @@ def outline_of(
         arithmetic=sum(Extents.weight(own) for own in computed if own.type not in (I64, BOOL)),
         f64_arithmetic=sum(Extents.weight(own) for own in computed if own.type == F64),
     )
+
+
+def _without_rim(statement: ir.Statement) -> ir.Statement:
+    """A stage loads little to pass it on outside its launch's box."""
+    match statement:
+        case ir.If(condition, then, (ir.Load(), ir.Assign(), *rest)) if all(
+            isinstance(own, ir.Load | ir.Assign) for own in rest
+        ):
+            return ir.If(condition, then)
+    return statement
 
 
 def _at_most_positions(block: ir.Block, position: Collection[ir.Var]) -> Iterator[ir.Statement]:
