@@ -23,7 +23,8 @@ CASES = {
     "margins": (1, 0, f"{INNER} {{ b[y, x] += a[y - 1, x]; }} {ALL} {{ out[y, x] = a[y, x] + b[y, x]; }}"),
     "fold": (1, 0, f"""{ALL} {{ b[y, x] += a[y, x - 1]; }}
                        out[0, 0] = sum(b[y, x] * a[y, x] for y in 0..H, x in 0..W);"""),
-    "offsets": (1, 0, f"""{T} {ALL} {{ t[y, x] = a[y, x - 1] * f32(y) + b[y, x]; }} {ALL} {{ out[y, x] = {CROSS}; }}"""),
+    "offsets": (1, 0, f"""{T} {ALL} {{ t[y, x] = a[y, x - 1] * f32(y) + b[y, x]; }}
+                          {ALL} {{ out[y, x] = {CROSS}; }}"""),
     "three deep": (1, 0, f"""{T} buffer s: f32[H, W] border RULE; {ALL} {{ s[y, x] = a[y + 1, x] * b[y, x]; }}
                              {ALL} {{ t[y, x] = s[y, x - 1] - s[y + 1, x]; }} {ALL} {{ out[y, x] = {CROSS}; }}"""),
     "zeros around": (1, 0, f"""{T} for k in 0..n {{ {INNER} {{ t[y, x] = a[y, x] + f32(k); }}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -51,10 +51,10 @@ class Names:
     of those. One buffer may have several views.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, symbols: Collection[str]) -> None:
+        self.symbols = symbols  # the program's, which are never negative
         self.values: dict[ir.Var | ir.Memory, tuple[Formula, Type]] = {}  # a struct or a fixed array is a memory
         self.views: dict[ir.Memory, View] = {}
-        self.sizes: set[ir.Var] = set()  # that some kernel takes as a shape symbol
         self._scalars: dict[tuple[Formula, Type], ir.Var] = {}
         self._aggregates: dict[Formula, ir.Memory] = {}
         self._memories: dict[View, ir.Memory] = {}
@@ -148,8 +148,6 @@ def bind(launch: host.Launch, instance: Instance, names: Names) -> BoundLaunch:
             small += Facts({}).form(formula, may_wrap=True).terms
         else:
             values[var] = names.scalar(formula, type_, var.name)
-        if var in kernel.sizes and isinstance(size := values[var], ir.Var):
-            names.sizes.add(size)
     axes = tuple(ir.Var(axis.var.name, I64) for axis in kernel.axes)
     values |= {axis.var: var for axis, var in zip(kernel.axes, axes, strict=True)}
 

@@ -18,7 +18,7 @@ from krn.dsl.types import ElementType
 
 class Context:
     def __init__(self, program: host.Program, kernels: Sequence[Instance], target: Target) -> None:
-        self.program, self.target, self.names = program, target, Names()
+        self.program, self.target, self.names = program, target, Names(program.signature.symbols)
         self.kernels = list(kernels)  # the program's own keep their numbers
         self.temporaries = {own.name: own for own in program.temporaries}
         self.notes: list[host.Note] = []

@@ -35,8 +35,9 @@ def assemble(
     used: set[object] = {*used_in(body), *variables_in(*extents, *(end for bounds in domain for end in bounds))}
     used |= {own.place.memory for own in accesses_in(body)}
     passed = [own for own in names.values if own in used]
-    # A whole dimension is never negative, which helps the analysis and the scheduler.
-    symbols = [own for own in passed if isinstance(own, ir.Var) and own in extents]
+    # A whole dimension or a shape symbol is never negative, which helps the analysis and the scheduler.
+    scalars = (own for own in passed if isinstance(own, ir.Var) and own.type == I64)
+    symbols = [own for own in scalars if own in extents or names.values[own][0] in names.symbols]
     accessors, memories = [], {}
     for memory in buffers:
         view = names.views[memory]
