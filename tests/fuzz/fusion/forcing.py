@@ -6,6 +6,7 @@ from random import Random
 from unittest.mock import patch
 
 from krn.runtime.compiled.specialization import Specialization
+from krn.runtime.kernels import recording
 
 
 def tiles_for(seed):
@@ -33,5 +34,9 @@ def forced(depth, tile):
         return compiled(specialization, *arguments)
 
     variables = {"KRN_TEST_TILES": f"{depth},{tile}", "KRN_TEST_INLINE": "1"}
-    with patch.dict(os.environ, variables), patch.object(Specialization, "compiled", noting):
+    with (
+        patch.dict(os.environ, variables),
+        patch.object(Specialization, "compiled", noting),
+        patch.object(recording, "_WORTH_A_PROGRAM", 0),
+    ):
         yield mechanisms

@@ -135,5 +135,5 @@ def _replay(text, module, given):
 
 def _exported(text, cases, backend, level):
     with tempfile.TemporaryDirectory() as folder, Twins(text, backend, Path(folder), level, only="p") as both:
-        found = [both.compare("p", **own.values) for own in cases]  # which also compares the faults' reports
+        found = [both.compare("p", **own.values) for own in cases]  # with a run from Python, whose fusion is counted
     return [{"fault": None} if status else outputs for status, _, outputs in found]

@@ -1,0 +1,31 @@
+"""A few random stencil programs. `python -m fuzz --fusion` tries more."""
+
+from collections import Counter
+
+from fuzz.fusion.generator import RECORDED, program
+from fuzz.fusion.trial import try_program
+from fuzz.pieces import source_of
+
+
+def mechanisms(seeds, target):
+    counts = sum((try_program(source_of(program(seed)), seed, [target]) for seed in seeds), Counter())
+    assert counts[target] == len(seeds)
+    return {name for name in ("merged", "pipelined", "time-tiled") if counts[f"{target} {name}"]}
+
+
+def test_fusion_keeps_the_bits_and_the_fault(backend):
+    seeds = [2, 6, 10] + [0, 3, 4, 8] * (backend != "opencl")  # whose compiler is slow
+    assert mechanisms(seeds, backend) == {"merged", "pipelined", "time-tiled"}
+
+
+def test_a_recording():
+    assert RECORDED in source_of(program(11))
+    assert "time-tiled" in mechanisms([11], "cpu")
+
+
+def test_on_ranks():
+    assert mechanisms([2, 4, 6], "ranks") == {"merged", "pipelined", "time-tiled"}
+
+
+def test_exported():
+    assert "time-tiled" in mechanisms([10], "export-cpu")
