@@ -6,10 +6,12 @@ from random import Random
 import numpy as np
 
 import krn
-from krn.compiler.formula import evaluate
+from krn.compiler.formula import evaluate, names_in
 from krn.dsl.layout import dtype_of
 
 _LONGEST = {1: (900,), 2: (70, 300), 3: (24, 26, 70)}
+_HUGE = {1: (4_200_000,), 2: (1900, 2250), 3: (130, 165, 200)}  # at least; every device fuses these unforced
+_MAX_HUGE_BYTES = 48  # at one position
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,13 @@ class Case:
         return given | ({self.aliases[0]: given[self.aliases[1]]} if self.aliases else {})
 
 
-def case(signature, seed, turn):
+def may_be_huge(signature):
+    grids = [own for own in signature.accessors if "W" in names_in(*own.dims)]
+    total = sum(dtype_of(own.element).itemsize * 2 ** own.dims.count(2) for own in grids)
+    return total <= _MAX_HUGE_BYTES and not any(own.name.startswith(("history", "line")) for own in grids)
+
+
+def case(signature, seed, turn, is_huge=False):
     """A program's first case is large and sound. Later ones may be tiny, fault, or have odd arrays."""
     random, data = Random(f"{seed} {turn}"), np.random.default_rng([seed, turn])
     is_odd, symbols = turn > 0, [name for name in "DHW" if name in signature.symbols]
@@ -43,7 +51,10 @@ def case(signature, seed, turn):
     for name, longest in zip(symbols, _LONGEST[len(symbols)], strict=True):
         tiny = is_odd and random.random() < 0.25
         known[name] = random.choice([0, 1, 1, 2, 2, 3, 3, 4, 5, 7]) if tiny else random.randint(longest // 4, longest)
+    if is_huge:
+        known = {name: least + random.randrange(40) for name, least in zip(symbols, _HUGE[len(symbols)], strict=True)}
     known["steps"] = random.choice([0, 1, 2, 3, 4, 5, 6, 8, 11, 16]) if is_odd else random.choice([7, 9, 12, 13, 17])
+    known["steps"] += 12 * is_huge
     known["T"] = max(0, known["steps"] - 2) if is_odd and random.random() < 0.1 else max(known["steps"], 5) + 1
     known["shift"] = int(is_odd and random.random() < 0.4)
     for name, variable in zip(symbols, "zyx"[-len(symbols) :], strict=True):

@@ -15,7 +15,7 @@ import numpy as np
 
 import krn
 from fuzz.findings import require
-from fuzz.fusion.cases import case
+from fuzz.fusion.cases import case, may_be_huge
 from fuzz.fusion.forcing import forced, tiles_for
 from fuzz.fusion.generator import RECORDED
 from fuzz.trial import OPENCL_GPU, blaming
@@ -38,7 +38,10 @@ def try_program(text, seed, targets, levels=()):
             is_certain = any(word in str(error) for word in ("out of bounds", "overlap", "race"))
             require(is_certain, "sound program refused", error)
             return Counter(refused=1)
-    cases, counts = [case(signature, seed, turn) for turn in range(CASES)], Counter(programs=1)
+    # Where no tiles are forced, some programs get arrays for which the device chooses its own.
+    is_huge = tiles_for(seed) == (0, 0) and seed % 3 == 0 and may_be_huge(signature)
+    cases = [case(signature, seed, turn, is_huge and not turn) for turn in range(CASES)]
+    counts = Counter(programs=1, huge=int(is_huge))
     level = levels[seed % len(levels)] if levels else "bounds"
     for target in targets:
         backend = "cpu" if target == "ranks" else target.removeprefix("export-").partition("-")[0]
@@ -57,7 +60,7 @@ def _try_target(text, seed, cases, target, backend, level):
     is_recorded = RECORDED in text and not is_exported
     # Without checks, a program that faults has no meaning.
     options = {"backend": backend, "check": "bounds" if level == "off" else level}
-    with _unoptimised():
+    with _unoptimised() if cases[0].values["sizes"].size < 1 << 20 else nullcontext():
         expected = _outcomes(text, cases, is_recorded, **options, fuse=False)
     pairs = [pair for pair in zip(cases, expected, strict=True) if level != "off" or "fault" not in pair[1]]
     cases, run = [own for own, _ in pairs], partial(_outcomes, backend=backend, check=level, fuse=True)
