@@ -33,7 +33,7 @@ from krn.dsl.layout import size_of
 from krn.dsl.types import F64
 
 _LANES = 8  # for a guess at the cost
-_MAX_ROUNDS, _EASY = 4, 16  # a thread gets more than one task if each still has this many times the least rows
+_MAX_ROUNDS, _AMPLE = 4, 16  # a thread gets more than one task if each still has this many times the least rows
 
 
 def lower_pipeline(nest: Nest, depth: int, target: Target) -> Launch:
@@ -52,9 +52,8 @@ def _rows_of_task(rows: ir.Expr, least: int, threads: int) -> ir.Expr:
     """Each of the threads gets a few tasks, and as many as any other. Without threads, tasks have the least rows."""
     if not threads:
         return build.const(least)
-    rounds = build.clamp(
-        build.quotient(rows, threads * least * _EASY), 1, build.const(_MAX_ROUNDS if threads > 1 else 1)
-    )
+    max_rounds = build.const(_MAX_ROUNDS if threads > 1 else 1)
+    rounds = build.clamp(build.quotient(rows, threads * least * _AMPLE), 1, max_rounds)
     return build.op("max", build.pieces(rows, build.mul(rounds, threads)), least)
 
 
@@ -94,7 +93,8 @@ class _Tiles:
         block, bounds = list[ir.Statement](), list[Bounds]()
         for number, length in zip(unravel(block, strip, counts), lengths, strict=True):
             bounds.append((build.mul(number, length), build.mul(build.add(number, 1), length)))
-        tasks, opening, strips = build.product(counts), list[ir.Statement](), (task, build.add(task, 1))
+        tasks, opening = build.product(counts), list[ir.Statement]()
+        strips: Bounds = task, build.add(task, 1)
         if self.slides:
             height = self.axes[0].length
             rows = build.mul(tasks, height)
