@@ -22,6 +22,7 @@ REASONS = {
     "keeps_transposed": "no fixed distance",
     "keeps_sliding": "several positions",
     "keeps_own_store": "has stored",
+    "keeps_forgetful": "no turn needs",
 }
 
 

@@ -61,6 +61,8 @@ class Plan:
         self.loans: dict[str, tuple[str, Box]] = {}  # see `lend_insides`
         self._carries = [Carry(made.entries[slot], self._exit(slot)) for slot in self._result_slots] if is_loop else []
         self._stages = self._needed(carry.next for carry in self._carries) if is_loop else self._with_results()
+        if not self._stages:
+            raise Refused("no turn needs the results of the one before" if is_loop else "")
         self.outline = outline_of(region, self._stages, self._carries, made.position, is_loop)
         has_margins = any(low or high for low, high in self.outline.reach)
         for buffer in self.results if is_loop and has_margins else ():
