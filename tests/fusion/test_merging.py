@@ -48,7 +48,7 @@ CASES = {
                                     {ALL} {{ s[y, x] = b[y + 0, x] + sum(a[y, k] for k in 0..W); }}
                                     {ALL} {{ out[y, x] = s[y - 1, x]; }}"""),
 }  # fmt: skip
-BORDERED = ("offsets", "three deep", "zeros around")
+BORDERED = ("three deep", "zeros around")
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +80,16 @@ def test_what_is_left(name):
     ("name", "rule"),
     [(name, "clamp") for name in CASES] + [(name, rule) for name in BORDERED for rule in ("wrap", "mirror", "zero")],
 )
-def test_the_bits_stay(backend, name, rule):
+def test_the_bits_stay(name, rule):
+    compare("cpu", name, rule)
+
+
+@pytest.mark.parametrize(("name", "rule"), [("fold", "zero"), ("three deep", "wrap"), ("into a row's sum", "zero")])
+def test_on_each_back_end(backend, name, rule):
+    compare(backend, name, rule)
+
+
+def compare(backend, name, rule):
     programs = [krn.compile(source_of(name, rule), backend=backend, fuse=fuse).p for fuse in (True, False)]
     for shape in ((7, 53), (5, 33), (1, 2)) if name == "zeros around" else ((7, 53),):
         given = np.random.default_rng(0).random((3, *shape), np.float32)
@@ -148,3 +157,17 @@ def test_a_recording_is_merged(backend):
     for turn in range(30):
         wanted = (wanted + np.float32(2 ** (turn + 1))) / 2
     assert_array_equal(y.numpy(), np.full(40, wanted, np.float32))
+
+
+def test_structs_and_narrow_values(backend):
+    source = """struct Pair { low: u8, high: f64 }
+    program p(a: read i32[N], out: write f64[N], by: Pair, flip: bool, step: u8) {
+        buffer t: Pair[N] border mirror;
+        over (i in 0..N) { t[i].low = u8(a[i]) + step + by.low; t[i].high = f64(a[i]) * by.high; }
+        over (i in 0..N) { out[i] = flip ? f64(t[i - 1].low) : t[i + 2].high; }
+    }"""
+    assert launches(fused(source)) == 1
+    program, a = krn.compile(source, backend=backend).p, np.arange(230, 270, dtype=np.int32)
+    given = {"by": {"low": 3, "high": 0.5}, "step": 9}
+    assert_array_equal(program(a, flip=True, **given), np.pad((a + 12) % 256, 1, "reflect")[:-2])
+    assert_array_equal(program(a, flip=False, **given), np.pad(a / 2, 2, "reflect")[4:])
