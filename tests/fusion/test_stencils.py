@@ -113,6 +113,34 @@ def test_an_exported_loop_is_tiled(name, tmp_path):
     assert "_tiled" in (tmp_path / "sim.c").read_text()
 
 
+def test_a_recorded_fill_is_not_lost():
+    u, v, other = (krn.full((21, 19), 1.0, "f32") for _ in range(3))
+    smooth = krn.load(SOURCE).smooth
+    with krn.record() as recording:
+        other.fill(2.0)
+        smooth(u, v)
+        smooth(v, u)
+    recording.replay(30)
+    assert (other.numpy() == 2).all()
+
+
+def test_a_launch_that_never_runs_lends_the_pipeline_no_shapes(tmp_path):
+    (path := tmp_path / "unlike.krn").write_text(f"""{SOURCE.read_text()}
+        program unlike(a: read f32[M, N] border zero, u: readwrite f32[H, W] border zero, steps: i64) {{
+            buffer v: f32[H, W];
+            for t in 0..steps {{
+                if M == H && N == W {{ smooth(a, u); }}
+                smooth(u, v);
+                smooth(v, u);
+            }}
+        }}""")
+    random = np.random.default_rng(0)
+    for shape in ((21, 19), (5, 40)):
+        given = {"a": random.random(shape, np.float32), "u": random.random((21, 19), np.float32)}
+        fused, plain = (result(krn.load(path, fuse=fuse).unlike, given, 7) for fuse in (True, False))
+        assert fused == plain
+
+
 def test_without_room_for_shadows_the_launches_run_as_they_are(monkeypatch, tiled):
     program = krn.load(SOURCE).ghosts
     given = arguments(program, 1100, 1000)

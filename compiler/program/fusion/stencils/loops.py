@@ -14,6 +14,7 @@ becomes
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 
@@ -52,7 +53,9 @@ def tile_loop(loop: host.For, live: Collection[str], context: Context, repeats: 
     plan, period = planned(1), 1
     # After some turns each buffer has its own memory again, and what no launch changes can stay where it is.
     if plan.carries_edges and (turns := _period(plan.region.holders)) <= _MAX_PERIOD:
-        plan, period = planned(turns), turns
+        with suppress(Refused):
+            if len((unrolled := planned(turns)).results) < len(plan.results):
+                plan, period = unrolled, turns
     tiling, stride = plan.tiling, period * step
 
     # Swaps may leave a parameter's contents in a shadow, and a copy back costs more than one more launch.

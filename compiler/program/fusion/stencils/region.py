@@ -17,7 +17,7 @@ from krn.compiler.lowering.values import Path, scalar_at, scalar_paths
 from krn.compiler.nest.model import Refused
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.program import host
-from krn.compiler.program.facts import joined, negated
+from krn.compiler.program.facts import Facts, joined, negated
 from krn.compiler.program.fusion.binding import Bounds, View, buffers_in
 from krn.compiler.program.fusion.context import Context
 from krn.compiler.program.fusion.stencils.cells import Cells
@@ -139,6 +139,9 @@ class Region:
         self.allocated = {event.buffer for event in self.events if isinstance(event, host.Allocate)}
         self.cells.verify([sweep.body for sweep in self.sweeps], self._changed)
         self.layouts = self._layouts()
+        for event in self.events:
+            if isinstance(event, host.Fill) and event.buffer not in self.layouts:
+                raise RefusedAt(event, f"{event.buffer} is filled, and no launch uses it")
 
     @property
     def _changed(self) -> set[str]:
@@ -216,6 +219,10 @@ class Region:
             raise Refused("has a domain or a shape that changes from turn to turn")
         self.require(bound.holds, branches)
         body = rewrite(bound.body, self._on_whole_buffers)
+        # A launch's shapes are known to fit only where it runs, and the pipeline takes them in any case.
+        for memory in buffers_in(body, ir.Load, ir.Store) if branches else ():
+            for extent, dim in zip(memory.extents, dims_of(self.context, names.views[memory].buffer), strict=True):
+                self.require(Facts({}).simplified(("eq", names.formula(extent), dim)))
         if counter := self._counter:
             body = rewrite_expressions(body, self._in_turn(counter, value))
             body = self.cells.inlined(body, branches, is_scalar=not bound.axes)

@@ -23,6 +23,7 @@ from krn.compiler.program.fusion.binding import Bounds, View
 from krn.compiler.program.fusion.stencils.distances import Ruler
 from krn.compiler.program.fusion.stencils.pieces import Piece, pieces_of, require_one_owner
 from krn.compiler.program.fusion.stencils.region import RefusedAt, Region, Slot, Sweep, blaming
+from krn.compiler.signature import SMALL
 from krn.compiler.traverse import accesses_in, clone, exits_of, rewrite, size
 from krn.compiler.writer import Writer
 from krn.dsl.types import I64, Scalar
@@ -117,20 +118,17 @@ class Stages:
         for other in extents[1:]:
             if self.periodic[axis]:
                 self._require("eq", end, other)
-            else:
-                end = (
-                    build.op("max", end, other)
-                    if gap(end, other) is None
-                    else other
-                    if _is_at_least(other, end)
-                    else end
-                )
+            elif gap(end, other) is None:
+                end = build.op("max", end, other)
+            elif _is_at_least(other, end):
+                end = other
         if not self.periodic[axis]:
             end = reduce(lambda end, sink: sink[1] if _is_at_least(sink[1], end) else end, sinks, end)
         for sink in sinks:
             self._require("ge", sink[0], build.ZERO)
             self._require("le", sink[1], end)
         self._require("gt", end, build.ZERO)
+        self._require("le", end, build.const(SMALL))
         return build.ZERO, end
 
     def _require(self, op: str, a: ir.Expr, b: ir.Expr) -> None:
@@ -348,11 +346,8 @@ class Stages:
         if not -MAX_REACH <= low <= high <= MAX_REACH:
             raise Refused(f"loads {self.region.buffer_of(place)} at no fixed distance, or one of more than {MAX_REACH}")
         if self.periodic[ruler.axis]:
-            index = (
-                build.add(var, offset)
-                if gap(index, own) is not None and offset is not None
-                else build.add(index, build.sub(var, own))
-            )
+            distance = gap(index, own)
+            index = build.add(index, build.sub(var, own)) if distance is None else build.add(var, distance)
         return index, exists, (min(int(low), 0), max(int(high), 0))
 
     def _around(self, piece: Piece, place: ir.Place) -> ir.Place:
