@@ -97,7 +97,7 @@ def tile_loop(loop: host.For, live: Collection[str], context: Context, repeats: 
 
 
 def _least_turns(plan: Plan, repeats: bool) -> int:
-    """Of the pipeline's, to gain. A GPU's memory comes from a pool, and an outer loop keeps the shadows for its next turn."""
+    """Of the pipeline's, to gain. A GPU has a pool of memory, and an outer loop keeps the shadows for its next turn."""
     fresh = sum(plan.region.layouts[buffer].bytes for buffer in plan.new_shadows)
     cost = _FRESH_BYTE * fresh * (plan.context.target.backend == "cpu") // (_OUTER_TURNS if repeats else 1)
     return max(_MIN_TURNS_WITH_LOANS if plan.loans else _MIN_TURNS, cost // max(1, plan.outline.unfused_bytes))
