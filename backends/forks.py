@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from collections.abc import Iterable
 
@@ -15,6 +16,7 @@ def close_in_children(devices: Iterable[Device]) -> None:
     def close() -> None:
         for device in devices:
             device.is_inherited = True
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))  # NVIDIA's OpenCL crashes if a child frees a context
 
     os.register_at_fork(after_in_child=close)
 
