@@ -38,6 +38,7 @@ def test_without_avx512(processor, monkeypatch):
 def test_neon_compiles():
     target = PROCESSORS["neoverse-v2"]
     for run in RUNS[::3]:
-        instance = krn.load(run.path)[run.kernel].specialize(**run.prepared()[1]).instance
-        kernel, _ = instance.build(Variant(instance.unproved(None), small=True))
-        assert compile_object(emit(kernel, target), target).startswith(b"\x7fELF")
+        called = krn.load(run.path)[run.kernel].specialize(**run.prepared()[1])
+        for instance in [own.instance for own in (called.kernels if called.is_program else [called])][:2]:
+            kernel, _ = instance.build(Variant(instance.unproved(None), small=True))
+            assert compile_object(emit(kernel, target), target).startswith(b"\x7fELF")
