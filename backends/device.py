@@ -6,7 +6,7 @@ Work on one stream takes effect in the order it was given. Failures are `Backend
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -21,7 +21,7 @@ MemoryKind: TypeAlias = Literal["device", "host", "shared"]
 Stream: TypeAlias = int | None  # a CUDA stream's handle; None is the device's own order
 
 # Runs a program, given the argument block, each pointer's `Allocation.handle`, and a stream. It may return early.
-Launcher: TypeAlias = Callable[[bytes, Sequence[Any], Stream], None]
+Launcher: TypeAlias = Callable[[bytes, list[Any], Stream], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,11 @@ class Region:
     allocation: Allocation
     offset: int
     shape: tuple[int, ...]
-    strides: tuple[int, ...] = ()  # in bytes, for each axis but the last; they do not grow from one axis to the next
+    strides: tuple[int, ...] = ()  # in bytes, for each axis but the last; they may be negative, or 0 in a source
+
+
+def whole_region(allocation: Allocation, size: int) -> Region:
+    return Region(allocation, 0, (size,))
 
 
 @dataclass(frozen=True)
@@ -56,8 +60,8 @@ class Program(ABC):
     is_replayable = True  # a launch copies nothing from the host, so a device can record it
 
     @abstractmethod
-    def launcher(self, extents: tuple[int, ...], dynamic_local_bytes: int) -> Launcher:
-        """Prepare launches of parts with these extents, none 0. A device's limit that is passed is a `LaunchError`."""
+    def launcher(self, dynamic_local_bytes: int) -> Launcher:
+        """Prepare launches of any parts that are not empty. A device's limit that is passed is a `LaunchError`."""
 
 
 class Device(ABC):

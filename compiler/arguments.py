@@ -14,6 +14,7 @@ from krn.dsl.types import I64, U64, Struct, Type
 
 TICKET = "launch.ticket"  # a u64 field, not 0, that tells this launch's faults and prints from those of others
 FAULTS = "launch.faults"  # a pointer to the fault record; see `records`
+GATE = "launch.gate"  # a pointer to a u64; a `gated` launch does nothing unless that is 0
 PRINTS = "launch.prints"  # a pointer to the print log, in kernels that print
 
 
@@ -37,6 +38,11 @@ def extent(accessor: str, axis: int) -> str:
 def stride(accessor: str, axis: int) -> str:
     """In elements."""
     return f"{accessor}.stride{axis}"
+
+
+def offset(accessor: str) -> str:
+    """In elements, and perhaps negative. It stands for a pointer into the memory, which OpenCL does not have."""
+    return f"{accessor}.offset"
 
 
 def capacity(stack: str) -> str:
@@ -72,6 +78,8 @@ def addressing_fields(accessor: AccessorParameter, addressing: Addressing) -> tu
     if addressing == "part":
         axes = axes[: len(axes) - accessor.whole_axes]
         return axes, axes[:-1]
+    if addressing in ("rows", "stepped"):
+        return axes, axes[:-1] if addressing == "rows" else axes
     return ([], []) if addressing == "dense" else ([], axes[addressing == "columns" :])
 
 
@@ -85,6 +93,8 @@ def block_of(signature: Signature, variant: Variant) -> Struct:
         fields += [(origin(accessor.name, axis), I64) for axis in origins]
         fields += [(extent(accessor.name, axis), I64) for axis in origins]
         fields += [(stride(accessor.name, axis), I64) for axis in strides]
+        if accessor.name in variant.shifted:
+            fields.append((offset(accessor.name), I64))
         if accessor.mode == "push":
             fields.append((capacity(accessor.name), I64))
     fields += [(value.name, value.type) for value in signature.parameters if isinstance(value, ValueParameter)]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 from krn.compiler.binning import Binning
@@ -41,6 +41,7 @@ class AccessorParameter:
     binning: Binning | None = None  # of a float sum whose terms may come in any order
     # For each fold of a float `reduce`: the axis of the domain along which ranks may share out its runs.
     cuts: tuple[int | None, ...] = ()
+    window_names: frozenset[str] = frozenset()  # the variables in its window's bounds, which need not be shaping
 
     @property
     def whole_axes(self) -> int:
@@ -93,13 +94,14 @@ class Signature:
     # The integer parameters and symbols that dimensions, the domain, proofs or footprints depend on. Launches that
     # agree in these can share all of those answers.
     shaping: frozenset[str]
+    sizing: frozenset[str] = frozenset()  # those of them that the length of an axis, a loop or an array depends on
     may_be_apart: bool = False  # whether `Variant.apart` can hold anything
     bounds: tuple[AxisBounds, ...] = ()  # if one uses an earlier axis; `domain` is then the box around the work-items
     # For the folds of a `reduce`: axes of the domain, and a length at whose multiples ranks may cut each. 0 for none.
     quanta: tuple[tuple[int, Formula], ...] = ()
     folds_survive_aliasing: bool = True  # else `cuts` do not apply to a launch that is given one array twice
 
-    @property
+    @cached_property
     def accessors(self) -> tuple[AccessorParameter, ...]:
         return tuple(parameter for parameter in self.parameters if isinstance(parameter, AccessorParameter))
 
@@ -115,7 +117,28 @@ class Footprint:
     certain_reads: tuple[tuple[int, Box], ...] = ()
 
 
-Addressing: TypeAlias = Literal["dense", "part", "strided", "columns"]
+@dataclass(frozen=True)
+class Conditions:
+    """What the analysis has found for all launches with work whose shaping scalars are within ±2^30.
+
+    Each formula is a bool of those scalars. No part of it passes the ends of an i64, where `and` and `or` stop at the
+    first operand that decides them.
+    """
+
+    checked: frozenset[int] = frozenset()  # the sites that no formula proves
+    proofs: tuple[tuple[Formula, frozenset[int]], ...] = ()  # further sites, which need a check unless it holds
+    all_proofs: Formula = 1  # where it holds, no site of `proofs` needs a check; it is often much shorter than they are
+    apart: tuple[tuple[Formula, int], ...] = ()  # the memories in `Variant.apart` where it holds
+    # The accessors whose old contents do not matter, bar a fault, unless another accessor reads the same array. The
+    # literal 1 holds for launches without work too.
+    overwritten: tuple[tuple[Formula, str], ...] = ()
+    # Launches that agree in these scalars and in the formulas may get fewer checks from `Instance.unproved` and more
+    # from `Instance.apart`, and all get the same. Empty if those would find no more than the formulas do.
+    pinned: tuple[str, ...] = ()
+    complete: Formula = 1  # where it holds they find no more either, and `pinned` does not matter
+
+
+Addressing: TypeAlias = Literal["dense", "part", "rows", "stepped", "strided", "columns"]
 
 
 @dataclass(frozen=True)
@@ -124,19 +147,22 @@ class Variant:
 
     A "dense" accessor points at the whole row-major array. A "part" points at the element `origin` of a row-major box
     with its own strides, whose last stride is 1. On an axis with `border wrap` that box may run on past the end, and
-    holds element `i` at `(i - origin) % extent`. "strided" is the whole array with any strides, and
-    "columns" has a first stride of 1.
+    holds element `i` at `(i - origin) % extent`. Its short last axes are whole and packed, and its strides are not
+    negative. "rows" is a part without those two limits, and "stepped" also has any last stride. "strided" is the whole
+    array with any strides, and "columns" has a first stride of 1.
     """
 
     checked: frozenset[int] = frozenset()  # sites
     full: bool = False  # also look for races and for reads of what was never written
     tracked: frozenset[str] = frozenset()  # with `full`: the accessors that come with marks of what was written
     addressing: tuple[tuple[str, Addressing], ...] = ()  # of the accessors that are not dense
+    shifted: frozenset[str] = frozenset()  # the accessors that start `arguments.offset` elements past their pointer
     partial: frozenset[str] = frozenset()  # the float `reduce`s that point at a rank's private words or slots
     split: frozenset[int] = frozenset()  # the axes in `Signature.quanta` of which the launch runs only some
     aliased: bool = False
     small: bool = False  # see `ir.Kernel`
     fast_math: bool = False
+    gated: bool = False  # it takes `arguments.GATE` after its accessors; not on the CPU
     apart: frozenset[int] = frozenset()  # from `Instance.apart`: the memories whose updates need not be indivisible
 
 
@@ -151,24 +177,17 @@ class Sizes:
     Numbers are rounded up to powers of two, so that launches of like sizes share a schedule.
     """
 
-    scalars: tuple[tuple[str, int], ...] = ()  # shape symbols and shaping integers, where they are not negative
+    scalars: tuple[tuple[str, int], ...] = ()  # `Signature.sizing`, where they are not negative
     part: tuple[int, ...] = ()  # the extents of what this rank runs
     split: tuple[int, ...] = ()  # the axes of which it runs only some
+    capped: tuple[str, ...] = ()  # the scalars that may be anything from 0 up, as a step number is; so may `part` be
     guesses: tuple[tuple[str, int], ...] = ()  # for some scalars that are not known; they promise nothing
 
-    @staticmethod
-    def of(values: Mapping[str, int], domain: Box, part: Box) -> Sizes:
-        return Sizes(
-            tuple((name, _rounded(value)) for name, value in sorted(values.items()) if 0 <= value <= SMALL),
-            tuple(_rounded(end - begin) for begin, end in part),
-            tuple(axis for axis, bounds in enumerate(part) if bounds != domain[axis]),
-        )
 
-
-def _rounded(size: int) -> int:
+def rounded(size: int) -> int:
     return size and 1 << (size - 1).bit_length()
 
 
-def size_range(rounded: int) -> tuple[int, int]:
+def size_range(limit: int) -> tuple[int, int]:
     """The least and greatest size that round to this one."""
-    return rounded and rounded // 2 + 1, rounded
+    return limit and limit // 2 + 1, limit

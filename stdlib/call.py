@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from krn.compiler.boxes import whole
-from krn.runtime.binding.arrays import DeviceArray, Operand, as_operand
-from krn.runtime.binding.dtypes import native, parse_dtype
-from krn.runtime.binding.values import MismatchError
+from krn.runtime.arrays.dtypes import native, parse_dtype
+from krn.runtime.arrays.values import MismatchError
+from krn.runtime.binding.overlap import relation_of
 from krn.runtime.containers.base import Container, data_key
 from krn.runtime.containers.buffer import Buffer
+from krn.runtime.containers.operands import DeviceArray, Operand, as_operand
 from krn.runtime.errors import UsageError
 from krn.runtime.kernels.kernel import Kernel
 from krn.runtime.kernels.module import Module, compile, load
@@ -24,6 +25,7 @@ from krn.runtime.memory.store import Store
 from krn.runtime.options import Options, resolve
 from krn.runtime.process import LOCK
 from krn.runtime.ranks.world import SOLO
+from krn.stdlib.templates import source_for
 
 Array: TypeAlias = Any  # all that a kernel takes for an accessor
 Shape: TypeAlias = tuple[int, ...]
@@ -35,17 +37,8 @@ def _module(name: str, options: Options) -> Module:
 
 
 @cache
-def _flattener(axes: int, options: Options) -> Kernel:
-    """A kernel's number of axes is fixed, so there is one for each."""
-    dims, indices = [f"N{axis}" for axis in range(axes)], [f"i{axis}" for axis in range(axes)]
-    domain = ", ".join(f"{index} in 0..{dim}" for index, dim in zip(indices, dims, strict=True))
-    position = " + ".join(" * ".join([index, *dims[axis + 1 :]]) for axis, index in enumerate(indices))
-    source = f"""kernel flatten<T>(x: read T[{", ".join(dims)}], out: write T[{" * ".join(dims)}]) over ({domain}) {{
-        out[{position}] = x[{", ".join(indices)}];
-    }}"""
-    if axes == 0:
-        source = "kernel flatten<T>(x: read T, out: write T[1]) { out[0] = x; }"
-    return compile(source, **vars(options)).kernels["flatten"]
+def _templates(axes: int, options: Options) -> Module:
+    return compile(source_for(axes), **vars(options))
 
 
 class Kernels:
@@ -95,12 +88,25 @@ class Call:
     def kernels(self, file: str) -> Kernels:
         return Kernels(_module(file, self.options), self._stream)
 
+    def templates(self, *keys: str) -> Kernels:
+        """The kernels for as many axes as these arguments have, which must have one shape."""
+        first, *others = keys
+        shape = self.shape(first)
+        for key in others:
+            if self.shape(key) != shape:
+                raise UsageError(f"{self.name}: {first} has the shape {shape}, but {key} has {self.shape(key)}")
+        return Kernels(_templates(len(shape), self.options), self._stream)
+
     def shape(self, key: str, axes: int | None = None) -> Shape:
         shape: Shape = self._operands[key].shape
         if axes is not None and len(shape) != axes:
             wanted = "1 axis" if axes == 1 else f"{axes} axes"
             raise UsageError(f"{self.name}: {key} must have {wanted}, but its shape is {shape}")
         return shape
+
+    def overlap(self, first: str, second: str) -> bool:
+        given = self._operands
+        return first in given and second in given and relation_of(given[first], given[second]) != "apart"
 
     def length(self, key: str) -> int:
         return self.shape(key, axes=1)[0]
@@ -130,7 +136,7 @@ class Call:
         if isinstance(operand, np.ndarray):
             return operand.reshape(-1)
         given = self._given[key]
-        return given if len(operand.shape) == 1 else _flattener(len(operand.shape), self.options)(given)
+        return given if len(operand.shape) == 1 else self.templates(key).flatten(given)
 
     def table(self, values: NDArray[Any]) -> Array:
         """A small array of the algorithm's own. Beside buffers it is one too, so that the launch can be recorded."""
@@ -146,6 +152,12 @@ class Call:
         """A buffer also for a call on NumPy arrays, so that it stays on the device between launches."""
         with LOCK:
             return Buffer(Store(shape, dtype, self._team))
+
+    def zeros(self, shape: Shape, dtype: np.dtype[Any]) -> Buffer:
+        made = self.temporary(shape, dtype)
+        with LOCK:
+            access.fill(made.store, bytes(dtype.itemsize))
+        return made
 
     def output(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
         """Room for a result that one launch writes."""

@@ -24,12 +24,10 @@ def sum(x: Array, dtype: Any = None, **options: Any) -> Array:
 
 
 def dot(x: Array, y: Array, **options: Any) -> Array:
-    """The inner product of two vectors."""
+    """The sum of the products of two arrays of one shape."""
     call = Call("dot", options, x=x, y=y)
-    count, dtype = tiles_for(call.length("x")), call.number_type("x")
-    sums = call.temporary((count,), dtype)
-    call.kernels("scan").tile_dots(x, y, sums)
-    return _total(call, sums, count, dtype)
+    call.number_type("x")
+    return call.templates("x", "y").dot(x, y)
 
 
 def _total(call: Call, x: Array, length: int, dtype: np.dtype[Any]) -> Array:

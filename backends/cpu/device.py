@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import struct
+import ctypes
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import cache, cached_property
 from itertools import count
 from math import prod
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from krn.backends.cpu.cores import usable_cores
 from krn.backends.cpu.target import CACHE_LINE, Target, host_target
-from krn.backends.device import Allocation, Artifact, Device, Launcher, MemoryKind, Program, Region, Stream
+from krn.backends.device import Allocation, Artifact, Device, Launcher, MemoryKind, Program, Region
 from krn.backends.errors import BackendError, LaunchError
 
 if TYPE_CHECKING:
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 MAX_GROUP_SIZE = 4096
 MAX_LOCAL_BYTES = 16 << 20
 MAX_THREADS = 1024
-MAX_WORK_ITEMS = 1 << 62
 _PAGE = 4096
 _STAGGERED_FROM = 1 << 16
 _starts = count(0, 25 * CACHE_LINE)  # about the golden section of a page, which keeps any few in a row apart
@@ -41,22 +40,13 @@ class CpuProgram(Program):
         self._info = info
         self._pool = pool
         self._library = Library(code)
+        self.entry = self._library.address("krn_plan"), self._library.address("krn_work")
 
-    def launcher(self, extents: tuple[int, ...], dynamic_local_bytes: int) -> Launcher:
-        from krn.backends.cpu.pool import OUT_OF_MEMORY
-
+    def launcher(self, dynamic_local_bytes: int) -> Launcher:
         self._require(self._info["group_size"], MAX_GROUP_SIZE, "work-items in a group")
         self._require(self._info["local_bytes"] + dynamic_local_bytes, MAX_LOCAL_BYTES, "bytes of local memory")
-        self._require(prod(extents), MAX_WORK_ITEMS, "work-items in a launch")
-        kernel = struct.pack("2P", self._library.address("krn_plan"), self._library.address("krn_work"))
-        pack = struct.Struct(f"{self._info['pointers']}P").pack
-        launch = self._pool.launch
-
-        def run(block: bytes, pointers: Sequence[int], stream: Stream) -> None:
-            if launch(kernel, block, pack(*pointers)) == OUT_OF_MEMORY:
-                raise BackendError(f"cpu: out of memory for the local and private arrays of kernel {self._name}")
-
-        return run
+        no_room = f"cpu: out of memory for the local and private arrays of kernel {self._name}"
+        return self._pool.launcher(self.entry, no_room, self._library)
 
     def _require(self, amount: int, limit: int, what: str) -> None:
         if amount > limit:
@@ -111,7 +101,6 @@ class CpuDevice(Device):
         code = compile_object(emit(kernel, self.target, schedule), self.target)
         info = {
             "name": kernel.name,
-            "pointers": len(kernel.buffers),
             "group_size": prod(kernel.group or ()),
             "local_bytes": static_local_bytes(kernel),
             "kernel_bytes": len(code),
@@ -124,6 +113,23 @@ class CpuDevice(Device):
         pool = _threads.pool(artifact.code[split:])
         return CpuProgram(artifact.info["name"], artifact.code[:split], artifact.info, pool)
 
+    def compile_host_code(self, text: str) -> Artifact:
+        """See `host_code`."""
+        from krn.backends.cpu.native import compile_object
+        from krn.backends.cpu.pool import pool_object
+
+        code = compile_object(text, self.target, optimise=False)
+        return Artifact(code + pool_object(host_target()), {"kernel_bytes": len(code)})
+
+    def load_host_code(self, code: bytes, info: dict[str, Any]) -> Callable[[int], int]:
+        """The function takes the address of its state. It raises what a signal's handler raised."""
+        from krn.backends.cpu.host_code import FUNCTION
+        from krn.backends.cpu.native import Library
+
+        library, run = Library(code[: info["kernel_bytes"]]), _threads.pool(code[info["kernel_bytes"] :]).run_program
+        address = library.address(FUNCTION)
+        return lambda state, _=library: run(address, state)  # type: ignore[misc]
+
     def allocate(self, size: int, kind: MemoryKind = "device") -> Allocation:
         # Large blocks start at different places in a page. Else a load from one waits for a store to the next.
         period = _PAGE if size >= _STAGGERED_FROM else CACHE_LINE
@@ -132,7 +138,7 @@ class CpuDevice(Device):
             block = np.empty(size + period, np.uint8)
         except (MemoryError, ValueError, OverflowError):
             raise BackendError(f"cpu: out of memory: could not allocate {size} bytes") from None
-        address = _address(block)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(block.data))  # several times as fast as `block.ctypes`
         skip = (next(_starts) - address) % period
         return Allocation(address + skip, size, block, block[skip : skip + size])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from krn.compiler import ir
+from krn.compiler.analysis.model import Model
 from krn.compiler.analysis.terms import Form, Role, forms_in, reach
 from krn.compiler.analysis.tracing import trace
 from krn.compiler.formula import names_in
@@ -33,7 +34,16 @@ def shaping_scalars(kernel: ir.Kernel, signature: Signature) -> frozenset[str]:
     for forms, guard in uses:
         found = reach(forms)
         for form in forms_in(*reversed(guard)):
-            if any(variable in found and not variable.compute for variable in form.terms):
-                found |= reach([Form({v: 1 for v in form.terms if v.compute or v.role == Role.FREE})])
+            if any(variable in found and not variable.is_fixed for variable in form.terms):
+                found |= reach([Form({v: 1 for v in form.terms if v.is_fixed or v.role == Role.FREE})])
         names |= {variable.name for variable in found if variable.name}
     return frozenset(names)
+
+
+def sizing_scalars(model: Model, signature: Signature) -> frozenset[str]:
+    """The shaping scalars that the length of an axis, a loop or an array depends on."""
+    lengths = [end - begin for begin, end in model.counters.values()]
+    found = model.sources([*lengths, *model.symbols])
+    dims = [dim for accessor in signature.accessors for dim in accessor.dims]
+    dims += [dim for _, own in signature.local_arrays for dim in own]
+    return signature.shaping & names_in(*dims).union(variable.name for variable in found if variable.name)

@@ -8,9 +8,10 @@ from enum import Enum
 from math import gcd
 from typing import TypeAlias
 
-from krn.compiler.formula import Values
-from krn.compiler.intervals import Interval
+from krn.compiler.formula import Formula
+from krn.compiler.interval_arithmetic import Interval
 from krn.compiler.linear import Linear
+from krn.dsl.types import Scalar
 
 
 class Role(Enum):
@@ -39,6 +40,15 @@ Condition: TypeAlias = AtLeastZero | AllOf | AnyOf
 ALWAYS, NEVER = AllOf(()), AnyOf(())
 
 
+@dataclass(frozen=True)
+class Operation:
+    """What a variable is the result of. A shift is a product or a quotient with a power of two."""
+
+    name: str
+    operands: tuple[Form, ...]
+    wraps: Scalar | None = None  # the result's type, if it may not fit
+
+
 @dataclass(eq=False)
 class Variable:
     """Its definition has a solution in `bounds` whatever its inputs are, so stating it never excludes a work-item."""
@@ -48,16 +58,21 @@ class Variable:
     bounds: Interval
     inputs: tuple[Variable, ...] = ()
     definition: Condition = ALWAYS
-    compute: Callable[[Launch], int] | None = None  # if it has one value in each launch
+    formula: Formula | None = None  # if it has one value in each launch
     name: str | None = None  # of a kernel's scalar
     is_exact: bool = True  # no unknown goes into it
     is_data: bool = False  # an unknown goes into it that the launch's integers would not make affine
     weight: int = 1  # of its definition with those of its inputs
     # For an unknown: some of the cases of its inputs, each with its true value. For a parameter: a further fact.
     witness: Condition | None = None
+    operation: Operation | None = None
 
     def __hash__(self) -> int:
         return self.number
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.formula is not None
 
     @property
     def form(self) -> Form:
@@ -72,7 +87,7 @@ def number(value: int) -> Form:
 
 
 def is_fixed(*forms: Form) -> bool:
-    return all(variable.compute for form in forms for variable in form.terms)
+    return all(variable.is_fixed for form in forms for variable in form.terms)
 
 
 def newest(form: Form) -> Variable:
@@ -155,35 +170,3 @@ def is_exact(*conditions: Condition) -> bool:
 
 def is_witnessed(forms: Iterable[Form]) -> bool:
     return all(variable.witness for variable in reach(forms) if variable.role == Role.UNKNOWN)
-
-
-def decide(condition: Condition, known: Callable[[Variable], Interval]) -> bool | None:
-    """Whether it holds for all values in the intervals, or for none."""
-    if isinstance(condition, AtLeastZero):
-        low, high = bounds_of(condition.form, known)
-        return True if low >= 0 else False if high < 0 else None
-    answers = {decide(part, known) for part in condition.parts}
-    decisive = isinstance(condition, AnyOf)
-    return decisive if decisive in answers else None if None in answers else not decisive
-
-
-class Launch:
-    """The values of the variables that are fixed in one launch."""
-
-    def __init__(self, values: Values) -> None:
-        self.values = values
-        self._computed: dict[Variable, Interval] = {}
-
-    def bounds(self, variable: Variable) -> Interval:
-        if variable.compute is None:
-            return variable.bounds
-        if variable not in self._computed:
-            self._computed[variable] = (value := variable.compute(self), value)
-        return self._computed[variable]
-
-    def value(self, form: Form) -> int:
-        return bounds_of(form, self.bounds)[0]
-
-    def applied(self, form: Form) -> Form:
-        fixed = Linear({variable: factor for variable, factor in form.terms.items() if variable.compute})
-        return form - fixed + self.value(fixed)

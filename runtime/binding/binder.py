@@ -16,19 +16,20 @@ from krn.compiler.boxes import Shape
 from krn.compiler.formula import describe
 from krn.compiler.signature import AccessorParameter
 from krn.dsl.header import KernelHeader
-from krn.dsl.layout import dtype_of
+from krn.dsl.layout import dtype_of, pack
 from krn.dsl.types import I64, Type, Value
-from krn.runtime.binding import generics, libraries
-from krn.runtime.binding.arrays import DeviceArray, Operand, as_operand
-from krn.runtime.binding.dtypes import native, type_name
+from krn.runtime.arrays import libraries
+from krn.runtime.arrays.dtypes import native, type_name
+from krn.runtime.arrays.values import MismatchError, shown, to_value
+from krn.runtime.binding import generics
 from krn.runtime.binding.overlap import find_aliases, overlaps_itself
-from krn.runtime.binding.values import MismatchError, pack, shown, to_value
+from krn.runtime.compiled.checked import CheckedSource
+from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.compiled.specialization import Specialization
 from krn.runtime.containers.base import Container
+from krn.runtime.containers.operands import DeviceArray, Operand, as_operand
 from krn.runtime.containers.stack import Stack
 from krn.runtime.errors import suggestion
-from krn.runtime.kernels.checked import CheckedSource
-from krn.runtime.kernels.geometry import Geometry
-from krn.runtime.kernels.specialization import Specialization
 
 _VALUE_KINDS = ("value", "const")
 _ALLOCATED_MODES = ("write", "reduce")
@@ -40,6 +41,7 @@ class Call:
     values: dict[str, Value]  # of the value parameters
     operands: dict[str, Operand]  # an output that was omitted is added when it is allocated
     aliases: Mapping[str, str]  # see `find_aliases`
+    stream: Stream = None  # that other libraries were asked to make wait for their arrays
 
     @property
     def omitted(self) -> list[AccessorParameter]:
@@ -59,7 +61,7 @@ class Binder:
         self._specializations: dict[str, Specialization] = {}
 
     def _error(self, text: str) -> LaunchError:
-        return LaunchError(f"kernel {self.header.name}: {text}")
+        return LaunchError(f"{self.header.keyword} {self.header.name}: {text}")
 
     def _checked(self, name: str, convert: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -94,7 +96,7 @@ class Binder:
             elif parameter.kind not in _VALUE_KINDS:
                 operands[name] = given[name] = self._checked(name, _operand, given[name], parameter.kind, stream)
         geometry, values = self._measure(given)
-        return Call(geometry, values, operands, find_aliases(geometry, operands))
+        return Call(geometry, values, operands, find_aliases(geometry, operands), stream)
 
     def describe(self, given: Mapping[str, Any]) -> Geometry:
         """Arrays need only a shape and a dtype. They may be left out, and so may the values that shape nothing."""

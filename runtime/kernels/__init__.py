@@ -1,1 +1,3 @@
-"""Modules, their kernels, and the code made for them."""
+"""Modules, and their kernels and programs as Python callables."""
+
+from krn.runtime.kernels import casts as casts  # it completes `Buffer`

@@ -11,11 +11,12 @@ import numpy as np
 from krn.backends.device import Device
 from krn.compiler.boxes import extents, hull, intersect, slabs, volume
 from krn.compiler.signature import Box
+from krn.runtime.arrays.host import Array, as_raw, raw_dtype, view_of
 from krn.runtime.launching.partials import Partials
 from krn.runtime.memory import access
 from krn.runtime.memory import plane as planes
 from krn.runtime.memory.exchange import carry_out
-from krn.runtime.memory.plane import Array, Plane, as_raw, mark_written, view_of
+from krn.runtime.memory.plane import Plane, mark_written
 from krn.runtime.memory.store import DATA, MARKS, Store
 from krn.runtime.planning.moves import Demand, plan
 from krn.runtime.planning.placement import Layout
@@ -23,7 +24,7 @@ from krn.runtime.process import COUNTERS
 from krn.runtime.ranks.route import STAMP_BYTES, Route
 from krn.runtime.tracing import span
 
-_REPLICATED_BYTES = 1 << 16  # if all copies together are no larger, every rank works out the whole result
+REPLICATED_BYTES = 1 << 16  # if all copies together are no larger, every rank works out the whole result
 
 
 def combine(store: Store, boxes: Layout, copy: Plane | None, partials: Partials, device: Device) -> None:
@@ -32,7 +33,7 @@ def combine(store: Store, boxes: Layout, copy: Plane | None, partials: Partials,
     around = hull(present)
     size = sum(partials.dtype(rank).itemsize for rank, box in enumerate(boxes) if box is not None)
     with span("message", "reduce"):
-        if not store.shape or volume(around) * size <= _REPLICATED_BYTES:
+        if not store.shape or volume(around) * size <= REPLICATED_BYTES:
             _combine_everywhere(store, boxes, around, copy, partials)
         else:
             _combine_at_home(store, boxes, around, copy, partials, device)
@@ -88,7 +89,7 @@ def _combine_at_home(
         return np.empty(STAMP_BYTES + volume(box) * partials.dtype(source).itemsize, np.uint8)
 
     def contents(message: Array, box: Box, source: int) -> Array:
-        return np.ndarray(extents(box), planes.raw_dtype(partials.dtype(source).itemsize), message, STAMP_BYTES)
+        return np.ndarray(extents(box), raw_dtype(partials.dtype(source).itemsize), message, STAMP_BYTES)
 
     merged = None if mine is None else partials.start(extents(mine))
 

@@ -21,13 +21,13 @@ from krn.compiler.boxes import (
 )
 from krn.compiler.signature import Box
 from krn.runtime.planning.directory import EVERYONE
-from krn.runtime.planning.moves import Demand, Moves, plan, plan_handover, room_for
+from krn.runtime.planning.moves import Demand, Moves, Transfer, plan, plan_handover, receives_of, room_for, sends_of
 from krn.runtime.planning.placement import Layout, Placement
 from krn.runtime.planning.splits import Split, conflict, grid_of, on_one_rank
-from krn.runtime.planning.uses import Footprints, Use, accessor_room, circular_axes
+from krn.runtime.planning.uses import Footprints, Use
 
 if TYPE_CHECKING:
-    from krn.runtime.kernels.geometry import Geometry
+    from krn.runtime.compiled.geometry import Geometry
 
 Windows: TypeAlias = tuple[Mapping[str, Box], ...]  # for each rank: what the inspector found for each accessor
 
@@ -46,6 +46,9 @@ class SharedPlan:
     writes: Boxes  # this rank's
     is_written: bool
     writes_all: bool  # whether the ranks' writes together span the buffer
+    # The sends and the receives that `moves` leaves out, since each step needs only some of them; see `sweeps`.
+    stepwise: tuple[tuple[Transfer, ...], tuple[Transfer, ...]] = (), ()
+    is_stepwise: bool = False  # for any rank
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,10 +92,12 @@ def _home_along(use: Use, footprints: Sequence[Footprints | None]) -> Layout | N
     return tuple(with_axis(everything, 0, *rows[rank]) if rank in rows else None for rank in range(len(footprints)))
 
 
-def plan_launch(geometry: Geometry, uses: Sequence[Use], split: Split, rank: int, memory: str) -> LaunchPlan:
+def plan_launch(
+    geometry: Geometry, uses: Sequence[Use], split: Split, rank: int, memory: str, stepwise: Sequence[bool] = ()
+) -> LaunchPlan:
     plans = tuple(
-        plan_private(use, split) or _plan_shared(geometry, use, split, home, memory)
-        for use, home in zip(uses, split.homes, strict=True)
+        plan_private(use, split) or _plan_shared(geometry, use, split, home, memory, is_stepwise)
+        for use, home, is_stepwise in zip(uses, split.homes, stepwise or [False] * len(uses), strict=True)
     )
     part = split.parts[rank]
     if part is None:
@@ -117,12 +122,15 @@ def plan_private(use: Use, split: Split) -> PrivatePlan | None:
         return None
     writes = [(rank, box) for rank, own in enumerate(split.footprints) if own for box in use.writes(own)]
     grid = grid_of(split.parts)
-    if find_overlap(writes) is None and not any(axis is not None and grid[axis] > 1 for axis in use.accessors[0].cuts):
+    is_cut = any(axis is not None and grid[axis] > 1 for axis in use.accessors[0].cuts)
+    if find_overlap(writes) is None and not is_cut and not use.is_private:
         return None
     return PrivatePlan(tuple(use.room(own) if own else None for own in split.footprints))
 
 
-def _plan_shared(geometry: Geometry, use: Use, split: Split, home: Layout | None, memory: str) -> SharedPlan:
+def _plan_shared(
+    geometry: Geometry, use: Use, split: Split, home: Layout | None, memory: str, is_stepwise: bool
+) -> SharedPlan:
     before = use.placement if home is None else use.placement.but(home=home, settled=True)
     needs = tuple(use.needs(own, geometry.may_fault) if own else () for own in split.footprints)
     writes = tuple(use.writes(own) if own else () for own in split.footprints)
@@ -132,11 +140,20 @@ def _plan_shared(geometry: Geometry, use: Use, split: Split, home: Layout | None
         if left := without(coalesce(owned), coalesce(box for own in writes for box in own)):
             handover = plan_handover(before, left, home, memory)
     start = before if handover is None else handover.after
-    mine = split.footprints[start.rank]
-    moves = plan(start, Demand(needs, writes, memory, room_for(start, use.room(mine)) if mine else None))
+    mine, stepwise = split.footprints[start.rank], SharedPlan.stepwise
+    if is_stepwise:
+        reads = [without(own, written) for own, written in zip(needs, writes, strict=True)]
+        lacking = [receives_of(start.directory, own, rank) for rank, own in enumerate(reads)]
+        needs = tuple(without(own, (box for _, box in later)) for own, later in zip(needs, lacking, strict=True))
+        stepwise = sends_of(start.directory, reads, start.rank), lacking[start.rank]
+    moves = plan(
+        start, Demand(needs, writes, memory, room_for(start, use.lasting_room(mine, start.home)) if mine else None)
+    )
     origins = {} if mine is None or moves.target is None else _origins(use, mine, moves.during.blocks[moves.target].box)
     writes_all = sum(map(total_volume, writes)) == volume(whole(start.shape))
-    return SharedPlan(before, handover, moves, origins, writes[start.rank], use.is_written, writes_all)
+    return SharedPlan(
+        before, handover, moves, origins, writes[start.rank], use.is_written, writes_all, stepwise, is_stepwise
+    )
 
 
 def _origins(use: Use, footprints: Footprints, block: Box) -> dict[str, Shape]:
@@ -147,9 +164,9 @@ def _origins(use: Use, footprints: Footprints, block: Box) -> dict[str, Shape]:
     shape = use.placement.shape
     origins = {}
     for accessor in use.accessors:
-        room = accessor_room(accessor, footprints[accessor.name], shape) or block
+        room, circular = use.room_of(accessor, footprints) or block, use.circular_axes(accessor)
         origins[accessor.name] = tuple(
-            begin - extent * (begin + end > 2 * extent if axis in circular_axes(accessor) else room[axis][0] < begin)
+            begin - extent * (begin + end > 2 * extent if axis in circular else room[axis][0] < begin)
             for axis, ((begin, end), extent) in enumerate(zip(block, shape, strict=True))
         )
     return origins

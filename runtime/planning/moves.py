@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from krn.compiler.boxes import (
     Boxes,
+    Shape,
     clip,
     coalesce,
     disjoint,
@@ -54,6 +55,8 @@ class Moves:
     sends: tuple[Transfer, ...]
     receives: tuple[Transfer, ...]
     kept: tuple[int, ...]  # the blocks that are in `after`
+    changed: Boxes  # what all ranks write
+    demand: Demand
 
     @cached_property
     def only_messages(self) -> bool:
@@ -83,7 +86,7 @@ def receives_of(directory: Directory, needs: Boxes, rank: int) -> tuple[Transfer
     )
 
 
-def _sends_of(directory: Directory, needs: Sequence[Boxes], rank: int) -> tuple[Transfer, ...]:
+def sends_of(directory: Directory, needs: Sequence[Boxes], rank: int) -> tuple[Transfer, ...]:
     mine = directory.owned_by(rank)
     return tuple(
         Transfer(peer, box)
@@ -94,9 +97,10 @@ def _sends_of(directory: Directory, needs: Sequence[Boxes], rank: int) -> tuple[
     )
 
 
-def _make_room(placement: Placement, memory: str, room: Box) -> tuple[list[Block], int, bool, tuple[int, ...]]:
+def make_room(
+    shape: Shape, blocks: list[Block], memory: str, room: Box
+) -> tuple[list[Block], int, bool, tuple[int, ...]]:
     """The blocks, the one of them that encloses the room, whether it is new, and the old ones that it replaces."""
-    shape, blocks = placement.shape, list(placement.blocks)
     nearby = [index for index, block in enumerate(blocks) if block.memory == memory]
     for index in nearby:
         if encloses(blocks[index].box, room, shape):
@@ -123,7 +127,7 @@ def plan(placement: Placement, demand: Demand, entries: Sequence[Entry] | None =
     copies: list[tuple[int, Box]] = []
     fills: list[tuple[bytes, Box]] = []
     if demand.room is not None:
-        blocks, target, is_new, absorbed = _make_room(placement, demand.memory, demand.room)
+        blocks, target, is_new, absorbed = make_room(placement.shape, blocks, demand.memory, demand.room)
     during = placement.but(blocks=tuple(blocks))
     receives = receives_of(directory, demand.needs[rank], rank)
     gained = [box for _, box in receives]
@@ -152,8 +156,10 @@ def plan(placement: Placement, demand: Demand, entries: Sequence[Entry] | None =
         directory=directory.after_reads(demand.needs).after_writes(entries),
         blocks=tuple(blocks[index] for index in kept),
     )
-    sends = _sends_of(directory, demand.needs, rank)
-    return Moves(during, after, target, is_new, absorbed, tuple(copies), tuple(fills), sends, receives, kept)
+    sends = sends_of(directory, demand.needs, rank)
+    return Moves(
+        during, after, target, is_new, absorbed, tuple(copies), tuple(fills), sends, receives, kept, changed, demand
+    )
 
 
 def room_for(placement: Placement, box: Box | None) -> Box | None:
@@ -176,7 +182,16 @@ def plan_residence(placement: Placement, memory: str, written: bool) -> Moves:
 
 
 @lru_cache(maxsize=256)
+def claimed(placement: Placement, memory: str) -> Placement:
+    """After all of a one-rank buffer has been written in one memory."""
+    box = whole(placement.shape)
+    return placement.but(directory=Directory(((box, 0),), ((),)), blocks=(Block(memory, box, (box,)),))
+
+
+@lru_cache(maxsize=256)
 def filled(placement: Placement, box: Box, pattern: bytes) -> Placement:
     """After one value is written all over a box. No memory is touched, and blocks stay for the next launch."""
+    if placement.ranks == 1 and not placement.blocks and box == whole(placement.shape):  # as most new buffers are
+        return placement.but(directory=Directory(((box, pattern),), ((),)))
     blocks = tuple(block._replace(valid=without(block.valid, [box])) for block in placement.blocks)
     return placement.but(directory=placement.directory.after_writes([(box, pattern)]), blocks=blocks)

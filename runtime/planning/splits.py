@@ -17,7 +17,7 @@ from krn.runtime.planning.placement import Layout
 from krn.runtime.planning.uses import Footprints, Use
 
 if TYPE_CHECKING:
-    from krn.runtime.kernels.geometry import Geometry
+    from krn.runtime.compiled.geometry import Geometry
 
 _EXACT_UP_TO = 16  # ranks; with more, one inner part stands for all when candidates are compared
 _LOPSIDED = 1.5  # a home whose largest part is this much above the even share is not worth keeping
@@ -123,7 +123,7 @@ class _Chooser:
         return tuple(total_volume(disjoint(use.touched(self.geometry.whole_footprints))) for use in self.uses)
 
     def _is_mostly_touched(self, index: int) -> bool:
-        return 2 * self.touched_volumes[index] > prod(self.uses[index].placement.shape)
+        return 2 * self.touched_volumes[index] > self.uses[index].elements
 
     def _following(self, index: int) -> Layout | None:
         alignment, home = self.alignments[index], self.uses[index].placement.home

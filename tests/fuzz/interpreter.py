@@ -4,7 +4,7 @@ import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from operator import floordiv, sub
 
@@ -39,6 +39,7 @@ class Launch:
     fault_kinds: set = field(default_factory=set)
     looped_after_fault: bool = False  # A back end may leave such a loop early, and so compute something else.
     read_unwritten: bool = False
+    max_trips: int = _MAX_TRIPS
     local_arrays: list = field(default_factory=list)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -67,12 +68,12 @@ def work_items(ranges, variables):
     return [(at, *inner) for at in positions for inner in work_items(rest, variables | {first.variable: at})]
 
 
-def run(kernel, arguments, only=None):
+def run(kernel, arguments, only=None, max_trips=_MAX_TRIPS):
     """`arguments` has an array for each accessor, a capacity for each stack, and each value and shape symbol.
 
     `only` is a set of work-items, in whole groups.
     """
-    launch = Launch(kernel, {})
+    launch = Launch(kernel, {}, max_trips=max_trips)
     for name in (*kernel.parameters, *kernel.symbols):
         given = arguments[name.name]
         if isinstance(name, tree.Variable):
@@ -157,7 +158,7 @@ class Item:
     def trip(self):
         self.trips += 1
         self.launch.looped_after_fault |= bool(self.faults)
-        if self.trips > _MAX_TRIPS:
+        if self.trips > self.launch.max_trips:
             raise TooLongError
 
     def value(self, node):
@@ -259,6 +260,8 @@ class Item:
         def do(op, *given):
             return self.operate(op, source, node.span, *given)
 
+        if node.name == "rounded":
+            return operands[0]
         if node.name == "bitcast":
             return values.each(partial(scalars.bitcast, source=source, target=values.element_of(node.type)), *operands)
         if node.name.startswith("fold "):
@@ -369,7 +372,8 @@ class Item:
         self.variables[node.variable] = self.value(node.value) if node.value else values.zero(node.variable.type)
 
     def LetView(self, node):
-        self.variables[node.accessor] = self.value(node.view)
+        view = self.value(node.view)
+        self.variables[node.accessor] = replace(view, accessor=node.accessor) if node.accessor.borders else view
 
     def Local(self, node):
         shape = tuple(map(self.value, node.accessor.dims))
@@ -388,6 +392,8 @@ class Item:
             with self.launch.lock:
                 old = place.load(type_) if self.group else old  # another thread may have updated it
                 return place.store(self.operate(node.op, type_, node.span, old, term), type_)
+
+    Reset = Assign
 
     def update_by_call(self, node):
         call, type_ = node.value, node.target.type

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from fuzz import generator, nests, pieces, schedules, trial
+from fuzz import generator, nests, pieces, schedules, steps, trial
 from support import machine
 from support.processes import run
 
@@ -17,6 +17,10 @@ def tried(seeds, target):
 @pytest.mark.parametrize("first", [0, 100])
 def test_the_analysis_is_sound(first):
     assert tried(range(first, first + 60), "analysis") > 50
+
+
+def test_formulas_and_footprints_hold_for_many_launches_of_a_kernel():
+    assert sum(trial.try_steps(steps.source(seed), seed)["analysis"] for seed in range(40)) > 300
 
 
 def test_back_ends_agree_with_the_interpreter(backend):

@@ -53,8 +53,16 @@ static int krn_locate(krn_context *ctx, void *memory, krn_place *place) {
     return (void)ctx, KRN_OK;
 }
 
+static int krn_send(krn_context *ctx, void *memory, const void *data, size_t bytes) {
+    return krn_cuda(ctx, cudaMemcpyAsync(memory, data, bytes, cudaMemcpyDefault, ctx->device->stream));
+}
+
+static int krn_copy(krn_context *ctx, void *to, size_t to_offset, void *from, size_t from_offset, size_t bytes) {
+    return krn_send(ctx, (char *)to + to_offset, (char *)from + from_offset, bytes);
+}
+
 static int krn_write(krn_context *ctx, void *memory, const void *data, size_t bytes) {
-    KRN_CUDA(cudaMemcpyAsync(memory, data, bytes, cudaMemcpyDefault, ctx->device->stream));
+    KRN_TRY(krn_send(ctx, memory, data, bytes));
     return krn_wait(ctx);
 }
 
@@ -72,8 +80,8 @@ static krn_limits krn_limits_of(krn_context *ctx) {
     return (krn_limits){ctx->device->threads, ctx->device->local_bytes, 4096, 0};
 }
 
-static int krn_prepare(krn_context *ctx, const krn_dispatch *dispatch, int64_t *max_blocks, int64_t *resident) {
-    const krn_entry *entry = dispatch->entry;
+static int krn_prepare(krn_context *ctx, const krn_dispatch *dispatch, int number, int64_t *resident) {
+    const krn_entry *entry = &dispatch->code->entries[number];
     const void *function = KRN_LINKED(krn_functions)[entry->number];
     struct krn_device *device = ctx->device;
     int *blocks = &device->entries[entry->number].resident_blocks;
@@ -83,21 +91,21 @@ static int krn_prepare(krn_context *ctx, const krn_dispatch *dispatch, int64_t *
         const int most = device->local_bytes - (int)attributes.sharedSizeBytes;
         KRN_CUDA(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
     }
-    if (!*blocks || device->entries[entry->number].dynamic_bytes != dispatch->dynamic_bytes) {
-        const size_t bytes = (size_t)dispatch->dynamic_bytes;
+    if (!*blocks || device->entries[entry->number].dynamic_bytes != krn_dynamic_bytes(dispatch, entry)) {
+        const size_t bytes = (size_t)krn_dynamic_bytes(dispatch, entry);
         KRN_CUDA(cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function, (int)entry->threads, bytes));
-        device->entries[entry->number].dynamic_bytes = dispatch->dynamic_bytes;
+        device->entries[entry->number].dynamic_bytes = krn_dynamic_bytes(dispatch, entry);
     }
-    *max_blocks = INT32_MAX;
-    *resident = krn_size(KRN_MAX, *blocks, 1) * device->processors;
+    *resident = (int64_t)krn_max(*blocks, 1) * device->processors;
     return KRN_OK;
 }
 
-static int krn_enqueue(krn_context *ctx, const krn_dispatch *dispatch, int64_t blocks, krn_grid *grid) {
-    void *arguments[KRN_MOST_POINTERS + 3] = {dispatch->code->is_indirect ? (void *)&ctx->block : dispatch->call->block};
+static int krn_enqueue(krn_context *ctx, const krn_dispatch *dispatch, const krn_entry *entry, int64_t blocks,
+                       krn_grid *grid) {
+    void *arguments[KRN_MAX_POINTERS + 3] = {dispatch->code->is_indirect ? (void *)&ctx->block.memory : dispatch->call->block};
     for (int k = 0; k < dispatch->pointer_count; k++) arguments[1 + k] = &dispatch->pointers[k];
     arguments[1 + dispatch->pointer_count] = grid;
-    const dim3 all = {(unsigned)blocks, 1, 1}, each = {(unsigned)dispatch->entry->threads, 1, 1};
-    return krn_cuda(ctx, cudaLaunchKernel(KRN_LINKED(krn_functions)[dispatch->entry->number], all, each, arguments,
-                                          (size_t)dispatch->dynamic_bytes, ctx->device->stream));
+    const dim3 all = {(unsigned)blocks, 1, 1}, each = {(unsigned)entry->threads, 1, 1};
+    return krn_cuda(ctx, cudaLaunchKernel(KRN_LINKED(krn_functions)[entry->number], all, each, arguments,
+                                          (size_t)krn_dynamic_bytes(dispatch, entry), ctx->device->stream));
 }

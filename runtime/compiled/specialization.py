@@ -1,0 +1,210 @@
+"""A kernel with its types and constants fixed, and the programs that have been made from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Literal, cast
+
+from krn.backends.device import Artifact, Device, Program
+from krn.compiler.arguments import Arguments, block_of
+from krn.compiler.formula import Values, closure
+from krn.compiler.program import host
+from krn.compiler.program.guards import guards_of
+from krn.compiler.program.host import Guard
+from krn.compiler.signature import Box, Conditions, Footprint, Schedule, Signature, Sizes, ValueParameter, Variant
+from krn.dsl.limits import deep_recursion
+from krn.dsl.types import Struct
+from krn.runtime.compiled import cache
+from krn.runtime.compiled.checked import CheckedSource
+from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.process import COUNTERS, watch_exit
+from krn.runtime.recent import Recent
+from krn.runtime.tracing import log, span
+
+if TYPE_CHECKING:
+    from krn.compiler import ir
+    from krn.compiler.instance import Instance
+    from krn.compiler.nest.scheduler import Scheduler
+    from krn.compiler.program.instance import ProgramInstance
+
+_KEPT_GEOMETRIES = 256
+_KEPT_SITES = 128
+_REMEMBERED_ANSWERS = 16
+
+
+@dataclass(frozen=True)
+class Compiled:
+    program: Program
+    arguments: Arguments
+
+
+def _as_tuples(value: Any) -> Any:
+    """What JSON made lists of."""
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
+def _spelled(variant: Variant) -> list[object]:
+    """Without sets, whose order differs between processes."""
+    values = (getattr(variant, field.name) for field in fields(variant))
+    return [sorted(value) if isinstance(value, frozenset) else value for value in values]
+
+
+class Specialization:
+    def __init__(
+        self,
+        source: CheckedSource,
+        identity: str,
+        make: Callable[[], Any],
+        facts: Signature | host.Program | None = None,
+    ) -> None:
+        """`identity` stands for the sources, the kernel, its types and its constants, alike in every process.
+
+        `make` gives the compiler's instance, which has the `facts`.
+        """
+        self.identity, self._source, self._make = identity, source, make
+        facts = facts or source.remembered(
+            (identity,), lambda: getattr(self.instance, "program", self.instance.signature)
+        )
+        self.program = facts if isinstance(facts, host.Program) else None
+        self.signature: Signature = facts.signature if isinstance(facts, host.Program) else facts
+        self.is_program = self.program is not None
+        self.title = f"{'program' if self.is_program else 'kernel'} {self.signature.name}"
+        self.sites: Recent[Any, Any] = Recent(_KEPT_SITES)  # what the runtime has prepared for its launches
+        self.stepping: dict[str, int] = {}  # the integers that count the steps of a loop, and how far they may go
+        self._questions = 0
+        self.has_warned = False  # that a launch cannot be split
+        self.scalars = sorted(self.signature.shaping | set(self.signature.symbols))
+        self._geometries: Recent[tuple[int, ...], Geometry] = Recent(_KEPT_GEOMETRIES)
+        self._compiled: dict[tuple[Device, Variant, Schedule], Compiled] = {}
+        self._schedules: Recent[tuple[Device, int, Variant, Sizes], Schedule] = Recent(_KEPT_GEOMETRIES)
+        self._kernels: dict[Variant, tuple[ir.Kernel, Arguments]] = {}
+        self._helpers: dict[tuple[str, str], Specialization] = {}
+
+    @cached_property
+    def instance(self) -> Instance:
+        made: Instance = self._make()
+        return made
+
+    @cached_property
+    def kernels(self) -> Sequence[Specialization]:
+        """Those that a program launches."""
+
+        def make(number: int) -> Instance:
+            return cast("ProgramInstance", self.instance).kernels[number]
+
+        signatures = enumerate(self.program.kernels if self.program else ())
+        return [Specialization(self._source, f"{self.identity} {n}", partial(make, n), own) for n, own in signatures]
+
+    @property
+    def prints(self) -> bool:
+        return any(own.prints for own in (self.program.kernels if self.program else [self.signature]))
+
+    @property
+    def waits(self) -> bool:
+        """Whether it is a program that fetches a value from the device."""
+        return self.program is not None and any(isinstance(own, host.Fetch) for own in host.walk(self.program.body))
+
+    @cached_property
+    def conditions(self) -> Conditions:
+        if self.is_program:
+            return Conditions()
+        found: Conditions = self._source.remembered((self.identity, "conditions"), lambda: self.instance.conditions())
+        return found
+
+    def ask(self, question: str, *arguments: object) -> Any:
+        """Call a method of the instance. The first answers go through the disk cache, so a rerun needs no analysis."""
+
+        def answer() -> object:
+            return getattr(self.instance, question)(*arguments)
+
+        self._questions += 1
+        if self._questions > _REMEMBERED_ANSWERS:
+            return answer()
+        return self._source.remembered((self.identity, question, arguments), answer)
+
+    @cached_property
+    def value_block(self) -> Struct:
+        """The value parameters, which lie at the end of the argument block."""
+        values = (own for own in self.signature.parameters if isinstance(own, ValueParameter))
+        return Struct("values", tuple((own.name, own.type) for own in values))
+
+    @cached_property
+    def guards(self) -> tuple[Guard, ...]:
+        return guards_of(self.signature)
+
+    @cached_property
+    def measure(self) -> Callable[[Values], Any]:
+        """Gives whether each guard holds, the accessors' shapes, the domain, and the slopes of its axes."""
+        signature = self.signature
+        shapes = tuple(own.dims for own in signature.accessors if own.mode != "push")
+        tables = shapes, signature.domain, tuple(own.slopes for own in signature.bounds)
+        holds = ("tuple", *(guard.condition for guard in self.guards))
+        return closure(("tuple", holds, *(("tuple", *(("tuple", *row) for row in table)) for table in tables)))
+
+    def geometry(self, values: Values) -> Geometry:
+        key = tuple(values[name] for name in self.scalars)
+        if (known := self._geometries.get(key)) is not None:
+            return known
+        return self._geometries.add(key, Geometry(self, dict(zip(self.scalars, key, strict=True))))
+
+    def footprint(self, accessor: str, values: Values) -> Footprint:
+        """Of a whole launch with work. It needs no `Geometry`, so it costs little for new values."""
+        if self.is_program:
+            return self.geometry(values).whole_footprints[accessor]
+        found: Footprint = self.ask("footprint", accessor, values, self._domain(values))
+        return found
+
+    @cached_property
+    def _domain(self) -> Callable[[Values], Box]:
+        return closure(("tuple", *(("tuple", *bounds) for bounds in self.signature.domain)))
+
+    def helper(self, kind: Literal["inspector", "merger"], accessor: str) -> Specialization:
+        """The kernel that finds an accessor's window, or that folds with its function."""
+        if (kind, accessor) not in self._helpers:
+            self._helpers[kind, accessor] = Specialization(
+                self._source, f"{self.identity} {kind} {accessor}", lambda: getattr(self.instance, kind)(accessor)
+            )
+        return self._helpers[kind, accessor]
+
+    def compiled(self, device: Device, variant: Variant, sizes: Sizes) -> Compiled:
+        """Sizes that get one schedule share their code."""
+        schedule = self._schedule(device, variant, sizes)
+        if (device, variant, schedule) not in self._compiled:
+            key = cache.key_of(self.identity, _spelled(variant), schedule, device.fingerprint)
+            if (entry := cache.load(key)) is None:
+                entry = self._compile(device, variant, schedule)
+                cache.save(key, *entry)
+            (info, layout), code = entry
+            arguments = Arguments(block_of(self.signature, variant), *_as_tuples(layout))
+            self._compiled[device, variant, schedule] = Compiled(device.load(Artifact(code, info)), arguments)
+            watch_exit()
+        return self._compiled[device, variant, schedule]
+
+    def _built(self, variant: Variant) -> tuple[ir.Kernel, Arguments]:
+        if variant not in self._kernels:
+            self._kernels[variant] = self.instance.build(variant)
+        return self._kernels[variant]
+
+    def scheduler(self, device: Device, variant: Variant, sizes: Sizes) -> Scheduler:
+        with span("schedule", self.signature.name, device=device.name), deep_recursion():
+            return device.schedule(self._built(variant)[0], sizes)
+
+    def _schedule(self, device: Device, variant: Variant, sizes: Sizes) -> Schedule:
+        if (known := self._schedules.get((device, device.threads, variant, sizes))) is not None:
+            return known
+        key = cache.key_of(self.identity, _spelled(variant), sizes, device.fingerprint, device.threads)
+        if (entry := cache.load(key)) is None:
+            entry = self.scheduler(device, variant, sizes).steps, b""
+            cache.save(key, *entry)
+        return self._schedules.add((device, device.threads, variant, sizes), _as_tuples(entry[0]))
+
+    def _compile(self, device: Device, variant: Variant, schedule: Schedule) -> tuple[Any, bytes]:
+        log().debug("compiles %s for %s", self.signature.name, device.name)
+        with span("compile", self.signature.name, device=device.name), deep_recursion():
+            kernel, arguments = self._built(variant)
+            artifact = device.compile(kernel, schedule)
+        COUNTERS.compiles += 1
+        layout = [getattr(arguments, field.name) for field in fields(arguments) if field.name != "block"]
+        return [artifact.info, layout], artifact.code
