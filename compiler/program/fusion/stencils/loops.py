@@ -14,6 +14,7 @@ becomes
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 
@@ -52,7 +53,9 @@ def tile_loop(loop: host.For, live: Collection[str], context: Context, repeats: 
     plan, period = planned(1), 1
     # After some turns each buffer has its own memory again, and what no launch changes can stay where it is.
     if plan.carries_edges and (turns := _period(plan.region.holders)) <= _MAX_PERIOD:
-        plan, period = planned(turns), turns
+        with suppress(Refused):
+            if len((unrolled := planned(turns)).results) < len(plan.results):
+                plan, period = unrolled, turns
     tiling, stride = plan.tiling, period * step
 
     # Swaps may leave a parameter's contents in a shadow, and a copy back costs more than one more launch.
@@ -94,7 +97,7 @@ def tile_loop(loop: host.For, live: Collection[str], context: Context, repeats: 
 
 
 def _least_turns(plan: Plan, repeats: bool) -> int:
-    """Of the pipeline's, to gain. A GPU's memory comes from a pool, and an outer loop keeps the shadows for its next turn."""
+    """Of the pipeline's, to gain. A GPU has a pool of memory, and an outer loop keeps the shadows for its next turn."""
     fresh = sum(plan.region.layouts[buffer].bytes for buffer in plan.new_shadows)
     cost = _FRESH_BYTE * fresh * (plan.context.target.backend == "cpu") // (_OUTER_TURNS if repeats else 1)
     return max(_MIN_TURNS_WITH_LOANS if plan.loans else _MIN_TURNS, cost // max(1, plan.outline.unfused_bytes))
