@@ -37,4 +37,5 @@ class Tiling:
     min_row: int = 0  # nor one whose last axis is shorter
     is_exact: bool = False  # a launch takes exactly `depth` turns, and those left over run as they were
     min_sides: tuple[int, ...] = ()  # as `min_row`, for the other axes
+    fresh_cost: int = 0  # the bytes of traffic that tiling must cover to pay for a byte of new shadows
     refusal: str = ""  # why the depth is 0, for `krn explain`

@@ -28,6 +28,7 @@ _MAX_OPERATIONS = 400  # of a point in all turns, which bounds the code
 _MAX_HALO_ROWS = 16
 _MIN_TRAFFIC = 64 << 20  # of a turn's launches; less stays in the cache
 _MIN_POINTS = 1 << 21, 1 << 22  # at least and at most; with fewer, the tiles do not fill the device
+_MIN_SHALLOW_POINTS = 3 << 24  # two turns in 3-D save little, which the tiles at a smaller box's edges lose again
 _MIN_ROW, _MIN_PLANES, _HALOS_IN_A_SIDE = 96, 3, 4
 # By the number of axes: the points of a block on each axis that has threads, and the bytes that each may keep.
 _BLOCKS = {1: (256,), 2: (128,), 3: (32, 64)}
@@ -62,6 +63,8 @@ def tiling(outline: Outline, machine: Machine) -> Tiling:
     least, most = _MIN_POINTS
     *sides, row = _min_shape(outline, best)
     points = max(least, min(most, _MIN_TRAFFIC // max(1, outline.unfused_bytes)))
+    if outline.is_loop and len(outline.reach) == 3 and best <= 2:
+        points = _MIN_SHALLOW_POINTS
     return Tiling(best, points, row, min_sides=tuple(sides))
 
 

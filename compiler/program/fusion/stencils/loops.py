@@ -32,7 +32,6 @@ from krn.dsl.types import I64
 
 _MAX_PERIOD = 3
 _MIN_TURNS, _MIN_TURNS_WITH_LOANS = 4, 6
-_FRESH_BYTE = 26  # on the CPU: tiling must cover so many bytes of traffic to pay for a byte of fresh pages
 _OUTER_TURNS = 4  # a low guess
 _HALOS_IN_A_PART = 2  # on ranks: a part is at least as long as this many of its halos
 
@@ -99,7 +98,7 @@ def tile_loop(loop: host.For, live: Collection[str], context: Context, repeats: 
 def _least_turns(plan: Plan, repeats: bool) -> int:
     """Of the pipeline's, to gain. A GPU has a pool of memory, and an outer loop keeps the shadows for its next turn."""
     fresh = sum(plan.region.layouts[buffer].bytes for buffer in plan.new_shadows)
-    cost = _FRESH_BYTE * fresh * (plan.context.target.backend == "cpu") // (_OUTER_TURNS if repeats else 1)
+    cost = plan.tiling.fresh_cost * fresh // (_OUTER_TURNS if repeats else 1)
     return max(_MIN_TURNS_WITH_LOANS if plan.loans else _MIN_TURNS, cost // max(1, plan.outline.unfused_bytes))
 
 
