@@ -12,7 +12,7 @@ from krn.compiler.formula import Formula, names_in
 from krn.compiler.program import host
 from krn.compiler.program.calls import Calls, extent
 from krn.dsl.layout import format_code, layout_of, size_of
-from krn.dsl.types import Scalar, Type
+from krn.dsl.types import Scalar, Struct, Type
 from krn.runtime.launching.arrangement import Arrangement
 from krn.runtime.launching.script import Script, as_tuple
 from krn.runtime.launching.sites import Site, site_for
@@ -24,6 +24,15 @@ Variables: TypeAlias = dict[str, Any]  # integers and bools as they are, and any
 def is_integral(type_: Type) -> bool:
     """Whether the host computes with it."""
     return isinstance(type_, Scalar) and not type_.is_float
+
+
+def packing_of(block: Struct) -> struct.Struct:
+    """Of a kernel's or a program's values, as `Variables` hold them."""
+    codes, end = "=", 0
+    for (_, type_), offset in zip(block.fields, layout_of(block).offsets, strict=True):
+        codes += f"{offset - end}x{format_code(type_) if is_integral(type_) else f'{size_of(type_)}s'}"  # type: ignore[arg-type]
+        end = offset + size_of(type_)
+    return struct.Struct(f"{codes}{size_of(block) - end}x")
 
 
 class Link:
@@ -60,13 +69,10 @@ class Link:
     @cached_property
     def arguments(self) -> Callable[[Variables, Mapping[str, Any]], tuple[Any, ...]]:
         """From the variables and the buffers: the site, and the values, integers and operands that it takes."""
-        script, codes, items, end = Script(), "=", [], 0
+        script = Script()
         script.add(*(f"{script.variable(name)} = variables[{script.name(name)}]" for name in sorted(self.names)))
-        for type_, offset, formula in self.values:
-            codes += f"{offset - end}x{format_code(type_) if is_integral(type_) else f'{size_of(type_)}s'}"  # type: ignore[arg-type]
-            items.append(script.formula(formula))
-            end = offset + size_of(type_)
-        pack = struct.Struct(f"{codes}{size_of(self.kernel.value_block) - end}x").pack
+        items = [script.formula(formula) for _, _, formula in self.values]
+        pack = packing_of(self.kernel.value_block).pack
         buffers = [operand.buffer for operand in self.launch.operands] + [arguments.GATE] * self.arrangement.gated
         operands = as_tuple(f"buffers[{script.name(buffer)}]" for buffer in buffers)
         values = f"{script.name(pack)}({', '.join(items)})" if items else "b''"

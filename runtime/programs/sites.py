@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -18,7 +17,7 @@ from krn.compiler.formula import closure
 from krn.compiler.program import host
 from krn.compiler.program.calls import Calls, extent
 from krn.compiler.program.guards import message_of
-from krn.dsl.layout import format_code, layout_of, pack, size_of
+from krn.dsl.layout import pack, size_of
 from krn.runtime import tracing
 from krn.runtime.devices import host as host_device
 from krn.runtime.devices import is_cuda
@@ -31,7 +30,7 @@ from krn.runtime.memory import access
 from krn.runtime.programs.frames import Frame, Queue, Step
 from krn.runtime.programs.graphs import Batches
 from krn.runtime.programs.interpreter import Interpreter
-from krn.runtime.programs.linking import Link, Variables, is_integral
+from krn.runtime.programs.linking import Link, Variables, is_integral, packing_of
 from krn.runtime.programs.memories import Blocks, Stores
 from krn.runtime.programs.speculation import Gate
 
@@ -69,11 +68,8 @@ class ProgramSite:
         self._room: Callable[[Variables], int] = closure(program.room)
         self._free = 0.0, 0  # when the device was last asked for its free bytes, and its answer
         self._idle: list[Callable[[Variables, Operands, Any], None]] = []  # runners with the memory that they kept
-        block, codes, end = arrangement.specialization.value_block, "=", 0
-        for (_, type_), offset in zip(block.fields, layout_of(block).offsets, strict=True):
-            codes += f"{offset - end}x{format_code(type_) if is_integral(type_) else f'{size_of(type_)}s'}"  # type: ignore[arg-type]
-            end = offset + size_of(type_)
-        self._value_names, self._unpack = [name for name, _ in block.fields], struct.Struct(codes).unpack_from
+        block = arrangement.specialization.value_block
+        self._value_names, self._unpack = [name for name, _ in block.fields], packing_of(block).unpack_from
         self._constants = {
             own.name: own.value if is_integral(own.type) else pack(own.value, own.type) for own in program.constants
         }
