@@ -1,4 +1,4 @@
-"""The interface that every back end gives the runtime: an allocator, a compiler and programs.
+"""The interface that every back end gives the runtime: an allocator, a compiler and executables.
 
 Work on one stream takes effect in the order it was given. Failures are `BackendError`s.
 """
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 MemoryKind: TypeAlias = Literal["device", "host", "shared"]
 Stream: TypeAlias = int | None  # a CUDA stream's handle; None is the device's own order
 
-# Runs a program, given the argument block, each pointer's `Allocation.handle`, and a stream. It may return early.
+# Runs an executable, given the argument block, each pointer's `Allocation.handle`, and a stream. It may return early.
 Launcher: TypeAlias = Callable[[bytes, list[Any], Stream], None]
 
 
@@ -58,7 +58,7 @@ class Artifact:
     info: dict[str, Any]  # plain JSON: all else that loading and launching need
 
 
-class Program(ABC):
+class Executable(ABC):
     is_replayable = True  # a launch copies nothing from the host, so a device can record it
 
     @abstractmethod
@@ -104,7 +104,7 @@ class Device(ABC):
     def compile(self, kernel: ir.Kernel, schedule: Schedule) -> Artifact: ...
 
     @abstractmethod
-    def load(self, artifact: Artifact) -> Program: ...
+    def load(self, artifact: Artifact) -> Executable: ...
 
     @abstractmethod
     def allocate(self, size: int, kind: MemoryKind = "device") -> Allocation:

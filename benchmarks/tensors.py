@@ -31,10 +31,10 @@ def start(settings):
 def made_up(kernel, sizes, device):
     """Inputs and outputs, by name. Floats lie in -1..1. An integer input is an index, below the size called V."""
     torch.manual_seed(0)
-    geometry, inputs, outputs = kernel.describe(**sizes), {}, {}
-    for accessor in geometry.signature.accessors:
+    launch_shape, inputs, outputs = kernel.describe(**sizes), {}, {}
+    for accessor in launch_shape.signature.accessors:
         dtype = torch.from_numpy(np.empty(0, dtype_of(accessor.element))).dtype
-        tensor = torch.zeros(geometry.shapes[accessor.name], dtype=dtype, device=device)
+        tensor = torch.zeros(launch_shape.shapes[accessor.name], dtype=dtype, device=device)
         if accessor.mode in ("write", "reduce"):
             outputs[accessor.name] = tensor
         else:

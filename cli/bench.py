@@ -16,7 +16,7 @@ from krn.cli.assignments import load_kernels, select_one, split_on
 from krn.cli.inputs import Fill, Inputs, Random
 from krn.cli.output import counted, in_bytes, remark, say, say_json, say_table, working
 from krn.dsl.layout import dtype_of, size_of
-from krn.runtime.ranks.world import team_of
+from krn.runtime.ranks.world import communicator_of
 
 _BATCH_SECONDS = 0.005  # long enough to hide the wait at a batch's end
 _LEAST_BATCHES = 3
@@ -53,9 +53,9 @@ def command(
 
         if is_program:
             launches = _launches_of(launch, restore)
-            moved = traffic.program_traffic(inputs.geometry, inputs.setting(), arguments | inputs.capacities)
+            moved = traffic.program_traffic(inputs.launch_shape, inputs.setting(), arguments | inputs.capacities)
         else:
-            launches, moved = runs, traffic.traffic(inputs.geometry, kernel.device, arguments)
+            launches, moved = runs, traffic.traffic(inputs.launch_shape, kernel.device, arguments)
     middle = median(batches)
     if form is flags.Form.json:
         facts = {"kernel": kernel.name, "device": kernel.device.name, "ranks": ranks, "launches": launches}
@@ -88,7 +88,7 @@ def command(
 
 def _make_up_arrays(inputs: Inputs) -> None:
     """Integers may be indices, and only 0 is one for any shape."""
-    for own in inputs.geometry.signature.accessors:
+    for own in inputs.launch_shape.signature.accessors:
         if own.mode in ("read", "readwrite", "atomic") and inputs.is_omitted(own.name):
             is_data = dtype_of(own.element).kind in "fb" or size_of(own.element) == 1
             inputs.recipes[own.name] = Random() if is_data else Fill(0)
@@ -108,9 +108,9 @@ def _launcher(kernel: krn.Kernel, arguments: dict[str, Any]) -> Callable[[], Non
 
 def _restorer(inputs: Inputs, arguments: dict[str, Any]) -> Callable[[], None] | None:
     """Gives back what a program both reads and changes. A solver would otherwise start from its own solution."""
-    geometry = inputs.geometry
-    changed = (own.name for own in geometry.signature.accessors if own.mode not in ("read", "write", "push"))
-    saved = {name: arguments[name].copy() for name in changed if name not in geometry.overwritten}
+    launch_shape = inputs.launch_shape
+    changed = (own.name for own in launch_shape.signature.accessors if own.mode not in ("read", "write", "push"))
+    saved = {name: arguments[name].copy() for name in changed if name not in launch_shape.overwritten}
 
     def restore() -> None:
         for name, contents in saved.items():
@@ -145,7 +145,7 @@ def _time(launch: Callable[[], None], seconds: float, restore: Callable[[], None
         """Its time without and with `restore`. The slowest rank's, so that all make the same number of launches."""
         began = time.perf_counter()
         elapsed = sum(timed(1) for _ in range(launches)) if restore else timed(launches)
-        shared = team_of().share(_TIMES.pack(elapsed, time.perf_counter() - began))
+        shared = communicator_of().share(_TIMES.pack(elapsed, time.perf_counter() - began))
         elapsed, spent = map(max, zip(*map(_TIMES.unpack, shared), strict=True))
         return elapsed, spent
 

@@ -20,7 +20,7 @@ from krn.compiler.signature import AccessorParameter
 from krn.dsl.layout import dtype_of
 from krn.runtime.arrays.host import Array
 from krn.runtime.arrays.values import MismatchError
-from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.compiled.launch_shape import LaunchShape
 from krn.runtime.compiled.specialization import Specialization
 from krn.runtime.containers import npy
 from krn.runtime.containers.base import element_bytes, elements
@@ -152,14 +152,14 @@ class Inputs:
         return specialization
 
     def missing_sizes(self) -> list[str]:
-        """The shape symbols and integer parameters that `geometry` would need."""
+        """The shape symbols and integer parameters that `launch_shape` would need."""
         signature = self.specialization.signature
         accessors = (own for own in signature.accessors if own.name in self.given or own.mode == "push")
         known = {*self.given, *(dim for own in accessors for dim in own.dims)}
         return [name for name in dict.fromkeys((*signature.symbols, *sorted(signature.shaping))) if name not in known]
 
     @cached_property
-    def geometry(self) -> Geometry:
+    def launch_shape(self) -> LaunchShape:
         stacks = self._stacks
         return self.kernel.describe(**self.given, **stacks)
 
@@ -198,17 +198,17 @@ class Inputs:
 
     def arguments(self) -> dict[str, Any]:
         """All that the launch takes. Each accessor has a new buffer or stack, so no input is ever changed."""
-        geometry = self.geometry
+        launch_shape = self.launch_shape
         for own in self.kernel.header.parameters:
             if self.is_omitted(own.name) and own.kind not in ("write", "reduce"):
                 forms = {"value": "VALUE", "push": "CAPACITY"}.get(own.kind, f"FILE or {own.name}=fill:0")
                 raise self._error(own.name, f"the argument is missing; pass {own.name}={forms}")
-        buffers = {own.name: self._buffer(own) for own in geometry.signature.accessors if own.mode != "push"}
+        buffers = {own.name: self._buffer(own) for own in launch_shape.signature.accessors if own.mode != "push"}
         return self.given | buffers | self._stacks
 
     def _buffer(self, accessor: AccessorParameter) -> krn.Buffer:
         name, recipe = accessor.name, self.recipes.get(accessor.name)
-        shape, dtype = self.geometry.shapes[name], dtype_of(accessor.element)
+        shape, dtype = self.launch_shape.shapes[name], dtype_of(accessor.element)
         if name in self.files and name not in self._pictures:
             return krn.read_npy(self.files[name], name=name)
         if name in self.given:

@@ -22,7 +22,7 @@ from krn.cli import images
 from krn.cli.targets import protect
 from krn.runtime.files import replacing
 from krn.runtime.ranks.steps import together
-from krn.runtime.ranks.world import team_of
+from krn.runtime.ranks.world import communicator_of
 
 SHOWN_UP_TO = 256  # elements
 
@@ -51,7 +51,7 @@ class Destination:
 
         before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         try:
-            yield self.folder / together(team_of(), f"cannot write to {self.folder}", make)[0]
+            yield self.folder / together(communicator_of(), f"cannot write to {self.folder}", make)[0]
         finally:
             for folder in made:
                 shutil.rmtree(folder, ignore_errors=True)
@@ -65,7 +65,7 @@ class Destination:
                 for picture in pictures:
                     if (array := buffers[name].numpy(root=0)) is not None:
                         images.write_png(array, staging / picture, floats_are_levels)
-            together(team_of(), f"cannot write to {self.folder}", partial(self._publish, staging))
+            together(communicator_of(), f"cannot write to {self.folder}", partial(self._publish, staging))
 
     def _publish(self, staging: Path) -> None:
         with ExitStack() as replacements:

@@ -23,7 +23,7 @@ from krn.runtime.errors import UsageError, suggestion
 from krn.runtime.launching.outputs import initial_bytes
 
 if TYPE_CHECKING:
-    from krn.runtime.compiled.geometry import Geometry
+    from krn.runtime.compiled.launch_shape import LaunchShape
 
 _WAITS = 100  # in a time loop: launches return early, so the bar moves on only after a wait
 
@@ -56,17 +56,17 @@ def command(
         kernels = load_kernels(file, fast_math, no_fuse, backend=backend, check=check, check_target=check_target)
         inputs = Inputs(*select_one(file, kernels, words or []))
         kernel = split_on(inputs.kernel, split)
-        geometry, device = inputs.geometry, kernel.device
-        cycles = _cycles(geometry, swap or [])
+        launch_shape, device = inputs.launch_shape, kernel.device
+        cycles = _cycles(launch_shape, swap or [])
         swapped = {name for cycle in cycles for name in cycle}
-        written = [own for own in geometry.signature.accessors if own.mode != "read" or own.name in swapped]
+        written = [own for own in launch_shape.signature.accessors if own.mode != "read" or own.name in swapped]
         arguments = inputs.arguments()
 
         files: dict[str, list[str]] = {own.name: [f"{own.name}.npy"] for own in written}
         if png:
             images.pillow()
             for own in written:
-                if own.mode != "push" and images.is_picture(geometry.shapes[own.name], dtype_of(own.element)):
+                if own.mode != "push" and images.is_picture(launch_shape.shapes[own.name], dtype_of(own.element)):
                     files[own.name].append(f"{own.name}.png")
                 else:
                     remark(
@@ -100,10 +100,10 @@ def command(
         _show(summaries)
 
 
-def _cycles(geometry: Geometry, swaps: list[str]) -> list[list[str]]:
+def _cycles(launch_shape: LaunchShape, swaps: list[str]) -> list[list[str]]:
     forms = {
-        own.name: f"{own.element}{list(geometry.shapes[own.name])}"
-        for own in geometry.signature.accessors
+        own.name: f"{own.element}{list(launch_shape.shapes[own.name])}"
+        for own in launch_shape.signature.accessors
         if own.mode != "push"
     }
     cycles = [[name.strip() for name in swap.split(",")] for swap in swaps]

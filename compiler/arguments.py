@@ -12,7 +12,7 @@ from krn.compiler.formula import Formula
 from krn.compiler.signature import AccessorParameter, Addressing, Signature, ValueParameter, Variant
 from krn.dsl.types import I64, U64, Struct, Type
 
-TICKET = "launch.ticket"  # a u64 field, not 0, that tells this launch's faults and prints from those of others
+LAUNCH_ID = "launch.id"  # a u64 field, not 0, that tells this launch's faults and prints from those of others
 FAULTS = "launch.faults"  # a pointer to the fault record; see `records`
 GATE = "launch.gate"  # a pointer to a u64; a `gated` launch does nothing unless that is 0
 PRINTS = "launch.prints"  # a pointer to the print log, in kernels that print
@@ -84,7 +84,7 @@ def addressing_fields(accessor: AccessorParameter, addressing: Addressing) -> tu
 
 
 def block_of(signature: Signature, variant: Variant) -> Struct:
-    fields: list[tuple[str, Type]] = [(TICKET, U64)]
+    fields: list[tuple[str, Type]] = [(LAUNCH_ID, U64)]
     for axis in range(len(signature.domain)):
         fields += [(part_begin(axis), I64), (part_end(axis), I64)]
     fields += [(symbol, I64) for symbol in signature.symbols]

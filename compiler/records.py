@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from krn.dsl.arithmetic import wrap
 from krn.dsl.types import Scalar
 
-# The fault record is all zeros until a launch faults. The first to do so puts its ticket in OWNER, and others keep
+# The fault record is all zeros until a launch faults. The first to do so puts its launch id in OWNER, and others keep
 # out. Its work-items add themselves to COUNT and offer their site and evidence in pieces. Each word has the
 # complement of the work-item's row-major number above its piece, so an atomic max keeps the lowest work-item's in all.
 # The top bit puts a race before the reads of unwritten elements that it causes.
@@ -22,7 +22,7 @@ OUTRANKS = 1 << 63
 FAULT_WORDS = FAULT_PIECES + (1 + MAX_EVIDENCE) * PIECES_PER_VALUE
 
 # The print log starts with the number of words asked for, which may pass its size, and the number of lines lost.
-# A line is its length in words, the ticket, the work-item's number, the print's number and each scalar's bits.
+# A line is its length in words, the launch id, the work-item's number, the print's number and each scalar's bits.
 # The host zeroes the log after reading it.
 PRINT_USED, PRINT_LOST, PRINT_LINES = 0, 1, 2
 PRINT_LINE_HEADER = 4
@@ -37,7 +37,7 @@ NONE_REFUSED = (1 << 63) - 1
 
 @dataclass(frozen=True)
 class FaultRecord:
-    ticket: int
+    launch_id: int
     count: int
     item: int  # row-major in the whole domain
     site: int
@@ -61,7 +61,7 @@ def read_fault(words: Sequence[int]) -> FaultRecord | None:
 
 @dataclass(frozen=True)
 class PrintedLine:
-    ticket: int
+    launch_id: int
     item: int
     number: int  # in `Signature.prints`
     # For each scalar, in layout order: an integer extended to 64 bits, or a float's bits as an f64.
@@ -72,6 +72,6 @@ def read_prints(words: Sequence[int]) -> Iterator[PrintedLine]:
     """The lines in a log, each work-item's in its own order."""
     at = PRINT_LINES
     while at < len(words) and words[at]:
-        length, ticket, item, number = words[at : at + PRINT_LINE_HEADER]
-        yield PrintedLine(ticket, item, number, tuple(words[at + PRINT_LINE_HEADER : at + length]))
+        length, launch_id, item, number = words[at : at + PRINT_LINE_HEADER]
+        yield PrintedLine(launch_id, item, number, tuple(words[at + PRINT_LINE_HEADER : at + length]))
         at += length

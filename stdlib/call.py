@@ -70,8 +70,10 @@ class Call:
         operands = self._operands.values()
         self._on_host = all(isinstance(operand, np.ndarray) for operand in operands)
         # As with a launch, only buffers and stacks make a call collective.
-        teams = (operand.team for operand in operands if isinstance(operand, Container))
-        self._team = next((team for team in teams if team and team is not SOLO), SOLO)
+        communicators = (operand.communicator for operand in operands if isinstance(operand, Container))
+        self._communicator = next(
+            (communicator for communicator in communicators if communicator and communicator is not SOLO), SOLO
+        )
         # Launches on temporaries alone must follow the arrays' stream too. Of several, each launch orders its own.
         streams = streams_of(operand for operand in operands if isinstance(operand, DeviceArray))
         self._stream = streams[0] or None if len(streams) == 1 else None
@@ -144,14 +146,14 @@ class Call:
             return values
         made = self.temporary(values.shape, values.dtype)
         with LOCK:
-            self._team.note(f"{self.name}(...)", data_key(self._team, values))
+            self._communicator.note(f"{self.name}(...)", data_key(self._communicator, values))
             access.write_replicas(made.store, whole(values.shape), values)
         return made
 
     def temporary(self, shape: Shape, dtype: np.dtype[Any]) -> Buffer:
         """A buffer also for a call on NumPy arrays, so that it stays on the device between launches."""
         with LOCK:
-            return Buffer(Store(shape, dtype, self._team))
+            return Buffer(Store(shape, dtype, self._communicator))
 
     def zeros(self, shape: Shape, dtype: np.dtype[Any]) -> Buffer:
         made = self.temporary(shape, dtype)

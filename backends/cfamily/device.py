@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from krn.backends.cfamily.grid import Machine
 from krn.backends.cfamily.pool import Pool
-from krn.backends.device import Allocation, Device, MemoryKind, Program, Region
+from krn.backends.device import Allocation, Device, Executable, MemoryKind, Region
 from krn.backends.errors import BackendError
 from krn.backends.forks import inherited
 from krn.compiler.signature import Sizes
@@ -83,7 +83,7 @@ class DriverDevice(Device):
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.lock = threading.RLock()  # for what takes several driver calls
-        self._movers: dict[tuple[Callable[[int, int], ir.Kernel], int, int], Program] = {}
+        self._movers: dict[tuple[Callable[[int, int], ir.Kernel], int, int], Executable] = {}
         self._scratch: Allocation | None = None
 
     @property
@@ -232,7 +232,7 @@ class DriverDevice(Device):
                 self.read(twin.allocation, 0, self._staging[: piece.size])
                 piece[:] = self._staging[: piece.size]
 
-    def _mover(self, make: Callable[[int, int], ir.Kernel], count: int, word: int) -> Program:
+    def _mover(self, make: Callable[[int, int], ir.Kernel], count: int, word: int) -> Executable:
         key = (make, count, word)
         if key not in self._movers:
             kernel = make(count, word)

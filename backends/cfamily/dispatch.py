@@ -1,6 +1,6 @@
 """Which launches of its entries a kernel takes, with what grids. This is the host's side of `lowering.tiles`.
 
-It is stated once, in formulas of the argument block's fields. `program` prints it as Python, and the export as C.
+It is stated once, in formulas of the argument block's fields. `executable` prints it as Python, and the export as C.
 """
 
 from __future__ import annotations

@@ -22,11 +22,11 @@ def _size_class(size: int) -> int:
 class Pool:
     """Work is ordered on the device, so a block may be handed out again while its last user is still running.
 
-    What lies idle stays below `most_bytes`, and near twice the most that was ever in use at once.
+    What lies idle stays below `max_bytes`, and near twice the most that was ever in use at once.
     """
 
-    def __init__(self, most_bytes: int, free: Callable[[list[Any]], None]) -> None:
-        self._most_bytes, self._free = most_bytes, free
+    def __init__(self, max_bytes: int, free: Callable[[list[Any]], None]) -> None:
+        self._max_bytes, self._free = max_bytes, free
         self._idle: dict[int, list[Any]] = {}  # by size; the one that was last given back is last
         self._idle_bytes = self._used_bytes = self._peak_bytes = 0
         # The garbage collector may give a block back at any moment, so `give` never waits for the lock.
@@ -35,7 +35,7 @@ class Pool:
 
     def room_for(self, size: int) -> int:
         """The size that a new block should have."""
-        return room if (room := _size_class(size)) <= self._most_bytes else size
+        return room if (room := _size_class(size)) <= self._max_bytes else size
 
     def take(self, size: int) -> tuple[int, Any] | None:
         """A block with its size. If there is none, the pool makes way for a new one."""
@@ -45,7 +45,7 @@ class Pool:
                 if room in self._idle:
                     self._used_bytes += room
                     return room, self._pop(room)
-        self._shrink(min(self._most_bytes, max(_ALWAYS_IDLE_BYTES, 2 * self._peak_bytes)))
+        self._shrink(min(self._max_bytes, max(_ALWAYS_IDLE_BYTES, 2 * self._peak_bytes)))
         return None
 
     def note_new(self, room: int) -> None:
@@ -58,7 +58,7 @@ class Pool:
         if self._lock.acquire(blocking=False):
             try:
                 self._sort_given()
-                excess = self._excess(self._most_bytes)
+                excess = self._excess(self._max_bytes)
             finally:
                 self._lock.release()
             self._free(excess)

@@ -41,7 +41,7 @@ _LOCAL_ALIGNMENT = 16
 @dataclass(frozen=True)
 class Generated:
     text: str
-    info: dict[str, Any]  # see `krn.backends.cfamily.program`
+    info: dict[str, Any]  # see `krn.backends.cfamily.executable`
 
 
 def generate(lowered: Lowered, dialect: Dialect) -> Generated:

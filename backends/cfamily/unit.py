@@ -27,8 +27,8 @@ def template(name: str, package: Path = Path(__file__).parent) -> jinja2.Templat
     return _ENVIRONMENT.from_string(text)
 
 
-def unsigned(type_: Scalar, least_bits: int = 8) -> Scalar:
-    return SCALARS[f"u{max(type_.bits, least_bits)}"]
+def unsigned(type_: Scalar, min_bits: int = 8) -> Scalar:
+    return SCALARS[f"u{max(type_.bits, min_bits)}"]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from krn.backends.cpu.cores import usable_cores
 from krn.backends.cpu.target import CACHE_LINE, Target, host_target
-from krn.backends.device import Allocation, Artifact, Device, Launcher, MemoryKind, Program, Region
+from krn.backends.device import Allocation, Artifact, Device, Executable, Launcher, MemoryKind, Region
 from krn.backends.errors import BackendError, LaunchError
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ _STAGGERED_FROM = 1 << 16
 _starts = count(0, 25 * CACHE_LINE)  # about the golden section of a page, which keeps any few in a row apart
 
 
-class CpuProgram(Program):
+class CpuExecutable(Executable):
     def __init__(self, name: str, code: bytes, info: dict[str, Any], pool: Pool) -> None:
         from krn.backends.cpu.native import Library
 
@@ -114,10 +114,10 @@ class CpuDevice(Device):
         # The pool's code comes along, so that a process with a warm cache compiles nothing.
         return Artifact(code + pool_object(host_target()), info)
 
-    def load(self, artifact: Artifact) -> Program:
+    def load(self, artifact: Artifact) -> Executable:
         split = artifact.info["kernel_bytes"]
         pool = _threads.pool(artifact.code[split:])
-        return CpuProgram(artifact.info["name"], artifact.code[:split], artifact.info, pool)
+        return CpuExecutable(artifact.info["name"], artifact.code[:split], artifact.info, pool)
 
     def compile_host_code(self, text: str) -> Artifact:
         """See `host_code`."""
@@ -180,7 +180,7 @@ class CpuDevice(Device):
 
 
 class _Threads:
-    """The process's one pool, loaded with the first program."""
+    """The process's one pool, loaded with the first executable."""
 
     def __init__(self) -> None:
         self.count = usable_cores()

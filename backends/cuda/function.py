@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from cuda.bindings.driver import cuCtxGetCurrent as current_context
 from pycuda import driver
 
-from krn.backends.cfamily.program import Function
+from krn.backends.cfamily.executable import Function
 from krn.backends.device import Stream
 from krn.dsl.layout import round_up
 

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from pycuda import driver
 
 from krn.backends.cfamily.device import DriverDevice, Lease, Limits
+from krn.backends.cfamily.executable import GridExecutable, check_limits
 from krn.backends.cfamily.grid import CUDA_GPU, CUDA_SERVER
-from krn.backends.cfamily.program import GridProgram, check_limits
 from krn.backends.cuda import nvrtc
 from krn.backends.cuda.captures import Capture, Captures, is_capturing
 from krn.backends.cuda.context import Context
@@ -25,7 +25,7 @@ from krn.backends.cuda.function import CudaFunction
 from krn.backends.cuda.graphs import Graph
 from krn.backends.cuda.keeper import Keeper
 from krn.backends.cuda.streams import DEFAULT, Streams
-from krn.backends.device import Allocation, Artifact, MemoryKind, Program, Region, Stream
+from krn.backends.device import Allocation, Artifact, Executable, MemoryKind, Region, Stream
 from krn.backends.errors import BackendError
 
 if TYPE_CHECKING:
@@ -99,10 +99,10 @@ class CudaDevice(DriverDevice):
         check_limits(self, source.info)
         return Artifact(nvrtc.compile_cuda(source.text, self._architecture, kernel.fast_math), source.info)
 
-    def load(self, artifact: Artifact) -> Program:
+    def load(self, artifact: Artifact) -> Executable:
         with self.context:
             module = self.context.keep(driver.module_from_buffer(artifact.code))
-        return GridProgram(self, artifact.info, partial(CudaFunction, self, module, artifact.info))
+        return GridExecutable(self, artifact.info, partial(CudaFunction, self, module, artifact.info))
 
     def wait(self) -> None:
         if self.is_capturing:
@@ -113,7 +113,7 @@ class CudaDevice(DriverDevice):
         self.free([])
 
     def graph(self, run: Callable[[], object]) -> Callable[[], None]:
-        """Plays what `run` gives to the device: fills, and launches whose program `is_replayable`."""
+        """Plays what `run` gives to the device: fills, and launches whose executable `is_replayable`."""
 
         def captured() -> object:
             run()

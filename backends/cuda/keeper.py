@@ -15,8 +15,8 @@ from krn.backends.device import Stream
 class Keeper:
     """All methods need the context current. The garbage collector may call `hold` at any moment."""
 
-    def __init__(self, streams: Streams, most_bytes: int) -> None:
-        self._streams, self._context, self._most_bytes = streams, streams.context, most_bytes
+    def __init__(self, streams: Streams, max_bytes: int) -> None:
+        self._streams, self._context, self._max_bytes = streams, streams.context, max_bytes
         self._held: deque[tuple[Any, object, int]] = deque()  # the event that ends its use, the memory, its size
         self._until_idle: list[object] = []
         self._bytes = 0
@@ -45,7 +45,7 @@ class Keeper:
     def _drop_finished(self) -> None:
         while self._held:
             event, _, size = oldest = self._held.popleft()
-            if self._bytes > self._most_bytes:
+            if self._bytes > self._max_bytes:
                 bindings.cuEventSynchronize(event)
             elif bindings.cuEventQuery(event)[0]:
                 self._held.appendleft(oldest)

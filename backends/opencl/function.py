@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import pyopencl as cl
 
+from krn.backends.cfamily.executable import Function
 from krn.backends.cfamily.grid import THREADS_FOR_EACH_UNIT
-from krn.backends.cfamily.program import Function
 from krn.backends.device import Stream
 from krn.backends.errors import LaunchError
 

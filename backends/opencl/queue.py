@@ -15,9 +15,9 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from krn.backends.cfamily.device import DriverDevice, Lease, Limits
+from krn.backends.cfamily.executable import GridExecutable, check_limits
 from krn.backends.cfamily.grid import ANY_GPU, NVIDIA_OPENCL, PROCESSOR
-from krn.backends.cfamily.program import GridProgram, check_limits
-from krn.backends.device import Allocation, Artifact, MemoryKind, Program, Region
+from krn.backends.device import Allocation, Artifact, Executable, MemoryKind, Region
 from krn.backends.errors import BackendError
 from krn.backends.forks import inherited
 from krn.backends.opencl.function import OpenCLFunction
@@ -134,7 +134,7 @@ class OpenCLDevice(DriverDevice):
             what = _F32_FLAGS[feature][1]
             raise BackendError(f"kernel {kernel} needs {what} in f32, which {who} lacks. Allow that with fast_math.")
 
-    def load(self, artifact: Artifact) -> Program:
+    def load(self, artifact: Artifact) -> Executable:
         info = artifact.info
         check_limits(self, info)
         for feature in info["features"]:
@@ -154,7 +154,7 @@ class OpenCLDevice(DriverDevice):
             except cl.Error as error:
                 log = built.get_build_info(self.device, cl.program_build_info.LOG)
                 raise BackendError(f"{self.name} could not build kernel {info['name']}: {error}\n{log}") from error
-        return GridProgram(self, info, partial(OpenCLFunction, self, built, info))
+        return GridExecutable(self, info, partial(OpenCLFunction, self, built, info))
 
     def wait(self) -> None:
         if "queue" in vars(self):

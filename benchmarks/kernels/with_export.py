@@ -35,8 +35,8 @@ def _bind(name, *arguments):
         run(COMPILERS[target].split())
         library, context = ctypes.CDLL(f"{folder}/k.so"), ctypes.c_void_p()
     assert not library.k_create(ctypes.byref(context), None)
-    geometry = kernels()[name].describe(*arguments)
-    symbols = [ctypes.c_int64(geometry.values[symbol]) for symbol in geometry.signature.symbols]
+    launch_shape = kernels()[name].describe(*arguments)
+    symbols = [ctypes.c_int64(launch_shape.values[symbol]) for symbol in launch_shape.signature.symbols]
     launch = partial(library[f"k_launch_{name}"], context, *map(_passed, arguments), *symbols)
     launch.arrays = arguments  # the addresses alone would not keep them alive
     return launch

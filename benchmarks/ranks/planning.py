@@ -12,11 +12,11 @@ __all__ = ["prepare", "start"]
 
 
 def _plan(ranks):
-    geometry = kernels().heat.describe(c=0.1, D=2048, H=2048, W=2048)
+    launch_shape = kernels().heat.describe(c=0.1, D=2048, H=2048, W=2048)
 
     def measure():
         began = time.perf_counter()
-        explanation = explain(geometry, ranks, only_rank=ranks // 2)
+        explanation = explain(launch_shape, ranks, only_rank=ranks // 2)
         seconds = time.perf_counter() - began
         return summarize([seconds], note=f"cold; {len(explanation.transfers)} transfers")
 

@@ -73,20 +73,20 @@ def _explain(inputs: Inputs, ranks: int, axes: tuple[int, ...] | None) -> tuple[
     if missing:
         found |= {"values": assumed, "checks": facts.checks(inputs.specialization, None)}
         return found | {"schedule": facts.schedule_for_any(inputs.specialization, inputs.setting())}, []
-    geometry = inputs.geometry
-    if axes and not 0 <= axes[0] <= axes[-1] < len(geometry.domain):
-        raise UsageError(f"--split: the domain of {kernel.name} has the axes 0..{len(geometry.domain)}")
+    launch_shape = inputs.launch_shape
+    if axes and not 0 <= axes[0] <= axes[-1] < len(launch_shape.domain):
+        raise UsageError(f"--split: the domain of {kernel.name} has the axes 0..{len(launch_shape.domain)}")
     found |= {
-        "values": assumed | geometry.values,
-        "domain": geometry.domain,
-        "work_items": facts.work_items(geometry),
-        "group": geometry.signature.group,
-        "footprints": facts.footprints(geometry),
-        "checks": facts.checks(inputs.specialization, geometry.values),
+        "values": assumed | launch_shape.values,
+        "domain": launch_shape.domain,
+        "work_items": facts.work_items(launch_shape),
+        "group": launch_shape.signature.group,
+        "footprints": facts.footprints(launch_shape),
+        "checks": facts.checks(inputs.specialization, launch_shape.values),
     }
-    if geometry.is_empty:
+    if launch_shape.is_empty:
         return found, []
-    explanation = explain(geometry, ranks, axes)
-    found["schedule"] = facts.schedule_of_launch(geometry, inputs.setting(), inputs.capacities, explanation)
-    found["split"] = facts.split(geometry, explanation) if ranks > 1 else None
-    return found, drawing.panels(geometry.domain, explanation)
+    explanation = explain(launch_shape, ranks, axes)
+    found["schedule"] = facts.schedule_of_launch(launch_shape, inputs.setting(), inputs.capacities, explanation)
+    found["split"] = facts.split(launch_shape, explanation) if ranks > 1 else None
+    return found, drawing.panels(launch_shape.domain, explanation)

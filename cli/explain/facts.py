@@ -14,7 +14,7 @@ from krn.runtime.launching.setting import Setting
 from krn.runtime.planning.explanation import Explanation
 
 if TYPE_CHECKING:
-    from krn.runtime.compiled.geometry import Geometry
+    from krn.runtime.compiled.launch_shape import LaunchShape
     from krn.runtime.compiled.specialization import Specialization
 
 
@@ -38,31 +38,31 @@ def checks(specialization: Specialization, values: Values | None) -> list[dict[s
     ]
 
 
-def work_items(geometry: Geometry) -> dict[str, Any]:
+def work_items(launch_shape: LaunchShape) -> dict[str, Any]:
     """Where bounds use earlier axes, `domain` is a box around the work-items, in which an axis may be `skewed`."""
-    bounds, work = geometry.signature.bounds, geometry.work
+    bounds, work = launch_shape.signature.bounds, launch_shape.work
     return {
-        "count": _count(geometry, geometry.domain),
+        "count": _count(launch_shape, launch_shape.domain),
         "exact": work is None or work.is_exact,
         "bounds": [own.text for own in bounds],
-        "skewed": [own.name for own, slopes in zip(bounds, geometry.slopes, strict=True) if any(slopes)],
+        "skewed": [own.name for own, slopes in zip(bounds, launch_shape.slopes, strict=True) if any(slopes)],
     }
 
 
-def _count(geometry: Geometry, part: Box | None) -> int:
-    if part is None or geometry.is_empty:
+def _count(launch_shape: LaunchShape, part: Box | None) -> int:
+    if part is None or launch_shape.is_empty:
         return 0
-    return geometry.work.items_in(part) if geometry.work else volume(part)
+    return launch_shape.work.items_in(part) if launch_shape.work else volume(part)
 
 
-def footprints(geometry: Geometry) -> dict[str, dict[str, Any]]:
+def footprints(launch_shape: LaunchShape) -> dict[str, dict[str, Any]]:
     found = {}
-    for own in geometry.signature.accessors:
-        footprint = None if geometry.is_empty or own.mode == "push" else geometry.whole_footprints[own.name]
+    for own in launch_shape.signature.accessors:
+        footprint = None if launch_shape.is_empty or own.mode == "push" else launch_shape.whole_footprints[own.name]
         found[own.name] = {
             "mode": own.mode,
             "type": str(own.element),
-            "shape": None if own.mode == "push" else geometry.shapes[own.name],
+            "shape": None if own.mode == "push" else launch_shape.shapes[own.name],
             "reads": coalesce(disjoint(footprint.reads)) if footprint else (),
             "writes": coalesce(disjoint(footprint.writes)) if footprint else (),
             "window_from": own.window_inputs,
@@ -81,22 +81,22 @@ def schedule_for_any(specialization: Specialization, setting: Setting) -> dict[s
 
 
 def schedule_of_launch(
-    geometry: Geometry, setting: Setting, capacities: Values, explanation: Explanation
+    launch_shape: LaunchShape, setting: Setting, capacities: Values, explanation: Explanation
 ) -> dict[str, Any]:
     """On ranks, that of the first one with work."""
     share: tuple[Any, ...] = ()
     if len(explanation.parts) > 1:
         rank = next(rank for rank, part in enumerate(explanation.parts) if part is not None)
-        numbers = {own.name: number for number, own in enumerate(geometry.signature.accessors)}
+        numbers = {own.name: number for number, own in enumerate(launch_shape.signature.accessors)}
         blocks = {numbers[own.name]: own.held[rank] for own in explanation.buffers}
         share = explanation.parts[rank], blocks, [numbers[own.name] for own in explanation.buffers if own.is_combined]
-    code = preview(on_own_buffers(geometry, setting), {**geometry.values, **capacities}, {}, *share)
-    return schedule(geometry.specialization, setting, *code)
+    code = preview(on_own_buffers(launch_shape, setting), {**launch_shape.values, **capacities}, {}, *share)
+    return schedule(launch_shape.specialization, setting, *code)
 
 
-def split(geometry: Geometry, explanation: Explanation) -> dict[str, Any]:
+def split(launch_shape: LaunchShape, explanation: Explanation) -> dict[str, Any]:
     parts: list[dict[str, Any]] = [
-        {"items": part, "count": _count(geometry, part), "bytes_received": 0, "receives": []}
+        {"items": part, "count": _count(launch_shape, part), "bytes_received": 0, "receives": []}
         for part in explanation.parts
     ]
     buffers = {own.name: {"bytes_moved": 0, "combined": own.is_combined} for own in explanation.buffers}

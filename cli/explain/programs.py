@@ -23,13 +23,13 @@ from krn.runtime.programs.rehearsal import LAUNCH, WAIT, Outcome, Rehearsal, Tal
 def explain(inputs: Inputs, ranks: int, assumed: dict[str, str]) -> dict[str, Any]:
     kernel, setting, missing = inputs.kernel, inputs.setting(), inputs.missing_sizes()
     known = {name: value for name, value in inputs.given.items() if isinstance(value, int)}
-    known |= {} if missing else inputs.geometry.values
+    known |= {} if missing else inputs.launch_shape.values
     specialization, notes = _as_it_runs(inputs, ranks, known)
     program, plain = specialization.program, inputs.specialization.program
     assert program is not None and plain is not None
     names, rehearsal = kernel_names(program), None
     if not missing:
-        whole = specialization.geometry(inputs.geometry.values)
+        whole = specialization.launch_shape(inputs.launch_shape.values)
         rehearsal = Rehearsal(whole, setting, inputs.given | inputs.capacities, on_ranks=ranks > 1)
     missing = rehearsal.missing if rehearsal else missing
     steps = steps_of(program, fusion_conditions(plain, known))
@@ -38,7 +38,7 @@ def explain(inputs: Inputs, ranks: int, assumed: dict[str, str]) -> dict[str, An
         "is_program": True,
         "file": kernel.header.span.source.name,
         "missing": missing,
-        "values": assumed | (inputs.geometry.values if rehearsal else {}),
+        "values": assumed | (inputs.launch_shape.values if rehearsal else {}),
         "steps": [text for _, text in steps],
         "fusion": notes,
     }
@@ -63,16 +63,16 @@ def explain(inputs: Inputs, ranks: int, assumed: dict[str, str]) -> dict[str, An
         else:
             arrangement, stepping = rehearsal.links[id(launch)].arrangement, rehearsal.stepping(number)
             values = arrangement.named(outcome.first[id(launch)])
-            geometry, share = own.geometry(values), tuple[Any, ...]()
+            launch_shape, share = own.launch_shape(values), tuple[Any, ...]()
             if planned := forecast.first.get(id(launch)):
                 rank = next(rank for rank, part in enumerate(planned.parts) if part is not None)
                 share = planned.parts[rank], {at: each[rank] for at, each in planned.blocks.items()}, planned.private
                 entry["split"] = {"grid": grid_of(planned.parts), "unsplit": planned.unsplit}
             entry |= {
-                "domain": geometry.domain,
-                "work_items": facts.work_items(geometry),
-                "group": geometry.signature.group,
-                "checks": facts.checks(own, geometry.values),
+                "domain": launch_shape.domain,
+                "work_items": facts.work_items(launch_shape),
+                "group": launch_shape.signature.group,
+                "checks": facts.checks(own, launch_shape.values),
                 "schedule": facts.schedule(own, setting, *preview(arrangement, values, stepping, *share)),
             }
         found["kernels"].append(entry)

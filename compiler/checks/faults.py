@@ -35,13 +35,13 @@ def insert_checks(kernel: ir.Kernel, outranking: Container[int]) -> ir.Kernel:
     required = [statement for statement in walk(kernel.body) if isinstance(statement, ir.Require)]
     if not required:
         return kernel
-    ticket = next(scalar for scalar in kernel.scalars if scalar.name == arguments.TICKET)
+    launch_id = next(scalar for scalar in kernel.scalars if scalar.name == arguments.LAUNCH_ID)
     # In memory, so that it takes no registers from the work-items that never fault.
     length = 1 + max(len(each.evidence) for each in required)
     evidence = private_array("fault", U64, (length,))
 
     def claim(out: Writer) -> ir.Expr:
-        return out.atomic("cas", U64, word(RECORD, records.FAULT_OWNER), build.const(0, U64), ticket)
+        return out.atomic("cas", U64, word(RECORD, records.FAULT_OWNER), build.const(0, U64), launch_id)
 
     def poll(out: Writer) -> ir.Expr:
         return build.op("ne", out.atomic("load", U64, word(RECORD, records.FAULT_OWNER)), 0)
@@ -66,7 +66,7 @@ def insert_checks(kernel: ir.Kernel, outranking: Container[int]) -> ir.Kernel:
     out = Writer()
     out.emit(ir.Let(FAULTED, ir.FALSE), ir.Allocate(evidence), *rewrite(body, checked))
     with out.when(FAULTED, rare=True):
-        _report(out, kernel, evidence, ticket, claim, sorted({r.site for r in required if r.site in outranking}))
+        _report(out, kernel, evidence, launch_id, claim, sorted({r.site for r in required if r.site in outranking}))
     return replace(kernel, body=out.draft.block)
 
 
@@ -78,12 +78,12 @@ def _report(
     out: Writer,
     kernel: ir.Kernel,
     evidence: ir.Memory,
-    ticket: ir.Var,
+    launch_id: ir.Var,
     claim: Callable[[Writer], ir.Expr],
     outranking: list[int],
 ) -> None:
     owner = claim(out)
-    with out.when(build.op("or", build.op("eq", owner, 0), build.op("eq", owner, ticket))):
+    with out.when(build.op("or", build.op("eq", owner, 0), build.op("eq", owner, launch_id))):
         out.atomic("add", U64, word(RECORD, records.FAULT_COUNT), build.const(1, U64))
         lowness = build.sub(build.const(records.MAX_WORK_ITEMS), build.item_number(kernel.axes))
         key = build.op("shl", build.cast(lowness, U64), records.PIECE_BITS)

@@ -39,10 +39,10 @@ def formula_of(expr: ir.Expr) -> Formula:
 
 class _KernelLowering(StatementLowering):
     def __init__(self, kernel: tree.Kernel) -> None:
-        super().__init__(ir.Var(arguments.TICKET, U64))
+        super().__init__(ir.Var(arguments.LAUNCH_ID, U64))
         self.kernel = kernel
         self.accessors = [parameter for parameter in kernel.parameters if isinstance(parameter, tree.Accessor)]
-        self.scalars = [self.ticket]
+        self.scalars = [self.launch_id]
         self.sizes: list[ir.Var] = []
         self.bounds: list[AxisBounds] = []
         self.window_inputs: dict[tree.Accessor, tuple[str, ...]] = {}

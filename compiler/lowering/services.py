@@ -67,7 +67,7 @@ PRINT_LOG = words(arguments.PRINTS, U64, records.PRINT_WORDS)
 
 
 def print_line(out: Writer, header: Sequence[ir.Expr], items: Sequence[Ref]) -> None:
-    """`header` is the ticket, the work-item's number and the print's number."""
+    """`header` is the launch id, the work-item's number and the print's number."""
     length = records.PRINT_LINE_HEADER + sum(scalars_in(item.type) for item in items)
     used = out.atomic("add", U64, word(PRINT_LOG, records.PRINT_USED), build.const(length, U64))
     fits = out.let("fits", build.op("le", used, max(0, records.PRINT_WORDS - records.PRINT_LINES - length)))

@@ -30,9 +30,9 @@ class _Targets:
 
 
 class StatementLowering(ExpressionLowering):
-    def __init__(self, ticket: ir.Var) -> None:
+    def __init__(self, launch_id: ir.Var) -> None:
         super().__init__()
-        self.ticket = ticket
+        self.launch_id = launch_id
         self.targets = _Targets(ir.Label("done"))
         self.locals: dict[tree.Accessor, ir.Memory] = {}
         self.reductions: dict[ir.Memory, tree.Reduction] = {}
@@ -83,7 +83,7 @@ class StatementLowering(ExpressionLowering):
             case tree.Print():
                 items = [self.value(item) for item in node.items if not isinstance(item, str)]
                 services.print_line(
-                    out, (self.ticket, build.item_number(self.axes), build.const(len(self.prints))), items
+                    out, (self.launch_id, build.item_number(self.axes), build.const(len(self.prints))), items
                 )
                 self.prints.append(tuple(item if isinstance(item, str) else item.type for item in node.items))
             case tree.Barrier():

@@ -22,7 +22,7 @@ _OLD_VALUE = "a check depends on the result of an atomic, or on a total"
 
 
 def launch_id(kernel: ir.Kernel) -> ir.Var:
-    return next(scalar for scalar in kernel.scalars if scalar.name == arguments.TICKET)
+    return next(scalar for scalar in kernel.scalars if scalar.name == arguments.LAUNCH_ID)
 
 
 def is_suspicion(statement: ir.Statement) -> bool:

@@ -24,7 +24,7 @@ from krn.runtime.arrays.values import MismatchError, shown, to_value
 from krn.runtime.binding import generics
 from krn.runtime.binding.overlap import find_aliases, overlaps_itself
 from krn.runtime.compiled.checked import CheckedSource
-from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.compiled.launch_shape import LaunchShape
 from krn.runtime.compiled.specialization import Specialization
 from krn.runtime.containers.base import Container
 from krn.runtime.containers.operands import DeviceArray, Operand, as_operand
@@ -37,7 +37,7 @@ _ALLOCATED_MODES = ("write", "reduce")
 
 @dataclass(frozen=True)
 class Call:
-    geometry: Geometry
+    launch_shape: LaunchShape
     values: dict[str, Value]  # of the value parameters
     operands: dict[str, Operand]  # an output that was omitted is added when it is allocated
     aliases: Mapping[str, str]  # see `find_aliases`
@@ -45,10 +45,10 @@ class Call:
 
     @property
     def omitted(self) -> list[AccessorParameter]:
-        return [accessor for accessor in self.geometry.signature.accessors if accessor.name not in self.operands]
+        return [accessor for accessor in self.launch_shape.signature.accessors if accessor.name not in self.operands]
 
     def packed_values(self) -> bytes:
-        block = self.geometry.specialization.value_block
+        block = self.launch_shape.specialization.value_block
         return pack([self.values[name] for name, _ in block.fields], block)
 
 
@@ -95,10 +95,10 @@ class Binder:
                 raise self._error(f"the argument `{parameter.declaration}` is missing")
             elif parameter.kind not in _VALUE_KINDS:
                 operands[name] = given[name] = self._checked(name, _operand, given[name], parameter.kind, stream)
-        geometry, values = self._measure(given)
-        return Call(geometry, values, operands, find_aliases(geometry, operands), stream)
+        launch_shape, values = self._measure(given)
+        return Call(launch_shape, values, operands, find_aliases(launch_shape, operands), stream)
 
-    def describe(self, given: Mapping[str, Any]) -> Geometry:
+    def describe(self, given: Mapping[str, Any]) -> LaunchShape:
         """Arrays need only a shape and a dtype. They may be left out, and so may the values that shape nothing."""
         return self._measure(given)[0]
 
@@ -131,7 +131,7 @@ class Binder:
             raise self._error(f'no argument gives the type {name}; pass it by name, as in {name}="f32"')
         return min(claims, key=lambda claim: claim[0])[1]
 
-    def _measure(self, given: Mapping[str, Any]) -> tuple[Geometry, dict[str, Value]]:
+    def _measure(self, given: Mapping[str, Any]) -> tuple[LaunchShape, dict[str, Value]]:
         specialization = self.specialize(given)
         signature = specialization.signature
         values: dict[str, Any] = {
@@ -156,11 +156,11 @@ class Binder:
         for name in (*signature.symbols, *sorted(signature.shaping)):
             if name not in known:
                 raise self._error(f"no argument gives {name}; pass it by name, as in {name}=100")
-        geometry = specialization.geometry(known)
+        launch_shape = specialization.launch_shape(known)
         for accessor in signature.accessors:
-            if accessor.name in shapes and shapes[accessor.name] != geometry.shapes[accessor.name]:
-                raise self._wrong_shape(accessor, shapes[accessor.name], geometry.shapes[accessor.name], origins)
-        return geometry, values
+            if accessor.name in shapes and shapes[accessor.name] != launch_shape.shapes[accessor.name]:
+                raise self._wrong_shape(accessor, shapes[accessor.name], launch_shape.shapes[accessor.name], origins)
+        return launch_shape, values
 
     def _wrong_shape(
         self, accessor: AccessorParameter, got: Shape, wanted: Shape, origins: dict[str, str]

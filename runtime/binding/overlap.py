@@ -11,7 +11,7 @@ import numpy as np
 from krn.backends.errors import LaunchError
 from krn.compiler.reports import OVERLAP, SAME_ARRAY
 from krn.runtime.arrays.host import Array
-from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.compiled.launch_shape import LaunchShape
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.operands import DeviceArray, Operand
 
@@ -64,9 +64,9 @@ def overlaps_itself(array: Array) -> bool:
     return False
 
 
-def find_aliases(geometry: Geometry, operands: Mapping[str, Operand]) -> dict[str, str]:
+def find_aliases(launch_shape: LaunchShape, operands: Mapping[str, Operand]) -> dict[str, str]:
     """For each accessor that is the same written array as an earlier one, that one's name."""
-    signature = geometry.signature
+    signature = launch_shape.signature
     aliases: dict[str, str] = {}
     given = [accessor for accessor in signature.accessors if accessor.name in operands]
     for first, second in combinations(given, 2):
@@ -77,9 +77,11 @@ def find_aliases(geometry: Geometry, operands: Mapping[str, Operand]) -> dict[st
             continue
         if relation == "overlapping":
             written = (second if first.mode == "read" else first).name
-            raise LaunchError(f"{geometry.specialization.title}: {OVERLAP.format(first.name, second.name, written)}")
+            raise LaunchError(
+                f"{launch_shape.specialization.title}: {OVERLAP.format(first.name, second.name, written)}"
+            )
         is_plain = {first.mode, second.mode} <= {"read", "write", "readwrite"}
-        if not geometry.is_empty and not (is_plain and geometry.own_elements(first.name, second.name)):
-            raise LaunchError(f"{geometry.specialization.title}: {SAME_ARRAY.format(first.name, second.name)}")
+        if not launch_shape.is_empty and not (is_plain and launch_shape.own_elements(first.name, second.name)):
+            raise LaunchError(f"{launch_shape.specialization.title}: {SAME_ARRAY.format(first.name, second.name)}")
         aliases.setdefault(second.name, aliases.get(first.name, first.name))
     return aliases

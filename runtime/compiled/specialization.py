@@ -1,4 +1,4 @@
-"""A kernel with its types and constants fixed, and the programs that have been made from it."""
+"""A kernel with its types and constants fixed, and the executables that have been made from it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functools import cache as memoized
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from krn.backends.device import Artifact, Device, Program
+from krn.backends.device import Artifact, Device, Executable
 from krn.compiler.arguments import Arguments, block_of
 from krn.compiler.formula import Values, closure
 from krn.compiler.program import host
@@ -20,7 +20,7 @@ from krn.dsl.limits import deep_recursion
 from krn.dsl.types import Struct
 from krn.runtime.compiled import cache
 from krn.runtime.compiled.checked import CheckedSource
-from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.compiled.launch_shape import LaunchShape
 from krn.runtime.process import COUNTERS, watch_exit
 from krn.runtime.recent import Recent
 from krn.runtime.tracing import log, span
@@ -39,7 +39,7 @@ _REMEMBERED_ANSWERS = 16
 
 @dataclass(frozen=True)
 class Compiled:
-    program: Program
+    executable: Executable
     arguments: Arguments
 
 
@@ -79,7 +79,7 @@ class Specialization:
         self._questions = 0
         self.has_warned = False  # that a launch cannot be split
         self.scalars = sorted(self.signature.shaping | set(self.signature.symbols))
-        self._geometries: Recent[tuple[int, ...], Geometry] = Recent(_KEPT_GEOMETRIES)
+        self._launch_shapes: Recent[tuple[int, ...], LaunchShape] = Recent(_KEPT_GEOMETRIES)
         self._compiled: dict[tuple[Device, Variant, Schedule], Compiled] = {}
         self._schedules: Recent[tuple[Device, int, Variant, Sizes], Schedule] = Recent(_KEPT_GEOMETRIES)
         self._kernels: dict[Variant, tuple[ir.Kernel, Arguments]] = {}
@@ -170,16 +170,16 @@ class Specialization:
         holds = ("tuple", *(guard.condition for guard in self.guards))
         return closure(("tuple", holds, *(("tuple", *(("tuple", *row) for row in table)) for table in tables)))
 
-    def geometry(self, values: Values) -> Geometry:
+    def launch_shape(self, values: Values) -> LaunchShape:
         key = tuple(values[name] for name in self.scalars)
-        if (known := self._geometries.get(key)) is not None:
+        if (known := self._launch_shapes.get(key)) is not None:
             return known
-        return self._geometries.add(key, Geometry(self, dict(zip(self.scalars, key, strict=True))))
+        return self._launch_shapes.add(key, LaunchShape(self, dict(zip(self.scalars, key, strict=True))))
 
     def footprint(self, accessor: str, values: Values) -> Footprint:
-        """Of a whole launch with work. It needs no `Geometry`, so it costs little for new values."""
+        """Of a whole launch with work. It needs no `LaunchShape`, so it costs little for new values."""
         if self.is_program:
-            return self.geometry(values).whole_footprints[accessor]
+            return self.launch_shape(values).whole_footprints[accessor]
         found: Footprint = self.ask("footprint", accessor, values, self._domain(values))
         return found
 

@@ -23,14 +23,14 @@ from krn.runtime.errors import UsageError, WrongTypeError
 from krn.runtime.faults.watch import Suspect
 from krn.runtime.process import LOCK, refuse_while_recording
 from krn.runtime.ranks.checksums import checksum
-from krn.runtime.ranks.team import Team
+from krn.runtime.ranks.communicator import Communicator
 
 MEMORY_KINDS: tuple[MemoryKind, ...] = ("device", "host", "shared")
 
 
 class Container(ABC):
     dtype: np.dtype[Any]
-    team: Team | None = None  # the ranks that share it; a collection is each rank's own
+    communicator: Communicator | None = None  # the ranks that share it; a collection is each rank's own
 
     @property
     @abstractmethod
@@ -47,9 +47,9 @@ class Container(ABC):
         return self.copy()
 
     def require_one_rank_to_pickle(self) -> None:
-        if self.team is not None and self.team.size > 1:
+        if self.communicator is not None and self.communicator.size > 1:
             raise WrongTypeError(
-                f"cannot pickle a {type(self).__name__.lower()} that {self.team.size} ranks hold; "
+                f"cannot pickle a {type(self).__name__.lower()} that {self.communicator.size} ranks hold; "
                 "pickle its .numpy(), or save a buffer with write_npy"
             )
 
@@ -64,20 +64,20 @@ class Container(ABC):
 
 @contextmanager
 def host_call(
-    team: Team, label: str, key: int = 0, reads: bool = False, suspect: Suspect | None = None
+    communicator: Communicator, label: str, key: int = 0, reads: bool = False, suspect: Suspect | None = None
 ) -> Iterator[None]:
     """A collective call that touches elements from the host. One that reads them raises a pending fault."""
     with LOCK:
         refuse_while_recording(label)
-        team.note(label, key)
+        communicator.note(label, key)
         if reads:
-            team.settle(suspect=suspect)
+            communicator.settle(suspect=suspect)
         yield
 
 
-def data_key(team: Team, data: Array, dtype: np.dtype[Any] | None = None) -> int:
+def data_key(communicator: Communicator, data: Array, dtype: np.dtype[Any] | None = None) -> int:
     """What ranks compare of the data that they pass, which is to be stored as `dtype`."""
-    if team.size == 1 or options.resolve().check == "off":
+    if communicator.size == 1 or options.resolve().check == "off":
         return 0
     return hash((data.shape, checksum(data, dtype)))
 

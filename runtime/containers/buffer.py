@@ -44,7 +44,7 @@ from krn.runtime.memory.store import Store
 from krn.runtime.planning.directory import BLANK
 from krn.runtime.planning.slicing import Slicing
 from krn.runtime.process import LOCK, Step, recorded_steps, refuse_while_recording
-from krn.runtime.ranks.team import Team
+from krn.runtime.ranks.communicator import Communicator
 from krn.runtime.ranks.world import SOLO
 
 
@@ -54,13 +54,13 @@ class Buffer(Valued):
     All but `shape`, `dtype` and `local_parts` is collective: every rank makes the same calls.
     """
 
-    team: Team
+    communicator: Communicator
     slicing: Slicing | None = None  # of a view that is less than the whole store
     base: Buffer | None = None  # of a view: the buffer that owns the elements
     cast: ClassVar[Callable[[Buffer, Buffer, Device | None], None]]  # set above this layer, since it launches a kernel
 
     def __init__(self, store: Store, name: str | None = None) -> None:
-        self.store, self.team, self.dtype, self.name = store, store.team, store.placement.dtype, name
+        self.store, self.communicator, self.dtype, self.name = store, store.communicator, store.placement.dtype, name
         self.is_busy = 0  # freed, or open for writing in this many host views: then no launch may use it
         self._views: list[HostView] = []  # those
         self._made_at = user_line()
@@ -99,7 +99,7 @@ class Buffer(Valued):
     @property
     def comm(self) -> Any:
         """What to pass as `comm=` to make another buffer on the same ranks."""
-        return self.team if self.team.user_comm is None else self.team.user_comm
+        return self.communicator if self.communicator.user_comm is None else self.communicator.user_comm
 
     @property
     def label(self) -> str:
@@ -112,7 +112,11 @@ class Buffer(Valued):
 
     def __repr__(self) -> str:
         name = f" {self.name!r}" if self.name else ""
-        state = "freed" if self._owner._freed_at else f"on {self.team.size} rank{'s' * (self.team.size > 1)}"
+        state = (
+            "freed"
+            if self._owner._freed_at
+            else f"on {self.communicator.size} rank{'s' * (self.communicator.size > 1)}"
+        )
         state = state if self.base is None else f"a view, {state}"
         return f"<krn.Buffer{name} {type_name(self.dtype)}{list(self.shape)}, {state}>"
 
@@ -121,7 +125,7 @@ class Buffer(Valued):
         notes = (*notes, "the buffer was made at {}:{}".format(*self._owner._made_at))
         if self._owner._freed_at is not None:
             notes += ("and freed at {}:{}".format(*self._owner._freed_at),)
-        fields = {"shape": self.shape, "name": self.name, "rank": self.team.rank, "device": "host"} | fields
+        fields = {"shape": self.shape, "name": self.name, "rank": self.communicator.rank, "device": "host"} | fields
         excerpt = f"{' ' * len(f' {line}')}--> {file}:{line}"
         return KernelFault(kind=kind, message=message, file=file, line=line, excerpt=excerpt, notes=notes, **fields)
 
@@ -136,7 +140,7 @@ class Buffer(Valued):
 
     def _call(self, method: str, key: int = 0, reads: bool = False) -> AbstractContextManager[None]:
         self.require_unfreed("read" if reads else "write")
-        return host_call(self.team, f"{self._subject}.{method}", key, reads, self.store.suspect)
+        return host_call(self.communicator, f"{self._subject}.{method}", key, reads, self.store.suspect)
 
     @property
     def _subject(self) -> str:
@@ -144,8 +148,8 @@ class Buffer(Valued):
 
     def numpy(self, root: int | None = None) -> Any:
         """A copy on every rank. With `root`, only that rank gets it, and the others None."""
-        if root is not None and not (isinstance(root, int | np.integer) and 0 <= root < self.team.size):
-            raise UsageError(f"numpy: root must be a rank from 0 to {self.team.size - 1}, not {root!r}")
+        if root is not None and not (isinstance(root, int | np.integer) and 0 <= root < self.communicator.size):
+            raise UsageError(f"numpy: root must be a rank from 0 to {self.communicator.size - 1}, not {root!r}")
         with self._call(f"numpy({'' if root is None else f'root={root}'})", reads=True):
             root = None if root is None else int(root)
             if self.slicing is None:
@@ -175,7 +179,7 @@ class Buffer(Valued):
 
     def _text(self, slicing: Slicing) -> str:
         """For ranks to compare."""
-        return slicing.describe() if self.team.size > 1 else "[...]"
+        return slicing.describe() if self.communicator.size > 1 else "[...]"
 
     def __setitem__(self, index: Any, value: Any) -> None:
         refuse_while_capturing("a store from the host")
@@ -185,7 +189,7 @@ class Buffer(Valued):
         with about(f"writing to {self.label}"):
             given = elements(value, self.dtype)
         data = _broadcast(given, selection.shape).reshape(selection.slicing.shape)
-        with self._call(f"write{self._text(selection.slicing)}", data_key(self.team, given, self.dtype)):
+        with self._call(f"write{self._text(selection.slicing)}", data_key(self.communicator, given, self.dtype)):
             self._write(selection.slicing, data)
 
     def _assign(self, selection: Selection, source: Buffer) -> bool:
@@ -194,7 +198,7 @@ class Buffer(Valued):
         is_plain = not converts or (
             source.dtype.names is None and (self.dtype.kind == "f" or np.can_cast(source.dtype, self.dtype))
         )
-        if source.team is not self.team or not is_plain:
+        if source.communicator is not self.communicator or not is_plain:
             return False
         source.require_unfreed("read")
         _broadcast(np.broadcast_to(False, source.shape), selection.shape)
@@ -232,7 +236,7 @@ class Buffer(Valued):
         refuse_while_capturing("fill")
         with LOCK:
             self.require_unfreed("write")
-            self.team.note(f"{self._subject}.fill(...)", crc32(pattern))
+            self.communicator.note(f"{self._subject}.fill(...)", crc32(pattern))
             if self.slicing is None:
                 access.fill(self.store, pattern)
             else:
@@ -269,7 +273,7 @@ class Buffer(Valued):
             self.is_busy -= 1
             if self._freed_at is None:
                 is_marked = bool(self.store.holes()) or self.store.placement.tracked
-                key = hash((data_key(self.team, data), is_marked and bool(view.stored.all())))
+                key = hash((data_key(self.communicator, data), is_marked and bool(view.stored.all())))
                 with self._call("host(...) ends", key):
                     if self.store.exported is not None:  # another library's stores pass unseen
                         self._refresh([view], view.slicing)
@@ -296,9 +300,12 @@ class Buffer(Valued):
         refuse_while_capturing("astype")
         with self._call(f"astype({type_name(wanted)})"):
             # A launch would refuse a buffer that a host view has open, but like `copy` this reads what is stored.
-            source, made = Buffer(self.store), Buffer(Store(self.shape, wanted, self.team, self.store.kind), self.name)
+            source, made = (
+                Buffer(self.store),
+                Buffer(Store(self.shape, wanted, self.communicator, self.store.kind), self.name),
+            )
             source = source if self.slicing is None else View(source, self.slicing)
-            if self.slicing is not None and self.slicing.has_gaps and self.team.size > 1:
+            if self.slicing is not None and self.slicing.has_gaps and self.communicator.size > 1:
                 source = source.copy()
             access.fill(made.store, BLANK)
             Buffer.cast(source, made, sliced.device_holding(self.store, self.elements))
@@ -333,8 +340,8 @@ class Buffer(Valued):
         with LOCK:
             self.require_unfreed("read")
             refuse_while_recording("local_parts()")
-            if self.team.size == 1:
-                self.team.settle(suspect=self.store.suspect)
+            if self.communicator.size == 1:
+                self.communicator.settle(suspect=self.store.suspect)
             boxes = (box for own in access.owned_parts(self.store) if (box := self.elements.within(own)) is not None)
             parts = ((box, sliced.read_local(self.store, self.elements.part(box))) for box in boxes)
             return [(slices(box), data.view(self.dtype)) for box, data in parts]
@@ -386,7 +393,7 @@ class View(Buffer):
     base: Buffer
 
     def __init__(self, base: Buffer, slicing: Slicing) -> None:
-        self.base, self.team, self.dtype, self.name = base, base.team, base.dtype, base.name
+        self.base, self.communicator, self.dtype, self.name = base, base.communicator, base.dtype, base.name
         self.slicing = None if slicing == Slicing.whole(base.shape) else slicing
         self._shape, self._base_shape = slicing.shape, base.shape
 

@@ -28,7 +28,7 @@ from krn.runtime.memory.store import Store
 from krn.runtime.planning.directory import BLANK
 from krn.runtime.process import LOCK, recorded_steps
 from krn.runtime.ranks.steps import together
-from krn.runtime.ranks.world import team_of
+from krn.runtime.ranks.world import communicator_of
 
 _MAX_BYTES = 1 << 62
 _COMPARED_ELEMENTS = 1024
@@ -41,10 +41,10 @@ def _new(call: str, shape: Any, dtype: np.dtype[Any], name: object, comm: Any, m
     if prod(filter(None, checked)) * dtype.itemsize >= _MAX_BYTES:
         raise BackendError(f"{call}: no memory can hold shape {checked} of {type_name(dtype)}")
     with LOCK:
-        team = team_of(comm)
-        if team.size > 1:
-            team.note(f"{call}({checked}, {type_name(dtype)})", key)
-        return Buffer(Store(checked, dtype, team, kind), name)
+        communicator = communicator_of(comm)
+        if communicator.size > 1:
+            communicator.note(f"{call}({checked}, {type_name(dtype)})", key)
+        return Buffer(Store(checked, dtype, communicator, kind), name)
 
 
 def empty(shape: Any, dtype: Any, *, name: str | None = None, comm: Any = None, memory: str = "device") -> Buffer:
@@ -94,7 +94,9 @@ def buffer(array: Any, *, name: str | None = None, comm: Any = None, memory: str
     with about("krn.buffer"):
         data = _host_array(array)
     with LOCK:
-        made = _new("krn.buffer", data.shape, native(data.dtype), name, comm, memory, data_key(team_of(comm), data))
+        made = _new(
+            "krn.buffer", data.shape, native(data.dtype), name, comm, memory, data_key(communicator_of(comm), data)
+        )
         access.write(made.store, whole(data.shape), data)
     return made
 
@@ -106,12 +108,14 @@ def read_npy(
     source = npy.checked_path("krn.read_npy", path)
     opened: list[Array] = []
     with LOCK:
-        team = team_of(comm)
-        team.note(f"krn.read_npy({str(source)!r})")
-        together(team, f"cannot read {source} as a .npy file", lambda: opened.append(_host_array(npy.mapped(source))))
+        communicator = communicator_of(comm)
+        communicator.note(f"krn.read_npy({str(source)!r})")
+        together(
+            communicator, f"cannot read {source} as a .npy file", lambda: opened.append(_host_array(npy.mapped(source)))
+        )
         # Each node may have its own file of this name. Its first elements tell, without reading the others' parts.
-        key = data_key(team, opened[0].ravel("K")[:_COMPARED_ELEMENTS])
-        made = _new("krn.read_npy", opened[0].shape, native(opened[0].dtype), name, team, memory, key)
+        key = data_key(communicator, opened[0].ravel("K")[:_COMPARED_ELEMENTS])
+        made = _new("krn.read_npy", opened[0].shape, native(opened[0].dtype), name, communicator, memory, key)
         access.write(made.store, whole(made.shape), opened[0])
     return made
 
@@ -134,17 +138,17 @@ def from_parts(
         return json.dumps([box, f"shape {checked_shape(call, shape)} of {native(data.dtype)}"])
 
     with LOCK:
-        team = team_of(comm)
-        team.note(f"{call}(...)")
-        boxes, kinds = zip(*map(json.loads, together(team, call, describe_part)), strict=True)
+        communicator = communicator_of(comm)
+        communicator.note(f"{call}(...)")
+        boxes, kinds = zip(*map(json.loads, together(communicator, call, describe_part)), strict=True)
         if len(set(kinds)) > 1:
             raise UsageError(f"{call}: the ranks disagree: {' and '.join(sorted(set(kinds)))}")
-        made = _new(call, shape, native(own[0].dtype), name, team, memory)
+        made = _new(call, shape, native(own[0].dtype), name, communicator, memory)
         regions: list[Box] = [tuple(map(tuple, box)) for box in boxes]
         parts = tuple(None if is_empty(box) else box for box in regions)
         _require_tiling(call, made.shape, parts)
         made.store.placement = made.store.placement.but(home=parts, settled=True)
-        access.write_parts(made.store, parts, lambda box: view_of(own[0], box, regions[team.rank]))
+        access.write_parts(made.store, parts, lambda box: view_of(own[0], box, regions[communicator.rank]))
     return made
 
 

@@ -50,13 +50,13 @@ def share(buffer: Buffer, device: Device) -> Strided:
     """From now on this memory always shows the buffer's contents, and what others write there counts."""
     store = buffer.store
     buffer.require_unfreed()
-    if store.team.size > 1:
+    if store.communicator.size > 1:
         raise ExportError(
-            f"a buffer that {store.team.size} ranks hold has no one address; use numpy() or local_parts()"
+            f"a buffer that {store.communicator.size} ranks hold has no one address; use numpy() or local_parts()"
         )
     if store.exported is not None and store.exported is not device:
         raise ExportError(f"the buffer is already shared from {store.exported.name}; ask for a copy")
-    with host_call(store.team, "sharing a buffer's memory", reads=True, suspect=store.suspect):
+    with host_call(store.communicator, "sharing a buffer's memory", reads=True, suspect=store.suspect):
         store.untrack()
         access.resident(store, device, written=True)
         store.exported, store.placement = device, store.placement.but(exported=device.name)
@@ -114,7 +114,7 @@ def _allocate_beside(_: object, context: Any, size: int) -> Any:
 
 
 def cuda_interface(buffer: Buffer) -> dict[str, Any]:
-    if buffer.team.size > 1 or not is_cuda(device := device_for(buffer.store)):
+    if buffer.communicator.size > 1 or not is_cuda(device := device_for(buffer.store)):
         raise AttributeError("__cuda_array_interface__: the buffer is not on one CUDA device")
     layout = share(buffer, device)
     _hand_over(device)

@@ -79,22 +79,24 @@ def _header(shape: Shape, dtype: np.dtype[np.generic]) -> bytes:
 
 
 def write(store: Store, path: Path) -> None:
-    team, subject, header = store.team, f"cannot write {path}", _header(store.shape, store.dtype)
+    communicator, subject, header = store.communicator, f"cannot write {path}", _header(store.shape, store.dtype)
     with ExitStack() as finish:
 
         def create() -> str | None:
-            if team.rank != 0 or is_stream(path):
+            if communicator.rank != 0 or is_stream(path):
                 return None
             temporary = finish.enter_context(replacing(path))
             temporary.write_bytes(header)
             os.truncate(temporary, len(header) + prod(store.shape) * store.dtype.itemsize)
             return temporary.name
 
-        if name := together(team, subject, create)[0]:
-            write_pieces(team, subject, Path(os.path.realpath(path)).with_name(name), _pieces(store, len(header)))
+        if name := together(communicator, subject, create)[0]:
+            write_pieces(
+                communicator, subject, Path(os.path.realpath(path)).with_name(name), _pieces(store, len(header))
+            )
         else:
             _stream(store, subject, header, path)
-        together(team, subject, finish.close)
+        together(communicator, subject, finish.close)
 
 
 def _pieces(store: Store, start: int) -> Iterator[Piece]:
@@ -119,15 +121,15 @@ def _stream(store: Store, subject: str, header: bytes, path: Path) -> None:
             opened[0].write(data.tobytes())
 
     def begin() -> None:
-        if store.team.rank == 0:
+        if store.communicator.rank == 0:
             opened.append(path.open("wb"))
             opened[0].write(header)
 
     try:
-        together(store.team, subject, begin)
+        together(store.communicator, subject, begin)
         for slab in slabs(whole(store.shape), planes.SLAB_BYTES // store.dtype.itemsize):
-            together(store.team, subject, partial(send, access.read(store, slab, root=0)))
-        together(store.team, subject, lambda: opened[0].flush() if opened else None)
+            together(store.communicator, subject, partial(send, access.read(store, slab, root=0)))
+        together(store.communicator, subject, lambda: opened[0].flush() if opened else None)
     finally:
         for file in opened:
             with suppress(OSError):  # it has been reported

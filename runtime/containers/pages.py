@@ -19,16 +19,16 @@ from typing import BinaryIO, TypeAlias
 import numpy as np
 
 from krn.runtime.memory import plane as planes
+from krn.runtime.ranks.communicator import Bytes, Communicator
 from krn.runtime.ranks.steps import together
-from krn.runtime.ranks.team import Bytes, Team
 
 Piece: TypeAlias = tuple[int, bytes]  # with its offset in the file
 _PLACE = struct.Struct("qq")  # before each end in a message: its offset and size
 
 
-def write_pieces(team: Team, subject: str, path: Path, pieces: Iterator[Piece]) -> None:
+def write_pieces(communicator: Communicator, subject: str, path: Path, pieces: Iterator[Piece]) -> None:
     """Collective. The file exists and has its size."""
-    page = max(map(int, team.share(b"%d" % mmap.PAGESIZE)))
+    page = max(map(int, communicator.share(b"%d" % mmap.PAGESIZE)))
     ends, files = bytearray(), list[BinaryIO]()
 
     def write_own(received: Bytes) -> str:
@@ -39,21 +39,21 @@ def write_pieces(team: Team, subject: str, path: Path, pieces: Iterator[Piece]) 
         for piece in _unpacked(received):
             _write(files[0], *piece)
         for offset, data in pieces:
-            begin = 0 if team.rank == 0 else min(-offset % page, len(data))
-            end = len(data) if team.rank == 0 else begin + (len(data) - begin) // page * page
+            begin = 0 if communicator.rank == 0 else min(-offset % page, len(data))
+            end = len(data) if communicator.rank == 0 else begin + (len(data) - begin) // page * page
             _write(files[0], offset + begin, memoryview(data)[begin:end])
             for first, last in ((0, begin), (end, len(data))):
                 if first < last:
                     ends.extend(_PLACE.pack(offset + first, last - first) + data[first:last])
-            if len(ends) * team.size >= 4 * planes.SLAB_BYTES:
+            if len(ends) * communicator.size >= 4 * planes.SLAB_BYTES:
                 break
         return str(len(ends))
 
     with ExitStack() as closing:
         received = np.empty(0, np.uint8)
-        while any(sizes := list(map(int, together(team, subject, partial(write_own, received))))):
-            received = team.gather(np.frombuffer(bytes(ends), np.uint8), sizes, root=0)
-        together(team, subject, lambda: os.fsync(files[0]))
+        while any(sizes := list(map(int, together(communicator, subject, partial(write_own, received))))):
+            received = communicator.gather(np.frombuffer(bytes(ends), np.uint8), sizes, root=0)
+        together(communicator, subject, lambda: os.fsync(files[0]))
 
 
 def _unpacked(message: Bytes) -> Iterator[tuple[int, memoryview]]:

@@ -19,8 +19,8 @@ from krn.runtime.memory.plane import Plane
 from krn.runtime.memory.store import Store
 from krn.runtime.planning.placement import Block
 from krn.runtime.process import LOCK, Step, recorded_steps
-from krn.runtime.ranks.team import Team
-from krn.runtime.ranks.world import SOLO, team_of
+from krn.runtime.ranks.communicator import Communicator
+from krn.runtime.ranks.world import SOLO, communicator_of
 
 _COUNTS = struct.Struct("qq")  # a rank's size, and the slots that it refused
 
@@ -35,7 +35,7 @@ def _counters(size: int = 0, dropped: int = 0) -> bytes:
 class Stack(Container):
     """`capacity` is for each rank; `size`, `dropped` and `numpy()` cover all ranks. All of it is collective."""
 
-    team: Team
+    communicator: Communicator
 
     def __init__(
         self, dtype: Any, capacity: int, *, name: str | None = None, comm: Any = None, memory: str = "device"
@@ -44,10 +44,10 @@ class Stack(Container):
         self.capacity = checked_count("krn.Stack", "the capacity", capacity)
         kind = checked_memory("krn.Stack", memory)
         with LOCK:
-            self.team = team_of(comm)
-            self.team.note(f"krn.Stack({type_name(self.dtype)}, {self.capacity})")
-            self.team.users.add(self)
-            self.number = self.team.next_store_number()
+            self.communicator = communicator_of(comm)
+            self.communicator.note(f"krn.Stack({type_name(self.dtype)}, {self.capacity})")
+            self.communicator.users.add(self)
+            self.number = self.communicator.next_store_number()
             self.slots = Store((self.capacity,), self.dtype, SOLO, kind)
             self.counters = Store((), np.dtype(f"V{len(_counters())}"), SOLO, counted=False)
             self._clear()
@@ -59,9 +59,9 @@ class Stack(Container):
 
     def _clear(self) -> None:
         with LOCK:
-            self.team.note(f"stack {self.number}.clear()")
+            self.communicator.note(f"stack {self.number}.clear()")
             access.fill(self.counters, _counters())
-            self._counts: list[tuple[int, ...]] | None = [(0, 0)] * self.team.size
+            self._counts: list[tuple[int, ...]] | None = [(0, 0)] * self.communicator.size
             self.may_have_refused = False  # in the last launch; the counters must then be settled before the next
 
     def clear(self) -> None:
@@ -77,11 +77,13 @@ class Stack(Container):
 
     def _read_counts(self) -> list[tuple[int, ...]]:
         if self._counts is None:
-            self.team.note(f"reading the size of stack {self.number}")
+            self.communicator.note(f"reading the size of stack {self.number}")
             words = np.frombuffer(access.read_local(self.counters, ()).tobytes(), np.int64).tolist()
             self.may_have_refused = words[records.STACK_REFUSED_AT] != records.NONE_REFUSED
             size = min(words[records.STACK_CURSOR], words[records.STACK_REFUSED_AT])
-            self._counts = list(map(_COUNTS.unpack, self.team.share(_COUNTS.pack(size, words[records.STACK_DROPPED]))))
+            self._counts = list(
+                map(_COUNTS.unpack, self.communicator.share(_COUNTS.pack(size, words[records.STACK_DROPPED])))
+            )
         return self._counts
 
     def sizes(self) -> list[int]:
@@ -90,13 +92,13 @@ class Stack(Container):
 
     @property
     def size(self) -> int:
-        with host_call(self.team, f"stack {self.number}.size", reads=True):
+        with host_call(self.communicator, f"stack {self.number}.size", reads=True):
             return sum(self.sizes())
 
     @property
     def dropped(self) -> int:
         """The slots that were refused since it was last cleared."""
-        with host_call(self.team, f"stack {self.number}.dropped", reads=True):
+        with host_call(self.communicator, f"stack {self.number}.dropped", reads=True):
             return sum(dropped for _, dropped in self._read_counts())
 
     def __len__(self) -> int:
@@ -104,7 +106,7 @@ class Stack(Container):
 
     def numpy(self) -> Array:
         """A copy of all ranks' items."""
-        with host_call(self.team, f"stack {self.number}.numpy()", reads=True):
+        with host_call(self.communicator, f"stack {self.number}.numpy()", reads=True):
             items = self.as_store(self.slots.device, written=False)
             return access.read_everywhere(items, whole(items.shape)).view(self.dtype)
 
@@ -113,8 +115,8 @@ class Stack(Container):
 
     def copy(self) -> Stack:
         """An independent stack, copied where the items lie."""
-        with host_call(self.team, f"stack {self.number}.copy()"):
-            made = Stack(self.dtype, self.capacity, name=self.name, comm=self.team)
+        with host_call(self.communicator, f"stack {self.number}.copy()"):
+            made = Stack(self.dtype, self.capacity, name=self.name, comm=self.communicator)
             made.slots, made.counters = self.slots.copy(), self.counters.copy()
             made._counts, made.may_have_refused = self._counts, self.may_have_refused
         return made
@@ -128,14 +130,14 @@ class Stack(Container):
         """All ranks' items, in the order of the ranks, as one buffer that lies in the stack's own memory."""
         sizes = self.sizes()
         home = tuple(((end - n, end),) if n else None for end, n in zip(accumulate(sizes), sizes, strict=True))
-        store = Store((sum(sizes),), self.dtype, self.team)
+        store = Store((sum(sizes),), self.dtype, self.communicator)
         store.lent = True
         store.set_holes(())
         owners = [(box, rank) for rank, box in enumerate(home) if box is not None]
         store.placement = store.placement.but(
             directory=store.placement.directory.after_writes(owners), home=home, settled=True
         )
-        if (mine := home[self.team.rank]) is not None:
+        if (mine := home[self.communicator.rank]) is not None:
             slots = access.resident(self.slots, device, written)
             store.chunks = [[Plane(device, slots.allocation, store.shape, mine, self.dtype.itemsize)]]
             store.placement = store.placement.but(blocks=(Block(device.name, mine, (mine,)),))

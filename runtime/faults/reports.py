@@ -16,19 +16,19 @@ from krn.dsl.errors import excerpt
 from krn.runtime.faults.fault import KernelFault, Point
 
 if TYPE_CHECKING:
-    from krn.runtime.compiled.geometry import Geometry
+    from krn.runtime.compiled.launch_shape import LaunchShape
 
 # In a program: its name, its statement, and the values of the enclosing loops' variables.
 Where: TypeAlias = tuple[str, host.Launch | host.Guard, tuple[int, ...]] | None
 
 
-def work_item(number: int, geometry: Geometry) -> Point:
+def work_item(number: int, launch_shape: LaunchShape) -> Point:
     """The work-item with this row-major number."""
     item: list[int] = []
-    for begin, end in reversed(geometry.domain):
+    for begin, end in reversed(launch_shape.domain):
         number, offset = divmod(number, end - begin)
         item.insert(0, begin + offset)
-    return geometry.work_item(item)
+    return launch_shape.work_item(item)
 
 
 def outside_label(index: Point, shape: Point) -> str:
@@ -42,15 +42,15 @@ def element_text(name: str | None, index: tuple[object, ...]) -> str:
     return f"{name}[{', '.join(map(str, index))}]" if index else str(name)
 
 
-def report(geometry: Geometry, record: FaultRecord, rank: int, device: str) -> KernelFault:
-    signature = geometry.signature
+def report(launch_shape: LaunchShape, record: FaultRecord, rank: int, device: str) -> KernelFault:
+    signature = launch_shape.signature
     site = signature.sites[record.site]
     evidence = record.evidence(site.evidence)
     index, shape, rest = evidence[: site.axes], evidence[site.axes : 2 * site.axes], evidence[2 * site.axes :]
-    item = work_item(record.item, geometry)
+    item = work_item(record.item, launch_shape)
     slots: dict[object, object] = {Party.ITEM: item, **dict(enumerate(evidence))}
     if site.kind == "race":
-        other, other_item = signature.sites[rest[1]], work_item(rest[0], geometry)
+        other, other_item = signature.sites[rest[1]], work_item(rest[0], launch_shape)
         slots |= {Party.OTHER_ITEM: other_item, Party.OTHER_DID: PAST_TENSE[other.access]}
 
     def filled(text: Text) -> str:

@@ -1,4 +1,4 @@
-"""The fault records and print logs of one team's launches on this rank. They are read only where the host waits."""
+"""The fault records and print logs of one communicator's launches on this rank, read only where the host waits."""
 
 from __future__ import annotations
 
@@ -19,17 +19,17 @@ from krn.runtime.faults.reports import Where, placed, report
 from krn.runtime.recent import Recent
 
 if TYPE_CHECKING:
-    from krn.runtime.compiled.geometry import Geometry
+    from krn.runtime.compiled.launch_shape import LaunchShape
 
-# A launch's id is the number of the team's call.
-SEALED = 1 << 63  # set in a record's ticket once its launch is over, where a replay will use that ticket again
+# A launch's id is the number of the communicator's call.
+SEALED = 1 << 63  # set in a record's launch id once its launch is over, where a replay will use that launch id again
 _MAX_PENDING = 4096  # launches; twice as many where they come one at a time
 _MAX_UNREAD = 256  # records
 _KEPT_STREAMS = 64
 _WORD = 8
 
 Found: TypeAlias = tuple[int, KernelFault]  # with the number of its call
-Pending: TypeAlias = tuple[Callable[[Any], "Geometry"], Any, Where]  # how to get a launch's geometry, and from what
+Pending: TypeAlias = tuple[Callable[[Any], "LaunchShape"], Any, Where]  # how to get a launch's shape, and from what
 Suspect: TypeAlias = tuple["Record", int]  # the record and the call of a launch that wrote a buffer, and may fault
 
 
@@ -178,9 +178,9 @@ class Watch:
             return
         _clear(device, record.allocation, records.FAULT_WORDS)
         if record.found is None:
-            call = words.ticket % SEALED
-            geometry_of, integers, where = record.pending[call]
-            record.found = call, placed(report(geometry_of(integers), words, self._rank, device.name), where)
+            call = words.launch_id % SEALED
+            launch_shape_of, integers, where = record.pending[call]
+            record.found = call, placed(report(launch_shape_of(integers), words, self._rank, device.name), where)
             self._faulted.append(record)
 
     def show_prints(self, device: Device, signature: Signature) -> None:

@@ -19,7 +19,7 @@ from krn.dsl.header import KernelHeader
 from krn.runtime.arrays.libraries import note_write, stream_number
 from krn.runtime.binding.binder import Binder, Call
 from krn.runtime.compiled.checked import CheckedSource
-from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.compiled.launch_shape import LaunchShape
 from krn.runtime.compiled.specialization import Specialization
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.operands import DeviceArray
@@ -100,7 +100,9 @@ class Kernel:
 
     def _add_fast_path(self, site: AnySite, call: Call, given: dict[str, Any], keywords: Sequence[str]) -> None:
         """For a kind of call that has come before."""
-        if (arguments := arguments_of(self.header, call, given, keywords, site.arrangement.team.size > 1)) is None:
+        if (
+            arguments := arguments_of(self.header, call, given, keywords, site.arrangement.communicator.size > 1)
+        ) is None:
             return
         key = site, tuple(arguments.items()), tuple(call.aliases.items()), *(own in sys.modules for own in LIBRARIES)
         if key not in self._seen:
@@ -124,7 +126,7 @@ class Kernel:
             names = " and ".join(sorted({own.name for own in theirs}))
             raise LaunchError(f"{self.header.keyword} {self.name}: its arrays are on different devices, {names}")
         device = next(iter(theirs), device)
-        axes = len(call.geometry.domain)
+        axes = len(call.launch_shape.domain)
         if self._axes and max(self._axes) >= axes:
             raise LaunchError(
                 f"{self.header.keyword} {self.name}: cannot split axis {max(self._axes)} of a domain with {axes} axes"
@@ -140,7 +142,7 @@ class Kernel:
                 raise LaunchError(
                     f"{self.header.keyword} {self.name}: only buffers can be recorded, but {name} is on the host"
                 )
-        accessors = call.geometry.signature.accessors
+        accessors = call.launch_shape.signature.accessors
         outputs: dict[str, Any] = {
             own.name: call.operands[own.name] for own in accessors if given.get(own.name) is None
         }
@@ -185,7 +187,7 @@ class Kernel:
     def source(self) -> CheckedSource:
         return self._binder.source
 
-    def describe(self, /, *positional: Any, **keywords: Any) -> Geometry:
+    def describe(self, /, *positional: Any, **keywords: Any) -> LaunchShape:
         """What a launch would be, without running it. An array needs only a shape and a dtype, and may be left out."""
         with LOCK:
             return self._binder.describe(self._binder.by_name(positional, keywords))
@@ -243,7 +245,7 @@ def _program_site_for(arrangement: Arrangement) -> AnySite:
 
 
 def _note_writes(call: Call, given: dict[str, Any]) -> None:
-    for accessor in call.geometry.signature.accessors:
+    for accessor in call.launch_shape.signature.accessors:
         if accessor.mode != "read":
             note_write(given.get(accessor.name))
 

@@ -99,9 +99,9 @@ class _Builder:
         return self._launch(kernel.bind(given), given)
 
     def _launch(self, call: Call, given: Mapping[str, Any]) -> host.Launch:
-        specialization = call.geometry.specialization
+        specialization = call.launch_shape.specialization
         signature = specialization.signature
-        scalars = [(symbol, self._size(call.geometry.values[symbol])) for symbol in signature.symbols]
+        scalars = [(symbol, self._size(call.launch_shape.values[symbol])) for symbol in signature.symbols]
         scalars += [(name, self._constant(own, call.values[name])) for name, own in specialization.value_block.fields]
         operands = []
         for own in signature.accessors:

@@ -12,7 +12,7 @@ from krn.compiler.boxes import Boxes, disjoint, slices, whole
 from krn.compiler.signature import AccessorParameter
 from krn.dsl.layout import dtype_of
 from krn.runtime.arrays.host import Array
-from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.compiled.launch_shape import LaunchShape
 from krn.runtime.containers.collection import Collection
 from krn.runtime.launching.arrangement import Arrangement
 from krn.runtime.launching.slots import Integers
@@ -33,9 +33,9 @@ def describe_launch(detail: tuple[Arrangement, bytes, Integers]) -> str:
     return f"{specialization.title}({settings}) on buffers {', '.join(map(str, integers[len(agreed) :]))}"
 
 
-def is_compared(geometry: Geometry, accessor: AccessorParameter, check: str) -> bool:
+def is_compared(launch_shape: LaunchShape, accessor: AccessorParameter, check: str) -> bool:
     """Without checks, a window's input still needs a checksum, which tells when to find the window again."""
-    return check != "off" or any(accessor.name in own.window_inputs for own in geometry.signature.accessors)
+    return check != "off" or any(accessor.name in own.window_inputs for own in launch_shape.signature.accessors)
 
 
 def comparison(

@@ -11,14 +11,14 @@ from zlib import crc32
 from krn.compiler.program.guards import is_empty
 from krn.compiler.program.launches import Address, LaunchForm
 from krn.compiler.signature import SMALL, Signature, Variant
-from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.compiled.launch_shape import LaunchShape
 from krn.runtime.compiled.specialization import Specialization
 from krn.runtime.launching.script import Script
 from krn.runtime.launching.setting import Setting
 from krn.runtime.launching.slots import Integers, Names, SliceNames, Slot
 from krn.runtime.planning.slicing import Sliced, Slicing, Sweep
 from krn.runtime.planning.uses import Use, uses_of
-from krn.runtime.ranks.team import Team
+from krn.runtime.ranks.communicator import Communicator
 
 Operands: TypeAlias = Sequence[Any]  # one for each accessor, as its slot says
 
@@ -27,7 +27,7 @@ Operands: TypeAlias = Sequence[Any]  # one for each accessor, as its slot says
 class Arrangement:
     specialization: Specialization
     setting: Setting
-    team: Team
+    communicator: Communicator
     slots: tuple[Slot, ...]
     aliased: bool = False  # see `Variant.aliased`
     gated: bool = False  # see `Variant.gated`; the gate is one more operand
@@ -60,8 +60,8 @@ class Arrangement:
     def named(self, integers: Integers) -> dict[str, int]:
         return dict(zip(self.names.all, integers, strict=True))
 
-    def geometry(self, integers: Integers) -> Geometry:
-        return self.specialization.geometry(self.named(integers))
+    def launch_shape(self, integers: Integers) -> LaunchShape:
+        return self.specialization.launch_shape(self.named(integers))
 
     @cached_property
     def has_work(self) -> Callable[[Integers], bool]:
@@ -73,7 +73,7 @@ class Arrangement:
         script.add(
             f"[{', '.join(map(script.variable, names))}] = integers",
             f"if {' and '.join(['True', *in_range, *holds])}: return not {script.formula(is_empty(self.signature))}",
-            f"return not {script.name(self.geometry)}(integers).is_empty",
+            f"return not {script.name(self.launch_shape)}(integers).is_empty",
         )
         return script.function("integers")
 
@@ -91,7 +91,7 @@ class Arrangement:
         if pattern is None:
             return None
         values, names = self.named(integers), SliceNames.of(name, pattern)
-        steps, shape = tuple(values[own] for own in names.steps), self.specialization.geometry(values).shapes[name]
+        steps, shape = tuple(values[own] for own in names.steps), self.specialization.launch_shape(values).shapes[name]
         if ranges.keys().isdisjoint(names.begins):
             return Slicing(tuple(values[own] for own in names.begins), steps, shape)
         return Sweep.of([ranges.get(own, values[own]) for own in names.begins], steps, shape)

@@ -34,19 +34,19 @@ SiteFor = Callable[[Arrangement], AnySite]
 def launch(call: Call, setting: Setting, site_for: SiteFor) -> tuple[AnySite, Given]:
     """The call has all its outputs."""
     given = Given(call, setting)
-    site, team = site_for(given.arrangement), given.team
+    site, communicator = site_for(given.arrangement), given.communicator
     try:
         site.launch(call.packed_values(), given.integers(site.arrangement), given.operands, given.checksums())
     except KernelFault:
-        if team.size == 1:  # arrays show what was stored, as those that are used in place do
+        if communicator.size == 1:  # arrays show what was stored, as those that are used in place do
             _finish(given)
         raise
     _finish(given)
     has_host_arrays = any(isinstance(operand, np.ndarray) for operand in call.operands.values())
     if has_host_arrays:
         setting.device.wait()
-    if has_host_arrays or (team is SOLO and setting.device is host()):
-        team.settle()
+    if has_host_arrays or (communicator is SOLO and setting.device is host()):
+        communicator.settle()
     return site, given
 
 

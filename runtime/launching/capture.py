@@ -18,7 +18,7 @@ from krn.runtime.containers.stack import Stack
 from krn.runtime.faults.watch import SEALED
 from krn.runtime.launching.calls import SiteFor, launch
 from krn.runtime.launching.helpers import launch_helper
-from krn.runtime.launching.operands import grouped, team_for
+from krn.runtime.launching.operands import communicator_for, grouped
 from krn.runtime.launching.outputs import allocate_outputs
 from krn.runtime.launching.setting import Setting
 from krn.runtime.launching.staging import is_reachable
@@ -28,12 +28,12 @@ from krn.runtime.ranks.world import SOLO
 
 
 def _work_for_the_host(call: Call, setting: Setting) -> str | None:
-    specialization = call.geometry.specialization
+    specialization = call.launch_shape.specialization
     if specialization.prints:
         return "it prints"
     if specialization.waits:
         return "the host must wait for its data"
-    if team_for(call) is not SOLO:
+    if communicator_for(call) is not SOLO:
         return "it runs on several ranks"
     if call.omitted and not any(isinstance(own, Buffer | Collection | DeviceArray) for own in call.operands.values()):
         return "its results would be NumPy's"
@@ -63,7 +63,9 @@ def launch_into_graph(call: Call, setting: Setting, site_for: SiteFor) -> list[A
     """Returns the outputs that were left out. Buffers are shared with the graph, so that they keep their memory."""
     device: Any = setting.device
     if reason := _work_for_the_host(call, setting):
-        raise LaunchError(f"{call.geometry.specialization.title} cannot be captured in a CUDA graph, because {reason}")
+        raise LaunchError(
+            f"{call.launch_shape.specialization.title} cannot be captured in a CUDA graph, because {reason}"
+        )
     CAPTURING.add(device)
     with device.capturing(setting.stream) as kept:
         # Their contents go to the device now, and not in each replay.

@@ -39,7 +39,7 @@ def inspect(
     checksums: Integers,
 ) -> Inspection:
     """Collective, unless the answer is known from an earlier launch with the same inputs."""
-    team, accessors = outer.team, outer.signature.accessors
+    communicator, accessors = outer.communicator, outer.signature.accessors
     windowed = [accessors[number] for number, _ in outer.stores if accessors[number].window_inputs]
     inputs = {name for accessor in windowed for name in accessor.window_inputs}
     states = tuple(
@@ -54,14 +54,14 @@ def inspect(
         if any(name in accessor.window_names for accessor in windowed)
     )
     key = outer.digest, integers[: len(outer.names.fixed + outer.names.free)], used, split.digest, states
-    known: Inspection | None = team.windows.get(key)
+    known: Inspection | None = communicator.windows.get(key)
     if known is not None and UNKNOWN not in states:
         return known
     mine = [_window(make_site, outer, accessor, split, values, integers, operands) for accessor in windowed]
-    found = (json.loads(payload) for payload in team.share(json.dumps(mine).encode()))
+    found = (json.loads(payload) for payload in communicator.share(json.dumps(mine).encode()))
     names = [accessor.name for accessor in windowed]
     windows = tuple({name: tuple(map(tuple, box)) for name, box in zip(names, own, strict=True)} for own in found)
-    inspection: Inspection = team.windows.add(key, Inspection(windows))
+    inspection: Inspection = communicator.windows.add(key, Inspection(windows))
     return inspection
 
 
@@ -88,7 +88,10 @@ def _window(
             slots.append(slot._replace(first=firsts.setdefault(slot.first, number)))
             given.append(operands[numbers[own.name]])
     setting = replace(outer.setting, check="off" if outer.setting.check == "off" else "bounds", finds_unwritten=False)
-    arrangement, block = Arrangement(inspector, setting, outer.team, tuple(slots)), outer.specialization.value_block
+    arrangement, block = (
+        Arrangement(inspector, setting, outer.communicator, tuple(slots)),
+        outer.specialization.value_block,
+    )
     record = np.frombuffer(values, dtype_of(block))[0] if block.fields else {}
     known = {name: int(record[name]) for name, _ in block.fields if name in inspector.signature.shaping}
     known |= outer.named(integers)
@@ -97,7 +100,7 @@ def _window(
     site.launch_parts(values, tuple(known[name] for name in arrangement.names.all), given, split.parts)
     for each in staged:
         each.write_back()
-    shape = outer.geometry(integers).shapes[accessor.name]
+    shape = outer.launch_shape(integers).shapes[accessor.name]
     spans = zip(bounds[WINDOW_BEGIN].tolist(), bounds[WINDOW_END].tolist(), shape, strict=True)
     if accessor.borders:  # a window applies to the index as written
         return tuple((low, high) if low < high else (0, 0) for low, high, _ in spans)

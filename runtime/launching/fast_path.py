@@ -78,9 +78,9 @@ class _Writer:
         script.add(f"{script.name(self.site.launch)}(values, integers, {operands}{checksums})")
         self._order(self.setting.holds_up, is_before=False)
         self._keep_arrays()
-        is_at_once = self.arrangement.team is SOLO and self.setting.device is host()
+        is_at_once = self.arrangement.communicator is SOLO and self.setting.device is host()
         if not is_at_once and any(isinstance(operand, np.ndarray) for operand in self.call.operands.values()):
-            script.add(f"{self.device}.wait()", f"{script.name(self.arrangement.team)}.settle()")
+            script.add(f"{self.device}.wait()", f"{script.name(self.arrangement.communicator)}.settle()")
         script.add(f"return {as_tuple(results) if len(results) > 1 else results[0] if results else None}")
         return script.function("positional", "keywords")
 
@@ -179,21 +179,21 @@ class _Writer:
         script, arrangement = self.script, self.arrangement
 
         def ask(integers: Integers) -> bool:
-            geometry = arrangement.geometry(integers)
-            return geometry.is_empty or geometry.own_elements(first, second)
+            launch_shape = arrangement.launch_shape(integers)
+            return launch_shape.is_empty or launch_shape.own_elements(first, second)
 
         condition = arrangement.specialization.ask("own_elements_condition", first, second)
         in_range = [f"{-SMALL} <= {script.variable(name)} <= {SMALL}" for name in arrangement.specialization.scalars]
         return f"({' and '.join([*in_range, script.formula(condition)])} or {script.name(ask)}(integers))"
 
     def _checksums(self) -> str:
-        if self.arrangement.team.size == 1:
+        if self.arrangement.communicator.size == 1:
             return ""
         items = []
         for accessor in self.accessors:
             kind = "omitted" if accessor in self.omitted else self.given[accessor.name].kind
             if kind in ("omitted", "buffer", "stack") or not is_compared(
-                self.call.geometry, accessor, self.setting.check
+                self.call.launch_shape, accessor, self.setting.check
             ):
                 items.append("0")
             elif kind in ("numpy", "collection"):
@@ -219,7 +219,7 @@ class _Writer:
         made = f"{as_tuple(map(script.formula, accessor.dims))}, {name(dtype := dtype_of(accessor.element))}"
         pattern = name(initial_bytes(accessor))
         if isinstance(self.call.operands[accessor.name], Buffer):
-            owner = f"{name(self.arrangement.team)}, {name(accessor.name)}"
+            owner = f"{name(self.arrangement.communicator)}, {name(accessor.name)}"
             script.add(f"o{number} = {name(new_buffer)}({made}, {pattern}, {owner})", f"x{number} = o{number}.store")
             return f"o{number}"
         array = f"{name(new_array)}({made}, {pattern})"

@@ -44,7 +44,7 @@ class Holes:
         accessor, footprint = signature.accessors[number], self._footprint(number, integers, shape)
         if accessor.mode == "reduce" and not accessor.dims and meet(footprint.writes, holes):
             # Its old value is added outside any work-item, where a kernel has no checks.
-            self._arrangement.team.settle()
+            self._arrangement.communicator.settle()
             raise unwritten_total(signature, accessor)
         loaded = () if accessor.mode == "readwrite" else footprint.reads + footprint.writes
         return meet((box for _, box in footprint.certain_reads), holes) or bool(loaded and not without(loaded, holes))
@@ -58,6 +58,6 @@ class Holes:
 
     def _footprint(self, number: int, integers: Integers, shape: tuple[int, ...]) -> Footprint:
         own = self._arrangement
-        footprint = own.geometry(integers).whole_footprints[own.signature.accessors[number].name]
+        footprint = own.launch_shape(integers).whole_footprints[own.signature.accessors[number].name]
         sliced = own.slicing(number, integers)
         return footprint if sliced is None else in_store(footprint, sliced, shape)

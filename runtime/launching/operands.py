@@ -26,31 +26,31 @@ from krn.runtime.launching.stacks import store_back
 from krn.runtime.launching.staging import stage
 from krn.runtime.memory import access
 from krn.runtime.memory.store import Store
-from krn.runtime.ranks.team import Team
+from krn.runtime.ranks.communicator import Communicator
 from krn.runtime.ranks.world import SOLO
 
 Accessors = tuple[AccessorParameter, ...]
 
 
-def team_for(call: Call) -> Team:
-    teams = {
-        operand.team: name
+def communicator_for(call: Call) -> Communicator:
+    communicators = {
+        operand.communicator: name
         for name, operand in call.operands.items()
-        if isinstance(operand, Container) and operand.team is not None
+        if isinstance(operand, Container) and operand.communicator is not None
     }
-    if len(teams) > 1:
-        (one, first), (other, second), *_ = teams.items()
+    if len(communicators) > 1:
+        (one, first), (other, second), *_ = communicators.items()
         raise LaunchError(
-            f"{call.geometry.specialization.title}: {first} and {second} belong to different communicators, of "
+            f"{call.launch_shape.specialization.title}: {first} and {second} belong to different communicators, of "
             f"{one.size} and {other.size} ranks; a buffer that a local launch returned belongs to its process alone"
         )
-    return next(iter(teams), SOLO)
+    return next(iter(communicators), SOLO)
 
 
 def grouped(call: Call) -> list[tuple[Operand, Accessors]]:
     """Each different operand, with the accessors that it is passed for."""
     groups: dict[int, list[AccessorParameter]] = {}
-    for accessor in call.geometry.signature.accessors:
+    for accessor in call.launch_shape.signature.accessors:
         if accessor.name in call.operands:
             operand = call.operands[call.aliases.get(accessor.name, accessor.name)]
             # Reading an array twice is as good as reading two.
@@ -67,13 +67,13 @@ class Given:
     """What a site is given for a call, and what is left to do when its launch has returned."""
 
     def __init__(self, call: Call, setting: Setting) -> None:
-        self._call, self._setting, self.team = call, setting, team_for(call)
-        specialization = call.geometry.specialization
+        self._call, self._setting, self.communicator = call, setting, communicator_for(call)
+        specialization = call.launch_shape.specialization
         self._is_program = specialization.is_program  # which takes only whole, dense operands
         self._numbers = {own.name: number for number, own in enumerate(specialization.signature.accessors)}
         self._slots: dict[int, Slot] = {}
         self._firsts: dict[Store, int] = {}
-        self._integers = dict(call.geometry.values)
+        self._integers = dict(call.launch_shape.values)
         self.operands: list[Any] = [None] * len(self._numbers)
         self.afterwards: list[Callable[[], object]] = []
         self.held: dict[str, object] = {}  # the memory behind each pointer
@@ -81,17 +81,19 @@ class Given:
         for operand, accessors in grouped(call):
             self._add(operand, accessors)
         slots = tuple(self._slots[number] for number in range(len(self.operands)))
-        self.arrangement = Arrangement(specialization, setting, self.team, slots, bool(call.aliases))
+        self.arrangement = Arrangement(specialization, setting, self.communicator, slots, bool(call.aliases))
 
     def integers(self, arrangement: Arrangement) -> tuple[int, ...]:
         """`arrangement` equals this one's, and may have its names at hand."""
         return tuple(self._integers[name] for name in arrangement.names.all)
 
     def checksums(self) -> tuple[int, ...]:
-        geometry, found = self._call.geometry, []
-        for accessor in geometry.signature.accessors if self.team.size > 1 else ():
+        launch_shape, found = self._call.launch_shape, []
+        for accessor in launch_shape.signature.accessors if self.communicator.size > 1 else ():
             operand = self._call.operands[accessor.name]
-            is_own = not isinstance(operand, Buffer | Stack) and is_compared(geometry, accessor, self._setting.check)
+            is_own = not isinstance(operand, Buffer | Stack) and is_compared(
+                launch_shape, accessor, self._setting.check
+            )
             of = comparison(self.arrangement, self.integers(self.arrangement), accessor, operand) if is_own else None
             found.append(of(operand) if of else 0)
         return tuple(found)
@@ -141,7 +143,7 @@ class Given:
                 self._integers.update(zip(names, slicing.begins + slicing.steps + buffer.store.shape, strict=True))
 
     def _add_array(self, array: Array | DeviceArray, accessors: Accessors, is_written: bool) -> None:
-        if self.team.size > 1 and is_written:
+        if self.communicator.size > 1 and is_written:
             self._add_shared_array(array, accessors)
             return
         dense_only, is_overwritten = self._is_program or self._setting.is_full, partial(self._is_overwritten, accessors)
@@ -154,19 +156,19 @@ class Given:
             self._integers.update(zip(stride_names(accessor), staged.strides.elements, strict=False))
 
     def _is_overwritten(self, accessors: Accessors) -> bool:
-        return len(accessors) == 1 and accessors[0].name in self._call.geometry.overwritten
+        return len(accessors) == 1 and accessors[0].name in self._call.launch_shape.overwritten
 
     def _add_shared_array(self, array: Array | DeviceArray, accessors: Accessors) -> None:
         """What a split launch writes to an array must reach every rank's, so it goes through a store."""
         data, copy = array.to_host() if isinstance(array, DeviceArray) else (array, array)
-        store, self.is_plain = Store(copy.shape, native(copy.dtype), self.team), False
+        store, self.is_plain = Store(copy.shape, native(copy.dtype), self.communicator), False
         self._put(accessors, store, "store")
         if not copy.size:
             return
         access.write_replicas(store, whole(copy.shape), copy)
 
         def read_back() -> None:
-            store.team.share(b"")
+            store.communicator.share(b"")
             copy[...] = access.read_everywhere(store, whole(copy.shape)).view(store.dtype)
             if isinstance(array, DeviceArray):
                 array.from_host(data)

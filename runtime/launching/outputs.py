@@ -15,10 +15,10 @@ from krn.runtime.binding.binder import Call
 from krn.runtime.containers.base import Container
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.operands import DeviceArray
-from krn.runtime.launching.operands import team_for
+from krn.runtime.launching.operands import communicator_for
 from krn.runtime.memory import access
 from krn.runtime.memory.store import Store
-from krn.runtime.ranks.team import Team
+from krn.runtime.ranks.communicator import Communicator
 
 
 def initial_bytes(accessor: AccessorParameter) -> bytes:
@@ -33,20 +33,20 @@ def new_array(shape: Shape, dtype: np.dtype[Any], pattern: bytes) -> Array:
     return array
 
 
-def new_buffer(shape: Shape, dtype: np.dtype[Any], pattern: bytes, team: Team, name: str) -> Buffer:
-    store = Store(shape, dtype, team)
+def new_buffer(shape: Shape, dtype: np.dtype[Any], pattern: bytes, communicator: Communicator, name: str) -> Buffer:
+    store = Store(shape, dtype, communicator)
     access.fill(store, pattern)
     return Buffer(store, name)
 
 
 def allocate_outputs(call: Call) -> list[Array | Buffer]:
     """Adds the omitted outputs to the call."""
-    team = team_for(call)
+    communicator = communicator_for(call)
     as_buffers = any(isinstance(operand, Container | DeviceArray) for operand in call.operands.values())
     outputs: list[Array | Buffer] = []
     for accessor in call.omitted:
-        form = call.geometry.shapes[accessor.name], dtype_of(accessor.element), initial_bytes(accessor)
-        outputs.append(new_buffer(*form, team, accessor.name) if as_buffers else new_array(*form))
+        form = call.launch_shape.shapes[accessor.name], dtype_of(accessor.element), initial_bytes(accessor)
+        outputs.append(new_buffer(*form, communicator, accessor.name) if as_buffers else new_array(*form))
         call.operands[accessor.name] = outputs[-1]
     return outputs
 

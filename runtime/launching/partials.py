@@ -27,7 +27,7 @@ from krn.runtime.planning.placement import Layout
 
 if TYPE_CHECKING:
     from krn.backends.device import Device
-    from krn.runtime.compiled.geometry import Geometry
+    from krn.runtime.compiled.launch_shape import LaunchShape
 
 Fold: TypeAlias = Callable[[Array, Sequence[Array]], None]  # folds some arrays, in order, into one of their shape
 _OPERATORS: dict[str, Callable[[Array, Array], Array]] = {
@@ -98,15 +98,15 @@ class _Words(_Wide):
 
 class _Slots(_Wide):
     def __init__(
-        self, accessor: AccessorParameter, with_function: Fold, geometry: Geometry, parts: Layout, device: Device
+        self, accessor: AccessorParameter, with_function: Fold, launch_shape: LaunchShape, parts: Layout, device: Device
     ) -> None:
         super().__init__(accessor, with_function)
-        domain, split = geometry.domain, geometry.split_axes(*filter(None, parts))
+        domain, split = launch_shape.domain, launch_shape.split_axes(*filter(None, parts))
 
         def runs(fold: int, part: Box) -> int:
             if accessor.cuts[fold] not in split:
                 return 1
-            return geometry.instance.slots(accessor.name, geometry.values, part, device.row_order)[fold]
+            return launch_shape.instance.slots(accessor.name, launch_shape.values, part, device.row_order)[fold]
 
         def slots(fold: int, part: Box) -> range:
             first, axis = sum(self._runs[:fold]), accessor.cuts[fold]
@@ -148,10 +148,15 @@ class _Slots(_Wide):
 
 
 def partials_of(
-    accessor: AccessorParameter, with_function: Fold, geometry: Geometry, aliased: bool, parts: Layout, device: Device
+    accessor: AccessorParameter,
+    with_function: Fold,
+    launch_shape: LaunchShape,
+    aliased: bool,
+    parts: Layout,
+    device: Device,
 ) -> Partials:
-    if accessor.cuts and (not aliased or geometry.signature.folds_survive_aliasing):
-        return _Slots(accessor, with_function, geometry, parts, device)
+    if accessor.cuts and (not aliased or launch_shape.signature.folds_survive_aliasing):
+        return _Slots(accessor, with_function, launch_shape, parts, device)
     return _Words(accessor.binning) if accessor.binning else Partials(accessor, with_function)
 
 

@@ -11,7 +11,7 @@ from krn.compiler.boxes import extents, whole
 from krn.compiler.program.launches import Address, clip_names
 from krn.compiler.signature import Box
 from krn.runtime.callers import user_stack_level
-from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.compiled.launch_shape import LaunchShape
 from krn.runtime.errors import UnsplitWarning
 from krn.runtime.launching.arrangement import Arrangement, Operands
 from krn.runtime.launching.partials import partials_of
@@ -39,15 +39,15 @@ class Planner:
     def __init__(self, arrangement: Arrangement, inspect: Callable[..., Any], merge: Callable[..., None]) -> None:
         """The last two are those of `companions`."""
         self._arrangement, self._inspect, self._merge = arrangement, inspect, merge
-        self._team, self._device = arrangement.team, arrangement.setting.device
+        self._communicator, self._device = arrangement.communicator, arrangement.setting.device
         self._numbers = [number for number, _ in arrangement.stores]
         self.plans: Recent[Hashable, Plan | None] = Recent(_KEPT_PLANS)
         self._splits: Recent[Hashable, Split] = Recent(_KEPT_PLANS)
         self._dispatchers: dict[Hashable, Dispatcher] = {}
         self._last: Integers | None = None  # of the last launch that had to be planned
         names, accessors = arrangement.names, arrangement.signature.accessors
-        self._has_windows = self._team.size > 1 and any(accessors[own].window_inputs for own in self._numbers)
-        self.may_step = bool(self._team.size > 1 and names.free and not self._has_windows)
+        self._has_windows = self._communicator.size > 1 and any(accessors[own].window_inputs for own in self._numbers)
+        self.may_step = bool(self._communicator.size > 1 and names.free and not self._has_windows)
         self.may_step &= not arrangement.setting.is_full
         firsts = [slot.first for slot in arrangement.slots]
         # The accessors that have all of a store to themselves.
@@ -89,7 +89,7 @@ class Planner:
         stretch = None
         if self.may_step:
             key = self._arrangement.digest, integers[: self._fixed]
-            steps = self._team.steps.get(key) or self._team.steps.add(key, Steps())
+            steps = self._communicator.steps.get(key) or self._communicator.steps.add(key, Steps())
             stretch = steps.stretch_of(self._arrangement, integers, integers[self._fixed : self._agreed], operands)
         key = (stretch or integers,)  # type: ignore[assignment]
         for number in self._numbers:
@@ -98,7 +98,7 @@ class Planner:
 
     def known_steps(self, integers: Integers) -> Stretch | Integers | None:
         """What `find` would look for a plan by, if it need not note anything."""
-        steps = self._team.steps.get((self._arrangement.digest, integers[: self._fixed]))
+        steps = self._communicator.steps.get((self._arrangement.digest, integers[: self._fixed]))
         found = steps and steps.known(integers[self._fixed : self._agreed])
         return integers if found is True else found or None
 
@@ -121,21 +121,25 @@ class Planner:
             for number in self._numbers:
                 operands[number].partial_steps += 1
         self._last = integers
-        geometry, numbered = arrangement.geometry(integers), arrangement.uses(integers, operands)
+        launch_shape, numbered = arrangement.launch_shape(integers), arrangement.uses(integers, operands)
         uses, setting = [use for _, use in numbered], arrangement.setting
         find_races = setting.check == "full"
         if (split := self._splits.get(key)) is None:
-            split = self._splits.add(key, choose_split(geometry, uses, self._team.size, setting.axes, find_races))
+            split = self._splits.add(
+                key, choose_split(launch_shape, uses, self._communicator.size, setting.axes, find_races)
+            )
         if self._has_windows and split.unsplit is None:
             inspection = self._inspect(arrangement, split, values, integers, operands, checksums)
             uses = [use for _, use in arrangement.uses(integers, operands)]  # the inspector may have moved its inputs
             key = (integers, *(operands[number].placement for number in self._numbers), split, inspection)
             if plan := self.plans.get(key):
                 return plan
-            split = with_windows(geometry, uses, split, inspection.windows, find_races)
+            split = with_windows(launch_shape, uses, split, inspection.windows, find_races)
         if split.unsplit is not None:
             self._warn_once(split.unsplit)
-        plan = self._prepared(geometry, uses, plan_launch(geometry, uses, split, self._team.rank, self._device.name))
+        plan = self._prepared(
+            launch_shape, uses, plan_launch(launch_shape, uses, split, self._communicator.rank, self._device.name)
+        )
         self.plans.add(key, plan)
         return plan
 
@@ -144,24 +148,26 @@ class Planner:
         numbered = arrangement.uses(first, operands, stretch.ranges)
         uses, at_first = [use for _, use in numbered], [use for _, use in arrangement.uses(first, operands)]
         tables = [number in stretch.tables for number, _ in numbered]
-        plan = plan_sweep(stretch.geometry, uses, at_first, tables, arrangement.setting.axes, self._device.name)
+        plan = plan_sweep(stretch.launch_shape, uses, at_first, tables, arrangement.setting.axes, self._device.name)
         if plan is None:
             return None
-        prepared = self._prepared(stretch.geometry, uses, plan)
+        prepared = self._prepared(stretch.launch_shape, uses, plan)
         prepared.is_swept = True
         return prepared
 
     def for_parts(self, integers: Integers, operands: Operands, parts: Layout) -> Plan:
-        geometry, uses = (
-            self._arrangement.geometry(integers),
+        launch_shape, uses = (
+            self._arrangement.launch_shape(integers),
             [use for _, use in self._arrangement.uses(integers, operands)],
         )
-        footprints = tuple(None if part is None else geometry.footprints(part) for part in parts)
+        footprints = tuple(None if part is None else launch_shape.footprints(part) for part in parts)
         split = Split(parts, footprints, (None,) * len(uses))
-        return self._prepared(geometry, uses, plan_launch(geometry, uses, split, self._team.rank, self._device.name))
+        return self._prepared(
+            launch_shape, uses, plan_launch(launch_shape, uses, split, self._communicator.rank, self._device.name)
+        )
 
-    def _prepared(self, geometry: Geometry, uses: Sequence[Use], plan: LaunchPlan) -> Plan:
-        arrangement, rank = self._arrangement, self._team.rank
+    def _prepared(self, launch_shape: LaunchShape, uses: Sequence[Use], plan: LaunchPlan) -> Plan:
+        arrangement, rank = self._arrangement, self._communicator.rank
         number_of = {accessor.name: number for number, accessor in enumerate(arrangement.signature.accessors)}
         shared, private, blocks, tracked = [], [], _Blocks(), set[str]()
         for use, own in zip(uses, plan.uses, strict=True):
@@ -175,7 +181,7 @@ class Planner:
             else:
                 merge = partial(self._merge, arrangement, use.accessors[0])
                 partials = partials_of(
-                    use.accessors[0], merge, geometry, arrangement.aliased, plan.split.parts, self._device
+                    use.accessors[0], merge, launch_shape, arrangement.aliased, plan.split.parts, self._device
                 )
                 private.append(Private(numbers, own, partials))
                 box = own.boxes[rank]
@@ -186,7 +192,7 @@ class Planner:
         runs_of = self._runs_in(blocks, private, frozenset(tracked))
         early, late = list(map(runs_of, plan.early)), list(map(runs_of, plan.late))
         first_group = tuple(
-            (begin, begin + size) for (begin, _), size in zip(geometry.domain, geometry.group, strict=True)
+            (begin, begin + size) for (begin, _), size in zip(launch_shape.domain, launch_shape.group, strict=True)
         )
         idle = None if early or late else runs_of(first_group)
         return Plan(arrangement, plan.split.parts, shared, private, (early, late, idle))
@@ -194,7 +200,7 @@ class Planner:
     def _runs_in(self, blocks: _Blocks, private: Sequence[Private], tracked: frozenset[str]) -> Callable[[Box], Runs]:
         """Plans that differ only in numbers share a dispatcher."""
         arrangement, accessors = self._arrangement, self._arrangement.signature.accessors
-        counts = {number: own.partials.count(self._team.rank) for own in private for number in own.numbers}
+        counts = {number: own.partials.count(self._communicator.rank) for own in private for number in own.numbers}
         wide = frozenset(accessors[own.numbers[0]].name for own in private if own.partials.is_wide)
         key = tuple(blocks), tuple(counts), wide, tracked
         if key not in self._dispatchers:
@@ -224,9 +230,11 @@ class Planner:
         specialization = self._arrangement.specialization
         if specialization.has_warned:
             return
-        text = f"kernel {specialization.signature.name} runs on one of {self._team.size} ranks, because {reason}"
+        text = (
+            f"kernel {specialization.signature.name} runs on one of {self._communicator.size} ranks, because {reason}"
+        )
         formatter = warnings.formatwarning
-        if self._team.rank != 0:
+        if self._communicator.rank != 0:
             warnings.formatwarning = lambda *_, **__: ""
         try:
             warnings.warn(text, UnsplitWarning, stacklevel=user_stack_level())

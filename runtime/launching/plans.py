@@ -45,7 +45,11 @@ class Plan:
         runs: tuple[Sequence[Runs], Sequence[Runs], Runs | None],
     ) -> None:
         """`runs` has those that can overlap the exchange, the rest, and on an idle rank one that never starts."""
-        self._arrangement, self._device, self._team = arrangement, arrangement.setting.device, arrangement.team
+        self._arrangement, self._device, self._communicator = (
+            arrangement,
+            arrangement.setting.device,
+            arrangement.communicator,
+        )
         self._parts, self._shared, self._private = parts, shared, private
         self.early, self.late, self.idle = runs
         moves = [own.plan.moves for own in shared]
@@ -105,7 +109,7 @@ class Plan:
             store.begin(plan.moves, new.pop(0))
 
     def _new_copy(self, own: Private, operands: Operands, handles: list[Any]) -> Plane | None:
-        rank, copy = self._team.rank, None
+        rank, copy = self._communicator.rank, None
         if (box := own.plan.boxes[rank]) is not None:
             identity = own.partials.neutral * own.partials.count(rank)
             copy = Plane.allocate(self._device, operands[own.numbers[0]].shape, box, len(identity))
@@ -115,22 +119,22 @@ class Plan:
         return copy
 
     def _start_first_exchange(self, stores: Sequence[Store]) -> None:
-        exchange = Exchange(self._team, self._device, stores, [own.plan.moves for own in self._shared])
+        exchange = Exchange(self._communicator, self._device, stores, [own.plan.moves for own in self._shared])
         self.start_exchange = traced("message", "send halos", exchange.start)
         self.finish_exchange = traced("message", "receive halos", exchange.finish)
         self.start_exchange(stores)
 
     def _exchange_stepwise(self, integers: Integers, operands: Operands, stores: Sequence[Store]) -> None:
         """Of what a plan for many steps has left out, moves what this step reads. No directory lists these copies."""
-        arrangement, rank = self._arrangement, self._team.rank
-        geometry = arrangement.geometry(integers)
+        arrangement, rank = self._arrangement, self._communicator.rank
+        launch_shape = arrangement.launch_shape(integers)
         uses = {use.name: use for _, use in arrangement.uses(integers, operands)}
         footprints: dict[int, Any] = {}
 
         def reads(name: str, reader: int) -> Boxes:
             if reader not in footprints:
-                part = intersect(self._parts[reader] or (), geometry.domain)
-                footprints[reader] = None if part is None else geometry.footprints(part)
+                part = intersect(self._parts[reader] or (), launch_shape.domain)
+                footprints[reader] = None if part is None else launch_shape.footprints(part)
             return uses[name].reads(footprints[reader]) if footprints[reader] else ()
 
         def narrowed(name: str, peer: int, reader: int, box: Box) -> list[Transfer]:
@@ -146,7 +150,7 @@ class Plan:
             (store, own) for store, own in zip(stores, moves, strict=True) if own and (own.sends or own.receives)
         ]:
             moved = [store for store, _ in pairs]
-            exchange = Exchange(self._team, self._device, moved, [own for _, own in pairs])
+            exchange = Exchange(self._communicator, self._device, moved, [own for _, own in pairs])
             exchange.start(moved)
             exchange.finish(moved)
 

@@ -8,7 +8,7 @@ from krn.compiler.boxes import extents, whole
 from krn.compiler.formula import Values, evaluate
 from krn.compiler.program.launches import clip_names
 from krn.compiler.signature import Box, Sizes, Variant
-from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.compiled.launch_shape import LaunchShape
 from krn.runtime.launching.arrangement import Arrangement
 from krn.runtime.launching.runs import variant_of
 from krn.runtime.launching.setting import Setting
@@ -16,11 +16,11 @@ from krn.runtime.launching.slots import SliceNames, Slot, address_in
 from krn.runtime.ranks.world import SOLO
 
 
-def on_own_buffers(geometry: Geometry, setting: Setting) -> Arrangement:
+def on_own_buffers(launch_shape: LaunchShape, setting: Setting) -> Arrangement:
     """Each accessor has one that no other has."""
-    accessors = enumerate(geometry.signature.accessors)
+    accessors = enumerate(launch_shape.signature.accessors)
     slots = tuple(Slot("stack" if own.mode == "push" else "store", number) for number, own in accessors)
-    return Arrangement(geometry.specialization, setting, SOLO, slots)
+    return Arrangement(launch_shape.specialization, setting, SOLO, slots)
 
 
 def preview(
@@ -32,12 +32,12 @@ def preview(
     private: Collection[int] = (),
 ) -> tuple[Variant, Sizes]:
     """On ranks: one rank's `part`, its `blocks` by the accessors' numbers, and which of them are `private` copies."""
-    geometry, signature, addresses = arrangement.specialization.geometry(values), arrangement.signature, {}
+    launch_shape, signature, addresses = arrangement.specialization.launch_shape(values), arrangement.signature, {}
     for number, (accessor, slot) in enumerate(zip(signature.accessors, arrangement.slots, strict=True)):
         block = None
         if number in blocks:
             sliced = tuple(values[own] for own in SliceNames.of(accessor.name, slot.pattern or ()).shape)
-            everything = whole(sliced or geometry.shapes[accessor.name])
+            everything = whole(sliced or launch_shape.shapes[accessor.name])
             if (box := blocks[number] or ((0, 0),) * len(everything)) != everything:
                 block = tuple(begin for begin, _ in box), extents(box)
         addresses[accessor.name] = address_in(accessor, slot, block)

@@ -91,7 +91,7 @@ def _kind(header: KernelHeader, call: Call, name: str, given: Any) -> Kind | Non
     if parameter.kind == "value":
         if isinstance(given, _NUMBERS):
             return "number"
-        return None if isinstance(parameter.base, str) or name in call.geometry.values else "compound"
+        return None if isinstance(parameter.base, str) or name in call.launch_shape.values else "compound"
     kinds: dict[type, Kind] = {np.ndarray: "numpy", Buffer: "buffer", Collection: "collection", Stack: "stack"}
     return next((kind for own, kind in kinds.items() if isinstance(given, own)), None) or _foreign_kind(
         given, call.operands[name]
@@ -140,7 +140,7 @@ class Readers:
 
     def read(self, number: int, a: str, argument: Argument) -> str:
         """Returns the text of its shape."""
-        script, team = self._script, self._script.name(self._arrangement.team)
+        script, communicator = self._script, self._script.name(self._arrangement.communicator)
         dtype = script.name(argument.fixed[0])
         if argument.kind == "foreign":
             locate = f"{script.name(_locate)}({a}, {script.name(self._stream)}, {script.name(argument.fixed[1:])})"
@@ -150,11 +150,11 @@ class Readers:
         match argument.kind:
             case "buffer":
                 script.add(f"x{number} = {a}.store")
-                script.miss_if(f"{a}.is_busy", f"x{number}.team is not {team}")
+                script.miss_if(f"{a}.is_busy", f"x{number}.communicator is not {communicator}")
                 return self._read_slicing(number, a)
             case "stack":
                 script.add(f"x{number} = {a}")
-                script.miss_if(f"{a}.team is not {team}")
+                script.miss_if(f"{a}.communicator is not {communicator}")
                 return f"({a}.capacity,)"
             case "collection":
                 use = script.name(use_of(self._arrangement.setting.device.name, is_written=False))

@@ -47,10 +47,10 @@ def _read(plane: Plane | None, box: Box) -> Array:
 
 
 def _combine_everywhere(store: Store, boxes: Layout, around: Box, copy: Plane | None, partials: Partials) -> None:
-    team = store.team
+    communicator = store.communicator
     mine = b"" if copy is None else _read(copy, copy.box).tobytes()
-    payloads = team.share(mine)
-    COUNTERS.bytes_sent += len(mine) * (team.size - 1)
+    payloads = communicator.share(mine)
+    COUNTERS.bytes_sent += len(mine) * (communicator.size - 1)
     COUNTERS.bytes_received += sum(map(len, payloads)) - len(mine)
     by_box: dict[Box, dict[int, Array]] = {}
     for rank, (box, payload) in enumerate(zip(boxes, payloads, strict=True)):
@@ -69,13 +69,13 @@ def _combine_at_home(
     store: Store, boxes: Layout, around: Box, copy: Plane | None, partials: Partials, device: Device
 ) -> None:
     """In turn each rank sends to the one that is one place further on, two places, and so on."""
-    team = store.team
+    communicator = store.communicator
     home = access.home_of(store)
     owned = [None if part is None else intersect(part, around) for part in home]
     parts = tuple(() if part is None else (part,) for part in owned)
-    mine = owned[team.rank]
+    mine = owned[communicator.rank]
     store.placement = store.placement.but(home=home)
-    moves = plan(store.placement, Demand(parts, parts, device.name, None if mine is None else home[team.rank]))
+    moves = plan(store.placement, Demand(parts, parts, device.name, None if mine is None else home[communicator.rank]))
     carry_out(store, moves, device)
     chunk = [] if moves.target is None else store.chunks[moves.target]
     per_slab = max(1, planes.SLAB_BYTES // partials.dtype(None).itemsize)
@@ -105,17 +105,20 @@ def _combine_at_home(
         else:
             update(box, lambda total: partials.merge(total, copies))
 
-    for box in pieces(team.rank, team.rank):
-        fold_in(box, _read(copy, box), team.rank)
-    for distance in range(1, team.size):
-        target, source = (team.rank + distance) % team.size, (team.rank - distance) % team.size
-        for outgoing, incoming in zip_longest(pieces(team.rank, target), pieces(source, team.rank)):
-            sends = [] if outgoing is None else [(target, message_for(outgoing, team.rank))]
+    for box in pieces(communicator.rank, communicator.rank):
+        fold_in(box, _read(copy, box), communicator.rank)
+    for distance in range(1, communicator.size):
+        target, source = (
+            (communicator.rank + distance) % communicator.size,
+            (communicator.rank - distance) % communicator.size,
+        )
+        for outgoing, incoming in zip_longest(pieces(communicator.rank, target), pieces(source, communicator.rank)):
+            sends = [] if outgoing is None else [(target, message_for(outgoing, communicator.rank))]
             receives = [] if incoming is None else [(source, message_for(incoming, source))]
             if copy and outgoing is not None:
-                copy.read(outgoing, contents(sends[0][1], outgoing, team.rank))
+                copy.read(outgoing, contents(sends[0][1], outgoing, communicator.rank))
                 COUNTERS.bytes_sent += sends[0][1].size - STAMP_BYTES
-            route = Route(team, sends, receives)
+            route = Route(communicator, sends, receives)
             route.start()
             route.wait()
             if incoming is not None:

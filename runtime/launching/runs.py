@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from math import inf
 from typing import Any, NoReturn, TypeAlias
 
-from krn.backends.device import Device, Launcher, Program
+from krn.backends.device import Device, Executable, Launcher
 from krn.compiler.arguments import Arguments
 from krn.compiler.formula import Values, evaluate
 from krn.compiler.program.launches import LaunchForm
@@ -30,7 +30,7 @@ _WORTH_ANALYSING = 1 << 18
 class Code:
     """Serves the launches that agree in a form's facts."""
 
-    program: Program
+    executable: Executable
     launcher: Launcher
     pack: Callable[[int, bytes, bytes], bytes]  # the argument block, from the launch's id, its fields and its values
     arguments: Arguments
@@ -46,8 +46,8 @@ def variant_of(specialization: Specialization, form: LaunchForm, values: Values,
     variant = form.variant(values)
     if not pins:
         return variant
-    geometry = specialization.geometry(values)
-    return replace(variant, checked=variant.checked and geometry.checked, apart=geometry.apart)
+    launch_shape = specialization.launch_shape(values)
+    return replace(variant, checked=variant.checked and launch_shape.checked, apart=launch_shape.apart)
 
 
 def choose_code(
@@ -60,14 +60,14 @@ def choose_code(
 ) -> Code:
     variant = variant_of(specialization, form, values, pins)
     compiled = specialization.compiled(device, variant, form.sizes(values, stepping))
-    launcher = compiled.program.launcher(evaluate(compiled.arguments.dynamic_local_bytes, values))
+    launcher = compiled.executable.launcher(evaluate(compiled.arguments.dynamic_local_bytes, values))
     fields = 8 * len(form.fields)
     pack = struct.Struct(f"=Q{fields}s{size_of(compiled.arguments.block) - 8 - fields}s").pack
     if tracing.TRACE_FILE is not None:
         launcher = partial(_traced, launcher, specialization.signature.name, device)
     may_fault = variant.full or bool(variant.checked)
     overwritten = frozenset() if may_fault else form.overwritten(values)
-    return Code(compiled.program, launcher, pack, compiled.arguments, may_fault, overwritten)
+    return Code(compiled.executable, launcher, pack, compiled.arguments, may_fault, overwritten)
 
 
 def _traced(launcher: Launcher, name: str, device: Device, *arguments: Any) -> None:
@@ -78,7 +78,7 @@ def _traced(launcher: Launcher, name: str, device: Device, *arguments: Any) -> N
 
 
 def refuse(specialization: Specialization, values: Values) -> NoReturn:
-    specialization.geometry(values)
+    specialization.launch_shape(values)
     raise AssertionError("a guard that failed has held")
 
 

@@ -43,21 +43,21 @@ def site_for(arrangement: Arrangement) -> Site:
 
 class Site:
     def __init__(self, arrangement: Arrangement, watch: Watch | None = None) -> None:
-        """Faults go to the team's watch, unless another is given."""
-        self.arrangement, setting, team = arrangement, arrangement.setting, arrangement.team
-        self._team, self._stream, self._watch = team, setting.stream, watch or team.watch
+        """Faults go to the communicator's watch, unless another is given."""
+        self.arrangement, setting, communicator = arrangement, arrangement.setting, arrangement.communicator
+        self._communicator, self._stream, self._watch = communicator, setting.stream, watch or communicator.watch
         self._has_scratch = bool(setting.is_full or arrangement.signature.prints or arrangement.stacks)
-        self.is_direct = team.size == 1 and not self._has_scratch  # on whole buffers it only calls its code
+        self.is_direct = communicator.size == 1 and not self._has_scratch  # on whole buffers it only calls its code
         self._stores = [(number, use_of(setting.device.name, is_written)) for number, is_written in arrangement.stores]
         self._nowhere = self._watch.nowhere(setting.device).handle
         self._agreed = len(arrangement.names.fixed + arrangement.names.free)
-        self.geometry = arrangement.geometry
+        self.launch_shape = arrangement.launch_shape
         self._digest = arrangement.digest
         self._holes = Holes(arrangement)
         self._planner = Planner(arrangement, partial(companions.inspect, Site), partial(companions.merge, site_for))
-        may_be_steady = team.size > 1 and not self._has_scratch and self._stream is None
+        may_be_steady = communicator.size > 1 and not self._has_scratch and self._stream is None
         self._steady = steady_finder(arrangement, self._planner) if may_be_steady else None
-        self._raises_at_once = team.size == 1 and setting.device is host()
+        self._raises_at_once = communicator.size == 1 and setting.device is host()
         self._fault_words: Sequence[int] = (0,)
         if self._raises_at_once:
             self._fault_words = memoryview(self.record.allocation.host).cast("Q")  # type: ignore[arg-type]
@@ -95,7 +95,7 @@ class Site:
                 return self._launch_with_moves(values, integers, operands, checksums, where)
             handles[number] = store.chunks[block][DATA].handle
         run = self.runs[integers]
-        self._team.calls += 1
+        self._communicator.calls += 1
         COUNTERS.launches += 1
         if run is None:
             return None
@@ -103,13 +103,13 @@ class Site:
         if not code.may_fault:
             code.launcher(code.pack(0, fields, values), handles, self._stream)
         elif self._start(run, values, handles, integers, operands, where):
-            self._team.settle()
+            self._communicator.settle()
         return None
 
     def _launch_with_moves(
         self, values: bytes, integers: Integers, operands: Operands, checksums: Integers, where: Where
     ) -> None:
-        team, arrangement = self._team, self.arrangement
+        communicator, arrangement = self._communicator, self.arrangement
         has_work = self.runs[integers] is not None if self.is_direct else arrangement.has_work(integers)
         has_holes, agreed = False, integers[: self._agreed]
         for number, _ in self._stores:
@@ -119,7 +119,9 @@ class Site:
             return self._finding_unwritten.launch(values, integers, operands, checksums, where)
         for number in arrangement.stacks:
             agreed += (operands[number].number,)
-        team.note(describe_launch, (crc32(values, self._digest), agreed, checksums), (arrangement, values, agreed))
+        communicator.note(
+            describe_launch, (crc32(values, self._digest), agreed, checksums), (arrangement, values, agreed)
+        )
         COUNTERS.launches += 1
         if not has_work:
             return None
@@ -131,7 +133,7 @@ class Site:
         if has_holes:
             self._holes.note_writes(integers, operands)
         if must_settle:
-            team.settle()
+            communicator.settle()
         return None
 
     def _move_and_run(
@@ -151,7 +153,7 @@ class Site:
 
     def has_faulted(self) -> bool:
         """On the CPU of one rank: whether the last launch has."""
-        return self._fault_words[FAULT_OWNER] == self._team.calls
+        return self._fault_words[FAULT_OWNER] == self._communicator.calls
 
     def overwritten(self, integers: Integers) -> frozenset[str]:
         return run[0].overwritten if (run := self.runs[integers]) else frozenset()
@@ -188,14 +190,14 @@ class Site:
     ) -> bool:
         """Returns whether it has made a fault that is to be raised now. The last handle is for the fault record."""
         code, fields = run
-        launch_id = self._team.calls
+        launch_id = self._communicator.calls
         if not code.may_fault:
             code.launcher(code.pack(launch_id, fields, values), handles, self._stream)
             return False
         record = self.record
         handles[-1] = record.allocation.handle
         if not self._raises_at_once:
-            self._watch.expect(record, launch_id, (self.geometry, integers, where))
+            self._watch.expect(record, launch_id, (self.launch_shape, integers, where))
             for number, is_written in self.arrangement.stores:
                 if is_written:
                     operands[number].suspect = record, launch_id
@@ -203,7 +205,7 @@ class Site:
             code.launcher(code.pack(launch_id, fields, values), handles, self._stream)
         finally:
             if has_faulted := self._fault_words[FAULT_OWNER] == launch_id:
-                self._watch.expect(record, launch_id, (self.geometry, integers, where))
+                self._watch.expect(record, launch_id, (self.launch_shape, integers, where))
         return has_faulted
 
     @cached_property

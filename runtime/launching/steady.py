@@ -46,7 +46,7 @@ def steady_form(
     script.add(
         f"agreed = integers[:{count}] + {as_tuple(f'{store}.number' for store in stores)}",
         f"key = {name(crc32)}(values, {arrangement.digest}), agreed, checksums",
-        f"{name(arrangement.team.note)}({name(describe_launch)}, key, ({name(arrangement)}, values, agreed))",
+        f"{name(arrangement.communicator.note)}({name(describe_launch)}, key, ({name(arrangement)}, values, agreed))",
         f"{name(COUNTERS)}.launches += 1",
     )
     handles = [f"operands[{number}]" for number in range(len(arrangement.slots))] + [name(nowhere)]

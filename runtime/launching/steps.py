@@ -1,7 +1,7 @@
 """Finds the stretches of a step number for which ranks can keep one plan.
 
-The ranks must choose alike. So a choice follows only from the launches of a team and from what all its ranks know of
-their buffers, and never from what one rank has cached.
+The ranks must choose alike. So a choice follows only from the launches of a communicator and from what all its ranks
+know of their buffers, and never from what one rank has cached.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from operator import le
 from krn.compiler.formula import Formula, evaluate
 from krn.compiler.program.guards import is_empty
 from krn.compiler.signature import SMALL
-from krn.runtime.compiled.geometry import SweptGeometry
+from krn.runtime.compiled.launch_shape import SweptLaunchShape
 from krn.runtime.launching.arrangement import Arrangement, Operands
 from krn.runtime.launching.slots import Integers, SliceNames
 from krn.runtime.planning.sweeps import may_sweep, split_sweep, written_owners
@@ -31,7 +31,7 @@ class Stretch:
     lows: Integers  # of the free integers, ends included
     highs: Integers
     ranges: dict[str, tuple[int, int]]  # of those that vary
-    geometry: SweptGeometry
+    launch_shape: SweptLaunchShape
     tables: frozenset[int]  # the accessors whose stores seem not to change, so that it pays to fetch them ahead
 
 
@@ -83,17 +83,21 @@ class Steps:
     def _new_stretch(
         self, arrangement: Arrangement, integers: Integers, free: Integers, operands: Operands, tables: frozenset[int]
     ) -> Stretch | None:
-        values, geometry, names = arrangement.named(integers), arrangement.geometry(integers), arrangement.names.free
+        values, launch_shape, names = (
+            arrangement.named(integers),
+            arrangement.launch_shape(integers),
+            arrangement.names.free,
+        )
         moved = [names[at] for at in sorted(self._moved)]
-        if not may_sweep(geometry, moved):
+        if not may_sweep(launch_shape, moved):
             return None
         limits = {name: _limits(arrangement, values, name, moved) for name in moved}
         at_first = [use for _, use in arrangement.uses(integers, operands)]
-        owners = written_owners(at_first, geometry.whole_footprints)
+        owners = written_owners(at_first, launch_shape.whole_footprints)
 
         def keeps_owners(name: str, value: int) -> bool:
             ranges = {name: (min(value, values[name]), max(value, values[name]))}
-            swept, uses = SweptGeometry(geometry, ranges), arrangement.uses(integers, operands, ranges)
+            swept, uses = SweptLaunchShape(launch_shape, ranges), arrangement.uses(integers, operands, ranges)
             return swept.is_valid and written_owners([use for _, use in uses], swept.whole_footprints) <= owners
 
         # A plan takes all that its steps may write, and another kernel in the loop would take that back each time.
@@ -109,7 +113,7 @@ class Steps:
             if ranges == tried:
                 continue
             swept, numbered, tried = (
-                SweptGeometry(geometry, ranges),
+                SweptLaunchShape(launch_shape, ranges),
                 arrangement.uses(integers, operands, ranges),
                 ranges,
             )

@@ -42,7 +42,7 @@ def host_array(box: Box, dtype: np.dtype[np.generic]) -> Array:
 
 
 def home_of(store: Store) -> Layout:
-    return store.placement.home or default_layout(store.shape, store.team.size)
+    return store.placement.home or default_layout(store.shape, store.communicator.size)
 
 
 def read_local(store: Store, box: Box, plane: int = DATA) -> Array:
@@ -59,9 +59,9 @@ def read_local(store: Store, box: Box, plane: int = DATA) -> Array:
 
 def read(store: Store, box: Box, root: int | None = None, plane: int = DATA) -> Array | None:
     """A box's raw elements, on every rank or on `root` alone."""
-    team = store.team
-    out = read_local(store, box, plane) if root in (None, team.rank) else None
-    if team.size > 1:
+    communicator = store.communicator
+    out = read_local(store, box, plane) if root in (None, communicator.rank) else None
+    if communicator.size > 1:
         entries = store.placement.directory.entries_in(box)
         for slab, data in gathered(store, entries, root, plane, partial(store.read_local, plane=plane)):
             assert out is not None
@@ -73,19 +73,19 @@ def gathered(
     store: Store, entries: Iterable[Entry], root: int | None, plane: int, read_own: Callable[[Box, Array], None]
 ) -> Iterator[tuple[Box, Array]]:
     """The entries that single ranks own, in pieces, on every rank or on `root` alone. All ranks must exhaust it."""
-    team, dtype = store.team, store.plane_dtypes[plane]
-    is_wanted = root in (None, team.rank)
+    communicator, dtype = store.communicator, store.plane_dtypes[plane]
+    is_wanted = root in (None, communicator.rank)
     owned = [(holder, piece) for piece, holder in entries if isinstance(holder, int) and holder not in (EVERYONE, root)]
     for batch in _batches(sorted(owned), dtype.itemsize):
-        sizes = [0] * team.size
+        sizes = [0] * communicator.size
         for owner, slab in batch:
             sizes[owner] += volume(slab) * dtype.itemsize
-        mine = np.empty(sizes[team.rank], np.uint8)
-        for slab, staged in _unpacked([slab for owner, slab in batch if owner == team.rank], mine, dtype):
+        mine = np.empty(sizes[communicator.rank], np.uint8)
+        for slab, staged in _unpacked([slab for owner, slab in batch if owner == communicator.rank], mine, dtype):
             read_own(slab, staged)
-        joined = team.gather(mine, sizes, root)
+        joined = communicator.gather(mine, sizes, root)
         if plane == DATA:
-            COUNTERS.bytes_sent += mine.size * (team.size - 1 if root is None else 1)
+            COUNTERS.bytes_sent += mine.size * (communicator.size - 1 if root is None else 1)
             COUNTERS.bytes_received += joined.size - mine.size if is_wanted else 0
         if is_wanted:
             yield from _unpacked([slab for _, slab in batch], joined, dtype)
@@ -185,7 +185,7 @@ def fill(store: Store, pattern: bytes, box: Box | None = None) -> None:
 def tidy(store: Store, device: Device) -> None:
     """Once many small writes have cut up a filled buffer, give all of it memory, so that the pieces join again."""
     owners = store.placement.directory.owners
-    if len(owners) > _FRAGMENTS_PER_RANK * store.team.size and (
+    if len(owners) > _FRAGMENTS_PER_RANK * store.communicator.size and (
         fills := tuple(box for box, holder in owners if isinstance(holder, bytes))
     ):
         _bring_home(store, fills, device)
@@ -250,7 +250,7 @@ def adopt_outside_writes(store: Store) -> None:
 
 def owned_parts(store: Store) -> Boxes:
     """What no one rank owns, being unwritten, filled or on all ranks, falls to its home."""
-    directory, rank = store.placement.directory, store.team.rank
+    directory, rank = store.placement.directory, store.communicator.rank
     home = home_of(store)[rank]
     owned = (box for box, holder in directory.owners if isinstance(holder, int) and holder != EVERYONE)
     return coalesce([*directory.owned_by(rank), *without([] if home is None else [home], coalesce(owned))])

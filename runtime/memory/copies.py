@@ -1,4 +1,4 @@
-"""Copies between stores of one team, which move only what a rank lacks. All are collective."""
+"""Copies between stores of one communicator, which move only what a rank lacks. All are collective."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _ROWS_PER_RANK = 4  # with fewer, `reshaped` also cuts the next axis
 
 def _fetch(store: Store, slicing: Slicing, wanted: Sequence[Boxes]) -> None:
     """Each rank gets what it lacks of some boxes of a view."""
-    if store.team.size == 1:
+    if store.communicator.size == 1:
         return
     device = sliced.device_holding(store, slicing) or store.device
     for boxes in zip_longest(*wanted):
@@ -39,7 +39,7 @@ def _fetch(store: Store, slicing: Slicing, wanted: Sequence[Boxes]) -> None:
             for entries in [() if box is None else directory.entries_in(slicing.hull(box))]
         )
         if any(needs):
-            mine = needs[store.team.rank]
+            mine = needs[store.communicator.rank]
             moves = plan(store.placement, Demand(needs, ((),) * len(needs), device.name, hull(mine) if mine else None))
             carry_out(store, moves, device)
             store.finish(moves)
@@ -80,7 +80,7 @@ def _contents(source: Store, slicing: Slicing) -> list[Entry]:
 
 
 def _blank(source: Store, shape: Shape) -> Store:
-    made = Store(shape, source.dtype, source.team, source.kind, source.counted)
+    made = Store(shape, source.dtype, source.communicator, source.kind, source.counted)
     access.fill(made, BLANK)
     made.suspect = source.suspect
     return made
@@ -118,7 +118,7 @@ def compacted(source: Store, slicing: Slicing) -> Store:
 
 def _without_gaps(source: Store, slicing: Slicing) -> tuple[Store, Slicing]:
     """Messages carry whole boxes, so ranks first pack what they have."""
-    if source.team.size > 1 and slicing.has_gaps:
+    if source.communicator.size > 1 and slicing.has_gaps:
         return compacted(source, slicing), Slicing.whole(slicing.shape)
     access.adopt_outside_writes(source)
     return source, slicing
@@ -178,7 +178,7 @@ def _position(box: Box, shape: Shape) -> int:
 
 def reshaped(source: Store, slicing: Slicing, shape: Shape) -> Store:
     """A view's elements in row-major order, of which each rank takes one range."""
-    made, ranks = _blank(source, shape), source.team.size
+    made, ranks = _blank(source, shape), source.communicator.size
     if slicing.is_empty:
         return made
     holders = [holder for _, holder in _contents(source, slicing)]

@@ -17,8 +17,8 @@ from krn.runtime.memory import plane as planes
 from krn.runtime.memory.store import DATA, Store
 from krn.runtime.planning.moves import Moves, sources
 from krn.runtime.process import COUNTERS
+from krn.runtime.ranks.communicator import Communicator
 from krn.runtime.ranks.route import STAMP_BYTES, Route
-from krn.runtime.ranks.team import Team
 
 _ALIGNMENT = 16
 
@@ -101,10 +101,14 @@ class Exchange:
     Each round has at most one message for each peer, so the staging memory stays small however much moves.
     """
 
-    def __init__(self, team: Team, device: Device, stores: Sequence[Store], plans: Sequence[Moves]) -> None:
+    def __init__(
+        self, communicator: Communicator, device: Device, stores: Sequence[Store], plans: Sequence[Moves]
+    ) -> None:
         outgoing, incoming = (_by_round(_messages(stores, plans, sending)) for sending in (True, False))
         rounds = [(sent or {}, received or {}) for sent, received in zip_longest(outgoing, incoming)]
-        staging = team.staging(device, max(_staged_size(sent) + _staged_size(received) for sent, received in rounds))
+        staging = communicator.staging(
+            device, max(_staged_size(sent) + _staged_size(received) for sent, received in rounds)
+        )
         sides = (
             (
                 self._lay_out(stores, plans, sent, staging, sending=True),
@@ -112,7 +116,9 @@ class Exchange:
             )
             for sent, received in rounds
         )
-        *self._earlier, self._last = [_Round(out, in_, Route(team, out.messages, in_.messages)) for out, in_ in sides]
+        *self._earlier, self._last = [
+            _Round(out, in_, Route(communicator, out.messages, in_.messages)) for out, in_ in sides
+        ]
 
     def _lay_out(
         self,
@@ -172,6 +178,6 @@ def carry_out(store: Store, moves: Moves, device: Device) -> None:
     """All of a plan but its `finish`, so that the caller can write to the target block first."""
     store.begin(moves, store.allocate_for(moves, device))
     if moves.sends or moves.receives:
-        exchange = Exchange(store.team, device, [store], [moves])
+        exchange = Exchange(store.communicator, device, [store], [moves])
         exchange.start([store])
         exchange.finish([store])

@@ -94,14 +94,14 @@ def _read_held(store: Store, slicing: Slicing, out: Array) -> None:
 
 def read(store: Store, slicing: Slicing, root: int | None = None) -> Array | None:
     """A view's raw elements, on every rank or on `root` alone."""
-    everything, is_wanted = whole(slicing.shape), root in (None, store.team.rank)
+    everything, is_wanted = whole(slicing.shape), root in (None, store.communicator.rank)
     if slicing.is_empty:
         return access.host_array(everything, store.plane_dtypes[DATA]) if is_wanted else None
     if slicing.is_box:
         data = access.read(store, slicing.hull(), root)
         return None if data is None else data.reshape(slicing.shape)
     out = read_local(store, slicing) if is_wanted else None
-    if store.team.size > 1:
+    if store.communicator.size > 1:
         entries = entries_of(store, slicing)
         for box, data in access.gathered(
             store, entries, root, DATA, lambda own, staged: _read_held(store, slicing.part(own), staged)
@@ -123,7 +123,7 @@ def update(
 
     Those places have the old contents if `keeps` is set, and so do the gaps between them always.
     """
-    rank = store.team.rank
+    rank = store.communicator.rank
     for parts in zip_longest(*shares):
         writes = tuple(() if part is None else (slicing.hull(part),) for part in parts)
         needs = writes if keeps or slicing.has_gaps else ((),) * len(parts)

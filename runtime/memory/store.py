@@ -19,7 +19,7 @@ from krn.runtime.memory.plane import Plane, mark_written, marks_dtype, new_marks
 from krn.runtime.planning.directory import BLANK
 from krn.runtime.planning.moves import Moves, claimed, filled, sources
 from krn.runtime.planning.placement import Placement, pieces
-from krn.runtime.ranks.team import Team
+from krn.runtime.ranks.communicator import Communicator
 
 DATA, MARKS = 0, 1
 _MAX_HOLES = 64  # boxes
@@ -29,12 +29,17 @@ _live: WeakSet[Store] = WeakSet()
 
 class Store:
     def __init__(
-        self, shape: Shape, dtype: np.dtype[Any], team: Team, kind: MemoryKind = "device", counted: bool = True
+        self,
+        shape: Shape,
+        dtype: np.dtype[Any],
+        communicator: Communicator,
+        kind: MemoryKind = "device",
+        counted: bool = True,
     ) -> None:
-        self.team, self.kind = team, kind
+        self.communicator, self.kind = communicator, kind
         self.counted = counted  # whether its bytes are a user's elements, for `krn.stats`
-        self.number = team.next_store_number()  # the same on all ranks
-        self.placement = Placement.unwritten(shape, dtype, team.rank, team.size)
+        self.number = communicator.next_store_number()  # the same on all ranks
+        self.placement = Placement.unwritten(shape, dtype, communicator.rank, communicator.size)
         self.chunks: list[list[Plane]] = []  # for each block: its data and, if tracked, its marks
         self.version = 0  # counts changes of the contents
         self.suspect: Suspect | None = None  # the last launch that wrote it and may fault
@@ -45,8 +50,8 @@ class Store:
         self._writes: dict[tuple[Callable[..., Boxes], Hashable], None] = {}  # that `_holes` does not yet show
         self.set_holes(() if 0 in shape else (whole(shape),))
         _live.add(self)
-        if team.size > 1:
-            team.users.add(self)
+        if communicator.size > 1:
+            communicator.users.add(self)
 
     @property
     def shape(self) -> Shape:
@@ -100,10 +105,10 @@ class Store:
         return self.chunks[-1][DATA].device if self.chunks else host()
 
     def release(self) -> None:
-        self.placement = Placement.unwritten(self.shape, self.dtype, self.team.rank, self.team.size)
+        self.placement = Placement.unwritten(self.shape, self.dtype, self.communicator.rank, self.communicator.size)
         self.chunks, self.exported = [], None
         _live.discard(self)
-        self.team.users.discard(self)
+        self.communicator.users.discard(self)
 
     def track(self) -> None:
         """Start to keep marks. Until now, all but the holes counts as written."""
@@ -133,7 +138,7 @@ class Store:
     def copy(self) -> Store:
         """Each block is copied within its own memory."""
         holes = self.holes()
-        copy = Store(self.shape, self.dtype, self.team, self.kind, self.counted)
+        copy = Store(self.shape, self.dtype, self.communicator, self.kind, self.counted)
         for chunk, block in zip(self.chunks, self.placement.blocks, strict=True):
             if block.valid:
                 copy.chunks.append(self._new_chunk(chunk[DATA].device, block.box))

@@ -20,7 +20,7 @@ from krn.runtime.planning.splits import Split, choose_split, grid_of
 from krn.runtime.planning.uses import Use
 
 if TYPE_CHECKING:
-    from krn.runtime.compiled.geometry import Geometry
+    from krn.runtime.compiled.launch_shape import LaunchShape
 
 
 @dataclass(frozen=True)
@@ -60,28 +60,28 @@ class Explanation:
 
 
 def explain(
-    geometry: Geometry, ranks: int, axes: tuple[int, ...] | None = None, only_rank: int | None = None
+    launch_shape: LaunchShape, ranks: int, axes: tuple[int, ...] | None = None, only_rank: int | None = None
 ) -> Explanation:
     """With `only_rank`, the transfers are the halos in that rank's own plan."""
     rank = only_rank or 0
     uses = []
-    for accessor in geometry.signature.accessors:
+    for accessor in launch_shape.signature.accessors:
         if accessor.mode != "push":
-            shape = geometry.shapes[accessor.name]
+            shape = launch_shape.shapes[accessor.name]
             unwritten = Placement.unwritten(shape, dtype_of(accessor.element), rank, ranks)
             uses.append(Use((accessor,), _at_home(unwritten, default_layout(shape, ranks))))
-    if geometry.is_empty:
+    if launch_shape.is_empty:
         split = Split((None,) * ranks, (None,) * ranks, (None,) * len(uses))
     else:
-        split = choose_split(geometry, uses, ranks, axes, find_races=False)
+        split = choose_split(launch_shape, uses, ranks, axes, find_races=False)
     uses = [
         use if home is None else Use(use.accessors, _at_home(use.placement, home))
         for use, home in zip(uses, split.homes, strict=True)
     ]
     if only_rank is None:
-        transfers = [message for use in uses for message in _all_messages(geometry, use, split)]
+        transfers = [message for use in uses for message in _all_messages(launch_shape, use, split)]
     else:
-        transfers = _own_messages(geometry, uses, split, rank)
+        transfers = _own_messages(launch_shape, uses, split, rank)
     buffers = tuple(_buffer_use(use, split) for use in uses)
     return Explanation(split.parts, grid_of(split.parts), split.unsplit, buffers, tuple(transfers))
 
@@ -95,11 +95,11 @@ def _message(use: Use, source: int, target: int, box: Box) -> Message:
     return Message(use.name, source, target, box, volume(box) * use.placement.dtype.itemsize)
 
 
-def _all_messages(geometry: Geometry, use: Use, split: Split) -> list[Message]:
+def _all_messages(launch_shape: LaunchShape, use: Use, split: Split) -> list[Message]:
     directory = use.placement.directory
     if (private := plan_private(use, split)) is not None:
         return [
-            Message(use.name, source, target, common, volume(common) * use.copy_bytes(part, geometry))
+            Message(use.name, source, target, common, volume(common) * use.copy_bytes(part, launch_shape))
             for source, (copy, part) in enumerate(zip(private.boxes, split.parts, strict=True))
             for target, home in enumerate(use.placement.home or ())
             if source != target and copy is not None and part is not None and home is not None
@@ -109,13 +109,13 @@ def _all_messages(geometry: Geometry, use: Use, split: Split) -> list[Message]:
         _message(use, source, target, box)
         for target, own in enumerate(split.footprints)
         if own
-        for source, box in receives_of(directory, use.needs(own, geometry.may_fault), target)
+        for source, box in receives_of(directory, use.needs(own, launch_shape.may_fault), target)
     ]
 
 
-def _own_messages(geometry: Geometry, uses: list[Use], split: Split, rank: int) -> list[Message]:
+def _own_messages(launch_shape: LaunchShape, uses: list[Use], split: Split, rank: int) -> list[Message]:
     messages = []
-    for use, own in zip(uses, plan_launch(geometry, uses, split, rank, "cpu").uses, strict=True):
+    for use, own in zip(uses, plan_launch(launch_shape, uses, split, rank, "cpu").uses, strict=True):
         if isinstance(own, SharedPlan):
             messages += [_message(use, rank, peer, box) for peer, box in own.moves.sends]
             messages += [_message(use, peer, rank, box) for peer, box in own.moves.receives]

@@ -27,7 +27,7 @@ from krn.runtime.planning.splits import Split, conflict, grid_of, on_one_rank
 from krn.runtime.planning.uses import Footprints, Use
 
 if TYPE_CHECKING:
-    from krn.runtime.compiled.geometry import Geometry
+    from krn.runtime.compiled.launch_shape import LaunchShape
 
 Windows: TypeAlias = tuple[Mapping[str, Box], ...]  # for each rank: what the inspector found for each accessor
 
@@ -66,14 +66,16 @@ class LaunchPlan:
     late: Boxes
 
 
-def with_windows(geometry: Geometry, uses: Sequence[Use], split: Split, windows: Windows, find_races: bool) -> Split:
+def with_windows(
+    launch_shape: LaunchShape, uses: Sequence[Use], split: Split, windows: Windows, find_races: bool
+) -> Split:
     """The split with the footprints that the inspector has narrowed."""
     footprints = tuple(
-        None if part is None else geometry.footprints(part, found)
+        None if part is None else launch_shape.footprints(part, found)
         for part, found in zip(split.parts, windows, strict=True)
     )
     if (reason := conflict([use for use in uses if use.has_window], footprints, find_races)) is not None:
-        return on_one_rank(geometry, uses, len(split.parts), reason)
+        return on_one_rank(launch_shape, uses, len(split.parts), reason)
     homes = tuple(
         _home_along(use, footprints) if use.has_window and not use.placement.settled else home
         for use, home in zip(uses, split.homes, strict=True)
@@ -93,10 +95,10 @@ def _home_along(use: Use, footprints: Sequence[Footprints | None]) -> Layout | N
 
 
 def plan_launch(
-    geometry: Geometry, uses: Sequence[Use], split: Split, rank: int, memory: str, stepwise: Sequence[bool] = ()
+    launch_shape: LaunchShape, uses: Sequence[Use], split: Split, rank: int, memory: str, stepwise: Sequence[bool] = ()
 ) -> LaunchPlan:
     plans = tuple(
-        plan_private(use, split) or _plan_shared(geometry, use, split, home, memory, is_stepwise)
+        plan_private(use, split) or _plan_shared(launch_shape, use, split, home, memory, is_stepwise)
         for use, home, is_stepwise in zip(uses, split.homes, stepwise or [False] * len(uses), strict=True)
     )
     part = split.parts[rank]
@@ -108,11 +110,11 @@ def plan_launch(
         if isinstance(own, SharedPlan) and own.moves.receives
     ]
     # A fold needs its runs whole, and a sum that is added to its element after each of several pieces rounds each time.
-    is_whole = geometry.signature.quanta or any(
+    is_whole = launch_shape.signature.quanta or any(
         use.accessors[0].binning and isinstance(own, SharedPlan) for use, own in zip(uses, plans, strict=True)
     )
     overlaps = arriving and volume(part) >= _OVERLAP_FROM and not is_whole
-    interior = _interior(geometry, part, arriving) if overlaps else None
+    interior = _interior(launch_shape, part, arriving) if overlaps else None
     early = () if interior is None else (interior,)
     return LaunchPlan(split, plans, early, without([part], early))
 
@@ -129,10 +131,10 @@ def plan_private(use: Use, split: Split) -> PrivatePlan | None:
 
 
 def _plan_shared(
-    geometry: Geometry, use: Use, split: Split, home: Layout | None, memory: str, is_stepwise: bool
+    launch_shape: LaunchShape, use: Use, split: Split, home: Layout | None, memory: str, is_stepwise: bool
 ) -> SharedPlan:
     before = use.placement if home is None else use.placement.but(home=home, settled=True)
-    needs = tuple(use.needs(own, geometry.may_fault) if own else () for own in split.footprints)
+    needs = tuple(use.needs(own, launch_shape.may_fault) if own else () for own in split.footprints)
     writes = tuple(use.writes(own) if own else () for own in split.footprints)
     handover = None
     if home is not None and home != use.placement.home:
@@ -172,17 +174,17 @@ def _origins(use: Use, footprints: Footprints, block: Box) -> dict[str, Shape]:
     return origins
 
 
-def _interior(geometry: Geometry, part: Box, arriving: Sequence[tuple[Use, Boxes]]) -> Box | None:
+def _interior(launch_shape: LaunchShape, part: Box, arriving: Sequence[tuple[Use, Boxes]]) -> Box | None:
     """Most of a part, such that it touches nothing that is still on its way."""
 
     def is_clear(box: Box) -> bool:
-        footprints = geometry.footprints(box)
+        footprints = launch_shape.footprints(box)
         return not any(meet(use.touched(footprints), boxes) for use, boxes in arriving)
 
     def shrunk(margin: int) -> Box:
         return tuple(
             (begin + margin * size, end - margin * size) if end - begin > 4 * margin * size else (begin, end)
-            for (begin, end), size in zip(part, geometry.group, strict=True)
+            for (begin, end), size in zip(part, launch_shape.group, strict=True)
         )
 
     interior = next((box for box in map(shrunk, _MARGINS) if is_clear(box)), None)

@@ -17,7 +17,7 @@ from krn.runtime.planning.placement import Layout
 from krn.runtime.planning.uses import Footprints, Use
 
 if TYPE_CHECKING:
-    from krn.runtime.compiled.geometry import Geometry
+    from krn.runtime.compiled.launch_shape import LaunchShape
 
 _EXACT_UP_TO = 16  # ranks; with more, one inner part stands for all when candidates are compared
 _LOPSIDED = 1.5  # a home whose largest part is this much above the even share is not worth keeping
@@ -61,31 +61,33 @@ def conflict(uses: Sequence[Use], footprints: Sequence[Footprints | None], find_
     return None
 
 
-def on_one_rank(geometry: Geometry, uses: Sequence[Use], ranks: int, reason: str | None) -> Split:
-    footprints = (geometry.whole_footprints, *[None] * (ranks - 1))
-    return Split(grids.on_first_rank(geometry.domain, ranks), footprints, (None,) * len(uses), reason)
+def on_one_rank(launch_shape: LaunchShape, uses: Sequence[Use], ranks: int, reason: str | None) -> Split:
+    footprints = (launch_shape.whole_footprints, *[None] * (ranks - 1))
+    return Split(grids.on_first_rank(launch_shape.domain, ranks), footprints, (None,) * len(uses), reason)
 
 
 def choose_split(
-    geometry: Geometry, uses: Sequence[Use], ranks: int, axes: tuple[int, ...] | None, find_races: bool
+    launch_shape: LaunchShape, uses: Sequence[Use], ranks: int, axes: tuple[int, ...] | None, find_races: bool
 ) -> Split:
     """`axes` are those that the user named."""
     if ranks == 1 or axes == ():
-        return on_one_rank(geometry, uses, ranks, None)
-    chooser = _Chooser(geometry, tuple(uses), ranks, axes)
-    atomic = next((accessor for accessor in geometry.signature.accessors if accessor.mode == "atomic"), None)
+        return on_one_rank(launch_shape, uses, ranks, None)
+    chooser = _Chooser(launch_shape, tuple(uses), ranks, axes)
+    atomic = next((accessor for accessor in launch_shape.signature.accessors if accessor.mode == "atomic"), None)
     if atomic is not None and prod(chooser.units) > 1:
-        return on_one_rank(geometry, uses, ranks, f"{atomic.name} is an atomic accessor")
-    if prod(chooser.units) == 1 < volume(geometry.domain) and any(own == 0 for _, own in geometry.signature.quanta):
-        return on_one_rank(geometry, uses, ranks, "a float `reduce` adds each element's terms in one order")
+        return on_one_rank(launch_shape, uses, ranks, f"{atomic.name} is an atomic accessor")
+    if prod(chooser.units) == 1 < volume(launch_shape.domain) and any(
+        own == 0 for _, own in launch_shape.signature.quanta
+    ):
+        return on_one_rank(launch_shape, uses, ranks, "a float `reduce` adds each element's terms in one order")
     reason = None
     for parts in chooser.candidates():
-        footprints = tuple(None if part is None else geometry.footprints(part) for part in parts)
+        footprints = tuple(None if part is None else launch_shape.footprints(part) for part in parts)
         found = conflict([use for use in uses if not use.has_window], footprints, find_races)
         if found is None and (reason is None or prod(grid_of(parts)) > 1):
             return Split(parts, footprints, tuple(chooser.new_home(index, parts) for index in range(len(uses))))
         reason = reason or found
-    return on_one_rank(geometry, uses, ranks, reason)
+    return on_one_rank(launch_shape, uses, ranks, reason)
 
 
 def _largest(layout: Layout) -> int:
@@ -98,29 +100,34 @@ def is_even(home: Layout, shape: Shape) -> bool:
 
 @dataclass(frozen=True)
 class _Chooser:
-    geometry: Geometry
+    launch_shape: LaunchShape
     uses: tuple[Use, ...]
     ranks: int
     axes: tuple[int, ...] | None
 
     @cached_property
     def units(self) -> Shape:
-        return tuple(-(-n // size) for n, size in zip(extents(self.geometry.domain), self.geometry.quanta, strict=True))
+        return tuple(
+            -(-n // size) for n, size in zip(extents(self.launch_shape.domain), self.launch_shape.quanta, strict=True)
+        )
 
     @cached_property
     def alignments(self) -> tuple[Alignment | None, ...]:
         return tuple(None if use.has_window else self._align(use) for use in self.uses)
 
     def _align(self, use: Use) -> Alignment | None:
-        geometry, touched = self.geometry, use.writes if use.is_written else use.reads
+        launch_shape, touched = self.launch_shape, use.writes if use.is_written else use.reads
         found = align(
-            geometry.domain, geometry.group, use.placement.shape, lambda part: touched(geometry.footprints(part))
+            launch_shape.domain,
+            launch_shape.group,
+            use.placement.shape,
+            lambda part: touched(launch_shape.footprints(part)),
         )
         return found if found is not None and (found.links or prod(self.units) == 1) else None
 
     @cached_property
     def touched_volumes(self) -> tuple[int, ...]:
-        return tuple(total_volume(disjoint(use.touched(self.geometry.whole_footprints))) for use in self.uses)
+        return tuple(total_volume(disjoint(use.touched(self.launch_shape.whole_footprints))) for use in self.uses)
 
     def _is_mostly_touched(self, index: int) -> bool:
         return 2 * self.touched_volumes[index] > self.uses[index].elements
@@ -133,8 +140,12 @@ class _Chooser:
         return rounded if _largest(rounded) <= _LOPSIDED * _largest(parts) else None
 
     def _rounded(self, parts: Layout) -> Layout:
-        geometry = self.geometry
-        return parts if geometry.quanta == geometry.group else grids.rounded(parts, geometry.domain, geometry.quanta)
+        launch_shape = self.launch_shape
+        return (
+            parts
+            if launch_shape.quanta == launch_shape.group
+            else grids.rounded(parts, launch_shape.domain, launch_shape.quanta)
+        )
 
     def candidates(self) -> Iterator[Layout]:
         """Best first."""
@@ -161,7 +172,7 @@ class _Chooser:
         if self.axes is not None:
             most_cut = max(sum(count > 1 for count in grid) for grid in every_grid)
             every_grid = [grid for grid in every_grid if sum(count > 1 for count in grid) == most_cut]
-        even = grids.by_preference(extents(self.geometry.domain), grids.balanced(self.units, every_grid))
+        even = grids.by_preference(extents(self.launch_shape.domain), grids.balanced(self.units, every_grid))
         even.sort(key=lambda grid: grid not in provisional)
         costs = {grid: self._cost_of_grid(grid) for grid in even}
         least = min(costs.values())
@@ -172,31 +183,31 @@ class _Chooser:
 
     def _shares_work_evenly(self, parts: Layout) -> bool:
         """Equal parts of the box around a triangular domain do not."""
-        if (work := self.geometry.work) is None:
+        if (work := self.launch_shape.work) is None:
             return True
         largest = max((work.items_in(part) for part in parts if part is not None), default=0)
-        return largest * self.ranks <= _UNEVEN_WORK * work.items_in(self.geometry.domain)
+        return largest * self.ranks <= _UNEVEN_WORK * work.items_in(self.launch_shape.domain)
 
     def _blocks(self, grid: Shape) -> Layout:
-        if work := self.geometry.work:
+        if work := self.launch_shape.work:
             return self._rounded(work.blocks(grid, self.ranks))
-        return grids.blocks_of(self.geometry.domain, grid, self.geometry.quanta, self.ranks)
+        return grids.blocks_of(self.launch_shape.domain, grid, self.launch_shape.quanta, self.ranks)
 
     def _cost_of_parts(self, parts: Layout) -> Fraction:
         busy = [(rank, part) for rank, part in enumerate(parts) if part is not None]
         return self._cost(busy if len(busy) <= _EXACT_UP_TO else [busy[len(busy) // 2]])
 
     def _cost_of_grid(self, grid: Shape) -> Fraction:
-        if prod(grid) <= _EXACT_UP_TO or self.geometry.work:
+        if prod(grid) <= _EXACT_UP_TO or self.launch_shape.work:
             return self._cost_of_parts(self._blocks(grid))
         middle = [count // 2 for count in grid]
         rank = sum(index * prod(grid[axis + 1 :]) for axis, index in enumerate(middle))
-        return self._cost([(rank, grids.block_at(self.geometry.domain, grid, self.geometry.quanta, middle))])
+        return self._cost([(rank, grids.block_at(self.launch_shape.domain, grid, self.launch_shape.quanta, middle))])
 
     def _cost(self, sample: Sequence[tuple[int, Box]]) -> Fraction:
         """The bytes that each such launch would move, once the buffers without a settled home have followed it."""
-        scale = Fraction(volume(self.geometry.domain), total_volume(part for _, part in sample))
-        footprints = [(rank, self.geometry.footprints(part)) for rank, part in sample]
+        scale = Fraction(volume(self.launch_shape.domain), total_volume(part for _, part in sample))
+        footprints = [(rank, self.launch_shape.footprints(part)) for rank, part in sample]
         cost = Fraction(0)
         for use, touched_volume in zip(self.uses, self.touched_volumes, strict=True):
             if use.has_window:
@@ -207,7 +218,9 @@ class _Chooser:
                 kept = None if home is None else home[rank]
                 away += total_volume(without(disjoint(use.touched(own)), [] if kept is None else [kept]))
             size = (
-                use.copy_bytes(sample[0][1], self.geometry) if use.accessors[0].cuts else use.placement.dtype.itemsize
+                use.copy_bytes(sample[0][1], self.launch_shape)
+                if use.accessors[0].cuts
+                else use.placement.dtype.itemsize
             )
             cost += scale * away * size - (touched_volume if home is None else 0) * use.placement.dtype.itemsize
         return cost

@@ -16,7 +16,7 @@ from math import prod
 from krn.compiler.boxes import Boxes, intersect, total_volume, volume, without
 from krn.compiler.formula import names_in
 from krn.compiler.signature import SMALL
-from krn.runtime.compiled.geometry import Geometry, SweptGeometry
+from krn.runtime.compiled.launch_shape import LaunchShape, SweptLaunchShape
 from krn.runtime.planning.directory import EVERYONE
 from krn.runtime.planning.launches import LaunchPlan, plan_launch, plan_private
 from krn.runtime.planning.moves import receives_of
@@ -30,10 +30,10 @@ _SMALL_SHARE = 1 << 14  # bytes of a buffer for each rank
 _GROWTH = 1.5
 
 
-def may_sweep(geometry: Geometry, names: Collection[str]) -> bool:
+def may_sweep(launch_shape: LaunchShape, names: Collection[str]) -> bool:
     """Groups and the runs of a `reduce` are counted from the domain's begin, which must then stay put."""
-    signature = geometry.signature
-    if any(abs(value) > SMALL for value in geometry.values.values()):
+    signature = launch_shape.signature
+    if any(abs(value) > SMALL for value in launch_shape.values.values()):
         return False
     if signature.quanta or any(accessor.cuts for accessor in signature.accessors):
         return signature.sizing.isdisjoint(names) and names_in(*sum(signature.domain, ())).isdisjoint(names)
@@ -53,7 +53,7 @@ def written_owners(uses: Sequence[Use], footprints: Footprints) -> set[tuple[str
 
 
 def split_sweep(
-    swept: SweptGeometry,
+    swept: SweptLaunchShape,
     uses: Sequence[Use],
     at_first: Sequence[Use],
     tables: Sequence[bool],
@@ -84,7 +84,7 @@ def split_sweep(
 
 
 def plan_sweep(
-    swept: SweptGeometry,
+    swept: SweptLaunchShape,
     uses: Sequence[Use],
     at_first: Sequence[Use],
     tables: Sequence[bool],
@@ -100,12 +100,12 @@ def plan_sweep(
     return None
 
 
-def _parts_at_first(swept: SweptGeometry, split: Split) -> Layout:
+def _parts_at_first(swept: SweptLaunchShape, split: Split) -> Layout:
     return tuple(None if part is None else intersect(part, swept.first.domain) for part in split.parts)
 
 
-def _footprints(geometry: Geometry, parts: Layout) -> tuple[Footprints | None, ...]:
-    return tuple(None if part is None else geometry.footprints(part) for part in parts)
+def _footprints(launch_shape: LaunchShape, parts: Layout) -> tuple[Footprints | None, ...]:
+    return tuple(None if part is None else launch_shape.footprints(part) for part in parts)
 
 
 def _largest(parts: Layout) -> int:

@@ -14,7 +14,7 @@ from krn.runtime.planning.placement import Layout, Placement, cover, pieces
 from krn.runtime.planning.slicing import Sliced, ends_of, in_store, whole_axes_of
 
 if TYPE_CHECKING:
-    from krn.runtime.compiled.geometry import Geometry
+    from krn.runtime.compiled.launch_shape import LaunchShape
 
 Footprints: TypeAlias = Mapping[str, Footprint]
 
@@ -40,12 +40,12 @@ class Use:
     def is_reduced(self) -> bool:
         return all(accessor.reduce_op for accessor in self.accessors) and len(set(self.slicings)) <= 1
 
-    def copy_bytes(self, part: Box, geometry: Geometry) -> int:
+    def copy_bytes(self, part: Box, launch_shape: LaunchShape) -> int:
         """For an element of a rank's private copy; see `launching.partials`. A row may have more runs than this."""
         accessor, runs = self.accessors[0], 0
         for axis in accessor.cuts:
-            is_cut = axis is not None and part[axis] != geometry.domain[axis]
-            runs += -(-extents(part)[axis] // geometry.quanta[axis]) if axis is not None and is_cut else 1
+            is_cut = axis is not None and part[axis] != launch_shape.domain[axis]
+            runs += -(-extents(part)[axis] // launch_shape.quanta[axis]) if axis is not None and is_cut else 1
         return (
             8 * accessor.binning.words
             if accessor.binning and not runs

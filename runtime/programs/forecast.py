@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from krn.compiler.boxes import Boxes, Shape, clip, disjoint, hull, intersect, total_volume, volume, whole, without
 from krn.compiler.signature import Box
 from krn.dsl.layout import dtype_of
-from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.compiled.launch_shape import LaunchShape
 from krn.runtime.launching.arrangement import Arrangement
 from krn.runtime.launching.partials import partials_of
 from krn.runtime.launching.reductions import REPLICATED_BYTES
@@ -106,7 +106,7 @@ class Forecast(Stage):
         self.peak = self._zeros()
         self.first: dict[int, Planned] = {}  # by the `id` of each launch
         self.has_windows = False  # data would narrow what some launch fetches
-        for name, shape in rehearsal.geometry.shapes.items():
+        for name, shape in rehearsal.launch_shape.shapes.items():
             self.allocate(name, shape)
             if name in filled or not prod(shape):
                 self.fill(name, b"\0")
@@ -200,23 +200,23 @@ class Forecast(Stage):
         arrangement, setting, found = link.arrangement, link.arrangement.setting, None
         self.work += _PLAN_WORK * self._ranks
         if isinstance(what, Stretch):
-            geometry: Geometry = what.geometry
+            launch_shape: LaunchShape = what.launch_shape
             numbered = arrangement.uses(what.first, ghosts, what.ranges)
             uses, at_first = [use for _, use in numbered], [use for _, use in arrangement.uses(what.first, ghosts)]
             tables = [number in what.tables for number, _ in numbered]
-            found = plan_sweep(what.geometry, uses, at_first, tables, setting.axes, _MEMORY)
+            found = plan_sweep(what.launch_shape, uses, at_first, tables, setting.axes, _MEMORY)
         else:
-            geometry, numbered = arrangement.geometry(what), arrangement.uses(what, ghosts)
+            launch_shape, numbered = arrangement.launch_shape(what), arrangement.uses(what, ghosts)
             uses = [use for _, use in numbered]
-            split = choose_split(geometry, uses, self._ranks, setting.axes, setting.check == "full")
-            found = plan_launch(geometry, uses, split, 0, _MEMORY)
-        self._plans[key] = None if found is None else self._for_all(arrangement, geometry, numbered, found, ghosts)
+            split = choose_split(launch_shape, uses, self._ranks, setting.axes, setting.check == "full")
+            found = plan_launch(launch_shape, uses, split, 0, _MEMORY)
+        self._plans[key] = None if found is None else self._for_all(arrangement, launch_shape, numbered, found, ghosts)
         return self._plans[key]
 
     def _for_all(
         self,
         arrangement: Arrangement,
-        geometry: Geometry,
+        launch_shape: LaunchShape,
         numbered: Sequence[tuple[int, Use]],
         launch: LaunchPlan,
         ghosts: Sequence[_Ghost],
@@ -235,13 +235,13 @@ class Forecast(Stage):
                     use.lasting_room(each, home and (home[rank],)) if each else None
                     for rank, each in enumerate(split.footprints)
                 ]
-                if any(lacking := _lacking(geometry, use, launch, state, own)):
+                if any(lacking := _lacking(launch_shape, use, launch, state, own)):
                     planned.lacking[first] = lacking
                 state, blocks = self._moved(state, own.moves, rooms, exchanged)
             else:
                 blocks = own.boxes
                 partials = partials_of(
-                    use.accessors[0], _never, geometry, arrangement.aliased, split.parts, arrangement.setting.device
+                    use.accessors[0], _never, launch_shape, arrangement.aliased, split.parts, arrangement.setting.device
                 )
                 sizes = [0 if box is None else partials.dtype(rank).itemsize for rank, box in enumerate(blocks)]
                 copies = [size and size * volume(box or ()) for size, box in zip(sizes, blocks, strict=True)]
@@ -326,15 +326,15 @@ class Forecast(Stage):
         self, arrangement: Arrangement, integers: Integers, ghosts: Sequence[Any], planned: Planned
     ) -> Effect:
         """As `Plan._exchange_stepwise`."""
-        geometry, exchanged = arrangement.geometry(integers), Counter[tuple[int, int]]()
+        launch_shape, exchanged = arrangement.launch_shape(integers), Counter[tuple[int, int]]()
         uses = [(first, use) for first, use in arrangement.uses(integers, ghosts) if not use.is_private]
         for rank, wide in enumerate(planned.parts):
-            if wide is None or (part := intersect(wide, geometry.domain)) is None:
+            if wide is None or (part := intersect(wide, launch_shape.domain)) is None:
                 continue
             if lacking := [
                 (use, own[rank]) for first, use in uses if (own := planned.lacking.get(first)) and own[rank]
             ]:
-                footprints = geometry.footprints(part)
+                footprints = launch_shape.footprints(part)
                 self.work += _FOOTPRINT_WORK
                 for use, transfers in lacking:
                     reads, size = use.reads(footprints), use.placement.dtype.itemsize
@@ -357,13 +357,13 @@ def _entries(layout: Sequence[Box | None]) -> tuple[Entry, ...]:
 
 
 def _lacking(
-    geometry: Geometry, use: Use, launch: LaunchPlan, state: _State, own: SharedPlan
+    launch_shape: LaunchShape, use: Use, launch: LaunchPlan, state: _State, own: SharedPlan
 ) -> list[tuple[Transfer, ...]]:
     """What each rank may read of the others', and a plan for many steps does not fetch."""
     if not own.is_stepwise:
         return []
     pairs = zip(launch.split.footprints, own.moves.demand.writes, strict=True)
-    reads = [without(use.needs(each, geometry.may_fault), writes) if each else () for each, writes in pairs]
+    reads = [without(use.needs(each, launch_shape.may_fault), writes) if each else () for each, writes in pairs]
     return list(_receives(state.placement.directory, reads))
 
 

@@ -85,7 +85,7 @@ class Batches(Queue):
         """The batch has run before, so its code is loaded and its scratch memory is there."""
         places = [place for place, (site, *_) in enumerate(batch) if isinstance(site, Site)]
         runs = [batch[place][0].runs[batch[place][2]] for place in places]
-        if not any(runs) or len(batch) > _MAX_NODES or not all(run[0].program.is_replayable for run in runs if run):
+        if not any(runs) or len(batch) > _MAX_NODES or not all(run[0].executable.is_replayable for run in runs if run):
             return None
         may_fault = [
             (place, k) for k, (place, run) in enumerate(zip(places, runs, strict=True)) if run and run[0].may_fault
@@ -104,7 +104,7 @@ class Batches(Queue):
         if graph.may_fault:
             SOLO.watch.make_room(record, len(batch))
             for place, number in graph.may_fault:
-                record.pending[first_id + number] = batch[place][0].geometry, batch[place][2], wheres[place]
+                record.pending[first_id + number] = batch[place][0].launch_shape, batch[place][2], wheres[place]
         graph.play()
         if graph.may_fault:
             ids = graph.first_id, graph.first_id + graph.launches - 1

@@ -53,7 +53,9 @@ class Link:
             for axis, own in enumerate(operand.subscripts):
                 formulas[names.begins[axis]], formulas[names.steps[axis]] = own.begin, int(own.end is not None)
                 formulas[names.shape[axis]] = extent(operand.buffer, axis)
-        self.arrangement = Arrangement(self.kernel, outer.setting, outer.team, tuple(slots), launch.aliased, gated)
+        self.arrangement = Arrangement(
+            self.kernel, outer.setting, outer.communicator, tuple(slots), launch.aliased, gated
+        )
         self.integers: tuple[Formula, ...] = tuple(formulas[name] for name in self.arrangement.names.all)
         block = self.kernel.value_block
         # Each value's type, its offset, and its formula or the name of its bytes.

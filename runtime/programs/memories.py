@@ -31,7 +31,7 @@ class Memory(ABC, Generic[Held]):
     """For one call. Swaps permute `held`, and `operands` with it."""
 
     def __init__(self, arrangement: Arrangement, calls: Calls) -> None:
-        self._device, self._team, self._calls = arrangement.setting.device, arrangement.team, calls
+        self._device, self._communicator, self._calls = arrangement.setting.device, arrangement.communicator, calls
         self.held: dict[str, Held] = {}
         self.operands: dict[str, Any] = {}  # as a site takes them
         self._homes: dict[str, Held] = {}  # of the parameters that are swapped
@@ -117,7 +117,7 @@ class Blocks(Memory[Allocation]):
             self._device.fill(whole_region(self.held[name], size), pattern)
 
     def fetch(self, name: str) -> int:
-        self._team.settle()
+        self._communicator.settle()
         value = np.empty(1, dtype_of(self._calls.elements[name]))
         self._device.download(whole_region(self.held[name], value.nbytes), value)
         COUNTERS.bytes_from_device += value.nbytes * (self._device is not host())
@@ -166,7 +166,7 @@ class Stores(Memory[Store]):
             self._homes[name] = operand
 
     def _lent(self, handle: Any, shape: Shape, dtype: np.dtype[Any]) -> Store:
-        store = Store(shape, dtype, self._team, counted=False)
+        store = Store(shape, dtype, self._communicator, counted=False)
         if store.nbytes:
             store.chunks = [
                 [Plane(self._device, borrowed(self._device, handle, store.nbytes), shape, whole(shape), dtype.itemsize)]
@@ -178,7 +178,9 @@ class Stores(Memory[Store]):
 
     def allocate(self, name: str, shape: Shape) -> None:
         if name not in self.held or self.held[name].shape != shape:
-            store = Store(shape, dtype_of(self._calls.elements[name]), self._team, counted=name not in self._cells)
+            store = Store(
+                shape, dtype_of(self._calls.elements[name]), self._communicator, counted=name not in self._cells
+            )
             store.set_holes(())
             self.held[name] = self.operands[name] = store
 
@@ -187,15 +189,17 @@ class Stores(Memory[Store]):
 
     def fetch(self, name: str) -> int:
         store = self.held[name]
-        self._team.note("a program reads a value")
-        self._team.settle()
+        self._communicator.note("a program reads a value")
+        self._communicator.settle()
         return int(access.read_everywhere(store, whole(store.shape)).view(store.dtype).item())
 
     def leave(self) -> None:
         away = [name for name, home in self._homes.items() if self.held[name] is not home]
         stores = [store for name in away for store in (self.held[name], self._homes[name])]
         is_free = all(store.exported is None and store.kind == "device" for store in stores)
-        self._copy_home(away, _move if is_free else _assign, lambda home: Store(home.shape, home.dtype, home.team))
+        self._copy_home(
+            away, _move if is_free else _assign, lambda home: Store(home.shape, home.dtype, home.communicator)
+        )
 
 
 def _assign(source: Store, target: Store) -> None:

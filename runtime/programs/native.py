@@ -48,7 +48,7 @@ class Native:
         fail: Callable[[host.Guard, Variables], NoReturn],
     ) -> None:
         self._calls, self._links, self._memory, self._fail = calls, links, memory, fail
-        self._team, self._device = arrangement.team, arrangement.setting.device
+        self._communicator, self._device = arrangement.communicator, arrangement.setting.device
         self._tables: dict[int, _Table] = {}
         described = {key: self._described(key, link) for key, link in links.items()}
         block = arrangement.specialization.value_block
@@ -60,7 +60,7 @@ class Native:
         self._run = self._loaded(code.text, arrangement.signature.name)
         self._array = (ctypes.c_int64 * self._layout.words)()
         self._state, self._bytes = memoryview(self._array).cast("B").cast("q"), memoryview(self._array).cast("B")
-        self._record = self._team.watch.for_all(self._device)
+        self._record = self._communicator.watch.for_all(self._device)
         self._state[Layout.FAULTS] = self._record.allocation.handle
         for key, table in self._tables.items():
             self._state[self._layout.tables[key]] = table.words.ctypes.data
@@ -97,7 +97,7 @@ class Native:
         return run
 
     def run(self, variables: Variables) -> None:
-        state, layout, team = self._state, self._layout, self._team
+        state, layout, communicator = self._state, self._layout, self._communicator
         for name, value in variables.items():
             if (at := layout.variables.get(name)) is not None:
                 state[at] = value if value <= I64.highest else wrap(value, I64)
@@ -107,12 +107,12 @@ class Native:
         address = ctypes.addressof(self._array)
         while True:
             self._give_buffers()
-            state[Layout.LAUNCH_ID] = team.calls
+            state[Layout.LAUNCH_ID] = communicator.calls
             try:
                 stop = self._run(address)
             finally:
-                COUNTERS.launches += state[Layout.LAUNCH_ID] - team.calls
-                team.calls = state[Layout.LAUNCH_ID]
+                COUNTERS.launches += state[Layout.LAUNCH_ID] - communicator.calls
+                communicator.calls = state[Layout.LAUNCH_ID]
                 self._take_buffers()
                 self._expect_fault()
             if stop == Stop.DONE:
@@ -142,8 +142,8 @@ class Native:
         """Also where an interrupt came with it."""
         launch = self._calls.statements[self._state[Layout.STATEMENT]]
         if isinstance(launch, host.Launch) and (link := self._links[id(launch)]).site.has_faulted():
-            pending = link.site.geometry, self._integers(link), link.where(self._variables())
-            self._team.watch.expect(self._record, self._team.calls, pending)
+            pending = link.site.launch_shape, self._integers(link), link.where(self._variables())
+            self._communicator.watch.expect(self._record, self._communicator.calls, pending)
 
     def _variables(self) -> Variables:
         return {name: self._state[at] for name, at in self._layout.variables.items()}
@@ -188,7 +188,7 @@ class Native:
             operands = [self._memory.operands[operand.buffer] for operand in link.launch.operands]
             link.site.launch(values, integers, operands, (), link.where(self._variables()))
         elif stop == Stop.FAULT:
-            self._team.settle()
+            self._communicator.settle()
         else:
             raise BackendError(f"cpu: out of memory for the local and private arrays of {link.kernel.title}")
 
@@ -201,6 +201,6 @@ class Native:
         if table.words[COUNT] == _ENTRIES:
             table.words[COUNT], table.codes = 0, []
         number, key = table.words[COUNT], self._state[self._layout.key : self._layout.key + width - ENTRY_WORDS]
-        table.words[2 + number * width : 2 + (number + 1) * width] = [*code.program.entry, *key]  # type: ignore[attr-defined]
+        table.words[2 + number * width : 2 + (number + 1) * width] = [*code.executable.entry, *key]  # type: ignore[attr-defined]
         table.words[COUNT], table.words[LAST] = number + 1, number
         table.codes.append(code)

@@ -22,7 +22,7 @@ from krn.compiler.formula import Formula, closure, names_in
 from krn.compiler.program import host
 from krn.compiler.program.calls import Calls, extent
 from krn.compiler.program.guards import message_of
-from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.compiled.launch_shape import LaunchShape
 from krn.runtime.launching.arrangement import Arrangement
 from krn.runtime.launching.setting import Setting
 from krn.runtime.launching.slots import Integers, Slot
@@ -93,21 +93,21 @@ class _Running:
 
 
 class Rehearsal:
-    def __init__(self, geometry: Geometry, setting: Setting, scalars: Mapping[str, Any], on_ranks: bool) -> None:
+    def __init__(self, launch_shape: LaunchShape, setting: Setting, scalars: Mapping[str, Any], on_ranks: bool) -> None:
         """Raises `LaunchError` as the call would. `scalars` has the known arguments, and the stacks' capacities."""
-        specialization, program = geometry.specialization, geometry.specialization.program
+        specialization, program = launch_shape.specialization, launch_shape.specialization.program
         assert program is not None
-        self.geometry, self.calls = geometry, Calls(program)
+        self.launch_shape, self.calls = launch_shape, Calls(program)
         kinds = dict.fromkeys(self.calls.elements, "store" if on_ranks else "pointer")
         kinds |= {own.name: "stack" for own in program.signature.accessors if own.mode == "push"}
         slots = tuple(Slot(kinds[own.name], at) for at, own in enumerate(program.signature.accessors))  # type: ignore[arg-type]
         outer = Arrangement(specialization, setting, SOLO, slots)
         self.links = {id(own): Link(outer, self.calls, own, kinds) for own in self.calls.launches}
         known = {name for name, type_ in specialization.value_block.fields if is_integral(type_) and name in scalars}
-        self._start: Variables = {name: int(scalars[name]) for name in known} | geometry.values
+        self._start: Variables = {name: int(scalars[name]) for name in known} | launch_shape.values
         self._start |= {own.name: own.value for own in program.constants if is_integral(own.type)}
         self._start |= {name: scalars[name] for name in map(capacity, kinds) if name in scalars}
-        for name, shape in geometry.shapes.items():
+        for name, shape in launch_shape.shapes.items():
             self._start.update((extent(name, axis), length) for axis, length in enumerate(shape))
         self._formulas = {id(own): self._formula_of(own) for own in self.calls.statements}
         self._closures = {key: closure(formula) for key, formula in self._formulas.items()}
@@ -119,7 +119,7 @@ class Rehearsal:
             Interpreter(self.calls, {}).block(program.checks)(frame)
 
     def _refuse(self, guard: host.Guard, variables: Variables) -> NoReturn:
-        title = self.geometry.specialization.title
+        title = self.launch_shape.specialization.title
         raise LaunchError(f"{title}: {message_of(guard, variables)}, at line {guard.span.line}")
 
     def _formula_of(self, statement: host.Statement) -> Formula:
@@ -145,7 +145,7 @@ class Rehearsal:
 
     def stepping(self, kernel: int) -> dict[str, int]:
         """As a run gives it to `LaunchForm.sizes`."""
-        longest = max((self._start[symbol] for symbol in self.geometry.signature.symbols), default=0)
+        longest = max((self._start[symbol] for symbol in self.launch_shape.signature.symbols), default=0)
         launches = (own for own in self.calls.launches if own.kernel == kernel)
         return {name: longest for own in launches for name in self.calls.stepping(own)}
 

@@ -62,7 +62,11 @@ class ProgramSite:
         program = arrangement.specialization.program
         assert program is not None
         self.arrangement, self._program, self._calls = arrangement, program, Calls(program)
-        self._team, self._setting, self._accessors = arrangement.team, arrangement.setting, program.signature.accessors
+        self._communicator, self._setting, self._accessors = (
+            arrangement.communicator,
+            arrangement.setting,
+            program.signature.accessors,
+        )
         self._checks = Interpreter(self._calls, {}).block(program.checks)
         self._applies: Callable[[Variables], bool] = closure(program.applies)
         self._room: Callable[[Variables], int] = closure(program.room)
@@ -79,7 +83,7 @@ class ProgramSite:
 
     def launch(self, values: bytes, integers: Integers, operands: Operands, checksums: Integers = ()) -> None:
         arrangement, setting = self.arrangement, self._setting
-        shapes = arrangement.geometry(integers).shapes
+        shapes = arrangement.launch_shape(integers).shapes
         variables: Variables = arrangement.named(integers) | self._constants
         variables.update(zip(self._value_names, self._unpack(values), strict=True))
         for name, shape in shapes.items():
@@ -88,7 +92,7 @@ class ProgramSite:
         stores = [operands[number] for number, _ in arrangement.stores]
         agreed = *integers, *(own.number for own in (*stores, *map(operands.__getitem__, arrangement.stacks)))
         key = crc32(values, arrangement.digest), agreed, checksums
-        self._team.note(describe_launch, key, (arrangement, values, agreed))
+        self._communicator.note(describe_launch, key, (arrangement, values, agreed))
         must_track = self._must_track(operands)
         site = self if must_track or self._fused is None or not self._fused._serves(variables) else self._fused
         longest = max((variables[symbol] for symbol in self._program.signature.symbols), default=0)
@@ -96,7 +100,7 @@ class ProgramSite:
             kernel.stepping.update(dict.fromkeys(names, longest))
         device: Any = setting.device
         with nullcontext() if setting.stream is None else device.using(setting.stream):
-            if self._team.size > 1 or must_track:
+            if self._communicator.size > 1 or must_track:
                 site._run_on_stores(variables, shapes, operands, checksums)
             else:
                 site._run_on_blocks(variables, shapes, operands)
@@ -107,13 +111,13 @@ class ProgramSite:
             return False
         if not (room := self._room(variables)):
             return True
-        if (ranks := self._team.size) > 1:
+        if (ranks := self._communicator.size) > 1:
             # Parts may be uneven and have halos, and the ranks of a node may share its memory.
             room = min(ranks, 2 * launched().local_size) * room // ranks
         fits = not self._setting.is_captured and self._has_room(room)
         if ranks > 1:
-            self._team.note("a program asks for free memory")
-        return all(self._team.share(b"1" * fits))
+            self._communicator.note("a program asks for free memory")
+        return all(self._communicator.share(b"1" * fits))
 
     def _has_room(self, size: int) -> bool:
         """Asking can take a millisecond, so a recent answer with plenty to spare is taken again."""
@@ -124,7 +128,7 @@ class ProgramSite:
 
     @cached_property
     def _fused(self) -> ProgramSite | None:
-        if (target := self._setting.fusion_target(self._team.size)) is None:
+        if (target := self._setting.fusion_target(self._communicator.size)) is None:
             return None
         fused = self.arrangement.specialization.fused(target)
         assert fused.program is not None
@@ -153,8 +157,8 @@ class ProgramSite:
 
     def _settle(self) -> None:
         if not self._setting.is_captured:
-            self._team.note("a program waits")
-            self._team.settle()
+            self._communicator.note("a program waits")
+            self._communicator.settle()
 
     def _fail(self, guard: host.Guard, variables: Variables) -> NoReturn:
         self._settle()
@@ -217,7 +221,7 @@ class ProgramSite:
             return memory, Native(self.arrangement, self._calls, self._block_links, memory, self._fail).run
         has_graphs = self._is_direct and is_cuda(device) and self._setting.stream is None
         queue = Batches(device, self._settle) if has_graphs else Queue(self._settle)
-        gate = Gate(device, self._team) if self._speculates else None
+        gate = Gate(device, self._communicator) if self._speculates else None
         body = Interpreter(self._calls, self._block_links, gate).block(self._program.body)
 
         def fail(guard: host.Guard, variables: Variables) -> None:
@@ -237,7 +241,7 @@ class ProgramSite:
     def _run_on_blocks(self, variables: Variables, shapes: Any, operands: Operands) -> None:
         # A graph of another library's needs memory of its own, and so does a call from a signal's handler.
         runner: Any = self._idle.pop() if self._idle and not self._setting.is_captured else self._new_runner()
-        (memory, run), team, device = runner, self._team, self._setting.device
+        (memory, run), communicator, device = runner, self._communicator, self._setting.device
         written = [operands[number] for number, is_written in self.arrangement.stores if is_written]
         try:
             for accessor, operand in zip(self._accessors, operands, strict=True):
@@ -245,7 +249,7 @@ class ProgramSite:
                 is_overwritten = accessor.name in self._program.overwritten
                 memory.enter(accessor.name, operand, size, accessor.mode != "read", is_overwritten)
             if device is host_device() and self.arrangement.stores:
-                team.settle()  # what came from another device may be spoilt by a fault there
+                communicator.settle()  # what came from another device may be spoilt by a fault there
             run(variables)
         finally:
             memory.leave()
@@ -253,9 +257,9 @@ class ProgramSite:
             record = (
                 None
                 if device is host_device() or self._setting.is_captured
-                else team.watch.by_thread(device, self._setting.stream).own
+                else communicator.watch.by_thread(device, self._setting.stream).own
             )
             for store in written:
                 access.note_change(store)
                 if record is not None and record.pending:
-                    store.suspect = record, team.calls
+                    store.suspect = record, communicator.calls

@@ -22,7 +22,7 @@ from krn.runtime.process import COUNTERS
 from krn.runtime.programs.frames import Frame, Queue
 from krn.runtime.programs.linking import Link, Variables
 from krn.runtime.programs.memories import Memory
-from krn.runtime.ranks.team import Team
+from krn.runtime.ranks.communicator import Communicator
 
 _TRUSTED_FROM = 3  # turns with the same conditions
 _MIN_TURNS, _MAX_TURNS = 4, 256  # at a time; between these, at most an eighth of those that were alike so far
@@ -41,8 +41,8 @@ class _Helper:
 
 
 class Gate:
-    def __init__(self, device: Device, team: Team) -> None:
-        self._device, self._team = device, team
+    def __init__(self, device: Device, communicator: Communicator) -> None:
+        self._device, self._communicator = device, communicator
         self._words = whole_region(allocation := device.allocate(_GATE_BYTES), _GATE_BYTES)
         self.handle = allocation.handle
         self.check, self.fill = _Helper("check_prediction", device), _Helper("fill_cell", device)
@@ -57,7 +57,7 @@ class Gate:
 
     def read(self) -> tuple[bool, int]:
         """Whether it had closed, and how many predictions held since it was last read. It is then open."""
-        self._team.settle()
+        self._communicator.settle()
         self._device.download(self._words, words := np.empty(2, np.uint64))
         (is_closed, held), before = words.tolist(), self._held
         self.is_unread, self._held = bool(is_closed), held

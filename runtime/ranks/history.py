@@ -19,12 +19,12 @@ class Status:
     count: int  # of all its calls
     calls: list[tuple[int, str]]  # the last of them, each with the running hash
     where: str  # the line of Python that it waits in
-    team: int  # its serial number
+    communicator: int  # its serial number
 
     @staticmethod
-    def of(rank: int, count: int, history: deque[Call], where: str, team: int) -> Status:
+    def of(rank: int, count: int, history: deque[Call], where: str, communicator: int) -> Status:
         calls = [(digest, label if isinstance(label, str) else label(detail)) for digest, label, detail in history]
-        return Status(rank, count, calls, where, team)
+        return Status(rank, count, calls, where, communicator)
 
     def encode(self) -> bytes:
         return json.dumps(asdict(self)).encode()

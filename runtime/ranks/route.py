@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from krn.runtime.ranks.team import DATA_TAGS, SPINS, Bytes, Team
+from krn.runtime.ranks.communicator import DATA_TAGS, SPINS, Bytes, Communicator
 
 STAMP_BYTES = 16  # at the start of each message
 _retired: list[Any] = []  # the garbage collector may run on a thread that must not call MPI
 
 
 def _tag(data: Bytes) -> int:
-    """It cannot hold the team's hash, which changes. So it keeps sizes apart, and the hash goes in the stamp."""
+    """It cannot hold the communicator's hash, which changes. It keeps sizes apart; the hash goes in the stamp."""
     return data.size // STAMP_BYTES % DATA_TAGS
 
 
@@ -21,14 +21,16 @@ def _stamp(data: Bytes) -> Any:
 
 
 class Route:
-    def __init__(self, team: Team, sends: Sequence[tuple[int, Bytes]], receives: Sequence[tuple[int, Bytes]]) -> None:
+    def __init__(
+        self, communicator: Communicator, sends: Sequence[tuple[int, Bytes]], receives: Sequence[tuple[int, Bytes]]
+    ) -> None:
         """There is at least one message."""
-        self._team, self._requests = team, list[Any]()
-        team.routes.add(self)
+        self._communicator, self._requests = communicator, list[Any]()
+        communicator.routes.add(self)
         while _retired:
             _retired.pop().Free()
-        self._requests += [team.comm.Recv_init(data, peer, _tag(data)) for peer, data in receives]
-        self._requests += [team.comm.Send_init(data, peer, _tag(data)) for peer, data in sends]
+        self._requests += [communicator.comm.Recv_init(data, peer, _tag(data)) for peer, data in receives]
+        self._requests += [communicator.comm.Send_init(data, peer, _tag(data)) for peer, data in sends]
         self._peers = [peer for peer, _ in (*receives, *sends)]
         self._outgoing = [_stamp(data) for _, data in sends]
         self._incoming = [(peer, _stamp(data)) for peer, data in receives]
@@ -44,7 +46,7 @@ class Route:
 
     def start(self) -> None:
         for stamp in self._outgoing:
-            stamp[0] = self._team.digest
+            stamp[0] = self._communicator.digest
         self._start(self._requests)
 
     def wait(self) -> None:
@@ -53,7 +55,7 @@ class Route:
             if is_done(requests):
                 break
         else:
-            self._team.wait(requests, self._peers)
+            self._communicator.wait(requests, self._peers)
         for peer, stamp in self._incoming:
-            if stamp[0] != self._team.digest:
-                self._team.wait_in_vain(peer)
+            if stamp[0] != self._communicator.digest:
+                self._communicator.wait_in_vain(peer)

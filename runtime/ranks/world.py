@@ -1,4 +1,4 @@
-"""The teams of this process. MPI starts only under a launcher, and only when it is needed."""
+"""The communicators of this process. MPI starts only under a launcher, and only when it is needed."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ from krn.runtime.faults.fault import KernelFault
 from krn.runtime.launcher import launched, learn
 from krn.runtime.process import LOCK, at_exit, refuse_while_recording, watch_exit
 from krn.runtime.ranks import ending
+from krn.runtime.ranks.communicator import THE_END, Communicator
 from krn.runtime.ranks.stalls import reporting_stall
-from krn.runtime.ranks.team import THE_END, Team
 
-SOLO = Team()  # of launches that are local to the process, and of everything when there is one rank
+SOLO = Communicator()  # of launches that are local to the process, and of everything when there is one rank
 _LAST_WAIT_SECONDS = 5.0  # how long a rank that exits with an error waits for the others to do the same
 _PROCESS = os.getpid()
-_teams: list[Team] = []
+_communicators: list[Communicator] = []
 # The program has freed their communicators. Ranks drop their buffers at different times, so these are settled apart.
-_orphans: list[Team] = []
+_orphans: list[Communicator] = []
 _faults_of_closed: list[KernelFault] = []
 _has_freed = False
 _default: list[Any] = [None]
@@ -57,7 +57,7 @@ def _mpi() -> Any:
         # MPI deletes this attribute first when it is finalised, which a program may do before Python exits.
         MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: _finish()), None)
         if not was_started:  # then all ranks are here, and a rank that exits at once must find the others
-            _add_team(MPI.COMM_WORLD, MPI)
+            _add_communicator(MPI.COMM_WORLD, MPI)
     watch_exit()
     return MPI
 
@@ -87,25 +87,25 @@ def set_default_comm(comm: Any) -> None:
     _default[0] = comm
 
 
-def team_of(comm: Any = None) -> Team:
-    """The team of a communicator, by default that of `configure` or else the world. The first call is collective."""
-    if isinstance(comm, Team):
+def communicator_of(comm: Any = None) -> Communicator:
+    """krn's side of an MPI communicator, by default `configure`'s or else the world. The first call is collective."""
+    if isinstance(comm, Communicator):
         return comm
     if comm is not None:
         _validate(comm)
     comm = _comm_in_force(comm)
     if comm is None or comm.Get_size() == 1:
         return SOLO
-    # The team hangs on the communicator, since MPI gives the handle of a freed one to the next.
-    team: Team | None = comm.Get_attr(_team_key())
-    if team is None:
-        world = [team for team in _teams if comm == team.user_comm == _mpi().COMM_WORLD]
-        team = world[0] if world else _add_team(comm, _mpi())
-        comm.Set_attr(_team_key(), team)
-    return team
+    # Ours hangs on MPI's communicator, since MPI gives the handle of a freed one to the next.
+    communicator: Communicator | None = comm.Get_attr(_communicator_key())
+    if communicator is None:
+        world = [communicator for communicator in _communicators if comm == communicator.user_comm == _mpi().COMM_WORLD]
+        communicator = world[0] if world else _add_communicator(comm, _mpi())
+        comm.Set_attr(_communicator_key(), communicator)
+    return communicator
 
 
-def _add_team(comm: Any, mpi: Any) -> Team:
+def _add_communicator(comm: Any, mpi: Any) -> Communicator:
     _close_unused()
     with reporting_stall():
         own = comm.Dup()
@@ -114,32 +114,32 @@ def _add_team(comm: Any, mpi: Any) -> Team:
             node = own.Split_type(mpi.COMM_TYPE_SHARED)
             learn(told_local_rank=node.Get_rank(), told_local_size=node.Get_size())
             node.Free()
-    _teams.append(Team(own, comm, serial))
-    return _teams[-1]
+    _communicators.append(Communicator(own, comm, serial))
+    return _communicators[-1]
 
 
-def _orphan(comm: Any, key: int, team: Team) -> None:
+def _orphan(comm: Any, key: int, communicator: Communicator) -> None:
     """MPI calls this while it frees the program's communicator."""
     global _has_freed
-    if team in _teams:
+    if communicator in _communicators:
         _has_freed = True
-        _teams.remove(team)
-        _orphans.append(team)
+        _communicators.remove(communicator)
+        _orphans.append(communicator)
 
 
 def _close_unused() -> None:
-    for team in [team for team in _orphans if not team.users]:
-        _orphans.remove(team)
+    for communicator in [communicator for communicator in _orphans if not communicator.users]:
+        _orphans.remove(communicator)
         try:
-            team.watch.adopt(everyone=True)
-            team.settle(together=False)
+            communicator.watch.adopt(everyone=True)
+            communicator.settle(together=False)
         except KernelFault as fault:
             _faults_of_closed.append(fault)
-        team.close()
+        communicator.close()
 
 
 @cache
-def _team_key() -> int:
+def _communicator_key() -> int:
     key: int = _mpi().Comm.Create_keyval(delete_fn=_orphan)
     return key
 
@@ -162,20 +162,24 @@ def sync() -> None:
     """
     with LOCK:
         refuse_while_recording("krn.sync()")
-        teams = [team for team in _teams if team.calls > team.settled_at]
+        communicators = [
+            communicator for communicator in _communicators if communicator.calls > communicator.settled_at
+        ]
         default = _comm_in_force()
-        teams += [team for team in _teams if team.calls and team.user_comm == default]
-        if not any(team.calls for team in _teams) and not _has_freed:
-            teams.append(team_of())
-        for team in (*filter(teams.__contains__, _teams), SOLO):
-            team.note("krn.sync()")
-            team.watch.wait()
-            team.watch.adopt()
-            team.settle()
-        for team in list(_orphans):
-            team.watch.wait()
-            team.watch.adopt()
-            team.settle(together=False)
+        communicators += [
+            communicator for communicator in _communicators if communicator.calls and communicator.user_comm == default
+        ]
+        if not any(communicator.calls for communicator in _communicators) and not _has_freed:
+            communicators.append(communicator_of())
+        for communicator in (*filter(communicators.__contains__, _communicators), SOLO):
+            communicator.note("krn.sync()")
+            communicator.watch.wait()
+            communicator.watch.adopt()
+            communicator.settle()
+        for communicator in list(_orphans):
+            communicator.watch.wait()
+            communicator.watch.adopt()
+            communicator.settle(together=False)
         if _faults_of_closed:
             raise _faults_of_closed.pop(0)
 
@@ -184,32 +188,40 @@ def sync() -> None:
 def _finish() -> None:
     if os.getpid() != _PROCESS:
         return
-    teams, _teams[:] = list(_teams), []
+    communicators, _communicators[:] = list(_communicators), []
     status = ending.exit_status()
-    if status and _is_started() and not any(team.size == launched().size for team in teams) and launched().size > 1:
+    if (
+        status
+        and _is_started()
+        and not any(communicator.size == launched().size for communicator in communicators)
+        and launched().size > 1
+    ):
         ending.abort(f"sys.exit({status})", status)  # the others have no way to learn of it
     orphans, _orphans[:] = list(_orphans), []
     while _faults_of_closed:
         _fail_for(_faults_of_closed.pop(0), is_shown=True)
-    for team in (*teams, *orphans, SOLO):
+    for communicator in (*communicators, *orphans, SOLO):
         if status:
-            team.deadline = time.monotonic() + _LAST_WAIT_SECONDS, partial(ending.abort, f"sys.exit({status})", status)
+            communicator.deadline = (
+                time.monotonic() + _LAST_WAIT_SECONDS,
+                partial(ending.abort, f"sys.exit({status})", status),
+            )
         try:
-            team.note(THE_END)
-            team.watch.adopt(everyone=True)
-            team.settle(together=team not in orphans)
+            communicator.note(THE_END)
+            communicator.watch.adopt(everyone=True)
+            communicator.settle(together=communicator not in orphans)
         except KernelFault as fault:
-            _fail_for(fault, is_shown=team.rank == 0 or team in orphans)
+            _fail_for(fault, is_shown=communicator.rank == 0 or communicator in orphans)
         except KrnError as error:
             cause = f"{f'sys.exit({status}); ' if status else ''}{type(error).__name__}: {error}"
-            if team is not SOLO:
+            if communicator is not SOLO:
                 ending.abort(cause, status or 1)
             print(f"krn: {cause}", file=sys.stderr)
             ending.fail_at_exit()
-    if tracing.TRACE_FILE is not None and (teams or tracing.events):
-        _write_trace(teams)
-    for team in (*teams, *orphans):
-        team.received_statuses()  # MPI complains of messages that nobody took
+    if tracing.TRACE_FILE is not None and (communicators or tracing.events):
+        _write_trace(communicators)
+    for communicator in (*communicators, *orphans):
+        communicator.received_statuses()  # MPI complains of messages that nobody took
 
 
 def _fail_for(fault: KernelFault, is_shown: bool) -> None:
@@ -218,11 +230,11 @@ def _fail_for(fault: KernelFault, is_shown: bool) -> None:
     ending.fail_at_exit()
 
 
-def _write_trace(teams: list[Team]) -> None:
+def _write_trace(communicators: list[Communicator]) -> None:
     """One file from the world's first rank. Ranks that never met as the world each write their own."""
     assert tracing.TRACE_FILE is not None
     path, job = tracing.TRACE_FILE, launched()
-    world = next((team for team in teams if team.size == job.size), None)
+    world = next((communicator for communicator in communicators if communicator.size == job.size), None)
     if world is None:
         own = path if job.rank == 0 else path.with_suffix(f".{job.rank}{path.suffix}")
         tracing.write_trace(own, {job.rank: tracing.events})

@@ -87,8 +87,8 @@ def test_copies_are_independent(mod, duplicate):
 
 
 def test_a_copy_moves_nothing(mod):
-    def program(team):
-        buffer = krn.empty(40, "i64", comm=team)
+    def program(communicator):
+        buffer = krn.empty(40, "i64", comm=communicator)
         mod.head(30, buffer)
         before = krn.stats()
         twin = buffer.copy()
@@ -118,8 +118,8 @@ def test_a_store_into_an_indexed_copy_raises():
 
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_a_view_writes_back_only_its_own_stores(ranks):
-    def program(team):
-        buffer = krn.zeros(8, "i64", comm=team)
+    def program(communicator):
+        buffer = krn.zeros(8, "i64", comm=communicator)
         with buffer.host() as outer:
             outer[0] = 0
             raw = outer.array
@@ -182,10 +182,10 @@ def litter(mod, size):
 
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_unwritten_elements_read_as_zero(mod, ranks, tmp_path):
-    def program(team):
+    def program(communicator):
         for _ in range(4):
             litter(mod, 999 // ranks)
-            skipped, started, counted = (krn.empty(999, "i64", comm=team) for _ in range(3))
+            skipped, started, counted = (krn.empty(999, "i64", comm=communicator) for _ in range(3))
             mod.some(np.zeros(999, np.int64), skipped)
             mod.head(1, started)
             counted[0] = 0
@@ -220,8 +220,8 @@ def fragments(buffer):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("is_copied", [False, True])
 def test_scattered_writes_keep_a_buffer_in_few_pieces(mod, ranks, is_copied):
-    def program(team):
-        buffer, expected = krn.empty((60, 60), "i64", comm=team), np.zeros((60, 60), np.int64)
+    def program(communicator):
+        buffer, expected = krn.empty((60, 60), "i64", comm=communicator), np.zeros((60, 60), np.int64)
         if is_copied:
             buffer[...] = expected
             mod.turn.on(split=())(buffer)

@@ -44,11 +44,11 @@ def test_a_pipe_is_written_into(tmp_path, monkeypatch, ranks):
     os.mkfifo(pipe := tmp_path / "pipe")
     with ThreadPoolExecutor() as pool:
         read = pool.submit(pipe.read_bytes)
-        simulate(ranks, lambda team: krn.buffer(DATA, comm=team).write_npy(pipe))
+        simulate(ranks, lambda communicator: krn.buffer(DATA, comm=communicator).write_npy(pipe))
         np.testing.assert_array_equal(np.load(io.BytesIO(read.result())), DATA)
         pool.submit(lambda: pipe.open("rb").close())
         with pytest.raises(krn.UsageError, match="Broken pipe"):
-            simulate(ranks, lambda team: krn.buffer(DATA, comm=team).write_npy(pipe))
+            simulate(ranks, lambda communicator: krn.buffer(DATA, comm=communicator).write_npy(pipe))
     assert pipe.is_fifo()
 
 
@@ -71,10 +71,10 @@ def test_no_page_has_two_writers(tmp_path, monkeypatch, axis, columns):
             writers[page].add(threading.current_thread())
         return size
 
-    def program(team):
+    def program(communicator):
         cuts = [0, 2, data.shape[axis] * 5 // 6, data.shape[axis]]
-        region = (slice(None),) * axis + (slice(*cuts[team.rank : team.rank + 2]),)
-        krn.from_parts(data.shape, region, data[region], comm=team).write_npy(tmp_path / "a.npy")
+        region = (slice(None),) * axis + (slice(*cuts[communicator.rank : communicator.rank + 2]),)
+        krn.from_parts(data.shape, region, data[region], comm=communicator).write_npy(tmp_path / "a.npy")
 
     monkeypatch.setattr(os, "pwrite", short_write)
     monkeypatch.setattr(plane, "SLAB_BYTES", 20_000)

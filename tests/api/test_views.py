@@ -30,9 +30,9 @@ def on_device(array, **keywords):
     return made
 
 
-def meet(team):
+def meet(communicator):
     with LOCK:
-        team.share(b"")
+        communicator.share(b"")
 
 
 def moved(action):
@@ -66,14 +66,14 @@ def index_for(choose, shape, wanted):
     return (*index, ...)
 
 
-def check_host_calls(seed, team, touch):
+def check_host_calls(seed, communicator, touch):
     choose, rng = random.Random(seed), np.random.default_rng(seed)
     shape = choose.choice([(9, 14), (2, 31), (17, 3)])
     models = [rng.integers(0, 999, shape, "i4"), np.zeros(shape, "i4"), np.full(shape, 5, "i4")]
     buffers = [
-        krn.buffer(models[0], comm=team),
-        krn.empty(shape, "i32", comm=team),
-        krn.full(shape, 5, "i32", comm=team),
+        krn.buffer(models[0], comm=communicator),
+        krn.empty(shape, "i32", comm=communicator),
+        krn.full(shape, 5, "i32", comm=communicator),
     ]
     for _ in range(60):
         at, other, step = choose.randrange(3), choose.randrange(3), choose.randrange(11)
@@ -111,9 +111,14 @@ def check_host_calls(seed, team, touch):
             for region, part in view.local_parts():
                 assert_array_equal(part, model[region])
                 owned[region] += 1
-            assert_array_equal(krn.from_parts((team.size, *owned.shape), team.rank, owned, comm=team).numpy().sum(0), 1)
-        root = choose.randrange(team.size)
-        assert_array_equal(view.numpy(root=root), model if root == team.rank else None)
+            assert_array_equal(
+                krn.from_parts((communicator.size, *owned.shape), communicator.rank, owned, comm=communicator)
+                .numpy()
+                .sum(0),
+                1,
+            )
+        root = choose.randrange(communicator.size)
+        assert_array_equal(view.numpy(root=root), model if root == communicator.rank else None)
         assert_array_equal(view[...], model)
         assert_array_equal(buffers[at].numpy(), models[at])
 
@@ -122,7 +127,7 @@ def check_host_calls(seed, team, touch):
 def test_any_sequence_of_host_calls(backend, ranks):
     touch = krn.compile(TOUCH, check="off").touch
     for seed in range(100 * ranks, 100 * ranks + SEEDS):
-        simulate(ranks, lambda team, seed=seed: check_host_calls(seed, team, touch))
+        simulate(ranks, lambda communicator, seed=seed: check_host_calls(seed, communicator, touch))
 
 
 def test_a_view_is_a_buffer(tmp_path):
@@ -234,17 +239,17 @@ def test_six_axes_of_structs(backend):
 def test_ranks_move_only_what_they_lack():
     job = Job(4)
 
-    def program(team):
+    def program(communicator):
         def sent(action):
-            meet(team)
+            meet(communicator)
             before = len(job.sent)
-            meet(team)
+            meet(communicator)
             result = action()
-            meet(team)
+            meet(communicator)
             return result, sum(size for _, _, size in job.sent[before:])
 
         model = np.arange(40_000)
-        a, b = krn.buffer(model, comm=team), krn.zeros(40_000, "i64", comm=team)
+        a, b = krn.buffer(model, comm=communicator), krn.zeros(40_000, "i64", comm=communicator)
         for action in (a.view[::-3].copy, lambda: a.astype("f32"), lambda: a.reshaped((200, 200))):
             made, size = sent(action)
             assert size == 0 and sum(part.size for _, part in made.local_parts()) <= made.size // 4 + 1
@@ -259,9 +264,9 @@ def test_ranks_move_only_what_they_lack():
 
 
 def test_ranks_compare_their_views():
-    def program(team):
-        krn.zeros(8, "i32", comm=team).view[team.rank :: 2].fill(1)
-        meet(team)
+    def program(communicator):
+        krn.zeros(8, "i32", comm=communicator).view[communicator.rank :: 2].fill(1)
+        meet(communicator)
 
     with pytest.raises(krn.DivergenceError, match=r"view\[1:9:2\]"):
         simulate(2, program)
@@ -282,8 +287,8 @@ def test_astype_casts_as_kernels_do(backend):
 def test_unwritten_elements_stay_so(ranks, index, derive):
     total = krn.compile(TOUCH, check="full").total
 
-    def program(team):
-        base = krn.empty(13, "i32", comm=team)
+    def program(communicator):
+        base = krn.empty(13, "i32", comm=communicator)
         base.view[1:].view[index].fill(1)
         made = derive(base.view[1:])
         assert total(made.view[index]) == made.view[index].size == made.numpy().sum()

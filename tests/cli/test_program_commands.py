@@ -121,16 +121,18 @@ def explained(cli, name, words, ranks):
     return cli("explain", FILE, name, words, f"--ranks {ranks} --json").json["kernels"][0]
 
 
-def call(name, team, sizes):
+def call(name, communicator, sizes):
     """Gives what calls it."""
     random = np.random.default_rng(0)
     kernel = krn.load(FILE)[name]
-    geometry = kernel.describe(**sizes)
+    launch_shape = kernel.describe(**sizes)
     buffers = {
-        own.name: krn.buffer(random.random(geometry.shapes[own.name]).astype(dtype_of(own.element)), comm=team)
+        own.name: krn.buffer(
+            random.random(launch_shape.shapes[own.name]).astype(dtype_of(own.element)), comm=communicator
+        )
         if own.mode.startswith("read")
-        else krn.zeros(geometry.shapes[own.name], str(own.element), comm=team)
-        for own in geometry.signature.accessors
+        else krn.zeros(launch_shape.shapes[own.name], str(own.element), comm=communicator)
+        for own in launch_shape.signature.accessors
     }
     return buffers, lambda: kernel(**buffers, **sizes)
 
@@ -169,16 +171,16 @@ def test_the_figures_are_those_of_a_run(cli, monkeypatch, name, sizes, ranks):
 
     def measuring(plan, stores, operands):
         finish(plan, stores, operands)
-        team = plan._team
+        communicator = plan._communicator
         with monkeypatch.context() as patch:
-            patch.setattr(store, "_live", [own for own in store._live if own.team is team])
-            peaks[team.rank] = max(peaks[team.rank], krn.stats()["bytes_allocated"])
+            patch.setattr(store, "_live", [own for own in store._live if own.communicator is communicator])
+            peaks[communicator.rank] = max(peaks[communicator.rank], krn.stats()["bytes_allocated"])
 
-    def program(team):
-        buffers, launch = call(name, team, sizes)
+    def program(communicator):
+        buffers, launch = call(name, communicator, sizes)
         launch()
-        job.charge(team.rank)
-        counts = job.counts[team.rank].copy()
+        job.charge(communicator.rank)
+        counts = job.counts[communicator.rank].copy()
         return counts, buffers["rounds"].item() if "rounds" in buffers else 1
 
     monkeypatch.setattr(Plan, "finish", measuring)
@@ -213,7 +215,7 @@ def test_the_schedules_are_for_the_code_that_a_run_takes(cli, monkeypatch, name,
         monkeypatch.setattr(Specialization, method, noting)
     explained(cli, name, f"N={sizes['N']}", ranks)
     shown = {identity: set(own) for identity, own in asked["scheduler"].items()}
-    Job(ranks).run(lambda team: call(name, team if ranks > 1 else None, sizes)[1]())
+    Job(ranks).run(lambda communicator: call(name, communicator if ranks > 1 else None, sizes)[1]())
     assert shown
     for identity, own in shown.items():
         assert own <= asked["compiled"][identity]

@@ -10,7 +10,7 @@ from krn.compiler.formula import describe, evaluate
 from krn.compiler.signature import SMALL, Footprint
 
 
-def geometry(statement, head="x: read f32[N], y: write f32[N]", domain="(i in 0..N)", **sizes):
+def launch_shape(statement, head="x: read f32[N], y: write f32[N]", domain="(i in 0..N)", **sizes):
     return krn.compile(f"kernel k({head}) over {domain} {{ {statement} }}").k.describe(**(sizes or {"N": 48}))
 
 
@@ -28,25 +28,25 @@ def geometry(statement, head="x: read f32[N], y: write f32[N]", domain="(i in 0.
     ],
 )
 def test_proofs(statement, is_proved):
-    assert (not geometry(statement).checked) == is_proved
+    assert (not launch_shape(statement).checked) == is_proved
 
 
 def test_a_five_point_stencil_has_no_corners():
     head, domain = "u: read f32[N, N] border clamp, v: write f32[N, N]", "(y in 0..N, x in 0..N)"
-    found = geometry("v[y, x] = u[y - 1, x] + u[y + 1, x] + u[y, x - 1] + u[y, x + 1];", head, domain)
+    found = launch_shape("v[y, x] = u[y - 1, x] + u[y + 1, x] + u[y, x - 1] + u[y, x + 1];", head, domain)
     footprints = found.footprints(((4, 8), (4, 8)))
     assert len({(y, x) for ys, xs in footprints["u"].reads for y in range(*ys) for x in range(*xs)}) == 16 + 4 * 4
     assert footprints["v"].covered == (((4, 8), (4, 8)),)
 
 
 def test_a_periodic_border_reaches_only_the_far_end():
-    found = geometry("y[i] = x[i - 1];", "x: read f32[N] border wrap, y: write f32[N]")
+    found = launch_shape("y[i] = x[i - 1];", "x: read f32[N] border wrap, y: write f32[N]")
     assert sorted(found.footprints(((0, 8),))["x"].reads) == [((0, 7),), ((47, 48),)]
 
 
 @pytest.mark.parametrize("guard", ["i % 3 > 0", "i / 16 % 3 > 0", "(i ^ 2) == i + i", "x[i] > 0.0"])
 def test_a_guard_that_fails_somewhere_covers_nothing_there(guard):
-    footprints = geometry(f"if {guard} {{ y[i] = 1.0; }}").footprints(((0, 1),))
+    footprints = launch_shape(f"if {guard} {{ y[i] = 1.0; }}").footprints(((0, 1),))
     assert footprints["y"].covered == ()
 
 
@@ -69,7 +69,7 @@ STEPPED = "a: readwrite f32[N, N], w: read f32[T], y: write f32[N], k: i64, s: i
 
 def instance(statement, domain="(i in 0..N)", head=STEPPED):
     sizes = {name: 16 for name in "NTHWks" if f"{name}:" in head or f"[{name}]" in head}
-    return geometry(statement, head, domain, **sizes | {name: 1 for name in "ks" if name in sizes}).instance
+    return launch_shape(statement, head, domain, **sizes | {name: 1 for name in "ks" if name in sizes}).instance
 
 
 @pytest.mark.parametrize(

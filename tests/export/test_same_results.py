@@ -59,10 +59,10 @@ def test_the_corpus(runs, backend, tmp_path, capfd):
 )
 def test_large_launches_give_the_same_bits(name, sizes, backend, tmp_path):
     kernel = krn.load(SCHEDULES)[name]
-    geometry, rng = kernel.describe(T="f32", **sizes), np.random.default_rng(0)
-    arrays = {own: rng.random(shape, np.float32) for own, shape in geometry.shapes.items()}
+    launch_shape, rng = kernel.describe(T="f32", **sizes), np.random.default_rng(0)
+    arrays = {own: rng.random(shape, np.float32) for own, shape in launch_shape.shapes.items()}
     with Library(SCHEDULES, backend, tmp_path, name, "--with", "T=f32") as library:
-        status, found = library.run(geometry.signature, arrays | sizes)
+        status, found = library.run(launch_shape.signature, arrays | sizes)
     kernel(**arrays)
     assert status == OK
     assert [found[own].tobytes() == array.tobytes() for own, array in arrays.items()] == [True] * len(arrays)
@@ -72,10 +72,10 @@ def test_large_launches_give_the_same_bits(name, sizes, backend, tmp_path):
 def test_a_reduce_gives_the_same_bits(name, backend, tmp_path):
     path, sizes = SCHEDULES.parents[1] / "reductions" / "kernels.krn", {"H": 1500, "W": 70}
     kernel, rng = krn.load(path)[name], np.random.default_rng(0)
-    geometry = kernel.describe(T="f32", **sizes)
-    arrays = {own: rng.standard_normal(shape, np.float32) for own, shape in geometry.shapes.items()}
+    launch_shape = kernel.describe(T="f32", **sizes)
+    arrays = {own: rng.standard_normal(shape, np.float32) for own, shape in launch_shape.shapes.items()}
     with Library(path, backend, tmp_path, name, "--with", "T=f32") as library:
-        status, found = library.run(geometry.signature, arrays | sizes)
+        status, found = library.run(launch_shape.signature, arrays | sizes)
     kernel(**arrays)
     assert (status, found["s"].tobytes()) == (OK, arrays["s"].tobytes())
 

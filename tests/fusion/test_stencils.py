@@ -72,8 +72,8 @@ def test_the_bits_are_those_of_the_launches(name, tiled):
 def test_ranks_give_the_same_bits(name, tiled):
     plain = krn.load(SOURCE, fuse=False)[name]
 
-    def on_ranks(team):
-        given = {name: krn.buffer(array, comm=team) for name, array in arguments(plain).items()}
+    def on_ranks(communicator):
+        given = {name: krn.buffer(array, comm=communicator) for name, array in arguments(plain).items()}
         krn.load(SOURCE)[name](**given, steps=14)
         return {name: buffer.numpy().tobytes() for name, buffer in given.items()}
 
@@ -157,7 +157,7 @@ def test_one_rank_without_room_decides_for_all(monkeypatch, tiled):
     answers = [1 << 40, 0]
     monkeypatch.setattr(CpuDevice, "free_bytes", lambda _: answers.pop())
     program = krn.load(SOURCE).unlike_edges
-    simulate(2, lambda team: program(*(krn.zeros((1100, 1000), "f32", comm=team) for _ in range(2)), 9))
+    simulate(2, lambda communicator: program(*(krn.zeros((1100, 1000), "f32", comm=communicator) for _ in range(2)), 9))
     assert not answers
     assert not tiled
 

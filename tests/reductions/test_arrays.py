@@ -82,8 +82,8 @@ def test_values(backend, name):
 def test_any_number_of_ranks(backend, name):
     x = np.random.default_rng(1).standard_normal(40_000 if name == "line_moments" else SHAPE, "f4")
 
-    def program(team):
-        return [own.tolist() for own in results(getattr(module(), name), krn.buffer(x, comm=team))]
+    def program(communicator):
+        return [own.tolist() for own in results(getattr(module(), name), krn.buffer(x, comm=communicator))]
 
     (alone,) = simulate(1, program)
     assert simulate(3, program) == [alone] * 3
@@ -106,16 +106,16 @@ def test_any_number_of_ranks(backend, name):
     ],
 )
 def test_schedules_and_reasons(name, parts):
-    geometry = module()[name].describe(T="f32", H=16384, W=512)
-    built = geometry.instance.build(Variant(geometry.checked, small=True))[0]
-    scheduler = policy.choose(built, sizes_of(geometry.signature, geometry.values), host().target, 8)
+    launch_shape = module()[name].describe(T="f32", H=16384, W=512)
+    built = launch_shape.instance.build(Variant(launch_shape.checked, small=True))[0]
+    scheduler = policy.choose(built, sizes_of(launch_shape.signature, launch_shape.values), host().target, 8)
     text = "\n".join(describe(scheduler.nest) + scheduler.notes)
     assert [part for part in parts if part not in text] == [], text
 
 
 def test_ranks_share_out_the_rows_of_a_column_sum():
-    def program(team):
-        x = krn.buffer(whole_numbers((4096, 8)), comm=team)
+    def program(communicator):
+        x = krn.buffer(whole_numbers((4096, 8)), comm=communicator)
         module().rows(x)
         before = krn.stats()["bytes_sent"]
         module().columns(x)
@@ -126,7 +126,10 @@ def test_ranks_share_out_the_rows_of_a_column_sum():
 
 def test_more_runs_than_a_group_on_ranks():
     x = np.random.default_rng(2).random((700_000, 2), "f4")
-    found = [simulate(n, lambda team: module().columns(krn.buffer(x, comm=team)).numpy().tobytes()) for n in (1, 3)]
+    found = [
+        simulate(n, lambda communicator: module().columns(krn.buffer(x, comm=communicator)).numpy().tobytes())
+        for n in (1, 3)
+    ]
     assert found[1] == found[0] * 3
 
 

@@ -64,9 +64,9 @@ def test_random_updates(backend, seed):
     kernel(x, *lengths, found)
     assert_array_equal(found, wanted, source)
 
-    def program(team):
-        s = krn.buffer(np.ones_like(x), comm=team)
-        kernel(krn.buffer(x / 7, comm=team), *lengths, s)
+    def program(communicator):
+        s = krn.buffer(np.ones_like(x), comm=communicator)
+        kernel(krn.buffer(x / 7, comm=communicator), *lengths, s)
         return s.numpy().tobytes()
 
     assert simulate(3, program) == simulate(1, program) * 3, source

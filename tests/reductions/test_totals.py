@@ -84,14 +84,14 @@ def test_any_number_of_ranks(backend, dtype, ranks):
     vectors = [spread(rng, 1001, dtype, decades) for decades in (0, 8, 30)]
     vectors += (np.array(terms, dtype) for terms, _ in special_cases(dtype))
 
-    def program(team):
+    def program(communicator):
         found = []
         for x in vectors:
-            total = krn.buffer(np.array(0.3 * (len(x) > 9), dtype), comm=team)
-            module().total(krn.buffer(x, comm=team), total)
+            total = krn.buffer(np.array(0.3 * (len(x) > 9), dtype), comm=communicator)
+            module().total(krn.buffer(x, comm=communicator), total)
             found.append(total.numpy())
-        table = krn.buffer(np.full((4, 2), 0.7, dtype), comm=team)
-        module().fixed(krn.buffer(vectors[1].reshape(77, 13), comm=team), 2, table)
+        table = krn.buffer(np.full((4, 2), 0.7, dtype), comm=communicator)
+        module().fixed(krn.buffer(vectors[1].reshape(77, 13), comm=communicator), 2, table)
         return np.append(found, table.numpy()).tobytes()
 
     assert set(simulate(ranks, program)) == set(simulate(1, program))
@@ -115,11 +115,13 @@ def test_many_small_terms_count(backend):
 
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_min_and_max_order_the_zeros(backend, ranks):
-    def program(team):
+    def program(communicator):
         for odd_one, at in [(-0.0, 0), (-0.0, 98), (0.0, 0), (0.0, 98)]:
             x = np.full(100, -odd_one, "f4")
             x[at : at + 2] = odd_one
-            low, high, lows, highs = (np.signbit(b.numpy()) for b in module().extremes(krn.buffer(x, comm=team)))
+            low, high, lows, highs = (
+                np.signbit(b.numpy()) for b in module().extremes(krn.buffer(x, comm=communicator))
+            )
             assert low and lows.all() and not high and not highs.any()
 
     simulate(ranks, program)

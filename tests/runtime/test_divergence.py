@@ -49,12 +49,12 @@ WAYS = {
 @pytest.mark.parametrize("repeats", [0, 5])
 @pytest.mark.parametrize("way", WAYS)
 def test_different_data_is_an_error(way, repeats):
-    def program(team):
-        mod, b, x = krn.compile(SOURCE), krn.zeros(8, "f64", comm=team), np.zeros(8)
+    def program(communicator):
+        mod, b, x = krn.compile(SOURCE), krn.zeros(8, "f64", comm=communicator), np.zeros(8)
         for _ in range(repeats):
             WAYS[way](mod, b, x)
         b.numpy()
-        x[-1] = team.rank == 2
+        x[-1] = communicator.rank == 2
         with pytest.raises(krn.DivergenceError):
             WAYS[way](mod, b, x)
             b.numpy()
@@ -63,11 +63,11 @@ def test_different_data_is_an_error(way, repeats):
 
 
 def test_what_no_rank_loads_may_differ():
-    def program(team):
-        mod, b = krn.compile(SOURCE), krn.zeros(8, "f64", comm=team)
+    def program(communicator):
+        mod, b = krn.compile(SOURCE), krn.zeros(8, "f64", comm=communicator)
         for _ in range(5):
-            mod.row(np.repeat([[2.0], [team.rank]], 8, 1), b)
-            output = np.full(8, float(team.rank))
+            mod.row(np.repeat([[2.0], [communicator.rank]], 8, 1), b)
+            output = np.full(8, float(communicator.rank))
             mod.scale(3.0, b, output)
         return output.tolist()
 

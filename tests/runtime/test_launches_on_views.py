@@ -54,7 +54,7 @@ def module(backend, check):
     return krn.compile(SOURCE, backend=backend, check=check)
 
 
-def check_kernel(name, seed, team, backend, check="bounds"):
+def check_kernel(name, seed, communicator, backend, check="bounds"):
     warnings.simplefilter("ignore", krn.UnsplitWarning)
     choose, rng, kernel = random.Random(f"{name} {seed}"), np.random.default_rng(seed), module(backend, check)[name]
     sizes = {"H": choose.choice([5, 64]), "W": choose.choice([7, 128]), "N": choose.choice([9, 200]), "3": 3}
@@ -63,8 +63,8 @@ def check_kernel(name, seed, team, backend, check="bounds"):
         shape, index = embedding(choose, [sizes[dim] for dim in dims])
         arrays.append(np.array(rng.integers(0, 100, shape), dtype))
         indices.append(index)
-    buffers = [krn.buffer(array, comm=team) for array in arrays]
-    copies = [krn.buffer(array[index], comm=team) for array, index in zip(arrays, indices, strict=True)]
+    buffers = [krn.buffer(array, comm=communicator) for array in arrays]
+    copies = [krn.buffer(array[index], comm=communicator) for array, index in zip(arrays, indices, strict=True)]
     for _ in range(3):
         kernel(*(buffer.view[index] for buffer, index in zip(buffers, indices, strict=True)))
         kernel(*copies)
@@ -77,7 +77,7 @@ def check_kernel(name, seed, team, backend, check="bounds"):
 @pytest.mark.parametrize("ranks", [1, 4])
 def test_any_slicing(backend, name, ranks):
     for seed in range(10 * ranks, 10 * ranks + SEEDS):
-        simulate(ranks, lambda team, seed=seed: check_kernel(name, seed, team, backend))
+        simulate(ranks, lambda communicator, seed=seed: check_kernel(name, seed, communicator, backend))
 
 
 @pytest.mark.parametrize("name", ["stream", "bytes", "product", "margins"])
@@ -86,13 +86,13 @@ def test_with_the_schedules_of_a_gpu(backend, name):
         pytest.skip("only OpenCL runs them on a processor")
     with as_gpu(backend):
         for seed in range(SEEDS):
-            simulate(2, lambda team, seed=seed: check_kernel(name, seed, team, backend, "off"))
+            simulate(2, lambda communicator, seed=seed: check_kernel(name, seed, communicator, backend, "off"))
 
 
 @pytest.mark.parametrize("name", ["wraps", "margins"])
 def test_full_checks_raise_no_false_alarm(backend, name):
     for seed in range(SEEDS):
-        simulate(3, lambda team, seed=seed: check_kernel(name, seed, team, backend, "full"))
+        simulate(3, lambda communicator, seed=seed: check_kernel(name, seed, communicator, backend, "full"))
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -109,8 +109,8 @@ def test_a_history_is_shared_out_along_its_rows():
     """Each rank then works on every step, and holds one block."""
     wraps = module("cpu", "bounds").wraps
 
-    def program(team):
-        history = krn.zeros((30, 64, 8), "f32", comm=team)
+    def program(communicator):
+        history = krn.zeros((30, 64, 8), "f32", comm=communicator)
         history.view[0].fill(1)
         for t in range(1, 30):
             wraps(history.view[t - 1], history.view[t])
@@ -125,8 +125,8 @@ def test_a_window_from_data():
         over (i in 0..N) { y[i] = x[at[i]]; }"""
     take, values, at = krn.compile(source).take, np.arange(200, dtype="f4").reshape(100, 2), np.arange(40) // 2
 
-    def program(team):
-        places, x = krn.buffer(at, comm=team), krn.buffer(values, comm=team)
+    def program(communicator):
+        places, x = krn.buffer(at, comm=communicator), krn.buffer(values, comm=communicator)
         for index in (np.s_[::-3, 1], np.s_[30:, 0]):
             for start in (0, 20):
                 assert_array_equal(

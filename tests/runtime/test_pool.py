@@ -9,9 +9,9 @@ MIB = 1 << 20
 
 
 class Driver:
-    def __init__(self, most_bytes=8 << 30):
+    def __init__(self, max_bytes=8 << 30):
         self.sizes, self.made = {}, 0
-        self.pool = Pool(most_bytes, lambda blocks: [self.sizes.pop(block) for block in blocks])
+        self.pool = Pool(max_bytes, lambda blocks: [self.sizes.pop(block) for block in blocks])
 
     def allocate(self, size):
         if (found := self.pool.take(size)) is None:
@@ -49,7 +49,7 @@ def test_a_steady_loop_stops_asking_the_driver():
 
 
 def test_idle_memory_keeps_to_its_limit():
-    driver = Driver(most_bytes=10 * MIB)
+    driver = Driver(max_bytes=10 * MIB)
     for block in [driver.allocate(size * MIB) for size in (4, 4, 4, 11)]:
         driver.pool.give(*block)
     assert driver.held == 8 * MIB

@@ -15,13 +15,13 @@ SEEDS = int(os.environ.get("KRN_TEST_SEEDS", "3"))  # for each rank count
 @pytest.mark.parametrize("ranks", range(1, 10))
 def test_on_simulated_ranks(ranks):
     for seed in range(100 * ranks, 100 * ranks + SEEDS):
-        simulate(ranks, lambda team, seed=seed: check_program(seed, team, ["cpu"]))
+        simulate(ranks, lambda communicator, seed=seed: check_program(seed, communicator, ["cpu"]))
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_full_checks_raise_no_false_alarm(ranks):
     for seed in range(SEEDS):
-        simulate(ranks, lambda team, seed=seed: check_program(seed, team, ["cpu"], check="full"))
+        simulate(ranks, lambda communicator, seed=seed: check_program(seed, communicator, ["cpu"], check="full"))
 
 
 @pytest.mark.parametrize("ranks", [1, 4])
@@ -29,14 +29,14 @@ def test_buffers_move_between_back_ends(backend, ranks):
     if backend == "cpu":
         pytest.skip("needs a second memory")
     for seed in range(0, SEEDS, 3):
-        simulate(ranks, lambda team, seed=seed: check_program(seed, team, [backend, backend, "cpu"]))
+        simulate(ranks, lambda communicator, seed=seed: check_program(seed, communicator, [backend, backend, "cpu"]))
 
 
 def test_transfers_that_take_many_messages(monkeypatch):
     monkeypatch.setattr(plane, "SLAB_BYTES", 40)
     monkeypatch.setattr("krn.runtime.launching.reductions.REPLICATED_BYTES", 0)
     for seed in range(SEEDS):
-        simulate(4, lambda team, seed=seed: check_program(1000 + seed, team, ["cpu"]))
+        simulate(4, lambda communicator, seed=seed: check_program(1000 + seed, communicator, ["cpu"]))
 
 
 def test_under_a_real_launcher(on_ranks):

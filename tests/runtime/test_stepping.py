@@ -19,9 +19,10 @@ def test_loops_equal_fresh_launches(monkeypatch, ranks, forgets):
         if (seed + ranks) % 2:  # the buffers count as large
             for name, value in {"_FEW_BYTES": 200, "_FEW_ITEMS": 8, "_SMALL_SHARE": 0}.items():
                 monkeypatch.setattr(sweeps, name, value)
-        (fresh,) = simulate(1, lambda team, seed=seed: run_loops(seed, team, forgets="all", loops=3))
+        (fresh,) = simulate(1, lambda communicator, seed=seed: run_loops(seed, communicator, forgets="all", loops=3))
         assert (
-            simulate(ranks, lambda team, seed=seed: run_loops(seed, team, forgets=forgets, loops=3)) == [fresh] * ranks
+            simulate(ranks, lambda communicator, seed=seed: run_loops(seed, communicator, forgets=forgets, loops=3))
+            == [fresh] * ranks
         )
         monkeypatch.undo()
 
@@ -29,8 +30,8 @@ def test_loops_equal_fresh_launches(monkeypatch, ranks, forgets):
 def test_a_window_follows_a_value_and_the_blocks_that_its_inspector_makes():
     ragged, rows = module("cpu", "bounds").ragged, np.arange(24).reshape(12, 2)
 
-    def program(team):
-        at, b = krn.full(12, 0, "i64", comm=team), krn.buffer(rows, comm=team)
+    def program(communicator):
+        at, b = krn.full(12, 0, "i64", comm=communicator), krn.buffer(rows, comm=communicator)
         at[6:] = places[6:]
         for t in (0, 5, 1):
             assert (ragged(t, at, b).numpy() == rows[np.minimum(places + t, 11)] + places[::-1, None]).all()
@@ -43,13 +44,13 @@ def test_a_window_follows_a_value_and_the_blocks_that_its_inspector_makes():
 def test_a_row_at_a_time_stays_with_its_owner(on_views):
     kernels, job = module("cpu", "bounds"), Job(2)
 
-    def program(team):
-        a, b = (krn.buffer(np.ones((128, 100), "i8"), comm=team) for _ in range(2))
+    def program(communicator):
+        a, b = (krn.buffer(np.ones((128, 100), "i8"), comm=communicator) for _ in range(2))
         for t in range(50, 80):
             kernels.scale(b, a)
             kernels.carry(a.view[t - 1], a.view[t]) if on_views else kernels.row(t, a)
             kernels.scale(a, b)
-        return sum(len(steps._stretches) for steps in team.steps.values())
+        return sum(len(steps._stretches) for steps in communicator.steps.values())
 
     assert job.run(program) == [2, 2]
     assert sum(size for _, _, size in job.sent) < 30 * 100 * 8  # at most a row for each step

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import krn
-from krn.runtime.compiled.geometry import Geometry
+from krn.runtime.compiled.launch_shape import LaunchShape
 from krn.runtime.planning.explanation import explain
 
 DOMAINS = {
@@ -17,28 +17,28 @@ DOMAINS = {
 }
 
 
-def geometry_of(domain, size):
+def launch_shape_of(domain, size):
     source = f"kernel k(x: read f32[N, N], y: write f32[N, N]) over ({domain}) {{ y[i, j] = x[i, j]; }}"
-    return Geometry(krn.compile(source).k.specialize(), {"N": size})
+    return LaunchShape(krn.compile(source).k.specialize(), {"N": size})
 
 
 @pytest.mark.parametrize(
     ("domain", "ranks", "axes"), [*product(DOMAINS, [2, 3, 12], [None]), ("i in 0..N, j in i + 1..N", 6, (0, 1))]
 )
 def test_ranks_get_equal_shares(domain, ranks, axes):
-    geometry = geometry_of(domain, 1500)
+    launch_shape = launch_shape_of(domain, 1500)
     i, j = np.nonzero(DOMAINS[domain](*np.indices((1500, 1500))))
-    j -= geometry.slopes[1][0] * i
-    parts = explain(geometry, ranks, axes).parts
+    j -= launch_shape.slopes[1][0] * i
+    parts = explain(launch_shape, ranks, axes).parts
     counts = [np.count_nonzero((a <= i) & (i < b) & (c <= j) & (j < d)) for (a, b), (c, d) in parts]
     assert sum(counts) == len(i)
     assert max(counts) < 1.05 * len(i) / ranks
 
 
 def test_the_box_around_a_band_is_narrow():
-    geometry = geometry_of("i in 0..N, j in max(0, i - 2)..min(N - 1, i + 2) + 1", 10**8)
-    assert geometry.domain == ((0, 10**8), (-2, 3))
-    assert not geometry.checked
+    launch_shape = launch_shape_of("i in 0..N, j in max(0, i - 2)..min(N - 1, i + 2) + 1", 10**8)
+    assert launch_shape.domain == ((0, 10**8), (-2, 3))
+    assert not launch_shape.checked
 
 
 def test_ranks_keep_what_no_work_item_writes(on_ranks):

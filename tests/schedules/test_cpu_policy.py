@@ -21,9 +21,9 @@ IMAGES = {"B": 8, "C": 64, "H": 56, "W": 56}
 
 
 def chosen(kernel, **sizes):
-    geometry = kernel.describe(**sizes)
-    built = geometry.instance.build(Variant(geometry.checked, small=True, apart=geometry.apart))[0]
-    scheduler = choose(built, sizes_of(geometry.signature, geometry.values), AVX2, 8)
+    launch_shape = kernel.describe(**sizes)
+    built = launch_shape.instance.build(Variant(launch_shape.checked, small=True, apart=launch_shape.apart))[0]
+    scheduler = choose(built, sizes_of(launch_shape.signature, launch_shape.values), AVX2, 8)
     return "\n".join(describe(scheduler.nest)), scheduler.notes
 
 

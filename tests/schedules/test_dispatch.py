@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from krn.backends.cfamily.executable import Function, GridExecutable
 from krn.backends.cfamily.grid import MAX_TILES
-from krn.backends.cfamily.program import Function, GridProgram
 
 TILE, ALIGNMENT = (2, 3, 8), (1, 1, 4)
 
@@ -30,7 +30,7 @@ def launches(box):
     fields = [(name, 8 * number, "q", (-(1 << 62), 1 << 62)) for number, name in enumerate("abcdef")]
     info = {"name": "k", "entries": [entry], "fields": fields, "scratch_bytes": 0, "indirect": False}
     device = SimpleNamespace(limits=SimpleNamespace(local_bytes=0))
-    GridProgram(device, info, Recorder).launcher(0)(np.array(box, "i8").tobytes(), [], None)
+    GridExecutable(device, info, Recorder).launcher(0)(np.array(box, "i8").tobytes(), [], None)
     return found
 
 

@@ -22,9 +22,9 @@ IMAGES = {"B": 64, "C": 128, "H": 56, "W": 56}
 
 
 def scheduled(kernel, machine=CUDA_SERVER, **sizes):
-    geometry = kernel.describe(**sizes)
-    built = geometry.instance.build(Variant(geometry.checked, small=True, apart=geometry.apart))[0]
-    return built, policy.schedule(built, sizes_of(geometry.signature, geometry.values), machine)
+    launch_shape = kernel.describe(**sizes)
+    built = launch_shape.instance.build(Variant(launch_shape.checked, small=True, apart=launch_shape.apart))[0]
+    return built, policy.schedule(built, sizes_of(launch_shape.signature, launch_shape.values), machine)
 
 
 def chosen(kernel, **sizes):

@@ -8,7 +8,7 @@ from itertools import count
 import numpy as np
 
 from krn.runtime.process import LOCK
-from krn.runtime.ranks.team import Team
+from krn.runtime.ranks.communicator import Communicator
 
 
 class Stuck(BaseException):
@@ -47,7 +47,7 @@ class Persistent(Request):
 
 
 class Comm:
-    """The part of mpi4py's interface that a team uses. As in MPI, a send is read only when it is received."""
+    """The part of mpi4py's interface that a communicator uses. As in MPI, a send is read only when it is received."""
 
     def __init__(self, job, rank):
         self.job, self.rank, self.collectives = job, rank, count()
@@ -104,7 +104,7 @@ class Comm:
         return self._gather(mine, target and target[0])
 
 
-class SimulatedTeam(Team):
+class SimulatedCommunicator(Communicator):
     def _end_soon(self):
         pass
 
@@ -131,13 +131,13 @@ class Job:
         LOCK._acquire_restore(held)
 
     def run(self, program):
-        """Each rank's result of `program(team)`. The team goes where krn takes a `comm`."""
+        """Each rank's result of `program(communicator)`. The communicator goes where krn takes a `comm`."""
         results = [None] * self.size
 
         def main(rank):
             self._turns[rank].acquire()
             try:
-                results[rank] = program(SimulatedTeam(Comm(self, rank)))
+                results[rank] = program(SimulatedCommunicator(Comm(self, rank)))
             except BaseException as error:
                 self.failure = self.failure or error
             self._running.remove(rank)

@@ -58,8 +58,8 @@ class Pair:
 class Loops:
     """Each `do_` method is step `t` of the model, and raises `IndexError` if its `launch_` method must fault."""
 
-    def __init__(self, seed, team, modules, forgets):
-        self.random, self.team, self.modules, self.forgets = random.Random(seed), team, modules, forgets
+    def __init__(self, seed, communicator, modules, forgets):
+        self.random, self.communicator, self.modules, self.forgets = random.Random(seed), communicator, modules, forgets
         self.height, self.width = self.shape = self.random.choice([(12, 10), (30, 5), (7, 26), (16, 16)])
         self.transcript, self.kernels = [], {}
         self.pairs = [self.new() for _ in range(3)]
@@ -71,32 +71,32 @@ class Loops:
     def new(self):
         model, way = self.data(self.shape), self.random.randrange(5)
         if way == 0:
-            return Pair(krn.full(self.shape, 7, "i64", comm=self.team), np.full(self.shape, 7))
+            return Pair(krn.full(self.shape, 7, "i64", comm=self.communicator), np.full(self.shape, 7))
         if way == 1:
-            pair = Pair(krn.empty(self.shape, "i64", comm=self.team), np.zeros_like(model), has_holes=True)
+            pair = Pair(krn.empty(self.shape, "i64", comm=self.communicator), np.zeros_like(model), has_holes=True)
             pair.buffer[:2] = pair.model[:2] = model[:2]
             return pair
         if way == 2:
-            cuts = np.linspace(0, self.width, self.team.size + 1).astype(int)[::-1]
-            region = np.s_[:, cuts[self.team.rank + 1] : cuts[self.team.rank]]
-            return Pair(krn.from_parts(self.shape, region, model[region], comm=self.team), model)
-        return Pair(krn.buffer(model, comm=self.team), model)
+            cuts = np.linspace(0, self.width, self.communicator.size + 1).astype(int)[::-1]
+            region = np.s_[:, cuts[self.communicator.rank + 1] : cuts[self.communicator.rank]]
+            return Pair(krn.from_parts(self.shape, region, model[region], comm=self.communicator), model)
+        return Pair(krn.buffer(model, comm=self.communicator), model)
 
     def table(self, values, kind):
         """The ranks' arrays need not have one layout."""
         if kind == "buffer":
-            return krn.buffer(values, comm=self.team)
-        return np.repeat(values, 2)[::2] if kind == "strided" and self.team.rank != 1 else values
+            return krn.buffer(values, comm=self.communicator)
+        return np.repeat(values, 2)[::2] if kind == "strided" and self.communicator.rank != 1 else values
 
     def launch(self, name, *arguments):
         known = self.module[name]
-        if self.forgets(self.team.rank) or (name, self.module) not in self.kernels:
+        if self.forgets(self.communicator.rank) or (name, self.module) not in self.kernels:
             sites = known.specialize().sites
-            for key in [key for key in sites if key.team is self.team]:
+            for key in [key for key in sites if key.communicator is self.communicator]:
                 del sites[key]
             self.kernels[name, self.module] = Kernel(known._binder, known.options)
         if self.forgets(None):
-            self.team.steps.clear()
+            self.communicator.steps.clear()
             known.specialize().stepping.clear()
         self.kernels[name, self.module](*arguments)
 
@@ -115,7 +115,7 @@ class Loops:
         for _ in range(loops):
             self.module, kind = self.random.choice(self.modules), self.random.choice(["buffer", "dense", "strided"])
             self.w, self.at = self.table(self.weights, kind), self.table(self.places, kind)
-            self.totals = [krn.zeros(shape, "f32", comm=self.team) for shape in (self.width, ())]
+            self.totals = [krn.zeros(shape, "f32", comm=self.communicator) for shape in (self.width, ())]
             body = [
                 [kind, *self.random.sample(self.pairs, 2)]
                 for kind in self.random.sample(favourites, self.random.randint(1, 3))
@@ -147,7 +147,7 @@ class Loops:
             getattr(self, kind.__name__.replace("do_", "launch_"))(t, a.buffer, b.buffer)
             if must_fault or a.has_holes or b.has_holes:
                 with LOCK:
-                    self.team.settle()
+                    self.communicator.settle()
         except krn.KernelFault as fault:
             assert must_fault or (fault.kind == "uninitialized" and (a.has_holes or b.has_holes)), fault
             self.transcript.append((kind.__name__, t, fault.kind, fault.item, fault.index, fault.count))
@@ -161,7 +161,7 @@ class Loops:
     def interrupt(self):
         pair, way, at = self.random.choice(self.pairs), self.random.randrange(5), self.random.randrange(self.height)
         if way == 0:
-            assert_array_equal(pair.buffer.numpy(root=0), pair.model if self.team.rank == 0 else None)
+            assert_array_equal(pair.buffer.numpy(root=0), pair.model if self.communicator.rank == 0 else None)
         elif way == 1:
             pair.buffer[at] = pair.model[at] = self.data(self.width)
         elif way == 2:
@@ -169,7 +169,7 @@ class Loops:
             pair.model[at:, 1] = 5
         elif way == 3:
             self.w[at % 20] = self.weights[at % 20] = at
-        elif self.team.rank == 0:
+        elif self.communicator.rank == 0:
             for region, part in pair.buffer.local_parts():
                 assert_array_equal(part, pair.model[region])
 
@@ -295,9 +295,9 @@ class Loops:
         self.launch("ragged", t, self.at, b, a)
 
 
-def run_loops(seed, team, backends=("cpu",), forgets="nothing", check="bounds", loops=4):
+def run_loops(seed, communicator, backends=("cpu",), forgets="nothing", check="bounds", loops=4):
     """`forgets` is "nothing", "all" before each launch, or "some" of what one rank has cached."""
     warnings.simplefilter("ignore", krn.UnsplitWarning)
-    own = random.Random(f"{seed} {team.rank}")
+    own = random.Random(f"{seed} {communicator.rank}")
     rules = {"nothing": lambda _: False, "all": lambda _: True, "some": lambda rank: rank and own.random() < 0.2}
-    return Loops(seed, team, [module(backend, check) for backend in backends], rules[forgets]).run(loops)
+    return Loops(seed, communicator, [module(backend, check) for backend in backends], rules[forgets]).run(loops)

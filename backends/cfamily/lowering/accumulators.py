@@ -63,13 +63,13 @@ def _merged(each: Sequence[ir.Accumulator], values: Sequence[ir.Expr]) -> ir.Blo
 class Merging:
     """Scratch memory has a row of words for each block's result, and then one for each thread."""
 
-    def __init__(self, kernel: ir.Kernel, threads: int, most_blocks: int, *, shuffles: bool) -> None:
+    def __init__(self, kernel: ir.Kernel, threads: int, max_blocks: int, *, shuffles: bool) -> None:
         """`threads` is the most that any entry has."""
         self.shuffles = shuffles
         self.kernel, self.totals = kernel, [total for each in kernel.accumulators for total in each.totals]
         row = len(self.totals)
-        self.most_blocks = max(1, min(most_blocks, _SCRATCH_WORDS // (row * (threads + 1))))
-        self.scratch_bytes = 8 * row * (threads + 1) * self.most_blocks
+        self.max_blocks = max(1, min(max_blocks, _SCRATCH_WORDS // (row * (threads + 1))))
+        self.scratch_bytes = 8 * row * (threads + 1) * self.max_blocks
 
     def around(self, entry: Entry) -> Entry:
         last = ir.If(build.op("eq", BLOCKS, 1), self._results(), self._store(build.cast(BLOCK, I64)))
@@ -86,7 +86,7 @@ class Merging:
         rows = self._merge_rows(build.cast(THREAD, I64), build.cast(partials, I64), threads)
         start = (let for each in self.kernel.accumulators for let in map(ir.Let, each.totals, each.identity))
         body = (*start, rows, *self._within_block(threads, self._results()))
-        limits = {THREAD: (0, threads - 1), BLOCK: (0, 0), partials: (0, self.most_blocks)}
+        limits = {THREAD: (0, threads - 1), BLOCK: (0, 0), partials: (0, self.max_blocks)}
         return Entry("finish", Grid(threads), body, launch_limits(self.kernel) | limits)
 
     def _word(self, row: ir.Expr, number: int) -> ir.Place:
@@ -116,7 +116,7 @@ class Merging:
         """Merges all of the block's totals in thread 0, which goes on with `then`."""
         if threads == 1:
             return then
-        first = build.add(build.mul(build.cast(BLOCK, I64), threads), self.most_blocks)
+        first = build.add(build.mul(build.cast(BLOCK, I64), threads), self.max_blocks)
         if self.shuffles and threads % WARP == 0:
             return (*self._by_warps(first, threads // WARP), ir.If(build.op("eq", THREAD, 0), then))
         own, run = build.add(first, build.cast(THREAD, I64)), isqrt(threads)

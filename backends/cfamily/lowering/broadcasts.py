@@ -12,7 +12,7 @@ from krn.backends.cfamily.entry import THREAD
 from krn.backends.cfamily.lowering.addresses import buffer_accesses, cost
 from krn.backends.cfamily.lowering.layout import Layout
 from krn.backends.cfamily.lowering.loops import in_batches
-from krn.backends.cfamily.lowering.tiles import Tiling
+from krn.backends.cfamily.lowering.tiles import PhaseWriter
 from krn.compiler import build, ir
 from krn.compiler.nest.effects import has_effect, writes_in
 from krn.compiler.nest.model import Stage
@@ -55,21 +55,21 @@ def broadcast_loop(kernel: ir.Kernel, body: ir.Block, threads: int) -> tuple[int
     return None
 
 
-def lower_broadcasts(tiling: Tiling, stage: Stage) -> bool:
+def lower_broadcasts(writer: PhaseWriter, stage: Stage) -> bool:
     """All threads must reach the barriers, so one outside the tile repeats a nearby point up to the loop's end."""
-    layout, kernel = Layout.of(stage, tiling.threads), tiling.kernel
-    found = broadcast_loop(kernel, stage.body, tiling.threads) if tiling.local_bytes >= _LOCAL_BYTES else None
-    if not found or layout.thread_count != tiling.threads:
+    layout, kernel = Layout.of(stage, writer.threads), writer.kernel
+    found = broadcast_loop(kernel, stage.body, writer.threads) if writer.local_bytes >= _LOCAL_BYTES else None
+    if not found or layout.thread_count != writer.threads:
         return False
     position, chunks = found
-    tiling.local_bytes -= _LOCAL_BYTES
-    tiling.min_blocks = max(tiling.min_blocks, _RESIDENT_THREADS // tiling.threads)
-    offsets = tiling.positions(tiling.thread, layout.threads, tiling.threads)[0]
-    with tiling.cut(layout.threads):
-        values = tiling.nearest(offsets)
-        values |= {axis.var: tiling.let(axis.name, values[axis.var]) for axis in stage.axes}
-        rest = ir.If(tiling.holds(offsets), stage.body[position + 1 :])
-        tiling.emit(*clone(without_folds((*stage.body[:position], ir.Barrier(), *chunks, rest)), values))
+    writer.local_bytes -= _LOCAL_BYTES
+    writer.min_blocks = max(writer.min_blocks, _RESIDENT_THREADS // writer.threads)
+    offsets = writer.positions(writer.thread, layout.threads, writer.threads)[0]
+    with writer.cut(layout.threads):
+        values = writer.nearest(offsets)
+        values |= {axis.var: writer.let(axis.name, values[axis.var]) for axis in stage.axes}
+        rest = ir.If(writer.holds(offsets), stage.body[position + 1 :])
+        writer.emit(*clone(without_folds((*stage.body[:position], ir.Barrier(), *chunks, rest)), values))
     return True
 
 

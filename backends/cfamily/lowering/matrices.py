@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from krn.backends.cfamily.entry import WARP, MatrixStep
 from krn.backends.cfamily.grid import Machine
 from krn.backends.cfamily.lowering.staging import Staged
-from krn.backends.cfamily.lowering.tiles import Tiling
+from krn.backends.cfamily.lowering.tiles import PhaseWriter
 from krn.compiler import build, ir
 from krn.compiler.nest.operands import Product
 from krn.compiler.nest.order import fresh
@@ -31,19 +31,23 @@ def suits_matrix_units(found: Product, machine: Machine) -> bool:
 
 
 def matrix_steps(
-    tiling: Tiling, rows: Staged, columns: Staged, totals: Mapping[tuple[int, int], Sequence[ir.Var]], first: ir.Expr
+    writer: PhaseWriter,
+    rows: Staged,
+    columns: Staged,
+    totals: Mapping[tuple[int, int], Sequence[ir.Var]],
+    first: ir.Expr,
 ) -> None:
     """`STEPS` steps of all of a warp's accumulators, from this row of the tiles on."""
-    lane, (x,), (y,) = build.cast(build.op("mod", tiling.thread, WARP), I64), rows.tiles, columns.tiles
+    lane, (x,), (y,) = build.cast(build.op("mod", writer.thread, WARP), I64), rows.tiles, columns.tiles
     g, t = build.op("div", lane, WARP_COLUMNS), build.op("mod", lane, WARP_COLUMNS)
     step, own = build.add(first, t), fresh([x] * len(rows.places), mutable=False)
-    tiling.emit(*rows.read(x, step, own))
+    writer.emit(*rows.read(x, step, own))
     for column in range(0, len(columns.places), 2):
         place = build.add(build.sub(columns.places[column], build.mul(t, 2)), g)
-        supplied = tiling.load("operand", F64, ir.Place(columns.tiles[y], (step, place)))
+        supplied = writer.load("operand", F64, ir.Place(columns.tiles[y], (step, place)))
         for row in range(0, len(own), 2):
             sums = [totals[row + down, column + across][0] for down in range(2) for across in range(2)]
             results = fresh(sums, mutable=False)
-            tiling.emit(
+            writer.emit(
                 *MatrixStep.of(results, (own[row], own[row + 1], supplied, *sums)), *map(ir.Assign, sums, results)
             )

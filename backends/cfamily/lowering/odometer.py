@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from krn.backends.cfamily.lowering.tiles import Tiling
+from krn.backends.cfamily.lowering.tiles import PhaseWriter
 from krn.compiler import build, ir
 from krn.dsl.types import I32, I64, U32, U64
 
@@ -13,13 +13,13 @@ class Odometer:
     """No range may be empty. Past the last step, the first counter stays at its last value."""
 
     def __init__(
-        self, tiling: Tiling, ranges: Sequence[ir.For], longest: Sequence[int], first: ir.Expr, stride: int
+        self, writer: PhaseWriter, ranges: Sequence[ir.For], longest: Sequence[int], first: ir.Expr, stride: int
     ) -> None:
         """`longest` bounds each range's length."""
-        self._tiling, self._ranges, self._longest = tiling, ranges, longest
+        self._tiling, self._ranges, self._longest = writer, ranges, longest
         self._type = type_ = U32 if max(longest) <= I32.highest else U64  # holds twice any length
-        self._lengths = [tiling.named("length", build.cast(build.length(own), type_)) for own in ranges]
-        self._digits = [tiling.let("digit", digit, mutable=True) for digit in self._digits_of(first)]
+        self._lengths = [writer.named("length", build.cast(build.length(own), type_)) for own in ranges]
+        self._digits = [writer.let("digit", digit, mutable=True) for digit in self._digits_of(first)]
         self._strides = self._digits_of(build.const(stride))
 
     def _digits_of(self, number: ir.Expr) -> list[ir.Expr]:
@@ -31,18 +31,18 @@ class Odometer:
 
     def next(self) -> dict[ir.Var, ir.Expr]:
         """Gives the counters, and moves on."""
-        tiling = self._tiling
+        writer = self._tiling
         carry: ir.Expr = build.const(0, self._type)
         counters = {}
         for own, digit, longest in zip(self._ranges, self._digits, self._longest, strict=True):
-            offset = tiling.within("offset", build.cast(digit, I64), (0, max(longest - 1, 0)))
-            counters[own.var] = tiling.named(own.var.name, build.add(own.begin, offset))
+            offset = writer.within("offset", build.cast(digit, I64), (0, max(longest - 1, 0)))
+            counters[own.var] = writer.named(own.var.name, build.add(own.begin, offset))
         for digit, stride, length in reversed(list(zip(self._digits, self._strides, self._lengths, strict=True))):
-            moved = tiling.let("digit", build.add(build.add(digit, stride), carry))
+            moved = writer.let("digit", build.add(build.add(digit, stride), carry))
             if digit is self._digits[0]:
-                tiling.emit(ir.Assign(digit, build.op("min", moved, build.sub(length, 1))))
+                writer.emit(ir.Assign(digit, build.op("min", moved, build.sub(length, 1))))
             else:
-                wraps = tiling.let("wraps", build.op("ge", moved, length))
-                tiling.emit(ir.Assign(digit, build.select(wraps, build.sub(moved, length), moved)))
+                wraps = writer.let("wraps", build.op("ge", moved, length))
+                writer.emit(ir.Assign(digit, build.select(wraps, build.sub(moved, length), moved)))
                 carry = build.cast(wraps, self._type)
         return counters

@@ -21,7 +21,7 @@ from krn.backends.cfamily.lowering.points import lower_points
 from krn.backends.cfamily.lowering.products import lower_product
 from krn.backends.cfamily.lowering.rows import lower_rows, team_size
 from krn.backends.cfamily.lowering.temporaries import Temporaries
-from krn.backends.cfamily.lowering.tiles import Tiling
+from krn.backends.cfamily.lowering.tiles import PhaseWriter
 from krn.backends.cfamily.lowering.transposes import lower_transposed
 from krn.compiler import build, ir
 from krn.compiler.nest.effects import accumulators_of
@@ -55,19 +55,19 @@ def lower(nest: Nest, machine: Machine) -> Lowered:
         room = room_for_bins(phase, machine)
         has_bins = bool(phase.axes and bins_of(kernel, body, room))
         own = merging if binned_sums_in(kernel, body) or accumulators_of(kernel) & assigned_in(body) else None
-        max_blocks = own.most_blocks if own else _MAX_BLOCKS if has_bins else _REPLAY_BLOCKS * phase.replays
+        max_blocks = own.max_blocks if own else _MAX_BLOCKS if has_bins else _REPLAY_BLOCKS * phase.replays
         local_bytes = machine.local_bytes - room * has_bins
         grid, arrays, local_bytes = temporaries.allocate(phase, replace(grid, max_blocks=max_blocks), local_bytes)
-        tiling = Tiling(nests[number], machine, grid, phase, local_bytes)
-        tiling.emit(*map(ir.Allocate, arrays))
+        writer = PhaseWriter(nests[number], machine, grid, phase, local_bytes)
+        writer.emit(*map(ir.Allocate, arrays))
         for child in phase.children:
-            _lower_node(tiling, child, temporaries, is_alone=len(list(stages_in(phase))) == 1)
+            _lower_node(writer, child, temporaries, is_alone=len(list(stages_in(phase))) == 1)
         if any(axis.ordered for loop in loops_of(phase) for axis in loop.axes) and not any(
             stage.staging for stage in stages_in(phase)
         ):
-            tiling.min_blocks = max(tiling.min_blocks, min(_STEPPING_BLOCKS, _STEPPING_THREADS // grid.threads))
+            writer.min_blocks = max(writer.min_blocks, min(_STEPPING_BLOCKS, _STEPPING_THREADS // grid.threads))
         suffix = "replay" if phase.replays else f"phase{number}" if number else "kernel"
-        entry = tiling.entry(suffix)
+        entry = writer.entry(suffix)
         if phase.replays:
             entry = replace(entry, body=if_suspect(kernel, entry.body), replays=True)
         if has_bins:
@@ -119,38 +119,38 @@ def _grid(kernel: ir.Kernel, phase: Loop, machine: Machine) -> Grid:
     return Grid(threads, tile, alignment)
 
 
-def _lower_node(tiling: Tiling, node: Node, temporaries: Temporaries, is_alone: bool) -> None:
+def _lower_node(writer: PhaseWriter, node: Node, temporaries: Temporaries, is_alone: bool) -> None:
     if isinstance(node, Loop):
         with ExitStack() as stack:
             for axis in node.axes:
-                stack.enter_context(tiling.loop(axis, node.tile(axis)))
+                stack.enter_context(writer.loop(axis, node.tile(axis)))
             for child in node.children:
-                _lower_node(tiling, child, temporaries, is_alone and not any(axis.ordered for axis in node.axes))
+                _lower_node(writer, child, temporaries, is_alone and not any(axis.ordered for axis in node.axes))
         return
-    with tiling.into() as own:
-        _lower_stage(tiling, node)
-    tiling.emit(*temporaries.addressed(own.block, tiling.at({})))
+    with writer.into() as own:
+        _lower_stage(writer, node)
+    writer.emit(*temporaries.addressed(own.block, writer.at({})))
     if not is_alone:
-        tiling.shares_writes |= tiling.threads > 1
-        tiling.barrier()
+        writer.shares_writes |= writer.threads > 1
+        writer.barrier()
 
 
-def _lower_stage(tiling: Tiling, stage: Stage) -> None:
+def _lower_stage(writer: PhaseWriter, stage: Stage) -> None:
     """What a stage asks for beyond its own points needs a block, and room in it."""
-    if tiling.kernel.group:
-        return lower_groups(tiling, stage)
-    if tiling.machine.serial:
+    if writer.kernel.group:
+        return lower_groups(writer, stage)
+    if writer.machine.serial:
         stage = replace(stage, bindings=())
-    if tiling.threads > 1:
-        if stage.staging and lower_product(tiling, stage):
+    if writer.threads > 1:
+        if stage.staging and lower_product(writer, stage):
             return None
-        if (size := team_size(tiling.kernel, stage)) > 1:
-            return lower_rows(tiling, stage, min(size, tiling.threads))
-        if (stage.transposes and lower_transposed(tiling, stage)) or (
-            stage.broadcasts and lower_broadcasts(tiling, stage)
+        if (size := team_size(writer.kernel, stage)) > 1:
+            return lower_rows(writer, stage, min(size, writer.threads))
+        if (stage.transposes and lower_transposed(writer, stage)) or (
+            stage.broadcasts and lower_broadcasts(writer, stage)
         ):
             return None
-    return lower_points(tiling, stage)
+    return lower_points(writer, stage)
 
 
 def _with_strides(statement: ir.Statement) -> ir.Block:

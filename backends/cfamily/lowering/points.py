@@ -14,7 +14,7 @@ from krn.backends.cfamily.lowering.addresses import buffer_accesses, cost
 from krn.backends.cfamily.lowering.jamming import Item, Jam, jammed
 from krn.backends.cfamily.lowering.layout import Layout, loop_counts
 from krn.backends.cfamily.lowering.loops import in_one_thread
-from krn.backends.cfamily.lowering.tiles import Offsets, Tiling
+from krn.backends.cfamily.lowering.tiles import Offsets, PhaseWriter
 from krn.compiler import build, ir
 from krn.compiler.nest.effects import has_loop
 from krn.compiler.nest.model import Axis, Stage, Temporary, with_body
@@ -28,49 +28,49 @@ _MAX_BLOCKS = 16  # that every multiprocessor holds
 _LARGE_BLOCK = 256  # one of a wide stencil, whose threads share loads through the cache and need fewer registers
 
 
-def lower_points(tiling: Tiling, stage: Stage) -> None:
-    layout = Layout.of(stage, tiling.threads)
-    positions, has_place = tiling.positions(tiling.thread, layout.threads, tiling.threads)
+def lower_points(writer: PhaseWriter, stage: Stage) -> None:
+    layout = Layout.of(stage, writer.threads)
+    positions, has_place = writer.positions(writer.thread, layout.threads, writer.threads)
     stage = with_body(stage, lambda body: in_one_thread(stage, body))
-    with tiling.when(has_place), tiling.cut(layout.sizes):
+    with writer.when(has_place), writer.cut(layout.sizes):
         if prod(layout.items.values()) == 1:
-            tiling.emit(ir.If(tiling.holds(positions), clone(stage.body, tiling.at(positions))))
-            if loop_counts(stage, "unroll") and tiling.threads >= WARP:
+            writer.emit(ir.If(writer.holds(positions), clone(stage.body, writer.at(positions))))
+            if loop_counts(stage, "unroll") and writer.threads >= WARP:
                 # Without a stated aim, the compiler saves registers and overlaps few iterations.
-                tiling.min_blocks = max(tiling.min_blocks, min(_MAX_BLOCKS, _RESIDENT_THREADS // tiling.grid.threads))
+                writer.min_blocks = max(writer.min_blocks, min(_MAX_BLOCKS, _RESIDENT_THREADS // writer.grid.threads))
         else:
-            loads = _Coarsening(tiling, stage, layout).emit(positions)
+            loads = _Coarsening(writer, stage, layout).emit(positions)
             if len(stage.axes) == 1 and loads <= _STREAM_LOADS and not has_loop(stage.usual_body):
                 return  # a plain stream does best with the fewest registers
-            threads = _RESIDENT_THREADS * (2 if len(stage.axes) > 2 and tiling.grid.threads >= _LARGE_BLOCK else 1)
-            tiling.min_blocks = max(tiling.min_blocks, threads // tiling.grid.threads)
+            threads = _RESIDENT_THREADS * (2 if len(stage.axes) > 2 and writer.grid.threads >= _LARGE_BLOCK else 1)
+            writer.min_blocks = max(writer.min_blocks, threads // writer.grid.threads)
 
 
 class _Coarsening:
-    def __init__(self, tiling: Tiling, stage: Stage, layout: Layout) -> None:
-        self.tiling, self.stage, self.layout, self.items = tiling, stage, layout, layout.items
+    def __init__(self, writer: PhaseWriter, stage: Stage, layout: Layout) -> None:
+        self.writer, self.stage, self.layout, self.items = writer, stage, layout, layout.items
         self.last = list(layout.items)[-1]
 
     def emit(self, positions: Offsets) -> int:
         """Gives the number of a thread's loads."""
-        tiling, last, lanes = self.tiling, self.last, self.layout.vector
+        writer, last, lanes = self.writer, self.last, self.layout.vector
         firsts = {axis: build.mul(positions[axis], count) for axis, count in self.items.items()}
         # Where rows are not aligned, a thread's points lie a tile's width apart, so that a warp's are adjacent.
         apart, step = firsts | {last: positions[last]}, self.layout.threads[last]
         block, plain = self.thread(apart, step)
-        if lanes > 1 and tiling.spans[last].multiple % lanes == 0:
+        if lanes > 1 and writer.spans[last].multiple % lanes == 0:
             adjacent, jam = self.thread(firsts, 1, lanes)
             if jam.vectors.joined > 2 * jam.vectors.scattered:
                 block = (ir.If(build.all_of([ALIGNED, *jam.vectors.conditions]), adjacent, block),)
-        tiling.emit(*block)
+        writer.emit(*block)
         if self.stage.interior and len(firsts) > 1:
             # Points at a row's end then go to different threads.
             steps = dict.fromkeys(firsts, 1) | {last: step}
             inside: list[ir.Expr] = []
             for axis, count in self.items.items():
                 ends = (build.add(apart[axis], offset) for offset in (0, (count - 1) * steps[axis]))
-                inside += (self.in_interior(axis, tiling.at({axis: end})[axis.var]) for end in ends)
-            tiling.emit(ir.If(build.negate(build.all_of(inside)), self.one_by_one(apart, steps, skip_interior=True)))
+                inside += (self.in_interior(axis, writer.at({axis: end})[axis.var]) for end in ends)
+            writer.emit(ir.If(build.negate(build.all_of(inside)), self.one_by_one(apart, steps, skip_interior=True)))
         return plain.load_count
 
     def in_interior(self, axis: Axis, coordinate: ir.Expr) -> ir.Expr:
@@ -81,16 +81,16 @@ class _Coarsening:
 
     def thread(self, firsts: Offsets, step: int, lanes: int = 1) -> tuple[ir.Block, Jam]:
         """`step` is the distance between points on the last axis."""
-        tiling, kernel, body = self.tiling, self.tiling.kernel, self.stage.usual_body
-        steps, outer = dict.fromkeys(firsts, 1) | {self.last: step}, tiling.at({})
-        with tiling.into() as opening:
-            starts = {axis: tiling.let(axis.name, tiling.at(firsts)[axis.var]) for axis in firsts}
+        writer, kernel, body = self.writer, self.writer.kernel, self.stage.usual_body
+        steps, outer = dict.fromkeys(firsts, 1) | {self.last: step}, writer.at({})
+        with writer.into() as opening:
+            starts = {axis: writer.let(axis.name, writer.at(firsts)[axis.var]) for axis in firsts}
             along_axes = []
             for axis, count in self.items.items():
                 own = []
                 for offset in range(0, count * steps[axis], steps[axis]):
-                    at, exists = build.add(starts[axis], offset), tiling.holds({axis: build.add(firsts[axis], offset)})
-                    own.append((at, tiling.named("active", build.op("and", exists, self.in_interior(axis, at)))))
+                    at, exists = build.add(starts[axis], offset), writer.holds({axis: build.add(firsts[axis], offset)})
+                    own.append((at, writer.named("active", build.op("and", exists, self.in_interior(axis, at)))))
                 along_axes.append(own)
         items = []
         for point in product(*along_axes):
@@ -113,15 +113,15 @@ class _Coarsening:
         return (*opening.block, *block), jam
 
     def one_by_one(self, firsts: Offsets, steps: Mapping[Axis, int], skip_interior: bool) -> ir.Block:
-        tiling, count, turn = self.tiling, prod(self.items.values()), ir.Var("turn", I64)
-        with tiling.into() as body:
-            places = tiling.positions(turn, self.items, count)[0]
+        writer, count, turn = self.writer, prod(self.items.values()), ir.Var("turn", I64)
+        with writer.into() as body:
+            places = writer.positions(turn, self.items, count)[0]
             offsets = {axis: build.add(first, build.mul(places[axis], steps[axis])) for axis, first in firsts.items()}
-            values = tiling.at(offsets)
-            values |= {axis.var: tiling.let(axis.name, values[axis.var]) for axis in firsts}
+            values = writer.at(offsets)
+            values |= {axis.var: writer.let(axis.name, values[axis.var]) for axis in firsts}
             is_done = build.all_of(self.in_interior(axis, values[axis.var]) for axis in firsts)
-            is_due = build.op("and", tiling.holds(offsets), build.negate(is_done) if skip_interior else ir.TRUE)
-            tiling.emit(ir.If(is_due, clone(self.stage.body, values)))
+            is_due = build.op("and", writer.holds(offsets), build.negate(is_done) if skip_interior else ir.TRUE)
+            writer.emit(ir.If(is_due, clone(self.stage.body, values)))
         return ((ir.For if skip_interior else Rolled)(turn, build.ZERO, build.const(count), body.block),)
 
 

@@ -19,7 +19,7 @@ from krn.backends.cfamily.lowering.layout import Layout
 from krn.backends.cfamily.lowering.loops import in_one_thread
 from krn.backends.cfamily.lowering.odometer import Odometer
 from krn.backends.cfamily.lowering.staging import Staged, staged_bytes
-from krn.backends.cfamily.lowering.tiles import Offsets, Tiling
+from krn.backends.cfamily.lowering.tiles import Offsets, PhaseWriter
 from krn.compiler import build, ir
 from krn.compiler.intervals import interval
 from krn.compiler.nest.effects import has_loop
@@ -39,38 +39,38 @@ _SPARE_REGISTER_BYTES = 128  # a thread's, beside its accumulators and operands
 Follower = Callable[[ir.Expr], Mapping[ir.Var, ir.Expr]]  # from each batch's number, in turn, to counters
 
 
-def lower_product(tiling: Tiling, stage: Stage) -> bool:
+def lower_product(writer: PhaseWriter, stage: Stage) -> bool:
     """False if its operands do not fit in local memory."""
     assert stage.staging
-    found, layout = Product(tiling.kernel, stage, stage.staging), Layout.of(stage, tiling.threads)
+    found, layout = Product(writer.kernel, stage, stage.staging), Layout.of(stage, writer.threads)
     depth = min([stage.staging.depth, *(found.fold.order.runs[:1] if found.fold else ())])
     while (
         size := 2 * depth * sum(staged_bytes(side, layout) for side in (found.rows, found.columns))
-    ) > tiling.local_bytes:
+    ) > writer.local_bytes:
         if (depth := depth // 2) == 0:
             return False
-    tiling.local_bytes -= size
-    tiling.prefetched |= {load.place.memory for load in buffer_accesses(found.rows.body + found.columns.body)}
+    writer.local_bytes -= size
+    writer.prefetched |= {load.place.memory for load in buffer_accesses(found.rows.body + found.columns.body)}
     tiled = {*found.rows.axes, *found.columns.axes}
-    with tiling.cut({axis: size if axis in tiled else 1 for axis, size in layout.sizes.items()}):
-        _Products(tiling, stage, found, layout, depth).emit()
+    with writer.cut({axis: size if axis in tiled else 1 for axis, size in layout.sizes.items()}):
+        _Products(writer, stage, found, layout, depth).emit()
     return True
 
 
 class _Products:
-    def __init__(self, tiling: Tiling, stage: Stage, found: Product, layout: Layout, depth: int) -> None:
-        self.tiling, self.stage, self.found, self.depth = tiling, stage, found, depth
-        self.outer = tiling.at({})
+    def __init__(self, writer: PhaseWriter, stage: Stage, found: Product, layout: Layout, depth: int) -> None:
+        self.writer, self.stage, self.found, self.depth = writer, stage, found, depth
+        self.outer = writer.at({})
         height, width = (prod(layout.threads[axis] for axis in side.axes) for side in (found.rows, found.columns))
-        self.has_points = ir.TRUE if height * width == tiling.threads else build.op("lt", tiling.thread, height * width)
+        self.has_points = ir.TRUE if height * width == writer.threads else build.op("lt", writer.thread, height * width)
         items = [prod(layout.items[axis] for axis in side.axes) for side in (found.rows, found.columns)]
         counts = height, width, depth, *items, height * width
-        multiples = matrices.WARP_ROWS, matrices.WARP_COLUMNS, matrices.STEPS, 2, 2, tiling.threads
-        self.has_matrices = matrices.suits_matrix_units(found, tiling.machine) and not any(map(mod, counts, multiples))
-        row, column = _position(tiling, height, width, self.has_matrices)
+        multiples = matrices.WARP_ROWS, matrices.WARP_COLUMNS, matrices.STEPS, 2, 2, writer.threads
+        self.has_matrices = matrices.suits_matrix_units(found, writer.machine) and not any(map(mod, counts, multiples))
+        row, column = _position(writer, height, width, self.has_matrices)
         counters = [loop.var for loop in found.ranges]
-        self.rows = Staged(tiling, found.rows, layout, depth, row, counters)
-        self.columns = Staged(tiling, found.columns, layout, depth, column, counters)
+        self.rows = Staged(writer, found.rows, layout, depth, row, counters)
+        self.columns = Staged(writer, found.columns, layout, depth, column, counters)
         points = product(range(len(self.rows.places)), range(len(self.columns.places)))
         self.totals = {point: fresh(found.accumulators) for point in points}
         self.fold = found.fold
@@ -78,43 +78,43 @@ class _Products:
         self._number_steps()
         held = len(self.totals) + 2 * len(self.rows.places) + 2 * len(self.columns.places)
         registers = held * sum(max(4, size_of(var.type)) for var in found.accumulators) + _SPARE_REGISTER_BYTES
-        registers += _ODOMETER_BYTES * (len(self.ranges) > 1 and tiling.threads <= 4 * WARP)
-        tiling.min_blocks = max(1, min(_REGISTER_BYTES // (registers * tiling.threads), 1024 // tiling.threads, 16))
+        registers += _ODOMETER_BYTES * (len(self.ranges) > 1 and writer.threads <= 4 * WARP)
+        writer.min_blocks = max(1, min(_REGISTER_BYTES // (registers * writer.threads), 1024 // writer.threads, 16))
 
     def _number_steps(self) -> None:
         """Steps count from where run 0 begins. Those from `skipped` up to `end` exist."""
-        tiling = self.tiling
+        writer = self.writer
         self.ranges = [
             replace(
                 own,
-                begin=tiling.named("begin", substitute(own.begin, self.outer)),
-                end=tiling.named("end", substitute(own.end, self.outer)),
+                begin=writer.named("begin", substitute(own.begin, self.outer)),
+                end=writer.named("end", substitute(own.end, self.outer)),
             )
             for own in self.found.ranges
         ]
-        self.lengths = [tiling.named("length", build.length(own)) for own in self.ranges]
+        self.lengths = [writer.named("length", build.length(own)) for own in self.ranges]
         first = self.ranges[0]
-        self.origin = tiling.named("origin", origin_of(first)) if self.runs and len(self.ranges) == 1 else first.begin
+        self.origin = writer.named("origin", origin_of(first)) if self.runs and len(self.ranges) == 1 else first.begin
         self.skipped: ir.Expr = build.ZERO
         if self.origin != first.begin:
-            self.skipped = tiling.within("skipped", build.sub(first.begin, self.origin), (0, prod(self.runs)))
-        self.steps = tiling.named("steps", build.product(self.lengths))
-        self.end = tiling.named("end", build.add(self.skipped, self.steps))
+            self.skipped = writer.within("skipped", build.sub(first.begin, self.origin), (0, prod(self.runs)))
+        self.steps = writer.named("steps", build.product(self.lengths))
+        self.end = writer.named("end", build.add(self.skipped, self.steps))
 
     def counters(self, step: ir.Expr) -> dict[ir.Var, ir.Expr]:
         if len(self.ranges) == 1:
-            return {self.ranges[0].var: self.tiling.named(self.ranges[0].var.name, build.add(self.origin, step))}
+            return {self.ranges[0].var: self.writer.named(self.ranges[0].var.name, build.add(self.origin, step))}
         block: list[ir.Statement] = []
-        offsets = unravel(block, self.tiling.named("step", step), self.lengths)
-        self.tiling.emit(*block)
+        offsets = unravel(block, self.writer.named("step", step), self.lengths)
+        self.writer.emit(*block)
         pairs = zip(self.ranges, offsets, strict=True)
-        return {own.var: self.tiling.let(own.var.name, build.add(own.begin, offset)) for own, offset in pairs}
+        return {own.var: self.writer.let(own.var.name, build.add(own.begin, offset)) for own, offset in pairs}
 
     def follower(self, step: ir.Expr) -> Follower:
         """For one step of each batch. Where that does not exist, it gives the counters of one that does."""
         if len(self.ranges) > 1:
-            longest = [interval(build.length(own), self.tiling.limits)[1] for own in self.found.ranges]
-            odometer = Odometer(self.tiling, self.ranges, longest, step, self.depth)
+            longest = [interval(build.length(own), self.writer.limits)[1] for own in self.found.ranges]
+            odometer = Odometer(self.writer, self.ranges, longest, step, self.depth)
             return lambda _: odometer.next()
 
         def nearest(batch: ir.Expr) -> dict[ir.Var, ir.Expr]:
@@ -128,26 +128,26 @@ class _Products:
         return {**self.rows.offsets[row], **self.columns.offsets[column]}
 
     def emit(self) -> None:
-        tiling, found = self.tiling, self.found
+        writer, found = self.writer, self.found
         for point, own in self.totals.items():
             if self.fold:
-                tiling.emit(*map(ir.Let, own, starts(self.fold)))
+                writer.emit(*map(ir.Let, own, starts(self.fold)))
                 continue
-            tiling.emit(*(ir.Let(total, build.const(0, total.type)) for total in own))
+            writer.emit(*(ir.Let(total, build.const(0, total.type)) for total in own))
             initial = found.initially(lambda values, own=own: tuple(map(ir.Assign, own, values)))  # type: ignore[misc]
-            tiling.emit(*clone(in_one_thread(self.stage, initial), tiling.nearest(self.offsets(*point))))
-        with tiling.when(build.op("and", substitute(found.may_run, self.outer), build.op("gt", self.steps, 0))):
+            writer.emit(*clone(in_one_thread(self.stage, initial), writer.nearest(self.offsets(*point))))
+        with writer.when(build.op("and", substitute(found.may_run, self.outer), build.op("gt", self.steps, 0))):
             self.loop()
-        with tiling.when(self.has_points):
+        with writer.when(self.has_points):
             self.finish()
 
     def finish(self) -> None:
-        tiling, results = self.tiling, fresh(self.found.accumulators, mutable=False)
+        writer, results = self.writer, fresh(self.found.accumulators, mutable=False)
         body = in_one_thread(self.stage, self.found.finished((), results))
 
         def at_point(offsets: Offsets, values: Sequence[ir.Expr]) -> None:
-            known = tiling.at(offsets) | dict(zip(results, values, strict=True))
-            tiling.emit(ir.If(tiling.holds(offsets), clone(body, known)))
+            known = writer.at(offsets) | dict(zip(results, values, strict=True))
+            writer.emit(ir.If(writer.holds(offsets), clone(body, known)))
 
         if len(self.totals) * cost(body) <= _MAX_COST and not has_loop(body):
             for point, own in self.totals.items():
@@ -155,60 +155,60 @@ class _Products:
             return
         arrays, number, width = self.arrays(), ir.Var("point", I64), len(self.columns.places)
         for at, own in enumerate(self.totals.values()):
-            tiling.emit(*(ir.Store(ir.Place(a, (build.const(at),)), var) for a, var in zip(arrays, own, strict=True)))
-        with tiling.into() as each:
+            writer.emit(*(ir.Store(ir.Place(a, (build.const(at),)), var) for a, var in zip(arrays, own, strict=True)))
+        with writer.into() as each:
             row, column = (
                 self.rows.place(build.op("div", number, width)),
                 self.columns.place(build.op("mod", number, width)),
             )
             at_point({**self.rows.offsets_of(row), **self.columns.offsets_of(column)}, self.loaded(arrays, number))
-        tiling.emit(Rolled(number, build.ZERO, build.const(len(self.totals)), each.block))
+        writer.emit(Rolled(number, build.ZERO, build.const(len(self.totals)), each.block))
 
     def arrays(self) -> list[ir.Memory]:
         """Room for all of a thread's accumulators. Only a loop that stays rolled keeps it out of the registers."""
         count = (build.const(len(self.totals)),)
         arrays = [ir.Memory("sums", ir.Space.PRIVATE, var.type, count, (build.ONE,)) for var in self.found.accumulators]
-        self.tiling.emit(*map(ir.Allocate, arrays))
+        self.writer.emit(*map(ir.Allocate, arrays))
         return arrays
 
     def loaded(self, arrays: Sequence[ir.Memory], at: ir.Expr) -> list[ir.Var]:
         pairs = zip(arrays, self.found.accumulators, strict=True)
-        return [self.tiling.load("sum", var.type, ir.Place(array, (at,))) for array, var in pairs]
+        return [self.writer.load("sum", var.type, ir.Place(array, (at,))) for array, var in pairs]
 
     def loop(self) -> None:
-        tiling, depth, batch = self.tiling, self.depth, ir.Var("batch", I64)
-        first = tiling.named("first_batch", build.op("div", self.skipped, depth))
-        last = tiling.let("last_batch", build.op("div", build.op("max", build.sub(self.end, 1), 0), depth))
+        writer, depth, batch = self.writer, self.depth, ir.Var("batch", I64)
+        first = writer.named("first_batch", build.op("div", self.skipped, depth))
+        last = writer.let("last_batch", build.op("div", build.op("max", build.sub(self.end, 1), 0), depth))
         followers = {side: list(map(self.follower, side.steps)) for side in (self.rows, self.columns)}
 
         def fetch(number: ir.Expr) -> list[ir.Statement]:
             counters = {side: [follow(number) for follow in own] for side, own in followers.items()}
             return [store for side, own in counters.items() for store in side.fetch(self.half(number), own)]
 
-        tiling.emit(*fetch(first))
-        with tiling.into() as each:
+        writer.emit(*fetch(first))
+        with writer.into() as each:
             stores = fetch(build.add(batch, 1))
-            tiling.barrier()  # here, it also keeps the compiler from delaying the loads until their stores
+            writer.barrier()  # here, it also keeps the compiler from delaying the loads until their stores
             self.whole_batch(batch)
-            tiling.emit(*stores)
+            writer.emit(*stores)
         levels = _Levels(self) if self.runs else None
         if levels is None:
-            tiling.emit(ir.For(batch, first, last, each.block))
+            writer.emit(ir.For(batch, first, last, each.block))
         else:
             run, batches = ir.Var("run", I64), self.runs[0] // depth
             end = build.mul(build.add(run, 1), batches)
-            with tiling.into() as each_run:
+            with writer.into() as each_run:
                 begin = build.op("max", build.mul(run, batches), first)
-                tiling.emit(ir.For(batch, begin, build.op("min", end, last), each.block))
-                with tiling.when(build.op("le", end, last)):
+                writer.emit(ir.For(batch, begin, build.op("min", end, last), each.block))
+                with writer.when(build.op("le", end, last)):
                     levels.carry(run)
             runs = build.op("div", first, batches), build.add(build.op("div", last, batches), 1)
-            tiling.emit(ir.For(run, *runs, each_run.block))
-        tiling.barrier()
+            writer.emit(ir.For(run, *runs, each_run.block))
+        writer.barrier()
         self.some_steps(last)
         if levels:
             levels.finish()
-        tiling.barrier()
+        writer.barrier()
 
     def half(self, batch: ir.Expr) -> ir.Expr:
         """The first row of the half of a tile that holds a batch."""
@@ -216,54 +216,54 @@ class _Products:
 
     def whole_batch(self, batch: ir.Expr) -> None:
         """One that reaches no further than the steps do."""
-        tiling, first = self.tiling, build.mul(batch, self.depth)
+        writer, first = self.writer, build.mul(batch, self.depth)
         begin, end = self.ranges[0].begin, self.ranges[0].end
         if len(self.ranges) == 1:
             begin, end = build.add(self.origin, first), build.add(build.add(self.origin, first), self.depth)
         is_plain = substitute(self.found.all_count((begin, end)), self.outer)
         if self.skipped != build.ZERO:
             is_plain = build.op("and", is_plain, build.op("ge", first, self.skipped))
-        with tiling.into() as plain:
+        with writer.into() as plain:
             for step in range(0, self.depth, matrices.STEPS if self.has_matrices else 1):
                 row = build.add(self.half(batch), step)
                 if self.has_matrices:
-                    matrices.matrix_steps(tiling, self.rows, self.columns, self.totals, row)
+                    matrices.matrix_steps(writer, self.rows, self.columns, self.totals, row)
                 else:
                     self.update(row, None)
-        with tiling.into() as masked:
+        with writer.into() as masked:
             if is_plain != ir.TRUE:
-                with tiling.when(substitute(self.found.may_count((begin, end)), self.outer)):
+                with writer.when(substitute(self.found.may_count((begin, end)), self.outer)):
                     self.some_steps(batch)
-        tiling.emit(ir.If(is_plain, plain.block, masked.block))
+        writer.emit(ir.If(is_plain, plain.block, masked.block))
 
     def some_steps(self, batch: ir.Expr) -> None:
-        tiling, first, step = self.tiling, build.mul(batch, self.depth), ir.Var("step", I64)
+        writer, first, step = self.writer, build.mul(batch, self.depth), ir.Var("step", I64)
         begin, end = (
             build.clamp(build.sub(bound, first), 0, build.const(self.depth)) for bound in (self.skipped, self.end)
         )
-        with tiling.into() as each:
+        with writer.into() as each:
             counters = None if self.found.mask == ir.TRUE else self.counters(build.add(first, step))
             self.update(build.add(self.half(batch), step), counters)
-        tiling.emit(Rolled(step, build.ZERO if self.skipped == build.ZERO else begin, end, each.block))
+        writer.emit(Rolled(step, build.ZERO if self.skipped == build.ZERO else begin, end, each.block))
 
     def update(self, row: ir.Expr, counters: Mapping[ir.Var, ir.Expr] | None) -> None:
         """One step of all the thread's accumulators, from a row of the tiles. With `counters`, under the mask."""
-        tiling, found = self.tiling, self.found
+        writer, found = self.writer, self.found
         held = {var: fresh([var] * len(side.places), False) for side in (self.rows, self.columns) for var in side.tiles}
         copies = []
         for (y, x), own in self.totals.items():
             values = {var: held[var][y] for var in self.rows.tiles} | {var: held[var][x] for var in self.columns.tiles}
             copy = clone(found.update, values | dict(zip(found.accumulators, own, strict=True)))
             if counters is not None:
-                copy = (ir.If(substitute(found.mask, {**tiling.at(self.offsets(y, x)), **counters}), copy),)
+                copy = (ir.If(substitute(found.mask, {**writer.at(self.offsets(y, x)), **counters}), copy),)
             copies.append(copy)
         # Each operand is loaded where it is first needed, so that few are held at a time.
         for statements in zip(*copies, strict=True):
             used = used_in(statements)
             for side in (self.rows, self.columns):
                 for var in (var for var in side.tiles if var in held and not used.isdisjoint(held[var])):
-                    tiling.emit(*side.read(var, row, held.pop(var)))
-            tiling.emit(*statements)
+                    writer.emit(*side.read(var, row, held.pop(var)))
+            writer.emit(*statements)
 
 
 class _Levels:
@@ -271,27 +271,27 @@ class _Levels:
 
     def __init__(self, products: _Products) -> None:
         assert products.fold
-        self.products, self.fold, self.tiling = products, products.fold, products.tiling
+        self.products, self.fold, self.writer = products, products.fold, products.writer
         self.group, self.top = products.arrays(), products.arrays()
-        self.has_top = self.tiling.let("has_top", ir.FALSE, mutable=True)  # few sums are long enough
+        self.has_top = self.writer.let("has_top", ir.FALSE, mutable=True)  # few sums are long enough
         self._for_each_point(lambda at: self._store(self.group, at, starts(self.fold)))
 
     def _for_each_point(self, write: Callable[[ir.Expr], None]) -> None:
         at = ir.Var("point", I64)
-        with self.tiling.into() as each:
+        with self.writer.into() as each:
             write(at)
-        self.tiling.emit(Rolled(at, build.ZERO, build.const(len(self.products.totals)), each.block))
+        self.writer.emit(Rolled(at, build.ZERO, build.const(len(self.products.totals)), each.block))
 
     def _store(self, arrays: Sequence[ir.Memory], at: ir.Expr, values: Sequence[ir.Expr]) -> None:
-        self.tiling.emit(*map(ir.Store, (ir.Place(array, (at,)) for array in arrays), values))
+        self.writer.emit(*map(ir.Store, (ir.Place(array, (at,)) for array in arrays), values))
 
     def _taken_in(self, arrays: Sequence[ir.Memory], at: ir.Expr, values: Sequence[ir.Expr]) -> list[ir.Var]:
-        upper = [self.tiling.let("sum", value, mutable=True) for value in self.products.loaded(arrays, at)]
-        self.tiling.emit(*merged(self.fold, upper, values))
+        upper = [self.writer.let("sum", value, mutable=True) for value in self.products.loaded(arrays, at)]
+        self.writer.emit(*merged(self.fold, upper, values))
         return upper
 
     def _end_group(self, at: ir.Expr) -> None:
-        with self.tiling.when(build.negate(self.has_top)):
+        with self.writer.when(build.negate(self.has_top)):
             self._store(self.top, at, starts(self.fold))
         self._store(self.top, at, self._taken_in(self.top, at, self.products.loaded(self.group, at)))
         self._store(self.group, at, starts(self.fold))
@@ -300,22 +300,22 @@ class _Levels:
         """Ends a run that is not the last."""
         for number, own in enumerate(self.products.totals.values()):
             self._store(self.group, build.const(number), self._taken_in(self.group, build.const(number), own))
-            self.tiling.emit(*map(ir.Assign, own, starts(self.fold)))
+            self.writer.emit(*map(ir.Assign, own, starts(self.fold)))
         for length in self.products.runs[1:]:
-            with self.tiling.when(build.op("eq", build.op("mod", build.add(run, 1), length), 0)):
+            with self.writer.when(build.op("eq", build.op("mod", build.add(run, 1), length), 0)):
                 self._for_each_point(self._end_group)
-                self.tiling.emit(ir.Assign(self.has_top, ir.TRUE))
+                self.writer.emit(ir.Assign(self.has_top, ir.TRUE))
 
     def finish(self) -> None:
         for arrays, exists in ((self.group, ir.TRUE), (self.top, self.has_top)):
-            with self.tiling.when(exists):
+            with self.writer.when(exists):
                 for number, own in enumerate(self.products.totals.values()):
-                    self.tiling.emit(*map(ir.Assign, own, self._taken_in(arrays, build.const(number), own)))
+                    self.writer.emit(*map(ir.Assign, own, self._taken_in(arrays, build.const(number), own)))
 
 
-def _position(tiling: Tiling, height: int, width: int, has_matrices: bool) -> tuple[ir.Expr, ir.Expr]:
+def _position(writer: PhaseWriter, height: int, width: int, has_matrices: bool) -> tuple[ir.Expr, ir.Expr]:
     """A thread's row and column. A warp that is nearly square reads the fewest operands."""
-    number = tiling.thread if height * width == tiling.threads else build.op("mod", tiling.thread, height * width)
+    number = writer.thread if height * width == writer.threads else build.op("mod", writer.thread, height * width)
     row, column = build.op("div", number, width), build.op("mod", number, width)
     across = matrices.WARP_COLUMNS if has_matrices else _WARP_COLUMNS
     if width % across == 0 and height % (down := WARP // across) == 0:
@@ -324,6 +324,6 @@ def _position(tiling: Tiling, height: int, width: int, has_matrices: bool) -> tu
         row = build.add(build.mul(build.op("div", warp, width // across), down), row)
         column = build.add(build.mul(build.op("mod", warp, width // across), across), column)
     return (
-        tiling.within("row", build.cast(row, I64), (0, height - 1)),
-        tiling.within("column", build.cast(column, I64), (0, width - 1)),
+        writer.within("row", build.cast(row, I64), (0, height - 1)),
+        writer.within("column", build.cast(column, I64), (0, width - 1)),
     )

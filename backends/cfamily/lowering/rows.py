@@ -16,7 +16,7 @@ from krn.backends.cfamily.lowering.addresses import cost
 from krn.backends.cfamily.lowering.layout import Layout, loop_counts
 from krn.backends.cfamily.lowering.loops import in_one_thread
 from krn.backends.cfamily.lowering.teams import Team, limits_in, max_width, short_length
-from krn.backends.cfamily.lowering.tiles import Tiling
+from krn.backends.cfamily.lowering.tiles import PhaseWriter
 from krn.compiler import build, ir
 from krn.compiler.interval_arithmetic import whole, within
 from krn.compiler.intervals import interval
@@ -71,42 +71,42 @@ def team_size(kernel: ir.Kernel, stage: Stage) -> int:
     return 1 << wanted.bit_length() - 1
 
 
-def lower_rows(tiling: Tiling, stage: Stage, size: int) -> None:
+def lower_rows(writer: PhaseWriter, stage: Stage, size: int) -> None:
     width = max_width(stage)
-    if size > width or not tiling.machine.shuffles:
-        size = tiling.threads  # it meets at the block's barriers, so the block runs one point at a time
-    length = _ragged_length(tiling, stage) if size <= width < tiling.threads else None
+    if size > width or not writer.machine.shuffles:
+        size = writer.threads  # it meets at the block's barriers, so the block runs one point at a time
+    length = _ragged_length(writer, stage) if size <= width < writer.threads else None
     if length is None:
         if size > WARP:
-            tiling.min_blocks = max(tiling.min_blocks, _RESIDENT_THREADS // tiling.threads)
-        _pass(tiling, stage, size, Layout.of(stage, tiling.threads // size))
+            writer.min_blocks = max(writer.min_blocks, _RESIDENT_THREADS // writer.threads)
+        _pass(writer, stage, size, Layout.of(stage, writer.threads // size))
         return
     # Each row gets a team that suits its length. The larger teams run only in the blocks that have rows for them.
-    longest = tiling.let("longest", build.const(0, I32), mutable=True)
-    low, limits = -1, {size: _SHORT_TURNS * WARP} | {width: _LONG_ROW, tiling.threads: I32.highest}
+    longest = writer.let("longest", build.const(0, I32), mutable=True)
+    low, limits = -1, {size: _SHORT_TURNS * WARP} | {width: _LONG_ROW, writer.threads: I32.highest}
     found: ir.Expr = longest
     for team, high in limits.items():
-        layout = Layout.of(stage, tiling.threads // team)
+        layout = Layout.of(stage, writer.threads // team)
         block, count = length
         suits = build.op("and", build.op("gt", count, low), build.op("le", count, high))
         note = (ir.Assign(longest, build.op("max", longest, count)),) if low < 0 else ()
-        is_block, is_needed = team == tiling.threads, build.op("gt", found, low) if low >= 0 else ir.TRUE
-        with tiling.when(is_needed), tiling.apart() if is_block else nullcontext():
-            _pass(tiling, stage, team, layout, (*block, *note), suits, None if is_block else high)
+        is_block, is_needed = team == writer.threads, build.op("gt", found, low) if low >= 0 else ir.TRUE
+        with writer.when(is_needed), writer.apart() if is_block else nullcontext():
+            _pass(writer, stage, team, layout, (*block, *note), suits, None if is_block else high)
         if low < 0:
             found = ir.Var("longest", I32)
-            tiling.emit(ir.Collective(found, "max", longest))
+            writer.emit(ir.Collective(found, "max", longest))
         low = high
     plain = tuple(each for each in usual_statements(stage.body) if not blocks_of(each))
     totals = (total for each in usual_statements(stage.body) if is_fold(each) for total in fold_of(each).totals)
     if cost(plain) <= _LIGHT_COST and sum(total.type.bits for total in totals) <= 32:
-        tiling.min_blocks = ALL_THAT_FIT
+        writer.min_blocks = ALL_THAT_FIT
 
 
-def _ragged_length(tiling: Tiling, stage: Stage) -> tuple[ir.Block, ir.Var] | None:
+def _ragged_length(writer: PhaseWriter, stage: Stage) -> tuple[ir.Block, ir.Var] | None:
     """Statements that find the length of a point's first ragged fold, and may run at any time."""
     bound, count = loop_counts(stage, "thread"), ir.Var("length", I32, mutable=True)
-    kernel, limits = tiling.kernel, limits_in(tiling, stage)
+    kernel, limits = writer.kernel, limits_in(writer, stage)
     for position, loop in enumerate(leaves(stage.body)):
         if isinstance(loop, ir.For) and loop.fold and loop.fold.ragged and loop.var.name in bound:
             is_short = all(within(interval(bound, limits), whole(I32)) for bound in (loop.begin, loop.end))
@@ -124,7 +124,7 @@ def _ragged_length(tiling: Tiling, stage: Stage) -> tuple[ir.Block, ir.Var] | No
 
 
 def _pass(
-    tiling: Tiling,
+    writer: PhaseWriter,
     stage: Stage,
     size: int,
     layout: Layout,
@@ -133,21 +133,21 @@ def _pass(
     ragged_limit: int | None = None,
 ) -> None:
     """Teams of one size run the tile's points that meet a condition."""
-    teams = tiling.threads // size
-    number = build.op("div", tiling.thread, size) if teams > 1 else build.const(0, tiling.thread.type)
-    positions, has_place = tiling.positions(number, layout.threads, teams)
-    team = Team(tiling, stage, size, ragged_limit)
-    body = in_one_thread(stage, without_repeated_loads(tiling.kernel, _Sharing(tiling, stage, team).block(stage.body)))
-    with tiling.when(has_place), tiling.cut(layout.threads), tiling.when(tiling.holds(positions)):
-        values = tiling.at(positions)
-        values |= {axis.var: tiling.let(axis.name, values[axis.var]) for axis in stage.axes}
+    teams = writer.threads // size
+    number = build.op("div", writer.thread, size) if teams > 1 else build.const(0, writer.thread.type)
+    positions, has_place = writer.positions(number, layout.threads, teams)
+    team = Team(writer, stage, size, ragged_limit)
+    body = in_one_thread(stage, without_repeated_loads(writer.kernel, _Sharing(writer, stage, team).block(stage.body)))
+    with writer.when(has_place), writer.cut(layout.threads), writer.when(writer.holds(positions)):
+        values = writer.at(positions)
+        values |= {axis.var: writer.let(axis.name, values[axis.var]) for axis in stage.axes}
         # The opening repeats some of the body's definitions.
-        tiling.emit(*clone((*opening, ir.If(condition, clone(body))), values))
+        writer.emit(*clone((*opening, ir.If(condition, clone(body))), values))
 
 
 class _Sharing:
-    def __init__(self, tiling: Tiling, stage: Stage, team: Team) -> None:
-        self.kernel, self.team, self.totals = tiling.kernel, team, accumulators_of(tiling.kernel)
+    def __init__(self, writer: PhaseWriter, stage: Stage, team: Team) -> None:
+        self.kernel, self.team, self.totals = writer.kernel, team, accumulators_of(writer.kernel)
         names = loop_counts(stage, "thread")
         loops = (each for each in usual_statements(stage.body) if isinstance(each, ir.For) and each.var.name in names)
         self.shared = {loop.var for loop in loops if not why_unshared(self.kernel, stage, loop)}
@@ -156,7 +156,7 @@ class _Sharing:
         users = [storage(self.kernel, each.place.memory) for each in accesses]
         stored = (storage(self.kernel, each.place.memory) for each in accesses if isinstance(each, ir.Store))
         self.contended = {memory for memory in stored if users.count(memory) > 1}
-        tiling.shares_writes |= bool(self.contended & written(self.kernel, stage.body))
+        writer.shares_writes |= bool(self.contended & written(self.kernel, stage.body))
 
     def _has_effect(self, statement: ir.Statement) -> bool:
         if is_suspicion(statement):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from math import gcd, prod
 
 from krn.backends.cfamily.lowering.layout import Layout
-from krn.backends.cfamily.lowering.tiles import Offsets, Tiling
+from krn.backends.cfamily.lowering.tiles import Offsets, PhaseWriter
 from krn.backends.cfamily.lowering.vectors import VECTOR_BYTES, adjacent_loads
 from krn.compiler import build, ir
 from krn.compiler.nest.operands import Side
@@ -34,10 +34,10 @@ def staged_bytes(side: Side, layout: Layout) -> int:
 
 class Staged:
     def __init__(
-        self, tiling: Tiling, side: Side, layout: Layout, depth: int, position: ir.Expr, counters: Sequence[ir.Var]
+        self, writer: PhaseWriter, side: Side, layout: Layout, depth: int, position: ir.Expr, counters: Sequence[ir.Var]
     ) -> None:
         """`position` is the thread's, among those along this side."""
-        self.tiling, self.side, self.depth, self.position = tiling, side, depth, position
+        self.writer, self.side, self.depth, self.position = writer, side, depth, position
         self.sizes = {axis: layout.sizes[axis] for axis in side.axes}
         self.length, self.threads = prod(self.sizes.values()), prod(layout.threads[axis] for axis in side.axes)
         self.tiles = {}
@@ -59,11 +59,11 @@ class Staged:
     def offsets_of(self, place: ir.Expr) -> Offsets:
         if len(self.sizes) == 1:
             return dict.fromkeys(self.sizes, place)
-        return self.tiling.positions(place, self.sizes, self.length)[0]
+        return self.writer.positions(place, self.sizes, self.length)[0]
 
     def _share_fetches(self, counters: Sequence[ir.Var]) -> None:
         """Adjacent threads take what is adjacent in memory."""
-        tiling, body, threads = self.tiling, self.side.body, self.tiling.threads
+        writer, body, threads = self.writer, self.side.body, self.writer.threads
         steps = [Strides(body, counter) for counter in counters]
         places = [load.place for load, _ in buffer_accesses(body)]
         moving = [place for place in places if any(own.of(place) != Stride.ZERO for own in steps)]
@@ -72,21 +72,21 @@ class Staged:
         if not moving or any(along.of(place) in near for place in moving):
             across = min(self.length, threads, max(adjacent, threads // self.depth))
             down = min(self.depth, threads // across)
-            step, place = build.op("div", tiling.thread, across), build.op("mod", tiling.thread, across)
+            step, place = build.op("div", writer.thread, across), build.op("mod", writer.thread, across)
         else:
             widest = max(size_of(var.type) for var in self.side.values)
             down = min(self.depth, threads, max(_MAX_ADJACENT_STEPS // widest, threads // self.length))
             across = min(self.length, threads // down)
-            step, place = build.op("mod", tiling.thread, down), build.op("div", tiling.thread, down)
-        self._fetches = ir.TRUE if across * down == threads else build.op("lt", tiling.thread, across * down)
+            step, place = build.op("mod", writer.thread, down), build.op("div", writer.thread, down)
+        self._fetches = ir.TRUE if across * down == threads else build.op("lt", writer.thread, across * down)
         self._steps = self._spread("step", step, down, self.depth)
         self.steps = [step for step, _ in self._steps]  # of each batch, that this thread fetches
         spread = self._spread("place", place, across, self.length)
-        self._places = [(place, exists, tiling.nearest(self.offsets_of(place))) for place, exists in spread]
+        self._places = [(place, exists, writer.nearest(self.offsets_of(place))) for place, exists in spread]
 
     def _spread(self, name: str, first: ir.Expr, count: int, total: int) -> list[tuple[ir.Expr, ir.Expr]]:
         """Every `count`th number below `total`, with whether it exists. One that does not is the last again."""
-        own = self.tiling.named(name, build.cast(build.op("min", first, count - 1), I64))
+        own = self.writer.named(name, build.cast(build.op("min", first, count - 1), I64))
         return [
             (build.add(own, at), ir.TRUE)
             if at + count <= total
@@ -103,7 +103,7 @@ class Staged:
                 at, when = (build.add(first_row, step), place), build.all_of([self._fetches, has_step, has_place])
                 keep = tuple(ir.Store(ir.Place(tile, at, when=when), var) for var, tile in self.tiles.items())
                 block = clone(body + keep, {**values, **counters})
-                self.tiling.emit(*block[: -len(keep)])
+                self.writer.emit(*block[: -len(keep)])
                 stores += block[-len(keep) :]
         return tuple(stores)
 

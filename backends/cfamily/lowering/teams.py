@@ -14,7 +14,7 @@ from krn.backends.cfamily.entry import WARP, Shuffle, Unrolled, WarpBarrier
 from krn.backends.cfamily.lowering.addresses import buffer_accesses, cost
 from krn.backends.cfamily.lowering.jamming import Item, Jam, jammed
 from krn.backends.cfamily.lowering.loops import in_one_thread, rolled_if_rare
-from krn.backends.cfamily.lowering.tiles import Tiling
+from krn.backends.cfamily.lowering.tiles import PhaseWriter
 from krn.compiler import build, ir
 from krn.compiler.interval_arithmetic import Interval, whole, within
 from krn.compiler.intervals import interval
@@ -57,8 +57,8 @@ def max_width(stage: Stage) -> int:
     return RAGGED_LANES if is_ragged else WARP
 
 
-def limits_in(tiling: Tiling, stage: Stage) -> dict[ir.Var, Interval]:
-    limits = dict(tiling.limits)
+def limits_in(writer: PhaseWriter, stage: Stage) -> dict[ir.Var, Interval]:
+    limits = dict(writer.limits)
     for each in walk(stage.body):
         if isinstance(each, ir.Let) and each.var.type.is_integer and not each.var.mutable:
             limits[each.var] = interval(each.value, limits)
@@ -68,9 +68,9 @@ def limits_in(tiling: Tiling, stage: Stage) -> dict[ir.Var, Interval]:
 class Team:
     """The threads that share a point."""
 
-    def __init__(self, tiling: Tiling, stage: Stage, size: int, ragged_limit: int | None) -> None:
+    def __init__(self, writer: PhaseWriter, stage: Stage, size: int, ragged_limit: int | None) -> None:
         """`ragged_limit` bounds the length of the first ragged fold."""
-        self.tiling, self.stage, self.size, self.ragged_limit = tiling, stage, size, ragged_limit
+        self.writer, self.stage, self.size, self.ragged_limit = writer, stage, size, ragged_limit
         self.in_flight = (
             _MAX_IN_FLIGHT
             if not any(is_fold(each) and fold_of(each).ragged for each in walk(stage.body))
@@ -78,19 +78,19 @@ class Team:
         )
         self.width = min(size, max_width(stage))  # of the threads that share a run
         self.warps = size // self.width
-        self.lane = tiling.let("lane", build.cast(build.op("mod", tiling.thread, self.width), I64))
-        self.warp = tiling.named(
-            "warp", build.cast(build.op("div", tiling.thread, self.width), I64) if self.warps > 1 else build.ZERO
+        self.lane = writer.let("lane", build.cast(build.op("mod", writer.thread, self.width), I64))
+        self.warp = writer.named(
+            "warp", build.cast(build.op("div", writer.thread, self.width), I64) if self.warps > 1 else build.ZERO
         )
-        self.leads = tiling.let("leads", build.op("eq", build.op("mod", tiling.thread, size), 0))
-        self.limits = limits_in(tiling, stage)
+        self.leads = writer.let("leads", build.op("eq", build.op("mod", writer.thread, size), 0))
+        self.limits = limits_in(writer, stage)
 
     def barrier(self) -> ir.Block:
-        return (ir.Barrier() if self.size == self.tiling.threads else WarpBarrier(lanes=self.size),)
+        return (ir.Barrier() if self.size == self.writer.threads else WarpBarrier(lanes=self.size),)
 
     def loop(self, loop: ir.For) -> ir.Block:
         """One whose iterations are independent."""
-        kernel, body = self.tiling.kernel, in_one_thread(self.stage, loop.body)
+        kernel, body = self.writer.kernel, in_one_thread(self.stage, loop.body)
 
         def together(items: Sequence[Item]) -> ir.Block:
             return jammed(kernel, body, Jam(items, kernel.aliased))
@@ -206,7 +206,7 @@ class Team:
 
     def _terms(self, loop: ir.For, lanes: Sequence[Sequence[ir.Var]], items: Sequence[Item]) -> ir.Block:
         """The items go to the lanes in turn. The first lane has the loop's own accumulators."""
-        body, jam = in_one_thread(self.stage, loop.body), Jam(items, self.tiling.kernel.aliased)
+        body, jam = in_one_thread(self.stage, loop.body), Jam(items, self.writer.kernel.aliased)
         front, rest = (body, ()) if len(items) <= len(lanes) or _commutes(body, lanes[0]) else _loads_apart(body)
         copies = [
             clone((*front, *rest), {**item.values, **dict(zip(lanes[0], lanes[at % len(lanes)], strict=True))})
@@ -270,8 +270,8 @@ class Team:
     def _across_lanes(self, shares: Shares) -> ir.Block:
         """A butterfly, after which all threads of a run have its results."""
         block: list[ir.Statement] = []
-        thread = build.cast(self.tiling.thread, I64)
-        slots = [] if self.tiling.machine.shuffles else [self._slots(var, self.size) for var in shares.own]
+        thread = build.cast(self.writer.thread, I64)
+        slots = [] if self.writer.machine.shuffles else [self._slots(var, self.size) for var in shares.own]
         for distance in distances(self.width):
             others = fresh(shares.own, mutable=False)
             if slots:

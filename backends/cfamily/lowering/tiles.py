@@ -30,7 +30,7 @@ class Span:
     multiple: int = 1  # that `origin` is one of
 
 
-class Tiling(Writer):
+class PhaseWriter(Writer):
     """Collects the statements of one phase, and knows the current tile."""
 
     def __init__(self, nest: Nest, machine: Machine, grid: Grid, phase: Loop, local_bytes: int) -> None:

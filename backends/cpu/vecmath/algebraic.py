@@ -29,7 +29,7 @@ def hypot(x: Term, y: Term) -> Term:
     result = script.variable(square.apply("sqrt"))
     if script.fast_math:
         return result
-    with script.rarely(~((square >= form.least_normal * 4) & (square < math.inf))):
+    with script.rarely(~((square >= form.min_normal * 4) & (square < math.inf))):
         step = 2.0 ** (form.bias * 3 // 4)
         factor = select(square < 1.0, x.like(step), 1 / step)
         a, b = x * factor, y * factor
@@ -58,7 +58,7 @@ def _remainder(size: Term, divisor: Term, quotient: Term) -> Term:
 def _long_remainder(size: Term, divisor: Term) -> Term:
     """Long division, by the divisor times a power of two that keeps each quotient countable."""
     form, script = format_of(size), size.script
-    normal = select(divisor < form.least_normal, divisor * 2.0**form.fraction_bits, divisor)
+    normal = select(divisor < form.min_normal, divisor * 2.0**form.fraction_bits, divisor)
     small_exponent = (form.bias - form.fraction_bits + 2) << form.fraction_bits
     significand = ((bits(normal) & form.fraction_mask) | small_exponent).bitcast(size.type)
     rest = script.variable(size)

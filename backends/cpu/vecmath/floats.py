@@ -31,7 +31,7 @@ class Format:
         return 1 << (self.word.bits - 1)
 
     @property
-    def least_normal(self) -> float:
+    def min_normal(self) -> float:
         return 2.0 ** (1 - self.bias)
 
     @property

@@ -88,7 +88,7 @@ static int krn_launch_holding(krn_context *ctx, const krn_call *call, krn_block 
     void *pointers[KRN_MAX_POINTERS + 1];
     size_t number = 0;
     if (variant->may_fault) KRN_TRY(krn_log(ctx, call, &number));
-    call->block[0] = ++ctx->launches * KRN_LOG_LAUNCHES + number; /* the ticket */
+    call->block[0] = ++ctx->launches * KRN_LOG_LAUNCHES + number; /* the launch id */
     for (int k = 0; k < variant->pointer_count; k++)
         KRN_TRY(krn_point(ctx, call, &variant->pointers[k], &held[k], &pointers[k]));
     KRN_TRY(krn_run(ctx, call, pointers));

@@ -148,7 +148,7 @@ struct krn_context {
     int spare_count;
     uint64_t launches, allocations;
     krn_text message, fault;
-    /* The launches that may have faulted since the record was read. A ticket's low bits find its own. */
+    /* The launches that may have faulted since the record was read. A launch id's low bits find its own. */
     size_t log_length, recent[1 << KRN_RECENT_BITS];
     krn_logged log[KRN_LOG_LAUNCHES];
 };

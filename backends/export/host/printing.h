@@ -40,7 +40,7 @@ static void krn_print_line(const krn_printed *piece, const uint64_t *bits) {
     putchar('\n');
 }
 
-/* A line is its length, the ticket, the work-item's number, the print's number, and the values. */
+/* A line is its length, the launch id, the work-item's number, the print's number, and the values. */
 static int krn_by_work_item(const void *a, const void *b) {
     const uint64_t *first = *(const uint64_t *const *)a, *second = *(const uint64_t *const *)b;
     if (first[2] != second[2]) return first[2] < second[2] ? -1 : 1;

@@ -67,7 +67,7 @@ def assemble(
         name=name,
         span=span,
         block=arguments.block_of(signature, Variant()),
-        scalars=(ir.Var(arguments.TICKET, U64), *(own for own in passed if isinstance(own, ir.Var)), *parts),
+        scalars=(ir.Var(arguments.LAUNCH_ID, U64), *(own for own in passed if isinstance(own, ir.Var)), *parts),
         buffers=tuple(memories.values()),
         axes=own_axes,
         group=None,

@@ -25,13 +25,13 @@ class Case:
         scalars = {name: own for name, own in self.values.items() if not isinstance(own, np.ndarray)}
         return f"{self.values['sizes'].shape} {scalars} buffers={self.in_buffers} {self.empty=} {self.aliases=}"
 
-    def arguments(self, team=None):
+    def arguments(self, communicator=None):
         def made(name, own):
             if not isinstance(own, np.ndarray):
                 return own
             if name in self.empty:
-                return krn.empty(own.shape, own.dtype, comm=team)
-            return krn.buffer(own, comm=team) if self.in_buffers or team else own.copy()
+                return krn.empty(own.shape, own.dtype, comm=communicator)
+            return krn.buffer(own, comm=communicator) if self.in_buffers or communicator else own.copy()
 
         given = {name: made(name, own) for name, own in self.values.items()}
         return given | ({self.aliases[0]: given[self.aliases[1]]} if self.aliases else {})

@@ -111,11 +111,11 @@ def _compare(found, expected, where):
             )
 
 
-def _outcomes(text, cases, is_recorded, team=None, **options):
+def _outcomes(text, cases, is_recorded, communicator=None, **options):
     """For each case, each array's contents, or else what tells one fault from another."""
     module, outcomes = krn.compile(text, **options), []
     for own in cases:
-        given = (replace(own, in_buffers=True) if is_recorded else own).arguments(team)
+        given = (replace(own, in_buffers=True) if is_recorded else own).arguments(communicator)
         try:
             _replay(text, module, given) if is_recorded else module.p(**given)
             krn.sync()

@@ -120,11 +120,13 @@ def _run(text, seed, cases, target, backend, level):
                 for status, _, outputs in (both.compare("p", **own) for own in cases)
             ]
 
-    def on_rank(team=None):
+    def on_rank(communicator=None):
         program, outcomes = krn.compile(text, backend=backend, check=level).p, []
         for turn, given in enumerate(deepcopy(cases)):
-            arrays = {name: own for name, own in given.items() if isinstance(own, np.ndarray) and (team or turn)}
-            given |= {name: krn.buffer(own, comm=team) for name, own in arrays.items()}
+            arrays = {
+                name: own for name, own in given.items() if isinstance(own, np.ndarray) and (communicator or turn)
+            }
+            given |= {name: krn.buffer(own, comm=communicator) for name, own in arrays.items()}
             outcomes.append(_outcome(text, lambda own: program(**own), given))
         return outcomes
 

@@ -10,7 +10,7 @@ from krn.backends.cfamily.grid import March
 from krn.backends.cfamily.lowering.pipelines.dataflow import Graph
 from krn.backends.cfamily.lowering.pipelines.streams import in_buffer
 from krn.backends.cfamily.lowering.pipelines.windows import Point, Slots
-from krn.backends.cfamily.lowering.tiles import Tiling
+from krn.backends.cfamily.lowering.tiles import PhaseWriter
 from krn.compiler import build, ir
 from krn.compiler.nest.pipelines import Bounds, Pipeline, Stage
 from krn.compiler.outline import Reach
@@ -20,7 +20,7 @@ from krn.dsl.types import I64, U32
 _LAST_TILES = 2  # of an axis, which its end may concern
 
 
-class EdgesFirst(Tiling):
+class EdgesFirst(PhaseWriter):
     """Tiles at the edges take longer, so they start before the others. In three dimensions most are at one."""
 
     def _numbers(self) -> list[ir.Expr]:
@@ -45,7 +45,7 @@ def _rotated(number: ir.Expr, count: ir.Expr) -> ir.Expr:
 class Block:
     """Where a block's tile and its threads' points lie."""
 
-    def __init__(self, out: Tiling, pipeline: Pipeline, march: March, halo: Reach, slots: Slots) -> None:
+    def __init__(self, out: PhaseWriter, pipeline: Pipeline, march: March, halo: Reach, slots: Slots) -> None:
         self.out, self.pipeline, self.march, self.slots = out, pipeline, march, slots
         self.axes, self.spans = list(out.spans), list(out.spans.values())
         self.turns = out.within("turns", build.op("min", pipeline.turns, march.depth), (1, march.depth))

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from krn.backends.cfamily.entry import THREAD, WARP, Shuffle
 from krn.backends.cfamily.lowering.pipelines.dataflow import Version
-from krn.backends.cfamily.lowering.tiles import Tiling
+from krn.backends.cfamily.lowering.tiles import PhaseWriter
 from krn.backends.cfamily.lowering.vectors import VECTOR_BYTES, adjacent_loads, adjacent_places
 from krn.compiler import build, ir
 from krn.compiler.writer import Draft
@@ -25,8 +25,8 @@ _SPARE_BYTES = VECTOR_BYTES + 8  # for each thread and type, so that there is a 
 class Slots:
     """Local arrays with a few adjacent elements for each thread. A block's marches share them."""
 
-    def __init__(self, tiling: Tiling, types: int) -> None:
-        self._threads, self._room = tiling.threads, tiling.local_bytes - types * _SPARE_BYTES * tiling.threads
+    def __init__(self, writer: PhaseWriter, types: int) -> None:
+        self._threads, self._room = writer.threads, writer.local_bytes - types * _SPARE_BYTES * writer.threads
         self._arrays: dict[tuple[_Kind, int], ir.Memory] = {}
 
     def get(self, kind: _Kind, number: int) -> ir.Memory | None:
@@ -43,11 +43,11 @@ class Slots:
 class Windows:
     """Serves one step. A thread at the block's edge gets a wrong value for its neighbour's; only the halo uses it."""
 
-    def __init__(self, tiling: Tiling, slots: Slots, threads: Sequence[int], points: Sequence[int]) -> None:
-        self._out, self._slots, self._threads, self._points = tiling, slots, threads, points
+    def __init__(self, writer: PhaseWriter, slots: Slots, threads: Sequence[int], points: Sequence[int]) -> None:
+        self._out, self._slots, self._threads, self._points = writer, slots, threads, points
         self._values: dict[_Key, ir.Expr] = {}
         self._carried: dict[_Key, ir.Var] = {}
-        self._start = tiling.gap()
+        self._start = writer.gap()
         # An exchange is stores to slots between two barriers. It takes in all that was computed before it.
         self._exchange: Draft | None = None
         self._posted: dict[tuple[_Key, _Kind], ir.Memory] = {}

@@ -13,7 +13,7 @@ import numpy as np
 from krn.backends.cfamily.device import DriverDevice
 from krn.backends.cfamily.dispatch import Branch, Dispatch, Enqueue, Let, Repeat, Steps, resident
 from krn.backends.cfamily.grid import Grid
-from krn.backends.device import Launcher, Program, Stream
+from krn.backends.device import Executable, Launcher, Stream
 from krn.backends.errors import LaunchError
 from krn.compiler.formula import Formula, python, typed
 
@@ -113,7 +113,7 @@ def _planner_text(info: dict[str, Any]) -> str:
     )
 
 
-class GridProgram(Program):
+class GridExecutable(Executable):
     def __init__(self, device: DriverDevice, info: dict[str, Any], load: Callable[[dict[str, Any]], Function]) -> None:
         self.device, self.info = device, info
         self.is_replayable = not info["indirect"]

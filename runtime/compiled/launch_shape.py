@@ -1,4 +1,4 @@
-"""What follows from a launch's shapes and shaping integers alone. Launches that agree in those share one geometry."""
+"""What follows from a launch's shapes and shaping integers alone. Launches that agree in those share one."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from krn.runtime.compiled.specialization import Specialization
 
 
-class Geometry:
+class LaunchShape:
     def __init__(self, specialization: Specialization, values: dict[str, int]) -> None:
         self.specialization = specialization
         self.signature = signature = specialization.signature
@@ -130,10 +130,10 @@ class Geometry:
         return Footprint(boxes * is_read, boxes * (accessor.mode != "read"))
 
 
-class SweptGeometry(Geometry):
+class SweptLaunchShape(LaunchShape):
     """Stands for all launches like `first` whose integers lie in `ranges`. Its domain is the box around theirs."""
 
-    def __init__(self, first: Geometry, ranges: Ranges) -> None:
+    def __init__(self, first: LaunchShape, ranges: Ranges) -> None:
         super().__init__(first.specialization, first.values)
         self.first, self._ranges = first, {name: own for name, own in ranges.items() if name in self.values}
         self._known = known = {name: (value, value) for name, value in self.values.items()} | self._ranges

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
-THE_END = "the end of the program"  # the last call of each team
+THE_END = "the end of the program"  # the last call of each communicator
 PATIENCE = 2.0  # seconds of waiting before ranks compare their calls
 _STATUS_TAG = 32767  # the largest that every MPI allows
 DATA_TAGS = _UNUSED_TAG = _STATUS_TAG - 1  # data takes those below
@@ -49,12 +49,12 @@ _GRACE_SECONDS = 5.0  # for a program that catches a DivergenceError
 _ENVELOPE = struct.Struct("qq112s")  # the hash, and the size and the start of a payload
 
 
-class Team:
-    """`comm` is for krn alone; `user_comm` is what it is a duplicate of. A team of one needs neither."""
+class Communicator:
+    """`comm` is for krn alone; `user_comm` is what it is a duplicate of. A communicator of one needs neither."""
 
     def __init__(self, comm: Any = None, user_comm: Any = None, serial: int = 0) -> None:
         self.comm, self.user_comm = comm, user_comm
-        self.serial = serial  # tells its statuses from those of a closed team, whose context MPI has used again
+        self.serial = serial  # tells its statuses from those of a closed communicator, whose context MPI has used again
         self.rank: int = 0 if comm is None else comm.Get_rank()
         self.size: int = 1 if comm is None else comm.Get_size()
         self.watch = Watch(self.rank)
@@ -212,7 +212,7 @@ class Team:
             data = bytearray(probed.Get_count())
             self.comm.Recv(data, probed.Get_source(), _STATUS_TAG)
             statuses.append(Status.decode(bytes(data)))
-        return [status for status in statuses if status.team == self.serial]
+        return [status for status in statuses if status.communicator == self.serial]
 
     @staticmethod
     def _new_probe() -> Any:
