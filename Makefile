@@ -7,6 +7,8 @@ BIN = $(VENV)/bin
 TREE = build/tree
 LOWEST = build/lowest
 LAYERS = dsl compiler backends runtime stdlib cli
+# Tests start hundreds of processes, and each would compile all of krn again.
+unexport PYTHONDONTWRITEBYTECODE
 
 ifeq ($(origin VENV),file)
 extra = $(VENV)/.has-$(1)

@@ -2,7 +2,7 @@
 
 A scan sums each tile, scans those sums, and then scans each tile from there. That reads the input twice. A single pass
 would have groups wait for each other, which only some devices allow, and would make the rounding of floats depend on
-their timing. The two passes are launched from here, since a program would copy a strided array or a view.
+their timing.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from krn.runtime.containers.buffer import Buffer
 from krn.runtime.errors import UsageError
 from krn.stdlib.call import Array, Call
 from krn.stdlib.tiles import tiles_for
@@ -41,18 +40,8 @@ def _scan(call: Call, x: Array, asked_type: Any, out: Array | None, inclusive: b
     if call.overlap("x", "out"):
         x, given = call.temporary((length,), own), x
         call.kernels("arrays").copy(given, x)
-    kernels, count = call.kernels("scan"), tiles_for(length)
-    before = _sums_before(call, x, count, dtype) if count > 1 else call.temporary((count,), dtype)
-    kernels.scan_tiles(x, before, out, inclusive)
+    call.kernels("scan").scan(x, out, inclusive)
     return out
-
-
-def _sums_before(call: Call, x: Array, count: int, dtype: np.dtype[Any]) -> Buffer:
-    """For each of `count` tiles, the sum of all earlier ones."""
-    kernels, sums, before = call.kernels("scan"), call.temporary((count,), dtype), call.temporary((count,), dtype)
-    kernels.tile_sums(x, sums)
-    kernels.scan_sums(sums, before)
-    return before
 
 
 def compact(x: Array, keep: Array, **options: Any) -> Array:
@@ -62,8 +51,8 @@ def compact(x: Array, keep: Array, **options: Any) -> Array:
     if call.dtype("keep") != np.bool_ or call.length("keep") != length:
         came = f"{call.length('keep')} of {call.dtype('keep')}"
         raise UsageError(f"compact: keep must hold {length} bools, one for each element of x, not {came}")
-    count = tiles_for(length)
-    starts = _sums_before(call, keep, count + 1, COUNT)
+    kernels, count = call.kernels("scan"), tiles_for(length)
+    kernels.kept_starts(keep, starts := call.temporary((count + 1,), COUNT))
     out = call.output((int(starts[count]),), call.dtype("x"))
-    call.kernels("scan").compact_tiles(x, keep, starts, out)
+    kernels.compact_tiles(x, keep, starts, out)
     return out

@@ -202,11 +202,8 @@ class HostCode(Formulas):
             case host.Free(name):
                 with self._when(self.test("sgt", self._load(buffers[name] + 1), self._kept_bytes)):
                     self._stop(statement)
-            case host.Fill(name, None):
-                pointer, size = self._load(buffers[name], "ptr"), self._bytes_of(name)
-                self.lines.append(f"  call void @llvm.memset.p0.i64(ptr {pointer}, i8 0, i64 {size}, i1 false)")
-            case host.Fill():
-                self._stop(statement)
+            case host.Fill(name):
+                self._fill(self._load(buffers[name], "ptr"), self._bytes_of(name), self._calls.filling(statement))
             case host.Swap(first, second):
                 for one, other in ((buffers[first] + word, buffers[second] + word) for word in range(3)):
                     here, there = self._load(one), self._load(other)
@@ -227,6 +224,19 @@ class HostCode(Formulas):
                 self.lines += ["  ret i32 0", f"{self._label()}:"]
             case host.Jump(kind):
                 self._jump(self._loops[-1][kind == "break"])
+
+    def _fill(self, pointer: str, size: str, pattern: bytes) -> None:
+        if len(set(pattern)) == 1:
+            self.lines.append(f"  call void @llvm.memset.p0.i64(ptr {pointer}, i8 {pattern[0]}, i64 {size}, i1 false)")
+            return
+        before, head, body, after = (self._label() for _ in range(4))
+        self._enter(before)
+        self._enter(head)
+        offset = self.value(f"phi i64 [ 0, %{before} ], [ %{head}.next, %{body} ]")
+        self.lines += [f"  br i1 {self.test('slt', offset, size)}, label %{body}, label %{after}", f"{body}:"]
+        target = self.value(f"getelementptr i8, ptr {pointer}, i64 {offset}")
+        self.lines.append(f"  store i{8 * len(pattern)} u0x{pattern[::-1].hex()}, ptr {target}, align 1")
+        self.lines += [f"  %{head}.next = add i64 {offset}, {len(pattern)}", f"  br label %{head}", f"{after}:"]
 
     def _bytes_of(self, buffer: str) -> str:
         lengths = (extent(buffer, axis) for axis in range(self._calls.axes[buffer]))

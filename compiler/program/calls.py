@@ -7,6 +7,7 @@ from functools import cached_property
 from krn.compiler.formula import Formula, names_in
 from krn.compiler.program import host
 from krn.compiler.slices import Pattern
+from krn.dsl.layout import pack, size_of
 from krn.dsl.types import BOOL, ElementType, Scalar
 
 
@@ -69,6 +70,10 @@ class Calls:
     def stepping(self, launch: host.Launch) -> frozenset[str]:
         """Of the kernel's scalars."""
         return frozenset(name for name, value in launch.scalars if not self.varying.isdisjoint(names_in(value)))
+
+    def filling(self, fill: host.Fill) -> bytes:
+        element = self.elements[fill.buffer]
+        return bytes(size_of(element)) if fill.value is None else pack(fill.value, element)
 
     def pattern(self, operand: host.Operand) -> Pattern | None:
         if not operand.subscripts:

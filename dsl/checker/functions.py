@@ -9,6 +9,7 @@ from krn.dsl import syntax, tree
 from krn.dsl.checker import access, calls, conversions, parameters
 from krn.dsl.checker.expressions import Expressions
 from krn.dsl.checker.growth import Size
+from krn.dsl.checker.instances import Instances, too_deep
 from krn.dsl.checker.scope import Body, Callee, Effect, Scope
 from krn.dsl.checker.statements import Statements, can_end
 from krn.dsl.checker.untyped import (
@@ -44,8 +45,7 @@ class FunctionDefinition(Callee):
         self.file = file
         self.name = prefix + node.name.text
         self.span = node.name.span
-        self._instances: dict[str, _Instance | CompileError] = {}
-        self._in_progress = False
+        self._instances = Instances[_Instance](self.name, "calls")
 
     @property
     def sizes(self) -> list[syntax.Name]:
@@ -55,23 +55,8 @@ class FunctionDefinition(Callee):
     def instance(
         self, types: Mapping[str, Type], constants: Mapping[str, Value], called_at: Span, caller: Body | None = None
     ) -> _Instance:
-        if self._in_progress:
-            raise mistake(f"`{self.name}` calls itself, and recursion is not allowed", called_at, "use a loop")
-        key = repr((sorted(types.items()), sorted(constants.items())))
-        if key not in self._instances:
-            self._in_progress = True
-            try:
-                self._instances[key] = self._check(types, constants, caller.size.of_callee() if caller else Size())
-            except CompileError as error:
-                self._instances[key] = error
-            except RecursionError:
-                self._instances[key] = _too_deep(called_at)
-            finally:
-                self._in_progress = False
-        instance = self._instances[key]
-        if isinstance(instance, CompileError):
-            raise CompileError(instance.diagnostics)
-        return instance
+        size = caller.size.of_callee() if caller else Size()
+        return self._instances.get(types, constants, called_at, lambda: self._check(types, constants, size))
 
     def _signature_checker(self, types: Mapping[str, Type], constants: Mapping[str, Value]) -> Expressions:
         checker = Expressions(Scope(self.file), Body("fn"))
@@ -229,7 +214,7 @@ def _count_call(caller: Body, callee: _Instance, span: Span) -> None:
     caller.size.grow(callee.body.size.own, span)
     caller.call_depth = max(caller.call_depth, callee.body.call_depth + 1)
     if callee.body.call_depth >= MAX_NESTING:
-        raise _too_deep(span)
+        raise too_deep("calls", span)
 
 
 def _in_instance(error: CompileError, name: str, types: Mapping[str, Type], called_at: Span) -> CompileError:
@@ -238,10 +223,6 @@ def _in_instance(error: CompileError, name: str, types: Mapping[str, Type], call
         return error
     note = f"{called_at} calls `{name}` with {', '.join(f'{key} = {type_}' for key, type_ in types.items())}"
     return CompileError(replace(found, note=note) for found in error.diagnostics)
-
-
-def _too_deep(span: Span) -> CompileError:
-    return mistake(f"calls are nested deeper than the limit of {MAX_NESTING}", span)
 
 
 def _written(node: syntax.Type) -> str:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from krn.dsl import syntax, tree
 from krn.dsl.checker import access, calls, domains, parameters
 from krn.dsl.checker.expressions import Expressions
+from krn.dsl.checker.instances import too_deep
 from krn.dsl.checker.kernels import check_kernel, declare_header, group_of
 from krn.dsl.checker.launches import Arguments
 from krn.dsl.checker.scope import Body, Callee, KernelName, Namespace, Scope
@@ -23,30 +24,14 @@ def instance_of(
     definition: KernelName, types: Mapping[str, Type], constants: Mapping[str, Value], used_at: Span
 ) -> tuple[tree.Kernel | tree.Program, Body]:
     """Each is checked once, so that all its launches share it."""
-    node, key = definition.node, repr((sorted(types.items()), sorted(constants.items())))
-    if definition.in_progress:
-        raise mistake(f"`{node.name.text}` launches itself, and recursion is not allowed", used_at, "use a loop")
-    if key not in definition.instances:
-        definition.in_progress = True
-        try:
-            if node.keyword == "kernel":
-                definition.instances[key] = check_kernel(node, definition.file, types, constants), Body("kernel")
-            else:
-                definition.instances[key] = _check_program(node, definition.file, types, constants)
-        except CompileError as error:
-            definition.instances[key] = error
-        except RecursionError:
-            definition.instances[key] = _too_deep(used_at)
-        finally:
-            definition.in_progress = False
-    found = definition.instances[key]
-    if isinstance(found, CompileError):
-        raise CompileError(found.diagnostics)
-    return found
+    node, file = definition.node, definition.file
 
+    def check() -> tuple[tree.Kernel | tree.Program, Body]:
+        if node.keyword == "kernel":
+            return check_kernel(node, file, types, constants), Body("kernel")
+        return _check_program(node, file, types, constants)
 
-def _too_deep(span: Span) -> CompileError:
-    return mistake(f"launches are nested deeper than the limit of {MAX_NESTING}", span)
+    return definition.instances.get(types, constants, used_at, check)
 
 
 def _check_program(
@@ -130,7 +115,7 @@ class _ProgramStatements(Statements):
         self.body.size.grow(body.size.own, node.span)
         self.body.call_depth = max(self.body.call_depth, body.call_depth + 1)
         if body.call_depth >= MAX_NESTING:
-            raise _too_deep(node.span)
+            raise too_deep("launches", node.span)
         launch = arguments.launch(callee)
         self.done += arguments.lets
         return launch

@@ -5,10 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
 
 from krn.dsl import syntax, tree
 from krn.dsl.checker.growth import Size
+from krn.dsl.checker.instances import Instances
 from krn.dsl.checker.untyped import Operand
 from krn.dsl.errors import CompileError
 from krn.dsl.mistakes import Mistakes, did_you_mean, mistake
@@ -42,8 +44,10 @@ class KernelName:
 
     node: syntax.Routine
     file: Scope
-    instances: dict[str, tuple[tree.Kernel | tree.Program, Body] | CompileError] = field(default_factory=dict)
-    in_progress: bool = False
+
+    @cached_property
+    def instances(self) -> Instances[tuple[tree.Kernel | tree.Program, Body]]:
+        return Instances(self.node.name.text, "launches")
 
 
 class Callee(ABC):

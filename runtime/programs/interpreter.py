@@ -8,17 +8,11 @@ from functools import partial
 from krn.compiler.formula import closure
 from krn.compiler.program import host
 from krn.compiler.program.calls import Calls, extent
-from krn.dsl.layout import pack, size_of
 from krn.runtime.programs.frames import PROGRESS, Frame, Step
 from krn.runtime.programs.linking import Link, Variables
 from krn.runtime.programs.speculation import Gate, Speculation
 
 _FOR_EVER = 1 << 128
-
-
-def pattern_of(calls: Calls, fill: host.Fill) -> bytes:
-    element = calls.elements[fill.buffer]
-    return bytes(size_of(element)) if fill.value is None else pack(fill.value, element)
 
 
 class Interpreter:
@@ -61,7 +55,7 @@ class Interpreter:
                 return lambda _: kind
             case host.Fill(name):
                 shape_of = closure(("tuple", *(extent(name, axis) for axis in range(self._calls.axes[name]))))
-                pattern = pattern_of(self._calls, statement)
+                pattern = self._calls.filling(statement)
                 return lambda frame: frame.queue.fill(frame.memory, name, shape_of(frame.variables), pattern)
             case host.Allocate(name, dims):
                 return self._allocate(name, closure(("tuple", *dims)))

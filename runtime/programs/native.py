@@ -23,7 +23,6 @@ from krn.runtime.launching.arrangement import Arrangement
 from krn.runtime.launching.runs import Code, choose_code
 from krn.runtime.process import COUNTERS
 from krn.runtime.programs.frames import PROGRESS
-from krn.runtime.programs.interpreter import pattern_of
 from krn.runtime.programs.linking import Link, Variables, is_integral
 from krn.runtime.programs.memories import KEPT_BYTES, Blocks
 from krn.runtime.tracing import span
@@ -166,14 +165,9 @@ class Native:
                 self._fail(statement, self._variables())
             case host.Free(name):
                 memory.free(name)
-            case host.Allocate(name) | host.Fill(name):
-                shape = tuple(
-                    state[self._layout.variables[extent(name, axis)]] for axis in range(self._calls.axes[name])
-                )
-                if isinstance(statement, host.Fill):
-                    memory.fill(name, shape, pattern_of(self._calls, statement))
-                else:
-                    memory.allocate(name, shape)
+            case host.Allocate(name, dims):
+                places = (self._layout.variables[extent(name, axis)] for axis in range(len(dims)))
+                memory.allocate(name, tuple(state[place] for place in places))
             case _ if report := PROGRESS.get():  # a loop has let Python run its signal handlers
                 report(state[Layout.TURNS_MADE], None if state[Layout.TURNS] < 0 else state[Layout.TURNS])
 

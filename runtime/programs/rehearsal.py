@@ -13,22 +13,19 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import count, islice, pairwise
 from random import Random
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
-from krn.backends.errors import LaunchError
 from krn.compiler.arguments import capacity
 from krn.compiler.boxes import Shape
 from krn.compiler.formula import Formula, closure, names_in
 from krn.compiler.program import host
 from krn.compiler.program.calls import Calls, extent
-from krn.compiler.program.guards import message_of
 from krn.runtime.compiled.launch_shape import LaunchShape
 from krn.runtime.launching.arrangement import Arrangement
 from krn.runtime.launching.setting import Setting
 from krn.runtime.launching.slots import Integers, Slot
-from krn.runtime.programs.frames import Frame, Queue
-from krn.runtime.programs.interpreter import Interpreter, pattern_of
 from krn.runtime.programs.linking import Link, Variables, is_integral
+from krn.runtime.programs.starting import Start
 from krn.runtime.ranks.world import SOLO
 
 LAUNCH, WAIT = "launch", "wait"
@@ -104,23 +101,17 @@ class Rehearsal:
         outer = Arrangement(specialization, setting, SOLO, slots)
         self.links = {id(own): Link(outer, self.calls, own, kinds) for own in self.calls.launches}
         known = {name for name, type_ in specialization.value_block.fields if is_integral(type_) and name in scalars}
-        self._start: Variables = {name: int(scalars[name]) for name in known} | launch_shape.values
-        self._start |= {own.name: own.value for own in program.constants if is_integral(own.type)}
-        self._start |= {name: scalars[name] for name in map(capacity, kinds) if name in scalars}
-        for name, shape in launch_shape.shapes.items():
-            self._start.update((extent(name, axis), length) for axis, length in enumerate(shape))
+        given = {name: int(scalars[name]) for name in known} | launch_shape.values
+        given |= {name: scalars[name] for name in map(capacity, kinds) if name in scalars}
+        start = Start(self.calls, specialization.title)
+        self._start = start.variables(given, launch_shape.shapes)
         self._formulas = {id(own): self._formula_of(own) for own in self.calls.statements}
         self._closures = {key: closure(formula) for key, formula in self._formulas.items()}
         self._needed = self._needed_names()
         inputs = (*program.signature.symbols, *(name for name, _ in specialization.value_block.fields))
         self.missing = [name for name in inputs if name in self._needed and name not in self._start]
         with suppress(KeyError):
-            frame = Frame(dict(self._start), None, Queue(), self._refuse)  # type: ignore[arg-type]
-            Interpreter(self.calls, {}).block(program.checks)(frame)
-
-    def _refuse(self, guard: host.Guard, variables: Variables) -> NoReturn:
-        title = self.launch_shape.specialization.title
-        raise LaunchError(f"{title}: {message_of(guard, variables)}, at line {guard.span.line}")
+            start.check(self._start)
 
     def _formula_of(self, statement: host.Statement) -> Formula:
         match statement:
@@ -261,7 +252,7 @@ class _Walk:
             case host.Free(name):
                 self._stage.free(name)
             case host.Fill(name):
-                self._stage.fill(name, pattern_of(self._calls, statement))
+                self._stage.fill(name, self._calls.filling(statement))
             case host.Swap(first, second):
                 self._stage.swap(first, second)
 

@@ -11,13 +11,11 @@ from time import monotonic
 from typing import Any, NoReturn
 from zlib import crc32
 
-from krn.backends.errors import LaunchError
 from krn.compiler.arguments import GATE
 from krn.compiler.formula import closure
 from krn.compiler.program import host
-from krn.compiler.program.calls import Calls, extent
-from krn.compiler.program.guards import message_of
-from krn.dsl.layout import pack, size_of
+from krn.compiler.program.calls import Calls
+from krn.dsl.layout import size_of
 from krn.runtime import tracing
 from krn.runtime.devices import host as host_device
 from krn.runtime.devices import is_cuda
@@ -30,9 +28,10 @@ from krn.runtime.memory import access
 from krn.runtime.programs.frames import Frame, Queue, Step
 from krn.runtime.programs.graphs import Batches
 from krn.runtime.programs.interpreter import Interpreter
-from krn.runtime.programs.linking import Link, Variables, is_integral, packing_of
+from krn.runtime.programs.linking import Link, Variables, packing_of
 from krn.runtime.programs.memories import Blocks, Stores
 from krn.runtime.programs.speculation import Gate
+from krn.runtime.programs.starting import Start
 
 _FREE_LASTS, _PLENTY = 0.5, 16  # in seconds, and as a factor
 
@@ -62,21 +61,15 @@ class ProgramSite:
         program = arrangement.specialization.program
         assert program is not None
         self.arrangement, self._program, self._calls = arrangement, program, Calls(program)
-        self._communicator, self._setting, self._accessors = (
-            arrangement.communicator,
-            arrangement.setting,
-            program.signature.accessors,
-        )
-        self._checks = Interpreter(self._calls, {}).block(program.checks)
+        self._communicator, self._setting = arrangement.communicator, arrangement.setting
+        self._accessors = program.signature.accessors
+        self._start = Start(self._calls, arrangement.specialization.title)
         self._applies: Callable[[Variables], bool] = closure(program.applies)
         self._room: Callable[[Variables], int] = closure(program.room)
         self._free = 0.0, 0  # when the device was last asked for its free bytes, and its answer
         self._idle: list[Callable[[Variables, Operands, Any], None]] = []  # runners with the memory that they kept
         block = arrangement.specialization.value_block
         self._value_names, self._unpack = [name for name, _ in block.fields], packing_of(block).unpack_from
-        self._constants = {
-            own.name: own.value if is_integral(own.type) else pack(own.value, own.type) for own in program.constants
-        }
 
     def overwritten(self, integers: Integers) -> frozenset[str]:
         return self._program.overwritten
@@ -84,11 +77,9 @@ class ProgramSite:
     def launch(self, values: bytes, integers: Integers, operands: Operands, checksums: Integers = ()) -> None:
         arrangement, setting = self.arrangement, self._setting
         shapes = arrangement.launch_shape(integers).shapes
-        variables: Variables = arrangement.named(integers) | self._constants
-        variables.update(zip(self._value_names, self._unpack(values), strict=True))
-        for name, shape in shapes.items():
-            variables.update((extent(name, axis), length) for axis, length in enumerate(shape))
-        self._checks(Frame(dict(variables), None, Queue(), self._refuse))  # type: ignore[arg-type]
+        given = arrangement.named(integers) | dict(zip(self._value_names, self._unpack(values), strict=True))
+        variables = self._start.variables(given, shapes)
+        self._start.check(variables)
         stores = [operands[number] for number, _ in arrangement.stores]
         agreed = *integers, *(own.number for own in (*stores, *map(operands.__getitem__, arrangement.stacks)))
         key = crc32(values, arrangement.digest), agreed, checksums
@@ -150,10 +141,6 @@ class ProgramSite:
             if store.may_have_holes and is_checked and accessor.name not in self._program.overwritten and store.holes():
                 return True
         return False
-
-    def _refuse(self, guard: host.Guard, variables: Variables) -> NoReturn:
-        title = self.arrangement.specialization.title
-        raise LaunchError(f"{title}: {message_of(guard, variables)}, at line {guard.span.line}")
 
     def _settle(self) -> None:
         if not self._setting.is_captured:

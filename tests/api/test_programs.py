@@ -237,3 +237,21 @@ def test_new_values_need_no_new_analysis(backend, monkeypatch):
     with pytest.raises(krn.KernelFault):
         step(w, 100, u)
         krn.sync()
+
+
+def test_a_loop_that_resets_its_folds_stays_in_native_code(monkeypatch):
+    from krn.runtime.programs.native import Native
+
+    source = """program p(x: readwrite f64[N], steps: i64) { for t in 0..steps {
+        let scale = max(x[i] for i in 0..N) - min(x[i] for i in 0..N) + sum(x[i] for i in 0..N);
+        over (i in 0..N) { x[i] = floor(scale - x[i] * x[i]) % 97.0; }
+    } }"""
+    p, x, served = krn.compile(source, backend="cpu").p, np.arange(5.0), []
+    p(x, 1)
+    expected, serve = x.copy(), Native._serve
+    monkeypatch.setattr(Native, "_serve", lambda self, stop, own: served.append(own) or serve(self, stop, own))
+    p(x, 100)
+    for _ in range(100):
+        expected = (np.ptp(expected) + expected.sum() - expected**2) % 97
+    assert_array_equal(x, expected)
+    assert all(type(own).__name__ == "For" for own in served)  # which lets signals be handled

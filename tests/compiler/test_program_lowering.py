@@ -72,6 +72,13 @@ def test_a_round_of_conjugate_gradients_is_six_launches_and_a_wait():
     assert program.overwritten == {"x"}  # a fault at a wait leaves `rounds` as it was
 
 
+@pytest.mark.parametrize(("items", "is_filled"), [("(N + 3) / 4 * 4", False), ("N / 4 * 4", True)])
+def test_a_temporary_that_tiles_overwrite_is_not_filled(items, is_filled):
+    store = "if i < N { v[i] = rate; }"
+    program = of(f"buffer v: f32[N]; over (i in 0..{items}) {{ {store} }} over (i in 0..N) {{ u[i] = v[i]; }}")
+    assert any(isinstance(own, host.Fill) for own in program.body) == is_filled
+
+
 def test_it_survives_the_disk_cache():
     program = lowered(CONJUGATE_GRADIENTS)
     sources = [program.signature.span.source]

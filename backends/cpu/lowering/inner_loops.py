@@ -14,7 +14,7 @@ from krn.backends.cpu.target import Target
 from krn.compiler import ir
 from krn.compiler.nest.interleaving import Shares, interleaved
 from krn.compiler.nest.order import by_runs, fold_of, in_order, in_rotation, is_exact, without_folds
-from krn.compiler.traverse import assigned_in, clone, exits_of, map_blocks, size
+from krn.compiler.traverse import assigned_in, clone, exits_of, map_blocks, size, variables_in
 
 _MAX_PEELED_STATEMENTS = 400
 _MAX_ROTATED = 8  # lanes
@@ -47,9 +47,12 @@ class InnerLoops:
         if fold.op in ("argmin", "argmax"):
             width = min(width, 32 * self._target.vector_bytes // max(own.type.bits for own in fold.totals))
 
+        scalars = set(self._kernel.scalars)
+        fixed = scalars if variables_in(loop.begin, loop.end) <= scalars else set()
+
         def in_lanes(run: ir.For, shares: Shares) -> ir.Block:
             shares = replace(shares, merge=expand_functions(shares.merge, self._kernel, self._target))
-            body = with_each_prefetched(without_folds(run.body), run.var)
+            body = with_each_prefetched(without_folds(run.body), run.var, fixed)
             lanes = Lanes(run.var, run.begin, run.end, body, lane=index("lane"), width=width, shares=shares)
             peels = not fold.ragged and size(body) <= _MAX_PEELED_STATEMENTS
             return (replace(lanes, is_ragged=fold.ragged, peels=peels, mask_bits=max(32, fold.totals[0].type.bits)),)

@@ -71,13 +71,19 @@ def with_gathered_rows(body: ir.Block, var: ir.Var) -> ir.Block:
     return rewrite(body, fetching) if has_loop(body) else body
 
 
-def with_each_prefetched(body: ir.Block, var: ir.Var) -> ir.Block:
-    """For a loop along a work-item's own row, whose loads each have their own lines."""
-    strides, block = Strides(body, var), list[ir.Statement]()
+def with_each_prefetched(body: ir.Block, var: ir.Var, fixed: Set[ir.Var]) -> ir.Block:
+    """For a loop along a work-item's own row, whose loads each have their own lines.
+
+    Beside such rows, one that only `fixed` variables choose stays in the cache, as the vector of a product does.
+    """
+    strides = Strides(body, var)
+    loads = [own for own in body if isinstance(own, ir.Load) and own.place.memory.space == ir.Space.BUFFER]
+    loads = [own for own in loads if strides.of(own.place) == Stride.UNIT]
+    moving = [own for own in loads if not variables_in(*map(strides.inlined, own.place.indices)) <= {*fixed, var}]
+    fetched, block = set(map(id, moving or loads)), list[ir.Statement]()
     for statement in body:
-        match statement:
-            case ir.Load(loaded, place) if place.memory.space == ir.Space.BUFFER and strides.of(place) == Stride.UNIT:
-                block.append(Prefetch(ir.Var("ahead", loaded.type), place))
+        if isinstance(statement, ir.Load) and id(statement) in fetched:
+            block.append(Prefetch(ir.Var("ahead", statement.var.type), statement.place))
         block.append(statement)
     return tuple(block)
 
