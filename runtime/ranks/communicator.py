@@ -40,13 +40,15 @@ Bytes: TypeAlias = NDArray[np.uint8]
 THE_END = "the end of the program"  # the last call of each communicator
 PATIENCE = 2.0  # seconds of waiting before ranks compare their calls
 _STATUS_TAG = 32767  # the largest that every MPI allows
-DATA_TAGS = _UNUSED_TAG = _STATUS_TAG - 1  # data takes those below
+ALL_TO_ALL_TAG = _STATUS_TAG - 1
+DATA_TAGS = _UNUSED_TAG = ALL_TO_ALL_TAG - 1  # routes take those below
 _KEPT_WINDOWS = 64
 _KEPT_STEPS = 1024
 SPINS = range(100)  # looks at a request before anything slower
 _BUSY_SECONDS = 0.05  # then a waiting rank sleeps between looks
 _GRACE_SECONDS = 5.0  # for a program that catches a DivergenceError
-_ENVELOPE = struct.Struct("qq112s")  # the hash, and the size and the start of a payload
+ENVELOPE_PAYLOAD = 112  # bytes that `share` passes in one collective
+_ENVELOPE = struct.Struct(f"qq{ENVELOPE_PAYLOAD}s")  # the hash, and the size and the start of a payload
 
 
 class Communicator:
@@ -149,6 +151,12 @@ class Communicator:
             request = self.comm.Igatherv(mine, [joined, list(sizes)] if root == self.rank else None, root)
         self.wait([request], None)
         return joined
+
+    def total(self, mine: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The sum of all ranks' arrays, on each. The ranks must have agreed on this call by a `share`."""
+        summed = np.empty_like(mine)
+        self.wait([self.comm.Iallreduce(mine, summed)], None)
+        return summed
 
     def wait(self, requests: list[Any], peers: Sequence[int] | None) -> None:
         """`peers` has one for each request; a collective has None."""

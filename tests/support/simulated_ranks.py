@@ -83,14 +83,14 @@ class Comm:
     def Recv_init(self, *arguments):
         return Persistent(self, partial(self.Irecv, *arguments))
 
-    def _gather(self, mine, joined):
+    def _gather(self, mine, joined, combine=np.concatenate):
         parts = self.job.gathers[next(self.collectives)]
         parts[self.rank] = _bytes(mine).copy()
         self.job.idle_turns = 0
 
         def finish():
             if len(parts) == self.job.size and joined is not None:
-                _bytes(joined)[:] = np.concatenate([parts[rank] for rank in sorted(parts)])
+                _bytes(joined)[:] = _bytes(combine([parts[rank] for rank in sorted(parts)]))
             return len(parts) == self.job.size
 
         return Request(self, finish)
@@ -102,6 +102,12 @@ class Comm:
 
     def Igatherv(self, mine, target, root):
         return self._gather(mine, target and target[0])
+
+    def Iallreduce(self, mine, summed):
+        return self._gather(mine, summed, lambda parts: sum(part.view(mine.dtype) for part in parts))
+
+    def Ialltoall(self, sent, received):
+        return self._gather(sent, received, lambda parts: np.stack(parts).view(sent.dtype)[:, self.rank].copy())
 
 
 class SimulatedCommunicator(Communicator):
@@ -125,10 +131,11 @@ class Job:
         self.idle_turns += 1
         if self.failure or self.idle_turns > 2 * self.size:
             raise Stuck(f"rank {rank} waits for ever")
-        held = LOCK._release_save()  # each real rank has a lock of its own
-        self._wake_after(rank)
-        self._turns[rank].acquire()
-        LOCK._acquire_restore(held)
+        with LOCK:  # each real rank has a lock of its own
+            held = LOCK._release_save()
+            self._wake_after(rank)
+            self._turns[rank].acquire()
+            LOCK._acquire_restore(held)
 
     def run(self, program):
         """Each rank's result of `program(communicator)`. The communicator goes where krn takes a `comm`."""
