@@ -17,7 +17,7 @@ from krn.compiler.formula import Formula, Ranges, Values, evaluate
 from krn.compiler.lowering.kernel import formula_of, lower
 from krn.compiler.nest.normal_form import RowOrder, ordered
 from krn.compiler.nest.reduce_stages import writers_of
-from krn.compiler.passes.updates import only_operators, updates_in
+from krn.compiler.passes.updates import only_operators, reducing_atomics, updates_in
 from krn.compiler.reductions.methods import choose_methods, described
 from krn.compiler.signature import (
     AccessorParameter,
@@ -89,6 +89,7 @@ class Instance:
     def _note_updates(self) -> None:
         scattered = set(updates_in(self.prepared.body)) - set(self._analysis.may_be_apart.values())
         operators = {memory.name: op for memory, op in only_operators(self.prepared).items() if memory in scattered}
+        operators |= {memory.name: op for memory, op in reducing_atomics(self.prepared).items()}
         parameters = tuple(
             _as_reduction(each, operators[each.name]) if each.name in operators else each
             for each in self.signature.parameters

@@ -33,7 +33,7 @@ class AccessorParameter:
     dims: tuple[Formula, ...]  # a stack has one: the name of its capacity
     borders: tuple[Border, ...]
     # add mul and or xor min max, or "function". A `readwrite` has one too, if data says where all its updates go and
-    # the kernel touches it in no other way.
+    # the kernel touches it in no other way. So has an `atomic` with one operator, whose results are unused.
     reduce_op: str | None
     identity: Value | None
     window_inputs: tuple[str, ...]  # the accessors that its window's bounds are loaded from

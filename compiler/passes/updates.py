@@ -15,7 +15,7 @@ from dataclasses import replace
 from krn.compiler import build, ir
 from krn.compiler.analysis.injective import Injectivity
 from krn.compiler.passes.dead_code import remove_dead_code
-from krn.compiler.traverse import accesses_in, map_blocks, rewrite
+from krn.compiler.traverse import accesses_in, expressions_of, map_blocks, rewrite, variables_in, walk
 from krn.compiler.writer import Writer
 from krn.dsl.types import SCALARS
 
@@ -66,6 +66,23 @@ def only_operators(kernel: ir.Kernel) -> dict[ir.Memory, str]:
     uses: dict[ir.Memory, set[str | None]] = {memory: set() for memory in updates_in(kernel.body)}
     for access in accesses_in(remove_dead_code(_indivisible(kernel.body)) if uses else ()):
         uses.get(access.place.memory, set()).add(access.op if isinstance(access, ir.Atomic) else None)
+    return _with_one_operator(uses)
+
+
+def reducing_atomics(kernel: ir.Kernel) -> dict[ir.Memory, str]:
+    """The buffers that the kernel touches only by atomics with one operator, whose results nothing uses."""
+    if not any(isinstance(access, ir.Atomic) for access in accesses_in(kernel.body)):
+        return {}
+    body = remove_dead_code(kernel.body)
+    used = {var for statement in walk(body) for var in variables_in(*expressions_of(statement))}
+    uses: dict[ir.Memory, set[str | None]] = {}
+    for access in accesses_in(body):
+        op = access.op if isinstance(access, ir.Atomic) and access.var not in used else None
+        uses.setdefault(access.place.memory, set()).add(op)
+    return _with_one_operator(uses)
+
+
+def _with_one_operator(uses: dict[ir.Memory, set[str | None]]) -> dict[ir.Memory, str]:
     single = {memory: ops.pop() for memory, ops in uses.items() if len(ops) == 1 and memory.space == ir.Space.BUFFER}
     return {memory: op for memory, op in single.items() if op in ir.UPDATE_OPERATORS}
 

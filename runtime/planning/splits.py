@@ -73,9 +73,8 @@ def choose_split(
     if ranks == 1 or axes == ():
         return on_one_rank(launch_shape, uses, ranks, None)
     chooser = _Chooser(launch_shape, tuple(uses), ranks, axes)
-    atomic = next((accessor for accessor in launch_shape.signature.accessors if accessor.mode == "atomic"), None)
-    if atomic is not None and prod(chooser.units) > 1:
-        return on_one_rank(launch_shape, uses, ranks, f"{atomic.name} is an atomic accessor")
+    if prod(chooser.units) > 1 and (reason := _whole_for_atomics(uses)) is not None:
+        return on_one_rank(launch_shape, uses, ranks, reason)
     if prod(chooser.units) == 1 < volume(launch_shape.domain) and any(
         own == 0 for _, own in launch_shape.signature.quanta
     ):
@@ -88,6 +87,16 @@ def choose_split(
             return Split(parts, footprints, tuple(chooser.new_home(index, parts) for index in range(len(uses))))
         reason = reason or found
     return on_one_rank(launch_shape, uses, ranks, reason)
+
+
+def _whole_for_atomics(uses: Sequence[Use]) -> str | None:
+    for use in uses:
+        for accessor in (accessor for accessor in use.accessors if accessor.mode == "atomic"):
+            if not accessor.reduce_op:
+                return f"the atomics on {accessor.name} are no reduction, which has one operator and uses no result"
+            if use.placement.tracked:  # a rank's private copy has no marks
+                return f"the atomics on {accessor.name} may meet elements that were never written"
+    return None
 
 
 def _largest(layout: Layout) -> int:

@@ -81,8 +81,8 @@ def test_explain_shows_the_schedule_and_its_cliffs(cli, backend):
 
 
 def test_explain_says_why_a_launch_is_not_split(cli):
-    source = "kernel k(next: atomic i32[1], N: i64) over (i in 0..N) { atomic_add(next[0], 1); }"
-    assert "next is an atomic accessor" in cli("explain k.krn N=9 --ranks 2", source=source).out
+    source = "kernel k(next: atomic i32[1], N: i64) over (i in 0..N) { atomic_exchange(next[0], 1); }"
+    assert "the atomics on next are no reduction" in cli("explain k.krn N=9 --ranks 2", source=source).out
     assert "0 work-items" in cli("explain k.krn N=0 --ranks 2").out
 
 
