@@ -5,12 +5,22 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+_interned: dict[tuple[str, str, int], Scalar] = {}
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Scalar:
+    """Equal ones are one object, since types are compared and hashed all the time."""
+
     name: str
     kind: Literal["bool", "signed", "unsigned", "float"]
     bits: int  # as stored: a bool takes one byte
+
+    def __new__(cls, name: str, kind: str, bits: int) -> Scalar:
+        return _interned.setdefault((name, kind, bits), super().__new__(cls))
+
+    def __getnewargs__(self) -> tuple[str, str, int]:
+        return self.name, self.kind, self.bits
 
     @property
     def is_integer(self) -> bool:

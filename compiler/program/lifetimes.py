@@ -6,14 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-from krn.compiler.formula import Formula
 from krn.compiler.instance import Instance
 from krn.compiler.program import host
-from krn.compiler.program.facts import Facts
-from krn.compiler.program.guards import lengths_of
 
 Live = frozenset[str]
-_LONGEST = 1 << 48  # no memory holds a longer axis
 
 
 def without_dead_fills(block: host.Block, kernels: Sequence[Instance], parameters: Live) -> tuple[host.Block, Live]:
@@ -84,17 +80,10 @@ class _Liveness:
 
 def _overwritten(instance: Instance) -> frozenset[str]:
     """The accessors of which each launch stores every element, be its domain empty."""
-    conditions, signature = instance.conditions(), instance.signature
+    conditions = instance.conditions()
     if conditions.checked or conditions.proofs:
         return frozenset()
-    stored = (own for own in signature.accessors if (1, own.name) in conditions.overwritten)
-    return frozenset(own.name for own in stored if all(_is_positive(each, own.dims) for each in lengths_of(signature)))
-
-
-def _is_positive(length: Formula, dims: Sequence[Formula]) -> bool:
-    """Wherever a buffer of these dimensions has elements."""
-    facts = Facts({dim: (1, _LONGEST) for dim in dims if isinstance(dim, str)})
-    return facts.simplified(("gt", length, 0)) == 1 or any(facts.are_equal(length, dim) for dim in dims)
+    return frozenset(name for formula, name in conditions.overwritten if formula == 1)
 
 
 def with_frees(block: host.Block, kept: Live) -> host.Block:

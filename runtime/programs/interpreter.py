@@ -68,9 +68,9 @@ class Interpreter:
 
         def run(frame: Frame) -> None:
             shape = shape_of(frame.variables)
-            if name not in frame.memory.held or shape != tuple(map(frame.variables.get, extents)):
+            if frame.memory.must_replace(name, shape):
                 frame.queue.flush()
-                frame.variables.update(zip(extents, shape, strict=True))
+            frame.variables.update(zip(extents, shape, strict=True))
             frame.memory.allocate(name, shape)
 
         return run
@@ -119,6 +119,8 @@ class Interpreter:
 
 
 def _free(buffer: str, is_constant: bool, frame: Frame) -> None:
+    if frame.memory.keeps(buffer):
+        return
     frame.queue.flush()
     if is_constant:
         frame.constant.clear()  # which would keep its memory

@@ -46,6 +46,14 @@ class Memory(ABC, Generic[Held]):
     def fetch(self, name: str) -> int:
         """Raises a pending fault."""
 
+    def must_replace(self, name: str, shape: Shape) -> bool:
+        """Whether `allocate` would give up memory that queued work may still use."""
+        return name in self.held
+
+    def keeps(self, name: str) -> bool:
+        """Whether its memory outlasts a `Free`."""
+        return False
+
     def free(self, name: str) -> None:
         self.held.pop(name, None)
         self.operands.pop(name, None)
@@ -84,7 +92,8 @@ class Blocks(Memory[Allocation]):
 
     def enter(self, name: str, operand: Any, size: int, is_written: bool, is_overwritten: bool) -> None:
         if isinstance(operand, Store):
-            if is_overwritten and size and operand.exported is None:
+            is_new = not operand.placement.directory.owners and not operand.placement.tracked
+            if (is_overwritten or (is_new and is_written)) and size and operand.exported is None:
                 operand.claim(self._device, overwritten=True)
             allocation = access.bring_whole(operand, self._device, is_written).allocation
             if operand.may_have_holes and is_written:
@@ -102,15 +111,16 @@ class Blocks(Memory[Allocation]):
             self.held[name] = self._homes[name]
 
     def allocate(self, name: str, shape: Shape) -> None:
-        size = prod(shape) * size_of(self._calls.elements[name])
-        if name not in self.held or self.held[name].size < size:
+        if name not in self.held or self.must_replace(name, shape):
             self.free(name)
-            self.held[name] = allocation = self._device.allocate(size)
+            self.held[name] = allocation = self._device.allocate(prod(shape) * size_of(self._calls.elements[name]))
             self.operands[name] = allocation.handle
 
-    def free(self, name: str) -> None:
-        if name in self.held and self.held[name].size > KEPT_BYTES:
-            super().free(name)
+    def must_replace(self, name: str, shape: Shape) -> bool:
+        return name in self.held and self.held[name].size < prod(shape) * size_of(self._calls.elements[name])
+
+    def keeps(self, name: str) -> bool:
+        return name in self.held and self.held[name].size <= KEPT_BYTES
 
     def fill(self, name: str, shape: Shape, pattern: bytes) -> None:
         if size := prod(shape) * len(pattern):

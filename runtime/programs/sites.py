@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from zlib import crc32
 
 from krn.compiler.arguments import GATE
+from krn.compiler.boxes import Shape
 from krn.compiler.formula import closure
 from krn.compiler.program import host
 from krn.compiler.program.calls import Calls
@@ -32,8 +33,10 @@ from krn.runtime.programs.linking import Link, Variables, packing_of
 from krn.runtime.programs.memories import Blocks, Stores
 from krn.runtime.programs.speculation import Gate
 from krn.runtime.programs.starting import Start
+from krn.runtime.recent import Recent
 
 _FREE_LASTS, _PLENTY = 0.5, 16  # in seconds, and as a factor
+_KEPT_STARTS = 16
 
 
 def program_site_for(arrangement: Arrangement) -> ProgramSite:
@@ -64,6 +67,7 @@ class ProgramSite:
         self._communicator, self._setting = arrangement.communicator, arrangement.setting
         self._accessors = program.signature.accessors
         self._start = Start(self._calls, arrangement.specialization.title)
+        self._started: Recent[tuple[bytes, Integers], tuple[Mapping[str, Shape], Variables]] = Recent(_KEPT_STARTS)
         self._applies: Callable[[Variables], bool] = closure(program.applies)
         self._room: Callable[[Variables], int] = closure(program.room)
         self._free = 0.0, 0  # when the device was last asked for its free bytes, and its answer
@@ -76,10 +80,8 @@ class ProgramSite:
 
     def launch(self, values: bytes, integers: Integers, operands: Operands, checksums: Integers = ()) -> None:
         arrangement, setting = self.arrangement, self._setting
-        shapes = arrangement.launch_shape(integers).shapes
-        given = arrangement.named(integers) | dict(zip(self._value_names, self._unpack(values), strict=True))
-        variables = self._start.variables(given, shapes)
-        self._start.check(variables)
+        shapes, start = self._started.get((values, integers)) or self._checked(values, integers)
+        variables = dict(start)
         stores = [operands[number] for number, _ in arrangement.stores]
         agreed = *integers, *(own.number for own in (*stores, *map(operands.__getitem__, arrangement.stacks)))
         key = crc32(values, arrangement.digest), agreed, checksums
@@ -95,6 +97,12 @@ class ProgramSite:
                 site._run_on_stores(variables, shapes, operands, checksums)
             else:
                 site._run_on_blocks(variables, shapes, operands)
+
+    def _checked(self, values: bytes, integers: Integers) -> tuple[Mapping[str, Shape], Variables]:
+        shapes = self.arrangement.launch_shape(integers).shapes
+        given = self.arrangement.named(integers) | dict(zip(self._value_names, self._unpack(values), strict=True))
+        self._start.check(variables := self._start.variables(given, shapes))
+        return self._started.add((values, integers), (shapes, variables))
 
     def _serves(self, variables: Variables) -> bool:
         """Of a fused program. All ranks give one answer."""

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import isqrt
 from typing import Any, NoReturn
 
 import numpy as np
@@ -25,7 +26,8 @@ from krn.runtime.programs.memories import Memory
 from krn.runtime.ranks.communicator import Communicator
 
 _TRUSTED_FROM = 3  # turns with the same conditions
-_MIN_TURNS, _MAX_TURNS = 4, 256  # at a time; between these, at most an eighth of those that were alike so far
+_MIN_TURNS, _MAX_TURNS = 4, 256  # at a time
+_TURNS_FOR_A_WAIT = 8  # so many behind a closed gate take about as long as one wait
 _GATE_BYTES = 16
 
 
@@ -115,6 +117,12 @@ def _unsure(guard: host.Guard, variables: Variables) -> NoReturn:
     raise _Unsure
 
 
+def _turns_ahead(alike: int) -> int:
+    """Weighs the waits against the turns that are lost at the end. Powers of two give few graphs."""
+    best = min(alike, isqrt(2 * _TURNS_FOR_A_WAIT * alike))
+    return min(max(_MIN_TURNS, 1 << best.bit_length() >> 1), _MAX_TURNS)
+
+
 class Speculation:
     """One run of a loop. `make_turns` takes values of its variable, and gives the kind of a jump out of it."""
 
@@ -129,7 +137,7 @@ class Speculation:
             while values:
                 count = 1
                 if alike >= _TRUSTED_FROM:
-                    count = min(max(_MIN_TURNS, 1 << alike.bit_length() >> 4), _MAX_TURNS)
+                    count = _turns_ahead(alike)
                     frame.fail = _unsure
                     has_held, jump = self._ahead(values[:count])
                     frame.fail = fail
