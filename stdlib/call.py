@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -9,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from krn.backends.device import Device
 from krn.compiler.boxes import whole
 from krn.runtime.arrays.dtypes import native, parse_dtype
 from krn.runtime.arrays.values import MismatchError
@@ -16,6 +18,7 @@ from krn.runtime.binding.overlap import relation_of
 from krn.runtime.containers.base import Container, data_key
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.operands import DeviceArray, Operand, as_operand
+from krn.runtime.devices import choose
 from krn.runtime.errors import UsageError
 from krn.runtime.kernels.kernel import Kernel
 from krn.runtime.kernels.module import Module, compile, load
@@ -71,7 +74,7 @@ class Call:
         self._on_host = all(isinstance(operand, np.ndarray) for operand in operands)
         # As with a launch, only buffers and stacks make a call collective.
         communicators = (operand.communicator for operand in operands if isinstance(operand, Container))
-        self._communicator = next(
+        self.communicator = next(
             (communicator for communicator in communicators if communicator and communicator is not SOLO), SOLO
         )
         # Launches on temporaries alone must follow the arrays' stream too. Of several, each launch orders its own.
@@ -86,6 +89,20 @@ class Call:
             self._operands[key], self._dtypes[key] = operand, native(operand.dtype)
         except MismatchError as error:
             raise UsageError(f"{self.name}: {key}: {error}") from None
+
+    def on_this_rank(self) -> Call:
+        """For steps that each rank takes apart, on temporaries of its own."""
+        local = copy(self)
+        local.communicator = SOLO
+        return local
+
+    @property
+    def device(self) -> Device:
+        """Where its launches on temporaries run."""
+        return choose(self.options.backend)
+
+    def given(self, key: str) -> Array:
+        return self._given[key]
 
     def kernels(self, file: str) -> Kernels:
         return Kernels(_module(file, self.options), self._stream)
@@ -146,14 +163,14 @@ class Call:
             return values
         made = self.temporary(values.shape, values.dtype)
         with LOCK:
-            self._communicator.note(f"{self.name}(...)", data_key(self._communicator, values))
+            self.communicator.note(f"{self.name}(...)", data_key(self.communicator, values))
             access.write_replicas(made.store, whole(values.shape), values)
         return made
 
     def temporary(self, shape: Shape, dtype: np.dtype[Any]) -> Buffer:
         """A buffer also for a call on NumPy arrays, so that it stays on the device between launches."""
         with LOCK:
-            return Buffer(Store(shape, dtype, self._communicator))
+            return Buffer(Store(shape, dtype, self.communicator))
 
     def zeros(self, shape: Shape, dtype: np.dtype[Any]) -> Buffer:
         made = self.temporary(shape, dtype)

@@ -40,7 +40,7 @@ def _scan(call: Call, x: Array, asked_type: Any, out: Array | None, inclusive: b
             raise UsageError(f"{call.name}: dtype is {dtype}, but out holds {call.dtype('out')}")
     if call.overlap("x", "out"):
         x, given = call.temporary((length,), own), x
-        call.kernels("arrays").copy(given, x)
+        call.templates("x").copy(given, x)
     kernels, count = call.kernels("scan"), tiles_for(length)
     before = _sums_before(call, x, count, dtype) if count > 1 else call.temporary((count,), dtype)
     kernels.scan_tiles(x, before, out, inclusive)

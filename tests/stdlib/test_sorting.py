@@ -36,6 +36,12 @@ def test_counts_that_fill_a_tile_of_their_own(backend, length):
     assert_array_equal(stdlib.sort(keys), np.sort(keys))
 
 
+@pytest.mark.parametrize("span", [1, 2048, 2049, 1 << 23])
+def test_the_cpu_sorts_chunks_by_the_bits_that_differ(span):
+    keys = ordinary("i8", 100_001, span) % span - span // 2
+    assert_array_equal(stdlib.argsort(keys), np.argsort(keys, kind="stable"))
+
+
 @pytest.mark.parametrize("key", [0, 2**16 - 1])
 def test_equal_keys_fill_every_counter(backend, key):
     keys = np.full(2 * TILE + 7, key, "u2")
