@@ -39,7 +39,7 @@ def _scan(call: Call, x: Array, asked_type: Any, out: Array | None, inclusive: b
             raise UsageError(f"{call.name}: dtype is {dtype}, but out holds {call.dtype('out')}")
     if call.overlap("x", "out"):
         x, given = call.temporary((length,), own), x
-        call.kernels("arrays").copy(given, x)
+        call.templates("x").copy(given, x)
     call.kernels("scan").scan(x, out, inclusive)
     return out
 
