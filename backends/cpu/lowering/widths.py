@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from krn.backends.cpu.lowering.cost import own_cost
 from krn.backends.cpu.target import Target
 from krn.compiler import ir
+from krn.compiler.linear import linear
 from krn.compiler.nest.effects import has_loop
 from krn.compiler.nest.operands import Product
 from krn.compiler.nest.strides import Stride, Strides, buffer_accesses, weighted
@@ -54,6 +55,8 @@ def choose_widths(body: ir.Block, var: ir.Var, target: Target) -> Widths:
     steps = [own_cost(each.body) for each in walk(body) if isinstance(each, ir.For) and not has_loop(each.body)]
     is_light = cost < 30 or (cost < 200 and max(steps, default=cost) < 30)
     vectors = 4 if is_light and Stride.UNIT in _patterns_in_loops(body, var, ir.Load) else 2 if cost < 200 else 1
+    if cost < 100 and _loads_behind_its_store(body, var):
+        vectors = 4
     return Widths(masked, max(masked, min(MAX_WIDTH, register * vectors)), bits)
 
 
@@ -90,6 +93,19 @@ def _has_shared_counter(body: ir.Block, var: ir.Var) -> bool:
     atomics = [each for each, _ in buffer_accesses(body) if isinstance(each, ir.Atomic) and each.op == "add"]
     counters = [each.place for each in atomics if each.var.type.is_integer]
     return bool(counters) and Stride.ZERO in map(Strides(body, var).of, counters)
+
+
+def _loads_behind_its_store(body: ir.Block, var: ir.Var) -> bool:
+    """As a red-black sweep does. A load that straddles the last store cannot be forwarded, and waits for the cache."""
+    strides = Strides(body, var)
+    along = [each for each, _ in buffer_accesses(body) if strides.of(each.place) == Stride.UNIT]
+    stores = [each.place for each in along if isinstance(each, ir.Store)]
+    for load in (each.place for each in along if isinstance(each, ir.Load)):
+        for store in (own for own in stores if own.memory is load.memory and own.indices[:-1] == load.indices[:-1]):
+            gap = linear(strides.inlined(store.indices[-1])) - linear(strides.inlined(load.indices[-1]))
+            if not gap.terms and gap.constant > 0:
+                return True
+    return False
 
 
 def _patterns_in_loops(body: ir.Block, var: ir.Var, kind: type[ir.Load | ir.Store]) -> set[Stride]:
