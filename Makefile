@@ -53,7 +53,7 @@ $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
 
 $(LOWEST)/.made: pyproject.toml
 	$(PYTHON) -m venv --clear $(LOWEST)
-	$(PYTHON) .ci/lowest.py opencl image >$(LOWEST)/requirements.txt
+	$(PYTHON) .ci/lowest.py opencl image hdf5 >$(LOWEST)/requirements.txt
 	$(LOWEST)/bin/python -m pip install --quiet --no-compile --editable . --requirement $(LOWEST)/requirements.txt \
 		'click<9' mpi4py mpich pytest pytest-timeout pytest-xdist scikit-image
 	@touch $@

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 __all__ = [  # noqa: F405
     "BackendError", "Buffer", "Collection", "CompileError", "DivergenceError", "HostView", "Kernel", "KernelFault",
     "KrnError", "LaunchError", "Module", "Recording", "Stack", "UnsplitWarning", "UsageError", "buffer", "compile",
-    "configure", "devices", "empty", "from_parts", "full", "load", "rank", "read_npy", "record", "size", "stats",
-    "sync", "zeros",
+    "configure", "devices", "empty", "from_parts", "full", "load", "rank", "read_hdf5", "read_npy", "record", "size",
+    "stats", "sync", "write_hdf5", "write_vtk", "zeros",
 ]  # fmt: skip
 
 

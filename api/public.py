@@ -10,8 +10,11 @@ from krn.runtime.containers.creation import buffer as buffer
 from krn.runtime.containers.creation import empty as empty
 from krn.runtime.containers.creation import from_parts as from_parts
 from krn.runtime.containers.creation import full as full
+from krn.runtime.containers.creation import read_hdf5 as read_hdf5
 from krn.runtime.containers.creation import read_npy as read_npy
 from krn.runtime.containers.creation import zeros as zeros
+from krn.runtime.containers.saving import write_hdf5 as write_hdf5
+from krn.runtime.containers.saving import write_vtk as write_vtk
 from krn.runtime.containers.stack import Stack as Stack
 from krn.runtime.containers.view import HostView as HostView
 from krn.runtime.devices import devices as devices

@@ -41,7 +41,8 @@ def command(form: flags.Format = flags.Form.text) -> None:
     with ThreadPoolExecutor() as pool:
         mpi = pool.submit(_mpi)
         findings = [finding for own in pool.map(_backend, BACKENDS) for finding in own]
-    findings += [mpi.result(), _images(), _cache()]
+    findings += [mpi.result(), _extra("images", "PIL", "Pillow", "image"), _extra("hdf5", "h5py", "h5py", "hdf5")]
+    findings.append(_cache())
     if form is flags.Form.json:
         say_json([finding._asdict() for finding in findings])
     else:
@@ -88,10 +89,10 @@ def _mpi() -> Finding:
     return _trial("mpi", [mpiexec, "-n", "2", *_TRIAL, "cpu", "2"], f"{mpiexec} ran a kernel on 2 ranks")
 
 
-def _images() -> Finding:
-    if find_spec("PIL") is None:
-        return Finding("images", "missing", "install Pillow with `pip install 'krn[image]'`")
-    return Finding("images", "ok", "Pillow is installed")
+def _extra(part: str, module: str, package: str, extra: str) -> Finding:
+    if find_spec(module) is None:
+        return Finding(part, "missing", f"install {package} with `pip install 'krn[{extra}]'`")
+    return Finding(part, "ok", f"{package} is installed")
 
 
 def _cache() -> Finding:

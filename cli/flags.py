@@ -39,7 +39,8 @@ Words = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[KERNEL|PROGRAM] NAME=VALUE...",
-        help="A value is a number, a .npy file, an image, a type, a list such as `[1,2]`, `fill:NUMBER` or `random`.",
+        help="A value is a number, a .npy file, `file.h5:name`, `file.npz:name`, an image, a type, a list such as "
+        "`[1,2]`, `fill:NUMBER` or `random`.",
     ),
 ]
 With = Annotated[

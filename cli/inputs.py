@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import krn
-from krn.cli import images
+from krn.cli import images, members
 from krn.cli.assignments import literal
 from krn.cli.targets import sources_of
 from krn.compiler.arguments import capacity
@@ -22,13 +22,14 @@ from krn.runtime.arrays.host import Array
 from krn.runtime.arrays.values import MismatchError
 from krn.runtime.compiled.launch_shape import LaunchShape
 from krn.runtime.compiled.specialization import Specialization
-from krn.runtime.containers import npy
 from krn.runtime.containers.base import element_bytes, elements
 from krn.runtime.errors import UsageError
+from krn.runtime.formats import npy
 from krn.runtime.launching.outputs import initial_bytes
 from krn.runtime.launching.setting import Setting
 
 _LIKELY_TYPES = ("f32", "f64", "i32", "i64", "u32", "u64", "bool")
+_FROM_FILES = (np.ndarray, members.Member)
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Random:
 
 
 class Inputs:
-    """Arrays in .npy files are mapped, so that a rank reads only its part, and `explain` only the header."""
+    """Arrays stay in their files until the launch, so that a rank reads only its part, and `explain` only headers."""
 
     def __init__(self, kernel: krn.Kernel, texts: Mapping[str, str]) -> None:
         self.kernel = kernel
@@ -67,12 +68,13 @@ class Inputs:
     def _value(self, name: str, text: str) -> Any:
         if (value := literal(text)) is not None:
             return value
-        if not text.lower().endswith(".npy"):
-            raise self._error(name, f"expected a number, a list, a JSON object or a .npy file, got {text!r}")
+        if not text.lower().endswith(".npy") and not members.split(text)[0].exists():
+            raise self._error(name, f"expected a number, a list, a JSON object, a .npy file or FILE:NAME, got {text!r}")
         self._read(name, text)
         if name not in self.given:
             raise self._error(name, f"expected a .npy file, but {text} is an image")
-        return np.array(self.given[name])
+        with self._reading(name, text):
+            return np.array(self.given[name])
 
     def _add_accessor(self, name: str, text: str) -> None:
         if text == "random":
@@ -88,17 +90,25 @@ class Inputs:
 
     def _read(self, name: str, text: str) -> None:
         reading, _, rest = text.partition(":")
-        if reading not in images.READINGS or Path(text).exists():
+        if reading not in images.READINGS or members.split(text)[0].exists():
             reading, rest = "", text
-        path = self.files[name] = Path(rest).expanduser()
-        try:
+        path, member = members.split(rest)
+        self.files[name] = path
+        with self._reading(name, rest):
             start = npy.first_bytes(path)
-            if reading or start.startswith(images.PNG) or not _is_for_numpy(path, start):
+            if found := members.find(path, start, member):
+                self.given[name] = found
+            elif reading or start.startswith(images.PNG) or not _is_for_numpy(path, start):
                 self._pictures[name] = images.read(path, reading)
             else:
                 self.given[name] = npy.mapped(path)
-        except (OSError, ValueError, EOFError, SyntaxError) as error:
-            raise self._error(name, f"cannot read {rest}: {getattr(error, 'strerror', None) or error}") from None
+
+    @contextmanager
+    def _reading(self, name: str, text: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, EOFError, SyntaxError, MismatchError) as error:
+            raise self._error(name, f"cannot read {text}: {getattr(error, 'strerror', None) or error}") from None
 
     @property
     def paths(self) -> dict[str, Path]:
@@ -106,9 +116,9 @@ class Inputs:
         return sources_of(self.kernel) | {f"the input {name}": path for name, path in self.files.items()}
 
     def _open_types(self) -> list[str]:
-        """The type parameters that are neither named nor given by a .npy file."""
+        """The type parameters that are neither named nor given by an array in a file."""
         header = self.kernel.header
-        claimed = {own.base for own in header.parameters if isinstance(self.given.get(own.name), np.ndarray)}
+        claimed = {own.base for own in header.parameters if isinstance(self.given.get(own.name), _FROM_FILES)}
         return [name for name in header.type_parameters if name not in self.given and name not in claimed]
 
     def _type_by_pictures(self) -> None:
@@ -170,7 +180,7 @@ class Inputs:
     def _add_literal(self, accessor: AccessorParameter, value: Any) -> None:
         if accessor.dims and not isinstance(value, list):
             hint = f"; to fill it with one value, write {accessor.name}=fill:{value}" * isinstance(value, int | float)
-            raise self._error(accessor.name, f"expected a .npy file, an image or a list, got {value}{hint}")
+            raise self._error(accessor.name, f"expected a .npy file, FILE:NAME, an image or a list, got {value}{hint}")
         try:
             self.given[accessor.name] = elements(value, dtype := dtype_of(accessor.element)).astype(dtype)
         except MismatchError as error:
@@ -209,6 +219,8 @@ class Inputs:
     def _buffer(self, accessor: AccessorParameter) -> krn.Buffer:
         name, recipe = accessor.name, self.recipes.get(accessor.name)
         shape, dtype = self.launch_shape.shapes[name], dtype_of(accessor.element)
+        if isinstance(member := self.given.get(name), members.Member):
+            return member.buffer(name)
         if name in self.files and name not in self._pictures:
             return krn.read_npy(self.files[name], name=name)
         if name in self.given:

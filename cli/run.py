@@ -17,7 +17,7 @@ from krn.cli.assignments import load_kernels, select_one, split_on
 from krn.cli.inputs import Inputs
 from krn.cli.output import counted, remark, say_json, say_table, working
 from krn.cli.progress import outer_loop_shown
-from krn.cli.results import Destination, summary
+from krn.cli.results import Folder, Hdf5File, is_hdf5, summary
 from krn.dsl.layout import dtype_of
 from krn.runtime.errors import UsageError, suggestion
 from krn.runtime.launching.outputs import initial_bytes
@@ -32,7 +32,10 @@ def command(
     file: flags.SourceFile,
     words: flags.Words = None,
     out: Annotated[
-        Path | None, typer.Option("-o", "--out", metavar="DIR", help="Save each written buffer as `DIR/name.npy`.")
+        Path | None,
+        typer.Option(
+            "-o", "--out", metavar="DIR", help="Save each written buffer as `DIR/name.npy`, or all in `FILE.h5`."
+        ),
     ] = None,
     png: Annotated[bool, typer.Option("--png", help="Also save those that are pictures as `DIR/name.png`.")] = False,
     steps: Annotated[int, typer.Option(metavar="N", min=0, help="Run it this many times.")] = 1,
@@ -48,10 +51,10 @@ def command(
     no_fuse: flags.NoFuse = False,
     form: flags.Format = flags.Form.text,
 ) -> None:
-    """Run a kernel or a program on numbers, .npy files and images. Works under mpiexec."""
+    """Run a kernel or a program on numbers, images, and .npy, .npz and HDF5 files. Works under mpiexec."""
     with working(form):
         ranks = krn.size()  # starts MPI, so that ranks which fail wait for the one that says why
-        if png and out is None:
+        if png and (out is None or is_hdf5(out)):
             raise UsageError("--png needs a folder to save to; add -o DIR")
         kernels = load_kernels(file, fast_math, no_fuse, backend=backend, check=check, check_target=check_target)
         inputs = Inputs(*select_one(file, kernels, words or []))
@@ -72,8 +75,11 @@ def command(
                     remark(
                         f"note: {own.name} is saved without a picture, which needs numbers as [H, W] or [H, W, 1..4]"
                     )
+        destination: Folder | Hdf5File | None = None
         if out is not None:
-            Destination(out, files).prepare(inputs.paths)
+            attributes = {"kernel": kernel.name, "steps": steps}
+            destination = Hdf5File(out, attributes) if is_hdf5(out) else Folder(out, files, inputs.has_float_picture)
+            destination.prepare(inputs.paths)
 
         resets = {
             own.name: initial_bytes(own) for own in written if own.mode == "reduce" and inputs.is_omitted(own.name)
@@ -84,12 +90,10 @@ def command(
         outputs = {own.name: arguments[own.name] for own in written}
         dropped = {name: own.dropped for name, own in outputs.items() if isinstance(own, krn.Stack)}
         outputs |= {name: krn.buffer(outputs[name].numpy()) for name in dropped}
-        if out is not None:
-            Destination(out, files).save(outputs, inputs.has_float_picture)
+        if destination is not None:
+            destination.save(outputs)
         summaries = {
-            own.name: summary(
-                outputs[own.name], str(own.element), [out / name for name in files[own.name]] if out else []
-            )
+            own.name: summary(outputs[own.name], str(own.element), destination.places(own.name) if destination else [])
             | ({"dropped": dropped[own.name]} if own.name in dropped else {})
             for own in written
         }

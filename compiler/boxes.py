@@ -151,6 +151,22 @@ def find_overlap(boxes: Sequence[tuple[int, Box]], axis: int = 0) -> Box | None:
     return next((common for common in found if common is not None), None)
 
 
+def flat_range(shape: Shape, begin: int, end: int) -> Iterator[Box]:
+    """The boxes that hold a range of positions in row-major order, one after another."""
+    if not shape and begin < end:
+        yield ()
+    while shape and begin < end:
+        row = prod(shape[1:])
+        index, offset = divmod(begin, row)
+        if offset == 0 and (rows := (end - begin) // row):
+            yield ((index, index + rows), *whole(shape[1:]))
+            begin += rows * row
+        else:
+            size = min(end - begin, row - offset)
+            yield from (((index, index + 1), *rest) for rest in flat_range(shape[1:], offset, offset + size))
+            begin += size
+
+
 def slabs(box: Box, most: int) -> Iterator[Box]:
     """A box in row-major pieces of at most this many elements, or of one."""
     if volume(box) <= max(most, 1):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import os
 import threading
 from collections.abc import Callable
@@ -33,6 +34,12 @@ def watch_exit() -> None:
     for function in _AT_EXIT:
         atexit.unregister(function)
         atexit.register(function)
+
+
+def fail_at_exit() -> None:
+    """Make the exit status 1. An `atexit` function cannot, and `os._exit` would lose what files have buffered."""
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
 
 
 @dataclass(slots=True)

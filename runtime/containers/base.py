@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import operator
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -115,6 +117,14 @@ def checked_shape(call: str, shape: Any) -> Shape:
     if len(checked) > MAX_AXES:
         raise UsageError(f"{call}: a buffer has at most {MAX_AXES} axes, not {len(checked)}")
     return checked
+
+
+def checked_path(call: str, path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"{call}: expected a path, got {type(path).__name__}")
+    if "\0" in (text := os.fsdecode(path)):
+        raise UsageError(f"{call}: a path cannot hold a null character, as {text!r} does")
+    return Path(text)
 
 
 def checked_memory(call: str, memory: object) -> MemoryKind:

@@ -22,10 +22,11 @@ from krn.runtime.arrays.dtypes import native, type_name
 from krn.runtime.arrays.host import Array
 from krn.runtime.arrays.libraries import refuse_while_capturing
 from krn.runtime.callers import user_line
-from krn.runtime.containers import exports, npy
+from krn.runtime.containers import exports
 from krn.runtime.containers.base import (
     about,
     checked_dtype,
+    checked_path,
     checked_shape,
     data_key,
     element_bytes,
@@ -39,17 +40,20 @@ from krn.runtime.containers.view import MODES, HostView
 from krn.runtime.devices import host
 from krn.runtime.errors import BadIndexError, UsageError, WrongTypeError
 from krn.runtime.faults.fault import KernelFault
+from krn.runtime.formats import npy, writing
+from krn.runtime.formats.datasets import Dataset
 from krn.runtime.memory import access, copies, sliced
 from krn.runtime.memory.store import Store
 from krn.runtime.planning.directory import BLANK
 from krn.runtime.planning.slicing import Slicing
 from krn.runtime.process import LOCK, Step, recorded_steps, refuse_while_recording
+from krn.runtime.ranks import background
 from krn.runtime.ranks.communicator import Communicator
 from krn.runtime.ranks.world import SOLO
 
 
 class Buffer(Valued):
-    """Made by `krn.buffer`, `zeros`, `full`, `empty`, `from_parts` and `read_npy`, or by a launch.
+    """Made by `krn.buffer`, `zeros`, `full`, `empty`, `from_parts`, `read_npy` and `read_hdf5`, or by a launch.
 
     All but `shape`, `dtype` and `local_parts` is collective: every rank makes the same calls.
     """
@@ -346,11 +350,19 @@ class Buffer(Valued):
             parts = ((box, sliced.read_local(self.store, self.elements.part(box))) for box in boxes)
             return [(slices(box), data.view(self.dtype)) for box, data in parts]
 
-    def write_npy(self, path: str | os.PathLike[str]) -> None:
-        """Each rank writes its own parts. The file appears whole or not at all."""
-        target = npy.checked_path("write_npy", path)
-        with self._call(f"write_npy({str(target)!r})", reads=True):
-            npy.write(self.store if self.slicing is None else copies.compacted(self.store, self.slicing), target)
+    def write_npy(self, path: str | os.PathLike[str], *, wait: bool = True) -> Any:
+        """Each rank writes its own parts. The file appears whole or not at all. Without `wait`, gives a future."""
+        target = checked_path("write_npy", path)
+        background.wait_for_turn(target, self.nbytes // self.communicator.size, wait)
+        with LOCK:
+            dataset = self.as_dataset(f"write_npy({str(target)!r}{'' if wait else ', wait=False'})")
+            lay_out = partial(npy.lay_out, self.shape, self.dtype)
+            return writing.write(self.communicator, target, [dataset], lay_out, wait)
+
+    def as_dataset(self, call: str) -> Dataset:
+        """For a file, while the caller holds the lock. Like any read, it raises a pending fault."""
+        with self._call(call, reads=True):
+            return Dataset.of_store(self.store, self.elements)
 
     def free(self) -> None:
         """Release the memory now."""

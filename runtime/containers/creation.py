@@ -4,29 +4,44 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from math import prod
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 from zlib import crc32
 
 import numpy as np
 
 from krn.backends.errors import BackendError
-from krn.compiler.boxes import Shape, describe, extents, find_overlap, is_empty, whole, without
+from krn.compiler.boxes import Shape, describe, extents, find_overlap, is_empty, slabs, whole, without
 from krn.compiler.signature import Box
 from krn.runtime.arrays.dtypes import native, type_name
 from krn.runtime.arrays.host import Array, view_of
 from krn.runtime.arrays.libraries import refuse_while_capturing
 from krn.runtime.arrays.values import MismatchError, shown
-from krn.runtime.containers import npy
-from krn.runtime.containers.base import about, checked_dtype, checked_memory, checked_shape, data_key, element_bytes
+from krn.runtime.containers.base import (
+    about,
+    checked_dtype,
+    checked_memory,
+    checked_path,
+    checked_shape,
+    data_key,
+    element_bytes,
+)
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.indexing import select
 from krn.runtime.containers.operands import DeviceArray, as_operand
 from krn.runtime.errors import UsageError
+from krn.runtime.formats import hdf5, npy
+from krn.runtime.formats.datasets import Dataset
 from krn.runtime.memory import access
 from krn.runtime.memory.store import Store
 from krn.runtime.planning.directory import BLANK
 from krn.runtime.process import LOCK, recorded_steps
+from krn.runtime.ranks import background
 from krn.runtime.ranks.steps import together
 from krn.runtime.ranks.world import communicator_of
 
@@ -77,7 +92,7 @@ def _filled(call: str, shape: Any, value: Any, dtype: Any, name: str | None, com
     return made
 
 
-def _host_array(given: Any) -> Array:
+def host_array(given: Any) -> Array:
     operand = as_operand(given)
     if isinstance(operand, DeviceArray):
         return operand.to_host()[1]
@@ -92,7 +107,7 @@ def _host_array(given: Any) -> Array:
 def buffer(array: Any, *, name: str | None = None, comm: Any = None, memory: str = "device") -> Buffer:
     """A copy of an array that every rank has. Each keeps only its part."""
     with about("krn.buffer"):
-        data = _host_array(array)
+        data = host_array(array)
     with LOCK:
         made = _new(
             "krn.buffer", data.shape, native(data.dtype), name, comm, memory, data_key(communicator_of(comm), data)
@@ -105,18 +120,59 @@ def read_npy(
     path: str | os.PathLike[str], *, name: str | None = None, comm: Any = None, memory: str = "device"
 ) -> Buffer:
     """Each rank reads only its part of the file."""
-    source = npy.checked_path("krn.read_npy", path)
-    opened: list[Array] = []
-    with LOCK:
+    source = checked_path("krn.read_npy", path)
+    call, subject = f"krn.read_npy({str(source)!r})", f"cannot read {source} as a .npy file"
+    return _read(call, subject, source, lambda: nullcontext(Dataset.of_array(npy.mapped(source))), name, comm, memory)
+
+
+def read_hdf5(path: str | os.PathLike[str], name: str, *, comm: Any = None, memory: str = "device") -> Buffer:
+    """The dataset of this name. Each rank reads only its part."""
+    source = checked_path("krn.read_hdf5", path)
+    if not isinstance(name, str):
+        raise UsageError(f"krn.read_hdf5: name must be a string, not {shown(name)}")
+    hdf5.h5py()
+    return read_member("krn.read_hdf5", hdf5, source, name, name, comm, memory)
+
+
+def read_member(
+    call: str, container: ModuleType, path: Path, member: str, name: str, comm: Any = None, memory: str = "device"
+) -> Buffer:
+    """From a file of the format `hdf5` or `npz`."""
+    call, subject = f"{call}({str(path)!r}, {member!r})", f"cannot read {member!r} from {path}"
+    return _read(call, subject, path, partial(container.opened, path, member), name, comm, memory)
+
+
+def _read(
+    call: str,
+    subject: str,
+    path: Path,
+    opened: Callable[[], AbstractContextManager[Dataset]],
+    name: str | None,
+    comm: Any,
+    memory: str,
+) -> Buffer:
+    found: list[tuple[Dataset, Array]] = []
+
+    def begin() -> None:
+        dataset = closing.enter_context(opened())
+        start = next(slabs(whole(dataset.shape), _COMPARED_ELEMENTS))
+        found.append((dataset, dataset.read(start) if dataset.nbytes else np.empty(0)))
+
+    background.wait_for(path)
+    with LOCK, ExitStack() as closing:
         communicator = communicator_of(comm)
-        communicator.note(f"krn.read_npy({str(source)!r})")
-        together(
-            communicator, f"cannot read {source} as a .npy file", lambda: opened.append(_host_array(npy.mapped(source)))
-        )
+        communicator.note(call)
+        communicator.share(b"")  # by now, each rank's earlier writes to the file have ended
+        together(communicator, subject, begin)
         # Each node may have its own file of this name. Its first elements tell, without reading the others' parts.
-        key = data_key(communicator, opened[0].ravel("K")[:_COMPARED_ELEMENTS])
-        made = _new("krn.read_npy", opened[0].shape, native(opened[0].dtype), name, communicator, memory, key)
-        access.write(made.store, whole(made.shape), opened[0])
+        (dataset, start), *_ = found
+        made = _new(call, dataset.shape, dataset.dtype, name, communicator, memory, data_key(communicator, start))
+        if not dataset.shape:
+            access.write(made.store, (), start)
+        elif dataset.nbytes:
+            parts = access.home_of(made.store)
+            made.store.placement = made.store.placement.but(home=parts)
+            together(communicator, subject, partial(access.write_parts, made.store, parts, dataset.read))
     return made
 
 
@@ -128,7 +184,7 @@ def from_parts(
     own: list[Array] = []
 
     def describe_part() -> str:
-        selection, data = select(region, checked_shape(call, shape)), _host_array(array)
+        selection, data = select(region, checked_shape(call, shape)), host_array(array)
         if not selection.slicing.is_box:
             raise MismatchError("the region's slices must have a step of 1")
         box = tuple((axis.start, axis.stop) for axis in selection.slicing.ranges)

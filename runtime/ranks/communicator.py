@@ -41,7 +41,8 @@ THE_END = "the end of the program"  # the last call of each communicator
 PATIENCE = 2.0  # seconds of waiting before ranks compare their calls
 _STATUS_TAG = 32767  # the largest that every MPI allows
 ALL_TO_ALL_TAG = _STATUS_TAG - 1
-DATA_TAGS = _UNUSED_TAG = ALL_TO_ALL_TAG - 1  # routes take those below
+BACKGROUND_TAG = ALL_TO_ALL_TAG - 1  # between the threads that write files
+DATA_TAGS = _UNUSED_TAG = BACKGROUND_TAG - 1  # routes take those below
 _KEPT_WINDOWS = 64
 _KEPT_STEPS = 1024
 SPINS = range(100)  # looks at a request before anything slower
@@ -67,7 +68,7 @@ class Communicator:
         self.windows: Recent[object, Any] = Recent(_KEPT_WINDOWS)  # the inspector's results, alike on all ranks
         self.steps: Recent[object, Any] = Recent(_KEPT_STEPS)  # how kernels' integers have changed, likewise
         self.routes: WeakSet[Route] = WeakSet()
-        self.users: WeakSet[object] = WeakSet()  # the stores and stacks that need `comm`
+        self.users: WeakSet[object] = WeakSet()  # the stores, stacks and writes that need `comm`
         self.digest = 0
         self._history: deque[Call] = deque(maxlen=REMEMBERED_CALLS)
         self._store_numbers = count()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import sys
 import time
@@ -11,7 +10,9 @@ from types import TracebackType
 from typing import NoReturn
 
 from krn.runtime.launcher import launched
+from krn.runtime.ranks import background
 
+_WRITES_SECONDS = 60.0  # for files that are still being written, such as the last checkpoint
 _last_exit: SystemExit | None = None
 
 
@@ -24,16 +25,11 @@ def abort(reason: str | None, status: int = 1) -> NoReturn:
             print(f"krn: rank {launched().rank} ends the job: {reason}", file=sys.stderr)
         sys.stdout.flush()
         sys.stderr.flush()
+    background.wait_for_all(_WRITES_SECONDS)
     time.sleep(0.3)  # launchers drop the output that they have not yet passed on
     if not MPI.Is_finalized():
         MPI.COMM_WORLD.Abort(status)
     os._exit(status)
-
-
-def fail_at_exit() -> None:
-    """Make the exit status 1. An `atexit` function cannot, and `os._exit` would lose what files have buffered."""
-    libc = ctypes.CDLL(None)
-    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
 
 
 def end_job_on_errors() -> None:

@@ -15,8 +15,8 @@ from krn.runtime import tracing
 from krn.runtime.errors import UsageError
 from krn.runtime.faults.fault import KernelFault
 from krn.runtime.launcher import launched, learn
-from krn.runtime.process import LOCK, at_exit, refuse_while_recording, watch_exit
-from krn.runtime.ranks import ending
+from krn.runtime.process import LOCK, at_exit, fail_at_exit, refuse_while_recording, watch_exit
+from krn.runtime.ranks import background, ending
 from krn.runtime.ranks.communicator import THE_END, Communicator
 from krn.runtime.ranks.stalls import reporting_stall
 
@@ -188,6 +188,7 @@ def sync() -> None:
 def _finish() -> None:
     if os.getpid() != _PROCESS:
         return
+    background.wait_for_all()  # while MPI still runs
     communicators, _communicators[:] = list(_communicators), []
     status = ending.exit_status()
     if (
@@ -217,7 +218,7 @@ def _finish() -> None:
             if communicator is not SOLO:
                 ending.abort(cause, status or 1)
             print(f"krn: {cause}", file=sys.stderr)
-            ending.fail_at_exit()
+            fail_at_exit()
     if tracing.TRACE_FILE is not None and (communicators or tracing.events):
         _write_trace(communicators)
     for communicator in (*communicators, *orphans):
@@ -227,7 +228,7 @@ def _finish() -> None:
 def _fail_for(fault: KernelFault, is_shown: bool) -> None:
     if is_shown:
         print(f"krn: a fault was still pending at exit\nKernelFault: {fault}", file=sys.stderr)
-    ending.fail_at_exit()
+    fail_at_exit()
 
 
 def _write_trace(communicators: list[Communicator]) -> None:

@@ -1,5 +1,6 @@
 """Reading and writing .npy files, as they and their places really are."""
 
+import errno
 import gzip
 import io
 import mmap
@@ -7,13 +8,14 @@ import os
 import pickle
 import stat
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import krn
+from krn.runtime.formats import outputs, pages
 from krn.runtime.memory import plane
 from support.simulated_ranks import simulate
 
@@ -62,26 +64,90 @@ def test_places_that_cannot_be_written(tmp_path, name, cause):
 
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("columns", [7, 3000])
-def test_no_page_has_two_writers(tmp_path, monkeypatch, axis, columns):
-    data, writers, pwrite = DATA[:, :columns], defaultdict(set), os.pwrite
+@pytest.mark.parametrize("name", ["a.npy", "a.h5"])
+def test_no_page_has_two_writers(tmp_path, monkeypatch, axis, columns, name):
+    data, writers, written, pwrite = DATA[:, :columns], defaultdict(set), Counter(), os.pwrite
 
     def short_write(file, contents, offset):
         size = pwrite(file, contents[: 3 * mmap.PAGESIZE], offset)
+        written[threading.current_thread()] += size
         for page in range(offset // mmap.PAGESIZE, (offset + size - 1) // mmap.PAGESIZE + 1):
             writers[page].add(threading.current_thread())
         return size
 
     def program(communicator):
-        cuts = [0, 2, data.shape[axis] * 5 // 6, data.shape[axis]]
+        cuts = [0, 2, data.shape[axis] * 2 // 3, data.shape[axis]]
         region = (slice(None),) * axis + (slice(*cuts[communicator.rank : communicator.rank + 2]),)
-        krn.from_parts(data.shape, region, data[region], comm=communicator).write_npy(tmp_path / "a.npy")
+        u = krn.from_parts(data.shape, region, data[region], comm=communicator)
+        if name == "a.npy":
+            u.write_npy(tmp_path / name)
+        else:
+            krn.write_hdf5(tmp_path / name, {"step": 1, "u": u, "host": data[::2], "v": u.view[::-1]})
 
     monkeypatch.setattr(os, "pwrite", short_write)
     monkeypatch.setattr(plane, "SLAB_BYTES", 20_000)
     simulate(3, program)
-    np.testing.assert_array_equal(np.load(tmp_path / "a.npy"), data)
+    found = np.load(tmp_path / name) if name == "a.npy" else krn.read_hdf5(tmp_path / name, "u").numpy()
+    np.testing.assert_array_equal(found, data)
     assert {len(own) for own in writers.values()} == {1}
-    assert len(set().union(*writers.values())) > 1 or columns == 7
+    assert max(written.values()) < 0.7 * written.total() or columns == 7
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_split_gives_the_same_file(tmp_path, monkeypatch, seed):
+    """Elements of 12 bytes lie across the edges of pages."""
+    monkeypatch.setattr(pages, "PAGE_BYTES", 64)
+    monkeypatch.setattr(plane, "SLAB_BYTES", 200)
+    random = np.random.default_rng(seed)
+    shape, ranks = tuple(random.integers(1, 9, seed % 3 + 1).tolist()), int(random.integers(2, 7))
+    data = random.integers(99, size=(*shape, 3), dtype="i4").view("i4,i4,i4")[..., 0]
+    regions = [tuple(slice(0, length) for length in shape)]
+    while len(regions) < ranks:
+        region, axis = regions.pop(random.integers(len(regions))), random.integers(len(shape))
+        cut = int(random.integers(region[axis].start, region[axis].stop + 1))
+        halves = slice(region[axis].start, cut), slice(cut, region[axis].stop)
+        regions += [(*region[:axis], half, *region[axis + 1 :]) for half in halves]
+
+    def program(communicator):
+        u = krn.from_parts(shape, regions[communicator.rank], data[regions[communicator.rank]], comm=communicator)
+        u.write_npy(tmp_path / "u.npy")
+        u.view[:1].fill(0)
+        u.view[::-2].write_npy(tmp_path / "v.npy")
+
+    simulate(ranks, program)
+    np.testing.assert_array_equal(np.load(tmp_path / "u.npy"), data)
+    data[:1] = 0
+    np.testing.assert_array_equal(np.load(tmp_path / "v.npy"), data[::-2])
+
+
+@pytest.mark.parametrize("obstacle", ["another node", "no unnamed files"])
+@pytest.mark.parametrize("failing", ["pwrite", "fsync", "replace", None])
+def test_a_failure_on_one_rank_is_that_of_all_and_leaves_the_old_file(tmp_path, monkeypatch, obstacle, failing):
+    (path := tmp_path / "a.npy").write_bytes(b"old")
+    rank, culprit, works = threading.local(), 0 if failing == "replace" else 1, getattr(os, failing or "fsync")
+
+    def fails(*arguments):
+        assert len(os.listdir(tmp_path)) == 2
+        if failing and rank.number == culprit:
+            raise OSError(errno.ENOSPC, "No space left")
+        return works(*arguments)
+
+    def program(communicator):
+        rank.number = communicator.rank
+        try:
+            krn.buffer(DATA, comm=communicator).view[:, ::-1].write_npy(path)
+        except krn.UsageError as error:
+            return str(error)
+
+    if obstacle == "another node":
+        monkeypatch.setattr(outputs, "_identity", lambda _: [rank.number])
+    else:
+        monkeypatch.delattr(os, "O_TMPFILE")
+    monkeypatch.setattr(os, failing or "fsync", fails)
+    monkeypatch.setattr(plane, "SLAB_BYTES", 50_000)
+    assert simulate(3, program) == [failing and f"cannot write {path}: No space left (on rank {culprit})"] * 3
+    assert os.listdir(tmp_path) == ["a.npy"]
+    assert path.read_bytes() == b"old" if failing else (np.load(path) == DATA[:, ::-1]).all()
 
 
 def struct_of(names):

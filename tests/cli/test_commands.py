@@ -139,7 +139,7 @@ def test_doctor_runs_a_kernel_everywhere(cli):
     mpiexec(2)  # skips without MPI
     states = {own["part"]: own["state"] for own in cli("doctor --format json").json}
     usable = [device.name for device in krn.devices()]
-    assert [states[part] for part in (*usable, "mpi", "images", "cache")] == ["ok"] * (len(usable) + 3)
+    assert [states[part] for part in (*usable, "mpi", "images", "hdf5", "cache")] == ["ok"] * (len(usable) + 4)
 
 
 def test_doctor_reports_a_trial_that_crashes(cli, monkeypatch):

@@ -1,0 +1,1 @@
+"""Arrays in files: the formats, and how ranks write one file together."""

@@ -1,0 +1,249 @@
+"""HDF5, with a serial h5py.
+
+To write, h5py builds the metadata in memory, with contiguous datasets that are allocated at once and never filled. The
+ranks then put their elements at those offsets. To read, each rank opens the file by itself.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from math import prod
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from krn.backends.errors import BackendError
+from krn.compiler.boxes import Shape, slices
+from krn.compiler.signature import Box
+from krn.runtime.arrays.dtypes import native
+from krn.runtime.arrays.host import Array
+from krn.runtime.arrays.values import MismatchError, shown
+from krn.runtime.formats import npy
+from krn.runtime.formats.datasets import Dataset, choices
+from krn.runtime.formats.writing import Layout
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_VERSIONS = ("v108", "v110")  # the oldest format that takes large attributes, and none that HDF5 1.10 cannot read
+_NAMES_LISTED = 1000
+_FAILURES = (OSError, ValueError, TypeError, KeyError, RuntimeError, OverflowError)  # all that h5py raises
+
+
+def h5py() -> ModuleType:
+    try:
+        return import_module("h5py")
+    except ImportError:
+        raise BackendError("HDF5 files need h5py; install it with `pip install 'krn[hdf5]'`") from None
+
+
+class _SparseFile(io.RawIOBase):
+    """In memory. Only the blocks that are written take room."""
+
+    _BLOCK = 4096
+
+    def __init__(self) -> None:
+        self.size = self._position = 0
+        self._blocks: dict[int, bytearray] = {}
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self.size)[whence]
+        return self._position
+
+    def truncate(self, size: int | None = None) -> int:
+        self.size = self._position if size is None else size
+        return self.size
+
+    def _advance(self, data: Any) -> Iterator[tuple[memoryview, memoryview]]:
+        """Pieces of `data`, each with its place in a block."""
+        rest = memoryview(data).cast("B")
+        while rest:
+            number, start = divmod(self._position, self._BLOCK)
+            place = memoryview(self._blocks.setdefault(number, bytearray(self._BLOCK)))[start : start + len(rest)]
+            yield rest[: len(place)], place
+            rest, self._position = rest[len(place) :], self._position + len(place)
+
+    def write(self, data: Any) -> int:
+        for piece, place in self._advance(data):
+            place[:] = piece
+        self.size = max(self.size, self._position)
+        return len(data)
+
+    def readinto(self, data: Any) -> int:
+        for piece, place in self._advance(data):
+            piece[:] = place
+        return len(data)
+
+
+def _steps(name: str) -> tuple[str, ...]:
+    return tuple(step for step in name.split("/") if step not in ("", "."))
+
+
+def _require_distinct(names: list[str]) -> None:
+    paths: dict[tuple[str, ...], str] = {}
+    for name in names:
+        if not _steps(name) or "\0" in name:
+            raise ValueError(f"a dataset cannot have the name {name!r}")
+        if (other := paths.setdefault(_steps(name), name)) != name:
+            raise ValueError(f"{other!r} and {name!r} name one dataset")
+    for steps, name in paths.items():
+        for group in (steps[:depth] for depth in range(1, len(steps))):
+            if group in paths:
+                raise ValueError(f"{paths[group]!r} is a dataset, so it cannot be the group of {name!r}")
+
+
+@contextmanager
+def _about(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except _FAILURES as error:
+        raise ValueError(f"{subject}: {error.args[-1] if error.args else error}") from None
+
+
+def lay_out(datasets: Mapping[str, tuple[Shape, np.dtype[Any]]], attributes: Mapping[str, Any]) -> Layout:
+    """Among the attributes, a mapping has those of the dataset or group of its name."""
+    _require_distinct(list(datasets))
+    library, image, offsets = h5py(), _SparseFile(), []
+    with library.File(image, "w", libver=_VERSIONS) as file:
+        for name, (shape, dtype) in datasets.items():
+            properties = library.h5p.create(library.h5p.DATASET_CREATE)
+            properties.set_alloc_time(library.h5d.ALLOC_TIME_EARLY)
+            with _about(f"the dataset {name!r}"):
+                made = file.create_dataset("/".join(_steps(name)), shape, dtype, dcpl=properties, fill_time="never")
+            offsets.append(made.id.get_offset() if prod(shape) else 0)
+        _set_attributes(file, attributes)
+    sizes = (prod(shape) * dtype.itemsize for shape, dtype in datasets.values())
+    metadata, begin = [], 0
+    for offset, size in [*sorted(zip(offsets, sizes, strict=True)), (image.size, 0)]:
+        if begin < offset:
+            image.seek(begin)
+            image.readinto(between := memoryview(bytearray(offset - begin)))
+            metadata.append((begin, between))
+        begin = offset + size
+    return Layout(image.size, offsets, metadata)
+
+
+def _set_attributes(node: Any, attributes: Mapping[str, Any]) -> None:
+    for name, value in attributes.items():
+        if not isinstance(name, str) or not name or "\0" in name:
+            raise ValueError(f"an attribute cannot have the name {shown(name)}")
+        if isinstance(value, Mapping):
+            if not isinstance(node, h5py().Group) or name not in node:
+                raise ValueError(f"the attribute {name!r} is a dict, but no dataset or group has that name")
+            _set_attributes(node[name], value)
+            continue
+        with _about(f"the attribute {name!r} cannot be {shown(value)}"):
+            if (array := np.asarray(value)).dtype.kind in "UT":  # HDF5 has no UTF-32
+                value = value if type(value) is str else np.array(array.tolist(), h5py().string_dtype())
+            node.attrs[name] = value
+
+
+def is_hdf5(path: Path) -> bool:
+    """The signature may follow a user block, as in MATLAB's files."""
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        starts = (0, *(1 << bits for bits in range(9, size.bit_length())))
+        return any(os.pread(file.fileno(), len(_SIGNATURE), start) == _SIGNATURE for start in starts)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    start = npy.first_bytes(path)
+    if not is_hdf5(path):
+        raise ValueError(npy.other_format(start) or ("it is not an HDF5 file" if start else "it is empty"))
+    try:
+        file = h5py().File(path, "r")
+    except BlockingIOError:
+        raise ValueError("another program has it open for writing") from None
+    except _FAILURES as error:
+        cause = f"it is cut short, after {path.stat().st_size} bytes" if "truncated file" in str(error) else None
+        raise ValueError(cause or f"HDF5 cannot open it: {error}") from None
+    with file:
+        yield file
+
+
+def _names_in(group: Any) -> list[str]:
+    found: list[str] = []
+
+    def note(_: object, node: Any) -> bool | None:
+        if isinstance(node, h5py().Dataset) and isinstance(node.name, str):
+            found.append(node.name.lstrip("/"))
+        return len(found) >= _NAMES_LISTED or None
+
+    with suppress(*_FAILURES):
+        group.visititems(note)
+    return found
+
+
+def names(path: Path) -> list[str]:
+    with _opened(path) as file:
+        return _names_in(file)
+
+
+def _find(file: Any, name: str) -> Any:
+    try:
+        node = file[name] if name and "\0" not in name else None
+    except _FAILURES:
+        node = None
+    if isinstance(node, h5py().Dataset):
+        return node
+    if isinstance(node, h5py().Group):
+        raise ValueError(f"that is a group, not a dataset; {choices('', _names_in(node))}")
+    link = None
+    with suppress(*_FAILURES):
+        link = file.get(name, getlink=True)
+    if isinstance(link, h5py().SoftLink | h5py().ExternalLink):
+        place = f" in {link.filename}" if isinstance(link, h5py().ExternalLink) else ""
+        raise ValueError(f"that is a link to {link.path}{place}, which cannot be opened")
+    raise ValueError(f"it has no such dataset; {choices(name, _names_in(file))}")
+
+
+def _element_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    for field in dtype.names or ():
+        try:
+            _element_type(dtype[field].base)
+        except MismatchError as error:
+            raise MismatchError(f"in the field {field!r}, {error}") from None
+    if h5py().check_string_dtype(dtype):
+        raise MismatchError(f"krn has no type for strings ({dtype})")
+    if dtype.kind == "O":
+        kind = "references" if h5py().check_ref_dtype(dtype) else "arrays of variable length"
+        raise MismatchError(f"krn has no type for {kind} ({dtype})")
+    return native(dtype)
+
+
+def _missing_filter(node: Any) -> str | None:
+    """Blosc, Zstandard, LZ4 and others come with the package hdf5plugin."""
+    properties = node.id.get_create_plist()
+    for code, *_, label in map(properties.get_filter, range(properties.get_nfilters())):
+        if not h5py().h5z.filter_avail(code):
+            with suppress(ImportError):
+                import_module("hdf5plugin")
+        if not h5py().h5z.filter_avail(code):
+            return f"{code} ({label.decode(errors='replace')})" if label else str(code)
+    return None
+
+
+@contextmanager
+def opened(path: Path, name: str) -> Iterator[Dataset]:
+    """This and the dataset's `read` raise `OSError`, or a `ValueError` or `MismatchError` that says what is wrong."""
+    with _opened(path) as file:
+        node = _find(file, name)
+        if node.shape is None:
+            raise ValueError("the dataset has no shape and no elements")
+        with _about("krn has no type for its elements"):
+            stored = node.dtype
+        axes, missing = len(node.shape), _missing_filter(node)  # an array type adds axes
+        cause = f"it needs the filter {missing}; try `pip install hdf5plugin`" if missing else "its data is damaged"
+
+        def read(box: Box) -> Array:
+            with _about(cause):
+                data = np.asarray(node[(*slices(box[:axes]), ...)])
+            index: tuple[Any, ...] = (..., *slices(box[axes:]))
+            return data[index]
+
+        yield Dataset(node.shape + stored.shape, _element_type(stored.base), read)
