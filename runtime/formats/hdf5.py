@@ -10,6 +10,7 @@ import io
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import reduce
 from importlib import import_module
 from math import prod
 from pathlib import Path
@@ -101,20 +102,17 @@ def _about(subject: str) -> Iterator[None]:
     try:
         yield
     except _FAILURES as error:
-        raise ValueError(f"{subject}: {error.args[-1] if error.args else error}") from None
+        raise ValueError(f"{subject}: {error.args[0] if isinstance(error, KeyError) else error}") from None
 
 
 def lay_out(datasets: Mapping[str, tuple[Shape, np.dtype[Any]]], attributes: Mapping[str, Any]) -> Layout:
     """Among the attributes, a mapping has those of the dataset or group of its name."""
     _require_distinct(list(datasets))
-    library, image, offsets = h5py(), _SparseFile(), []
-    with library.File(image, "w", libver=_VERSIONS) as file:
+    image, offsets = _SparseFile(), []
+    with h5py().File(image, "w", libver=_VERSIONS) as file:
         for name, (shape, dtype) in datasets.items():
-            properties = library.h5p.create(library.h5p.DATASET_CREATE)
-            properties.set_alloc_time(library.h5d.ALLOC_TIME_EARLY)
             with _about(f"the dataset {name!r}"):
-                made = file.create_dataset("/".join(_steps(name)), shape, dtype, dcpl=properties, fill_time="never")
-            offsets.append(made.id.get_offset() if prod(shape) else 0)
+                offsets.append(_allocate(file, name, shape, dtype))
         _set_attributes(file, attributes)
     sizes = (prod(shape) * dtype.itemsize for shape, dtype in datasets.values())
     metadata, begin = [], 0
@@ -125,6 +123,20 @@ def lay_out(datasets: Mapping[str, tuple[Shape, np.dtype[Any]]], attributes: Map
             metadata.append((begin, between))
         begin = offset + size
     return Layout(image.size, offsets, metadata)
+
+
+def _allocate(file: Any, name: str, shape: Shape, dtype: np.dtype[Any]) -> int:
+    """The new dataset's offset. h5py's own `create_dataset` drops the properties of one without axes."""
+    library, (*groups, last) = h5py(), _steps(name)
+    properties, link = map(library.h5p.create, (library.h5p.DATASET_CREATE, library.h5p.LINK_CREATE))
+    properties.set_alloc_time(library.h5d.ALLOC_TIME_EARLY)
+    properties.set_fill_time(library.h5d.FILL_TIME_NEVER)
+    properties.set_obj_track_times(False)
+    link.set_char_encoding(library.h5t.CSET_UTF8)
+    group = reduce(library.Group.require_group, groups, file)
+    element, space = library.h5t.py_create(dtype, logical=True), library.h5s.create_simple(shape)
+    made = library.h5d.create(group.id, last.encode(), element, space, dcpl=properties, lcpl=link)
+    return made.get_offset() if prod(shape) else 0
 
 
 def _set_attributes(node: Any, attributes: Mapping[str, Any]) -> None:
@@ -244,6 +256,6 @@ def opened(path: Path, name: str) -> Iterator[Dataset]:
             with _about(cause):
                 data = np.asarray(node[(*slices(box[:axes]), ...)])
             index: tuple[Any, ...] = (..., *slices(box[axes:]))
-            return data[index]
+            return np.asarray(data[index])
 
         yield Dataset(node.shape + stored.shape, _element_type(stored.base), read)

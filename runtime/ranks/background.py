@@ -58,9 +58,9 @@ class Writing(Future[None]):
         if (failure := self.exception(timeout)) is not None:
             raise failure
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """Nobody can ask any more, and the exit may be hours away."""
-        if self._failure is not None:
+        if self._failure is not None and not is_finalizing():
             _show(self._failure)
 
 

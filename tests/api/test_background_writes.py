@@ -111,20 +111,21 @@ def ended(script, folder):
 
 def test_an_exit_completes_the_writes_and_shows_failures(tmp_path):
     script = """
-        import atexit
+        import atexit, resource
         u = krn.full(3, 7, "i32")
         atexit.register(u.write_npy, "late.npy", wait=False)
         u.write_npy("first.npy", wait=False)
         u.write_npy("asked/a.npy", wait=False).exception()
         u.write_npy("dropped/a.npy", wait=False)
         print("still running", file=sys.stderr)
-        kept = u.write_npy("/dev/full", wait=False)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        kept = krn.zeros(2000, "u8").write_npy("large.npy", wait=False)
     """
     done = ended(script, tmp_path)
     dropped, running, kept = done.stderr.splitlines()
     assert (done.returncode, running) == (1, "still running")
     assert "cannot write dropped/a.npy" in dropped
-    assert "No space left" in kept
+    assert "File too large" in kept
     assert [np.load(tmp_path / name).tolist() for name in ("first.npy", "late.npy")] == [[7] * 3] * 2
 
 

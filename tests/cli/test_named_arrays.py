@@ -42,7 +42,7 @@ def test_named_arrays_go_in_and_out(cli, backend, files):
 
 
 def test_explain_takes_their_shapes(cli, files):
-    assert "H = 3" in cli("explain k.krn", *files).out
+    assert "H=3, W=4" in cli("explain k.krn", *files).out
 
 
 def test_on_ranks(files, tmp_path):
