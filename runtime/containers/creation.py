@@ -35,7 +35,7 @@ from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.indexing import select
 from krn.runtime.containers.operands import DeviceArray, as_operand
 from krn.runtime.errors import UsageError
-from krn.runtime.formats import hdf5, npy
+from krn.runtime.formats import hdf5, npy, reading
 from krn.runtime.formats.datasets import Dataset
 from krn.runtime.memory import access
 from krn.runtime.memory.store import Store
@@ -100,6 +100,8 @@ def host_array(given: Any) -> Array:
         array = np.asarray(given if operand is None else operand)
     except ValueError as error:
         raise MismatchError(str(error)) from None
+    if array.dtype == object and not isinstance(given, np.ndarray):
+        raise MismatchError(f"krn has no type for {shown(given)}; it takes arrays, lists and numbers")
     native(array.dtype)
     return array
 
@@ -167,12 +169,7 @@ def _read(
         # Each node may have its own file of this name. Its first elements tell, without reading the others' parts.
         (dataset, start), *_ = found
         made = _new(call, dataset.shape, dataset.dtype, name, communicator, memory, data_key(communicator, start))
-        if not dataset.shape:
-            access.write(made.store, (), start)
-        elif dataset.nbytes:
-            parts = access.home_of(made.store)
-            made.store.placement = made.store.placement.but(home=parts)
-            together(communicator, subject, partial(access.write_parts, made.store, parts, dataset.read))
+        together(communicator, subject, partial(reading.load, made.store, dataset))
     return made
 
 

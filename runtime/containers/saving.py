@@ -67,8 +67,7 @@ def _write(
 ) -> Any:
     """`arrange` turns the arrays' names, shapes and types into the file's, and gives its attributes."""
     target = checked_path(call, path)
-    if not isinstance(arrays, Mapping) or not all(isinstance(name, str) for name in arrays):
-        raise UsageError(f'{call}: expected a dict of names and arrays, such as {{"u": u}}, got {shown(arrays)}')
+    arrays = _flattened(call, arrays)
     refuse_while_recording(call)
     hdf5.h5py()
     communicator = _communicator_of(call, arrays)
@@ -88,6 +87,21 @@ def _write(
         datasets |= {name: own.as_dataset(call) for name, own in sources.items() if isinstance(own, Buffer)}
         ordered = [datasets[name] for name in sources]
         return writing.write(communicator, target, ordered, partial(hdf5.lay_out, forms, attributes), wait)
+
+
+def _flattened(call: str, arrays: Any) -> dict[str, Any]:
+    """A dict within the dict is a group."""
+    if not isinstance(arrays, Mapping) or not all(isinstance(name, str) for name in arrays):
+        raise UsageError(f'{call}: expected a dict of names and arrays, such as {{"u": u}}, got {shown(arrays)}')
+    flat: dict[str, Any] = {}
+    for name, given in arrays.items():
+        members = {name: given}
+        if isinstance(given, Mapping):
+            members = {f"{name}/{member}": own for member, own in _flattened(call, given).items()}
+        if twice := flat.keys() & members.keys():
+            raise UsageError(f"{call}: {min(twice)!r} is given twice")
+        flat |= members
+    return flat
 
 
 def _communicator_of(call: str, arrays: Mapping[str, Any]) -> Communicator:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -19,6 +20,7 @@ from krn.runtime.memory.store import Store
 from krn.runtime.planning.slicing import Slicing
 
 _NAMES_SHOWN = 20
+_COLUMN = 1024  # elements, about a page
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Dataset:
     read: Callable[[Box], Array]
     # What each rank can read, which it gets as a copy. With None, each can read all, and may get a view.
     holdings: Sequence[Boxes] | None = None
+    chunks: Shape | None = None  # boxes of this shape are best read whole
 
     @property
     def nbytes(self) -> int:
@@ -35,7 +38,8 @@ class Dataset:
 
     @staticmethod
     def of_array(array: Array) -> Dataset:
-        return Dataset(array.shape, native(array.dtype), lambda box: view_of(array, box, whole(array.shape)))
+        chunks = (_COLUMN, *(1,) * (array.ndim - 1)) if np.isfortran(array) else None
+        return Dataset(array.shape, native(array.dtype), partial(view_of, array, box=whole(array.shape)), chunks=chunks)
 
     @staticmethod
     def of_store(store: Store, slicing: Slicing) -> Dataset:

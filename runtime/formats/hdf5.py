@@ -149,7 +149,10 @@ def _set_attributes(node: Any, attributes: Mapping[str, Any]) -> None:
             _set_attributes(node[name], value)
             continue
         with _about(f"the attribute {name!r} cannot be {shown(value)}"):
-            if (array := np.asarray(value)).dtype.kind in "UT":  # HDF5 has no UTF-32
+            value = os.fspath(value) if isinstance(value, os.PathLike) else value
+            if (array := np.asarray(value)).dtype == object and not array.ndim:
+                raise ValueError("HDF5 takes numbers, text, and arrays of either")
+            if array.dtype.kind in "UT":  # HDF5 has no UTF-32
                 value = value if type(value) is str else np.array(array.tolist(), h5py().string_dtype())
             node.attrs[name] = value
 
@@ -162,13 +165,22 @@ def is_hdf5(path: Path) -> bool:
         return any(os.pread(file.fileno(), len(_SIGNATURE), start) == _SIGNATURE for start in starts)
 
 
+def _open(path: Path) -> Any:
+    try:
+        return h5py().File(path, "r")
+    except OSError as error:
+        if isinstance(error, BlockingIOError) or "lock" not in str(error):
+            raise
+    return h5py().File(path, "r", locking=False)  # the file system has no locks, or the program has it open without
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     start = npy.first_bytes(path)
     if not is_hdf5(path):
         raise ValueError(npy.other_format(start) or ("it is not an HDF5 file" if start else "it is empty"))
     try:
-        file = h5py().File(path, "r")
+        file = _open(path)
     except BlockingIOError:
         raise ValueError("another program has it open for writing") from None
     except _FAILURES as error:
@@ -258,4 +270,5 @@ def opened(path: Path, name: str) -> Iterator[Dataset]:
             index: tuple[Any, ...] = (..., *slices(box[axes:]))
             return np.asarray(data[index])
 
-        yield Dataset(node.shape + stored.shape, _element_type(stored.base), read)
+        chunks = (node.chunks or (1,) * axes) + stored.shape
+        yield Dataset(node.shape + stored.shape, _element_type(stored.base), read, chunks=chunks)

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from krn.compiler.boxes import Shape, extents, intersect, slabs, volume, whole
+from krn.compiler.boxes import Shape, extents, flat_range, intersect, slabs, volume
 from krn.compiler.signature import Box
 from krn.runtime.arrays.dtypes import native
 from krn.runtime.arrays.host import Array, dense_strides, host_zeros, view_of
@@ -52,16 +52,19 @@ def opened(path: Path, name: str) -> Iterator[Dataset]:
                 return _read(member, start, shape[::-1], dtype, box[::-1]).T
             return _read(member, start, shape, dtype, box)
 
-        yield Dataset(shape, element, read)
+        yield Dataset(shape, element, read, chunks=(*shape[:-1], 1) if is_transposed else None)
 
 
 def _read(member: IO[bytes], start: int, shape: Shape, dtype: np.dtype[Any], box: Box) -> Array:
+    """Only forwards, from the box's first element to its last: to seek backwards is to unpack from the start."""
     data, strides = host_zeros(extents(box), dtype), dense_strides(shape)
-    for slab in slabs(box[:1] + whole(shape[1:]), planes.SLAB_BYTES // dtype.itemsize):
-        if (common := intersect(slab, box)) is not None:
-            first = sum(begin * stride for (begin, _), stride in zip(slab, strides, strict=True))
-            with _unpacking():
-                member.seek(start + first * dtype.itemsize)
+    first = sum(begin * stride for (begin, _), stride in zip(box, strides, strict=True))
+    last = sum((end - 1) * stride for (_, end), stride in zip(box, strides, strict=True))
+    with _unpacking():
+        member.seek(start + first * dtype.itemsize)
+        for run in flat_range(shape, first, last + 1):
+            for slab in slabs(run, planes.SLAB_BYTES // dtype.itemsize):
                 rows = np.frombuffer(member.read(volume(slab) * dtype.itemsize), dtype).reshape(extents(slab))
-            view_of(data, common, box)[...] = view_of(rows, common, slab)
+                if (common := intersect(slab, box)) is not None:
+                    view_of(data, common, box)[...] = view_of(rows, common, slab)
     return data

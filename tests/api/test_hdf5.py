@@ -2,6 +2,8 @@
 
 import os
 import sys
+import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import h5py
@@ -54,7 +56,7 @@ def test_all_that_can_be_written(tmp_path, backend, ranks):
         given |= {"launched": u, "view": u.view[250:3:-3, 7], "blank": krn.empty(5, "i32", comm=comm)}
         attrs = {"step": 3, "who": "Zoë", "axes": np.array(["y", "ξ"]), "last": u.view[-1, -1], "long": DATA}
         attrs |= {"mask": {"units": "m/s"}, "a": {"b": {"on": True}}}
-        krn.write_hdf5(path, expected | given | {"list": [0, 1, 2], "true": True}, attrs)
+        krn.write_hdf5(path, given | {"host": arrays, "list": [0, 1, 2], "true": True}, attrs)
         return {name: krn.read_hdf5(path, name, comm=comm).numpy() for name in expected}
 
     results = simulate(ranks, program)
@@ -91,6 +93,8 @@ def test_a_pipe_gets_the_files_bytes(tmp_path):
         ({"m": np.ma.masked_array([1])}, None, "'m': .*mask"),
         ({"a": 1, "a/b": 2}, None, "'a' is a dataset, so it cannot be the group of 'a/b'"),
         ({"a": 1, "/a": 2}, None, "name one dataset"),
+        ({"a/b": 1, "a": {"b": 2}}, None, "'a/b' is given twice"),
+        ({"a": {"b": None}}, None, "'a/b': krn has no type for NoneType"),
         ({"/": 1}, None, "cannot have the name '/'"),
         ({"a\0b": 1}, None, "cannot have the name"),
         ({"\udcff": 1}, None, "udcff"),
@@ -166,11 +170,30 @@ def test_files_as_people_save_them(theirs, monkeypatch, ranks):
     simulate(ranks, program)
 
 
-def test_a_rank_reads_only_its_part(theirs, monkeypatch):
-    sizes, read = [], h5py.Dataset.__getitem__
-    monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda *given: sizes.append((data := read(*given)).size) or data)
-    simulate(4, lambda comm: krn.read_hdf5(theirs, "gzip", comm=comm))
-    assert DATA.size <= sum(sizes) < 1.1 * DATA.size
+def test_a_rank_reads_only_its_part_and_each_chunk_once(tmp_path, monkeypatch):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("series", data=DATA, chunks=(70, 8), compression="gzip")
+    reads, read = defaultdict(list), h5py.Dataset.__getitem__
+
+    def noted(dataset, index):
+        reads[threading.current_thread()].append(index[:2])
+        return read(dataset, index)
+
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", noted)
+    monkeypatch.setattr(plane, "SLAB_BYTES", 20_000)
+    assert_same(simulate(4, lambda comm: krn.read_hdf5(path, "series", comm=comm).numpy())[0], DATA)
+    for _, *tiles in reads.values():  # the first is for ranks to compare
+        chunks = [chunk for _, columns in tiles for chunk in set(np.arange(900)[columns] // 8)]
+        assert len(chunks) == len(set(chunks))
+        assert max(DATA[tile].nbytes for tile in tiles) <= 20_000
+        assert sum(DATA[tile].size for tile in tiles) < 0.3 * DATA.size
+
+
+@pytest.mark.parametrize(("mode", "locking"), [("a", None), ("r", False)])
+def test_a_file_that_the_program_has_open(tmp_path, mode, locking):
+    krn.write_hdf5(path := tmp_path / "a.h5", {"n": 3})
+    with h5py.File(path, mode, locking=locking) as file:
+        assert krn.read_hdf5(path, "n") == file["n"][()] == 3
 
 
 @pytest.mark.parametrize(
