@@ -12,7 +12,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from krn.dsl.types import Scalar
+from krn.dsl.types import F32, F64, Scalar
 
 TAG_SHIFT = 59
 TAG_ROUNDING = 1 << TAG_SHIFT - 1  # a number may be negative
@@ -33,11 +33,11 @@ class Binning:
 
     @property
     def mantissa_bits(self) -> int:
-        return 23 if self.type.bits == 32 else 52
+        return self.type.format.fraction_bits
 
     @property
     def bias(self) -> int:
-        return (1 << self.type.bits - self.mantissa_bits - 2) - 1
+        return self.type.format.bias
 
     @property
     def lowest_exponent(self) -> int:
@@ -45,11 +45,17 @@ class Binning:
         return 1 - self.bias - self.mantissa_bits
 
 
+_BINNINGS = {
+    (F32, "memory"): Binning(F32, 22, 3),
+    (F64, "memory"): Binning(F64, 22, 4),
+    (F32, "registers"): Binning(F32, 22, 3, 16),
+    (F64, "registers"): Binning(F64, 36, 3, 26),
+}
+
+
 def binning_of(type_: Scalar, place: Literal["registers", "memory"]) -> Binning:
     """At least 44 bits below the largest f32 term count, and 66 below an f64.
 
     A sum in registers has room for 2^49 terms, and one in memory for 2^37.
     """
-    if place == "memory":
-        return Binning(type_, 22, 3 if type_.bits == 32 else 4)
-    return Binning(type_, 22, 3, 16) if type_.bits == 32 else Binning(type_, 36, 3, 26)
+    return _BINNINGS[type_, place]

@@ -6,10 +6,9 @@ import struct
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-import numpy as np
-
 from krn.dsl.arithmetic import wrap
-from krn.dsl.types import BOOL, F32, Array, Id, Scalar, Struct, Type, stored_as
+from krn.dsl.layout import dtype_of
+from krn.dsl.types import BOOL, Array, Id, Scalar, Struct, Type, stored_as
 
 
 @lru_cache(maxsize=64)
@@ -54,8 +53,8 @@ def format_line(items: tuple[str | Type, ...], bits: Sequence[int]) -> str:
 def _format(type_: Scalar, bits: int) -> str:
     if type_.is_float:
         (value,) = struct.unpack("d", struct.pack("Q", bits))
-        # NumPy finds an f32's fewest digits, but its versions differ on when to show an exponent.
-        return str(float(str(np.float32(value))) if type_ == F32 else value)
+        # NumPy finds the fewest digits, but its versions differ on when to show an exponent.
+        return str(float(str(dtype_of(type_).type(value))))
     if type_ == BOOL:
         return "true" if bits else "false"
     return str(wrap(bits, type_))

@@ -77,13 +77,13 @@ def nearest(value: int | Fraction, type_: Scalar) -> float:
     """Round an exact number to a float type, once."""
     if value == 0:
         return 0.0
-    info = np.finfo(dtype_of(type_))
+    form = type_.format
     magnitude = abs(Fraction(value))
     exponent = magnitude.numerator.bit_length() - magnitude.denominator.bit_length()
     exponent -= magnitude < Fraction(2) ** exponent
-    spacing = Fraction(2) ** (max(exponent, info.minexp) - info.nmant)
+    spacing = Fraction(2) ** (max(exponent, form.min_exponent) - form.fraction_bits)
     rounded = round(magnitude / spacing) * spacing
-    result = math.inf if rounded >= 2**info.maxexp else float(rounded)
+    result = math.inf if rounded >= 2 << form.bias else float(rounded)
     return -result if value < 0 else result
 
 

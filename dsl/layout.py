@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from krn.dsl.types import BOOL, Array, Id, Scalar, Struct, Type, stored_as
+from krn.dsl.types import Array, Id, Scalar, Struct, Type, stored_as
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,7 @@ def offset_of(struct: Struct, field: str) -> int:
 def dtype_of(type_: Type) -> np.dtype[Any]:
     match type_:
         case Scalar() | Id():
-            scalar = stored_as(type_)
-            return np.dtype("?" if scalar.kind == "bool" else f"{scalar.name[0]}{scalar.bits // 8}")
+            return np.dtype(stored_as(type_).format.numpy)
         case Array(element, shape):
             return np.dtype((dtype_of(element), shape))
         case Struct(_, fields):
@@ -81,11 +80,7 @@ def dtype_of(type_: Type) -> np.dtype[Any]:
 
 def format_code(type_: Scalar | Id) -> str:
     """For the `struct` module, with standard sizes."""
-    scalar = stored_as(type_)
-    if scalar.is_float or scalar == BOOL:
-        return {8: "?", 32: "f", 64: "d"}[scalar.bits]
-    code = {8: "b", 16: "h", 32: "i", 64: "q"}[scalar.bits]
-    return code if scalar.is_signed else code.upper()
+    return stored_as(type_).format.code
 
 
 def pack(value: Any, type_: Type) -> bytes:

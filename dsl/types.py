@@ -5,6 +5,60 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+
+@dataclass(frozen=True)
+class Format:
+    """How a scalar type is encoded, and what others call it. Nothing else may infer these from a width."""
+
+    numpy: str
+    c: str  # in an exported header
+    llvm: str  # in a register
+    code: str  # for the `struct` module, with standard sizes
+    exponent_bits: int = 0  # of a float
+    fraction_bits: int = 0  # without the leading one
+
+    @property
+    def bias(self) -> int:
+        """Also the greatest exponent."""
+        return (1 << self.exponent_bits - 1) - 1
+
+    @property
+    def min_exponent(self) -> int:
+        """Of a normal number."""
+        return 1 - self.bias
+
+    @property
+    def sign_mask(self) -> int:
+        return 1 << self.exponent_bits + self.fraction_bits
+
+    @property
+    def exponent_mask(self) -> int:
+        """Also the bits of infinity."""
+        return (1 << self.exponent_bits) - 1 << self.fraction_bits
+
+    @property
+    def fraction_mask(self) -> int:
+        return (1 << self.fraction_bits) - 1
+
+    @property
+    def quiet_nan(self) -> int:
+        """The bits of NumPy's NaN."""
+        return self.exponent_mask | 1 << self.fraction_bits - 1
+
+
+_FORMATS = {
+    "bool": Format("bool",    "bool",     "i1",     "?"),
+    "i8":   Format("int8",    "int8_t",   "i8",     "b"),
+    "i16":  Format("int16",   "int16_t",  "i16",    "h"),
+    "i32":  Format("int32",   "int32_t",  "i32",    "i"),
+    "i64":  Format("int64",   "int64_t",  "i64",    "q"),
+    "u8":   Format("uint8",   "uint8_t",  "i8",     "B"),
+    "u16":  Format("uint16",  "uint16_t", "i16",    "H"),
+    "u32":  Format("uint32",  "uint32_t", "i32",    "I"),
+    "u64":  Format("uint64",  "uint64_t", "i64",    "Q"),
+    "f32":  Format("float32", "float",    "float",  "f", 8, 23),
+    "f64":  Format("float64", "double",   "double", "d", 11, 52),
+}  # fmt: skip
 _interned: dict[tuple[str, str, int], Scalar] = {}
 
 
@@ -21,6 +75,15 @@ class Scalar:
 
     def __getnewargs__(self) -> tuple[str, str, int]:
         return self.name, self.kind, self.bits
+
+    @property
+    def format(self) -> Format:
+        return _FORMATS[self.name]
+
+    @property
+    def word(self) -> Scalar:
+        """The unsigned type of the same width."""
+        return SCALARS[f"u{self.bits}"]
 
     @property
     def is_integer(self) -> bool:

@@ -38,12 +38,8 @@ class Interface:
         match type_:
             case Array(element):
                 return self.c_type(element)
-            case Scalar(_, "bool"):
-                return "bool"
-            case Scalar(_, "float", bits):
-                return "float" if bits == 32 else "double"
             case Scalar():
-                return f"{'' if type_.is_signed else 'u'}int{type_.bits}_t"
+                return type_.format.c
         if type_ not in self._names:
             spelled = distinct([type_.name], self._taken)[type_.name]
             self._taken.add(spelled)

@@ -17,12 +17,12 @@ from krn.compiler.reports import OTHER_LABEL, Party, Text, wording
 from krn.compiler.signature import PAST_TENSE, Conditions, Signature, Site, Variant
 from krn.dsl.errors import excerpt
 from krn.dsl.layout import size_of
-from krn.dsl.types import F32, U64, Scalar
+from krn.dsl.types import U64, Scalar
 
 
 def _letter(type_: Scalar) -> str:
     if type_.is_float:
-        return "f" if type_ == F32 else "d"
+        return type_.format.code
     return "b" if type_.kind == "bool" else "u" if type_ == U64 else "i"
 
 

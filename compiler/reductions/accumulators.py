@@ -20,7 +20,7 @@ from krn.compiler.reductions.sites import Indices, is_float, reductions_in, sure
 from krn.compiler.traverse import clone, rewrite
 from krn.compiler.writer import Writer
 from krn.dsl import arithmetic
-from krn.dsl.types import SCALARS, U64, Scalar
+from krn.dsl.types import U64, Scalar
 
 _MAX_ELEMENTS = 16  # of one buffer
 
@@ -125,5 +125,5 @@ def added_to(place: ir.Place, total: ir.Expr, out: Writer) -> ir.Block:
 
 def one_nan(value: ir.Expr) -> ir.Expr:
     """Which NaN an operation gives depends on the device and on the order of its operands. A result has NumPy's."""
-    bits = build.const(0x7FC << 20 if value.type.bits == 32 else 0x7FF8 << 48, SCALARS[f"u{value.type.bits}"])
+    bits = build.const(value.type.format.quiet_nan, value.type.word)
     return build.select(build.op("eq", value, value), value, build.bitcast(bits, value.type))

@@ -10,7 +10,7 @@ import numpy as np
 
 from krn.dsl.arithmetic import convert
 from krn.dsl.layout import dtype_of
-from krn.dsl.types import BOOL, F32, Array, Id, Number, Scalar, Struct, Type, Value, stored_as
+from krn.dsl.types import BOOL, F32, F64, Array, Id, Number, Scalar, Struct, Type, Value, stored_as
 
 
 class MismatchError(Exception):
@@ -53,7 +53,7 @@ def _to_number(given: Any, type_: Scalar) -> Number:
         if not type_.lowest <= number <= type_.highest:
             raise MismatchError(f"{shown(given)} does not fit {type_}, which holds {type_.lowest} to {type_.highest}")
         return number
-    if isinstance(number, float) and (type_ != F32 or abs(number) < 1e38):
+    if isinstance(number, float) and (type_ == F64 or (type_ == F32 and abs(number) < 1e38)):
         return float(np.float32(number)) if type_ == F32 else number
     rounded = convert(number, type_)
     if math.isinf(rounded) and rounded != number:

@@ -9,7 +9,7 @@ from math import inf
 from krn.backends.cpu.llvm.vectors import Value, Vectors, literal, scalar_type
 from krn.backends.cpu.llvm.writer import suffix
 from krn.backends.cpu.vecmath import RSQRT_ESTIMATE
-from krn.dsl.types import BOOL, F64, I32, I64, Number, Scalar
+from krn.dsl.types import BOOL, F64, I32, I64, SCALARS, Number, Scalar
 
 _FLOAT_COMPARISONS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge"}
 _FLOAT_INTRINSICS = {
@@ -89,7 +89,7 @@ class Arithmetic:
     def extreme(self, name: str, type_: Scalar, a: str, b: str) -> str:
         """`min` or `max`. With a constant, LLVM is left with one comparison."""
         a, b = (a, b) if b.startswith("%") else (b, a)
-        word, order = I32 if type_.bits == 32 else I64, "ol" if name == "min" else "og"
+        word, order = SCALARS[f"i{type_.bits}"], "ol" if name == "min" else "og"
         better = self.select(self.binary(f"fcmp {order}t", type_, b, a), type_, b, a)
         if a.startswith("%"):
             # Equal numbers differ at most in the sign of a zero.

@@ -45,9 +45,7 @@ class Mask:
 
 
 def scalar_type(type_: Scalar) -> str:
-    if type_.is_float:
-        return "float" if type_.bits == 32 else "double"
-    return "i1" if type_ == BOOL else f"i{type_.bits}"
+    return f"i{type_.bits}" if type_.is_integer else type_.format.llvm  # `mulhi` doubles an integer's width
 
 
 def stored_type(type_: Scalar) -> str:
