@@ -89,8 +89,8 @@ class Device(ABC):
         return False
 
     @abstractmethod
-    def row_order(self, fold: ir.Fold) -> ir.Order:
-        """How a row fold's terms are interleaved. That fixes its bits, so all of a back end's devices agree."""
+    def fold_order(self, fold: ir.Fold) -> ir.Order:
+        """That fixes a fold's bits. A back end's devices differ only in how their matrix units add halves."""
 
     def tiling(self, outline: Outline) -> Tiling:
         """Whether `schedule` and `compile` take a kernel with such a pipeline, and for which launches that pays."""

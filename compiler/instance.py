@@ -15,7 +15,7 @@ from krn.compiler.arguments import Arguments
 from krn.compiler.checks.full import full_sites
 from krn.compiler.formula import Formula, Ranges, Values, evaluate
 from krn.compiler.lowering.kernel import formula_of, lower
-from krn.compiler.nest.normal_form import RowOrder, ordered
+from krn.compiler.nest.normal_form import FoldOrder, ordered
 from krn.compiler.nest.reduce_stages import writers_of
 from krn.compiler.passes.updates import only_operators, reducing_atomics, updates_in
 from krn.compiler.reductions.methods import choose_methods, described
@@ -171,12 +171,12 @@ class Instance:
             methods = self.methods.aliased() if variant.aliased else self.methods
             return pipeline.specialize(self.prepared, self.signature, self._full_sites, methods, variant)
 
-    def slots(self, accessor: str, values: Values, part: Box, row_order: RowOrder) -> list[int]:
+    def slots(self, accessor: str, values: Values, part: Box, fold_order: FoldOrder) -> list[int]:
         """How many runs a part has in each of the folds of a float `reduce`, if its axis is cut."""
         given = dict(values)
         for axis, (begin, end) in enumerate(part):
             given |= {arguments.part_begin(axis): begin, arguments.part_end(axis): end}
         with deep_recursion():
-            writers = writers_of(ordered(self.methods.stages, row_order))
+            writers = writers_of(ordered(self.methods.stages, fold_order))
             stages = next(stages for memory, stages in writers.items() if memory.name == accessor)
             return [evaluate(formula_of(stage.slots), given) for stage in stages]

@@ -199,6 +199,17 @@ class If:
 
 
 @dataclass(frozen=True)
+class BlockSum:
+    """How a matrix unit adds products of halves: `terms` of them and the accumulator at once.
+
+    Each is cut off `fraction_bits` below the greatest exponent, and their sum is rounded toward zero.
+    """
+
+    terms: int
+    fraction_bits: int
+
+
+@dataclass(frozen=True)
 class Order:
     """How a float fold combines its terms. Every accumulator starts from the identity.
 
@@ -208,6 +219,7 @@ class Order:
 
     lanes: int = 1  # a power of two
     runs: tuple[int, ...] = ()  # empty if all terms are one run
+    block: BlockSum | None = None  # a run's terms are added by blocks, in order
 
 
 @dataclass(frozen=True)
@@ -240,6 +252,7 @@ class Fold:
     kind: Literal["plain", "row", "product"] = "plain"
     ragged: bool = False  # its bounds come from data
     aligned: bool = False  # runs begin at multiples of their length, so that work-items with other bounds share them
+    factors: Scalar | None = None  # a half that holds both factors of each term, where matrix units may take the sum
     order: Order = Order()
     combiner: Combiner | None = None  # for "function"
 

@@ -107,6 +107,7 @@ class _Printer:
                 if fold and fold.order != ir.Order():
                     note += f" in {fold.order.lanes} lanes" * (fold.order.lanes > 1)
                     note += f" by runs of {fold.order.runs[0]}" if fold.order.runs else ""
+                    note += f" in blocks of {fold.order.block.terms}" if fold.order.block else ""
                 return f"for {self.name(var)} in {self.expr(begin)}..{self.expr(end)}{note}"
             case ir.Loop():
                 return "loop"

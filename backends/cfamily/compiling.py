@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from krn.backends.cfamily import policy
 from krn.backends.cfamily.dialect import Dialect
 from krn.backends.cfamily.grid import Machine, March
@@ -25,7 +27,7 @@ def source_of(kernel: ir.Kernel, machine: Machine, dialect: Dialect, schedule: S
     if schedule is None:
         nest = policy.schedule(kernel, _large(kernel), machine).nest
     else:
-        nest = scheduled(kernel, policy.row_order, schedule)
+        nest = scheduled(kernel, partial(policy.fold_order, machine), schedule)
     return generate(lower(nest, machine), dialect)
 
 

@@ -90,10 +90,10 @@ class DriverDevice(Device):
     def fingerprint(self) -> str:  # type: ignore[override]
         return f"{self.compiler} {self.machine}"
 
-    def row_order(self, fold: ir.Fold) -> ir.Order:
+    def fold_order(self, fold: ir.Fold) -> ir.Order:
         from krn.backends.cfamily import policy
 
-        return policy.row_order(fold)
+        return policy.fold_order(self.machine, fold)
 
     def tiling(self, outline: Outline) -> Tiling:
         from krn.backends.cfamily.policy import pipelines

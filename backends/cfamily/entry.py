@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -59,15 +59,21 @@ class Shuffle(ir.Collective):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MatrixStep(ir.Collective):
-    """One result of a warp's matrix instruction; see `lowering.matrices`. Four of these in a row stand for it."""
+class Instruction(ir.Collective):
+    """Calls a function of `templates/matrices.j2`, which whole warps run. Only a bool `var` takes a result."""
 
-    number: int
+    macro: str
+    options: tuple[tuple[str, object], ...]
 
     @staticmethod
-    def of(results: Sequence[ir.Var], operands: Sequence[ir.Expr]) -> ir.Block:
-        value = ir.Op("operands", tuple(operands), results[0].type)
-        return tuple(MatrixStep(var, "add", value, number=number) for number, var in enumerate(results))
+    def of(macro: str, *operands: ir.Expr, result: ir.Var | None = None, **options: object) -> Instruction:
+        value = ir.Op("operands", operands, BOOL) if operands else ir.TRUE
+        return Instruction(result or ir.Var("nothing", U32), "add", value, macro=macro, options=tuple(options.items()))
+
+
+@dataclass(frozen=True)
+class AddressOf(ir.Load):
+    """For an `Instruction`: a u64 in a buffer, a u32 in local memory, and a pointer of C's into a private array."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from krn.compiler.outline import Reach
 from krn.dsl.layout import round_up
@@ -16,6 +16,16 @@ _LANES = 4  # a pipeline's tiles and halos on the last axis are multiples of thi
 
 
 @dataclass(frozen=True)
+class MatrixUnits:
+    """NVIDIA's, from Ampere on. All take halves and 8-bit integers."""
+
+    local_bytes: int  # that a block which uses them may have
+    terms: int  # of an `ir.BlockSum`
+    fraction_bits: int
+    has_warpgroups: bool = False  # four warps multiply together, straight from local memory
+
+
+@dataclass(frozen=True)
 class Machine:
     """What a schedule may count on, on every device of one kind."""
 
@@ -23,15 +33,32 @@ class Machine:
     max_threads: int = 256  # in a block
     local_bytes: int = 30 << 10  # for the arrays of a block, less a little for its collectives
     processors: int = 128  # about; each runs blocks of its own
-    f64_matrices: bool = False  # it has matrix units for f64 that are faster than its others
+    matrices: MatrixUnits | None = None
+    f64_matrices: bool = False  # they take f64 too, and are faster than its other units
     serial: bool = False  # a CPU: few threads, and no gain from adjacent ones working together
     has_f64: bool = True
 
 
 ANY_GPU, PROCESSOR = Machine(), Machine(serial=True)
 CUDA_GPU = Machine(shuffles=True, max_threads=1024, local_bytes=62 << 10)
-CUDA_SERVER = Machine(shuffles=True, max_threads=1024, local_bytes=96 << 10, f64_matrices=True)  # as an A100 or H100
+CUDA_SERVER = replace(  # as an H100
+    CUDA_GPU, local_bytes=96 << 10, matrices=MatrixUnits(225 << 10, 16, 25, has_warpgroups=True), f64_matrices=True
+)
 NVIDIA_OPENCL = Machine(shuffles=True, local_bytes=46 << 10)
+
+
+def cuda_machine(major: int, minor: int) -> Machine:
+    """By compute capability. How the units round is from Xie and others, "MMA-Sim" (2025)."""
+    match major, minor:
+        case 8, 0:
+            return replace(CUDA_SERVER, matrices=MatrixUnits(161 << 10, 8, 24))
+        case 8, _:
+            return replace(CUDA_GPU, matrices=MatrixUnits(98 << 10, 8, 24))
+        case 9, 0:
+            return CUDA_SERVER
+        case 10 | 11 | 12, _:
+            return replace(CUDA_GPU, matrices=MatrixUnits((225 if major == 10 else 98) << 10, 16, 25))
+    return CUDA_GPU
 
 
 def grid_struct(axes: int) -> Struct:

@@ -11,7 +11,8 @@ from krn.backends.cfamily import cooperation
 from krn.backends.cfamily.entry import (
     THREAD,
     WARP,
-    MatrixStep,
+    AddressOf,
+    Instruction,
     Rolled,
     Shuffle,
     Unrolled,
@@ -65,7 +66,6 @@ class Statements:
         self.jumps: dict[ir.Label, str] = {}  # how to leave for a label from inside the innermost loop
         self.labels: dict[ir.Label, str] = {}
         self.last_comment = ""
-        self.matrix = ""  # the results of the last `MatrixStep`
 
     def function(self, body: ir.Block) -> list[str]:
         return list(_indented(self.block(body, frozenset(), "return")))
@@ -203,6 +203,11 @@ class Statements:
             case ir.Allocate(memory):
                 self.memories[memory] = self.names.fresh(memory.name)
                 yield f"{self.unit.stored(memory.element)} {self.memories[memory]}[{constant_size(memory)}];"
+            case AddressOf(var, place) if place.memory.space == ir.Space.PRIVATE:
+                self.expressions.names[var] = f"&{self.place(place)}"
+            case AddressOf(var, place):
+                space = "shared" if place.memory.space == ir.Space.LOCAL else "global"
+                yield self.define(var, f"({var.type})__cvta_generic_to_{space}(&{self.place(place)})")
             case ir.Load(var, place):
                 yield self.define(var, self.loaded(place, var.type))
             case ir.Store(place, value):
@@ -224,15 +229,10 @@ class Statements:
                 yield f"{self.unit.dialect.warp_barrier.format(self.lane_mask(statement.lanes))};"
             case ir.Barrier():
                 yield f"{self.unit.dialect.barrier};"
-            case MatrixStep(var, number=number):
-                if number == 0:
-                    assert isinstance(statement.value, ir.Op)
-                    call = self.expressions.call(
-                        self.unit.helper("matrix_step", "matrix_step", var.type), *statement.value.args
-                    )
-                    self.matrix = self.names.fresh("sums")
-                    yield f"const krn_sums {self.matrix} = {call.text};"
-                self.expressions.names[var] = f"{self.matrix}.at[{number}]"
+            case Instruction(var, value=value):
+                function = self.unit.instruction(statement.macro, dict(statement.options))
+                text = self.expressions.call(function, *value.args if isinstance(value, ir.Op) else ()).text
+                yield self.define(var, text) if var.type == BOOL else f"{text};"
             case ir.Collective(var):
                 yield self.define(var, self.collective(statement))
             case ir.Line(span):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -92,4 +92,13 @@ class Unit:
         if name not in self.helpers:
             render: Callable[..., str] = getattr(template("prelude").module, macro)
             self.helpers[name] = render(self.dialect, name, type_, **values).strip()
+        return name
+
+    def instruction(self, macro: str, options: Mapping[str, object]) -> str:
+        """As `helper`, for CUDA's matrix units."""
+        words = (key if value is True else str(value) for key, value in options.items() if value is not False)
+        name = "_".join(["krn", macro, *words])
+        if name not in self.helpers:
+            render: Callable[..., str] = getattr(template("matrices").module, macro)
+            self.helpers[name] = render(self.dialect, name, **options).strip()
         return name

@@ -84,10 +84,10 @@ class CpuDevice(Device):
         """How many threads a launch may use, its caller's included."""
         _threads.resize(max(1, min(count, MAX_THREADS)))
 
-    def row_order(self, fold: ir.Fold) -> ir.Order:
-        from krn.backends.cpu.policy import row_order
+    def fold_order(self, fold: ir.Fold) -> ir.Order:
+        from krn.backends.cpu.policy import fold_order
 
-        return row_order(fold)
+        return fold_order(fold)
 
     def tiling(self, outline: Outline) -> Tiling:
         from krn.backends.cpu.policy.pipelines import tiling

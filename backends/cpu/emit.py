@@ -18,7 +18,7 @@ from krn.backends.cpu.lowering.plan import FIRST, LAST, THREADS, Launch, Plan
 from krn.backends.cpu.lowering.reductions import SHARED
 from krn.backends.cpu.lowering.scatters import LockedReduce
 from krn.backends.cpu.native import ROOM
-from krn.backends.cpu.policy import choose, row_order
+from krn.backends.cpu.policy import choose, fold_order
 from krn.backends.cpu.policy.pipelines import tiling
 from krn.backends.cpu.target import Target, host_target
 from krn.compiler import build, ir
@@ -34,7 +34,7 @@ _THREAD_PARAMETERS = "ptr %worker, i64 %threads"
 def emit(kernel: ir.Kernel, target: Target | None = None, schedule: Schedule | None = None) -> str:
     """For this machine's processor and large launches, unless a target and a schedule are given."""
     target = target or host_target()
-    nest = choose(kernel, Sizes(), target).nest if schedule is None else scheduled(kernel, row_order, schedule)
+    nest = choose(kernel, Sizes(), target).nest if schedule is None else scheduled(kernel, fold_order, schedule)
     depth = (kernel.pipeline.depth or tiling(kernel.pipeline.outline, target).depth) if kernel.pipeline else 0
     module = _Module(lower_pipeline(nest, depth, target) if kernel.pipeline else lower(nest, target), target)
     functions = [module.plan_function(), *module.work_functions()]

@@ -17,7 +17,7 @@ from pycuda import driver
 
 from krn.backends.cfamily.device import DriverDevice, Lease, Limits
 from krn.backends.cfamily.executable import GridExecutable, check_limits
-from krn.backends.cfamily.grid import CUDA_GPU, CUDA_SERVER
+from krn.backends.cfamily.grid import cuda_machine
 from krn.backends.cuda import nvrtc
 from krn.backends.cuda.captures import Capture, Captures, is_capturing
 from krn.backends.cuda.context import Context
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     from krn.compiler.signature import Schedule
 
 _PARAMETER_BYTES, _OLD_PARAMETER_BYTES = 32764, 4096  # the first since CUDA 12.1
-_WITH_F64_MATRICES = (8, 0), (9, 0)  # compute capabilities
 _HELD_SHARE = 32  # of the device's memory, for other libraries' arrays that krn keeps alive
 _LARGEST_SIZE = 1 << 62  # pycuda cannot even pass a size near 2^64 to the driver
 
@@ -54,8 +53,8 @@ class CudaDevice(DriverDevice):
         self.ordinal = ordinal
         self._device = driver.Device(ordinal)
         major, minor = self._device.compute_capability()
-        super().__init__(CUDA_SERVER if (major, minor) in _WITH_F64_MATRICES else CUDA_GPU)
-        self._architecture = f"sm_{major}{minor}"
+        super().__init__(cuda_machine(major, minor))
+        self._architecture = f"sm_{major}{minor}" + "a" * ((major, minor) == (9, 0))  # which has the warpgroups
         self.obstacle = nvrtc.obstacle(10 * major + minor, driver.get_driver_version())
         self._has_large_parameters = driver.get_driver_version() >= 12010
         self._managed_bytes = 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeGuard
 
 from krn.compiler import build, ir
 from krn.compiler.interval_arithmetic import within
@@ -19,6 +20,11 @@ _NO_WRAP = (-(1 << 61), 1 << 61)
 _MAX_FACTOR = 1 << 16
 # A comparison of `a` and `b` says that `sign * (a - b) + offset` is not negative, for each of these.
 _AT_LEAST_ZERO = {"lt": [(-1, -1)], "le": [(-1, 0)], "gt": [(1, -1)], "ge": [(1, 0)], "eq": [(1, 0), (-1, 0)]}
+
+
+def compares_positions(test: ir.Expr) -> TypeGuard[ir.Op]:
+    """Whether a product can take it as a mask."""
+    return isinstance(test, ir.Op) and test.name in ("lt", "le", "gt", "ge", "ne") and test.args[0].type == I64
 
 
 class Affine:

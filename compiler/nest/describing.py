@@ -52,6 +52,7 @@ def _stage(stage: Stage) -> str:
     if staging := stage.staging:
         rows, columns = ", ".join(staging.rows), ", ".join(staging.columns)
         facts.append(f"product over {staging.loop} of {rows} by {columns}, {staging.depth} steps at a time")
+        facts += [f"{staging.units} instructions"] * bool(staging.units)
     facts += map(_binding, stage.bindings)
     facts += ["loads pass through transposed tiles"] * stage.transposes
     facts += ["common loads are fetched once for a tile"] * stage.broadcasts

@@ -25,6 +25,7 @@ from krn.compiler.traverse import (
 from krn.dsl.types import I64
 
 Effect = ir.Store | ir.Atomic | ir.Reduce
+MAX_LOOPS = 12  # in a stage; more would take long to schedule
 
 
 def accumulators_of(kernel: ir.Kernel) -> frozenset[ir.Var]:
@@ -68,6 +69,14 @@ def has_loop(block: ir.Block) -> bool:
 
 def defined_in(block: ir.Block) -> set[ir.Var]:
     return {var for var in map(defined_by, walk(block)) if var}
+
+
+def definition(value: ir.Expr, block: ir.Block) -> ir.Expr:
+    """Looks through the block's names for a value."""
+    lets = {each.var: each.value for each in walk(block) if isinstance(each, ir.Let) and not each.var.mutable}
+    while isinstance(value, ir.Var) and value in lets:
+        value = lets[value]
+    return value
 
 
 def carried_by(kernel: ir.Kernel, statement: ir.Statement) -> list[ir.Var]:

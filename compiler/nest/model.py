@@ -97,6 +97,8 @@ class Staging:
     rows: tuple[str, ...]
     columns: tuple[str, ...]
     depth: int
+    units: Literal["matrix", "dot-product"] | None = None  # the instructions that multiply; see `tensorizing`
+    buffers: int = 2  # how many batches a GPU holds at a time
 
 
 @dataclass(frozen=True)

@@ -46,20 +46,20 @@ from krn.compiler.traverse import (
 )
 from krn.dsl.types import I64
 
-RowOrder = Callable[[ir.Fold], ir.Order]
+FoldOrder = Callable[[ir.Fold], ir.Order]
 BODY = "body"  # the stage that does what the kernel is for
 
 
-def unscheduled(kernel: ir.Kernel, row_order: RowOrder) -> Nest:
-    body = with_orders(kernel.body, row_order)
+def unscheduled(kernel: ir.Kernel, fold_order: FoldOrder) -> Nest:
+    body = with_orders(kernel.body, fold_order)
     if not kernel.group:
         body = _without_sure_tests(kernel, with_scalars(kernel, body))
         # The second test of `lo <= x[k] && x[k] < hi` then needs no branch.
         if any(isinstance(each, ir.If) and not each.rare and any(accesses_in((each,))) for each in walk(body)):
             body = without_repeated_loads(kernel, body)
-    merges = (replace(own, merge=without_folds(with_orders(own.merge, row_order))) for own in kernel.accumulators)
+    merges = (replace(own, merge=without_folds(with_orders(own.merge, fold_order))) for own in kernel.accumulators)
     late = [isinstance(stage, ReduceStage) and stage.follows_body for stage in kernel.stages]
-    kernel, stages = with_slots(kernel, ordered(kernel.stages, row_order))
+    kernel, stages = with_slots(kernel, ordered(kernel.stages, fold_order))
     before, after = fuse_shifted([*compress(stages, map(not_, late))]), [*compress(stages, late)]
     uses = Counter([BODY, REPLAY, *(axis.var.name for axis in kernel.axes)])
     kernel = replace(kernel, body=_with_unique_names(body, uses), accumulators=tuple(merges), stages=())
@@ -72,8 +72,8 @@ def unscheduled(kernel: ir.Kernel, row_order: RowOrder) -> Nest:
     return Nest(kernel, tuple(Loop(stage.axes, (stage,)) for stage in (*map(named, before), *own, *map(named, after))))
 
 
-def ordered(stages: Sequence[Stage], row_order: RowOrder) -> list[Stage]:
-    return [replace(stage, body=with_orders(stage.body, row_order)) for stage in stages]
+def ordered(stages: Sequence[Stage], fold_order: FoldOrder) -> list[Stage]:
+    return [replace(stage, body=with_orders(stage.body, fold_order)) for stage in stages]
 
 
 def _unique(name: str, uses: Counter[str]) -> str:

@@ -15,6 +15,7 @@ from krn.compiler.build import ONE, ZERO
 from krn.compiler.nest.collapsing import is_whole, reorder, unflatten
 from krn.compiler.nest.distribution import compute_root, distribute, parallelize
 from krn.compiler.nest.effects import (
+    MAX_LOOPS,
     changed_arrays,
     find_loop,
     has_effect,
@@ -29,7 +30,7 @@ from krn.compiler.nest.interchanging import interchange
 from krn.compiler.nest.model import Axis, Refused, Stage
 from krn.compiler.nest.order import ranges_of
 from krn.compiler.nest.scheduler import Scheduler
-from krn.compiler.nest.sides import MAX_LOOPS, MIN_TERMS, product_sides, products_in, surrounds_product, unguarded
+from krn.compiler.nest.sides import MIN_TERMS, product_sides, products_in, surrounds_product, unguarded
 from krn.compiler.nest.strides import Dependence, Stride, Strides, buffer_accesses
 from krn.compiler.nest.strip_mining import fission, strip_mine
 from krn.compiler.traverse import used_in

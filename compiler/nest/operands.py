@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 
 from krn.compiler import build, ir
 from krn.compiler.linear import expression
-from krn.compiler.nest.affine import Affine
+from krn.compiler.nest.affine import Affine, compares_positions
 from krn.compiler.nest.distribution import in_range, lead_up
 from krn.compiler.nest.effects import (
     carried_by,
@@ -145,9 +145,7 @@ class Product:
 
     def _comparison(self, condition: ir.Expr) -> ir.Op | None:
         """In terms of the axes and counters, if it compares two affine values of those."""
-        if not isinstance(condition, ir.Op) or condition.name not in ("lt", "le", "gt", "ge", "ne"):
-            return None
-        if condition.args[0].type != I64:
+        if not compares_positions(condition):
             return None
         sides = tuple(expression(self._affine.definitions.form(arg)) for arg in condition.args)
         return replace(condition, args=sides) if variables_in(*sides) <= self._known else None

@@ -11,6 +11,7 @@ from math import nan
 from typing import TypeGuard
 
 from krn.compiler import build, ir
+from krn.compiler.nest.block_sums import in_blocks
 from krn.compiler.nest.effects import has_loop
 from krn.compiler.traverse import clone, map_blocks, perfect_nest, size, usual_statements
 from krn.dsl import arithmetic
@@ -18,6 +19,7 @@ from krn.dsl.types import I64, Scalar
 
 # An f32 sum of 10^9 terms then passes through fewer than 3,350 roundings, which keeps it within 2e-4.
 RUN, PRODUCT_RUN, GROUP = 512, 1024, 1280
+MATRIX_RUN = 2048  # of a `BlockSum` of 16 terms, which loses less than 2,048 roundings could
 MAX_RUN = 1 << 13  # a multiple of the length of every run, on every back end
 MAX_UNROLLED = 160  # statements
 _BEST_SO_FAR = {"argmin": "lt", "argmax": "gt"}
@@ -128,17 +130,21 @@ def flattened(loop: ir.For) -> ir.For:
     return ir.For(step, build.ZERO, build.product(lengths), (*block, *ranges[-1].body), loop.fold)
 
 
-def with_orders(block: ir.Block, of_row: Callable[[ir.Fold], ir.Order]) -> ir.Block:
-    """Gives each fold its order. A back end says how it interleaves a row, and must not let that depend on a launch."""
+def usual_order(fold: ir.Fold) -> ir.Order:
+    return ir.Order(1, (PRODUCT_RUN if fold.kind == "product" else RUN,))
+
+
+def with_orders(block: ir.Block, order_of: Callable[[ir.Fold], ir.Order]) -> ir.Block:
+    """Gives each fold the order that its device chooses, which must not depend on a launch."""
 
     def ordered(loop: ir.Statement) -> ir.Statement:
         if not is_fold(loop):
-            return map_blocks(loop, lambda inner: with_orders(inner, of_row))
+            return map_blocks(loop, lambda inner: with_orders(inner, order_of))
         fold, ranges = fold_of(loop), ranges_of(loop)
-        body = with_orders(ranges[-1].body, of_row)
+        body = with_orders(ranges[-1].body, order_of)
         # An unrolled range puts several terms into one iteration.
         terms = max(1, *(_updates(body, total) for total in fold.totals))
-        order = of_row(fold) if fold.kind == "row" else ir.Order(1, (PRODUCT_RUN if fold.kind == "product" else RUN,))
+        order = order_of(fold)
         run = max(order.lanes, order.runs[0] >> (terms - 1).bit_length())
         fold = replace(fold, order=replace(order, runs=(run, GROUP)))
         if (count := build.integer_value(build.product(map(build.length, ranges)))) is not None:
@@ -155,7 +161,7 @@ def bounded(fold: ir.Fold, max_terms: int) -> ir.Fold:
     order = fold.order
     if order.runs and (max_terms > order.runs[0] or fold.aligned):
         return fold
-    return replace(fold, order=ir.Order(min(order.lanes, 1 << max(max_terms - 1, 0).bit_length())))
+    return replace(fold, order=ir.Order(min(order.lanes, 1 << max(max_terms - 1, 0).bit_length()), (), order.block))
 
 
 def _updates(body: ir.Block, total: ir.Var) -> int:
@@ -263,6 +269,8 @@ def in_order(loop: ir.For, max_unrolled: int = MAX_UNROLLED) -> ir.Block:
     fold = fold_of(loop)
     if is_exact(fold):  # whose inner ranges are folds by themselves, and may get lanes
         return (replace(loop, fold=None),)
+    if fold.order.block:
+        return by_runs(flattened(loop), in_blocks)
     if len(ranges_of(loop)) > 1:
         before, plain, after = with_run_tests(loop)
         return (*before, plain, *after)

@@ -47,6 +47,8 @@ def privatize(nest: Nest, name: str, loop_name: str) -> Nest:
     position, loop = find_loop(stage.body, loop_name)
     if not loop.fold or not loop.fold.order.runs:
         raise Refused(f"loop {loop_name} is not a long fold")
+    if loop.fold.order.block and loop.fold.aligned:
+        raise Refused(f"the bounds of loop {loop_name} differ between work-items")
     fold, affine, ranges = loop.fold, Affine(kernel, stage.body), ranges_of(loop)
     body = ranges[-1].body
     for inner in reversed(ranges):
@@ -72,7 +74,7 @@ def privatize(nest: Nest, name: str, loop_name: str) -> Nest:
 
     counter, values = ir.Var(f"{loop_name}.sums", I64), fresh(fold.totals, mutable=False)
     loads = (ir.Load(var, part.at(axis, counter)) for var, part in zip(values, parts, strict=True))
-    upper = replace(fold, kind="plain", order=ir.Order(1, fold.order.runs[1:]))
+    upper = replace(fold, kind="plain", factors=None, order=ir.Order(1, fold.order.runs[1:]))
     combine = ir.For(counter, first, last, (*loads, *merged(fold, fold.totals, values)), upper)
     rest = replace(stage, body=simplify_block(in_place_of(stage.body, position, (combine,))))
     return nest.replaced(stage, Loop((axis,), (runs,)), rest)

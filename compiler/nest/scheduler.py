@@ -20,12 +20,13 @@ from krn.compiler.nest.fusing import fuse_rows
 from krn.compiler.nest.interchanging import interchange
 from krn.compiler.nest.layout import bind, broadcast, limit, split, transpose
 from krn.compiler.nest.model import Nest, Refused
-from krn.compiler.nest.normal_form import RowOrder, unscheduled
+from krn.compiler.nest.normal_form import FoldOrder, unscheduled
 from krn.compiler.nest.operands import stage_operands
 from krn.compiler.nest.peeling import peel
 from krn.compiler.nest.privatizing import bound, privatize
 from krn.compiler.nest.strip_mining import fission, strip_mine
 from krn.compiler.nest.symmetry import mirror
+from krn.compiler.nest.tensorizing import tensorize
 from krn.compiler.nest.widening import widen
 from krn.compiler.signature import Schedule, Sizes
 
@@ -34,15 +35,15 @@ STEPS: dict[str, Step] = {
     step.__name__: step
     for step in (
         widen, unflatten, reorder, deferred, interchange, distribute, extract, parallelize, compute_root, mirror,
-        privatize, strip_mine, fission, fuse_rows, bound, peel, collapse, split, stage_operands, transpose, broadcast,
-        limit, bind,
+        privatize, strip_mine, fission, fuse_rows, bound, peel, collapse, split, stage_operands, tensorize, transpose,
+        broadcast, limit, bind,
     )
 }  # fmt: skip
 
 
-def scheduled(kernel: ir.Kernel, row_order: RowOrder, schedule: Schedule) -> Nest:
+def scheduled(kernel: ir.Kernel, fold_order: FoldOrder, schedule: Schedule) -> Nest:
     """Replays a schedule. What its steps assume of the sizes is not checked again."""
-    nest = unscheduled(kernel, row_order)
+    nest = unscheduled(kernel, fold_order)
     for name, *arguments in schedule:
         nest = STEPS[name](nest, *arguments)
     return nest
@@ -51,8 +52,8 @@ def scheduled(kernel: ir.Kernel, row_order: RowOrder, schedule: Schedule) -> Nes
 class Scheduler:
     """What a policy works with."""
 
-    def __init__(self, kernel: ir.Kernel, row_order: RowOrder, sizes: Sizes) -> None:
-        self.nest = replace(unscheduled(kernel, row_order), sizes=sizes)
+    def __init__(self, kernel: ir.Kernel, fold_order: FoldOrder, sizes: Sizes) -> None:
+        self.nest = replace(unscheduled(kernel, fold_order), sizes=sizes)
         self.extents = Extents(kernel, sizes)
         self.steps: Schedule = ()
         self.notes = list(kernel.notes)  # why something stays slow, for `krn explain`

@@ -8,6 +8,7 @@ from itertools import combinations
 
 from krn.compiler import ir
 from krn.compiler.nest.effects import (
+    MAX_LOOPS,
     carried_by,
     has_loop,
     loops_in,
@@ -20,7 +21,6 @@ from krn.compiler.nest.strides import Dependence
 from krn.compiler.traverse import accesses_in, perfect_nest, rewrite
 
 MIN_TERMS = 4
-MAX_LOOPS = 12  # in a stage; more would take long to schedule
 
 
 @dataclass(frozen=True)

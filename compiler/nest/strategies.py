@@ -8,6 +8,7 @@ from math import inf, prod
 from krn.compiler import build, ir
 from krn.compiler.nest.distribution import compute_root, distribute, parallelize
 from krn.compiler.nest.effects import (
+    MAX_LOOPS,
     carried_by,
     find_loop,
     has_loop,
@@ -20,7 +21,7 @@ from krn.compiler.nest.normalising import MAX_WORKSPACE, alone_in_a_stage
 from krn.compiler.nest.order import fold_of, is_exact, is_fold, ranges_of
 from krn.compiler.nest.privatizing import bound, max_terms, privatize
 from krn.compiler.nest.scheduler import Scheduler
-from krn.compiler.nest.sides import MAX_LOOPS, products_in
+from krn.compiler.nest.sides import products_in
 from krn.compiler.nest.strip_mining import fission
 from krn.compiler.nest.symmetry import mirror
 from krn.compiler.nest.widening import MAX_ELEMENTS, narrow_sums, widen

@@ -78,6 +78,8 @@ def _require_first(kernel: ir.Kernel, stage: Stage, position: int, loop: ir.For)
         raise Refused(f"its stage writes, or reads what changes, before loop {loop.var.name}")
     if loop.var.type != I64 or exits_of((loop,)) or has_barrier((loop,)) or changed_arrays((loop,)):
         raise Refused(f"loop {loop.var.name} may end early, or changes an array")
+    if loop.fold and loop.fold.order.block:
+        raise Refused(f"fold {loop.var.name} adds its terms in blocks")
 
 
 def strip_mine(nest: Nest, name: str, loop_name: str, size: int) -> Nest:

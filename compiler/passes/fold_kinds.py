@@ -14,6 +14,7 @@ from krn.compiler.flat_indices import unflattened
 from krn.compiler.linear import Definitions
 from krn.compiler.nest.order import fresh, merged, starts, with_accumulators
 from krn.compiler.nest.strides import Dependence, Stride, Strides
+from krn.compiler.passes.half_products import half_factors
 from krn.compiler.traverse import (
     accesses_in,
     blocks_of,
@@ -24,6 +25,7 @@ from krn.compiler.traverse import (
     walk,
 )
 from krn.compiler.uniformity import variation
+from krn.dsl.types import Scalar
 
 _MIN_SHARED = 8  # work-items that use one operand
 _MIN_PRODUCT_TERMS = 24
@@ -72,15 +74,24 @@ class _Loads:
         """Whether two of its operands each depend on something outside it that the other does not."""
         if var not in self._loops:
             return False
-        loop, outer = self._loops[var]
+        loop = self._loops[var][0]
         ranges = perfect_nest(loop)
         terms = build.integer_value(build.product(map(build.length, ranges)))
         if _has_loop(ranges[-1].body) or (terms is not None and terms < _MIN_PRODUCT_TERMS):
             return False
-        # With bounds of their own, counters would seem to depend on the axes.
-        direct = Dependence((*self._without(loop), *ranges[-1].body), outer)
+        direct = self._direct(var)
         uses = {direct.of_place(place) for place in self._moving(loop)}
         return any(a - b and b - a for a, b in combinations(uses, 2))
+
+    def _direct(self, var: ir.Var) -> Dependence:
+        """With bounds of their own, counters would seem to depend on the axes."""
+        loop, outer = self._loops[var]
+        return Dependence((*self._without(loop), *perfect_nest(loop)[-1].body), outer)
+
+    def factors(self, kernel: ir.Kernel, var: ir.Var) -> Scalar | None:
+        """Of a product."""
+        ranges = perfect_nest(self._loops[var][0])
+        return half_factors(replace(kernel, body=self._body), ranges, self._direct(var))
 
     def _without(self, loop: ir.For) -> ir.Block:
         return rewrite(self._body, lambda each: () if isinstance(each, ir.For) and each.var is loop.var else (each,))
@@ -143,6 +154,7 @@ def classify_folds(kernel: ir.Kernel, only: Set[ir.Var] | None = None) -> ir.Ker
             kind="product" if is_product else "row" if is_row else "plain",
             ragged=ragged,
             aligned=is_product and len(ranges) == 1 and begins_apart and not ragged,
+            factors=loads.factors(kernel, loop.var) if is_product and ranges == perfect_nest(loop) else None,
         )
         body = _with_own_totals(tuple(new for old in ranges[-1].body for new in classified(old)), fold)
         for own in reversed(ranges):

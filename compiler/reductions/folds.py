@@ -20,7 +20,7 @@ from krn.compiler.linear import expression, linear
 from krn.compiler.nest.distribution import extracted, restored
 from krn.compiler.nest.effects import carried_by, leaves, loops_in
 from krn.compiler.nest.model import Axis, Stage
-from krn.compiler.nest.order import MAX_RUN, PRODUCT_RUN, RUN, fold_of, fresh, identity, ranges_of
+from krn.compiler.nest.order import MATRIX_RUN, MAX_RUN, PRODUCT_RUN, RUN, fold_of, fresh, identity, ranges_of
 from krn.compiler.nest.reduce_stages import FUNCTION, ReduceStage
 from krn.compiler.passes.fold_kinds import classify_folds
 from krn.compiler.passes.simplify import simplify_block
@@ -42,7 +42,11 @@ from krn.dsl.types import BOOL
 
 # Ranks may cut an axis of the domain only at multiples of some length from its begin. None forbids any cut.
 Quanta = list[tuple[int, ir.Expr | None]]
-_QUANTA = {"plain": RUN, "product": PRODUCT_RUN, "row": MAX_RUN}
+
+
+def _quantum(fold: ir.Fold) -> int:
+    """A multiple of its runs' length on every device."""
+    return MATRIX_RUN if fold.factors else {"plain": RUN, "product": PRODUCT_RUN, "row": MAX_RUN}[fold.kind]
 
 
 @dataclass(frozen=True)
@@ -249,7 +253,7 @@ class _Builder:
                 quantum = None if change.counter is axis.var and change.bounds == axis.domain else quantum or build.ONE
             elif quantum and change.counter and axis.begin in variables_in(change.bounds[0]):
                 is_cut = [loop.var for loop in loops] == [change.counter] and self._has_fixed_runs(loops[0])
-                quantum = build.mul(quantum, _QUANTA[fold_of(loops[0]).kind]) if is_cut else None
+                quantum = build.mul(quantum, _quantum(fold_of(loops[0]))) if is_cut else None
                 cut = number if is_cut else cut
             quanta.append((number, quantum))
         return cut, quanta

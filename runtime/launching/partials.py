@@ -106,7 +106,7 @@ class _Slots(_Wide):
         def runs(fold: int, part: Box) -> int:
             if accessor.cuts[fold] not in split:
                 return 1
-            return launch_shape.instance.slots(accessor.name, launch_shape.values, part, device.row_order)[fold]
+            return launch_shape.instance.slots(accessor.name, launch_shape.values, part, device.fold_order)[fold]
 
         def slots(fold: int, part: Box) -> range:
             first, axis = sum(self._runs[:fold]), accessor.cuts[fold]

@@ -43,8 +43,12 @@ def forced(choose):
 def short_runs():
     """So that small launches reach every level of a fold's order. The source must be one that no other test has."""
 
-    def with_orders(block, of_row):
-        return order.with_orders(block, lambda fold: replace(of_row(fold), runs=(of_row(fold).lanes,)))
+    def with_orders(block, order_of):
+        def shortened(fold):
+            own = order_of(fold)
+            return replace(own, runs=(own.lanes,)) if fold.kind == "row" else own
+
+        return order.with_orders(block, shortened)
 
     # A module that is first imported inside would keep the short lengths for good.
     for name in ("krn.backends.cpu.policy", "krn.backends.cfamily.compiling"):
@@ -61,7 +65,7 @@ class RandomPolicy:
 
     def __call__(self, device, kernel, sizes):
         self.has_blocks = hasattr(device, "machine") and not device.machine.serial
-        self.scheduler = scheduler = Scheduler(kernel, device.row_order, sizes)
+        self.scheduler = scheduler = Scheduler(kernel, device.fold_order, sizes)
         self.is_cpu = device.name == "cpu"
         if self.random.random() < 0.4:
             normalising.normalise(scheduler, strip=self.random.choice([3, 16]))

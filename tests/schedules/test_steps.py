@@ -12,7 +12,7 @@ import pytest
 from fuzz.schedules import forced
 
 import krn
-from krn.backends.cpu.policy import row_order
+from krn.backends.cpu.policy import fold_order
 from krn.compiler.nest.describing import describe
 from krn.compiler.nest.model import Refused
 from krn.compiler.nest.scheduler import STEPS, Scheduler, scheduled
@@ -90,7 +90,7 @@ def built(body, head=HEAD):
 
 
 def shown(kernel, steps):
-    return "\n".join(describe(scheduled(kernel, row_order, steps), with_bodies=True))
+    return "\n".join(describe(scheduled(kernel, fold_order, steps), with_bodies=True))
 
 
 def compare(name, text):
@@ -140,7 +140,7 @@ def test_a_step_keeps_the_bits(name):
 
 @pytest.mark.parametrize(("body", "steps", "reason"), ILLEGAL)
 def test_an_illegal_step_gives_its_reason(body, steps, reason):
-    scheduler = Scheduler(built(body), row_order, Sizes((("N", 64),), (64,) * (1 + (IJ in body))))
+    scheduler = Scheduler(built(body), fold_order, Sizes((("N", 64),), (64,) * (1 + (IJ in body))))
     for name, *rest in steps[:-1]:
         scheduler.apply(STEPS[name], *rest)
     with pytest.raises(Refused, match=reason):

@@ -104,7 +104,7 @@ def _in_chunks(kernel: ir.Kernel, loop: ir.For, common: set[ir.Var], threads: in
     ):
         return ()
     if loop.fold and not is_exact(loop.fold):
-        if loop.fold.order.lanes > 1 or len(ranges_of(loop)) > 1:
+        if loop.fold.order.lanes > 1 or loop.fold.order.block or len(ranges_of(loop)) > 1:
             return ()
 
         def one_run(run: ir.For) -> tuple[ir.Block, Sequence[ir.Expr]]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
 
 from krn.backends.cfamily.lowering.tiles import PhaseWriter
 from krn.compiler import build, ir
@@ -28,6 +29,18 @@ class Odometer:
             digits.insert(0, self._tiling.named("digit", build.op("mod", number, length)))
             number = self._tiling.named("rest", build.op("div", number, length))
         return [self._tiling.named("digit", build.op("min", number, build.sub(self._lengths[0], 1))), *digits]
+
+    def branching(self, stride: int) -> Callable[[], Odometer]:
+        """Makes others, which go on from wherever this one then stands, by another stride."""
+        strides = self._digits_of(build.const(stride))
+
+        def branch() -> Odometer:
+            other = copy(self)
+            other._digits = [self._tiling.let("digit", digit, mutable=True) for digit in self._digits]
+            other._strides = strides
+            return other
+
+        return branch
 
     def next(self) -> dict[ir.Var, ir.Expr]:
         """Gives the counters, and moves on."""

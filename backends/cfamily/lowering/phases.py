@@ -17,6 +17,7 @@ from krn.backends.cfamily.lowering.bins import bins_of, room_for_bins, with_bins
 from krn.backends.cfamily.lowering.broadcasts import lower_broadcasts
 from krn.backends.cfamily.lowering.groups import lower_groups
 from krn.backends.cfamily.lowering.layout import Layout
+from krn.backends.cfamily.lowering.matrices import lower_matrices
 from krn.backends.cfamily.lowering.points import lower_points
 from krn.backends.cfamily.lowering.products import lower_product
 from krn.backends.cfamily.lowering.rows import lower_rows, team_size
@@ -142,7 +143,7 @@ def _lower_stage(writer: PhaseWriter, stage: Stage) -> None:
     if writer.machine.serial:
         stage = replace(stage, bindings=())
     if writer.threads > 1:
-        if stage.staging and lower_product(writer, stage):
+        if stage.staging and (lower_matrices(writer, stage) or lower_product(writer, stage)):
             return None
         if (size := team_size(writer.kernel, stage)) > 1:
             return lower_rows(writer, stage, min(size, writer.threads))

@@ -32,12 +32,22 @@ def staged_bytes(side: Side, layout: Layout) -> int:
     return sum(_pitch(side, layout, var) * size_of(var.type) for var in side.values)
 
 
+def has_adjacent_places(side: Side, counters: Sequence[ir.Var]) -> bool:
+    """Whether its loads lie side by side along its last axis, and not just from step to step."""
+    steps = [Strides(side.body, counter) for counter in counters]
+    places = [load.place for load, _ in buffer_accesses(side.body)]
+    moving = [place for place in places if any(own.of(place) != Stride.ZERO for own in steps)]
+    along = Strides(side.body, side.axes[-1].var)
+    return not moving or any(along.of(place) in (Stride.UNIT, Stride.NEAR) for place in moving)
+
+
 class Staged:
     def __init__(
         self, writer: PhaseWriter, side: Side, layout: Layout, depth: int, position: ir.Expr, counters: Sequence[ir.Var]
     ) -> None:
         """`position` is the thread's, among those along this side."""
         self.writer, self.side, self.depth, self.position = writer, side, depth, position
+        self.values = side.values
         self.sizes = {axis: layout.sizes[axis] for axis in side.axes}
         self.length, self.threads = prod(self.sizes.values()), prod(layout.threads[axis] for axis in side.axes)
         self.tiles = {}
@@ -63,13 +73,9 @@ class Staged:
 
     def _share_fetches(self, counters: Sequence[ir.Var]) -> None:
         """Adjacent threads take what is adjacent in memory."""
-        writer, body, threads = self.writer, self.side.body, self.writer.threads
-        steps = [Strides(body, counter) for counter in counters]
-        places = [load.place for load, _ in buffer_accesses(body)]
-        moving = [place for place in places if any(own.of(place) != Stride.ZERO for own in steps)]
-        along, near = Strides(body, self.side.axes[-1].var), (Stride.UNIT, Stride.NEAR)
+        writer, threads = self.writer, self.writer.threads
         adjacent = _MIN_ADJACENT if len(counters) == 1 else _MIN_ADJACENT // 4  # each step then costs more
-        if not moving or any(along.of(place) in near for place in moving):
+        if has_adjacent_places(self.side, counters):
             across = min(self.length, threads, max(adjacent, threads // self.depth))
             down = min(self.depth, threads // across)
             step, place = build.op("div", writer.thread, across), build.op("mod", writer.thread, across)

@@ -37,6 +37,9 @@ class PhaseWriter(Writer):
         super().__init__()
         axes = phase.axes
         self.local_bytes = local_bytes  # that stages may still take
+        self.matrix_bytes = (
+            machine.matrices.local_bytes - machine.local_bytes if machine.matrices else 0
+        )  # beyond those
         self.kernel, self.machine, self.grid, self._axes = nest.kernel, machine, grid, axes
         self.threads = grid.threads // grid.tiles_in_block  # that share a tile
         self.thread: ir.Expr = THREAD if self.threads > 1 else build.const(0, U32)

@@ -1,13 +1,14 @@
 """How a GPU runs a kernel: the steps that it takes, chosen from strides, dependences and sizes.
 
 `structure` decides which phases and stages there are, so that each has enough parallel work and one way through memory.
-`layouts` then gives each phase its tiles and threads, and `products` those of a product.
+`layouts` then gives each phase its tiles and threads, and `products` or `matrices` those of a product.
 `pipelines` serves fused stencils.
 """
 
 from __future__ import annotations
 
 from dataclasses import astuple
+from functools import partial
 
 from krn.backends.cfamily.entry import WARP
 from krn.backends.cfamily.grid import Machine
@@ -17,21 +18,24 @@ from krn.backends.cfamily.policy.layouts import lay_out, lay_out_serially
 from krn.backends.cfamily.policy.notes import add_notes
 from krn.backends.cfamily.policy.structure import restructure
 from krn.compiler import ir
-from krn.compiler.nest.order import RUN
+from krn.compiler.nest.effects import MAX_LOOPS
+from krn.compiler.nest.order import MATRIX_RUN, RUN, usual_order
 from krn.compiler.nest.scheduler import Scheduler
-from krn.compiler.nest.sides import MAX_LOOPS
 from krn.compiler.nest.strategies import bound_folds, widen_long_sums
 from krn.compiler.signature import Sizes
 from krn.compiler.traverse import usual_statements
 
 
-def row_order(fold: ir.Fold) -> ir.Order:
-    """A warp takes a run, and a block several."""
-    return ir.Order(teams.RAGGED_LANES if fold.ragged else WARP, (RUN,))
+def fold_order(machine: Machine, fold: ir.Fold) -> ir.Order:
+    if fold.factors and (units := machine.matrices):
+        return ir.Order(1, (MATRIX_RUN * units.terms // 16,), ir.BlockSum(units.terms, units.fraction_bits))
+    if fold.kind != "row":
+        return usual_order(fold)
+    return ir.Order(teams.RAGGED_LANES if fold.ragged else WARP, (RUN,))  # a warp takes a run, and a block several
 
 
 def schedule(kernel: ir.Kernel, sizes: Sizes, machine: Machine) -> Scheduler:
-    scheduler = Scheduler(kernel, row_order, sizes)
+    scheduler = Scheduler(kernel, partial(fold_order, machine), sizes)
     if kernel.pipeline:
         scheduler.steps = (("march", *astuple(pipelines.march(kernel, sizes, machine))),)
         return scheduler

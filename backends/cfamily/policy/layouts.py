@@ -21,7 +21,7 @@ from krn.backends.cfamily.policy.facts import (
     power_below,
     traffic,
 )
-from krn.backends.cfamily.policy.products import lay_out_product
+from krn.backends.cfamily.policy.products import Room, lay_out_product
 from krn.backends.cfamily.policy.rows import share_rows
 from krn.compiler import build, ir
 from krn.compiler.nest.allocation import homes
@@ -115,10 +115,13 @@ class _Layout:
         scheduler, stage = self.scheduler, self.scheduler.nest.stage(name)
         for sides in products_in(scheduler, stage):
             with scheduler.together():
-                max_points = min(self.machine.local_bytes * 2 // 3, _STRIP_BYTES) // max(
-                    1, self.temporary_bytes(len(stage.axes))
+                kept, point_bytes = (
+                    min(self.machine.local_bytes * 2 // 3, _STRIP_BYTES),
+                    self.temporary_bytes(len(stage.axes)),
                 )
-                self.sizes = lay_out_product(scheduler, name, sides, self.machine, max(256, max_points)) | self.sizes
+                products = sum(bool(products_in(scheduler, own)) for own in stages_in(self.phase))
+                room = Room(max(256, kept // max(1, point_bytes)), kept * bool(self.temporary_bytes(0)), products)
+                self.sizes = lay_out_product(scheduler, name, sides, self.machine, room) | self.sizes
                 threads = prod(binding.count for binding in scheduler.nest.stage(name).bound("thread"))
                 self.threads = max(self.threads, threads)
                 return True

@@ -12,6 +12,7 @@ from krn.compiler import ir
 from krn.compiler.nest.effects import Iterations, loops_in
 from krn.compiler.nest.faults import REPLAY
 from krn.compiler.nest.model import Stage
+from krn.compiler.nest.order import fold_of, is_fold, ranges_of
 from krn.compiler.nest.scheduler import Scheduler
 from krn.compiler.nest.strides import Stride, Strides, buffer_accesses
 from krn.compiler.traverse import usual_statements, walk
@@ -27,10 +28,17 @@ def add_notes(scheduler: Scheduler, machine: Machine) -> None:
     for stage, work in zip(stages, works, strict=True):
         notes = [*_atomics(scheduler.nest.kernel, stage)]
         if not stage.staging:
+            notes += _missed_units(stage)
             notes += _serial_loops(scheduler, stage, machine)
             notes += _far_accesses(stage, machine) if work * _MINOR_STAGE >= max(works) else ()
         for note in notes:
             scheduler.note(note)
+
+
+def _missed_units(stage: Stage) -> Iterator[str]:
+    for loop in walk(stage.body):
+        if is_fold(loop) and fold_of(loop).order.block and len(ranges_of(loop)) == 1:
+            yield f"fold {loop.var.name} is not tiled, and so imitates the rounding of the matrix units, slowly"
 
 
 def _serial_loops(scheduler: Scheduler, stage: Stage, machine: Machine) -> Iterator[str]:

@@ -16,7 +16,7 @@ from krn.backends.cfamily.policy.facts import (
     terms_of,
     walks_a_row,
 )
-from krn.backends.cfamily.policy.products import lacks_tiles
+from krn.backends.cfamily.policy.products import has_short_operands, lacks_tiles
 from krn.compiler import ir
 from krn.compiler.checks.faults import FAULTED
 from krn.compiler.nest.distribution import compute_root, distribute, parallelize
@@ -37,7 +37,7 @@ _STRIP = 64  # of an ordered loop, unless its layout finds a better one
 _MIN_ROWS = 512  # for a row kernel to keep the device busy
 _MIN_PARTED_WORK = 2000  # of one thread; less takes about as long as another launch
 _MIN_ROOTED_TERMS = 128  # of a product whose results then pass through memory
-_MIN_MIRRORED_TERMS = 512
+_MIN_MIRRORED_TERMS, _MIN_MIRRORED_SHORT_TERMS = 512, 8192  # the latter on matrix units
 _MIN_STRIP_WORK = 1 << 18
 _MIN_DEFERRED_WORK = 1 << 27  # beside which another launch hardly counts
 _MIN_FRONT_WORK = 16
@@ -48,7 +48,8 @@ def restructure(scheduler: Scheduler, machine: Machine) -> None:
     normalise(scheduler, strip=_STRIP)
     _defer_checks(scheduler)
     root_hoisted_stages(scheduler, min_rows=_MIN_ROWS)
-    halve_symmetric_products(scheduler, min_terms=_MIN_MIRRORED_TERMS)
+    is_short = machine.matrices and any(map(has_short_operands, scheduler.nest.stages))
+    halve_symmetric_products(scheduler, min_terms=_MIN_MIRRORED_SHORT_TERMS if is_short else _MIN_MIRRORED_TERMS)
     _root_products(scheduler)
     done: set[str] = set()
     while stage := next((own for own in scheduler.nest.stages if own.name not in done), None):

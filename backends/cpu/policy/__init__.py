@@ -14,19 +14,21 @@ from krn.backends.cpu.policy.pipelines import cut_into_tiles, tiling
 from krn.backends.cpu.policy.structure import restructure
 from krn.backends.cpu.target import Target
 from krn.compiler import ir
-from krn.compiler.nest.order import RUN
+from krn.compiler.nest.order import RUN, usual_order
 from krn.compiler.nest.scheduler import Scheduler
 from krn.compiler.nest.strategies import bound_folds, widen_long_sums
 from krn.compiler.signature import Sizes
 
 
-def row_order(fold: ir.Fold) -> ir.Order:
+def fold_order(fold: ir.Fold) -> ir.Order:
+    if fold.kind != "row":
+        return usual_order(fold)
     lanes = row_lanes(fold)
     return ir.Order(lanes, (lanes * RUN // 2,))
 
 
 def choose(kernel: ir.Kernel, sizes: Sizes, target: Target, threads: int = ANY_THREADS) -> Scheduler:
-    scheduler = Scheduler(kernel, row_order, sizes)
+    scheduler = Scheduler(kernel, fold_order, sizes)
     choices = Choices(scheduler, target, threads)
     if kernel.pipeline:
         cut_into_tiles(choices, kernel.pipeline.depth or tiling(kernel.pipeline.outline, target).depth)

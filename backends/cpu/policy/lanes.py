@@ -10,12 +10,11 @@ from krn.backends.cpu.policy.choices import Choices
 from krn.backends.cpu.policy.traffic import Traffic
 from krn.compiler import ir
 from krn.compiler.nest.collapsing import collapse
-from krn.compiler.nest.effects import has_loop, loops_in
+from krn.compiler.nest.effects import MAX_LOOPS, has_loop, loops_in
 from krn.compiler.nest.layout import bind, limit, transpose
 from krn.compiler.nest.model import Axis, Nest, Refused, Stage
 from krn.compiler.nest.order import ranges_of
 from krn.compiler.nest.peeling import peel
-from krn.compiler.nest.sides import MAX_LOOPS
 from krn.compiler.nest.strides import Stride, Strides
 from krn.compiler.traverse import usual_statements, walk
 

@@ -16,12 +16,11 @@ from krn.compiler import ir
 from krn.compiler.checks.faults import FAULTED
 from krn.compiler.nest.collapsing import reorder
 from krn.compiler.nest.distribution import compute_root
-from krn.compiler.nest.effects import carried_by, loaded, loops_in
+from krn.compiler.nest.effects import MAX_LOOPS, carried_by, loaded, loops_in
 from krn.compiler.nest.faults import REPLAY, deferred
 from krn.compiler.nest.fusing import fuse_rows
 from krn.compiler.nest.model import Axis, Stage, stages_in
 from krn.compiler.nest.normalising import alone_in_a_stage, has_stage, normalise
-from krn.compiler.nest.sides import MAX_LOOPS
 from krn.compiler.nest.strategies import halve_symmetric_products, root_hoisted_stages, spread_long_loops, spread_loop
 from krn.compiler.nest.strip_mining import fission, strip_mine
 from krn.compiler.traverse import assigned_in
