@@ -16,6 +16,7 @@ from krn.cli.assignments import load_kernels, select_one, split_on
 from krn.cli.inputs import Fill, Inputs, Random
 from krn.cli.output import counted, in_bytes, remark, say, say_json, say_table, working
 from krn.dsl.layout import dtype_of, size_of
+from krn.runtime.arrays.halves import kind_of
 from krn.runtime.ranks.world import communicator_of
 
 _BATCH_SECONDS = 0.005  # long enough to hide the wait at a batch's end
@@ -90,7 +91,7 @@ def _make_up_arrays(inputs: Inputs) -> None:
     """Integers may be indices, and only 0 is one for any shape."""
     for own in inputs.launch_shape.signature.accessors:
         if own.mode in ("read", "readwrite", "atomic") and inputs.is_omitted(own.name):
-            is_data = dtype_of(own.element).kind in "fb" or size_of(own.element) == 1
+            is_data = kind_of(dtype_of(own.element)) in "fb" or size_of(own.element) == 1
             inputs.recipes[own.name] = Random() if is_data else Fill(0)
             remark(f"note: {own.name} is {'random' if is_data else 'all zeros'}")
 

@@ -14,7 +14,8 @@ import numpy as np
 from krn.backends.errors import BackendError
 from krn.compiler.signature import AccessorParameter
 from krn.dsl.layout import dtype_of
-from krn.runtime.arrays.host import Array
+from krn.runtime.arrays.halves import kind_of, widened
+from krn.runtime.arrays.host import Array, converted
 
 PNG = b"\x89PNG"
 READINGS = ("labels", "colours")  # as in `labels:mask.png`
@@ -135,7 +136,7 @@ def fitted(picture: Picture, accessor: AccessorParameter) -> Array:
 
 def _takes_labels(picture: Picture, dtype: np.dtype[Any], name: str) -> bool:
     """Whether one channel of this type means a palette's indices, and not the brightness of its colours."""
-    if picture.reading or dtype.kind == "f":
+    if picture.reading or kind_of(dtype) == "f":
         return picture.reading == "labels"
     assert picture.indices is not None
     colour = picture.samples[..., :3]
@@ -182,15 +183,15 @@ def _in_type(values: Array, white: int, dtype: np.dtype[Any]) -> Array:
         return values
     if dtype.kind == "b":
         return np.asarray(values > white / 2)
-    if dtype.kind == "f":
-        return np.divide(values, white, dtype=np.float64).astype(dtype)
+    if kind_of(dtype) == "f":
+        return converted(np.divide(values, white, dtype=np.float64), dtype)
     return _as_numbers(np.rint(values * (np.iinfo(dtype).max / white if dtype in _LEVELS else 1.0)), dtype)
 
 
 def _as_numbers(values: Array, dtype: np.dtype[Any]) -> Array:
     if dtype.kind in "iu" and not (values.min() >= np.iinfo(dtype).min and values.max() <= np.iinfo(dtype).max):
         raise ValueError(f"its values, from {values.min():.0f} to {values.max():.0f}, do not fit {dtype}")
-    return np.asarray(values, dtype)
+    return converted(values, dtype)
 
 
 def is_picture(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
@@ -199,6 +200,7 @@ def is_picture(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
 
 def write_png(array: Array, path: Path, floats_are_levels: bool) -> None:
     """Floats that came from an image keep 0 as black and 1 as white. Other numbers are stretched over their range."""
+    array = widened(array)
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
     if array.dtype == np.uint16 and array.ndim == 3:

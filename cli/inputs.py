@@ -18,7 +18,8 @@ from krn.cli.targets import sources_of
 from krn.compiler.arguments import capacity
 from krn.compiler.signature import AccessorParameter
 from krn.dsl.layout import dtype_of
-from krn.runtime.arrays.host import Array
+from krn.runtime.arrays.halves import computed_in, kind_of
+from krn.runtime.arrays.host import Array, converted
 from krn.runtime.arrays.values import MismatchError
 from krn.runtime.compiled.launch_shape import LaunchShape
 from krn.runtime.compiled.specialization import Specialization
@@ -201,7 +202,7 @@ class Inputs:
 
     @property
     def has_float_picture(self) -> bool:
-        return any(self.given[name].dtype.kind == "f" for name in self._pictures)
+        return any(kind_of(self.given[name].dtype) == "f" for name in self._pictures)
 
     def is_omitted(self, name: str) -> bool:
         return name not in self.given and name not in self.recipes
@@ -245,8 +246,8 @@ def _random(shape: tuple[int, ...], dtype: np.dtype[Any], generator: np.random.G
         for field in dtype.names:
             records[field] = _random(records[field].shape, records[field].dtype, generator)
         return records
-    if dtype.kind == "f":
-        return np.asarray(generator.random(shape, dtype))
+    if kind_of(dtype) == "f":
+        return converted(np.asarray(generator.random(shape, computed_in(dtype))), dtype)
     return np.asarray(
         generator.integers(2 if dtype.kind == "b" else min(256, np.iinfo(dtype).max + 1), size=shape, dtype=dtype)
     )

@@ -12,7 +12,7 @@ import numpy as np
 
 import krn
 from krn.compiler.boxes import Shape, whole
-from krn.runtime.arrays.host import Array
+from krn.runtime.arrays.host import Array, converted
 from krn.runtime.containers.creation import read_member
 from krn.runtime.formats import hdf5, npy, npz
 from krn.runtime.formats.datasets import choices
@@ -33,7 +33,7 @@ class Member:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         with self.container.opened(self.path, self.name) as dataset:
-            return np.asarray(dataset.read(whole(self.shape)), dtype or self.dtype)
+            return converted(dataset.read(whole(self.shape)), np.dtype(dtype or self.dtype))
 
 
 def split(text: str) -> tuple[Path, str | None]:

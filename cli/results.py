@@ -20,6 +20,9 @@ import numpy as np
 import krn
 from krn.cli import images
 from krn.cli.targets import protect
+from krn.dsl.halves import shortest
+from krn.dsl.types import BF16, F16
+from krn.runtime.arrays.halves import is_half, widened
 from krn.runtime.files import Draft, is_stream, replacing
 from krn.runtime.formats import hdf5
 from krn.runtime.ranks.steps import together
@@ -130,6 +133,8 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if value.dtype.names:
         return {name: _plain(value[name]) for name in value.dtype.names}
+    if is_half(value.dtype):
+        value = np.float64(shortest(widened(value).item(), F16 if value.dtype.kind == "f" else BF16))
     if value.dtype.kind == "f":
         return float(str(value)) if isfinite(value) else str(value)  # an f32 with the digits that it needs
     return value.item()

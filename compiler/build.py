@@ -9,7 +9,7 @@ from math import isnan
 from krn.compiler import ir
 from krn.compiler.binning import ADD_BINS, TAG_ROUNDING, TAG_SHIFT
 from krn.dsl import arithmetic
-from krn.dsl.types import BOOL, I64, U64, Number, Scalar
+from krn.dsl.types import BOOL, F16, F32, I64, U32, U64, Number, Scalar
 
 PREDICATES = frozenset({*arithmetic.COMPARISONS, "isnan", "isinf", "inside"})
 _COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor"})
@@ -30,7 +30,39 @@ def op(name: str, *args: ir.Expr | int | float, type_: Scalar | None = None) -> 
     operand_type = typed[0].type if typed else type_ or I64
     operands = tuple(const(arg, operand_type) if isinstance(arg, int | float) else arg for arg in args)
     result_type = type_ or (BOOL if name in PREDICATES else operand_type)
-    return _folded(name, operands, result_type) or ir.Op(name, operands, result_type)
+    if folded := _folded(name, operands, result_type):
+        return folded
+    if (operand_type.is_half or result_type.is_half) and name not in ("select", "bitcast", "operands"):
+        return _through_f32(name, operands, result_type)
+    return ir.Op(name, operands, result_type)
+
+
+def _through_f32(name: str, operands: tuple[ir.Expr, ...], type_: Scalar) -> ir.Expr:
+    if name != "cast":
+        return cast(op(name, *map(widened, operands)), type_)
+    (value,) = operands
+    if F32 in (value.type, type_):
+        return ir.Op(name, operands, type_)
+    # An integer that f32 does not hold is beyond f16.
+    is_exact = value.type.bits < 32 or (value.type.is_integer and type_ == F16)
+    return cast(cast(value, F32) if is_exact else _rounded_to_odd(value), type_)
+
+
+def _rounded_to_odd(value: ir.Expr) -> ir.Expr:
+    """To f32, toward zero, with the last bit set if any were lost, so that a second rounding still sees them."""
+    nearest = cast(value, F32)
+    back = cast(nearest, value.type)
+    if value.type.is_float:
+        is_beyond = op("gt", op("abs", back), op("abs", value))
+    else:
+        is_beyond = select(op("lt", value, 0), op("lt", back, value), op("gt", back, value))
+    bits = sub(bitcast(nearest, U32), cast(is_beyond, U32))
+    return bitcast(op("or", bits, cast(op("ne", back, value), U32)), F32)
+
+
+def widened(value: ir.Expr) -> ir.Expr:
+    """A half as an f32, and any other value as it is."""
+    return cast(value, value.type.computed_in)
 
 
 def add(a: ir.Expr, b: ir.Expr | int) -> ir.Expr:
@@ -206,6 +238,8 @@ def _folded_cast(name: str, value: ir.Expr, type_: Scalar) -> ir.Expr | None:
     if name == "cast" and isinstance(value, ir.Op) and value.name == "cast":
         source = value.args[0]
         truncates = source.type.is_integer and value.type.is_integer and type_.is_integer
+        if source.type == type_ and type_.is_half:
+            return source
         if holds_all_of(value.type, source.type) or (truncates and type_.bits <= value.type.bits):
             return cast(source, type_)
     return None

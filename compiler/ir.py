@@ -56,6 +56,7 @@ class Op:
     - `trips(begin, end, step)`, the length of Python's `range`, which is gone before a back end sees the kernel
 
     On floats, `min` and `max` pass over a NaN and put -0.0 below 0.0, so the order of their operands does not matter.
+    A half is only selected, bitcast, and cast to and from f32; `build.op` writes all else in those terms.
     A back end never fuses or reorders float operations by itself, unless the kernel has `fast_math`.
     """
 
@@ -183,6 +184,7 @@ class Reduce:
     """Combines `value`, of any scalar type, into a buffer by the end of the launch.
 
     The kernel touches that buffer in no other way and with no other `op`, so a back end may work on private copies.
+    The terms for a `reduce` of halves are f32s. By the time that a back end sees them, they have their memory's type.
     """
 
     op: str  # add mul and or xor min max add_bins, as `build.combined` has them

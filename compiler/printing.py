@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
+from krn.dsl import halves
 from krn.dsl.arithmetic import wrap
 from krn.dsl.layout import dtype_of
 from krn.dsl.types import BOOL, Array, Id, Scalar, Struct, Type, stored_as
@@ -53,6 +54,8 @@ def format_line(items: tuple[str | Type, ...], bits: Sequence[int]) -> str:
 def _format(type_: Scalar, bits: int) -> str:
     if type_.is_float:
         (value,) = struct.unpack("d", struct.pack("Q", bits))
+        if type_.is_half:
+            return str(halves.shortest(value, type_))
         # NumPy finds the fewest digits, but its versions differ on when to show an exponent.
         return str(float(str(dtype_of(type_).type(value))))
     if type_ == BOOL:

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from krn.dsl import halves
 from krn.dsl.layout import dtype_of
-from krn.dsl.types import BOOL, Number, Scalar
+from krn.dsl.types import BOOL, U16, Number, Scalar
 
 Factor = TypeVar("Factor")
 
@@ -94,6 +95,8 @@ def convert(value: Number, target: Scalar) -> Number:
     if target.is_float:
         if not isinstance(value, float):
             return nearest(value, target)
+        if target.is_half:
+            return halves.rounded(value, target)
         with np.errstate(over="ignore"):
             return float(dtype_of(target).type(value))
     if isinstance(value, float):
@@ -102,6 +105,10 @@ def convert(value: Number, target: Scalar) -> Number:
 
 
 def bitcast(value: Number, source: Scalar, target: Scalar) -> Number:
+    if source.is_half:
+        return bitcast(halves.to_bits(value, source), U16, target)
+    if target.is_half:
+        return halves.from_bits(wrap(int(value), U16), target)
     result: Number = np.array(value, dtype_of(source)).view(dtype_of(target)).item()
     return result
 
@@ -127,6 +134,9 @@ def fold(op: str, type_: Scalar, operands: Sequence[Number]) -> Number | None:
     """Apply `op` to operands of `type_`. None if the result is left to the back end. Division by zero gives 0."""
     if op in COMPARISONS:
         return COMPARISONS[op](*operands)
+    if type_.is_half:
+        result = _fold_float(op, type_.computed_in, operands)
+        return halves.rounded(result, type_) if isinstance(result, float) else result
     if type_.is_float:
         return _fold_float(op, type_, operands)
     first, last = int(operands[0]), int(operands[-1])

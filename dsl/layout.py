@@ -5,12 +5,14 @@ from __future__ import annotations
 import struct
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from krn.dsl.types import Array, Id, Scalar, Struct, Type, stored_as
+from krn.dsl import halves
+from krn.dsl.types import BF16, Array, Id, Scalar, Struct, Type, is_half, stored_as
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def offset_of(struct: Struct, field: str) -> int:
 def dtype_of(type_: Type) -> np.dtype[Any]:
     match type_:
         case Scalar() | Id():
-            return np.dtype(stored_as(type_).format.numpy)
+            return _bfloat16() if type_ == BF16 else np.dtype(stored_as(type_).format.numpy)
         case Array(element, shape):
             return np.dtype((dtype_of(element), shape))
         case Struct(_, fields):
@@ -78,6 +80,14 @@ def dtype_of(type_: Type) -> np.dtype[Any]:
             )
 
 
+def _bfloat16() -> np.dtype[Any]:
+    """NumPy has none. Without ml_dtypes it is two plain bytes, which is also how `numpy.save` stores that one's."""
+    try:
+        return np.dtype(import_module("ml_dtypes").bfloat16)
+    except ImportError:
+        return np.dtype("V2")
+
+
 def format_code(type_: Scalar | Id) -> str:
     """For the `struct` module, with standard sizes."""
     return stored_as(type_).format.code
@@ -87,8 +97,8 @@ def pack(value: Any, type_: Type) -> bytes:
     """In C layout, with zeros for padding."""
     match type_:
         case Scalar() | Id():
-            return struct.pack(f"={format_code(type_)}", value)
-        case Array(Scalar() | Id() as element, _):
+            return struct.pack(f"={format_code(type_)}", halves.to_bits(value, type_) if is_half(type_) else value)
+        case Array(Scalar() | Id() as element, _) if element != BF16:
             return np.array(value, dtype_of(element)).tobytes()
         case Array():
             return b"".join(pack(item, type_.indexed(1)) for item in value)

@@ -16,7 +16,7 @@ KEYWORDS = frozenset(
 )
 # These are names wherever a name may stand.
 SOFT_KEYWORDS = frozenset({"id", "program", "buffer", "over", "group", "border", "by", "step", "as"})
-FUTURE_TYPES = frozenset({"f16", "bf16", "c64", "c128"})
+FUTURE_TYPES = frozenset({"c64", "c128"})
 RESERVED = KEYWORDS | FUTURE_TYPES | frozenset(SCALARS)
 
 _TOKEN = re.compile(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeGuard
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,9 @@ _FORMATS = {
     "u16":  Format("uint16",  "uint16_t", "i16",    "H"),
     "u32":  Format("uint32",  "uint32_t", "i32",    "I"),
     "u64":  Format("uint64",  "uint64_t", "i64",    "Q"),
+    # Few processors compute in halves and C has no type for them, so outside NumPy they travel as their bits.
+    "f16":  Format("float16", "uint16_t", "i16",    "H", 5, 10),
+    "bf16": Format("bfloat16", "uint16_t", "i16",   "H", 8, 7),
     "f32":  Format("float32", "float",    "float",  "f", 8, 23),
     "f64":  Format("float64", "double",   "double", "d", 11, 52),
 }  # fmt: skip
@@ -92,6 +95,15 @@ class Scalar:
     @property
     def is_float(self) -> bool:
         return self.kind == "float"
+
+    @property
+    def is_half(self) -> bool:
+        return self.is_float and self.bits == 16
+
+    @property
+    def computed_in(self) -> Scalar:
+        """An operation on halves is done in f32, and its result rounded."""
+        return F32 if self.is_half else self
 
     @property
     def is_signed(self) -> bool:
@@ -157,9 +169,14 @@ Value: TypeAlias = "Number | tuple[Value, ...]"
 BOOL = Scalar("bool", "bool", 8)
 I8, I16, I32, I64 = (Scalar(f"i{bits}", "signed", bits) for bits in (8, 16, 32, 64))
 U8, U16, U32, U64 = (Scalar(f"u{bits}", "unsigned", bits) for bits in (8, 16, 32, 64))
-F32, F64 = (Scalar(f"f{bits}", "float", bits) for bits in (32, 64))
-SCALARS = {scalar.name: scalar for scalar in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F32, F64)}
+F16, F32, F64 = (Scalar(f"f{bits}", "float", bits) for bits in (16, 32, 64))
+BF16 = Scalar("bf16", "float", 16)
+SCALARS = {scalar.name: scalar for scalar in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64)}
 RANGE = Struct("range", (("begin", I64), ("end", I64)))
+
+
+def is_half(type_: object) -> TypeGuard[Scalar]:
+    return isinstance(type_, Scalar) and type_.is_half
 
 
 def stored_as(type_: Scalar | Id) -> Scalar:

@@ -15,6 +15,7 @@ from krn.compiler import build, ir
 from krn.compiler.interval_arithmetic import Interval, unwrapped, whole, within
 from krn.compiler.intervals import floor_of, interval
 from krn.compiler.traverse import has_more_nodes
+from krn.dsl import halves
 from krn.dsl.layout import dtype_of
 from krn.dsl.types import BOOL, F32, I16, I32, SCALARS, U16, U32, U64, Scalar
 
@@ -102,6 +103,8 @@ class Expressions:
         value, type_ = constant.value, constant.type
         if type_ == BOOL:
             return Code("true" if value else "false")
+        if type_.is_half:
+            return self.converted(Code(f"{halves.to_bits(value, type_):#06x}"), type_)
         if type_.is_float and (isnan(value) or isinf(value)):
             special = self.converted(Code(self.dialect.nan if isnan(value) else self.dialect.infinity), type_)
             return _prefix("-", special) if value < 0 else special
@@ -116,6 +119,10 @@ class Expressions:
         return Code(text, Binding.UNARY if text.startswith("-") else Binding.ATOM)
 
     def cast(self, operand: ir.Expr, type_: Scalar) -> Code:
+        if operand.type.is_half:
+            return self.call(self.unit.helper("from_half", "from", operand.type), operand)
+        if type_.is_half:
+            return self.call(self.unit.helper("to_half", "to", type_), operand)
         if type_ == BOOL:
             return infix("ne", self.code(operand), self.code(build.const(0, operand.type)))
         if operand.type.is_float and type_.is_integer:
@@ -135,6 +142,8 @@ class Expressions:
         return self.converted(self.code(operand), type_)
 
     def bitcast(self, code: Code, source: Scalar, target: Scalar) -> Code:
+        if source.is_half or target.is_half:
+            return self.converted(code, target)
         if source.is_float:
             bits = Code(self.dialect.operations[f"bitcast:{unsigned(source)}"].format(code.text))
             return bits if target == unsigned(source) else self.converted(bits, target)

@@ -34,7 +34,7 @@ _RESERVED = frozenset([*KEYWORDS, *_WORDS.split(), *_MATH.split(), *(f"{name}f" 
 # Families that the dialects' headers own. Capitals may be a macro, and each driver has its own.
 _TAKEN = re.compile(
     r"[A-Z][A-Z0-9_]{2,}|(krn|cl|cles|CL|CLK|as|convert|get|make|native|atom|atomic|pocl|cuda|nv)_.*|(atomic|cuda)[A-Z].*"
-    r"|.*_t|[iuf](8|16|32|64)|(u?(char|short|int|long|longlong)|float|double|half|bool|quad)[0-9x]+"
+    r"|.*_t|[iuf](8|16|32|64)|bf16|(u?(char|short|int|long|longlong)|float|double|half|bool|quad)[0-9x]+"
 )
 _LONGEST = 60
 

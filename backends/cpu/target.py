@@ -44,6 +44,10 @@ class Target:
         return self.is_x86 and not self.has_mask_registers
 
     @property
+    def converts_f16(self) -> bool:
+        return self.has("f16c") or self.triple.startswith(("aarch64", "arm64"))
+
+    @property
     def second_cache_bytes(self) -> int:
         """Of one core. By the kind of processor, so that all machines that share a disk cache agree."""
         if self.cpu.endswith(("rapids", "rapids-d", "forest")):

@@ -14,7 +14,7 @@ CUDA = Dialect(
     types={
         "i8": "signed char", "i16": "short", "i32": "int", "i64": "long long",
         "u8": "unsigned char", "u16": "unsigned short", "u32": "unsigned int", "u64": "unsigned long long",
-        "f32": "float", "f64": "double",
+        "f16": "unsigned short", "bf16": "unsigned short", "f32": "float", "f64": "double",
     },
     vectors={"i32": "int", "u32": "uint", "i64": "longlong", "u64": "ulonglong", "f32": "float", "f64": "double"},
     vector_literal="make_{0}({1})",

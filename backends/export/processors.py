@@ -7,7 +7,7 @@ from krn.backends.errors import LaunchError
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 _V2 = "sse4.2 popcnt"
-_V3 = f"{_V2} avx avx2 fma bmi bmi2"
+_V3 = f"{_V2} avx avx2 f16c fma bmi bmi2"
 _V4 = f"{_V3} avx512f avx512bw avx512cd avx512dq avx512vl"
 # LLVM knows these by name, but has no call that lists a named processor's features.
 _FAMILIES = [
@@ -37,4 +37,5 @@ def target_for(name: str) -> Target:
 def c_test(target: Target) -> str:
     """A C expression: whether the processor that it runs on can run code for the target."""
     known = f"{_V4} avx512vbmi avx512vbmi2 avx512vpopcntdq avx512bitalg avx512vnni gfni".split()
+    known.remove("f16c")  # older compilers cannot test for it, and all processors with AVX2 have it
     return " && ".join(f'__builtin_cpu_supports("{own}")' for own in known if target.has(own)) or "1"

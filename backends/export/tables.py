@@ -22,7 +22,7 @@ from krn.dsl.types import U64, Scalar
 
 def _letter(type_: Scalar) -> str:
     if type_.is_float:
-        return type_.format.code
+        return {"f16": "h", "bf16": "g", "f32": "f", "f64": "d"}[type_.name]
     return "b" if type_.kind == "bool" else "u" if type_ == U64 else "i"
 
 

@@ -11,7 +11,7 @@ _NATIVE = ("exp", "exp2", "log", "log2", "sin", "cos", "rsqrt")
 _TYPES = {
     "i8": "char", "i16": "short", "i32": "int", "i64": "long",
     "u8": "uchar", "u16": "ushort", "u32": "uint", "u64": "ulong",
-    "f32": "float", "f64": "double",
+    "f16": "ushort", "bf16": "ushort", "f32": "float", "f64": "double",
 }  # fmt: skip
 
 OPENCL = Dialect(

@@ -15,7 +15,8 @@ from krn.compiler.lowering.views import Access, View
 from krn.compiler.traverse import subexpressions, substitute
 from krn.compiler.writer import Writer
 from krn.dsl import tree
-from krn.dsl.types import BOOL, I64, Array, Struct
+from krn.dsl.checker.untyped import element_of
+from krn.dsl.types import BOOL, I64, Array, Struct, is_half
 
 _COSTLY = ir.APPROXIMATE | {"sqrt", "div", "mod"}
 _MAX_SPECULATED_NODES = 24
@@ -94,6 +95,8 @@ class ExpressionLowering(ABC):
                 return self.construct(node)
             case tree.Cast():
                 operand = self.value(node.operand)
+                if is_half(half := element_of(node.type)):
+                    return operators.converted(out, operand, half)
                 return values.computed(
                     out, "t", node.type, lambda path: build.cast(operand.read(path), values.scalar_at(node.type, path))
                 )
@@ -140,9 +143,9 @@ class ExpressionLowering(ABC):
                 return self.out.atomic(node.op, values.scalar_at(node.type, ()), place, *operands)
             case tree.Collective():
                 operand = self.scalar(node.operand)
-                result = ir.Var(f"group_{node.op}", operand.type)
-                self.out.emit(ir.Collective(result, node.op, operand, node.span))
-                return result
+                result = ir.Var(f"group_{node.op}", operand.type.computed_in)
+                self.out.emit(ir.Collective(result, node.op, build.widened(operand), node.span))
+                return build.cast(result, operand.type)
             case tree.Push():
                 return self.stacks[self.views[node.stack].memory].push(self.out, self.value(node.value))
 

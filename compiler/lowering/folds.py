@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from krn.compiler import build, ir
@@ -11,7 +12,8 @@ from krn.compiler.lowering import operators, values
 from krn.compiler.lowering.values import Ref, Registers
 from krn.compiler.writer import Writer
 from krn.dsl import arithmetic, tree
-from krn.dsl.types import I64, Type
+from krn.dsl.checker.untyped import element_of
+from krn.dsl.types import I64, Type, is_half
 
 if TYPE_CHECKING:
     from krn.compiler.lowering.expressions import ExpressionLowering
@@ -40,14 +42,17 @@ def _each_term(
 
 
 def _by_operator(lowering: ExpressionLowering, node: tree.Fold, op: tree.FoldOperator) -> Ref:
+    """Halves are combined in f32, and rounded once."""
     out, name = lowering.out, {"add": "sum", "mul": "prod", "or": "any", "and": "all"}.get(op, op)
     totals = _registers(out, name, node.type)
+    totals.variables = {path: replace(var, type=var.type.computed_in) for path, var in totals.variables.items()}
     for total in totals.variables.values():
         out.emit(ir.Let(total, build.const(arithmetic.identity(op, total.type), total.type)))
     with _each_term(lowering, node, node.ranges, ir.Fold(op, tuple(totals.variables.values()))) as term:
         for path, total in totals.variables.items():
-            out.emit(ir.Assign(total, operators.binary(out, op, total, term.read(path), node.span)))
-    return totals.current("total", node.type)
+            out.emit(ir.Assign(total, operators.binary(out, op, total, build.widened(term.read(path)), node.span)))
+    result, element = totals.current("total", node.type), element_of(node.type)
+    return operators.converted(out, result, element) if is_half(element) else result
 
 
 def _by_function(lowering: ExpressionLowering, node: tree.Fold, function: tree.Function) -> Ref:
@@ -99,13 +104,13 @@ def _search(lowering: ExpressionLowering, node: tree.Fold) -> Ref:
 
     The second case takes a first value that equals the start. No NaN passes either.
     """
-    out, (range_,), type_ = lowering.out, node.ranges, values.scalar_at(node.value.type, ())
+    out, (range_,), type_ = lowering.out, node.ranges, values.scalar_at(node.value.type, ()).computed_in
     op, comparison = ("min", "lt") if node.op == "argmin" else ("max", "gt")
     best, where = ir.Var("best", type_, mutable=True), ir.Var("where", I64, mutable=True)
     steps = lowering.steps(range_)
     out.emit(ir.Let(best, build.const(arithmetic.identity(op, type_), type_)), ir.Let(where, steps.last))
     with lowering.stepping(steps, ir.Fold(f"arg{op}", (best, where))), _each_term(lowering, node, ()) as term:
-        value = out.named("value", term.read())
+        value = out.named("value", build.widened(term.read()))
         is_first = build.op("and", build.op("eq", value, best), build.op("eq", where, steps.last))
         with out.when(build.op("or", build.op(comparison, value, best), is_first)):
             out.emit(ir.Assign(best, value), ir.Assign(where, steps.counter))

@@ -11,8 +11,9 @@ from krn.compiler.lowering.values import Path, Ref
 from krn.compiler.signature import Site
 from krn.compiler.writer import Writer
 from krn.dsl import arithmetic
+from krn.dsl.checker.untyped import element_of
 from krn.dsl.source import Span
-from krn.dsl.types import I64, Array, Scalar, Type
+from krn.dsl.types import F32, I64, Array, Scalar, Type, is_half
 
 
 def binary(out: Writer, op: str, a: ir.Expr, b: ir.Expr, span: Span) -> ir.Expr:
@@ -68,7 +69,24 @@ def combined(out: Writer, op: str, left: Ref, right: Ref, type_: Type, span: Spa
     return values.computed(out, "t", type_, scalar)
 
 
+def converted(out: Writer, value: Ref, element: Scalar) -> Ref:
+    """Each scalar of a number or an array."""
+    if element.is_half and element_of(value.type) != F32:
+        value = values.named(out, "t", value)  # rounding once may look at it several times
+    type_ = Array(element, value.type.shape) if isinstance(value.type, Array) else element
+    return values.computed(out, "t", type_, lambda path: build.cast(value.read(path), element))
+
+
 def builtin(out: Writer, name: str, operands: Sequence[Ref], type_: Type, span: Span) -> Ref:
+    """On halves it is one operation, however many steps it takes: only its result is rounded."""
+    if not is_half(half := element_of(type_)) or name in ("bitcast", "rounded"):
+        return _builtin(out, name, operands, type_, span)
+    operands = [converted(out, own, F32) if is_half(element_of(own.type)) else own for own in operands]
+    wide = Array(F32, type_.shape) if isinstance(type_, Array) else F32
+    return converted(out, _builtin(out, name, operands, wide, span), half)
+
+
+def _builtin(out: Writer, name: str, operands: Sequence[Ref], type_: Type, span: Span) -> Ref:
     match name:
         case _ if name.startswith("fold "):
             return values.single(out, _folded(out, name.removeprefix("fold "), operands[0], span))

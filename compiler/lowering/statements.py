@@ -177,7 +177,7 @@ class StatementLowering(ExpressionLowering):
             return
         assert isinstance(op, str)
         if not memory.extents:
-            out.emit(ir.Reduce(op, ir.Place(memory, ()), self.scalar(node.value)))
+            out.emit(ir.Reduce(op, ir.Place(memory, ()), build.widened(self.scalar(node.value))))
             return
         located = self.locate(node.target)
         value = operators.reusable(out, self.value(node.value), node.target.type)
@@ -185,7 +185,7 @@ class StatementLowering(ExpressionLowering):
         values.each_scalar(
             out,
             target.type,
-            lambda path: out.emit(ir.Reduce(op, place_of(target, path, "write"), value.broadcast(path))),
+            lambda path: out.emit(ir.Reduce(op, place_of(target, path, "write"), build.widened(value.broadcast(path)))),
         )
 
     def accumulate(self, memory: ir.Memory, value: Ref) -> None:

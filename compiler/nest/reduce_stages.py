@@ -18,7 +18,7 @@ from krn.compiler.nest.effects import loops_in
 from krn.compiler.nest.model import Axis, Stage
 from krn.compiler.nest.order import MAX_RUN, flattened, fold_of, run_numbers, run_of
 from krn.compiler.traverse import accesses_in, assigned_in, rewrite, variables_in
-from krn.dsl.types import I64
+from krn.dsl.types import F32, I64, is_half
 
 FUNCTION = "function"  # as the operator of an `ir.Reduce` in such a stage, and of its fold
 
@@ -59,7 +59,11 @@ def writers_of(stages: Sequence[Stage]) -> dict[ir.Memory, list[ReduceStage]]:
 def with_slots(kernel: ir.Kernel, stages: Sequence[Stage]) -> tuple[ir.Kernel, list[Stage]]:
     """A private copy gets a last axis, with the slots of one stage after another."""
     writers = writers_of(stages)
-    copies = {memory: with_last_axis(memory, build.total(own.slots for own in writers[memory])) for memory in writers}
+    copies = {}
+    for memory, own in writers.items():
+        is_widened = is_half(memory.element) and not own[0].combiner
+        slot = replace(memory, element=F32) if is_widened else memory
+        copies[memory] = with_last_axis(slot, build.total(stage.slots for stage in own))
 
     def storing(stage: ReduceStage) -> Stage:
         axes, run, body = stage.axes, build.ZERO, stage.body

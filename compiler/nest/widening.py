@@ -14,7 +14,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from krn.compiler import build, ir
-from krn.compiler.nest.model import Loop, Nest, Refused, unannotated
+from krn.compiler.nest.model import Loop, Nest, Refused, Temporary, unannotated
 from krn.compiler.nest.normal_form import BODY
 from krn.compiler.reductions.sites import is_float, reductions_in
 from krn.compiler.reductions.workspaces import Shadow
@@ -26,9 +26,8 @@ MAX_ELEMENTS = (64 << 10) // 4  # a larger array rounds at each update
 
 def narrow_sums(nest: Nest) -> list[ir.Memory]:
     updates = reductions_in(next((stage.body for stage in nest.stages if stage.name == BODY), ())).items()
-    return [
-        own for own, sites in updates if own in nest.kernel.buffers and own.element == F32 and is_float(sites, "add")
-    ]
+    sums = (own for own, sites in updates if own.element == F32 and is_float(sites, "add"))
+    return [own for own in sums if own in nest.kernel.buffers or isinstance(own, Temporary)]  # the latter for halves
 
 
 def widen(nest: Nest, buffer_name: str) -> Nest:

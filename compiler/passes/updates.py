@@ -17,7 +17,6 @@ from krn.compiler.analysis.injective import Injectivity
 from krn.compiler.passes.dead_code import remove_dead_code
 from krn.compiler.traverse import accesses_in, expressions_of, map_blocks, rewrite, variables_in, walk
 from krn.compiler.writer import Writer
-from krn.dsl.types import SCALARS
 
 
 def updates_in(block: ir.Block) -> dict[ir.Memory, list[ir.Update]]:
@@ -109,10 +108,10 @@ def _swap_loop(update: ir.Update, old: ir.Var, function: ir.Block) -> ir.Block:
     out, type_, place = Writer(), old.type, update.place
 
     def bits(value: ir.Expr) -> ir.Expr:
-        return build.bitcast(value, SCALARS[f"u{type_.bits}"]) if type_.is_float else value
+        return build.bitcast(value, type_.word) if type_.is_float else value
 
-    is_word = type_.bits >= 32
-    first = out.atomic("load", type_, place) if is_word else out.atomic("or", type_, place, build.const(0, type_))
+    zero = build.const(0, type_)
+    first = out.atomic("load", type_, place) if type_.bits >= 32 else out.atomic("cas", type_, place, zero, zero)
     seen = out.let("seen", first, mutable=True)
     with out.repeating(always_ends=True) as done:
         out.emit(ir.Let(old, seen), *function)

@@ -16,7 +16,7 @@ from krn.compiler.binning import ADD_BINS, binning_of
 from krn.compiler.linear import expression, linear
 from krn.compiler.nest.reduce_stages import with_last_axis
 from krn.compiler.reductions.bins import value_of
-from krn.compiler.reductions.sites import Indices, is_float, reductions_in, surely_differ
+from krn.compiler.reductions.sites import Indices, as_element, is_float, old_value, reductions_in, surely_differ
 from krn.compiler.traverse import clone, rewrite
 from krn.compiler.writer import Writer
 from krn.dsl import arithmetic
@@ -111,15 +111,16 @@ def committed(accumulator: ir.Accumulator, totals: Sequence[ir.Var]) -> ir.Block
     pairs = zip(totals, accumulator.identity, strict=True)
     changes = build.any_of(build.op("ne", *pair) for pair in pairs) if accumulator.op else ir.TRUE
     with out.when(changes):
-        olds = [out.load("old", total.type, place) for total, place in zip(totals, places, strict=True)]
-        out.emit(*merged(accumulator, totals, olds), *map(ir.Store, places, totals))
+        olds = [old_value(out, place, total.type) for total, place in zip(totals, places, strict=True)]
+        out.emit(*merged(accumulator, totals, olds), *map(ir.Store, places, map(as_element, places, totals)))
     return out.draft.block
 
 
 def added_to(place: ir.Place, total: ir.Expr, out: Writer) -> ir.Block:
     """Ends a block with a binned sum's way into its element, which a sum of 0 leaves alone."""
     with out.when(build.op("ne", total, 0.0)):
-        out.emit(ir.Store(place, one_nan(out.let("new", build.add(out.load("old", total.type, place), total)))))
+        new = out.let("new", as_element(place, build.add(old_value(out, place, total.type), total)))
+        out.emit(ir.Store(place, one_nan(new)))
     return out.draft.block
 
 

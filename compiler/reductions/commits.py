@@ -9,7 +9,7 @@ from krn.compiler.nest.order import fresh, identity
 from krn.compiler.nest.reduce_stages import ReduceStage
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.reductions.accumulators import one_nan
-from krn.compiler.reductions.sites import Indices
+from krn.compiler.reductions.sites import Indices, as_element, old_value
 from krn.compiler.signature import Variant
 from krn.compiler.traverse import assigned_in, clone, rewrite, rewrite_expressions, substitute, variables_in
 from krn.compiler.writer import Writer
@@ -49,13 +49,13 @@ def _is_changed(commit: ir.Reduce) -> ir.Expr:
 
 
 def _by_operator(commit: ir.Reduce) -> ir.Block:
-    out, total = Writer(), commit.value
-    old = out.load("old", total.type, commit.place)
-    new: ir.Expr = out.let("new", build.op(commit.op, old, total))
+    out, total, place = Writer(), commit.value, commit.place
+    old = old_value(out, place, total.type)
+    new: ir.Expr = out.let("new", as_element(place, build.op(commit.op, old, total)))
     if total.type.is_float and commit.op in ("add", "mul"):
         # Whether the identity is applied depends on the variant, and would show in -0.0 or a NaN.
-        new = build.select(_is_changed(commit), one_nan(new), old)
-    return (*out.draft.block, ir.Store(commit.place, new))
+        new = build.select(_is_changed(commit), one_nan(new), as_element(place, old))
+    return (*out.draft.block, ir.Store(place, new))
 
 
 def _by_function(combiner: ir.Combiner, commits: list[ir.Reduce]) -> ir.Block:

@@ -9,6 +9,7 @@
 | Come from data | The back end's private copies, locks or atomics, in no set order |
 
 A float product, and a user's function that rounds, are folds even where they have one element.
+Halves are combined in f32 and rounded once, so a sum with indices from data has a workspace too.
 """
 
 from __future__ import annotations
@@ -27,11 +28,13 @@ from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.reductions import commits, folds
 from krn.compiler.reductions.accumulators import has_few_elements, hold_in_registers
 from krn.compiler.reductions.inversion import Inverter
-from krn.compiler.reductions.sites import Site, is_float, reductions_in, with_loops
+from krn.compiler.reductions.sites import Site, as_element, is_float, old_value, reductions_in, with_loops
 from krn.compiler.reductions.slicing import stale_load
-from krn.compiler.reductions.workspaces import in_bins
+from krn.compiler.reductions.workspaces import in_bins, in_f32
 from krn.compiler.signature import AccessorParameter, Signature, ValueParameter, Variant
 from krn.compiler.traverse import expressions_of, rewrite, subexpressions, walk
+from krn.compiler.writer import Writer
+from krn.dsl.types import F32, is_half
 
 _UNORDERED = ", so its rounding may differ between runs"
 _MAX_UPDATES, _MAX_FOLDS = 128, 32  # for one buffer
@@ -185,6 +188,15 @@ def described(signature: Signature, methods: Methods) -> Signature:
     )
 
 
+def _in_halves(kernel: ir.Kernel, buffer: ir.Memory) -> ir.Kernel:
+    def narrowed(update: ir.Statement) -> ir.Block:
+        if isinstance(update, ir.Reduce) and update.place.memory is buffer:
+            return (replace(update, value=as_element(update.place, update.value)),)
+        return (update,)
+
+    return replace(kernel, body=rewrite(kernel.body, narrowed))
+
+
 def lower_reductions(kernel: ir.Kernel, methods: Methods, variant: Variant) -> ir.Kernel:
     """The kernel has the methods' stages, and its checks."""
     gone = [own for own in kernel.accumulators if own.places[0].memory.name in methods.folded]
@@ -197,8 +209,9 @@ def lower_reductions(kernel: ir.Kernel, methods: Methods, variant: Variant) -> i
 
     def lowered(update: ir.Statement) -> ir.Block:
         if isinstance(update, ir.Reduce) and update.place.memory.name in methods.direct:
-            old = ir.Var("old", update.value.type)
-            return ir.Load(old, update.place), ir.Store(update.place, build.op(update.op, old, update.value))
+            out, place = Writer(), update.place
+            new = build.op(update.op, old_value(out, place, update.value.type), update.value)
+            return (*out.draft.block, ir.Store(place, as_element(place, new)))
         is_folded = isinstance(update, ir.Reduce) and update.place.memory.name in methods.folded
         return () if is_folded or (isinstance(update, ir.Assign) and update.var in totals) else (update,)
 
@@ -214,7 +227,9 @@ def lower_reductions(kernel: ir.Kernel, methods: Methods, variant: Variant) -> i
         )
     in_registers = {name for name, form in methods.binned.items() if form.low_bits}
     kernel = hold_in_registers(kernel, in_registers, variant.partial)
-    for memory in [memory for memory in reductions_in(kernel.body) if memory in kernel.buffers]:
+    for memory, sites in [(own, sites) for own, sites in reductions_in(kernel.body).items() if own in kernel.buffers]:
         if form := methods.binned.get(memory.name):
             kernel = in_bins(kernel, memory, form, is_partial=memory.name in variant.partial)
+        elif is_half(memory.element) and sites[0].value.type == F32:
+            kernel = in_f32(kernel, memory) if sites[0].op == "add" else _in_halves(kernel, memory)
     return replace(kernel, notes=tuple(methods.notes))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from krn.compiler import ir
+from krn.compiler import build, ir
 from krn.compiler.linear import linear
 from krn.compiler.traverse import (
     accesses_in,
@@ -17,6 +17,8 @@ from krn.compiler.traverse import (
     walk,
 )
 from krn.compiler.uniformity import variation
+from krn.compiler.writer import Writer
+from krn.dsl.types import Scalar, is_half
 
 _MAX_NODES = 400
 
@@ -32,6 +34,16 @@ def reductions_in(block: ir.Block) -> dict[ir.Memory, list[ir.Reduce]]:
 def is_float(sites: Sequence[ir.Reduce], *ops: str) -> bool:
     """Whether a buffer's updates apply one of these operators to floats."""
     return sites[0].op in ops and sites[0].value.type.is_float
+
+
+def old_value(out: Writer, place: ir.Place, type_: Scalar) -> ir.Expr:
+    """In the type of the terms, which for halves is f32."""
+    element = place.memory.element
+    return build.cast(out.load("old", element if is_half(element) else type_, place), type_)
+
+
+def as_element(place: ir.Place, total: ir.Expr) -> ir.Expr:
+    return build.cast(total, element) if is_half(element := place.memory.element) else total
 
 
 def surely_differ(a: Sequence[ir.Expr], b: Sequence[ir.Expr]) -> bool:

@@ -1,6 +1,6 @@
 """Adds a float `reduce` up in a workspace with wider elements, between a stage that clears and one that commits it.
 
-The elements are binned sums, which any order leaves the same, or else f64s, which keep an f32 sum accurate.
+The elements are binned sums, which any order leaves the same, or else wider floats, which keep a sum accurate.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from krn.compiler.reductions.accumulators import added_to
 from krn.compiler.reductions.sites import Indices, reductions_in
 from krn.compiler.traverse import rewrite
 from krn.compiler.writer import Writer
-from krn.dsl.types import I64, U64, Scalar
+from krn.dsl.types import F32, I64, U64, Scalar
 
 
 def _axis(name: str, length: ir.Expr) -> Axis:
@@ -51,6 +51,23 @@ class Shadow:
         indices = (self._fixed.get(at) or next(moving).var for at in range(len(self._buffer.extents)))
         clear = Stage(f"{name}.clear", axes, tuple(ir.Store(place, build.const(0, type_)) for place in places))
         return clear, memory, Stage(f"{name}.commit", axes, added_to(ir.Place(self._buffer, (*indices,)), total, out))
+
+
+def in_f32(kernel: ir.Kernel, buffer: ir.Memory) -> ir.Kernel:
+    """For a sum of halves. In bf16 itself, adding ones would stop at 256."""
+    shadow = Shadow(kernel, buffer)
+    clear, totals, commit = shadow.stages(F32, 1, lambda _, words: words[0])
+
+    def redirected(update: ir.Statement) -> ir.Block:
+        if not isinstance(update, ir.Reduce) or update.place.memory is not buffer:
+            return (update,)
+        indices = (*shadow.moving(update.place.indices), build.ZERO)
+        return (replace(update, place=ir.Place(totals, indices, when=update.place.when)),)
+
+    # `widen` may put stages with the usual names between these.
+    early = replace(clear, name=f"{buffer.name}.zero")
+    late = ReduceStage(f"{buffer.name}.round", commit.axes, commit.body, follows_body=True)
+    return replace(kernel, body=rewrite(kernel.body, redirected), stages=(*kernel.stages, early, late))
 
 
 def in_bins(kernel: ir.Kernel, buffer: ir.Memory, form: Binning, *, is_partial: bool) -> ir.Kernel:

@@ -27,7 +27,7 @@ from krn.dsl.checker.untyped import (
 )
 from krn.dsl.mistakes import counted, did_you_mean, each, mistake
 from krn.dsl.source import Span
-from krn.dsl.types import BOOL, I64, SCALARS, Array, Id, Scalar, Struct
+from krn.dsl.types import BOOL, I64, SCALARS, Array, Id, Scalar, Struct, is_half
 
 if TYPE_CHECKING:
     from krn.dsl.checker.expressions import Expressions
@@ -216,7 +216,8 @@ def _atomic(checker: Expressions, name: str, node: syntax.Call) -> Operand:
     floats = op in ("add", "min", "max", "exchange", "load")
     if not isinstance(place.type, Scalar) or place.type.bits < 32 or (place.type.is_float and not floats):
         wanted = "numbers" if floats else "integers"
-        raise mistake(f"`{name}` takes {wanted} of 32 or 64 bits, not {place.type}", place_node.span)
+        hint = "`reduce` takes halves, and so does an update such as `+=` on `readwrite`" * is_half(place.type)
+        raise mistake(f"`{name}` takes {wanted} of 32 or 64 bits, not {place.type}", place_node.span, hint)
     operands = each(lambda operand: conversions.converted(checker.value(operand), place.type), rest)
     if op != "load":
         checker.body.effects.append(Effect(node.span, "is an atomic update"))

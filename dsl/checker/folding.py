@@ -44,6 +44,10 @@ def _apply(op: str, operands: Sequence[Sequence[Item]], step: Callable[..., Item
 
 
 def fold_typed(op: str, type_: Scalar, operands: Sequence[Value]) -> list[Number]:
+    if type_.is_half:
+        results = fold_typed(op, type_.computed_in, operands)
+        return [arithmetic.convert(own, type_) if isinstance(own, float) else own for own in results]
+
     def step(op: str, *numbers: Number) -> Number:
         if op in ("div", "mod", "round_up") and type_.is_integer and numbers[1] == 0:
             raise NotFoldedError

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from fractions import Fraction
+from functools import partial
 
 from krn.dsl import arithmetic, tree
 from krn.dsl.checker import conversions, exact, folding, operators
@@ -109,12 +110,14 @@ def _folded(base: tree.Constant, exponent: int, span: Span) -> tree.Constant:
     assert isinstance(type_, Scalar)
 
     def apply(op: str, a: Number, b: Number) -> Number:
-        return folding.fold_typed(op, type_, [a, b])[0]
+        return folding.fold_typed(op, type_.computed_in, [a, b])[0]
 
     one, numbers = arithmetic.convert(1, type_), folding.flat(base.value)
     factors = [apply("div", one, number) for number in numbers] if exponent < 0 else numbers
     powers = [
-        arithmetic.whole_power(factor, abs(exponent), lambda a, b: apply("mul", a, b)) if exponent else one
+        arithmetic.convert(arithmetic.whole_power(factor, abs(exponent), partial(apply, "mul")), type_)
+        if exponent
+        else one
         for factor in factors
     ]
     return tree.Constant(span, base.type, nested(powers, shape_of(base)), is_product=abs(exponent) > 1)

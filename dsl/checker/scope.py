@@ -22,7 +22,15 @@ if TYPE_CHECKING:
     from krn.dsl.checker.calls import Outcome
     from krn.dsl.checker.expressions import Expressions
 
-_FROM_OTHER_LANGUAGES = {"float": "f32", "double": "f64", "int": "i32", "long": "i64", "uint": "u32", "usize": "u64"}
+_FROM_OTHER_LANGUAGES = {
+    "half": "f16",
+    "float": "f32",
+    "double": "f64",
+    "int": "i32",
+    "long": "i64",
+    "uint": "u32",
+    "usize": "u64",
+}
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,10 @@ import numpy as np
 
 from krn.compiler.boxes import Shape
 from krn.dsl.arithmetic import wrap
-from krn.dsl.types import I64
-from krn.runtime.arrays.host import Array, dense_strides
+from krn.dsl.layout import dtype_of
+from krn.dsl.types import BF16, I64
+from krn.runtime.arrays.halves import is_bf16
+from krn.runtime.arrays.host import Array, as_raw, dense_strides
 from krn.runtime.arrays.values import MismatchError
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13  # DLDeviceType
@@ -20,6 +22,7 @@ LEGACY_STREAM = 1  # how DLPack and the CUDA array interface spell CUDA's defaul
 NO_STREAM = -1  # asks the producer to order nothing
 OPENCL_BASE = 1 << 12
 _KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}  # DLDataTypeCode
+_BFLOAT = 4
 _READ_ONLY, _IS_COPIED = 1, 2
 _MUTABLE_LIBRARIES = {"numpy", "torch", "cupy", "paddle", "warp"}  # which share no read-only array without saying so
 
@@ -96,9 +99,10 @@ def consume(producer: Any, **options: object) -> Strided:
     except TypeError:  # from before DLPack 1.0
         capsule = producer.__dlpack__(**options)
     tensor, flags = _contents(capsule)
-    if tensor.code not in _KINDS or tensor.lanes != 1 or tensor.bits % 8:
+    holds_bf16 = (tensor.code, tensor.bits) == (_BFLOAT, 16)
+    if not (holds_bf16 or tensor.code in _KINDS) or tensor.lanes != 1 or tensor.bits % 8:
         raise MismatchError(f"krn has no type for {getattr(producer, 'dtype', 'these elements')}")
-    dtype = np.dtype(f"{_KINDS[tensor.code]}{tensor.bits // 8}")
+    dtype = dtype_of(BF16) if holds_bf16 else np.dtype(f"{_KINDS[tensor.code]}{tensor.bits // 8}")
     shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
     strides = tensor.strides[: tensor.ndim] if tensor.strides else dense_strides(shape)
     address = (tensor.data or 0) + tensor.byte_offset
@@ -122,9 +126,11 @@ def _is_writable(producer: Any, address: int, flags: int | None) -> bool:
     return bool(interface.get("data") == (address, False))
 
 
-def produce(array: Strided, device: tuple[int, int], max_version: tuple[int, int] | None) -> object:
+def produce(array: Array, device: tuple[int, int], max_version: tuple[int, int] | None) -> object:
     """NumPy makes the capsule, and so owns its deleter, which may then run on any thread and at any time."""
-    capsule = array.as_numpy().__dlpack__(max_version=max_version)
+    capsule = (as_raw(array) if is_bf16(array.dtype) else array).__dlpack__(max_version=max_version)
     tensor, _ = _contents(capsule)
     tensor.device_type, tensor.device_id = device
+    if is_bf16(array.dtype):
+        tensor.code = _BFLOAT
     return capsule

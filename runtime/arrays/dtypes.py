@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from krn.dsl.layout import dtype_of
-from krn.dsl.types import RANGE, SCALARS, Array, ElementType, Struct, Type
+from krn.dsl.types import BF16, RANGE, SCALARS, Array, ElementType, Struct, Type
+from krn.runtime.arrays.halves import is_bf16
 from krn.runtime.arrays.values import MismatchError
 
-_SCALARS = {(dtype_of(scalar).kind, scalar.bits // 8): scalar for scalar in SCALARS.values()}
+_SCALARS = {(dtype_of(own).kind, own.bits // 8): own for own in SCALARS.values() if own != BF16}
 # Not "float" or "int", which are narrower in C, nor "i4", beside which krn's "i8" would be taken for NumPy's.
 _NUMPY_NAMES = re.compile(
     r"(u?int|float|complex)[0-9]+|[<>=|][biufc][0-9]+|u?(byte|short|intc|intp|longlong)|half|c?single|c?double|bool_"
@@ -26,6 +27,8 @@ def type_of(dtype: np.dtype[Any]) -> ElementType:
     if dtype.names:
         fields = tuple((name, _field_type(dtype[name])) for name in dtype.names)
         return RANGE if fields == RANGE.fields else Struct(f"{{{', '.join(dtype.names)}}}", fields)
+    if is_bf16(dtype):
+        return BF16
     if (dtype.kind, dtype.itemsize) not in _SCALARS:
         raise MismatchError(f"krn has no type for {dtype}; it has {', '.join(SCALARS)} and structs of them")
     return _SCALARS[dtype.kind, dtype.itemsize]
@@ -51,6 +54,8 @@ def parse_dtype(given: object) -> np.dtype[Any]:
     if isinstance(given, str):
         if given in SCALARS or given == RANGE.name:
             return dtype_of(SCALARS.get(given, RANGE))
+        if given == BF16.format.numpy:
+            return dtype_of(BF16)
         if not _NUMPY_NAMES.fullmatch(given):
             raise MismatchError(
                 f"{given!r} is not a krn type; use one of {', '.join(SCALARS)}, a NumPy dtype, or a name of NumPy's "

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from krn.backends.errors import BackendError
 from krn.compiler.boxes import Shape, slices
 from krn.compiler.signature import Box
+from krn.runtime.arrays.halves import bf16_bits, has_bf16, is_bf16, widened
 
 Array: TypeAlias = NDArray[Any]
 
@@ -37,11 +38,21 @@ def has_padding(dtype: np.dtype[Any]) -> bool:
 
 def converted(array: Array, dtype: np.dtype[Any]) -> Array:
     """As `numpy.asarray`, which leaves old memory in the padding of the structs that it makes."""
-    if array.dtype == dtype or not has_padding(dtype):
+    if array.dtype == dtype or not (has_padding(dtype) or has_bf16(dtype) or has_bf16(array.dtype)):
         return np.asarray(array, dtype)
-    result = host_zeros(array.shape, dtype)
-    result[...] = array
+    copy_into(result := host_zeros(array.shape, dtype), array)
     return result
+
+
+def copy_into(target: Array, source: Array) -> None:
+    """As `target[...] = source`, also where either has bf16."""
+    if is_bf16(target.dtype):
+        target.view(np.uint16)[...] = bf16_bits(source)
+    elif target.dtype.names and source.dtype.names and (has_bf16(target.dtype) or has_bf16(source.dtype)):
+        for own, other in zip(target.dtype.names, source.dtype.names, strict=True):
+            copy_into(target[own], source[other])
+    else:
+        target[...] = widened(source) if is_bf16(source.dtype) else source
 
 
 def dense_strides(shape: Shape) -> Shape:

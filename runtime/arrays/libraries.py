@@ -15,6 +15,11 @@ def is_tensor(given: object) -> bool:
     return isinstance(given, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_bf16_tensor(given: Any) -> bool:
+    """NumPy cannot take one."""
+    return is_tensor(given) and given.dtype is sys.modules["torch"].bfloat16
+
+
 def is_cupy(given: object) -> bool:
     return isinstance(given, getattr(sys.modules.get("cupy"), "ndarray", ()))
 

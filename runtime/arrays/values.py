@@ -11,6 +11,8 @@ import numpy as np
 from krn.dsl.arithmetic import convert
 from krn.dsl.layout import dtype_of
 from krn.dsl.types import BOOL, F32, F64, Array, Id, Number, Scalar, Struct, Type, Value, stored_as
+from krn.runtime.arrays.halves import is_bf16, widened
+from krn.runtime.arrays.host import converted
 
 
 class MismatchError(Exception):
@@ -43,6 +45,8 @@ def _to_number(given: Any, type_: Scalar) -> Number:
         if not isinstance(given, bool | np.bool_):
             raise MismatchError(f"expected bool, got {shown(given)}")
         return bool(given)
+    if isinstance(given, np.generic) and is_bf16(given.dtype):
+        given = widened(given)[()]
     if isinstance(given, int | np.integer | np.bool_):
         number: Number = int(given)
     elif isinstance(given, float | np.floating) and type_.is_float:
@@ -64,7 +68,7 @@ def _to_number(given: Any, type_: Scalar) -> Number:
 def _narrowed(given: np.longdouble, type_: Scalar) -> float:
     """Going by way of a Python float would round twice."""
     with np.errstate(all="ignore"):
-        number = float(given.astype(dtype_of(type_)))
+        number = float(widened(converted(np.asarray(given), dtype_of(type_))))
     if math.isinf(number) and np.isfinite(given):
         raise MismatchError(f"{shown(given)} does not fit {type_}")
     return number

@@ -19,7 +19,9 @@ from krn.dsl.limits import MAX_AXES
 from krn.runtime import options
 from krn.runtime.arrays.dlpack import Strided
 from krn.runtime.arrays.dtypes import native, parse_dtype, type_name, type_of
-from krn.runtime.arrays.host import Array
+from krn.runtime.arrays.halves import has_bf16, kind_of
+from krn.runtime.arrays.host import Array, converted
+from krn.runtime.arrays.libraries import is_bf16_tensor
 from krn.runtime.arrays.values import MismatchError, shown, to_value
 from krn.runtime.errors import UsageError, WrongTypeError
 from krn.runtime.faults.watch import Suspect
@@ -149,19 +151,18 @@ def elements(given: Any, dtype: np.dtype[Any]) -> Array:
     elif not hasattr(given, "__array__"):
         return np.frombuffer(element_bytes(given, dtype), dtype).reshape(())
     try:
-        array = np.asarray(given)
+        array = np.asarray(given.float() if is_bf16_tensor(given) else given)
     except ValueError as error:
         raise MismatchError(str(error)) from None
     if array.dtype.kind == "O" or (array.dtype.kind == "f" and dtype.kind == "u" and isinstance(given, list | tuple)):
         return _from_items(list(given), dtype)  # NumPy finds no integer type for some that pass 2^63
-    if not array.size or native(array.dtype) == dtype:
-        return array
-    if dtype.kind in "iu" and array.dtype.kind in "iub":
-        for extreme in (array.min(), array.max()):
-            to_value(extreme, type_of(dtype))
-    elif dtype.kind != "f" or array.dtype.names:
-        raise MismatchError(f"expected {type_name(dtype)}, got {type_name(array.dtype)}")
-    return array
+    if array.size and native(array.dtype) != dtype:
+        if dtype.kind in "iu" and array.dtype.kind in "iub":
+            for extreme in (array.min(), array.max()):
+                to_value(extreme, type_of(dtype))
+        elif kind_of(dtype) != "f" or array.dtype.names:
+            raise MismatchError(f"expected {type_name(dtype)}, got {type_name(array.dtype)}")
+    return converted(array, dtype) if has_bf16(dtype) or has_bf16(array.dtype) else array
 
 
 def _from_items(items: list[Any], dtype: np.dtype[Any]) -> Array:

@@ -19,7 +19,8 @@ from krn.compiler.boxes import Shape, slices, whole
 from krn.runtime import options
 from krn.runtime.arrays.dlpack import Strided
 from krn.runtime.arrays.dtypes import native, type_name
-from krn.runtime.arrays.host import Array
+from krn.runtime.arrays.halves import kind_of
+from krn.runtime.arrays.host import Array, converted
 from krn.runtime.arrays.libraries import refuse_while_capturing
 from krn.runtime.callers import user_line
 from krn.runtime.containers import exports
@@ -200,7 +201,7 @@ class Buffer(Valued):
         """Copy where the data lies, unless the host must check the values or take them from other ranks."""
         converts = source.dtype != self.dtype
         is_plain = not converts or (
-            source.dtype.names is None and (self.dtype.kind == "f" or np.can_cast(source.dtype, self.dtype))
+            source.dtype.names is None and (kind_of(self.dtype) == "f" or np.can_cast(source.dtype, self.dtype))
         )
         if source.communicator is not self.communicator or not is_plain:
             return False
@@ -380,7 +381,7 @@ class Buffer(Valued):
         """A copy, unless `copy` is False."""
         if copy is False:
             return np.asarray(exports.share(self, host()).as_numpy(), dtype, copy=False)
-        return np.asarray(self.numpy(), dtype)
+        return converted(self.numpy(), self.dtype if dtype is None else np.dtype(dtype))
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return exports.announce(self.store)

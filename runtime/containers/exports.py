@@ -78,12 +78,12 @@ def capsule(buffer: Buffer, stream: Any, max_version: Any, wanted: Any, copy: bo
     own = dlpack_device(device)
     wanted = own if wanted is None else tuple(wanted)
     if wanted == (dlpack.CPU, 0) and (copy or (copy is None and wanted != own)):
-        return buffer.numpy().__dlpack__(max_version=max_version)
+        return dlpack.produce(buffer.numpy(), wanted, max_version)
     if copy or wanted != own:
         raise ExportError(f"the buffer is on {device.name}, and krn copies only to the host; copy the shared array")
     layout = share(buffer, device)
     _hand_over(device, stream)
-    return dlpack.produce(layout, own, max_version)
+    return dlpack.produce(layout.as_numpy(), own, max_version)
 
 
 def _hand_over(device: Any, stream: int | None = None) -> None:

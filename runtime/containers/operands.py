@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -13,6 +13,8 @@ from krn.backends.device import Allocation, Device, Region, Stream, whole_region
 from krn.compiler.boxes import Shape
 from krn.runtime.arrays import dlpack, libraries
 from krn.runtime.arrays.dlpack import Strided
+from krn.runtime.arrays.dtypes import native
+from krn.runtime.arrays.halves import is_bf16
 from krn.runtime.arrays.host import Array, dense_strides, host_empty
 from krn.runtime.arrays.values import MismatchError
 from krn.runtime.containers.base import Container
@@ -87,6 +89,10 @@ def _foreign(given: Any, stream: Stream) -> Operand | None:
         return _from_pyopencl(given)
     if libraries.is_tensor(given):
         given = libraries.plain_tensor(given)
+    if libraries.is_cupy(given) and is_bf16(given.dtype):  # not every version's DLPack has it
+        bits = _foreign(given.view(np.uint16), stream)
+        assert isinstance(bits, DeviceArray)
+        return replace(bits, layout=replace(bits.layout, dtype=given.dtype), source=given)
     if hasattr(given, "__dlpack__"):
         kind, number = given.__dlpack_device__()
         if kind in (dlpack.CPU, dlpack.CUDA_HOST):
@@ -116,8 +122,9 @@ def _from_cuda_interface(given: object, interface: dict[str, Any]) -> DeviceArra
     if interface.get("mask") is not None:
         raise MismatchError("a kernel would ignore the array's mask")
     dtype = np.dtype(interface["typestr"])
-    if dtype.kind == "V" and "descr" in interface:
+    if dtype.kind == "V" and any(name for name, *_ in interface.get("descr", ())):
         dtype = np.lib.format.descr_to_dtype(interface["descr"])
+    dtype = native(dtype) if is_bf16(dtype) else dtype
     shape, (address, read_only) = tuple(interface["shape"]), interface["data"]
     strides = interface.get("strides") or [stride * dtype.itemsize for stride in dense_strides(shape)]
     gpus: list[Any] = devices_of("cuda")

@@ -11,6 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from krn.dsl.arithmetic import convert
+from krn.dsl.types import BF16
+from krn.runtime.arrays.halves import is_bf16, kind_of, widened
 from krn.runtime.containers.base import Container
 from krn.runtime.errors import UsageError, WrongTypeError
 
@@ -34,7 +37,7 @@ class Valued(Container):
         if self.size != 1:
             raise UsageError(f"item: the buffer must have one element, but its shape is {self.shape}")
         data = self.numpy().reshape(())
-        return data[()] if self.dtype.names else data.item()
+        return data[()] if self.dtype.names else widened(data).item()
 
     def _value(self, use: str) -> Any:
         if self.size != 1:
@@ -60,8 +63,10 @@ class Valued(Container):
     def _compare(self, compare: Callable[[Any, Any], Any], other: object) -> Any:
         if not isinstance(other, _COMPARABLE):
             return NotImplemented
-        if other is self and compare in (operator.eq, operator.ne) and (self.size != 1 or self.dtype.kind != "f"):
+        if other is self and compare in (operator.eq, operator.ne) and (self.size != 1 or kind_of(self.dtype) != "f"):
             return compare is operator.eq  # weak containers find their keys so, and only a NaN would say otherwise
+        if is_bf16(self.dtype) and isinstance(other, float):
+            other = convert(other, BF16)
         own, theirs = (each._compared() if isinstance(each, Valued) else each for each in (self, other))
         with np.errstate(over="ignore"):
             result = compare(own, theirs)

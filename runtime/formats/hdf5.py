@@ -22,7 +22,10 @@ import numpy as np
 from krn.backends.errors import BackendError
 from krn.compiler.boxes import Shape, slices
 from krn.compiler.signature import Box
+from krn.dsl.layout import dtype_of
+from krn.dsl.types import BF16
 from krn.runtime.arrays.dtypes import native
+from krn.runtime.arrays.halves import has_bf16, is_bf16, widened
 from krn.runtime.arrays.host import Array
 from krn.runtime.arrays.values import MismatchError, shown
 from krn.runtime.formats import npy
@@ -134,9 +137,40 @@ def _allocate(file: Any, name: str, shape: Shape, dtype: np.dtype[Any]) -> int:
     properties.set_obj_track_times(False)
     link.set_char_encoding(library.h5t.CSET_UTF8)
     group = reduce(library.Group.require_group, groups, file)
-    element, space = library.h5t.py_create(dtype, logical=True), library.h5s.create_simple(shape)
+    element, space = _stored_type(dtype), library.h5s.create_simple(shape)
     made = library.h5d.create(group.id, last.encode(), element, space, dcpl=properties, lcpl=link)
     return made.get_offset() if prod(shape) else 0
+
+
+def _stored_type(dtype: np.dtype[Any]) -> Any:
+    """A bf16 is a float with its own fields, which any HDF5 converts for a reader. h5py gives f32s."""
+    h5t, form = h5py().h5t, BF16.format
+    if not has_bf16(dtype):
+        return h5t.py_create(dtype, logical=True)
+    if dtype.subdtype:
+        return h5t.array_create(_stored_type(dtype.base), dtype.shape)
+    if dtype.fields:
+        made = h5t.create(h5t.COMPOUND, dtype.itemsize)
+        for name, (field, offset, *_) in dtype.fields.items():
+            made.insert(name.encode(), offset, _stored_type(field))
+        return made
+    made = h5t.IEEE_F32LE.copy()
+    made.set_fields(BF16.bits - 1, form.fraction_bits, form.exponent_bits, 0, form.fraction_bits)
+    made.set_precision(BF16.bits)
+    made.set_size(dtype.itemsize)
+    return made
+
+
+def _with_bf16(dtype: np.dtype[Any], stored: Any) -> np.dtype[Any]:
+    """h5py's dtype for a stored type, but with bf16 where the file has that."""
+    if dtype.subdtype:
+        return np.dtype((_with_bf16(dtype.base, stored.get_super()), dtype.shape))
+    if dtype.names and isinstance(stored, h5py().h5t.TypeCompoundID):
+        members = map(stored.get_member_type, range(stored.get_nmembers()))
+        return np.dtype([(name, _with_bf16(dtype[name], own)) for name, own in zip(dtype.names, members, strict=True)])
+    is_float = isinstance(stored, h5py().h5t.TypeFloatID)
+    widths = stored.get_fields()[2::2] if is_float and stored.get_ebias() == BF16.format.bias else ()
+    return dtype_of(BF16) if widths == (BF16.format.exponent_bits, BF16.format.fraction_bits) else dtype
 
 
 def _set_attributes(node: Any, attributes: Mapping[str, Any]) -> None:
@@ -152,6 +186,7 @@ def _set_attributes(node: Any, attributes: Mapping[str, Any]) -> None:
             value = os.fspath(value) if isinstance(value, os.PathLike) else value
             if (array := np.asarray(value)).dtype == object and not array.ndim:
                 raise ValueError("HDF5 takes numbers, text, and arrays of either")
+            value = widened(array) if is_bf16(array.dtype) else value
             if array.dtype.kind in "UT":  # HDF5 has no UTF-32
                 value = value if type(value) is str else np.array(array.tolist(), h5py().string_dtype())
             node.attrs[name] = value
@@ -271,4 +306,6 @@ def opened(path: Path, name: str) -> Iterator[Dataset]:
             return np.asarray(data[index])
 
         chunks = (node.chunks or (1,) * axes) + stored.shape
-        yield Dataset(node.shape + stored.shape, _element_type(stored.base), read, chunks=chunks)
+        yield Dataset(
+            node.shape + stored.shape, _element_type(_with_bf16(stored, node.id.get_type()).base), read, chunks=chunks
+        )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from krn.compiler.boxes import Shape
+from krn.runtime.arrays.halves import is_half
 from krn.runtime.arrays.values import MismatchError, shown
 from krn.runtime.errors import suggestion
 
@@ -65,6 +66,8 @@ def _grid(fields: Forms, vectors: list[str]) -> Shape:
             raise MismatchError(f"VTK cannot read a field with the name {name!r}")
         if dtype.names:
             raise MismatchError(f"{name!r} holds structs, {dtype}, and VTK has only numbers and vectors of them")
+        if is_half(dtype):
+            raise MismatchError(f"{name!r} holds halves, which VTK lacks; pass its .astype('f32')")
         if len(grids[name]) not in (2, 3) or 0 in shape:
             rest = " besides the vector's" if name in vectors else hint * (len(shape) == 4)
             raise MismatchError(f"{name!r} has shape {shape}, but a grid has points along 2 or 3 axes{rest}")

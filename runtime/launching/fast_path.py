@@ -19,7 +19,7 @@ from krn.compiler.formula import Formula
 from krn.compiler.program.guards import shape_guards
 from krn.compiler.signature import SMALL, AccessorParameter
 from krn.dsl.layout import dtype_of, format_code, layout_of, pack, size_of
-from krn.dsl.types import F32, I64, Id, Scalar, Type
+from krn.dsl.types import F32, I64, Id, Scalar, Type, is_half
 from krn.runtime.arrays.host import host_empty
 from krn.runtime.arrays.values import MismatchError, to_value
 from krn.runtime.binding.binder import Call
@@ -105,7 +105,8 @@ class _Writer:
         for (name, type_), offset in zip(block.fields, layout_of(block).offsets, strict=True):
             argument, a = self.given[name], self.variables[name]
             # `struct` takes a number to f32 by way of f64, and so rounds twice what f64 does not hold.
-            if isinstance(type_, Scalar | Id) and argument.kind == "number" and argument.type is not np.longdouble:
+            is_plain = argument.kind == "number" and argument.type is not np.longdouble and not is_half(type_)
+            if isinstance(type_, Scalar | Id) and is_plain:
                 codes += f"{offset - end}x{format_code(type_)}"
                 if type_ == F32 and issubclass(argument.type, int | np.integer):
                     rounded = f"{script.name(to_value)}({a}, {script.name(F32)})"

@@ -11,7 +11,7 @@ from krn.compiler import arguments
 from krn.compiler.boxes import whole
 from krn.compiler.signature import AccessorParameter
 from krn.runtime.arrays.dtypes import native
-from krn.runtime.arrays.host import Array
+from krn.runtime.arrays.host import Array, copy_into
 from krn.runtime.binding.binder import Call
 from krn.runtime.containers.base import Container
 from krn.runtime.containers.buffer import Buffer
@@ -169,7 +169,7 @@ class Given:
 
         def read_back() -> None:
             store.communicator.share(b"")
-            copy[...] = access.read_everywhere(store, whole(copy.shape)).view(store.dtype)
+            copy_into(copy, access.read_everywhere(store, whole(copy.shape)).view(store.dtype))
             if isinstance(array, DeviceArray):
                 array.from_host(data)
 

@@ -10,7 +10,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from math import nan
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -21,8 +21,9 @@ from krn.compiler.boxes import with_axis
 from krn.compiler.signature import AccessorParameter, Box
 from krn.dsl import arithmetic
 from krn.dsl.layout import dtype_of, pack
-from krn.dsl.types import Scalar
-from krn.runtime.arrays.host import Array
+from krn.dsl.types import F32, Scalar, is_half
+from krn.runtime.arrays.halves import widened
+from krn.runtime.arrays.host import Array, converted, copy_into
 from krn.runtime.planning.placement import Layout
 
 if TYPE_CHECKING:
@@ -101,6 +102,8 @@ class _Slots(_Wide):
         self, accessor: AccessorParameter, with_function: Fold, launch_shape: LaunchShape, parts: Layout, device: Device
     ) -> None:
         super().__init__(accessor, with_function)
+        if self.op != "function" and is_half(accessor.element):
+            self.element, self.neutral = dtype_of(F32), pack(_NEUTRAL[self.op], F32)
         domain, split = launch_shape.domain, launch_shape.split_axes(*filter(None, parts))
 
         def runs(fold: int, part: Box) -> int:
@@ -162,15 +165,15 @@ def partials_of(
 
 def _fold(op: str, total: Array, parts: Sequence[Array]) -> None:
     with np.errstate(all="ignore"):
-        for part in parts:
-            total[...] = _OPERATORS[op](total, part)
+        copy_into(total, reduce(_OPERATORS[op], map(widened, parts), widened(total)))
 
 
 def _commit(op: str, total: Array, buffer: Array) -> None:
     """To the bit as a kernel does; see `compiler.reductions.commits`."""
     with np.errstate(all="ignore"):
-        new = _OPERATORS[op](buffer, total)
-    np.copyto(buffer, np.where(np.isnan(new), nan, new), where=total != _NEUTRAL[op])
+        new = _OPERATORS[op](widened(buffer), total)
+        new = converted(np.where(np.isnan(new), nan, new), buffer.dtype)
+    np.copyto(buffer, new, where=total != _NEUTRAL[op])
 
 
 def _tags(words: Array) -> Array:
@@ -186,7 +189,7 @@ def _add_bins(form: Binning, sums: Array, buffer: Array) -> None:
     rows, positions = np.arange(len(words))[:, None], kept % form.bins
     numbers = words.view(np.int64)[rows, :, positions] << 64 - TAG_SHIFT >> 64 - TAG_SHIFT
     numbers[tags[rows, positions] != kept // form.bins] = 0
-    real, above = buffer.dtype.type, form.width - form.low_bits
+    real, above = dtype_of(form.type).type, form.width - form.low_bits
     value, carry = np.zeros(len(words), real), np.zeros(len(words), np.int64)
     with np.errstate(all="ignore"):
         for high, *lows in numbers.transpose(1, 2, 0):

@@ -13,7 +13,7 @@ from krn.backends.device import Allocation, Device
 from krn.compiler.boxes import Shape, whole
 from krn.compiler.signature import AccessorParameter, Addressing
 from krn.dsl.layout import dtype_of, layout_of
-from krn.runtime.arrays.host import Array, as_raw, dense_strides, host_zeros
+from krn.runtime.arrays.host import Array, as_raw, converted, copy_into, dense_strides, host_zeros
 from krn.runtime.containers.operands import DeviceArray
 from krn.runtime.devices import host
 from krn.runtime.memory.plane import Plane
@@ -89,7 +89,7 @@ def stage(
     dtype, box = dtype_of(accessors[0].element), whole(array.shape)
     plane = Plane.allocate(device, array.shape, box, dtype.itemsize)
     if array.size and (device is host() or not is_overwritten()):
-        plane.write(box, as_raw(np.asarray(array, dtype)))
+        plane.write(box, as_raw(converted(array, dtype)))
     if is_written and array.size:
         return Staged(plane.allocation, write_back=partial(_copy_out, plane, array, dtype))
     return Staged(plane.allocation)
@@ -102,4 +102,4 @@ def _copy_out(plane: Plane, array: Array, dtype: np.dtype[Any]) -> None:
     else:
         packed = host_zeros(array.shape, dtype)
         plane.read(plane.box, as_raw(packed))
-        array[...] = packed
+        copy_into(array, packed)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from krn.compiler.boxes import Boxes, disjoint, extents, with_axis, without
 from krn.compiler.signature import AccessorParameter, Box, Footprint
+from krn.runtime.arrays.halves import computed_in
 from krn.runtime.planning.placement import Layout, Placement, cover, pieces
 from krn.runtime.planning.slicing import Sliced, ends_of, in_store, whole_axes_of
 
@@ -46,11 +47,9 @@ class Use:
         for axis in accessor.cuts:
             is_cut = axis is not None and part[axis] != launch_shape.domain[axis]
             runs += -(-extents(part)[axis] // launch_shape.quanta[axis]) if axis is not None and is_cut else 1
-        return (
-            8 * accessor.binning.words
-            if accessor.binning and not runs
-            else max(runs, 1) * self.placement.dtype.itemsize
-        )
+        if runs:
+            return runs * computed_in(self.placement.dtype).itemsize
+        return 8 * accessor.binning.words if accessor.binning else self.placement.dtype.itemsize
 
     @property
     def has_window(self) -> bool:

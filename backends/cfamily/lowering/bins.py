@@ -15,7 +15,7 @@ from krn.compiler.reductions.sites import reductions_in
 from krn.compiler.traverse import rewrite
 from krn.dsl import arithmetic
 from krn.dsl.layout import size_of
-from krn.dsl.types import F64, I64, Scalar
+from krn.dsl.types import F32, F64, I64, Scalar
 
 _BINS_BYTES = 16 * 1024  # for all of a kernel's bins
 
@@ -42,8 +42,8 @@ def bins_of(kernel: ir.Kernel, body: ir.Block, room_bytes: int) -> list[Bins]:
     sums = {own.terms for own in binned_sums_in(kernel, body)}
     reductions = {own: sites[0].op for own, sites in reductions_in(body).items() if own not in sums}
     # A sum that is widened goes straight to its buffer only if that is large.
-    widened = {own.name for own in reductions if own not in kernel.buffers}
-    reductions = {own: op for own, op in reductions.items() if own not in kernel.buffers or own.name not in widened}
+    widened = {own.name for own in reductions if own not in kernel.buffers and own.element == F64}
+    reductions = {own: op for own, op in reductions.items() if own.element != F32 or own.name not in widened}
     if kernel.locals:  # they may need all the room
         return []
     found = []

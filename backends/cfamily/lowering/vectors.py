@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 
 from krn.backends.cfamily.entry import Wide
 from krn.backends.cfamily.lowering.addresses import Address
-from krn.backends.cfamily.unit import unsigned
 from krn.compiler import build, ir
 from krn.compiler.linear import Linear, expression
 from krn.compiler.traverse import variables_in
@@ -146,7 +145,8 @@ def _extracted(words: Sequence[ir.Var], lane: int, type_: Scalar) -> ir.Expr:
     if type_.bits >= 32:
         return words[lane]
     number, shift = divmod(lane * type_.bits, words[0].type.bits)
-    return build.cast(build.cast(build.op("shr", words[number], shift), unsigned(type_)), type_)
+    bits = build.cast(build.op("shr", words[number], shift), type_.word)
+    return build.bitcast(bits, type_) if type_.is_float else build.cast(bits, type_)
 
 
 def _packed(values: Sequence[ir.Expr]) -> Sequence[ir.Expr]:
@@ -157,6 +157,6 @@ def _packed(values: Sequence[ir.Expr]) -> Sequence[ir.Expr]:
     words: list[ir.Expr] = [build.const(0, word)] * (len(values) * type_.bits // word.bits)
     for lane, value in enumerate(values):
         number, shift = divmod(lane * type_.bits, word.bits)
-        bits = build.cast(build.cast(value, unsigned(type_)), word)
+        bits = build.cast(build.bitcast(value, type_.word) if type_.is_float else build.cast(value, type_.word), word)
         words[number] = build.op("or", words[number], build.op("shl", bits, shift))
     return words

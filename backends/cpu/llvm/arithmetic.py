@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
 
+from krn.backends.cpu.llvm.halves import Halves
 from krn.backends.cpu.llvm.vectors import Value, Vectors, literal, scalar_type
 from krn.backends.cpu.llvm.writer import suffix
 from krn.backends.cpu.vecmath import RSQRT_ESTIMATE
@@ -208,6 +209,8 @@ class Arithmetic:
         source, text = value.type, value.text
         if source == target:
             return text
+        if source.is_half or target.is_half:
+            return Halves(self).widened(source, text) if source.is_half else Halves(self).narrowed(text, target)
         if target == BOOL:
             return self.binary("fcmp une" if source.is_float else "icmp ne", source, text, self.number(0, source))
         if source.is_float and target.is_float:

@@ -80,7 +80,11 @@ class Updates:
 
     def updated(self, op: str, old: Value, operands: Sequence[Value]) -> Value:
         if op == "cas":
-            return operate(self.lanes, "select", operate(self.lanes, "eq", old, operands[0]), operands[1], old)
+            seen, expected = (
+                operate(self.lanes, "bitcast", own, type_=own.type.word) if own.type.is_float else own
+                for own in (old, operands[0])
+            )
+            return operate(self.lanes, "select", operate(self.lanes, "eq", seen, expected), operands[1], old)
         return operands[0] if op == "exchange" else self.merged(op, old, operands[0])
 
     def in_place(self, op: str, address: Address, operands: Sequence[Value], mask: Mask | None) -> Value:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from krn.backends.cpu.llvm.writer import Writer, suffix
 from krn.backends.cpu.target import Target
 from krn.compiler.interval_arithmetic import Interval, whole, within
+from krn.dsl import halves
 from krn.dsl.arithmetic import wrap
 from krn.dsl.types import BOOL, I32, Number, Scalar
 
@@ -53,6 +54,8 @@ def stored_type(type_: Scalar) -> str:
 
 
 def literal(value: Number, type_: Scalar) -> str:
+    if type_.is_half:
+        return literal(halves.to_bits(value, type_), type_.word)
     if type_.is_float:
         return "0x" + struct.pack(">d", value).hex().upper()
     if type_ == BOOL:

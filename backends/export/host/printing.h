@@ -1,7 +1,25 @@
 /* Shows what a kernel has printed. */
 
+/* To nearest even. Adding a power of two whose neighbours lie as far apart as the half's does the rounding. */
+static double krn_round_to_half(double value, int fraction_bits, int min_exponent) {
+    uint64_t bits;
+    double anchor;
+    memcpy(&bits, &value, sizeof bits);
+    const int exponent = (int)(bits >> 52 & 0x7ff) - 1023;
+    bits = (bits >> 63 << 63) | (uint64_t)((exponent > min_exponent ? exponent : min_exponent) + 52 - fraction_bits + 1023) << 52;
+    memcpy(&anchor, &bits, sizeof anchor);
+    volatile double sum = value + anchor;
+    return sum - anchor;
+}
+
+static double krn_parse_float(const char *text, char type) {
+    if (type == 'f') return (double)strtof(text, NULL);
+    const double value = strtod(text, NULL);
+    return type == 'h' ? krn_round_to_half(value, 10, -14) : type == 'g' ? krn_round_to_half(value, 7, -126) : value;
+}
+
 /* With the fewest digits that give the value back, and a point whatever the locale. */
-static void krn_print_float(double value, bool is_f32) {
+static void krn_print_float(double value, char type) {
     char text[40], digits[20];
     int count = 0;
     if (value != value || value - value != 0) {
@@ -10,7 +28,7 @@ static void krn_print_float(double value, bool is_f32) {
     }
     for (int precision = 0; precision < 17; precision++) {
         snprintf(text, sizeof text, "%.*e", precision, value);
-        if ((is_f32 ? (double)strtof(text, NULL) : strtod(text, NULL)) == value) break;
+        if (krn_parse_float(text, type) == value) break;
     }
     const char *at = text;
     for (; *at != 'e'; at++)
@@ -35,7 +53,7 @@ static void krn_print_line(const krn_printed *piece, const uint64_t *bits) {
         if (piece->type == 'b') fputs(*bits ? "true" : "false", stdout);
         else if (piece->type == 'i') printf("%" PRId64, (int64_t)*bits);
         else if (piece->type == 'u') printf("%" PRIu64, *bits);
-        else krn_print_float(value, piece->type == 'f');
+        else krn_print_float(value, piece->type);
     }
     putchar('\n');
 }
