@@ -24,9 +24,8 @@ def to_bits(value: float, type_: Scalar) -> int:
 
 
 def from_bits(bits: int, type_: Scalar) -> float:
-    value: float
     (value,) = struct.unpack(">e", bits.to_bytes(2)) if type_ == F16 else struct.unpack(">f", (bits << 16).to_bytes(4))
-    return value
+    return float(value)
 
 
 def shortest(value: float, type_: Scalar) -> float:

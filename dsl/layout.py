@@ -83,9 +83,10 @@ def dtype_of(type_: Type) -> np.dtype[Any]:
 def _bfloat16() -> np.dtype[Any]:
     """NumPy has none. Without ml_dtypes it is two plain bytes, which is also how `numpy.save` stores that one's."""
     try:
-        return np.dtype(import_module("ml_dtypes").bfloat16)
+        import_module("ml_dtypes")  # which tells NumPy the name
     except ImportError:
         return np.dtype("V2")
+    return np.dtype(BF16.format.numpy)
 
 
 def format_code(type_: Scalar | Id) -> str:
