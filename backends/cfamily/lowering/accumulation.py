@@ -195,35 +195,42 @@ class Levels:
         self.products, self.fold, self.writer = products, products.fold, products.writer
         self.group, self.top = products.arrays(), products.arrays()
         self.has_group, self.has_top = (self.writer.let(name, ir.FALSE, True) for name in ("has_group", "has_top"))
+        # After a store to an unknown element, a compiler does not keep copies of them all in registers.
+        self._store(self.group, build.op("mod", products.end, len(products.totals)), starts(self.fold))
 
-    def _taken_in(self, arrays: Sequence[ir.Memory], at: ir.Expr, values: Sequence[ir.Expr]) -> list[ir.Var]:
-        """A level that holds nothing yet is not loaded."""
-        writer, exists, upper = self.writer, self.has_group if arrays is self.group else self.has_top, []
-        for array, start in zip(arrays, starts(self.fold), strict=True):
-            old = writer.load("sum", start.type, ir.Place(array, (at,), when=exists))
-            upper.append(writer.let("sum", build.select(exists, old, start), mutable=True))
-        writer.emit(*merged(self.fold, upper, values))
-        return upper
+    def _take_in(self, level: Sequence[ir.Memory], exists: ir.Expr) -> None:
+        """Into the accumulators. An empty level is skipped, which only a zero's sign could tell before the last merge."""
+        with self.writer.when(exists):
+            for number, own in enumerate(self.products.totals.values()):
+                upper = [self.writer.let("sum", old, True) for old in self.products.loaded(level, build.const(number))]
+                self.writer.emit(*merged(self.fold, upper, own), *map(ir.Assign, own, upper))
 
-    def _add(self, arrays: Sequence[ir.Memory], at: ir.Expr, values: Sequence[ir.Expr]) -> None:
-        self.writer.emit(*map(ir.Store, (ir.Place(own, (at,)) for own in arrays), self._taken_in(arrays, at, values)))
+    def _store(self, level: Sequence[ir.Memory], at: ir.Expr, values: Sequence[ir.Expr]) -> None:
+        self.writer.emit(*map(ir.Store, (ir.Place(array, (at,)) for array in level), values))
+
+    def _end_group(self) -> None:
+        writer, at, count = self.writer, ir.Var("point", I64), build.const(len(self.products.totals))
+        with writer.into() as each:
+            with writer.when(build.negate(self.has_top)):
+                self._store(self.top, at, starts(self.fold))
+            upper = [writer.let("sum", old, mutable=True) for old in self.products.loaded(self.top, at)]
+            writer.emit(*merged(self.fold, upper, self.products.loaded(self.group, at)))
+            self._store(self.top, at, upper)
+        writer.emit(Rolled(at, build.ZERO, count, each.block))
+        writer.emit(ir.Assign(self.has_group, ir.FALSE), ir.Assign(self.has_top, ir.TRUE))
 
     def carry(self, run: ir.Expr) -> None:
         """Ends a run that is not the last."""
-        writer, totals, at = self.writer, self.products.totals, ir.Var("point", I64)
-        for number, own in enumerate(totals.values()):
-            self._add(self.group, build.const(number), own)
+        writer = self.writer
+        self._take_in(self.group, self.has_group)
+        for number, own in enumerate(self.products.totals.values()):
+            self._store(self.group, build.const(number), own)
             writer.emit(*map(ir.Assign, own, starts(self.fold)))
         writer.emit(ir.Assign(self.has_group, ir.TRUE))
         for length in self.products.runs[1:]:
             with writer.when(build.op("eq", build.op("mod", build.add(run, 1), length), 0)):
-                with writer.into() as each:
-                    self._add(self.top, at, self.products.loaded(self.group, at))
-                writer.emit(Rolled(at, build.ZERO, build.const(len(totals)), each.block))
-                writer.emit(ir.Assign(self.has_group, ir.FALSE), ir.Assign(self.has_top, ir.TRUE))
+                self._end_group()
 
     def finish(self) -> None:
-        for arrays, exists in ((self.group, self.has_group), (self.top, self.has_top)):
-            with self.writer.when(exists):
-                for number, own in enumerate(self.products.totals.values()):
-                    self.writer.emit(*map(ir.Assign, own, self._taken_in(arrays, build.const(number), own)))
+        self._take_in(self.group, self.has_group)
+        self._take_in(self.top, self.has_top)

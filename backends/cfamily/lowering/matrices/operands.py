@@ -15,6 +15,7 @@ from krn.backends.cfamily.entry import WARP, AddressOf
 from krn.backends.cfamily.lowering.staging import has_adjacent_places
 from krn.backends.cfamily.lowering.tiles import Offsets, PhaseWriter
 from krn.compiler import build, ir
+from krn.compiler.linear import expression, linear
 from krn.compiler.nest.model import Axis
 from krn.compiler.nest.tensorizing import Factor
 from krn.dsl.layout import size_of
@@ -53,7 +54,7 @@ class Buffers:
         return build.add(self._start, build.cast(offset, U32))
 
     def place(self, index: ir.Expr) -> ir.Place:
-        return ir.Place(self._memory, (build.add(self._first, index),))
+        return ir.Place(self._memory, (expression(linear(build.add(self._first, index))),))
 
 
 @dataclass(frozen=True)
@@ -124,9 +125,13 @@ class Operand:
         return build.add(build.mul(buffer, self.room.stride), self.room.start)
 
     def element(self, offset: ir.Expr) -> ir.Place:
-        """For a whole word or f64."""
-        buffers = self.room.buffers
-        return buffers.place(build.op("shr", offset, size_of(buffers.element).bit_length() - 1))
+        """For a whole word or f64. Each term is divided alone, so that a constant stays one."""
+        size, form = size_of(self.room.buffers.element), linear(offset)
+        terms = (
+            build.mul(term, factor // size) if factor % size == 0 else build.mul(build.op("div", term, size), factor)
+            for term, factor in form.terms.items()
+        )
+        return self.room.buffers.place(build.add(build.total(terms), form.constant // size))
 
     def read(self, var: ir.Var, row: ir.Expr, into: Sequence[ir.Var]) -> ir.Block:
         start, step = self.start_of(build.op("div", row, self.depth)), build.op("mod", row, self.depth)
