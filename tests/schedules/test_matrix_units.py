@@ -95,7 +95,9 @@ def test_extreme_values_under_a_mask(name, types):
         dtype, shape = given[key].dtype, given[key].shape
         least, most = {"float16": (-26, 11), "bfloat16": (-135, 123), "float64": (-1076, 1019)}[dtype.name]
         bands = np.expand_dims(rng.integers(least, most, shape[axis]), 1 - axis)
-        given[key] = (rng.normal(size=shape) * 2.0 ** (bands + rng.integers(-3, 3, shape)) * (rng.random(shape) < 0.8)).astype(dtype)
+        given[key] = (
+            rng.normal(size=shape) * 2.0 ** (bands + rng.integers(-3, 3, shape)) * (rng.random(shape) < 0.8)
+        ).astype(dtype)
     given["v"][[3, 40, 69], [5, 6, 7]] = np.inf, np.nan, -np.inf
     given["p"][[2, 50], [60, 10]] = np.nan, np.inf
     y = compare(name, line, given)["y"]

@@ -26,7 +26,9 @@ def arguments(line):
         if element.is_float:
             values = rng.normal(size=shape) * 2.0 ** rng.integers(-6, 3, shape)
         else:
-            values = rng.integers(*(0, fixed["V"]) if accessor.name == "ids" else (element.lowest, element.highest + 1), shape)
+            values = rng.integers(
+                *(0, fixed["V"]) if accessor.name == "ids" else (element.lowest, element.highest + 1), shape
+            )
         arrays[accessor.name] = np.array(values).astype(dtype)
     return arrays
 

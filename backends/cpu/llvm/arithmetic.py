@@ -7,8 +7,10 @@ from dataclasses import replace
 from math import inf
 
 from krn.backends.cpu.llvm.halves import Halves
+from krn.backends.cpu.llvm.dots import dot
 from krn.backends.cpu.llvm.vectors import Value, Vectors, literal, scalar_type
 from krn.backends.cpu.llvm.writer import suffix
+from krn.backends.cpu.lowering.dots import DOTS
 from krn.backends.cpu.vecmath import RSQRT_ESTIMATE
 from krn.dsl.types import BOOL, F64, I32, I64, SCALARS, Number, Scalar
 
@@ -52,6 +54,8 @@ class Arithmetic:
             return self.on_bools(name, *(arg.text for arg in args))
         if name == "select":
             return self.select(first.text, result, args[1].text, args[2].text)
+        if name in DOTS.values():
+            return dot(self.lanes, name, *(arg.text for arg in args))
         if name == "cast":
             return self.cast(first, result)
         if name == "bitcast":

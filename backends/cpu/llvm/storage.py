@@ -9,6 +9,7 @@ from krn.backends.cpu.llvm.accesses import Address
 from krn.backends.cpu.llvm.operations import operate
 from krn.backends.cpu.llvm.vectors import Value, Vectors, literal, stored_type
 from krn.backends.cpu.llvm.writer import Writer
+from krn.backends.cpu.lowering.plan import View
 from krn.compiler import build, ir
 from krn.compiler.nest.allocation import Workspace
 from krn.dsl.layout import offset_of, size_of
@@ -55,6 +56,8 @@ class Storage:
     def _pointer(self, memory: ir.Memory) -> str:
         if memory.space == ir.Space.ARGUMENT:
             return "%block"
+        if isinstance(memory, View):
+            return self._pointer(memory.base)
         if memory not in self._pointers:
             if memory.space == ir.Space.TABLE:
                 self._pointers[memory] = self._table(memory)

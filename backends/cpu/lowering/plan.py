@@ -38,6 +38,13 @@ class Opaque(ir.Let):
     """Of an i64 whose origin LLVM must not see. It would compute all that follows from a quotient anew in each loop."""
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class View(ir.Memory):
+    """The bytes of a thread's array, as elements of another type."""
+
+    base: ir.Memory
+
+
 @dataclass(frozen=True)
 class Plan:
     """Of one phase."""

@@ -7,17 +7,20 @@ the first. Those rows times one panel are a block of accumulators in registers. 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from math import gcd
 
 from krn.backends.cpu.lowering.cost import block_cost, own_cost
+from krn.backends.cpu.lowering.dots import Dots, WordPacker
 from krn.backends.cpu.lowering.functions import expand_functions
 from krn.backends.cpu.lowering.packing import Packer, at_point, at_step, number_of, step_bounds, tile_length
-from krn.backends.cpu.lowering.plan import Lanes, index, let, thread_array
+from krn.backends.cpu.lowering.plan import Lanes, index, let, load, thread_array
 from krn.backends.cpu.lowering.stages import Stages
 from krn.backends.cpu.lowering.transposes import transposed
 from krn.backends.cpu.lowering.widths import block_shape
 from krn.compiler import build, ir
-from krn.compiler.nest.model import Binding, Bounds, Stage
+from krn.compiler.nest.model import Binding, Bounds, Refused, Stage
 from krn.compiler.nest.operands import Product, Side
 from krn.compiler.nest.order import Cascade, fresh, is_exact, run_numbers, run_of, starts
 from krn.compiler.traverse import clone, substitute
@@ -31,25 +34,27 @@ class Blocking:
         """`placed` gives temporaries their rooms."""
         assert stage.staging
         self.stages, self.stage, self.placed = stages, stage, placed
-        kernel, target, self.depth = stages.kernel, stages.target, stage.staging.depth
+        kernel, target = stages.kernel, stages.target
         self.product = product = Product(kernel, stage, stage.staging)
-        self.update = expand_functions(product.update, kernel, target)
+        self.dots = None
+        with suppress(Refused):
+            self.dots = Dots.of(product, target) if stage.staging.units == "dot-product" else None
+        self.packed_steps = self.dots.steps if self.dots else 1  # that one packed value holds
+        self.depth = -(-stage.staging.depth // self.packed_steps)  # in packed values
         self.bits = max(own.type.bits for own in product.accumulators)
-        self.height, self.width = block_shape(product, target)
+        self.height, self.width = block_shape(product, target, bool(self.dots))
         self.height = next((own.count for own in stage.bound("unroll") if own.count), self.height)
         self.register = self.width // 2
         self.batch = index("first"), index("last")
-        self.row_packer, self.column_packer = (
-            Packer(
-                kernel,
-                replace(side, body=self.lowered(side.body)),
-                product.ranges,
-                self.batch,
-                self.register,
-                dict(stage.lengths),
+        self.row_packer, self.column_packer = self.packers()
+        self.mask, self.update = product.mask, expand_functions(product.update, kernel, target)
+        if self.dots:
+            (total,), (row,), (column,) = (
+                product.accumulators,
+                self.row_packer.side.values,
+                self.column_packer.side.values,
             )
-            for side in (product.rows, product.columns)
-        )
+            self.mask, self.update = ir.TRUE, (ir.Assign(total, self.dots.added(total, row, column)),)
         self.other_axes = [axis for axis in stage.axes if axis not in (*product.rows.axes, *product.columns.axes)]
         self.rows, self.columns, self.blocks, self.panels = map(index, ("rows", "columns", "blocks", "panels"))
         self.max_rows = build.mul(build.pieces(self.capacity(product.rows), self.height), self.height)
@@ -57,19 +62,39 @@ class Blocking:
         self.tiles = self.new_tiles(product.accumulators)
         self.packed = {  # a spare step keeps the panels from evicting one another while they are filled
             value: thread_array("panels", value.type, self.max_panels, self.depth + 1, self.width)
-            for value in product.columns.values
+            for value in self.column_packer.side.values
         }
+        self.corrections = thread_array("corrections", product.accumulators[0].type, self.max_panels, self.width)
         by_rows, by_steps = (self.height, self.depth + _PADDING), (self.depth, build.add(self.max_rows, _PADDING))
-        for value in product.rows.values:
+        for value in self.row_packer.side.values:
             self.packed[value] = thread_array(
                 "rows", value.type, *(by_rows if self.row_packer.is_along_steps else by_steps)
             )
+
+    def packers(self) -> tuple[Packer, Packer]:
+        kernel, dots, product = self.stages.kernel, self.dots, self.product
+        sides = (dots.rows.side, dots.columns.side) if dots else (product.rows, product.columns)
+        rows, columns = (replace(side, body=self.lowered(side.body)) for side in sides)
+        common = product.ranges, self.batch, self.register, dict(self.stage.lengths)
+        if not dots:
+            return Packer(kernel, rows, *common), Packer(kernel, columns, *common)
+        return (
+            WordPacker(
+                kernel, replace(dots.rows, side=rows), *common, depth=self.depth, flipped_bits=dots.flipped_bits
+            ),
+            WordPacker(kernel, replace(dots.columns, side=columns), *common, depth=self.depth, flipped_bits=0),
+        )
+
+    def packed_at(self, step: ir.Expr) -> ir.Expr:
+        """How many packed values the batch has before a step."""
+        count = build.sub(step, self.batch[0])
+        return build.parts(count, self.packed_steps) if self.dots else count
 
     @property
     def cost(self) -> ir.Expr:
         """For each point."""
         body = block_cost(self.stages.kernel, self.stage.body)
-        return build.mul(body, 0.25 * max(1, own_cost(self.update) / 4) / self.register)
+        return build.mul(body, 0.25 * max(1, own_cost(self.update) / 4) / self.register / self.packed_steps)
 
     def lowered(self, block: ir.Block) -> ir.Block:
         return self.stages.lowered(Stage("", (), self.placed(block))).body
@@ -149,14 +174,23 @@ class Blocking:
     def batches(self, loop: ir.For) -> ir.For:
         """Of equal lengths."""
         (first, last), number, length = self.batch, index("batch"), build.length(loop)
-        count = build.pieces(length, self.depth)
+        multiple = gcd(self.depth, self.register) * self.packed_steps if self.dots else 1  # that fills whole vectors
+        count = build.pieces(length, self.depth * self.packed_steps)
         size = build.pieces(length, build.op("max", count, 1))
+        if multiple > 1:
+            size = build.mul(build.pieces(size, multiple), multiple)
+            count = build.pieces(length, build.op("max", size, 1))
         block, panel = index("block"), index("panel")
         rows, all_rows = self.pack_rows(block)
         products = ir.For(panel, build.ZERO, self.panels, self.block_of_results(block, panel))
         counts = self.product.may_count(self.batch) if len(self.product.ranges) == 1 else ir.TRUE
         one_block = ir.If(self.narrowed(build.op("and", self.product.may_run, counts), block), (*rows, products))
-        body: ir.Block = (*self.pack_columns(), *all_rows, ir.For(block, build.ZERO, self.blocks, (one_block,)))
+        body: ir.Block = (
+            *self.pack_columns(),
+            *self.find_corrections(),
+            *all_rows,
+            ir.For(block, build.ZERO, self.blocks, (one_block,)),
+        )
         if len(self.product.ranges) == 1:
             body = (ir.If(self.product.may_count(self.batch), body),)
         bounds = (
@@ -193,7 +227,7 @@ class Blocking:
             point = build.op("min", point, build.sub(self.columns, 1))
             one = packer.along_steps(point, column, lambda value, at, step: ir.Place(arrays[value], (at, step)))
             body, step = [ir.For(column, build.ZERO, width, one)], index("step")
-            ranges = (column, build.ZERO, width), (step, build.ZERO, build.sub(*reversed(self.batch)))
+            ranges = (column, build.ZERO, width), (step, build.ZERO, self.packed_at(self.batch[1]))
             turned = (
                 transposed(
                     ir.Load(replace(value), ir.Place(array, (column, step))),
@@ -249,10 +283,27 @@ class Blocking:
 
         return (packer.for_each_step(one_step),)
 
+    def find_corrections(self) -> ir.Block:
+        """What the rows' flipped bits add to each column's sums in this batch."""
+        if not (self.dots and self.dots.flipped_bits):
+            return ()
+        panel, step, column = map(index, ("panel", "step", "column"))
+        (total,), (value,) = fresh(self.product.accumulators), self.column_packer.side.values
+        added = self.dots.added(total, build.const(self.dots.flipped_bits, value.type), word := replace(value))
+        each = ir.Load(word, ir.Place(self.packed[value], (panel, step, column))), ir.Assign(total, added)
+        body = (
+            ir.Let(total, build.const(0, total.type)),
+            ir.For(step, build.ZERO, self.packed_at(self.batch[1]), each),
+            ir.Store(ir.Place(self.corrections, (panel, column)), total),
+        )
+        return (
+            ir.For(panel, build.ZERO, self.panels, (self.lanes(column, build.const(self.width), body, self.width),)),
+        )
+
     def block_of_results(self, block: ir.Var, panel: ir.Var) -> ir.Block:
         product = self.product
-        if product.mask == ir.TRUE or len(product.ranges) > 1:
-            usual: ir.Block = (self.multiply(block, panel, product.mask, self.batch),)
+        if self.mask == ir.TRUE or len(product.ranges) > 1:
+            usual: ir.Block = (self.multiply(block, panel, self.mask, self.batch),)
         else:
             usual = self.along_an_edge(block, panel)
         return (ir.If(self.narrowed(product.may_run, block, panel), usual),)
@@ -289,7 +340,7 @@ class Blocking:
         places: dict[ir.Var, ir.Place] = {}
         point, opening = build.add(build.mul(panel, self.width), column), list[ir.Statement]()
         body: list[ir.Statement] = [
-            ir.Load(var, ir.Place(self.packed[var], (panel, step, column))) for var in product.columns.values
+            ir.Load(var, ir.Place(self.packed[var], (panel, step, column))) for var in self.column_packer.side.values
         ]
         if mask != ir.TRUE:
             opening += at_point(product.columns.axes, point)
@@ -298,9 +349,13 @@ class Blocking:
             own, row = fresh(product.accumulators), build.add(build.mul(block, self.height), offset)
             places |= {var: ir.Place(tile, (row, point)) for var, tile in zip(own, self.tiles.values(), strict=True)}
             at = (offset, step) if self.row_packer.is_along_steps else (step, row)
-            loads = tuple(ir.Load(var, ir.Place(self.packed[var], at)) for var in product.rows.values)
+            loads = tuple(ir.Load(var, ir.Place(self.packed[var], at)) for var in self.row_packer.side.values)
             update = self.update if mask == ir.TRUE else (*at_point(product.rows.axes, row), ir.If(mask, self.update))
             body += clone(loads + update, dict(zip(product.accumulators, own, strict=True)))
-        loop = ir.For(step, build.sub(steps[0], self.batch[0]), build.sub(steps[1], self.batch[0]), tuple(body))
-        whole = (*opening, *map(ir.Load, places, places.values()), loop, *map(ir.Store, places.values(), places))
+        opening += map(ir.Load, places, places.values())
+        if self.dots and self.dots.flipped_bits:
+            excess = load(opening, self.corrections, panel, column)
+            opening += (ir.Assign(total, build.sub(total, excess)) for total in places)
+        loop = ir.For(step, self.packed_at(steps[0]), self.packed_at(steps[1]), tuple(body))
+        whole = (*opening, loop, *map(ir.Store, places.values(), places))
         return self.lanes(column, build.const(self.width), whole, self.width)

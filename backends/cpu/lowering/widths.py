@@ -73,11 +73,11 @@ def row_lanes(fold: ir.Fold) -> int:
     return (_RAGGED_ROW_BITS if fold.ragged else _ROW_BITS) // max(32, *(total.type.bits for total in fold.totals))
 
 
-def block_shape(product: Product, target: Target) -> tuple[int, int]:
+def block_shape(product: Product, target: Target, in_dots: bool) -> tuple[int, int]:
     """The rows and columns of accumulators that stay in registers. A row takes two."""
     accumulators = len(product.accumulators)
     register = min(8 * target.vector_bytes // max(own.type.bits for own in product.accumulators), MAX_WIDTH // 2)
-    cost = own_cost(product.update) + _FUNCTION_COST * _calls_functions(product.update)
+    cost = 1 if in_dots else own_cost(product.update) + _FUNCTION_COST * _calls_functions(product.update)
     spare = 4 if cost <= accumulators * len(product.columns.values) else 6
     rows = min((target.vector_registers - spare) // (2 * accumulators), _MAX_BLOCK_ROWS, _MAX_BLOCK_COST // cost)
     return max(1, rows), 2 * register

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from krn.backends.cpu.lowering.dots import Dots
 from krn.backends.cpu.lowering.packing import MAX_SHORT_RANGE
 from krn.backends.cpu.lowering.widths import block_shape
 from krn.backends.cpu.policy.choices import MIN_THREADED_WORK, Choices
 from krn.backends.cpu.policy.traffic import LANES, Traffic
+from krn.compiler import ir
 from krn.compiler.nest.faults import deferred
 from krn.compiler.nest.layout import bind, limit
-from krn.compiler.nest.model import Axis, Stage, Staging
+from krn.compiler.nest.model import Axis, Refused, Stage, Staging
 from krn.compiler.nest.operands import Product, stage_operands
 from krn.compiler.nest.sides import Sides, products_in
+from krn.compiler.nest.tensorizing import is_sum_of_products, tensorize
 from krn.dsl.layout import size_of
 
 # An operand is packed again for each tile of the other side, so tiles are large. The panels stay in the second cache.
@@ -31,6 +34,17 @@ def product_of(choices: Choices, stage: Stage) -> Sides | None:
     return sides
 
 
+def _dots_for(choices: Choices, sides: Sides, product: Product) -> Dots | None:
+    if not (product.accumulators[0].type.is_integer and is_sum_of_products(product)):
+        return None
+    try:
+        return Dots.of(product, choices.target)
+    except Refused as refusal:
+        if any(each.var.type.bits < 32 for each in product.rows.body if isinstance(each, ir.Load)):
+            choices.scheduler.note(f"the product over {sides.loop} uses no dot-product instructions: {refusal}")
+        return None
+
+
 def block(choices: Choices, name: str, sides: Sides, tiles: dict[Axis, int]) -> bool:
     """Axes that are in `tiles` already keep their sizes."""
     scheduler, extents = choices.scheduler, choices.extents
@@ -38,7 +52,8 @@ def block(choices: Choices, name: str, sides: Sides, tiles: dict[Axis, int]) -> 
         scheduler.apply(deferred)
         stage = scheduler.nest.stage(name)
         product = Product(scheduler.nest.kernel, stage, Staging(*sides.names, 0))
-        height, width = block_shape(product, choices.target)
+        dots = _dots_for(choices, sides, product)
+        height, width = block_shape(product, choices.target, bool(dots))
         all_rows, all_columns = extents.points(sides.rows), extents.points(sides.columns)
         columns = TILE_ROW_BYTES // max(4, *(size_of(own.type) for own in product.accumulators))
         if all_rows <= _FEW_BLOCKS * height:  # then the columns' operands stream from memory, best in long runs
@@ -46,7 +61,10 @@ def block(choices: Choices, name: str, sides: Sides, tiles: dict[Axis, int]) -> 
         rows = -(-min(all_rows, TILE_ROWS) // height) * height
         rows, columns = _for_threads(choices, stage, sides, (rows, columns), (height, width))
         line = max(4 * width, min(columns, all_columns)) * sum(size_of(own.type) for own in product.columns.values)
-        scheduler.apply(stage_operands, name, *sides.names, min(256, max(16, _PANELS_BYTES // line)))
+        depth = min(256, max(16, _PANELS_BYTES // line))
+        scheduler.apply(stage_operands, name, *sides.names, depth * dots.steps if dots else depth)
+        if dots:
+            scheduler.apply(tensorize, name, "dot-product")
         scheduler.apply(bind, name, sides.rows[-1].name, "unroll", height)
         scheduler.apply(bind, name, sides.columns[-1].name, "vector", width)
         if product.ranges[1:]:  # a filter's short row is not worth lanes

@@ -93,7 +93,9 @@ class SimulatedDevice(DriverDevice):
         with TemporaryDirectory() as folder:
             command = [require_program("g++"), "-xc++", "-", "-shared", "-fPIC", "-w", "-o", f"{folder}/kernel.so"]
             command += [f"-DTERMS={units.terms}", f"-DFRACTION_BITS={units.fraction_bits}", "-fno-gnu-unique"]
-            subprocess.run([*command, "-include", Path(__file__).with_name("simulator.h")], input=text.encode(), check=True)
+            subprocess.run(
+                [*command, "-include", Path(__file__).with_name("simulator.h")], input=text.encode(), check=True
+            )
             return Artifact(Path(folder, "kernel.so").read_bytes(), source.info)
 
     def load(self, artifact):
