@@ -12,7 +12,7 @@ from krn.compiler import ir
 from krn.compiler.nest.affine import Affine, compares_positions
 from krn.compiler.nest.effects import MAX_LOOPS, changed_arrays, definition, loops_in
 from krn.compiler.nest.strides import Dependence
-from krn.compiler.traverse import accesses_in, assigned_in, without_lines
+from krn.compiler.traverse import accesses_in, assigned_in, walk, without_lines
 from krn.compiler.uniformity import variation
 from krn.dsl.types import F32, SCALARS, Scalar
 
@@ -38,8 +38,9 @@ def half_factors(kernel: ir.Kernel, ranges: Sequence[ir.For], direct: Dependence
         return None
     (total,), conditions = fold.totals, list[ir.Expr]()
     *before, last = without_lines(body)
-    if isinstance(last, ir.If) and not last.otherwise:
-        conditions, (*before, last) = [last.condition], (*before, *without_lines(last.then))
+    while isinstance(last, ir.If) and not last.otherwise:
+        conditions.append(last.condition)
+        *before, last = *before, *without_lines(last.then)
     match last:
         case ir.Assign(var, ir.Op("fma", (a, b, old))) if var is old is total not in assigned_in(tuple(before)):
             pass
@@ -60,8 +61,9 @@ def half_factors(kernel: ir.Kernel, ranges: Sequence[ir.For], direct: Dependence
         is_affine = all(isinstance(term, ir.Var) and term in direct.of(term) for term in moving)
         if from_data.varies(bound) or not is_affine or count_sides(bound) > (len(ranges) == 1):
             return None
+    checks = {each.var for each in walk(body) if isinstance(each, ir.Require)}  # of a `reduce`, and mostly proved
     for test in (test for condition in conditions for test in affine.conjuncts(condition)):
-        if not compares_positions(test) or from_data.varies(test) or count_sides(test) > 1:
+        if test not in checks and (not compares_positions(test) or from_data.varies(test) or count_sides(test) > 1):
             return None
     return half
 

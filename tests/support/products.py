@@ -35,14 +35,14 @@ def arguments(line):
 
 def launched(line, given, backend, choose=None):
     """The arguments after the launch, and the schedule that `choose` or the device gave it."""
-    arrays, taken = deepcopy(given), []
+    (name, fixed), arrays, taken = parsed(line), deepcopy(given), []
 
     def noted(device, kernel, sizes):
         taken.append(choose(device, kernel, sizes) if choose else device.schedule(kernel, sizes).steps)
         return taken[-1]
 
     with forced(noted):
-        krn.compile(SOURCE.read_text(), backend=backend)[parsed(line)[0]](**arrays)
+        krn.compile(SOURCE.read_text(), backend=backend)[name](**arrays, **fixed)
         krn.sync()
     return arrays, taken[0]
 

@@ -12,9 +12,10 @@
 #define __launch_bounds__(...)
 #define __shared__ static
 
-struct uint4 { unsigned x, y, z, w; };
-#define PAIR(name, T) struct name { T x, y; }; inline name make_##name(T x, T y) { return {x, y}; }
-PAIR(int2, int) PAIR(uint2, unsigned) PAIR(float2, float) PAIR(double2, double)
+#define VECTORS(name, T) \
+    struct name##2 { T x, y; }; inline name##2 make_##name##2(T x, T y) { return {x, y}; } \
+    struct name##4 { T x, y, z, w; }; inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
+VECTORS(int, int) VECTORS(uint, unsigned) VECTORS(float, float) VECTORS(double, double)
 template <class A, class B> auto min(A a, B b) { return a < b ? +a : +b; }
 template <class A, class B> auto max(A a, B b) { return a < b ? +b : +a; }
 template <class To, class From> To as(From from) { To to; memcpy(&to, &from, sizeof to); return to; }
@@ -242,6 +243,13 @@ inline size_t __cvta_generic_to_shared(const void* at) { return (char*)at - sim:
 template <class T> T __shfl_up_sync(unsigned, T value, unsigned distance) {
     return sim::shuffle(value, threadIdx.x % 32 - (threadIdx.x % 32 >= distance) * distance);
 }
+template <class T> T __shfl_xor_sync(unsigned, T value, unsigned bits) { return sim::shuffle(value, threadIdx.x % 32 ^ bits); }
+// Where a warp may have parted, each thread is taken to be alone.
+inline unsigned __activemask() { return 1u << threadIdx.x % 32; }
+template <class T> T __shfl_sync(unsigned, T value, unsigned) { return value; }
+inline bool __all_sync(unsigned, bool holds) { return holds; }
+#define __ffs __builtin_ffs
+#define __popc __builtin_popcount
 inline unsigned __byte_perm(unsigned a, unsigned b, unsigned picks) {
     unsigned result = 0;
     for (int at = 0; at < 4; ++at) result |= (((unsigned long long)b << 32 | a) >> 8 * (picks >> 4 * at & 7) & 255) << 8 * at;
