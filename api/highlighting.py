@@ -10,7 +10,7 @@ from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation
 
 from krn.dsl.checker.calls import BUILTIN_NAMES
 from krn.dsl.tokens import FUTURE_TYPES, KEYWORDS
-from krn.dsl.types import SCALARS, Border, Mode
+from krn.dsl.types import NUMERICS, Border, Mode
 
 _NAME = r"[^\W\d](?:\w|[^\0-\x7f\s])*"
 
@@ -33,14 +33,15 @@ class KrnLexer(RegexLexer):
             (r"/\*(?s:.*?)(?:\*/|\Z)", Comment.Multiline),
             (r'"(?:[^"\\\n]|\\.)*"?', String),
             (r"0[xXbBoO]\w*", Number.Hex),
-            (r"(?:\d[\d_]*\.(?!\.)[\d_]*|\.\d[\d_]*)(?:[eE][-+]?\d+)?|\d[\d_]*[eE][-+]?\d+", Number.Float),
+            (r"(?:\d[\d_]*\.(?!\.)[\d_]*|\.\d[\d_]*)(?:[eE][-+]?\d+)?[jJ]?", Number.Float),
+            (r"\d[\d_]*(?:[eE][-+]?\d+[jJ]?|[jJ])", Number.Float),
             (r"\d[\d_]*", Number.Integer),
             (rf"(kernel|fn|program(?=\s+{_NAME}\s*[(<]))(\s+)({_NAME})", bygroups(Keyword, Whitespace, Name.Function)),
             (rf"(struct|id(?=\s+{_NAME}\s*;))(\s+)({_NAME})", bygroups(Keyword, Whitespace, Name.Class)),
             (rf"buffer(?=\s+{_NAME}\s*:)", Keyword),
             (_any_of(["true", "false"]), Keyword.Constant),
             (_any_of(KEYWORDS), Keyword),
-            (_any_of([*SCALARS, *FUTURE_TYPES]), Keyword.Type),
+            (_any_of([*NUMERICS, *FUTURE_TYPES]), Keyword.Type),
             (rf"(border)(\s+)({_any_of(get_args(Border))})", bygroups(Keyword, Whitespace, Keyword.Constant)),
             (rf"{_any_of(get_args(Mode))}(?=\s+(?!in\b){_NAME})|(?:reduce|over|group|border)(?=\s*\()", Keyword),
             (r"(?<=[\w)\]\"]\s)(?:step|by|as)\b(?=\s+(?!in\b)(?:[\w(]|-\S))", Keyword),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -97,6 +98,10 @@ def literal(text: str) -> Any:
     for parse in (int, partial(int, base=0), float):
         with suppress(ValueError):
             return parse(text)
+    with suppress(ValueError):
+        numbers = [complex(item) for item in text.removeprefix("[").removesuffix("]").split(",")]
+        if re.search(r"[\d.]j", text):
+            return numbers if "," in text or "[" in text else numbers[0]
     for spelling in (text, f"[{text}]"):
         with suppress(ValueError, RecursionError):
             return json.loads(spelling.lower() if text.isalpha() else spelling)

@@ -90,7 +90,7 @@ def _make_up_arrays(inputs: Inputs) -> None:
     """Integers may be indices, and only 0 is one for any shape."""
     for own in inputs.launch_shape.signature.accessors:
         if own.mode in ("read", "readwrite", "atomic") and inputs.is_omitted(own.name):
-            is_data = dtype_of(own.element).kind in "fb" or size_of(own.element) == 1
+            is_data = dtype_of(own.element).kind in "fcb" or size_of(own.element) == 1
             inputs.recipes[own.name] = Random() if is_data else Fill(0)
             remark(f"note: {own.name} is {'random' if is_data else 'all zeros'}")
 

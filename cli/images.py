@@ -116,8 +116,8 @@ def _with_low_bytes(path: Path, high: Array) -> Array:
 def fitted(picture: Picture, accessor: AccessorParameter) -> Array:
     """An image with the axes, the channels and the element type that an accessor declares."""
     samples, dtype, dims = picture.samples, dtype_of(accessor.element), accessor.dims
-    if dtype.names or not 1 <= len(dims) <= 3:
-        raise ValueError("an image needs an accessor of numbers, as [H, W], [H, W, C] or [N]")
+    if dtype.names or dtype.kind == "c" or not 1 <= len(dims) <= 3:
+        raise ValueError("an image needs an accessor of real numbers, as [H, W], [H, W, C] or [N]")
     own = 1 if picture.reading == "labels" else samples.shape[2]
     channels = 1 if len(dims) == 2 else dims[2] if len(dims) == 3 and isinstance(dims[2], int) else own
     if not 1 <= channels <= 4:
@@ -194,7 +194,8 @@ def _as_numbers(values: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def is_picture(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
-    return not dtype.names and 0 not in shape and (len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4))
+    is_real = not dtype.names and dtype.kind != "c"
+    return is_real and 0 not in shape and (len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4))
 
 
 def write_png(array: Array, path: Path, floats_are_levels: bool) -> None:

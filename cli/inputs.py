@@ -179,7 +179,9 @@ class Inputs:
 
     def _add_literal(self, accessor: AccessorParameter, value: Any) -> None:
         if accessor.dims and not isinstance(value, list):
-            hint = f"; to fill it with one value, write {accessor.name}=fill:{value}" * isinstance(value, int | float)
+            hint = f"; to fill it with one value, write {accessor.name}=fill:{value}" * isinstance(
+                value, int | float | complex
+            )
             raise self._error(accessor.name, f"expected a .npy file, FILE:NAME, an image or a list, got {value}{hint}")
         try:
             self.given[accessor.name] = elements(value, dtype := dtype_of(accessor.element)).astype(dtype)
@@ -245,6 +247,8 @@ def _random(shape: tuple[int, ...], dtype: np.dtype[Any], generator: np.random.G
         for field in dtype.names:
             records[field] = _random(records[field].shape, records[field].dtype, generator)
         return records
+    if dtype.kind == "c":
+        return np.asarray(generator.random(shape) + 1j * generator.random(shape), dtype)
     if dtype.kind == "f":
         return np.asarray(generator.random(shape, dtype))
     return np.asarray(

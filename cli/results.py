@@ -130,6 +130,8 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if value.dtype.names:
         return {name: _plain(value[name]) for name in value.dtype.names}
+    if value.dtype.kind == "c":
+        return {"re": _plain(value.real), "im": _plain(value.imag)}
     if value.dtype.kind == "f":
         return float(str(value)) if isfinite(value) else str(value)  # an f32 with the digits that it needs
     return value.item()

@@ -33,13 +33,15 @@ from krn.dsl import tree
 from krn.dsl.arithmetic import identity
 from krn.dsl.errors import CompileError
 from krn.dsl.limits import deep_recursion
-from krn.dsl.types import Scalar
+from krn.dsl.types import Complex, Scalar
 
 
 def _as_reduction(parameter: ValueParameter | AccessorParameter, op: str) -> ValueParameter | AccessorParameter:
     """Lets ranks update copies of their own. What none of them updates keeps its bits, be it -0.0 or NaN."""
-    if not isinstance(parameter, AccessorParameter) or not isinstance(element := parameter.element, Scalar):
+    if not isinstance(parameter, AccessorParameter) or not isinstance(element := parameter.element, Scalar | Complex):
         return parameter
+    if isinstance(element, Complex):
+        return replace(parameter, reduce_op=op, identity=(-0.0, -0.0))
     neutral = {"add": -0.0, "min": nan, "max": nan}.get(op, 1.0) if element.is_float else identity(op, element)
     return replace(parameter, reduce_op=op, identity=neutral)
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from krn.dsl.arithmetic import wrap
 from krn.dsl.layout import dtype_of
-from krn.dsl.types import BOOL, Array, Id, Scalar, Struct, Type, stored_as
+from krn.dsl.types import BOOL, Array, Complex, Id, Scalar, Struct, Type, stored_as
 
 
 @lru_cache(maxsize=64)
@@ -36,6 +36,8 @@ def _parts(item: str | Type) -> Iterator[str | Scalar]:
                 yield ", " if number else "["
                 yield from _parts(item.indexed(1))
             yield "]"
+        case Complex(name):
+            yield from (f"{name}(", item.part, ", ", item.part, ")")
         case Struct(name, fields):
             for number, (field, type_) in enumerate(fields):
                 yield f"{', ' if number else f'{name}('}{field} = "

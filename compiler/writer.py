@@ -22,6 +22,10 @@ def _has_minus(value: ir.Expr) -> bool:
     return value.value < 0 if isinstance(value, ir.Const) else isinstance(value, ir.Op) and value.name == "neg"
 
 
+class ProductPart(ir.Op):
+    """A part of a complex product: the sum or the difference of two real ones."""
+
+
 class Draft:
     """A block that is still being written. A nested draft is a gap that can be filled later."""
 
@@ -41,6 +45,7 @@ class Writer:
         self.sites: list[Site] = []
         self.products: dict[ir.Expr, int] = {}  # the `product_sign` of float variables and constants
         self.floors: dict[ir.Var, float] = {}  # see `floor_of`
+        self._vanishing: set[ir.Var] = set()
 
     def emit(self, *statements: ir.Statement) -> None:
         self.draft.items += statements
@@ -62,7 +67,22 @@ class Writer:
         self.note_product(var, value)
         if value.type.is_float and not mutable:
             self.floors[var] = floor_of(value, self.floors)
+            if self.vanishes(value):
+                self._vanishing.add(var)
         return var
+
+    def vanishes(self, value: ir.Expr) -> bool:
+        """True only for a float that is zero or NaN, as the real part of `2.0j * x` is."""
+        match value:
+            case ir.Op("mul", args):
+                return any(map(self.vanishes, args))
+            case ir.Op("add" | "sub" | "neg", args):
+                return all(map(self.vanishes, args))
+            case ir.Op("div", (dividend, _)):
+                return self.vanishes(dividend)
+        return (
+            value.value == 0 if isinstance(value, ir.Const) else isinstance(value, ir.Var) and value in self._vanishing
+        )
 
     def note_product(self, var: ir.Var, value: ir.Expr) -> None:
         if var.type.is_float and (sign := self.product_sign(value)):
@@ -72,6 +92,8 @@ class Writer:
         """1 for a product, -1 for one that is written with a minus, as `-a * b`, and 0 for all else."""
         if not isinstance(value, ir.Op):
             return self.products.get(value, 0)
+        if isinstance(value, ProductPart):
+            return 1
         if value.name == "mul":
             return prod(self.product_sign(arg) or (-1 if _has_minus(arg) else 1) for arg in value.args)
         return -self.product_sign(value.args[0]) if value.name == "neg" else 0

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from krn.dsl.layout import dtype_of
-from krn.dsl.types import BOOL, Number, Scalar
+from krn.dsl.types import BOOL, Complex, Number, Numeric, Scalar, Value
 
 Factor = TypeVar("Factor")
 
@@ -112,6 +112,10 @@ def identity(op: str, type_: Scalar) -> Number:
         lowest, highest = (-math.inf, math.inf) if type_.is_float else (type_.lowest, type_.highest)
         return convert(highest if op == "min" else lowest, type_)
     return convert({"mul": 1, "and": -1}.get(op, 0), type_)
+
+
+def element_identity(op: str, element: Numeric) -> Value:
+    return (identity(op, element.part), 0.0) if isinstance(element, Complex) else identity(op, element)
 
 
 def whole_power(base: Factor, exponent: int, multiply: Callable[[Factor, Factor], Factor]) -> Factor:

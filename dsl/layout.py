@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from krn.dsl.types import Array, Id, Scalar, Struct, Type, stored_as
+from krn.dsl.types import Array, Complex, Id, Scalar, Struct, Type, stored_as
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,11 @@ def size_of(type_: Type) -> int:
     return layout_of(type_).size
 
 
+def buffer_alignment(element: Type) -> int:
+    """That a kernel needs of an array. A GPU moves a complex number in one access."""
+    return size_of(element) if isinstance(element, Complex) else layout_of(element).alignment
+
+
 def scalars_in(type_: Type) -> int:
     match type_:
         case Array(element, shape):
@@ -64,6 +69,8 @@ def dtype_of(type_: Type) -> np.dtype[Any]:
     match type_:
         case Scalar() | Id():
             return np.dtype(stored_as(type_).format.numpy)
+        case Complex():
+            return np.dtype(f"c{size_of(type_)}")
         case Array(element, shape):
             return np.dtype((dtype_of(element), shape))
         case Struct(_, fields):

@@ -7,6 +7,7 @@ from fractions import Fraction
 
 from krn.dsl.limits import MAX_LITERAL_BITS
 from krn.dsl.mistakes import mistake
+from krn.dsl.syntax import Imaginary
 from krn.dsl.tokens import Token
 
 _MAX_DIGITS = MAX_LITERAL_BITS * 3 // 10
@@ -14,8 +15,14 @@ _FLOAT = re.compile(r"(?P<digits>[0-9.]+)(?:e(?P<exponent>[-+]?[0-9]+))?")
 _ESCAPES = {'"': '"', "\\": "\\", "n": "\n", "t": "\t"}
 
 
-def number_value(token: Token) -> int | Fraction:
+def number_value(token: Token) -> int | Fraction | Imaginary:
     text = token.text.replace("_", "").lower()
+    if text.endswith("j") and _FLOAT.fullmatch(text[:-1]):
+        return Imaginary(Fraction(_real_value(text[:-1], token)))
+    return _real_value(text, token)
+
+
+def _real_value(text: str, token: Token) -> int | Fraction:
     if len(text) > _MAX_DIGITS:
         raise mistake(f"this number has more than {_MAX_DIGITS} digits", token.span)
     if re.fullmatch("[0-9]+", text):

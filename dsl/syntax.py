@@ -25,8 +25,13 @@ class Name(Expr):
 
 
 @dataclass(frozen=True)
+class Imaginary:
+    factor: Fraction
+
+
+@dataclass(frozen=True)
 class Literal(Expr):
-    value: bool | int | Fraction | str
+    value: bool | int | Fraction | Imaginary | str
 
 
 @dataclass(frozen=True)

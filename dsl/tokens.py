@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from krn.dsl.source import Source, Span
-from krn.dsl.types import SCALARS
+from krn.dsl.types import NUMERICS
 
 KEYWORDS = frozenset(
     {"kernel", "fn", "struct", "const", "import", "let", "var", "local", "inout"}
@@ -16,8 +16,8 @@ KEYWORDS = frozenset(
 )
 # These are names wherever a name may stand.
 SOFT_KEYWORDS = frozenset({"id", "program", "buffer", "over", "group", "border", "by", "step", "as"})
-FUTURE_TYPES = frozenset({"f16", "bf16", "c64", "c128"})
-RESERVED = KEYWORDS | FUTURE_TYPES | frozenset(SCALARS)
+FUTURE_TYPES = frozenset({"f16", "bf16"})
+RESERVED = KEYWORDS | FUTURE_TYPES | frozenset(NUMERICS)
 
 _TOKEN = re.compile(
     r"""

@@ -106,7 +106,7 @@ class Construct(Typed):
 
 @dataclass(frozen=True, eq=False)
 class Cast(Typed):
-    """Between scalars and ids, or element by element between arrays of one shape."""
+    """Between scalars and ids, to a complex type, or element by element between arrays of one shape."""
 
     operand: Expr
 
@@ -115,7 +115,7 @@ class Cast(Typed):
 class Link(Typed):
     """One step of a `Chain`.
 
-    The value so far is first widened to the scalar type in `type`, which `operand` has already, unless it is a
+    The value so far is first widened to the element type in `type`, which `operand` has already, unless it is a
     shift's count. Where `type` is an array, either side may be a scalar. `span` covers the chain up to here.
     """
 
@@ -150,12 +150,12 @@ class Conditional(Typed):
 class Builtin(Typed):
     """A pure built-in by its name in the language, or `neg`, `not` (both ! and ~), `eq ne lt le gt ge`.
 
-    All operands share one scalar or id type; `min` and `max` have two. Each is a scalar or an array of one shape,
+    All operands share one element type; `min` and `max` have two. Each is a scalar or an array of one shape,
     and all but `dot`, `cross` and `norm` work element by element. `bitcast` has one operand.
 
     `fold add` and so on, for each `FoldOperator`, combine the elements of one array in row-major order. `whole_power`
     is a `**` whose second operand is an i64 constant, which is not negative for integers. `rounded` is its operand,
-    with no trace of how that was computed, as if it were a parameter.
+    with no trace of how that was computed, as if it were a parameter. `re` and `im` take complex arrays.
     """
 
     name: str

@@ -134,6 +134,17 @@ class Struct:
 
 
 @dataclass(frozen=True)
+class Complex(Struct):
+    """A struct of `re` and `im`, with arithmetic. Its values are pairs."""
+
+    @property
+    def part(self) -> Scalar:
+        part = self.fields[0][1]
+        assert isinstance(part, Scalar)
+        return part
+
+
+@dataclass(frozen=True)
 class Array:
     element: Scalar | Id | Struct
     shape: tuple[int, ...]
@@ -148,6 +159,7 @@ class Array:
 
 Type: TypeAlias = Scalar | Id | Struct | Array
 ElementType: TypeAlias = Scalar | Id | Struct
+Numeric: TypeAlias = Scalar | Complex
 Mode: TypeAlias = Literal["read", "write", "readwrite", "reduce", "atomic", "push", "local"]
 Border: TypeAlias = Literal["clamp", "wrap", "mirror", "zero"]
 Number: TypeAlias = bool | int | float
@@ -159,7 +171,14 @@ I8, I16, I32, I64 = (Scalar(f"i{bits}", "signed", bits) for bits in (8, 16, 32, 
 U8, U16, U32, U64 = (Scalar(f"u{bits}", "unsigned", bits) for bits in (8, 16, 32, 64))
 F32, F64 = (Scalar(f"f{bits}", "float", bits) for bits in (32, 64))
 SCALARS = {scalar.name: scalar for scalar in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F32, F64)}
+C64, C128 = (Complex(f"c{2 * part.bits}", (("re", part), ("im", part))) for part in (F32, F64))
+COMPLEXES = {own.part: own for own in (C64, C128)}
+NUMERICS: dict[str, Numeric] = {**SCALARS, C64.name: C64, C128.name: C128}
 RANGE = Struct("range", (("begin", I64), ("end", I64)))
+
+
+def part_of(type_: Numeric) -> Scalar:
+    return type_.part if isinstance(type_, Complex) else type_
 
 
 def stored_as(type_: Scalar | Id) -> Scalar:

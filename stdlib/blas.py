@@ -10,12 +10,12 @@ from krn.runtime.errors import UsageError
 from krn.stdlib.call import Array, Call
 
 
-def axpy(alpha: float | Array, x: Array, y: Array, **options: Any) -> Array:
+def axpy(alpha: complex | Array, x: Array, y: Array, **options: Any) -> Array:
     """`y += alpha * x` for arrays of one shape, in place. Returns `y`.
 
     `alpha` is a number, or a buffer or device array without axes, which is read on the device.
     """
-    if isinstance(alpha, int | float | np.generic | np.ndarray):
+    if isinstance(alpha, int | float | complex | np.generic | np.ndarray):
         Call("axpy", options, x=x, y=y).templates("x", "y").axpy(alpha, x, y)
     else:
         call = Call("axpy", options, alpha=alpha, x=x, y=y)
@@ -26,17 +26,17 @@ def axpy(alpha: float | Array, x: Array, y: Array, **options: Any) -> Array:
     return y
 
 
-def gemv(a: Array, x: Array, y: Array | None = None, *, alpha: float = 1, beta: float = 0, **options: Any) -> Array:
+def gemv(a: Array, x: Array, y: Array | None = None, *, alpha: complex = 1, beta: complex = 0, **options: Any) -> Array:
     """`y = alpha * a @ x + beta * y`. Returns `y`, which is allocated if omitted and is not read if `beta` is 0."""
     return _product(Call("gemv", options, a=a, x=x, out=y), a, x, y, alpha, beta)
 
 
-def gemm(a: Array, b: Array, c: Array | None = None, *, alpha: float = 1, beta: float = 0, **options: Any) -> Array:
+def gemm(a: Array, b: Array, c: Array | None = None, *, alpha: complex = 1, beta: complex = 0, **options: Any) -> Array:
     """`c = alpha * a @ b + beta * c`. Returns `c`, which is allocated if omitted and is not read if `beta` is 0."""
     return _product(Call("gemm", options, a=a, b=b, out=c), a, b, c, alpha, beta)
 
 
-def _product(call: Call, left: Array, right: Array, out: Array | None, alpha: float, beta: float) -> Array:
+def _product(call: Call, left: Array, right: Array, out: Array | None, alpha: complex, beta: complex) -> Array:
     kernels = call.kernels("blas")
     if out is None:
         if beta != 0:

@@ -133,9 +133,9 @@ class Call:
     def dtype(self, key: str) -> np.dtype[Any]:
         return self._dtypes[key]
 
-    def number_type(self, key: str, or_bool: bool = False) -> np.dtype[Any]:
+    def number_type(self, key: str, or_bool: bool = False, or_complex: bool = False) -> np.dtype[Any]:
         dtype = self._dtypes[key]
-        if dtype.kind not in ("iufb" if or_bool else "iuf"):
+        if dtype.kind not in "iuf" + "b" * or_bool + "c" * or_complex:
             raise UsageError(f"{self.name}: {key} must hold integers or floats, not {dtype}")
         return dtype
 
@@ -145,8 +145,9 @@ class Call:
             dtype = usual if asked is None else parse_dtype(asked)
         except MismatchError as error:
             raise UsageError(f"{self.name}: dtype: {error}") from None
-        if dtype.kind not in "iuf":
-            raise UsageError(f"{self.name}: dtype must be an integer or float type, not {dtype}")
+        if dtype.kind not in ("c" if self.dtype("x").kind == "c" else "iufc"):
+            wanted = "complex, as x is" if self.dtype("x").kind == "c" else "an integer or float type"
+            raise UsageError(f"{self.name}: dtype must be {wanted}, not {dtype}")
         return dtype
 
     def flat(self, key: str) -> Array:

@@ -18,15 +18,15 @@ Extreme = Literal["least", "greatest"]
 def sum(x: Array, dtype: Any = None, **options: Any) -> Array:
     """The sum of all elements. As in NumPy, integers and bools are summed in 64 bits unless `dtype` says otherwise."""
     call = Call("sum", options, x=x)
-    own = call.number_type("x", or_bool=True)
-    usual = own if own.kind == "f" else np.dtype(np.uint64 if own.kind == "u" else np.int64)
+    own = call.number_type("x", or_bool=True, or_complex=True)
+    usual = own if own.kind in "fc" else np.dtype(np.uint64 if own.kind == "u" else np.int64)
     return _total(call, call.flat("x"), math.prod(call.shape("x")), call.sum_type(dtype, usual))
 
 
 def dot(x: Array, y: Array, **options: Any) -> Array:
-    """The sum of the products of two arrays of one shape."""
+    """The sum of the products of two arrays of one shape. Neither is conjugated."""
     call = Call("dot", options, x=x, y=y)
-    call.number_type("x")
+    call.number_type("x", or_complex=True)
     return call.templates("x", "y").dot(x, y)
 
 

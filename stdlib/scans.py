@@ -29,12 +29,12 @@ def exclusive_scan(x: Array, dtype: Any = None, out: Array | None = None, **opti
 
 
 def _scan(call: Call, x: Array, asked_type: Any, out: Array | None, inclusive: bool) -> Array:
-    length, own = call.length("x"), call.number_type("x", or_bool=True)
+    length, own = call.length("x"), call.number_type("x", or_bool=True, or_complex=True)
     if out is None:
         dtype = call.sum_type(asked_type, COUNT if own.kind == "b" else own)
         out = call.output((length,), dtype)
     else:
-        dtype = call.sum_type(asked_type, call.number_type("out"))
+        dtype = call.sum_type(asked_type, call.number_type("out", or_complex=True))
         if dtype != call.dtype("out"):
             raise UsageError(f"{call.name}: dtype is {dtype}, but out holds {call.dtype('out')}")
     if call.overlap("x", "out"):

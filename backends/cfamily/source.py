@@ -206,7 +206,7 @@ class _Frame:
 
     def slice(self, memory: Slice, expressions: Expressions) -> str:
         qualifier = f"{'' if self.changes(memory) else 'const '}{self.unit.dialect.pointers['buffer']}"
-        pointer, offset = f"{qualifier}{self.unit.stored(memory.element)}*", self.from_fields(memory.offset)
+        pointer, offset = f"{qualifier}{self.unit.element(memory)}*", self.from_fields(memory.offset)
         start = f"({qualifier}u8*){self.memories[SCRATCH]} + ({expressions.text(offset)})"
         return f"{pointer} const {self.memories[memory]} = ({pointer})({start});"
 
@@ -220,7 +220,7 @@ class _Frame:
         # And it delays a load past a barrier, unless a store might change what that reads.
         is_ordered = memory in self.entry.prefetched or (changes and self.entry.prefetched)
         restrict = "" if self.kernel.aliased or watched or is_ordered else f" {dialect.restrict}"
-        element = f"{'' if changes else 'const '}{dialect.pointers['buffer']}{self.unit.stored(memory.element)}"
+        element = f"{'' if changes else 'const '}{dialect.pointers['buffer']}{self.unit.element(memory)}"
         return f"{element}*{restrict} {self.memories[memory]}"
 
     def local_arrays(self, expressions: Expressions) -> list[str]:
@@ -241,7 +241,7 @@ class _Frame:
             self.local_bytes += total
         lines = []
         for memory in self.locals:
-            name, element = self.memories[memory], self.unit.stored(memory.element)
+            name, element = self.memories[memory], self.unit.element(memory)
             if memory.dynamic_offset is not None:
                 offset = build.add(self.from_fields(memory.dynamic_offset), self.leading_bytes)
                 offsets[memory] = f"({expressions.text(offset)})"

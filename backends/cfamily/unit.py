@@ -14,7 +14,7 @@ from krn.backends.cfamily.dialect import Dialect
 from krn.backends.cfamily.names import Names, ascii_name
 from krn.compiler import ir
 from krn.dsl.layout import layout_of
-from krn.dsl.types import BOOL, SCALARS, Array, Scalar, Struct, Type, stored_as
+from krn.dsl.types import BOOL, SCALARS, Array, Complex, Scalar, Struct, Type, stored_as
 
 _ENVIRONMENT = jinja2.Environment(
     trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
@@ -29,6 +29,10 @@ def template(name: str, package: Path = Path(__file__).parent) -> jinja2.Templat
 
 def unsigned(type_: Scalar, min_bits: int = 8) -> Scalar:
     return SCALARS[f"u{max(type_.bits, min_bits)}"]
+
+
+class _Aligned(Struct):
+    pass
 
 
 @dataclass(frozen=True)
@@ -71,12 +75,21 @@ class Unit:
             return self.stored(type_.element)
         return "u8" if type_ == BOOL else self.scalar(stored_as(type_))
 
+    def element(self, memory: ir.Memory) -> str:
+        """A complex one is aligned to its size, so that compilers move both parts in one access."""
+        element = memory.element
+        if isinstance(element, Complex) and memory.space in (ir.Space.BUFFER, ir.Space.LOCAL):
+            element = _Aligned(f"{element}_element", element.fields)
+        return self.stored(element)
+
     def record(self, struct: Struct) -> Record:
         if struct not in self.records:
             names, members, layout = Names(), {}, layout_of(struct)
             for (field_name, type_), offset in zip(struct.fields, layout.offsets, strict=True):
                 name = names.fresh(field_name)
                 shape = "".join(f"[{extent}]" for extent in type_.shape) if isinstance(type_, Array) else ""
+                if isinstance(struct, _Aligned) and not offset:
+                    shape = f" __attribute__((aligned({layout.size})))"
                 members[field_name] = Member(name, f"{self.stored(type_)} {name}{shape}", offset)
             self.records[struct] = Record(f"struct {self.global_name(struct.name)}", members, layout.size)
         return self.records[struct]

@@ -26,7 +26,7 @@ from krn.compiler.program.guards import guards_of, is_empty
 from krn.compiler.program.instance import ProgramInstance
 from krn.compiler.program.launches import dense_address
 from krn.compiler.signature import AccessorParameter, Signature, ValueParameter
-from krn.dsl.layout import layout_of, size_of
+from krn.dsl.layout import buffer_alignment, size_of
 from krn.dsl.types import I64, Array, Scalar
 
 _FREE = "device.free_bytes"
@@ -142,7 +142,7 @@ class FunctionPrinter:
             axes=len(accessor.dims),
             shape=braced(f"krn_clamped({self._scope.text(dim)})" for dim in accessor.dims),
             element_bytes=size_of(accessor.element),
-            alignment=layout_of(accessor.element).alignment,
+            alignment=buffer_alignment(accessor.element),
             is_written=accessor.mode != "read",
             may_be=string("".join("ny"[own] for own in may_be)),
         )

@@ -11,7 +11,7 @@ from krn.cli.lsp.document import Document
 from krn.cli.lsp.outline import LAUNCHED, STANDARD_LIBRARY, Definition, Outline, Position, holds, start_of, text_of
 from krn.dsl.checker.calls import BUILTIN_NAMES
 from krn.dsl.tokens import KEYWORDS, SOFT_KEYWORDS
-from krn.dsl.types import SCALARS, Border, Mode
+from krn.dsl.types import NUMERICS, Border, Mode
 
 _KINDS = {
     "kernel": Kind.Function, "program": Kind.Function,
@@ -21,7 +21,7 @@ _KINDS = {
 _AFTER = {"border": get_args(Border), "@": ("one_to_one", "neighborhood", "slice", "all")}
 _EVERYWHERE = {
     **dict.fromkeys(sorted({*KEYWORDS, *SOFT_KEYWORDS, *get_args(Mode)}), Kind.Keyword),
-    **dict.fromkeys([*SCALARS, "range"], Kind.Class),
+    **dict.fromkeys([*NUMERICS, "range"], Kind.Class),
     **dict.fromkeys(BUILTIN_NAMES, Kind.Function),
     **dict.fromkeys(["pi", "inf", "nan"], Kind.Constant),
 }

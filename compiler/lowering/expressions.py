@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from krn.compiler import build, ir
-from krn.compiler.lowering import folds, operators, values, views
+from krn.compiler.lowering import complexes, folds, operators, values, views
 from krn.compiler.lowering.services import Stack
 from krn.compiler.lowering.values import Path, Ref, Stored
 from krn.compiler.lowering.views import Access, View
 from krn.compiler.traverse import subexpressions, substitute
 from krn.compiler.writer import Writer
 from krn.dsl import tree
-from krn.dsl.types import BOOL, I64, Array, Struct
+from krn.dsl.types import BOOL, I64, Array, Complex, Struct
 
 _COSTLY = ir.APPROXIMATE | {"sqrt", "div", "mod"}
 _MAX_SPECULATED_NODES = 24
@@ -92,6 +92,11 @@ class ExpressionLowering(ABC):
                 return self.copy(self.locate(node)("read"))
             case tree.Construct():
                 return self.construct(node)
+            case tree.Cast() if complexes.holds(node.type):
+                return complexes.cast(out, self.value(node.operand), node.type)
+            case tree.Collective() if isinstance(node.type, Complex):
+                operand = self.value(node.operand)
+                return values.computed(out, "t", node.type, lambda path: self.collective(node, operand.read(path)))
             case tree.Cast():
                 operand = self.value(node.operand)
                 return values.computed(
@@ -139,12 +144,14 @@ class ExpressionLowering(ABC):
                 place = place_of(target(access), (), access)
                 return self.out.atomic(node.op, values.scalar_at(node.type, ()), place, *operands)
             case tree.Collective():
-                operand = self.scalar(node.operand)
-                result = ir.Var(f"group_{node.op}", operand.type)
-                self.out.emit(ir.Collective(result, node.op, operand, node.span))
-                return result
+                return self.collective(node, self.scalar(node.operand))
             case tree.Push():
                 return self.stacks[self.views[node.stack].memory].push(self.out, self.value(node.value))
+
+    def collective(self, node: tree.Collective, operand: ir.Expr) -> ir.Var:
+        result = ir.Var(f"group_{node.op}", operand.type)
+        self.out.emit(ir.Collective(result, node.op, operand, node.span))
+        return result
 
     def copy(self, ref: Ref) -> Ref:
         return values.computed(self.out, "copy", ref.type, ref.read)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from krn.compiler import build, ir
-from krn.compiler.lowering import operators, values
+from krn.compiler.lowering import complexes, operators, values
 from krn.compiler.lowering.values import Ref, Registers
 from krn.compiler.writer import Writer
 from krn.dsl import arithmetic, tree
@@ -46,7 +46,13 @@ def _by_operator(lowering: ExpressionLowering, node: tree.Fold, op: tree.FoldOpe
         out.emit(ir.Let(total, build.const(arithmetic.identity(op, total.type), total.type)))
     with _each_term(lowering, node, node.ranges, ir.Fold(op, tuple(totals.variables.values()))) as term:
         for path, total in totals.variables.items():
-            out.emit(ir.Assign(total, operators.binary(out, op, total, term.read(path), node.span)))
+            value = term.read(path)
+            new = (
+                complexes.accumulated(total, value)
+                if complexes.holds(node.type)
+                else operators.binary(out, op, total, value, node.span)
+            )
+            out.emit(ir.Assign(total, new))
     return totals.current("total", node.type)
 
 

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from math import nan
 
 from krn.compiler import build, ir
-from krn.compiler.lowering import powers, values
+from krn.compiler.lowering import complexes, powers, values
 from krn.compiler.lowering.values import Path, Ref
 from krn.compiler.signature import Site
 from krn.compiler.writer import Writer
 from krn.dsl import arithmetic
 from krn.dsl.source import Span
-from krn.dsl.types import I64, Array, Scalar, Type
+from krn.dsl.types import I64, Array, Complex, Scalar, Type
 
 
 def binary(out: Writer, op: str, a: ir.Expr, b: ir.Expr, span: Span) -> ir.Expr:
@@ -53,12 +53,16 @@ def _divisor(out: Writer, value: ir.Expr, span: Span) -> ir.Expr:
 
 def reusable(out: Writer, value: Ref, result: Type) -> Ref:
     """A scalar that goes with each element of an array is computed once."""
+    if isinstance(result, Array) and isinstance(value.type, Complex):
+        return values.named(out, "t", value)
     if isinstance(result, Array) and not isinstance(value.type, Array):
         return values.single(out, out.shared(value.read()))
     return value
 
 
 def combined(out: Writer, op: str, left: Ref, right: Ref, type_: Type, span: Span) -> Ref:
+    if complexes.holds(type_):
+        return complexes.builtin(out, op, [left, right], type_)
     left, right = reusable(out, left, type_), reusable(out, right, type_)
 
     def scalar(path: Path) -> ir.Expr:
@@ -70,6 +74,8 @@ def combined(out: Writer, op: str, left: Ref, right: Ref, type_: Type, span: Spa
 
 def builtin(out: Writer, name: str, operands: Sequence[Ref], type_: Type, span: Span) -> Ref:
     match name:
+        case _ if complexes.holds(operands[0].type):
+            return complexes.builtin(out, name, operands, type_)
         case _ if name.startswith("fold "):
             return values.single(out, _folded(out, name.removeprefix("fold "), operands[0], span))
         case "dot":

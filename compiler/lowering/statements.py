@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from krn.compiler import build, ir
-from krn.compiler.lowering import operators, services, values
+from krn.compiler.lowering import complexes, operators, services, values
 from krn.compiler.lowering.expressions import ExpressionLowering, Located, place_of
 from krn.compiler.lowering.values import Path, Ref, Registers, Stored
 from krn.compiler.lowering.views import View
@@ -137,6 +137,8 @@ class StatementLowering(ExpressionLowering):
         stores = (each for each in accesses_in(evaluation.block) if type(each) is ir.Store)
         if op not in (*ir.UPDATE_OPERATORS, "sub") or not memory or any(each.place.memory is memory for each in stores):
             values.assign(self.out, target, new)
+        elif op == "mul" and complexes.holds(target.type):
+            self.update_struct(target, memory, old, new)
         elif op == "sub":
             self.update(target, new, "add", lambda path: build.op("neg", term.broadcast(path)))
         else:
@@ -160,7 +162,11 @@ class StatementLowering(ExpressionLowering):
         assert new and memory
         if memory.space == ir.Space.BUFFER and not isinstance(target.type, Struct | Array):
             self.update(target, new, f"fn {call.function.name}", old.read)
-        elif memory.space == ir.Space.BUFFER and not memory.extents and not target.path:
+        else:
+            self.update_struct(target, memory, old, new)
+
+    def update_struct(self, target: Ref, memory: ir.Memory, old: Ref, new: Ref) -> None:
+        if memory.space == ir.Space.BUFFER and not memory.extents and not target.path:
             self.update(target, new, ir.STRUCT_FUNCTION, old.read)
         else:
             values.assign(self.out, target, new)
@@ -177,7 +183,9 @@ class StatementLowering(ExpressionLowering):
             return
         assert isinstance(op, str)
         if not memory.extents:
-            out.emit(ir.Reduce(op, ir.Place(memory, ()), self.scalar(node.value)))
+            value, field = self.value(node.value), (node.target.name,) if isinstance(node.target, tree.Field) else ()
+            for path in values.scalar_paths(value.type):
+                out.emit(ir.Reduce(op, ir.Place(memory, (), (*field, *path)), value.read(path)))
             return
         located = self.locate(node.target)
         value = operators.reusable(out, self.value(node.value), node.target.type)

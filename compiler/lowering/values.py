@@ -13,7 +13,7 @@ from typing import TypeAlias
 from krn.compiler import build, ir
 from krn.compiler.writer import Writer
 from krn.dsl.layout import scalars_in
-from krn.dsl.types import Array, Number, Scalar, Struct, Type, Value, stored_as
+from krn.dsl.types import Array, Complex, Number, Scalar, Struct, Type, Value, stored_as
 
 Path: TypeAlias = tuple[str | ir.Expr, ...]
 _UNROLLED_SCALARS = 64  # larger values stay in memory, and are handled by loops
@@ -131,8 +131,8 @@ class Ref:
         self.holder.write(self.path + path, value, self.when)
 
     def broadcast(self, path: Path) -> ir.Expr:
-        """An array's element, or a scalar as it is."""
-        return self.read(path if isinstance(self.type, Array) else ())
+        """From an array's element, or from a single number as it is."""
+        return self.read(path if isinstance(self.type, Array) else path[-1:] if isinstance(self.type, Complex) else ())
 
 
 class Expressions(Holder):

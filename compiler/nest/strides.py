@@ -18,7 +18,7 @@ from krn.compiler.traverse import (
 )
 from krn.compiler.uniformity import variation
 from krn.dsl.layout import scalars_in
-from krn.dsl.types import I64
+from krn.dsl.types import I64, Complex
 
 NEAR = 4  # scalars; up to this distance, shuffles beat single accesses
 _MAX_INLINED_NODES = 64
@@ -27,7 +27,7 @@ _LOOP_WEIGHT = 8
 
 class Stride(Enum):
     ZERO = "zero"
-    UNIT = "unit"
+    UNIT = "unit"  # one scalar, or one complex number
     NEAR = "near"  # a few scalars, or backwards
     CONSTANT = "constant"  # further
     ROW = "row"  # a distance that the launch fixes
@@ -91,7 +91,7 @@ class Strides:
         if elements is None:
             return Stride.ROW
         distance = elements * scalars_in(place.memory.element)
-        if distance in (0, 1):
+        if distance in (0, 1) or (elements == 1 and isinstance(place.memory.element, Complex)):
             return Stride.UNIT if distance else Stride.ZERO
         return Stride.NEAR if abs(distance) <= NEAR else Stride.CONSTANT
 

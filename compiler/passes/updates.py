@@ -17,7 +17,7 @@ from krn.compiler.analysis.injective import Injectivity
 from krn.compiler.passes.dead_code import remove_dead_code
 from krn.compiler.traverse import accesses_in, expressions_of, map_blocks, rewrite, variables_in, walk
 from krn.compiler.writer import Writer
-from krn.dsl.types import SCALARS
+from krn.dsl.types import SCALARS, Complex, ElementType, Scalar
 
 
 def updates_in(block: ir.Block) -> dict[ir.Memory, list[ir.Update]]:
@@ -84,7 +84,12 @@ def reducing_atomics(kernel: ir.Kernel) -> dict[ir.Memory, str]:
 
 def _with_one_operator(uses: dict[ir.Memory, set[str | None]]) -> dict[ir.Memory, str]:
     single = {memory: ops.pop() for memory, ops in uses.items() if len(ops) == 1 and memory.space == ir.Space.BUFFER}
-    return {memory: op for memory, op in single.items() if op in ir.UPDATE_OPERATORS}
+    return {memory: op for memory, op in single.items() if op in ir.UPDATE_OPERATORS and can_reduce(memory.element, op)}
+
+
+def can_reduce(element: ElementType, op: str) -> bool:
+    """Whether private copies can take a built-in operator."""
+    return op == "add" if isinstance(element, Complex) else isinstance(element, Scalar)
 
 
 def _indivisible(block: ir.Block) -> ir.Block:

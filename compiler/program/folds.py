@@ -23,13 +23,13 @@ from krn.compiler.program.integers import as_formula, is_formula, may_divide_by_
 from krn.compiler.program.names import Names
 from krn.compiler.program.trees import integer_value, name_of, number, operation
 from krn.dsl import tree
-from krn.dsl.arithmetic import identity
+from krn.dsl.arithmetic import element_identity, identity
 from krn.dsl.checker.domains import not_affine
 from krn.dsl.checker.untyped import element_of
 from krn.dsl.limits import MAX_AXES
 from krn.dsl.source import Span
 from krn.dsl.traverse import Part, Tree, rewrite, uses, walk
-from krn.dsl.types import BOOL, I64, Array, Scalar, Struct, Type, Value
+from krn.dsl.types import BOOL, I64, Array, Complex, Scalar, Struct, Type, Value
 
 _FEW_TERMS = 64
 Out = list[tree.Statement]
@@ -171,8 +171,8 @@ class _Hoister:
             )
         else:
             element = element_of(node.type)
-            assert isinstance(element, Scalar)
-            reduction, term = tree.Reduction(node.op, identity(node.op, element)), node.value
+            assert isinstance(element, Scalar | Complex)
+            reduction, term = tree.Reduction(node.op, element_identity(node.op, element)), node.value
             start = tree.Constant(span, node.type, _spread(reduction.identity, node.type))
         program = self.names.program_at(span)
         cell = self.names.cell(tree.Variable(span, "total", start.type))

@@ -9,17 +9,17 @@ from krn.compiler import pipeline
 from krn.compiler.formula import Formula
 from krn.compiler.ir import UPDATE_OPERATORS
 from krn.compiler.lowering.kernel import lower
-from krn.compiler.passes.updates import updates_in
+from krn.compiler.passes.updates import can_reduce, updates_in
 from krn.compiler.program import trees
 from krn.compiler.program.facts import Facts
 from krn.compiler.program.integers import formula_of, is_formula
 from krn.compiler.program.trees import Named
 from krn.dsl import tree
-from krn.dsl.arithmetic import identity
+from krn.dsl.arithmetic import element_identity
 from krn.dsl.mistakes import mistake
 from krn.dsl.source import Span
 from krn.dsl.traverse import Part, rewrite, rewrite_inside
-from krn.dsl.types import I64, Mode, Scalar
+from krn.dsl.types import I64, Complex, Mode, Scalar
 
 _PLAIN = ("read", "write", "readwrite")
 
@@ -36,7 +36,7 @@ def with_modes(kernel: tree.Kernel, accessors: list[tree.Accessor]) -> tree.Kern
     operators = {
         declared[own]: op
         for own in declared
-        if len(uses[own]) == 1 and (op := min(uses[own])) in UPDATE_OPERATORS and isinstance(own.element, Scalar)
+        if len(uses[own]) == 1 and (op := min(uses[own])) in UPDATE_OPERATORS and can_reduce(own.element, op)
     }
     if not operators or not kernel.domain:
         return kernel
@@ -125,9 +125,9 @@ def _with_reductions(kernel: tree.Kernel, operators: dict[tree.Accessor, str]) -
         return None
 
     changes = {
-        own: replace(own, mode="reduce", reduction=tree.Reduction(op, identity(op, own.element)))
+        own: replace(own, mode="reduce", reduction=tree.Reduction(op, element_identity(op, own.element)))
         for own, op in operators.items()
-        if isinstance(own.element, Scalar)
+        if isinstance(own.element, Scalar | Complex)
     }
     return _redeclared(replace(kernel, body=rewrite(kernel.body, change)), changes)
 

@@ -18,7 +18,7 @@ from krn.compiler.program.integers import is_formula, is_whole
 from krn.dsl import tree
 from krn.dsl.checker.untyped import element_of
 from krn.dsl.traverse import walk
-from krn.dsl.types import Scalar
+from krn.dsl.types import Complex, Scalar
 
 Instances = Callable[[tree.Kernel], Instance]
 
@@ -114,7 +114,7 @@ class Placement:
 
 
 def _is_float(type_: object) -> bool:
-    return isinstance(type_, Scalar) and type_.is_float
+    return isinstance(type_, Complex) or (isinstance(type_, Scalar) and type_.is_float)
 
 
 def _sizes_in(node: tree.Over) -> Iterator[object]:

@@ -16,10 +16,11 @@ from krn.compiler.binning import ADD_BINS, binning_of
 from krn.compiler.linear import expression, linear
 from krn.compiler.nest.reduce_stages import with_last_axis
 from krn.compiler.reductions.bins import value_of
-from krn.compiler.reductions.sites import Indices, is_float, reductions_in, surely_differ
+from krn.compiler.reductions.sites import Indices, is_float, part_number, reductions_in, surely_differ
 from krn.compiler.traverse import clone, rewrite
 from krn.compiler.writer import Writer
 from krn.dsl import arithmetic
+from krn.dsl.layout import scalars_in
 from krn.dsl.types import U64, Scalar
 
 _MAX_ELEMENTS = 16  # of one buffer
@@ -48,13 +49,13 @@ def hold_in_registers(kernel: ir.Kernel, binned: Container[str], partial: Contai
             continue
         indices, words = Indices(kernel), None
         if is_sum and memory.name in partial:
-            count = build.const(binning_of(type_, "registers").words)
+            count = build.const(binning_of(type_, "registers").words * scalars_in(memory.element))
             words = buffers[buffers.index(memory)] = with_last_axis(replace(memory, element=U64), count)
         for site in sites:
             forms = tuple(map(linear, indices.of(site)))
-            place = ir.Place(memory, tuple(map(expression, forms)))
+            place = ir.Place(memory, tuple(map(expression, forms)), site.place.path)
             new = _binned_sum(place, type_, words) if is_sum else _plain(place, op, type_)
-            updates[id(site.place)] = _update(accumulators.setdefault((memory, forms), new), site)
+            updates[id(site.place)] = _update(accumulators.setdefault((memory, forms, place.path), new), site)
 
     def updated(site: ir.Statement) -> ir.Block:
         return (updates.get(id(site.place), site) if isinstance(site, ir.Reduce) else site,)
@@ -75,7 +76,8 @@ def _binned_sum(place: ir.Place, type_: Scalar, words: ir.Memory | None) -> ir.B
     form, terms = binning_of(type_, "registers"), ir.Memory(place.memory.name, ir.Space.BUFFER, type_, (), ())
     plain = _plain(place, ADD_BINS, U64, form.words)
     if words:
-        places = (ir.Place(words, (*place.indices, build.const(at))) for at in range(form.words))
+        first = part_number(place) * form.words
+        places = (ir.Place(words, (*place.indices, build.const(first + at))) for at in range(form.words))
         plain = replace(plain, places=tuple(places))
     return ir.BinnedSum(**vars(plain), form=form, terms=terms)
 

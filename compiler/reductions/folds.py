@@ -17,6 +17,7 @@ from itertools import compress
 
 from krn.compiler import build, ir
 from krn.compiler.linear import expression, linear
+from krn.compiler.lowering import complexes
 from krn.compiler.nest.distribution import extracted, restored
 from krn.compiler.nest.effects import carried_by, leaves, loops_in
 from krn.compiler.nest.model import Axis, Stage
@@ -38,6 +39,7 @@ from krn.compiler.traverse import (
     walk,
     without_lines,
 )
+from krn.compiler.writer import ProductPart
 from krn.dsl.types import BOOL
 
 # Ranks may cut an axis of the domain only at multiples of some length from its begin. None forbids any cut.
@@ -70,6 +72,7 @@ def grouped(inverter: Inverter, sites: Sequence[Site]) -> list[Group]:
         update, inversion = site.statement, inverter.invert(site)
         assert isinstance(update, ir.Reduce)
         place = ir.Place(update.place.memory, tuple(expression(linear(index)) for index in inversion.indices))
+        place = replace(place, path=update.place.path)
         new = Group(update.op, update.op in ("add", "mul") and update.value.type.is_float, inversion)
         for group in (group for group in groups if replace(group, updates=[]) == new):
             others = group.elements(place.memory)
@@ -102,6 +105,8 @@ def stages_of(kernel: ir.Kernel, inverter: Inverter, group: Group) -> tuple[list
 def _combined(op: str, total: ir.Var, term: ir.Expr) -> ir.Expr:
     """A product is fused, as in a `sum`."""
     match term:
+        case ProductPart():
+            return complexes.accumulated(total, term)
         case ir.Op("mul", (a, b)) if op == "add" and total.type.is_float:
             return build.op("fma", a, b, total)
         case ir.Op("neg", (ir.Op("mul", (a, b)),)) if op == "add" and total.type.is_float:

@@ -34,6 +34,11 @@ def is_float(sites: Sequence[ir.Reduce], *ops: str) -> bool:
     return sites[0].op in ops and sites[0].value.type.is_float
 
 
+def part_number(place: ir.Place) -> int:
+    """Which scalar of its element it is. A `reduce` has scalars or complex numbers."""
+    return int(place.path == ("im",))
+
+
 def surely_differ(a: Sequence[ir.Expr], b: Sequence[ir.Expr]) -> bool:
     """Whether two lists of indices are a constant apart."""
     pairs = zip(map(linear, a), map(linear, b), strict=True)

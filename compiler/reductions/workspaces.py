@@ -10,13 +10,15 @@ from dataclasses import replace
 
 from krn.compiler import build, ir
 from krn.compiler.binning import ADD_BINS, Binning
+from krn.compiler.lowering.values import scalar_paths
 from krn.compiler.nest.model import Axis, Stage, Temporary, temporary
 from krn.compiler.nest.reduce_stages import ReduceStage, with_last_axis
 from krn.compiler.reductions import bins
 from krn.compiler.reductions.accumulators import added_to
-from krn.compiler.reductions.sites import Indices, reductions_in
+from krn.compiler.reductions.sites import Indices, part_number, reductions_in
 from krn.compiler.traverse import rewrite
 from krn.compiler.writer import Writer
+from krn.dsl.layout import scalars_in
 from krn.dsl.types import I64, U64, Scalar
 
 
@@ -42,22 +44,26 @@ class Shadow:
     def stages(
         self, type_: Scalar, words: int, value: Callable[[Writer, list[ir.Var]], ir.Expr], is_used: ir.Expr = ir.TRUE
     ) -> tuple[Stage, Temporary, Stage]:
-        """The workspace, with `words` scalars for each element, and the stages around its updates."""
+        """The workspace, with `words` scalars for each of the buffer's, and the stages around its updates."""
         name, lengths = self._buffer.name, (build.select(is_used, extent, 0) for extent in self.extents)
         axes = tuple(_axis(f"{name}.{at}", length) for at, length in enumerate(lengths))
-        memory, out = temporary(name, type_, (*axes, _axis("word", build.const(words)))), Writer()
-        places = [ir.Place(memory, (*(axis.var for axis in axes), build.const(word))) for word in range(words)]
-        total, moving = value(out, [out.load("word", type_, place) for place in places]), iter(axes)
-        indices = (self._fixed.get(at) or next(moving).var for at in range(len(self._buffer.extents)))
+        paths, moving = list(scalar_paths(self._buffer.element)), iter(axes)
+        count = words * len(paths)
+        memory, out = temporary(name, type_, (*axes, _axis("word", build.const(count)))), Writer()
+        places = [ir.Place(memory, (*(axis.var for axis in axes), build.const(word))) for word in range(count)]
+        indices = tuple(self._fixed.get(at) or next(moving).var for at in range(len(self._buffer.extents)))
+        for first, path in zip(range(0, count, words), paths, strict=True):
+            total = value(out, [out.load("word", type_, place) for place in places[first : first + words]])
+            added_to(ir.Place(self._buffer, indices, path), total, out)
         clear = Stage(f"{name}.clear", axes, tuple(ir.Store(place, build.const(0, type_)) for place in places))
-        return clear, memory, Stage(f"{name}.commit", axes, added_to(ir.Place(self._buffer, (*indices,)), total, out))
+        return clear, memory, Stage(f"{name}.commit", axes, out.draft.block)
 
 
 def in_bins(kernel: ir.Kernel, buffer: ir.Memory, form: Binning, *, is_partial: bool) -> ir.Kernel:
     """A rank's private copy already has words for elements."""
     shadow = Shadow(kernel, buffer)
     if is_partial:
-        words = with_last_axis(replace(buffer, element=U64), build.const(form.words))
+        words = with_last_axis(replace(buffer, element=U64), build.const(form.words * scalars_in(buffer.element)))
         kernel = replace(kernel, buffers=tuple(words if own is buffer else own for own in kernel.buffers))
     else:
         clear, words, commit = shadow.stages(U64, form.words, lambda out, own: bins.value_of(out, form, own))
@@ -70,7 +76,8 @@ def in_bins(kernel: ir.Kernel, buffer: ir.Memory, form: Binning, *, is_partial: 
         out, place = Writer(), update.place
         indices = place.indices if is_partial else shadow.moving(place.indices)
         for position, word in bins.words_of_term(out, form, update.value):
-            out.emit(ir.Reduce(ADD_BINS, ir.Place(words, (*indices, position), when=place.when), word))
+            at = build.add(position, part_number(place) * form.words)
+            out.emit(ir.Reduce(ADD_BINS, ir.Place(words, (*indices, at), when=place.when), word))
         return out.draft.block
 
     return replace(kernel, body=rewrite(kernel.body, binned))

@@ -58,7 +58,8 @@ def against_mode(action: str, accessor: tree.Accessor, span: Span) -> CompileErr
     elif accessor.reduction:
         op = accessor.reduction.op
         name = op if isinstance(op, str) else op.name
-        update = f"{use} {SYMBOLS[op]}= v" if isinstance(op, str) and op in SYMBOLS else f"{use} = {name}({use}, v)"
+        symbol = SYMBOLS.get(name, name) if isinstance(op, str) else name
+        update = f"{use} {symbol}= v" if symbol in "+*&|^" else f"{use} = {name}({use}, v)"
         hint = f"its only use is `{update};`"
     return mistake(f"cannot {action} `{accessor.name}`, whose mode is `{mode_of(accessor)}`", span, hint)
 

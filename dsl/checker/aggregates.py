@@ -16,6 +16,7 @@ from krn.dsl.checker.untyped import (
     Operand,
     Traits,
     Untyped,
+    as_complex,
     describe,
     require_exact,
     settle,
@@ -27,10 +28,12 @@ from krn.dsl.limits import MAX_AXES, MAX_VALUE_BYTES
 from krn.dsl.mistakes import counted, did_you_mean, mistake
 from krn.dsl.source import Span
 from krn.dsl.syntax import Name, joined
-from krn.dsl.types import Array, Scalar, Struct, Type
+from krn.dsl.types import Array, Numeric, Struct, Type
 
 
-def _as_floats(literal: Literal) -> Literal:
+def _as_floats(literal: Literal, traits: Traits) -> Literal:
+    if Traits.COMPLEX in traits:
+        return as_complex(literal)
     require_exact(literal)
     return replace(literal, items=tuple(map(as_float, literal.items)))
 
@@ -56,7 +59,7 @@ def array(items: Sequence[Operand], span: Span) -> Operand:
     if len(literals) < len(items):
         return Open(span, shape, traits, lambda type_: closed(array([closed(x, type_) for x in items], span), type_))
     if Traits.FLOAT in traits:
-        literals = [_as_floats(literal) for literal in literals]
+        literals = [_as_floats(literal, traits) for literal in literals]
     inexact = next((literal.inexact for literal in literals if literal.inexact), None)
     return Literal(span, tuple(item for literal in literals for item in literal.items), shape, inexact)
 
@@ -78,7 +81,7 @@ def item_of(base: Operand, indices: Sequence[tree.Expr], span: Span) -> Operand:
         return Literal(span, base.items[start : start + prod(rest)], rest, base.inexact)
     if isinstance(base, Untyped):
 
-        def build(type_: Scalar) -> Literal | tree.Expr:
+        def build(type_: Numeric) -> Literal | tree.Expr:
             return closed(item_of(settle(base, type_) if known is None else closed(base, type_), indices, span), type_)
 
         return Open(span, rest, base.traits | (Traits.RUNS if known is None else Traits.NONE), build)
@@ -131,9 +134,9 @@ def conditional(conditions: Sequence[tree.Expr], values: Sequence[Operand], span
         truths = [isinstance(test, tree.Constant) and test.value for test in conditions]
         taken = values[[*truths, True].index(True)]
         if isinstance(taken, Literal):
-            return replace(_as_floats(taken) if Traits.FLOAT in traits else taken, span=span)
+            return replace(_as_floats(taken, traits) if Traits.FLOAT in traits else taken, span=span)
 
-    def build(type_: Scalar) -> Literal | tree.Expr:
+    def build(type_: Numeric) -> Literal | tree.Expr:
         return closed(conditional(conditions, [settle(value, type_) for value in values], span), type_)
 
     return Open(span, shape, traits, build)

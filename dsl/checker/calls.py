@@ -19,6 +19,7 @@ from krn.dsl.checker.untyped import (
     Untyped,
     describe,
     element_of,
+    is_complex,
     is_float,
     nested,
     settle,
@@ -27,7 +28,7 @@ from krn.dsl.checker.untyped import (
 )
 from krn.dsl.mistakes import counted, did_you_mean, each, mistake
 from krn.dsl.source import Span
-from krn.dsl.types import BOOL, I64, SCALARS, Array, Id, Scalar, Struct
+from krn.dsl.types import BOOL, I64, SCALARS, Array, Complex, Id, Numeric, Scalar, Struct
 
 if TYPE_CHECKING:
     from krn.dsl.checker.expressions import Expressions
@@ -57,6 +58,8 @@ def call(checker: Expressions, node: syntax.Call) -> Outcome:
         case Scalar() | Id():
             (value,) = checker.values(arguments(node, 1))
             return conversions.cast(value, callee, node.span)
+        case Complex():
+            return _complex(checker, callee, node)
         case Struct():
             return _construct(checker, callee, node)
         case KernelName(routine):
@@ -91,6 +94,17 @@ def element_of_span(view: tree.View, indices: Sequence[Operand], span: Span) -> 
     access.require_load(load)
     function = tree.Function(span, "element", (accessor, parameter), (), load.type, (tree.Jump(span, "return", load),))
     return tree.Call(span, load.type, function, (view, index))
+
+
+def _complex(checker: Expressions, type_: Complex, node: syntax.Call) -> tree.Expr:
+    """`c64(x)` converts, and so does `c64(re, im)` for each part."""
+    if any(isinstance(argument, syntax.Named) for argument in node.arguments):
+        return _construct(checker, type_, node)
+    values = checker.values(arguments(node, 1 if len(node.arguments) < 2 else 2))
+    if len(values) == 1:
+        return conversions.cast(values[0], type_, node.span)
+    parts = each(lambda own: conversions.converted(conversions.cast(own, type_.part, own.span), type_.part), values)
+    return aggregates.construct(type_, list(zip(("re", "im"), parts, strict=True)), node.span)
 
 
 def _construct(checker: Expressions, struct: Struct, node: syntax.Call) -> tree.Expr:
@@ -184,6 +198,8 @@ def _bitcast(checker: Expressions, name: str, node: syntax.Call) -> Operand:
     if not isinstance(target, Scalar) or target == BOOL:
         found = f", not {target}" if isinstance(target, Scalar | Id | Struct) else ""
         raise mistake(f"`bitcast` needs a number type first{found}", type_node.span, "write it as `bitcast(u32, x)`")
+    if isinstance(value, Untyped) and is_complex(value):
+        value = settle(value)
     if isinstance(value, Untyped):
         negative = isinstance(value, Literal) and min(value.items) < 0
         value = settle(value, SCALARS.get(f"{'f' if is_float(value) else 'i' if negative else 'u'}{target.bits}"))
@@ -216,7 +232,8 @@ def _atomic(checker: Expressions, name: str, node: syntax.Call) -> Operand:
     floats = op in ("add", "min", "max", "exchange", "load")
     if not isinstance(place.type, Scalar) or place.type.bits < 32 or (place.type.is_float and not floats):
         wanted = "numbers" if floats else "integers"
-        raise mistake(f"`{name}` takes {wanted} of 32 or 64 bits, not {place.type}", place_node.span)
+        hint = "apply it to `.re` and to `.im`" if isinstance(place.type, Complex) and floats else ""
+        raise mistake(f"`{name}` takes {wanted} of 32 or 64 bits, not {place.type}", place_node.span, hint)
     operands = each(lambda operand: conversions.converted(checker.value(operand), place.type), rest)
     if op != "load":
         checker.body.effects.append(Effect(node.span, "is an atomic update"))
@@ -244,9 +261,12 @@ def _collective(checker: Expressions, name: str, node: syntax.Call) -> Operand:
     (value,) = checker.values(arguments(node, 1))
     _synchronize(checker, name, node.span)
 
-    def build(type_: Scalar | None) -> tree.Expr:
+    def build(type_: Numeric | None) -> tree.Expr:
         operand = settle(value, type_)
-        if not isinstance(operand.type, Scalar) or operand.type == BOOL:
+        if isinstance(operand.type, Complex):
+            kinds = operators.FOLD_KINDS.get(_COLLECTIVES[name], operators.ANY_NUMBERS)
+            operators.require_kind(name, kinds, operand, operand.span)
+        elif not isinstance(operand.type, Scalar) or operand.type == BOOL:
             raise mistake(f"`{name}` takes a number, not {operand.type}", operand.span)
         return tree.Collective(node.span, operand.type, _COLLECTIVES[name], operand)
 

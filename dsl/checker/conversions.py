@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from krn.dsl import arithmetic, tree
-from krn.dsl.checker.folding import flat
+from krn.dsl.checker.folding import flat, pairs_in
 from krn.dsl.checker.untyped import (
+    TO_REAL,
     Literal,
     Operand,
     Shape,
@@ -16,6 +17,7 @@ from krn.dsl.checker.untyped import (
     default_type,
     describe,
     element_of,
+    is_complex,
     is_float,
     nested,
     resolve,
@@ -27,7 +29,7 @@ from krn.dsl.checker.untyped import (
 from krn.dsl.errors import CompileError
 from krn.dsl.mistakes import each, mistake
 from krn.dsl.source import Span
-from krn.dsl.types import BOOL, I64, ElementType, Id, Scalar, Struct, Type, stored_as
+from krn.dsl.types import BOOL, COMPLEXES, I64, Complex, ElementType, Id, Numeric, Scalar, Struct, Type, stored_as
 
 
 def is_integer(type_: Type) -> bool:
@@ -37,11 +39,17 @@ def is_integer(type_: Type) -> bool:
 def widens(source: Type, target: Type) -> bool:
     if isinstance(source, Scalar) and isinstance(target, Scalar) and source.is_integer and target.is_integer:
         return target.lowest <= source.lowest and source.highest <= target.highest
-    return source == target
+    return source == target or (isinstance(target, Complex) and source == target.part)
+
+
+def _is_record(type_: ElementType) -> bool:
+    return isinstance(type_, Struct) and not isinstance(type_, Complex)
 
 
 def cast_hint(source: ElementType, target: ElementType) -> str:
-    return "" if isinstance(source, Struct) or isinstance(target, Struct) else f"convert it with `{target}(...)`"
+    if isinstance(source, Complex) and isinstance(target, Scalar):
+        return TO_REAL
+    return "" if _is_record(source) or _is_record(target) else f"convert it with `{target}(...)`"
 
 
 def cast_node(value: tree.Expr, target: ElementType, span: Span | None = None) -> tree.Expr:
@@ -50,6 +58,10 @@ def cast_node(value: tree.Expr, target: ElementType, span: Span | None = None) -
     span = span or value.span
     shape = shape_of(value)
     type_ = shaped(target, shape, span)
+    if isinstance(value, tree.Constant) and isinstance(target, Complex):
+        pairs = pairs_in(value.value) if is_complex(value) else [(number, 0.0) for number in flat(value.value)]
+        items = [tuple(arithmetic.convert(part, target.part) for part in pair) for pair in pairs]
+        return tree.Constant(span, type_, nested(items, shape))
     if isinstance(value, tree.Constant) and not isinstance(target, Struct):
         numbers = [arithmetic.convert(number, stored_as(target)) for number in flat(value.value)]
         return tree.Constant(span, type_, nested(numbers, shape))
@@ -62,7 +74,7 @@ def with_element(value: Operand, target: ElementType, shape: Shape | None = None
     if shape is not None and shape != shape_of(value):
         raise mistake(f"expected {wanted}, found {describe(value)}", value.span)
     if isinstance(value, Untyped):
-        if isinstance(target, Scalar):
+        if isinstance(target, Scalar | Complex):
             return settle(value, target)
         raise mistake(f"expected {wanted}, found {describe(value)}", value.span, cast_hint(I64, target))
     if not widens(element_of(value.type), target):
@@ -85,7 +97,8 @@ def integer(value: Operand, what: str) -> tree.Expr:
     if isinstance(value, Untyped) and not is_float(value) and not value.shape:
         return settle(value)
     if isinstance(value, Untyped) or not is_integer(value.type):
-        raise mistake(f"{what} must be an integer, not {describe(value)}", value.span, "convert it with `i64(...)`")
+        hint = TO_REAL if is_complex(value) else "convert it with `i64(...)`"
+        raise mistake(f"{what} must be an integer, not {describe(value)}", value.span, hint)
     return value
 
 
@@ -98,12 +111,20 @@ def common_element(operands: Sequence[Operand], span: Span) -> ElementType | Non
     types = list(dict.fromkeys(element_of(each.type) for each in operands if not isinstance(each, Untyped)))
     for candidate in types:
         if all(widens(type_, candidate) for type_ in types):
-            return candidate
+            is_promoted = any(map(is_complex, operands))
+            return COMPLEXES.get(candidate, candidate) if is_promoted and isinstance(candidate, Scalar) else candidate
     if not types:
         return None
     first, second = next((a, b) for a in types for b in types if not widens(a, b) and not widens(b, a))
     hint = ""
-    if not isinstance(first, Struct) and not isinstance(second, Struct):
+    if isinstance(first, Complex) != isinstance(second, Complex):
+        wide, real = (first, second) if isinstance(first, Complex) else (second, first)
+        hint = (
+            f"convert the {real} with `{wide.part}(...)`"
+            if isinstance(wide, Complex) and isinstance(real, Scalar)
+            else ""
+        )
+    elif not _is_record(first) and not _is_record(second):
         hint = f"convert one of them with `{first}(...)` or `{second}(...)`"
     raise mistake(f"{first} and {second} do not mix", span, hint)
 
@@ -122,11 +143,21 @@ def all_with_element(operands: Sequence[Operand], element: ElementType) -> list[
     return each(lambda operand: with_element(operand, element), operands)
 
 
-def cast(value: Operand, target: Scalar | Id, span: Span) -> tree.Expr:
+def cast(value: Operand, target: Numeric | Id, span: Span) -> tree.Expr:
     source = default_type(value) if isinstance(value, Untyped) else element_of(value.type)
+    if isinstance(target, Complex):
+        if isinstance(source, Complex):
+            return cast_node(settle(value, target), target, span)
+        if not isinstance(source, Scalar):
+            raise mistake(f"cannot convert {describe(value)} to {target}", span)
+        return cast_node(cast(value, target.part, span), target, span)
     for id_, other in ((source, target), (target, source)):
         if isinstance(source, Struct) or (isinstance(id_, Id) and other != id_ and not is_integer(other)):
-            hint = "" if isinstance(source, Struct) else "an id converts only to and from an integer"
+            hint = (
+                cast_hint(source, target)
+                if isinstance(source, Struct)
+                else "an id converts only to and from an integer"
+            )
             raise mistake(f"cannot convert {describe(value)} to {target}", span, hint)
     if isinstance(value, Untyped):
         scalar = stored_as(target)

@@ -11,12 +11,12 @@ from krn.dsl import syntax, tree
 from krn.dsl.checker import access, aggregates, calls, conversions, folds, operators, powers
 from krn.dsl.checker.exact import as_float
 from krn.dsl.checker.scope import Body, KernelName, Meaning, Namespace, Scope
-from krn.dsl.checker.untyped import Literal, Open, Operand, Untyped, resolve, shaped
+from krn.dsl.checker.untyped import Literal, Open, Operand, Untyped, is_complex, resolve, shape_of, shaped
 from krn.dsl.errors import CompileError
 from krn.dsl.limits import MAX_AXES
 from krn.dsl.mistakes import did_you_mean, each, mistake
 from krn.dsl.source import Span
-from krn.dsl.types import BOOL, I64, RANGE, SCALARS, U32, Array, Id, Type
+from krn.dsl.types import BOOL, I64, NUMERICS, RANGE, U32, Array, Id, Type
 
 NEEDS_A_MODE = "an accessor starts with a mode, as in `read f32[N]`"
 
@@ -125,7 +125,11 @@ class Expressions:
                     f"{base} has no member `{node.name.text}`", node.name.span, f"did you mean `{base}.none`?"
                 )
             return tree.Constant(node.span, base, U32.highest)
-        return aggregates.field_of(self.operand(base, node.base), node.name, node.span)
+        value = self.operand(base, node.base)
+        if is_complex(value) and (isinstance(value, Untyped) or shape_of(value)) and node.name.text in ("re", "im"):
+            access.require_load(value)
+            return operators.builtin(node.name.text, [value], node.span)
+        return aggregates.field_of(value, node.name, node.span)
 
     def subscripted(self, base: Meaning, node: syntax.Index) -> Meaning:
         if not isinstance(base, tree.View):
@@ -198,13 +202,15 @@ class Expressions:
 def remembered(value: Operand) -> Operand:
     """Work a named value out for every type now, so that a long row of such names costs no depth."""
     if isinstance(value, Open):
-        for type_ in SCALARS.values():
+        for type_ in NUMERICS.values():
             with suppress(CompileError):
                 resolve(value, type_)
     return value
 
 
-def _literal(value: bool | int | Fraction | str, span: Span) -> Operand:
+def _literal(value: bool | int | Fraction | syntax.Imaginary | str, span: Span) -> Operand:
+    if isinstance(value, syntax.Imaginary):
+        return Literal(span, ((0.0, as_float(value.factor)),))
     if isinstance(value, str):
         raise mistake("a string can only be given to `print` or `assert`", span)
     if isinstance(value, bool):

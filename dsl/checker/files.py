@@ -23,7 +23,7 @@ from krn.dsl.loading import read_source
 from krn.dsl.mistakes import Mistakes, did_you_mean, each, mistake
 from krn.dsl.parser import parse
 from krn.dsl.source import Source, Span
-from krn.dsl.types import RANGE, SCALARS, Id, Struct, Type
+from krn.dsl.types import NUMERICS, RANGE, Id, Struct, Type
 
 _STANDARD_LIBRARY = Path(__file__).parent.parent.parent / "stdlib"
 
@@ -32,7 +32,7 @@ _STANDARD_LIBRARY = Path(__file__).parent.parent.parent / "stdlib"
 def builtin_scope() -> Scope:
     scope, nowhere = Scope(), Span(Source("<built-in>", ""), 1, 1, 1, 1)
     scope.bindings.update({name: BuiltinName(name) for name in BUILTIN_NAMES})
-    scope.bindings.update(SCALARS, range=RANGE)
+    scope.bindings.update(NUMERICS, range=RANGE)
     for name, value in (("pi", precise.evaluate("pi")), ("inf", math.inf), ("nan", math.nan)):
         assert value is not None
         scope.bindings[name] = Literal(nowhere, (value,))

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial, reduce
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from krn.dsl import arithmetic
+from krn.dsl import arithmetic, complexes
 from krn.dsl.checker import exact
 from krn.dsl.checker.exact import Exact
-from krn.dsl.checker.untyped import Literal, require_exact
+from krn.dsl.checker.untyped import Literal, as_complex, is_complex, require_exact
 from krn.dsl.source import Span
-from krn.dsl.types import Number, Scalar, Value
+from krn.dsl.types import F64, Complex, Format, Number, Scalar, Value
 
 Item = TypeVar("Item")
 
@@ -24,6 +25,57 @@ class NotFoldedError(Exception):
 
 def flat(value: Value) -> list[Number]:
     return [number for part in value for number in flat(part)] if isinstance(value, tuple) else [value]
+
+
+def pairs_in(value: Value) -> list[tuple[Number, Number]]:
+    """The elements of a complex constant."""
+    numbers = flat(value)
+    return list(zip(numbers[::2], numbers[1::2], strict=True))
+
+
+@dataclass
+class _Constants(complexes.Reals):
+    format: Format
+    step: Callable[..., Any]  # of floats
+    rounded: Callable[[float], Any]
+
+    def apply(self, op: str, *operands: Any) -> Any:
+        match op:
+            case "select":
+                return operands[1 if operands[0] else 2]
+            case "and" | "or":
+                return (all if op == "and" else any)(operands)
+            case "isnan" | "isinf":
+                return _test(op, *operands)
+        return _test(op, *operands) if op in arithmetic.COMPARISONS else self.step(op, *operands)
+
+    def number(self, value: float) -> Any:
+        return self.rounded(value)
+
+    def constant(self, value: Any) -> float:
+        return value if isinstance(value, float) else arithmetic.nearest(value, F64)
+
+    def complex_step(self, op: str, *pairs: tuple[Any, Any]) -> Any:
+        return complexes.plain(complexes.OPERATIONS[op](*(self.complex(*pair) for pair in pairs)))
+
+
+def _test(op: str, *numbers: Exact) -> bool:
+    if op in arithmetic.COMPARISONS:
+        return arithmetic.COMPARISONS[op](*numbers)
+    return isinstance(numbers[0], float) and (math.isnan if op == "isnan" else math.isinf)(numbers[0])
+
+
+def fold_complex(op: str, type_: Complex, operands: Sequence[Value]) -> list[Any]:
+    def step(op: str, *numbers: Number) -> Number:
+        return fold_typed(op, type_.part, numbers)[0]
+
+    reals = _Constants(type_.part.format, step, partial(arithmetic.convert, target=type_.part))
+    return _apply(op, list(map(pairs_in, operands)), reals.complex_step)
+
+
+def _complex_literals(op: str, operands: Sequence[Literal]) -> list[Any]:
+    reals = _Constants(F64.format, lambda op, *numbers: exact.real(op, numbers), exact.as_float)
+    return _apply(op, [as_complex(operand).items for operand in operands], reals.complex_step)
 
 
 def _apply(op: str, operands: Sequence[Sequence[Item]], step: Callable[..., Item]) -> list[Item]:
@@ -59,6 +111,8 @@ def fold_typed(op: str, type_: Scalar, operands: Sequence[Value]) -> list[Number
 
 
 def fold_literals(op: str, operands: Sequence[Literal], as_floats: bool, shape: tuple[int, ...], span: Span) -> Literal:
+    if any(map(is_complex, operands)):
+        return Literal(span, tuple(_complex_literals(op, operands)), shape)
     inexact = [operand.inexact for operand in operands if operand.inexact]
 
     def integer_step(op: str, *numbers: int) -> int:
@@ -79,10 +133,6 @@ def fold_literals(op: str, operands: Sequence[Literal], as_floats: bool, shape: 
 
 def test_literals(op: str, operands: Sequence[Literal]) -> list[Exact]:
     """A comparison, `isnan` or `isinf`."""
-
-    def step(op: str, *numbers: Exact) -> Exact:
-        if op in arithmetic.COMPARISONS:
-            return arithmetic.COMPARISONS[op](*numbers)
-        return isinstance(numbers[0], float) and (math.isnan if op == "isnan" else math.isinf)(numbers[0])
-
-    return _apply(op, [operand.items for operand in operands], step)
+    if any(map(is_complex, operands)):
+        return _complex_literals(op, operands)
+    return _apply(op, [operand.items for operand in operands], _test)

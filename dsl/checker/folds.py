@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+from math import prod
 from typing import TYPE_CHECKING, Literal
 
 from krn.dsl import syntax, tree
-from krn.dsl.checker import conversions, operators
+from krn.dsl.checker import conversions, operators, untyped
 from krn.dsl.checker.scope import Callee
-from krn.dsl.checker.untyped import Open, Operand, Traits, Untyped, default_type, describe, settle, shape_of, shaped
+from krn.dsl.checker.untyped import (
+    Open,
+    Operand,
+    Traits,
+    Untyped,
+    default_type,
+    describe,
+    is_complex,
+    settle,
+    shape_of,
+    shaped,
+)
 from krn.dsl.mistakes import did_you_mean, each, mistake
-from krn.dsl.types import I64, Scalar
+from krn.dsl.types import I64, Numeric
 
 if TYPE_CHECKING:
     from krn.dsl.checker.expressions import Expressions
@@ -50,14 +62,18 @@ class _Fold:
 
     def with_operator(self) -> Operand:
         op, value = operators.FOLDS[self.name], self.value
-        operators.require_kind(
-            self.name, operators.BOOLS if op in ("or", "and") else operators.NUMBERS, value, value.span
-        )
+        operators.require_kind(self.name, operators.FOLD_KINDS[op], value, value.span)
 
-        def build(type_: Scalar | None) -> tree.Expr:
+        def build(type_: Numeric | None) -> tree.Expr:
             since = len(self.checker.body.effects)
             term = settle(value, type_)
             self.require_pure(since)
+            if op == "mul" and is_complex(term):
+                span, shape = self.node.span, shape_of(term)
+                one = conversions.converted(untyped.Literal(span, (1,) * prod(shape), shape), term.type)
+                return tree.Fold(
+                    span, term.type, operators.multiplier(term.type, span), self.ranges, term, self.condition, one
+                )
             return tree.Fold(self.node.span, term.type, op, self.ranges, term, self.condition)
 
         if isinstance(value, Untyped):
@@ -82,8 +98,8 @@ class _Fold:
             raise mistake(f"`{own}` is not a `fn`", function_node.span, hint)
         type_ = definition.plain_result()
         if type_ is None:
-            untyped = [operand for operand in (identity, self.value) if isinstance(operand, Untyped)]
-            element = conversions.common_element([identity, self.value], self.node.span) or default_type(*untyped)
+            literals = [operand for operand in (identity, self.value) if isinstance(operand, Untyped)]
+            element = conversions.common_element([identity, self.value], self.node.span) or default_type(*literals)
             type_ = shaped(element, shape_of(self.value), self.node.span)
         function = definition.combiner(type_, function_node.span, self.checker.body)
         start, term = (conversions.converted(operand, type_) for operand in (identity, self.value))

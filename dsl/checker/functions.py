@@ -28,7 +28,7 @@ from krn.dsl.errors import CompileError
 from krn.dsl.limits import MAX_NESTING
 from krn.dsl.mistakes import counted, each, mistake
 from krn.dsl.source import Span
-from krn.dsl.types import I64, Scalar, Type, Value
+from krn.dsl.types import I64, Numeric, Type, Value
 
 Argument = Operand | tree.View
 
@@ -126,7 +126,7 @@ class FunctionDefinition(Callee):
         unknown = [name.text for name in self.node.generics if name.text not in types]
         result = self.node.result
 
-        def finish(context: Scalar | None) -> tree.Call | tree.Invoke:
+        def finish(context: Numeric | None) -> tree.Call | tree.Invoke:
             guesses = {name: self._guess(name, given, context, node.span) for name in unknown}
             return self._finish(checker, types | guesses, given, node.span)
 
@@ -134,9 +134,12 @@ class FunctionDefinition(Callee):
             return finish(None)
         # Only literals tell its type, so the call is untyped as they are.
         literals = self._arguments_of(_written(result), given)
-        traits = traits_of([value for _, value in literals if isinstance(value, Untyped)]) & Traits.FLOAT | Traits.RUNS
+        traits = (
+            traits_of([value for _, value in literals if isinstance(value, Untyped)]) & (Traits.FLOAT | Traits.COMPLEX)
+            | Traits.RUNS
+        )
 
-        def build(type_: Scalar) -> tree.Expr:
+        def build(type_: Numeric) -> tree.Expr:
             call = finish(type_)
             assert isinstance(call, tree.Call)
             return call
@@ -156,7 +159,7 @@ class FunctionDefinition(Callee):
         element = conversions.common_element([value for _, value in pairs if not isinstance(value, tree.View)], span)
         return shaped(element, _own_shape(pairs), span) if element else None
 
-    def _guess(self, generic: str, given: Sequence[Argument], context: Scalar | None, span: Span) -> Type:
+    def _guess(self, generic: str, given: Sequence[Argument], context: Numeric | None, span: Span) -> Type:
         pairs = self._arguments_of(generic, given)
         literals = [value for _, value in pairs if isinstance(value, Untyped)]
         if context and self.node.result and _written(self.node.result) == generic:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from krn.dsl import arithmetic, tree
 from krn.dsl.checker import conversions, folding
 from krn.dsl.checker.conversions import common_element, common_shape, with_element
 from krn.dsl.checker.untyped import (
+    TO_REAL,
     Literal,
     Open,
     Operand,
@@ -18,6 +20,7 @@ from krn.dsl.checker.untyped import (
     default_type,
     describe,
     element_of,
+    is_complex,
     is_float,
     nested,
     require_exact,
@@ -31,14 +34,15 @@ from krn.dsl.checker.untyped import (
 from krn.dsl.mistakes import mistake
 from krn.dsl.source import Span
 from krn.dsl.syntax import joined
-from krn.dsl.types import BOOL, I64, U64, ElementType, Id, Scalar, Struct, stored_as
+from krn.dsl.types import BOOL, COMPLEXES, I64, U64, Complex, ElementType, Id, Numeric, Scalar, Struct, Type, stored_as
 
 
 @dataclass(frozen=True)
 class Rule:
     arity: int
-    kinds: tuple[str, ...]  # that an operand's elements may have: bool integer float id
+    kinds: tuple[str, ...]  # that an operand's elements may have: bool integer float complex id
     gives_bool: bool = False
+    gives_real: bool = False
 
 
 def _rules(names: str, rule: Rule) -> dict[str, Rule]:
@@ -46,15 +50,21 @@ def _rules(names: str, rule: Rule) -> dict[str, Rule]:
 
 
 NUMBERS, FLOATS, INTEGERS, BOOLS = ("integer", "float"), ("float",), ("integer",), ("bool",)
+ANY_NUMBERS, ANY_FLOATS = (*NUMBERS, "complex"), (*FLOATS, "complex")
 BUILTINS = {
-    **_rules("floor ceil round trunc sqrt rsqrt exp exp2 expm1 log log2 log10 log1p", Rule(1, FLOATS)),
+    **_rules("floor ceil round trunc rsqrt exp2 expm1 log2 log10 log1p", Rule(1, FLOATS)),
     **_rules("sin cos tan asin acos atan sinh cosh tanh erf norm", Rule(1, FLOATS)),
-    **_rules("pow atan2 hypot copysign", Rule(2, FLOATS)),
-    **_rules("isnan isinf", Rule(1, FLOATS, gives_bool=True)),
-    **_rules("min max dot cross", Rule(2, NUMBERS)),
+    **_rules("sqrt exp log", Rule(1, ANY_FLOATS)),
+    "pow": Rule(2, ANY_FLOATS),
+    "arg": Rule(1, ANY_FLOATS, gives_real=True),
+    "conj": Rule(1, ANY_NUMBERS),
+    "dot": Rule(2, ANY_NUMBERS),
+    **_rules("atan2 hypot copysign", Rule(2, FLOATS)),
+    **_rules("isnan isinf", Rule(1, ANY_FLOATS, gives_bool=True)),
+    **_rules("min max cross", Rule(2, NUMBERS)),
     **_rules("popcount clz", Rule(1, INTEGERS)),
     **_rules("mulhi round_up", Rule(2, INTEGERS)),
-    "abs": Rule(1, NUMBERS),
+    "abs": Rule(1, ANY_NUMBERS, gives_real=True),
     "clamp": Rule(3, NUMBERS),
     "fma": Rule(3, FLOATS),
 }
@@ -66,15 +76,18 @@ FOLDS: dict[str, tree.FoldOperator] = {
     "any": "or",
     "all": "and",
 }
+FOLD_KINDS = {"add": ANY_NUMBERS, "mul": ANY_NUMBERS, "min": NUMBERS, "max": NUMBERS, "or": BOOLS, "and": BOOLS}
 _RULES = {
-    **{f"fold {op}": Rule(1, BOOLS if op in ("or", "and") else NUMBERS) for op in FOLDS.values()},
+    **{f"fold {op}": Rule(1, kinds) for op, kinds in FOLD_KINDS.items()},
     **BUILTINS,
-    **_rules("add sub mul div mod", Rule(2, NUMBERS)),
+    **_rules("add sub mul div", Rule(2, ANY_NUMBERS)),
+    "mod": Rule(2, NUMBERS),
+    **_rules("re im", Rule(1, ("complex",), gives_real=True)),
     **_rules("and or xor", Rule(2, ("integer", "bool"))),
     **_rules("shl shr", Rule(2, INTEGERS)),
     **_rules("lt le gt ge", Rule(2, NUMBERS, gives_bool=True)),
-    **_rules("eq ne", Rule(2, (*NUMBERS, "bool", "id"), gives_bool=True)),
-    "neg": Rule(1, NUMBERS),
+    **_rules("eq ne", Rule(2, (*ANY_NUMBERS, "bool", "id"), gives_bool=True)),
+    "neg": Rule(1, ANY_NUMBERS),
     "not": Rule(1, INTEGERS),
 }
 OPS = {
@@ -90,7 +103,7 @@ _NEED_A_WIDTH = ("not", "popcount", "clz", "mulhi")
 def kind_of(element: ElementType) -> str:
     if isinstance(element, Scalar):
         return "integer" if element.is_integer else element.kind
-    return "id" if isinstance(element, Id) else "struct"
+    return "id" if isinstance(element, Id) else "complex" if isinstance(element, Complex) else "struct"
 
 
 def _require_kind(op: str, operand: Operand, span: Span) -> None:
@@ -99,12 +112,17 @@ def _require_kind(op: str, operand: Operand, span: Span) -> None:
 
 def require_kind(name: str, kinds: tuple[str, ...], operand: Operand, span: Span) -> None:
     if isinstance(operand, Untyped):
-        kind = "float" if is_float(operand) or "integer" not in kinds else "integer"
+        kind = (
+            "complex" if is_complex(operand) else "float" if is_float(operand) or "integer" not in kinds else "integer"
+        )
     else:
         kind = kind_of(element_of(operand.type))
     if kind not in kinds:
-        wanted = "floats" if kinds == FLOATS else "numbers" if "float" in kinds else "integers"
-        hint = "" if kind == "struct" else f"convert it with `{'f32' if kinds == FLOATS else 'i64'}(...)`"
+        needs_floats = kinds in (FLOATS, ANY_FLOATS)
+        wanted = "floats" if needs_floats else "numbers" if "float" in kinds else "integers"
+        hint = "" if kind == "struct" else f"convert it with `{'f32' if needs_floats else 'i64'}(...)`"
+        if kind == "complex":
+            wanted, hint = "real numbers" if "float" in kinds else wanted, TO_REAL
         if kinds == BOOLS:
             wanted, hint = "bools", "" if kind == "struct" else "compare it, as in `x != 0`"
         elif kind == "bool":
@@ -116,7 +134,9 @@ def require_kind(name: str, kinds: tuple[str, ...], operand: Operand, span: Span
 
 def _traits(op: str, operands: Sequence[Operand]) -> Traits:
     traits = traits_of(operands)
-    if _RULES[op].kinds == FLOATS:
+    if _RULES[op].gives_real and Traits.COMPLEX in traits:
+        return traits & ~Traits.COMPLEX
+    if _RULES[op].kinds in (FLOATS, ANY_FLOATS):
         return traits | Traits.FLOAT
     if "float" not in _RULES[op].kinds or (op == "div" and Traits.FLOAT not in traits):
         traits |= Traits.INTEGER_ONLY
@@ -137,6 +157,9 @@ def _result_shape(op: str, operands: Sequence[Operand], span: Span) -> Shape:
 
 def _folded(op: str, element: ElementType, operands: Sequence[tree.Expr], node: tree.Typed) -> tree.Constant | None:
     values = [operand.value for operand in operands if isinstance(operand, tree.Constant)]
+    if len(values) == len(operands) and isinstance(element, Complex):
+        items = folding.fold_complex(op, element, values)
+        return tree.Constant(node.span, node.type, nested(items, shape_of_type(node.type)), op == "mul")
     if len(values) < len(operands) or isinstance(element, Struct):
         return None
     try:
@@ -150,13 +173,21 @@ def builtin(op: str, operands: Sequence[Operand], span: Span) -> Operand:
     """A built-in, a comparison, or unary `-` or `~`."""
     for operand in operands:
         _require_kind(op, operand, span)
+    if op in ("conj", "arg") and not is_complex(real := operands[0]):
+        return builtin("atan2", [Literal(span, (0.0,)), real], span) if op == "arg" else _as_value(real, span)
     shape = _result_shape(op, operands, span)
     element = common_element(operands, span)
     if element is None:
         return _untyped_builtin(op, [operand for operand in operands if isinstance(operand, Untyped)], shape, span)
     typed = conversions.all_with_element(operands, element)
-    node = tree.Builtin(span, shaped(BOOL if _RULES[op].gives_bool else element, shape, span), op, tuple(typed))
+    result = element.part if isinstance(element, Complex) and _RULES[op].gives_real else element
+    node = tree.Builtin(span, shaped(BOOL if _RULES[op].gives_bool else result, shape, span), op, tuple(typed))
     return _folded(op, element, typed, node) or node
+
+
+def _as_value(operand: Operand, span: Span) -> Operand:
+    """The same, but no place."""
+    return operand if isinstance(operand, Untyped) else conversions.cast_node(operand, element_of(operand.type), span)
 
 
 def _untyped_builtin(op: str, operands: list[Untyped], shape: Shape, span: Span) -> Operand:
@@ -172,9 +203,13 @@ def _untyped_builtin(op: str, operands: list[Untyped], shape: Shape, span: Span)
     if len(literals) == len(operands) and op not in _NEED_A_WIDTH:
         return folding.fold_literals(op, literals, Traits.FLOAT in traits, shape, span)
 
-    def build(type_: Scalar) -> Literal | tree.Expr:
+    def build(type_: Numeric) -> Literal | tree.Expr:
+        if isinstance(type_, Scalar) and is_complex(operands[0]):
+            if type_ not in COMPLEXES:
+                raise mistake(f"expected {type_}, found a part of a complex number", span, "convert it to f32 first")
+            return closed(builtin(op, [resolve(operands[0], COMPLEXES[type_])], span), type_)
         resolved: list[Operand] = [resolve(operand, type_) for operand in operands]
-        if op == "not" and isinstance(resolved[0], Literal):
+        if op == "not" and isinstance(resolved[0], Literal) and isinstance(type_, Scalar):
             return Literal(span, tuple(arithmetic.wrap(~int(item), type_) for item in resolved[0].items), shape)
         if op in _NEED_A_WIDTH:
             resolved = [settle(operand, type_) for operand in resolved]
@@ -183,7 +218,7 @@ def _untyped_builtin(op: str, operands: list[Untyped], shape: Shape, span: Span)
     return Open(span, shape, traits, build)
 
 
-def closed(value: Operand, type_: Scalar) -> Literal | tree.Expr:
+def closed(value: Operand, type_: Numeric) -> Literal | tree.Expr:
     return resolve(value, type_) if isinstance(value, Open) else value
 
 
@@ -234,7 +269,7 @@ def _open_chain(ops: Sequence[str], first: Untyped, rest: Sequence[Operand]) -> 
         else:
             traits |= _traits(op, [Literal(span, (0.0,)) if Traits.FLOAT in traits else first, operand])
 
-    def build(type_: Scalar) -> Literal | tree.Expr:
+    def build(type_: Numeric) -> Literal | tree.Expr:
         resolved: list[Operand] = [resolve(first, type_)]
         for op, operand in zip(ops, rest, strict=True):
             resolved.append(closed(operand, I64 if op in _SHIFTS else type_))
@@ -264,6 +299,14 @@ def link(op: str, left: Operand, right: Operand, span: Span) -> tree.Link:
     else:
         operand = with_element(right, element)
     return tree.Link(span, shaped(element, common_shape([left, right], span), span), op, operand)
+
+
+@lru_cache(maxsize=64)  # so that copies of one fold are one kernel
+def multiplier(type_: Type, span: Span) -> tree.Function:
+    """A product of complex numbers is not one of their parts, so folds and `reduce` take it as a function."""
+    first, second = (tree.Name(span, type_, tree.Variable(span, name, type_)) for name in ("first", "second"))
+    product = tree.Chain(span, type_, first, (tree.Link(span, type_, "mul", second),))
+    return tree.Function(span, "*", (first.variable, second.variable), (), type_, (tree.Jump(span, "return", product),))
 
 
 def _last_step(links: Sequence[tree.Link]) -> tree.Chain:

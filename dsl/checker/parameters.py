@@ -15,7 +15,7 @@ from krn.dsl.checker.untyped import Operand
 from krn.dsl.limits import MAX_AXES
 from krn.dsl.mistakes import counted, did_you_mean, mistake
 from krn.dsl.tokens import RESERVED
-from krn.dsl.types import I64, Array, Border, Id, Mode, Scalar, Type, Value
+from krn.dsl.types import I64, Array, Border, Complex, Id, Mode, Scalar, Type, Value
 
 _REDUCE_OPS = ("+", "*", "&", "|", "^", "min", "max")
 _REDUCE_HINT = "write `reduce(+)`, with one of + * & | ^ min max, or `reduce(f, identity)`"
@@ -202,6 +202,11 @@ def _reduction(checker: Expressions, accessor: tree.Accessor, clause: syntax.Cla
     if symbol not in _REDUCE_OPS:
         raise mistake("`reduce` needs an operator, or a function and its identity", clause.span, _REDUCE_HINT)
     kinds = ("integer", "bool") if symbol in "&|^" else operators.NUMBERS
+    if isinstance(element, Complex) and symbol in "+*":
+        if symbol == "*" and accessor.dims:
+            raise mistake(f"`reduce(*)` of {element} needs a buffer without axes", clause.span, "use `prod`")
+        combine = "add" if symbol == "+" else operators.multiplier(element, clause.span)
+        return tree.Reduction(combine, arithmetic.element_identity(operators.OPS[symbol], element))
     if not isinstance(element, Scalar) or operators.kind_of(element) not in kinds:
         raise mistake(f"`reduce({symbol})` cannot combine values of {element}", clause.span)
     op = operators.OPS.get(symbol, symbol)

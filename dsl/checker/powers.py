@@ -14,6 +14,7 @@ from krn.dsl.checker.untyped import (
     Traits,
     Untyped,
     element_of,
+    is_complex,
     is_float,
     nested,
     resolve,
@@ -22,14 +23,16 @@ from krn.dsl.checker.untyped import (
 )
 from krn.dsl.mistakes import mistake
 from krn.dsl.source import Span
-from krn.dsl.types import I64, Number, Scalar, Value
+from krn.dsl.types import I64, Number, Numeric, Scalar, Value
 
 
 def power(base: Operand, exponent: Operand, span: Span) -> Operand:
     for operand in (base, exponent):
-        operators.require_kind("**", operators.NUMBERS, operand, span)
+        operators.require_kind("**", operators.ANY_NUMBERS, operand, span)
     if isinstance(exponent, Open) and operators.is_constant(exponent) and not is_float(exponent):
         exponent = settle(exponent)
+    if is_complex(base) or is_complex(exponent):
+        return _complex_power(base, exponent, span)
     if not _is_float(base) and not isinstance(base, Untyped) and _is_float(exponent):
         raise mistake(f"the exponent of {base.type} must be an integer", span, "convert the base with `f32(...)`")
     if isinstance(base, Untyped) and not isinstance(exponent, Untyped) and _is_float(exponent):
@@ -48,6 +51,29 @@ def power(base: Operand, exponent: Operand, span: Span) -> Operand:
     if isinstance(exponent, Literal):
         return operators.builtin("pow", [base, exponent], span)
     return _with_integer_exponent(base, settle(exponent), span)
+
+
+def _complex_power(base: Operand, exponent: Operand, span: Span) -> Operand:
+    is_integer = not isinstance(exponent, Untyped) and conversions.is_integer(element_of(exponent.type))
+    whole = _whole_value(exponent) if is_integer or isinstance(exponent, Untyped) else None
+    if whole is None:
+        is_runtime_integer = is_integer or (isinstance(exponent, Open) and Traits.INTEGER_ONLY in exponent.traits)
+        if is_runtime_integer:
+            return _with_integer_exponent(base, settle(exponent), span)
+        return operators.builtin("pow", [base, exponent], span)
+    if isinstance(base, Open):
+        return Open(
+            span,
+            base.shape,
+            base.traits,
+            lambda type_: operators.closed(power(resolve(base, type_), exponent, span), type_),
+        )
+    if not isinstance(base, Literal | tree.Constant):
+        return tree.Builtin(span, base.type, "whole_power", (base, tree.Constant(span, I64, whole)))
+    if not whole:
+        return operators.builtin("pow", [base, Literal(span, (0,))], span)
+    factor = base if whole > 0 else operators.chain(["div"], [Literal(span, (1,)), base], span)
+    return arithmetic.whole_power(factor, abs(whole), lambda a, b: operators.chain(["mul"], [a, b], span))
 
 
 def _is_float(operand: Operand) -> bool:
@@ -70,7 +96,7 @@ def _whole_value(exponent: Operand) -> int | None:
 
 
 def _with_integer_exponent(base: Operand, exponent: tree.Expr, span: Span) -> Operand:
-    def build(type_: Scalar | None) -> tree.Expr:
+    def build(type_: Numeric | None) -> tree.Expr:
         typed = settle(base, type_)
         return settle(operators.builtin("pow", [typed, conversions.cast_node(exponent, element_of(typed.type))], span))
 
@@ -93,7 +119,7 @@ def _whole_power(base: Operand, exponent: int, as_float: bool, span: Span) -> Op
         return Literal(span, tuple(powers), base.shape, base.inexact)
     if isinstance(base, Open):
 
-        def build(type_: Scalar) -> Literal | tree.Expr:
+        def build(type_: Numeric) -> Literal | tree.Expr:
             return operators.closed(_whole_power(resolve(base, type_), exponent, as_float, span), type_)
 
         return Open(span, base.shape, base.traits | (Traits.FLOAT if as_float or exponent < 0 else Traits.NONE), build)

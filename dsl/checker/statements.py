@@ -12,7 +12,7 @@ from krn.dsl.checker.scope import BuiltinName, Callee, Effect, Meaning
 from krn.dsl.checker.untyped import Open, Operand, Untyped, describe, element_of, is_float, settle, shape_of
 from krn.dsl.errors import CompileError
 from krn.dsl.mistakes import each, mistake
-from krn.dsl.types import Scalar
+from krn.dsl.types import Numeric
 
 
 @dataclass
@@ -123,7 +123,7 @@ class Statements:
         pending = _OpenLet([])
         self.done.append(pending)
 
-        def build(type_: Scalar) -> tree.Expr:
+        def build(type_: Numeric) -> tree.Expr:
             let = _let(node, settle(value, type_))
             pending.lets.append(let)
             return tree.Name(value.span, let.variable.type, let.variable)
@@ -185,7 +185,9 @@ class Statements:
     ) -> tree.Contribute:
         term = None
         if node.symbol:
-            term = node.value if operators.OPS[node.symbol.replace("-", "+")] == reduction.op else None
+            is_whole = isinstance(reduction.op, str) or isinstance(target, tree.Element)
+            is_own = access.mode_of(accessor) == f"reduce({node.symbol.replace('-', '+')})"
+            term = node.value if is_own and is_whole else None
         elif isinstance(node.value, syntax.Call) and len(node.value.arguments) == 2:
             callee, (first, second) = self.checker.meaning(node.value.callee), node.value.arguments
             if _is_reducer(callee, reduction, target) and node.target in (first, second):

@@ -11,10 +11,10 @@ from krn.dsl.checker.expressions import Expressions
 from krn.dsl.checker.scope import Body, Scope
 from krn.dsl.errors import CompileError, Diagnostic
 from krn.dsl.tree import Constant
-from krn.dsl.types import BOOL, F32, F64, I32, I64, U8, U32, Array, Struct, Type, Value, stored_as
+from krn.dsl.types import BOOL, C64, F32, F64, I32, I64, U8, U32, Array, Struct, Type, Value, stored_as
 
 Result = TypeVar("Result")
-_GUESSES = ((F32, 4), (I32, 3), (F64, 16), (U32, 1), (I64, 2), (U8, 64), (F32, 3), (I32, 1 << 20))
+_GUESSES = ((F32, 4), (I32, 3), (F64, 16), (U32, 1), (I64, 2), (U8, 64), (F32, 3), (I32, 1 << 20), (C64, 4))
 
 
 def _filled(type_: Type, number: int) -> Value:

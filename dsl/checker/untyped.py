@@ -6,18 +6,19 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Flag, auto
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from krn.dsl import arithmetic, tree
-from krn.dsl.checker.exact import Exact
+from krn.dsl.checker.exact import as_float
 from krn.dsl.errors import CompileError
 from krn.dsl.layout import size_of
 from krn.dsl.limits import MAX_VALUE_BYTES
 from krn.dsl.mistakes import mistake
 from krn.dsl.source import Span
-from krn.dsl.types import F32, I64, Array, ElementType, Number, Scalar, Type, Value
+from krn.dsl.types import C64, COMPLEXES, F32, I64, Array, Complex, ElementType, Numeric, Type, Value, part_of
 
 Shape: TypeAlias = tuple[int, ...]
+TO_REAL = "take its `.re`, `.im` or `abs`"
 
 
 class Traits(Flag):
@@ -26,19 +27,22 @@ class Traits(Flag):
     INTEGER_ONLY = auto()  # holds an operator that a float lacks, or that would mean something else for one
     COMPLEMENT = auto()  # holds a `~`, so that its value depends on its type
     RUNS = auto()  # is no constant
+    COMPLEX = auto()  # comes with FLOAT
 
 
 @dataclass(frozen=True)
 class Literal:
-    """A number or an array of them, in row-major order."""
+    """A number or an array of them, in row-major order. If one is complex, all are pairs."""
 
     span: Span
-    items: tuple[Exact, ...]
+    items: tuple[Any, ...]  # each `Exact`, or a pair of those
     shape: Shape = ()
     inexact: Span | None = None  # an integer division in it that left a remainder
 
     @property
     def traits(self) -> Traits:
+        if isinstance(self.items[0], tuple):
+            return Traits.FLOAT | Traits.COMPLEX
         return Traits.NONE if isinstance(self.items[0], int) else Traits.FLOAT
 
 
@@ -49,8 +53,8 @@ class Open:
     span: Span
     shape: Shape
     traits: Traits
-    build: Callable[[Scalar], Literal | tree.Expr]
-    built: dict[Scalar, Literal | tree.Expr | CompileError] = field(default_factory=dict)
+    build: Callable[[Numeric], Literal | tree.Expr]
+    built: dict[Numeric, Literal | tree.Expr | CompileError] = field(default_factory=dict)
 
 
 Untyped: TypeAlias = Literal | Open
@@ -61,6 +65,15 @@ def is_float(value: Untyped) -> bool:
     return Traits.FLOAT in value.traits
 
 
+def is_complex(value: Operand) -> bool:
+    return Traits.COMPLEX in value.traits if isinstance(value, Untyped) else isinstance(element_of(value.type), Complex)
+
+
+def as_complex(value: Literal) -> Literal:
+    require_exact(value)
+    return value if is_complex(value) else replace(value, items=tuple((as_float(item), 0.0) for item in value.items))
+
+
 def traits_of(operands: Sequence[Operand]) -> Traits:
     traits = Traits.NONE
     for operand in operands:
@@ -69,8 +82,8 @@ def traits_of(operands: Sequence[Operand]) -> Traits:
     return traits
 
 
-def default_type(*values: Untyped) -> Scalar:
-    return F32 if any(map(is_float, values)) else I64
+def default_type(*values: Untyped) -> Numeric:
+    return C64 if any(map(is_complex, values)) else F32 if any(map(is_float, values)) else I64
 
 
 def element_of(type_: Type) -> ElementType:
@@ -102,9 +115,10 @@ def check_size(type_: Type, span: Span) -> None:
 def describe(operand: Operand) -> str:
     if not isinstance(operand, Untyped):
         return str(operand.type)
+    noun = "complex number" if is_complex(operand) else "float" if is_float(operand) else "integer"
     if operand.shape:
-        return f"an array of {' x '.join(map(str, operand.shape))} {'floats' if is_float(operand) else 'integers'}"
-    return "a float" if is_float(operand) else "an integer"
+        return f"an array of {' x '.join(map(str, operand.shape))} {noun}s"
+    return f"a {noun}" if is_float(operand) else f"an {noun}"
 
 
 def nested(items: Sequence[Value], shape: Shape) -> Value:
@@ -119,16 +133,23 @@ def require_exact(value: Literal) -> None:
         raise mistake("this division of integers leaves a remainder, but a float is wanted", value.inexact, hint)
 
 
-def resolve(value: Untyped, type_: Scalar) -> Literal | tree.Expr:
+def resolve(value: Untyped, type_: Numeric) -> Literal | tree.Expr:
     """Tell a value its type. One made of literals alone is still exact afterwards."""
-    if type_.kind == "bool" or (is_float(value) and not type_.is_float):
-        hint = f"convert it with `{type_}(...)`" if type_.is_integer else "compare it, as in `x != 0`"
+    if isinstance(type_, Complex) != is_complex(value):
+        if not isinstance(type_, Complex):
+            hint = TO_REAL if type_ in COMPLEXES else f"{TO_REAL}, or convert the {type_} with `f32(...)`"
+            raise mistake(f"expected {type_}, found {describe(value)}", value.span, hint)
+        real = resolve(value, type_.part)
+        return as_complex(real) if isinstance(real, Literal) else _widened(real, type_)
+    part = part_of(type_)
+    if part.kind == "bool" or (is_float(value) and not part.is_float):
+        hint = f"convert it with `{type_}(...)`" if part.is_integer else "compare it, as in `x != 0`"
         raise mistake(f"expected {type_}, found {describe(value)}", value.span, hint)
     if isinstance(value, Literal):
-        if type_.is_float:
+        if part.is_float:
             require_exact(value)
         return value
-    if type_.is_float and Traits.INTEGER_ONLY in value.traits:
+    if part.is_float and Traits.INTEGER_ONLY in value.traits:
         raise mistake(f"expected {type_}, found an integer", value.span, f"convert it with `{type_}(...)`")
     if type_ not in value.built:
         try:
@@ -141,7 +162,19 @@ def resolve(value: Untyped, type_: Scalar) -> Literal | tree.Expr:
     return replace(result, span=value.span) if isinstance(result, Literal | tree.Constant | tree.Name) else result
 
 
-def settle(value: Operand, type_: Scalar | None = None) -> tree.Expr:
+def _widened(real: tree.Expr, type_: Complex) -> tree.Expr:
+    def paired(value: Value) -> Value:
+        return tuple(map(paired, value)) if isinstance(value, tuple) else (value, 0.0)
+
+    wide = shaped(type_, shape_of(real), real.span)
+    return (
+        tree.Constant(real.span, wide, paired(real.value))
+        if isinstance(real, tree.Constant)
+        else tree.Cast(real.span, wide, real)
+    )
+
+
+def settle(value: Operand, type_: Numeric | None = None) -> tree.Expr:
     """Give an untyped value's elements a type, by default their own. A typed value stays as it is."""
     if not isinstance(value, Untyped):
         return value
@@ -153,7 +186,9 @@ def settle(value: Operand, type_: Scalar | None = None) -> tree.Expr:
     return tree.Constant(value.span, shaped(type_, result.shape, value.span), nested(numbers, result.shape))
 
 
-def _fitted(item: Exact, type_: Scalar, span: Span) -> Number:
+def _fitted(item: Any, type_: Numeric, span: Span) -> Value:
+    if isinstance(type_, Complex):
+        return tuple(_fitted(own, type_.part, span) for own in item)
     if isinstance(item, float):
         return item
     if type_.is_float:

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from krn.dsl.layout import dtype_of
-from krn.dsl.types import RANGE, SCALARS, Array, ElementType, Struct, Type
+from krn.dsl.layout import dtype_of, size_of
+from krn.dsl.types import NUMERICS, RANGE, Array, ElementType, Struct, Type
 from krn.runtime.arrays.values import MismatchError
 
-_SCALARS = {(dtype_of(scalar).kind, scalar.bits // 8): scalar for scalar in SCALARS.values()}
+_SCALARS = {(dtype_of(own).kind, size_of(own)): own for own in NUMERICS.values()}
 # Not "float" or "int", which are narrower in C, nor "i4", beside which krn's "i8" would be taken for NumPy's.
 _NUMPY_NAMES = re.compile(
     r"(u?int|float|complex)[0-9]+|[<>=|][biufc][0-9]+|u?(byte|short|intc|intp|longlong)|half|c?single|c?double|bool_"
@@ -27,7 +27,7 @@ def type_of(dtype: np.dtype[Any]) -> ElementType:
         fields = tuple((name, _field_type(dtype[name])) for name in dtype.names)
         return RANGE if fields == RANGE.fields else Struct(f"{{{', '.join(dtype.names)}}}", fields)
     if (dtype.kind, dtype.itemsize) not in _SCALARS:
-        raise MismatchError(f"krn has no type for {dtype}; it has {', '.join(SCALARS)} and structs of them")
+        raise MismatchError(f"krn has no type for {dtype}; it has {', '.join(NUMERICS)} and structs of them")
     return _SCALARS[dtype.kind, dtype.itemsize]
 
 
@@ -49,11 +49,11 @@ def declared_type(dtype: np.dtype[Any], declared: Iterable[ElementType]) -> Elem
 def parse_dtype(given: object) -> np.dtype[Any]:
     """A string is a krn type name, so "u8" is one byte, or a name of NumPy's that cannot be taken for another type."""
     if isinstance(given, str):
-        if given in SCALARS or given == RANGE.name:
-            return dtype_of(SCALARS.get(given, RANGE))
+        if given in NUMERICS or given == RANGE.name:
+            return dtype_of(NUMERICS.get(given, RANGE))
         if not _NUMPY_NAMES.fullmatch(given):
             raise MismatchError(
-                f"{given!r} is not a krn type; use one of {', '.join(SCALARS)}, a NumPy dtype, or a name of NumPy's "
+                f"{given!r} is not a krn type; use one of {', '.join(NUMERICS)}, a NumPy dtype, or a name of NumPy's "
                 "that says how many bits it has, such as 'float32'"
             )
     if isinstance(given, np.dtype | type | list | str):

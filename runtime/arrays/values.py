@@ -10,7 +10,7 @@ import numpy as np
 
 from krn.dsl.arithmetic import convert
 from krn.dsl.layout import dtype_of
-from krn.dsl.types import BOOL, F32, F64, Array, Id, Number, Scalar, Struct, Type, Value, stored_as
+from krn.dsl.types import BOOL, F32, F64, Array, Complex, Id, Number, Scalar, Struct, Type, Value, stored_as
 
 
 class MismatchError(Exception):
@@ -34,6 +34,10 @@ def to_value(given: Any, type_: Type) -> Value:
             if not isinstance(given, list | tuple | np.ndarray) or len(given) != shape[0]:
                 raise MismatchError(f"expected {type_}, got {shown(given)}")
             return tuple(to_value(item, type_.indexed(1)) for item in given)
+        case Complex():
+            if not isinstance(given, int | float | complex | np.number | np.bool_):
+                raise MismatchError(f"expected a number ({type_}), got {shown(given)}")
+            return _to_number(given.real, type_.part), _to_number(given.imag, type_.part)
         case Struct():
             return _to_struct(given, type_)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from krn.dsl.header import ParameterHeader
-from krn.dsl.types import BOOL, F64, I64, ElementType, Id, Scalar, Struct, Type, Value
+from krn.dsl.types import BOOL, C128, F64, I64, Complex, ElementType, Id, Scalar, Struct, Type, Value
 from krn.runtime.arrays.dtypes import declared_type, parse_dtype
 from krn.runtime.arrays.values import MismatchError, shown, to_value
 
@@ -25,14 +25,16 @@ def named_type(given: object, declared: Declared) -> Type:
 def type_from(parameter: ParameterHeader, given: Any, declared: Declared) -> tuple[int, ElementType]:
     """The type that an argument suggests, after how weak its claim is: arrays come first, Python's integers last."""
     while isinstance(given, list | tuple) and given:
-        given = next((item for item in given if isinstance(item, float)), given[0])
+        given = next((item for kind in (complex, float) for item in given if isinstance(item, kind)), given[0])
     if hasattr(given, "dtype"):
         return parameter.kind in ("value", "const"), declared_type(np.dtype(given.dtype), declared.values())
     if isinstance(given, Mapping):
         for struct in declared.values():
             if isinstance(struct, Struct) and set(given) == {name for name, _ in struct.fields}:
                 return 2, struct
-    for weakness, (python_type, scalar) in enumerate(((bool, BOOL), (float, F64), (int, I64)), start=3):
+    for weakness, (python_type, scalar) in enumerate(
+        ((bool, BOOL), (complex, C128), (float, F64), (int, I64)), start=3
+    ):
         if isinstance(given, python_type):
             return weakness, scalar
     raise MismatchError(f"expected {parameter.declaration}, got {shown(given)}")
@@ -42,6 +44,6 @@ def constant_from(parameter: ParameterHeader, given: Any, types: Mapping[str, Ty
     """The checker knows the shape of a fixed array, and compares it."""
     base = types[parameter.base] if isinstance(parameter.base, str) else parameter.base
     is_array = isinstance(given, list) or (isinstance(given, np.ndarray) and given.ndim > 0)
-    if "[" in parameter.declaration and (is_array or (isinstance(given, tuple) and isinstance(base, Scalar))):
+    if "[" in parameter.declaration and (is_array or (isinstance(given, tuple) and isinstance(base, Scalar | Complex))):
         return tuple(constant_from(parameter, item, types) for item in given)
     return to_value(given, base)

@@ -159,7 +159,7 @@ def elements(given: Any, dtype: np.dtype[Any]) -> Array:
     if dtype.kind in "iu" and array.dtype.kind in "iub":
         for extreme in (array.min(), array.max()):
             to_value(extreme, type_of(dtype))
-    elif dtype.kind != "f" or array.dtype.names:
+    elif dtype.kind not in ("c" if array.dtype.kind == "c" else "fc") or array.dtype.names:
         raise MismatchError(f"expected {type_name(dtype)}, got {type_name(array.dtype)}")
     return array
 

@@ -200,7 +200,10 @@ class Buffer(Valued):
         """Copy where the data lies, unless the host must check the values or take them from other ranks."""
         converts = source.dtype != self.dtype
         is_plain = not converts or (
-            source.dtype.names is None and (self.dtype.kind == "f" or np.can_cast(source.dtype, self.dtype))
+            source.dtype.names is None
+            and (
+                self.dtype.kind in ("c" if source.dtype.kind == "c" else "fc") or np.can_cast(source.dtype, self.dtype)
+            )
         )
         if source.communicator is not self.communicator or not is_plain:
             return False
@@ -298,7 +301,7 @@ class Buffer(Valued):
         wanted = checked_dtype("astype", dtype)
         if wanted == self.dtype:
             return self.copy()
-        if wanted.names or self.dtype.names:
+        if wanted.names or self.dtype.names or (self.dtype.kind == "c" and wanted.kind != "c"):
             raise UsageError(f"astype: there is no cast from {type_name(self.dtype)} to {type_name(wanted)}")
         self.require_unfreed("read")
         refuse_while_capturing("astype")

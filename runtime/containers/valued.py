@@ -54,13 +54,16 @@ class Valued(Container):
     def __float__(self) -> float:
         return float(self._number("float()"))
 
+    def __complex__(self) -> complex:
+        return complex(self._number("complex()"))
+
     def __int__(self) -> int:
         return int(self._number("int()"))
 
     def _compare(self, compare: Callable[[Any, Any], Any], other: object) -> Any:
         if not isinstance(other, _COMPARABLE):
             return NotImplemented
-        if other is self and compare in (operator.eq, operator.ne) and (self.size != 1 or self.dtype.kind != "f"):
+        if other is self and compare in (operator.eq, operator.ne) and (self.size != 1 or self.dtype.kind not in "fc"):
             return compare is operator.eq  # weak containers find their keys so, and only a NaN would say otherwise
         own, theirs = (each._compared() if isinstance(each, Valued) else each for each in (self, other))
         with np.errstate(over="ignore"):
@@ -70,7 +73,7 @@ class Valued(Container):
     def _compared(self) -> Any:
         """As in NumPy, an f32 that was set to 0.1 equals 0.1."""
         value = self._value("a comparison")
-        return self.dtype.type(value) if self.dtype.kind == "f" else value
+        return self.dtype.type(value) if self.dtype.kind in "fc" else value
 
     def __eq__(self, other: object) -> Any:
         return self._compare(operator.eq, other)

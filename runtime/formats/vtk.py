@@ -63,6 +63,8 @@ def _grid(fields: Forms, vectors: list[str]) -> Shape:
     for name, (shape, dtype) in fields.items():
         if name in ("", ".") or "/" in name:
             raise MismatchError(f"VTK cannot read a field with the name {name!r}")
+        if dtype.kind == "c":
+            raise MismatchError(f"{name!r} is complex, which VTK lacks; write its parts or its `abs` as fields")
         if dtype.names:
             raise MismatchError(f"{name!r} holds structs, {dtype}, and VTK has only numbers and vectors of them")
         if len(grids[name]) not in (2, 3) or 0 in shape:

@@ -20,8 +20,8 @@ from krn.compiler.binning import INFINITE, TAG_ROUNDING, TAG_SHIFT, Binning
 from krn.compiler.boxes import with_axis
 from krn.compiler.signature import AccessorParameter, Box
 from krn.dsl import arithmetic
-from krn.dsl.layout import dtype_of, pack
-from krn.dsl.types import Scalar
+from krn.dsl.layout import dtype_of, pack, scalars_in
+from krn.dsl.types import Complex, Scalar
 from krn.runtime.arrays.host import Array
 from krn.runtime.planning.placement import Layout
 
@@ -47,7 +47,8 @@ class Partials:
         self.element, self.op = dtype_of(element), op
         self.fold = with_function if op == "function" else partial(_fold, op)
         is_float = isinstance(element, Scalar) and element.is_float and op in _NEUTRAL
-        self.neutral = pack(_NEUTRAL[op] if is_float else accessor.identity, element)
+        neutral = (-0.0, -0.0) if isinstance(element, Complex) and op == "add" else accessor.identity
+        self.neutral = pack(_NEUTRAL[op] if is_float else neutral, element)
 
     def count(self, rank: int | None) -> int:
         """How many values of `element` stand for one of the buffer's, in a rank's copy or in all of them merged."""
@@ -80,11 +81,11 @@ class _Wide(Partials):
 
 
 class _Words(_Wide):
-    def __init__(self, form: Binning) -> None:
-        self._form, self.element, self.neutral = form, np.dtype(np.uint64), bytes(8)
+    def __init__(self, form: Binning, scalars: int) -> None:
+        self._form, self._scalars, self.element, self.neutral = form, scalars, np.dtype(np.uint64), bytes(8)
 
     def count(self, rank: int | None) -> int:
-        return self._form.words
+        return self._form.words * self._scalars
 
     def merge(self, merged: Array, copies: Mapping[int, Array]) -> None:
         words = np.array([merged["all"], *(copy["all"] for copy in copies.values())])
@@ -93,7 +94,8 @@ class _Words(_Wide):
         merged["all"] = (highest << TAG_SHIFT) + (words - (tags << TAG_SHIFT)).sum(axis=0, where=tags == highest)
 
     def commit(self, merged: Array, buffer: Array) -> None:
-        _add_bins(self._form, merged["all"], buffer)
+        for words, part in zip(np.split(merged["all"], self._scalars, axis=-1), _parts(buffer), strict=True):
+            _add_bins(self._form, words, part)
 
 
 class _Slots(_Wide):
@@ -138,7 +140,8 @@ class _Slots(_Wide):
             if self.op == "function":
                 self.fold(buffer, [total])
             else:
-                _commit(self.op, total, buffer)
+                for own, part in zip(_parts(total), _parts(buffer), strict=True):
+                    _commit(self.op, own, part)
 
     def _in_order(self, values: Array) -> Array:
         total = values[0, ...].copy()
@@ -157,7 +160,15 @@ def partials_of(
 ) -> Partials:
     if accessor.cuts and (not aliased or launch_shape.signature.folds_survive_aliasing):
         return _Slots(accessor, with_function, launch_shape, parts, device)
-    return _Words(accessor.binning) if accessor.binning else Partials(accessor, with_function)
+    return (
+        _Words(accessor.binning, scalars_in(accessor.element))
+        if accessor.binning
+        else Partials(accessor, with_function)
+    )
+
+
+def _parts(array: Array) -> tuple[Array, ...]:
+    return (array.real, array.imag) if array.dtype.kind == "c" else (array,)
 
 
 def _fold(op: str, total: Array, parts: Sequence[Array]) -> None:

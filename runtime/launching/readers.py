@@ -14,7 +14,8 @@ import numpy as np
 from krn.backends.device import Stream
 from krn.compiler.boxes import Shape
 from krn.dsl.header import KernelHeader
-from krn.dsl.layout import layout_of, size_of
+from krn.dsl.layout import buffer_alignment, size_of
+from krn.dsl.types import Complex, Struct
 from krn.runtime.arrays.libraries import is_cupy, is_lazy, is_tensor
 from krn.runtime.arrays.values import MismatchError
 from krn.runtime.binding.binder import Call
@@ -35,7 +36,7 @@ from krn.runtime.planning.slicing import Slicing
 Kind: TypeAlias = Literal[
     "omitted", "fixed", "number", "compound", "numpy", "foreign", "tensor", "cupy", "buffer", "stack", "collection"
 ]
-_NUMBERS = (int, float, np.integer, np.floating, np.bool_)
+_NUMBERS = (int, float, complex, np.integer, np.inexact, np.bool_)
 
 # An array's address and flags, straight from the struct of NumPy's C interface. `array.ctypes.data` takes ten times
 # as long. Between the two lie the number of axes and four pointers.
@@ -55,7 +56,7 @@ class Argument(NamedTuple):
     @property
     def is_float(self) -> bool:
         """Then its value stands as text, so that -0.0 is not 0.0."""
-        return issubclass(self.type, float | np.floating)
+        return issubclass(self.type, float | complex | np.inexact)
 
     @property
     def is_array(self) -> bool:
@@ -72,7 +73,7 @@ def arguments_of(
         if kind is None or (is_split and kind in ("tensor", "foreign") and isinstance(operand, np.ndarray)):
             return None
         if kind == "fixed":
-            fixed = repr(value) if isinstance(value, float | np.floating) else value
+            fixed = repr(value) if isinstance(value, float | complex | np.inexact) else value
         elif kind != "omitted" and operand is not None:
             place = (operand.device, operand.stream) if isinstance(operand, DeviceArray) else (None, None)
             fixed = value.dtype if kind == "tensor" else operand.dtype, *place
@@ -196,7 +197,7 @@ class Readers:
         is_dense = self._slots[number].addressing == "dense"
         wanted = _ALIGNED | _C_CONTIGUOUS * is_dense | _WRITEABLE * (accessor.mode != "read")
         script.miss_if(f"flags & {wanted} != {wanted}")
-        if self._call.operands[accessor.name].dtype.names:  # an equal dtype may ask for no alignment
+        if isinstance(accessor.element, Struct):  # an equal dtype may ask for less alignment
             self._require_alignment(number)
         self._read_strides(number, a, f"{a}.strides", size_of(accessor.element))
 
@@ -209,6 +210,8 @@ class Readers:
         )
         is_followed = f"{a}.requires_grad and {script.name(torch.is_grad_enabled)}()"
         script.miss_if(f"not (x{number} and fits)", f"{a}.is_neg()", is_followed)
+        if isinstance(self._accessors[number].element, Complex):
+            script.miss_if(f"{a}.is_conj()")
         if device is None:
             script.miss_if(f"not {a}.is_cpu")
         else:
@@ -233,7 +236,7 @@ class Readers:
         self._read_strides(number, a, f"{a}.strides", size_of(self._accessors[number].element))
 
     def _require_alignment(self, number: int) -> None:
-        if (alignment := layout_of(self._accessors[number].element).alignment) > 1:
+        if (alignment := buffer_alignment(self._accessors[number].element)) > 1:
             self._script.miss_if(f"x{number} % {alignment}")
 
     def _read_strides(self, number: int, a: str, strides: str, unit: int) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from krn.backends.device import Allocation, Device
 from krn.compiler.boxes import Shape, whole
 from krn.compiler.signature import AccessorParameter, Addressing
-from krn.dsl.layout import dtype_of, layout_of
+from krn.dsl.layout import buffer_alignment, dtype_of
 from krn.runtime.arrays.host import Array, as_raw, dense_strides, host_zeros
 from krn.runtime.containers.operands import DeviceArray
 from krn.runtime.devices import host
@@ -45,7 +45,7 @@ def strides_of(shape: Shape, in_bytes: Shape, itemsize: int, whole_axes: int) ->
 
 def _strides_in_place(array: Array, accessors: Sequence[AccessorParameter], dense_only: bool) -> Strides | None:
     element = accessors[0].element
-    if array.dtype != dtype_of(element) or array.ctypes.data % layout_of(element).alignment or not array.size:
+    if array.dtype != dtype_of(element) or array.ctypes.data % buffer_alignment(element) or not array.size:
         return None
     if array.flags.c_contiguous:
         return Strides("dense")

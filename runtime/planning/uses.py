@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from krn.compiler.boxes import Boxes, disjoint, extents, with_axis, without
 from krn.compiler.signature import AccessorParameter, Box, Footprint
+from krn.dsl.layout import scalars_in
 from krn.runtime.planning.placement import Layout, Placement, cover, pieces
 from krn.runtime.planning.slicing import Sliced, ends_of, in_store, whole_axes_of
 
@@ -47,7 +48,7 @@ class Use:
             is_cut = axis is not None and part[axis] != launch_shape.domain[axis]
             runs += -(-extents(part)[axis] // launch_shape.quanta[axis]) if axis is not None and is_cut else 1
         return (
-            8 * accessor.binning.words
+            8 * accessor.binning.words * scalars_in(accessor.element)
             if accessor.binning and not runs
             else max(runs, 1) * self.placement.dtype.itemsize
         )

@@ -88,7 +88,7 @@ def test_a_pipe_gets_the_files_bytes(tmp_path):
 @pytest.mark.parametrize(
     ("datasets", "attrs", "text"),
     [
-        ({"z": np.ones(2, "c8")}, None, "'z': krn has no type for complex64"),
+        ({"z": np.ones(2, "m8[s]")}, None, "'z': krn has no type for timedelta64"),
         ({"title": "text"}, None, "'title': krn has no type for <U4"),
         ({"m": np.ma.masked_array([1])}, None, "'m': .*mask"),
         ({"a": 1, "a/b": 2}, None, "'a' is a dataset, so it cannot be the group of 'a/b'"),

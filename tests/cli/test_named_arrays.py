@@ -27,7 +27,7 @@ def files(cli):
     with h5py.File("run 12:30.h5", "w") as file:
         file.create_dataset("t:0/é x", data=X.astype(">f8"), compression="gzip")
         file["a"], file["text"] = 2.0, "words"
-    np.savez_compressed("in.npz", y=np.asfortranarray(X), pickled=np.array([{}]), z=np.ones(2, "c8"))
+    np.savez_compressed("in.npz", y=np.asfortranarray(X), pickled=np.array([{}]), z=np.ones(2, "m8[s]"))
     np.save("x.npy", X)
     return [Path("a=run 12:30.h5:a"), Path("x=run 12:30.h5:/t:0/é x"), "y=in.npz:y"]
 
@@ -72,7 +72,7 @@ def test_each_rank_takes_its_part_of_an_archive(tmp_path, monkeypatch, save):
         ("x=none.h5:a", "cannot read none.h5:a: No such file"),
         ("x=in.npz:w", "no such array; there are: y, pickled, z"),
         ("x=in.npz:pickled", "pickled Python objects"),
-        ("x=in.npz:z", "no type for complex64"),
+        ("x=in.npz:z", "no type for timedelta64"),
         ("x=cut.npz:y", "the archive is damaged"),
         ("x=x.npy:x", "no named arrays"),
         ("x=x.npy -o out.h5 --png", "needs a folder"),

@@ -60,6 +60,8 @@ def _filled(random, name, shape, dtype, given):
     if array.dtype.names:
         for field in array.dtype.names:
             array[field] = _filled(random, name, array[field].shape, array[field].dtype, given)
+    elif array.dtype.kind == "c":
+        array.real, array.imag = (_filled(random, name, array.shape, array.real.dtype, given) for _ in "ri")
     elif name.startswith("offsets"):
         array[...] = np.sort(random.integers(0, given.get("M", 0) + 1, array.shape))
     elif name.startswith(("small", "at", "n")) or array.dtype.kind == "b":

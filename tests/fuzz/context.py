@@ -6,15 +6,16 @@ A parameter's name says what `arguments.py` fills it with: `small`, `at`, `offse
 from dataclasses import dataclass, field, replace
 
 from fuzz.pieces import optional
-from krn.dsl.types import BOOL, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Array, Struct
+from krn.dsl.types import BOOL, C64, C128, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Array, Struct
 
 INTEGERS = (I8, I16, I32, I64, U8, U16, U32, U64)
 FLOATS = (F32, F64)
+COMPLEXES = (C64, C128)
 FEATURES = {  # Each program has some of them, with these odds. Those that lack many reach the special-case passes.
     "arrays": 0.35, "structs": 0.3, "functions": 0.4, "branches": 0.7, "loops": 0.55, "exits": 0.5, "folds": 0.5,
     "borders": 0.5, "windows": 0.25, "spans": 0.2, "reductions": 0.4, "atomics": 0.15, "stacks": 0.1, "groups": 0.15,
     "gathers": 0.5, "wraps": 0.35, "risks": 0.3, "races": 0.06, "inexact": 0.25, "builtins": 0.7, "values": 0.6,
-    "triangles": 0.3,
+    "triangles": 0.3, "complex": 0.2,
 }  # fmt: skip
 
 
@@ -112,8 +113,11 @@ class Context:
             struct = self.pick(*self.structs)
             return Array(struct, (2,)) if self.chance(0.15, "arrays") else struct
         if self.chance(0.25, "arrays"):
-            return Array(self.scalar(), self.pick((2,), (3,), (3,), (4,), (2, 2), (5,)))
-        return self.scalar()
+            return Array(self.or_complex(self.scalar()), self.pick((2,), (3,), (3,), (4,), (2, 2), (5,)))
+        return self.or_complex(self.scalar())
+
+    def or_complex(self, type_):
+        return self.pick(*COMPLEXES) if self.chance(0.5, "complex") else type_
 
     def add_struct(self):
         struct = Struct(self.name("S"), tuple((f"m{k}", self.type()) for k in range(self.random.randint(1, 4))))

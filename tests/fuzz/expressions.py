@@ -6,7 +6,7 @@ never seen. `inexact` alone does all that.
 
 import math
 
-from fuzz.context import FLOATS, INTEGERS, Accessor, Variable
+from fuzz.context import COMPLEXES, FLOATS, INTEGERS, Accessor, Variable
 from fuzz.indices import Indices
 from fuzz.pieces import Piece, joined, text
 from fuzz.values import element_of
@@ -66,6 +66,8 @@ class Expressions(Indices):
         c = self.c
         if type_ == BOOL:
             return c.pick("true", "false")
+        if type_ in COMPLEXES:
+            return c.pick(*_FLOATS, "1.0j", "-2j", "(0.1 - 0.5j)")
         if type_.is_float:
             return c.pick(*_FLOATS)
         edges = (type_.lowest, type_.highest, type_.bits, type_.bits - 1, 1 << c.random.randrange(type_.bits - 1))
@@ -108,6 +110,8 @@ class Expressions(Indices):
 
     def operation(self, scope, type_, depth):
         element = element_of(type_)
+        if element in COMPLEXES and self.c.chance(0.8):
+            return self.complex_operation(scope, type_, depth)
         if isinstance(element, Struct) or (isinstance(type_, Array) and (element == BOOL or self.c.chance(0.3))):
             return self.construct(type_, lambda part: self.value(scope, part, depth - 1))
         if element == BOOL:
@@ -211,14 +215,37 @@ class Expressions(Indices):
             (type_ in FLOATS and 0.3, signed, "builtins"),
         )
 
+    def complex_operation(self, scope, type_, depth):
+        c, element = self.c, element_of(type_)
+
+        def of(other):
+            return self.value(scope, Array(other, type_.shape) if type_ != element else other, depth)
+
+        def fused():
+            template = c.pick("($ * $ + $)", "($ * $ - $)", "($ - $ * $)", "($ * $ - $ * $)", "($ ** 2 + $)")
+            return typed(type_, template, *[self.whole(scope, element, depth) for _ in range(template.count("$"))])
+
+        mixed = c.pick("($ + $)", "($ - $)", "conj($ * $)")
+        return c.choose(
+            (5, lambda: self.form(scope, type_, depth, "($ + #)", "($ - #)", "(# - $)", "(-$)", "conj($)")),
+            (3, lambda: self.form(scope, type_, depth, "conj($ * #)", "conj($ ** 2)", "(-($ * #))")),
+            (2, lambda: typed(type_, mixed, *c.random.sample([of(element), of(element.part)], 2))),
+            (2, lambda: typed(type_, f"{element}($)", of(c.pick(*COMPLEXES, c.scalar())))),
+            (type_ == element and 2, fused),
+            (type_ == element and 0.5, lambda: typed(type_, "sum($)", self.value(scope, Array(type_, (3,)), depth))),
+        )
+
     def whole(self, scope, type_, depth):
-        """A float that is a small whole number."""
+        """A float that is a small whole number, or a complex number of two such."""
         load = self.c.chance(0.75) and self.load(scope, type_, min(depth, 1), "small")
         piece = load or text(f"{type_}($ / 8)", self.value(scope, I8, depth - 1))
         return Piece("$", (piece,), ("whole", type_), simplest(type_))
 
     def term(self, scope, type_, op, depth):
         """What may be combined with others in any order."""
+        if type_ in COMPLEXES:
+            template = self.c.pick("$", "$ * $", "conj($) * $", "$ * $.re", "$ - $")
+            return text(template, *[self.whole(scope, type_, depth) for _ in range(template.count("$"))])
         if type_ not in FLOATS:
             return self.value(scope, type_, depth)
         if op in ("min", "max"):
@@ -231,6 +258,10 @@ class Expressions(Indices):
 
         def compare():
             piece = self.form(scope, c.number(), depth, f"($ {c.pick('<', '<=', '>', '>=', '==', '!=')} #)")
+            return typed(BOOL, piece.template, *piece.parts)
+
+        def compare_complex():
+            piece = self.form(scope, c.pick(*COMPLEXES), depth, "($ == #)", "($ != #)", "isnan($)", "isinf($)")
             return typed(BOOL, piece.template, *piece.parts)
 
         def guarded():
@@ -247,6 +278,7 @@ class Expressions(Indices):
             (0.5, lambda: self.cast(scope, BOOL, depth)),
             (0.5, lambda: typed(BOOL, c.pick("isnan($)", "isinf($)"), self.value(scope, c.pick(F32, F64), depth))),
             (0.7, guarded),
+            (1.5, compare_complex, "complex"),
         )
 
     def ranges(self, scope, count):
@@ -260,6 +292,9 @@ class Expressions(Indices):
 
     def fold(self, scope, type_, depth):
         c, element = self.c, element_of(type_)
+        if type_ in COMPLEXES:
+            ranges, inner = self.filtered_ranges(scope, c.pick(1, 1, 1, 2), depth)
+            return typed(type_, "sum($ for $)", self.term(inner, type_, "sum", depth), ranges)
         if isinstance(element, Struct) or (element.is_float and element != type_):
             return None
         if type_ == element and c.chance(0.5 if type_ == I64 else 0.1):
@@ -341,7 +376,7 @@ class Expressions(Indices):
             "($ - $ * $)",
             "($ * $)",
             "($ + $)",
-            f"{c.pick(*_MATH)}($)",
+            c.pick("exp($)", "log($)", "sqrt($)", "($ / $)") if type_ in COMPLEXES else f"{c.pick(*_MATH)}($)",
             c.pick("pow($, $)", "($ ** -1.5)"),
         )
         fewer = math.ceil(template.count("$") / 2)

@@ -12,7 +12,7 @@ from fuzz import scalars, values
 from fuzz.memory import Memory, Stack, View
 from fuzz.places import Cell, Inside, Nowhere, Slot
 from krn.dsl import tree
-from krn.dsl.types import Array, Struct, stored_as
+from krn.dsl.types import Array, Complex, Struct, stored_as
 
 _MAX_TRIPS = 100_000  # of one work-item's loops
 _UPDATES = {op: op for op in ("add", "mul", "and", "or", "xor")} | {"sub": "add"}  # the indivisible ones, by kind
@@ -219,13 +219,15 @@ class Item:
     # Expressions
 
     def Constant(self, node):
-        return node.value
+        return values.from_tree(node.value, node.type)
 
     def Name(self, node):
         return self.variables[node.variable]
 
     def Construct(self, node):
         parts = {key: self.value(part) for key, part in node.parts}
+        if isinstance(node.type, Complex):
+            return complex(parts["re"], parts["im"])
         order = [name for name, _ in node.type.fields] if hasattr(node.type, "fields") else sorted(parts)
         return tuple(parts[key] for key in order)
 
@@ -236,7 +238,7 @@ class Item:
         type_ = stored_as(values.element_of(type_))
 
         def one(*numbers):
-            if op in ("div", "mod", "round_up") and type_.is_integer and numbers[1] == 0:
+            if op in ("div", "mod", "round_up") and getattr(type_, "is_integer", False) and numbers[1] == 0:
                 self.fault("division-by-zero", span)
             return scalars.apply(op, type_, *numbers)
 
@@ -385,7 +387,8 @@ class Item:
         if node.reread is not None:
             return self.update_by_call(node)
         with self.any_order():
-            place = self.place(node.target, _UPDATES.get(node.op))
+            is_plain = node.op == "mul" and isinstance(values.element_of(type_), Complex)
+            place = self.place(node.target, None if is_plain else _UPDATES.get(node.op))
             if not node.op:
                 return place.store(self.value(node.value), type_)
             old, term = place.load(type_), self.value(node.value)

@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 
 from krn.dsl.layout import dtype_of
-from krn.dsl.types import stored_as
+from krn.dsl.types import Complex, stored_as
 
 COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _COMMON = {name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs")}
@@ -55,6 +55,8 @@ def _nearest(exact, type_):
 
 
 def cast(value, target):
+    if isinstance(target, Complex):
+        return complex(cast(value.real, target.part), cast(value.imag, target.part))
     target = stored_as(target)
     if target.kind == "bool":
         return value != 0
@@ -87,6 +89,8 @@ def apply(op, type_, *operands):
     """`type_` is that of the operands, or of a shift's left one."""
     if op in COMPARISONS:
         return COMPARISONS[op](*operands)
+    if isinstance(type_, Complex):
+        return _complex(op, type_, *map(complex, operands))
     if op == "clamp":
         return apply("min", type_, apply("max", type_, *operands[:2]), operands[2])
     if type_.kind == "float":
@@ -103,6 +107,20 @@ def apply(op, type_, *operands):
             return first * last >> type_.bits
     digits = format(first % (1 << type_.bits), f"0{type_.bits}b")
     return {"popcount": digits.count("1"), "clz": (digits + "1").index("1")}[op]
+
+
+def _complex(op, type_, z, w=None):
+    if op == "mul":
+        ac, bd, ad, bc = (
+            rounded(x, type_.part) for x in (z.real * w.real, z.imag * w.imag, z.real * w.imag, z.imag * w.real)
+        )
+        return cast(complex(ac - bd, ad + bc), type_)
+    name = {"re": "real", "im": "imag", "arg": "angle", "sub": "subtract", "div": "divide", "neg": "negative"}.get(
+        op, op
+    )
+    with np.errstate(all="ignore"):
+        result = getattr(np, name)(*(np.complex128(own) for own in (z, w) if own is not None)).item()
+    return result if isinstance(result, bool) else cast(result, type_ if isinstance(result, complex) else type_.part)
 
 
 def _float(op, type_, operands):

@@ -1,6 +1,6 @@
 """Random statements. Unless a program has the feature `races`, its result does not depend on the work-items' order."""
 
-from fuzz.context import FLOATS, INTEGERS, Accessor, Variable
+from fuzz.context import COMPLEXES, FLOATS, INTEGERS, Accessor, Variable
 from fuzz.expressions import Expressions
 from fuzz.pieces import joined, optional, statement, text
 from fuzz.values import element_of
@@ -83,6 +83,7 @@ class Statements(Expressions):
     def update(self, scope, place, type_, may_read=True):
         element = element_of(type_)
         ops = "+-*&|^" if element in INTEGERS else "+-" if element in FLOATS else "&|^" if element == BOOL else ""
+        ops = "+-" if element in COMPLEXES else ops
         op = self.c.pick(*ops) if ops and may_read and self.c.chance(0.6) else ""
         return statement(f"$ {op}= $;", place, self.value(scope, type_, self.depth()))
 
@@ -130,7 +131,7 @@ class Statements(Expressions):
         return self.update(scope, place, type_, mode == "readwrite")
 
     def store_inexact(self, scope):
-        type_ = self.c.scalar(FLOATS)
+        type_ = self.c.or_complex(self.c.scalar(FLOATS))
         return statement("$ = $;", self.output(scope, type_, stem="loose"), self.inexact(scope, type_, 3))
 
     def scatter(self, scope):
@@ -193,6 +194,8 @@ class Statements(Expressions):
         if c.chance(0.1):
             return self.contribute_by_function(scope)
         op = c.pick(*"&|^") if type_ == BOOL else c.pick("+", "+", "+", "min", "max", *"*&|^" * type_.is_integer)
+        if (type_ := c.or_complex(type_)) in COMPLEXES:
+            op = "+"
         place = self.scattered_target(scope, type_, op) if c.chance(0.35) else None
         place, term = (
             place or self.shared_target(scope, f"reduce({op})", type_, "small"),
@@ -260,6 +263,8 @@ class Statements(Expressions):
 
     def collective(self, scope):
         variable, op = Variable(self.c.name("v"), self.c.number()), self.c.pick("sum", "min", "max", "scan")
+        if op in ("sum", "scan"):
+            variable = Variable(variable.name, self.c.or_complex(variable.type))
         term = self.term(scope, variable.type, op, 1)
         return statement(f"let {variable.name} = group_{op}($) + 0;", term), scope.having(variable)
 

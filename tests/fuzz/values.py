@@ -2,14 +2,27 @@
 
 import numpy as np
 
-from krn.dsl.types import Array, Struct, stored_as
+from krn.dsl.types import Array, Complex, Struct, stored_as
 
 
 def element_of(type_):
     return type_.element if isinstance(type_, Array) else type_
 
 
+def from_tree(value, type_):
+    """The tree has a pair for a complex number."""
+    if isinstance(type_, Complex):
+        return complex(*value)
+    if isinstance(type_, Array):
+        return tuple(from_tree(item, type_.indexed(1)) for item in value)
+    if isinstance(type_, Struct):
+        return tuple(from_tree(item, field) for item, (_, field) in zip(value, type_.fields, strict=True))
+    return value
+
+
 def zero(type_):
+    if isinstance(type_, Complex):
+        return 0j
     if isinstance(type_, Array):
         return (zero(type_.indexed(1)),) * type_.shape[0]
     if isinstance(type_, Struct):
@@ -49,7 +62,7 @@ def flat(value):
 
 def part(value, path):
     for key in path:
-        value = value[key]
+        value = (value.real, value.imag)[key] if isinstance(value, complex) else value[key]
     return value
 
 
@@ -57,6 +70,8 @@ def with_part(value, path, new):
     if not path:
         return new
     at = path[0]
+    if isinstance(value, complex):
+        return complex(value.real, new) if at else complex(new, value.imag)
     return (*value[:at], with_part(value[at], path[1:], new), *value[at + 1 :])
 
 

@@ -15,13 +15,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from fuzz import values
 from fuzz.interpreter import evaluate
 
 from krn.dsl import tree
 from krn.dsl.layout import dtype_of
 from krn.dsl.loading import read_source
 from krn.dsl.module import check_source
-from krn.dsl.types import SCALARS
+from krn.dsl.types import NUMERICS
 
 FOLDER = Path(__file__).parent
 PROGRAMS = sorted(FOLDER.glob("*/*.krn"))
@@ -48,7 +49,7 @@ class Run:
         header = module.kernels[self.kernel]
         types = {name: self.given[name] for name in header.type_parameters}
         constants = {each.name: self.given[each.name] for each in header.parameters if each.kind == "const"}
-        typed = module.kernel(self.kernel, {name: SCALARS[text] for name, text in types.items()}, constants)
+        typed = module.kernel(self.kernel, {name: NUMERICS[text] for name, text in types.items()}, constants)
         return typed, types | constants, _completed(typed, self.given)
 
 
@@ -69,7 +70,7 @@ def _completed(kernel, given):
     for output in filter(lambda parameter: parameter.name not in given, kernel.parameters):
         arguments[output.name] = np.zeros([evaluate(dim, sizes) for dim in output.dims], dtype_of(output.element))
         if output.reduction:
-            arguments[output.name][...] = output.reduction.identity
+            arguments[output.name][...] = values.from_tree(output.reduction.identity, output.element)
     return arguments
 
 

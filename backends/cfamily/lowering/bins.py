@@ -9,13 +9,14 @@ from krn.backends.cfamily.entry import THREAD, Entry
 from krn.backends.cfamily.grid import Machine
 from krn.compiler import build, ir
 from krn.compiler.binning import ADD_BINS
+from krn.compiler.lowering.values import scalar_paths
 from krn.compiler.nest.model import Loop, Temporary, stages_in
 from krn.compiler.reductions.accumulators import binned_sums_in
 from krn.compiler.reductions.sites import reductions_in
 from krn.compiler.traverse import rewrite
 from krn.dsl import arithmetic
 from krn.dsl.layout import size_of
-from krn.dsl.types import F64, I64, Scalar
+from krn.dsl.types import F64, I64, Complex, Scalar, part_of
 
 _BINS_BYTES = 16 * 1024  # for all of a kernel's bins
 
@@ -50,12 +51,12 @@ def bins_of(kernel: ir.Kernel, body: ir.Block, room_bytes: int) -> list[Bins]:
     for buffer, op in reductions.items():
         element, count = buffer.element, build.product(buffer.extents)
         # Short types have no atomics of their own, in local memory either.
-        if isinstance(element, Scalar) and element.bits >= 32:
+        if isinstance(element, Scalar | Complex) and (scalar := part_of(element)).bits >= 32:
             room = room_bytes // len(reductions) // size_of(element)
             fit = build.op("le", count, room)
             extents = (build.const(max(1, min(room, build.integer_value(count) or room))),)
             copy = ir.Memory(f"{buffer.name}_bins", ir.Space.LOCAL, element, extents, (build.ONE,))
-            identity = build.const(-0.0 if op in ("add", ADD_BINS) else arithmetic.identity(op, element), element)
+            identity = build.const(-0.0 if op in ("add", ADD_BINS) else arithmetic.identity(op, scalar), scalar)
             found += [Bins(buffer, copy, op, identity, count, fit)] * (fit != ir.FALSE)
     return found
 
@@ -91,13 +92,18 @@ def _each_bin(bins: Bins, threads: int, action: Callable[[Bins, ir.Var], ir.Bloc
 
 
 def _cleared(bins: Bins, number: ir.Var) -> ir.Block:
-    return (ir.Store(ir.Place(bins.copy, (number,)), bins.identity),)
+    return tuple(
+        ir.Store(ir.Place(bins.copy, (number,), path), bins.identity) for path in scalar_paths(bins.copy.element)
+    )
 
 
 def _flushed(bins: Bins, number: ir.Var) -> ir.Block:
     """A bin that nothing changed is skipped, since this rank may not hold its element."""
-    value, extents = ir.Var("value", bins.identity.type), bins.buffer.extents
+    extents, block = bins.buffer.extents, list[ir.Statement]()
     indices = [build.op("div", number, stride) for stride in build.dense_strides(extents)]
     indices[1:] = [build.op("mod", index, extent) for index, extent in zip(indices[1:], extents[1:], strict=True)]
-    place = ir.Place(bins.buffer, tuple(indices), when=build.op("ne", value, bins.identity))
-    return (ir.Load(value, ir.Place(bins.copy, (number,))), ir.Reduce(bins.op, place, value))
+    for path in scalar_paths(bins.copy.element):
+        value = ir.Var("value", bins.identity.type)
+        place = ir.Place(bins.buffer, tuple(indices), path, build.op("ne", value, bins.identity))
+        block += ir.Load(value, ir.Place(bins.copy, (number,), path)), ir.Reduce(bins.op, place, value)
+    return tuple(block)

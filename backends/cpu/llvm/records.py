@@ -10,6 +10,7 @@ from krn.backends.cpu.llvm.neighbours import Run, find_runs
 from krn.backends.cpu.llvm.state import State
 from krn.backends.cpu.llvm.vectors import Mask, Value
 from krn.backends.cpu.llvm.writer import suffix
+from krn.backends.cpu.target import CACHE_LINE
 from krn.compiler import ir
 
 _PIECE_BYTES = 32
@@ -49,7 +50,8 @@ class Records:
 
     def _address(self, access: ir.Load | ir.Store, offset: int, length: int) -> Address | None:
         address = self._state.storage.address(access.place, self._lanes, self._state.evaluate)
-        is_solid = isinstance(access, ir.Store) and address.stride == length and self._mask(access) is None
+        is_solid = address.stride == length and self._mask(access) is None
+        is_solid &= isinstance(access, ir.Store) or (length == 2 and address.size > 1)
         if (address.is_near and not is_solid) or (address.size == 1 and length < 3):
             return None
         return replace(address, base=Accesses(self._lanes).moved(address, -offset))
@@ -98,6 +100,11 @@ class Records:
         out.declarations[zeros] = f"{zeros} = private constant [{len(run)} x i64] zeroinitializer"
         if address.size == 1:
             self._load_bytes(run, address, mask, zeros)
+            return
+        if address.is_near:  # the lanes' pairs lie end to end
+            starts = (Accesses(lanes).moved(address, number * lanes.width) for number in range(len(run)))
+            rows = [out.value(f"load {lanes.of(element)}, ptr {at}, align {address.size}") for at in starts]
+            self._bits.update(zip(run, lanes.deinterleaved(lanes.of(element), rows), strict=True))
             return
         pointer = self._pointers(address, mask, zeros)
         for start, piece in self._pieces(run, address):
@@ -168,4 +175,7 @@ class Records:
         joined = lanes.joined(element, lanes.width, fields + ["poison"] * (len(fields) % 2), count)
         picks = (place % len(fields) * lanes.width + place // len(fields) for place in range(count))
         text = lanes.shuffle(f"<{count} x {element}>", joined, "poison", picks)
-        self._out.do(f"store <{count} x {element}> {text}, ptr {address.base}, align {address.size}")
+        if address.streams and count * address.size % CACHE_LINE == 0:
+            Accesses(lanes).store_lines(address, f"<{count} x {element}>", text)
+        else:
+            self._out.do(f"store <{count} x {element}> {text}, ptr {address.base}, align {address.size}")

@@ -10,7 +10,7 @@ from krn.backends.cpu.llvm.state import State
 from krn.backends.cpu.llvm.vectors import Vectors, stored_type
 from krn.backends.cpu.lowering.transposes import Square
 from krn.compiler import build, ir
-from krn.dsl.layout import size_of
+from krn.dsl.layout import scalars_in, size_of
 
 _AHEAD, _BLOCK = 1024, 16  # bytes
 
@@ -29,7 +29,8 @@ def transpose(state: State, square: Square) -> None:
     def line(place: ir.Place, row: int, column: int) -> Address:
         state.define(square.var, state.evaluate(build.add(square.begin, row)))
         state.define(inner.var, state.evaluate(build.add(inner.begin, column)))
-        return Address(load.var.type, state.storage.address(place, state.lanes, state.evaluate).base, 1)
+        base = state.storage.address(place, state.lanes, state.evaluate).base
+        return Address(load.var.type, base, scalars_in(place.memory.element))
 
     for row in range(side) if load.place.memory.space == ir.Space.BUFFER else ():
         Accesses(lanes).prefetch(line(load.place, row, 0), _AHEAD)

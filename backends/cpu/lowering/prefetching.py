@@ -97,6 +97,7 @@ def with_later_step(body: ir.Block, var: ir.Var, counter: ir.Var, steps: int) ->
             indices = tuple(map(strides.inlined, load.place.indices))
             used = variables_in(*indices)
             if strides.of(load.place) == Stride.UNIT and counter in used and used.isdisjoint(defined_in(body)):
-                place = ir.Place(load.place.memory, tuple(substitute(index, later) for index in indices))
-                prefetches += [Prefetch(ir.Var("ahead", load.var.type), place, 0)] * (not load.place.path)
+                path = load.place.path
+                place = ir.Place(load.place.memory, tuple(substitute(index, later) for index in indices), path)
+                prefetches += [Prefetch(ir.Var("ahead", load.var.type), place, 0)] * (path in ((), ("re",)))
     return (*prefetches, *body)

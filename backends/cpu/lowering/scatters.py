@@ -12,16 +12,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from krn.backends.cpu.lowering.plan import THREADS, Lanes, Plan, index, let, load, store, thread_array
+from krn.backends.cpu.lowering.plan import THREADS, Lanes, Plan, index, let, thread_array
 from krn.compiler import build, ir
 from krn.compiler.binning import ADD_BINS
+from krn.compiler.lowering.values import scalar_at, scalar_paths
 from krn.compiler.nest.strides import Stride, Strides
 from krn.compiler.reductions.accumulators import binned_sums_in
 from krn.compiler.reductions.sites import reductions_in
 from krn.compiler.traverse import rewrite, walk
 from krn.dsl import arithmetic
 from krn.dsl.layout import size_of
-from krn.dsl.types import F64, SCALARS, U32, Scalar
+from krn.dsl.types import F64, SCALARS, Scalar
 
 MAX_COPY_BYTES = 32 << 20
 _ALWAYS_COPIED = 256  # elements
@@ -51,14 +52,16 @@ def with_scatters(plan: Plan, kernel: ir.Kernel) -> Plan:
     copies: dict[ir.Memory, tuple[ir.Expr, ir.Memory]] = {}
     for buffer, op in ops.items():
         pays = _copy_pays(buffer, plan, buffer in by_rows)
-        element = buffer.element if isinstance(buffer.element, Scalar) else U32
         extents = (build.select(pays, buffer.extents[0], 0), *buffer.extents[1:]) if buffer.extents else ()
-        copy = thread_array(buffer.name, element, *extents)
-        neutral = _neutral(op, element)
+        copy = thread_array(buffer.name, buffer.element, *extents)
         copies[buffer] = pays if pays == ir.TRUE else let(setup, "private", pays), copy
         at = tuple(index("at") for _ in extents)
-        setup += _for_each_element(copy, at, (store(copy, *at, value=neutral),))
-        finish += _for_each_element(copy, at, _merge_element(op, copy, neutral, buffer, at))
+        parts = {
+            ir.Place(copy, at, path): _neutral(op, scalar_at(copy.element, path)) for path in scalar_paths(copy.element)
+        }
+        setup += _for_each_element(copy, at, tuple(map(ir.Store, parts, parts.values())))
+        merges = (_merge_scalar(op, part, neutral, buffer) for part, neutral in parts.items())
+        finish += _for_each_element(copy, at, tuple(statement for merge in merges for statement in merge))
 
     def redirected(statement: ir.Statement) -> ir.Block:
         if isinstance(statement, Lanes):
@@ -73,7 +76,9 @@ def with_scatters(plan: Plan, kernel: ir.Kernel) -> Plan:
         if place.memory not in by_rows:
             # Unmasked lanes are faster. The copy is padded, so it has a first element even if it is empty.
             indices = tuple(build.select(place.when, index, 0) for index in place.indices)
-            private = ir.Reduce(op, ir.Place(copy, indices), build.select(place.when, value, _neutral(op, value.type)))
+            private = ir.Reduce(
+                op, ir.Place(copy, indices, place.path), build.select(place.when, value, _neutral(op, value.type))
+            )
             shared = ir.If(build.op("eq", THREADS, 1), (OwnReduce(op, place, value),), (statement,))
         return (private if pays == ir.TRUE else ir.If(pays, (private,), (shared,)),)
 
@@ -115,13 +120,12 @@ def _for_each_element(array: ir.Memory, at: tuple[ir.Var, ...], body: ir.Block) 
     return body
 
 
-def _merge_element(op: str, copy: ir.Memory, neutral: ir.Const, buffer: ir.Memory, at: tuple[ir.Var, ...]) -> ir.Block:
+def _merge_scalar(op: str, own: ir.Place, neutral: ir.Const, buffer: ir.Memory) -> ir.Block:
     """Only what the thread changed is touched: a rank may hold less of a buffer than its extents say."""
-    block: list[ir.Statement] = []
-    value = load(block, copy, *at)
+    value = ir.Var(buffer.name, neutral.type)
     changed = build.op("ne", _bits(value), _bits(neutral))
-    old, place = ir.Var("old", value.type), ir.Place(buffer, at)
-    return (*block, ir.If(changed, (ir.Load(old, place), ir.Store(place, build.combined(op, old, value)))))
+    old, place = ir.Var("old", value.type), replace(own, memory=buffer)
+    return (ir.Load(value, own), ir.If(changed, (ir.Load(old, place), ir.Store(place, build.combined(op, old, value)))))
 
 
 def _bits(value: ir.Expr) -> ir.Expr:

@@ -36,7 +36,8 @@ def can_have_lanes(nest: Nest, stage: Stage, loop: ir.For) -> bool:
 def only_copies(stage: Stage) -> bool:
     """Whether it moves rows as they are, which can be transposed on the way."""
     places = [place for load, target in moves_of(stage) for place in (load.place, target)]
-    return bool(places) and all(Strides((), stage.axes[-1].var).of(place) == Stride.UNIT for place in places)
+    is_scalar = not any(target.path for _, target in moves_of(stage))
+    return bool(places) and is_scalar and all(Strides((), stage.axes[-1].var).of(own) == Stride.UNIT for own in places)
 
 
 def layout_of(choices: Choices, stage: Stage) -> tuple[float, list[str]]:
