@@ -9,7 +9,7 @@ from pygments.lexer import RegexLexer, bygroups
 from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation, String, Whitespace
 
 from krn.dsl.checker.calls import BUILTIN_NAMES
-from krn.dsl.tokens import FUTURE_TYPES, KEYWORDS
+from krn.dsl.tokens import KEYWORDS
 from krn.dsl.types import NUMERICS, Border, Mode
 
 _NAME = r"[^\W\d](?:\w|[^\0-\x7f\s])*"
@@ -41,7 +41,7 @@ class KrnLexer(RegexLexer):
             (rf"buffer(?=\s+{_NAME}\s*:)", Keyword),
             (_any_of(["true", "false"]), Keyword.Constant),
             (_any_of(KEYWORDS), Keyword),
-            (_any_of([*NUMERICS, *FUTURE_TYPES]), Keyword.Type),
+            (_any_of(NUMERICS), Keyword.Type),
             (rf"(border)(\s+)({_any_of(get_args(Border))})", bygroups(Keyword, Whitespace, Keyword.Constant)),
             (rf"{_any_of(get_args(Mode))}(?=\s+(?!in\b){_NAME})|(?:reduce|over|group|border)(?=\s*\()", Keyword),
             (r"(?<=[\w)\]\"]\s)(?:step|by|as)\b(?=\s+(?!in\b)(?:[\w(]|-\S))", Keyword),

@@ -16,8 +16,7 @@ KEYWORDS = frozenset(
 )
 # These are names wherever a name may stand.
 SOFT_KEYWORDS = frozenset({"id", "program", "buffer", "over", "group", "border", "by", "step", "as"})
-FUTURE_TYPES = frozenset({"f16", "bf16"})
-RESERVED = KEYWORDS | FUTURE_TYPES | frozenset(NUMERICS)
+RESERVED = KEYWORDS | frozenset(NUMERICS)
 
 _TOKEN = re.compile(
     r"""

@@ -15,7 +15,8 @@ from krn.compiler.lowering.views import Access, View
 from krn.compiler.traverse import subexpressions, substitute
 from krn.compiler.writer import Writer
 from krn.dsl import tree
-from krn.dsl.types import BOOL, I64, Array, Complex, Struct
+from krn.dsl.checker.untyped import element_of
+from krn.dsl.types import BOOL, I64, Array, Complex, Struct, is_half
 
 _COSTLY = ir.APPROXIMATE | {"sqrt", "div", "mod"}
 _MAX_SPECULATED_NODES = 24
@@ -99,6 +100,8 @@ class ExpressionLowering(ABC):
                 return values.computed(out, "t", node.type, lambda path: self.collective(node, operand.read(path)))
             case tree.Cast():
                 operand = self.value(node.operand)
+                if is_half(half := element_of(node.type)):
+                    return operators.converted(out, operand, half)
                 return values.computed(
                     out, "t", node.type, lambda path: build.cast(operand.read(path), values.scalar_at(node.type, path))
                 )
@@ -148,10 +151,10 @@ class ExpressionLowering(ABC):
             case tree.Push():
                 return self.stacks[self.views[node.stack].memory].push(self.out, self.value(node.value))
 
-    def collective(self, node: tree.Collective, operand: ir.Expr) -> ir.Var:
-        result = ir.Var(f"group_{node.op}", operand.type)
-        self.out.emit(ir.Collective(result, node.op, operand, node.span))
-        return result
+    def collective(self, node: tree.Collective, operand: ir.Expr) -> ir.Expr:
+        result = ir.Var(f"group_{node.op}", operand.type.computed_in)
+        self.out.emit(ir.Collective(result, node.op, build.widened(operand), node.span))
+        return build.cast(result, operand.type)
 
     def copy(self, ref: Ref) -> Ref:
         return values.computed(self.out, "copy", ref.type, ref.read)

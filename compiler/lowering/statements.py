@@ -185,7 +185,7 @@ class StatementLowering(ExpressionLowering):
         if not memory.extents:
             value, field = self.value(node.value), (node.target.name,) if isinstance(node.target, tree.Field) else ()
             for path in values.scalar_paths(value.type):
-                out.emit(ir.Reduce(op, ir.Place(memory, (), (*field, *path)), value.read(path)))
+                out.emit(ir.Reduce(op, ir.Place(memory, (), (*field, *path)), build.widened(value.read(path))))
             return
         located = self.locate(node.target)
         value = operators.reusable(out, self.value(node.value), node.target.type)
@@ -193,7 +193,7 @@ class StatementLowering(ExpressionLowering):
         values.each_scalar(
             out,
             target.type,
-            lambda path: out.emit(ir.Reduce(op, place_of(target, path, "write"), value.broadcast(path))),
+            lambda path: out.emit(ir.Reduce(op, place_of(target, path, "write"), build.widened(value.broadcast(path)))),
         )
 
     def accumulate(self, memory: ir.Memory, value: Ref) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from krn.compiler import ir
+from krn.compiler import build, ir
 from krn.compiler.linear import linear
 from krn.compiler.traverse import (
     accesses_in,
@@ -17,6 +17,8 @@ from krn.compiler.traverse import (
     walk,
 )
 from krn.compiler.uniformity import variation
+from krn.compiler.writer import Writer
+from krn.dsl.types import Scalar, is_half
 
 _MAX_NODES = 400
 
@@ -37,6 +39,16 @@ def is_float(sites: Sequence[ir.Reduce], *ops: str) -> bool:
 def part_number(place: ir.Place) -> int:
     """Which scalar of its element it is. A `reduce` has scalars or complex numbers."""
     return int(place.path == ("im",))
+
+
+def old_value(out: Writer, place: ir.Place, type_: Scalar) -> ir.Expr:
+    """In the type of the terms, which for halves is f32."""
+    element = place.memory.element
+    return build.cast(out.load("old", element if is_half(element) else type_, place), type_)
+
+
+def as_element(place: ir.Place, total: ir.Expr) -> ir.Expr:
+    return build.cast(total, element) if is_half(element := place.memory.element) else total
 
 
 def surely_differ(a: Sequence[ir.Expr], b: Sequence[ir.Expr]) -> bool:

@@ -19,7 +19,7 @@ from krn.compiler.boxes import Shape, slices, whole
 from krn.runtime import options
 from krn.runtime.arrays.dlpack import Strided
 from krn.runtime.arrays.dtypes import native, type_name
-from krn.runtime.arrays.host import Array
+from krn.runtime.arrays.host import Array, converted
 from krn.runtime.arrays.libraries import refuse_while_capturing
 from krn.runtime.callers import user_line
 from krn.runtime.containers import exports
@@ -33,6 +33,7 @@ from krn.runtime.containers.base import (
     elements,
     host_call,
     read_only,
+    rounds_to,
 )
 from krn.runtime.containers.indexing import Selection, select
 from krn.runtime.containers.valued import Valued
@@ -201,9 +202,7 @@ class Buffer(Valued):
         converts = source.dtype != self.dtype
         is_plain = not converts or (
             source.dtype.names is None
-            and (
-                self.dtype.kind in ("c" if source.dtype.kind == "c" else "fc") or np.can_cast(source.dtype, self.dtype)
-            )
+            and (rounds_to(source.dtype, self.dtype) or np.can_cast(source.dtype, self.dtype))
         )
         if source.communicator is not self.communicator or not is_plain:
             return False
@@ -383,7 +382,7 @@ class Buffer(Valued):
         """A copy, unless `copy` is False."""
         if copy is False:
             return np.asarray(exports.share(self, host()).as_numpy(), dtype, copy=False)
-        return np.asarray(self.numpy(), dtype)
+        return converted(self.numpy(), self.dtype if dtype is None else np.dtype(dtype))
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return exports.announce(self.store)
