@@ -13,6 +13,7 @@ from krn.runtime.arrays.dtypes import declared_type, parse_dtype
 from krn.runtime.arrays.values import MismatchError, shown, to_value
 
 Declared = Mapping[str, Struct | Id]
+_PYTHON_TYPES: dict[type, ElementType] = {bool: BOOL, complex: C128, float: F64, int: I64}
 
 
 def named_type(given: object, declared: Declared) -> Type:
@@ -32,9 +33,7 @@ def type_from(parameter: ParameterHeader, given: Any, declared: Declared) -> tup
         for struct in declared.values():
             if isinstance(struct, Struct) and set(given) == {name for name, _ in struct.fields}:
                 return 2, struct
-    for weakness, (python_type, scalar) in enumerate(
-        ((bool, BOOL), (complex, C128), (float, F64), (int, I64)), start=3
-    ):
+    for weakness, (python_type, scalar) in enumerate(_PYTHON_TYPES.items(), start=3):
         if isinstance(given, python_type):
             return weakness, scalar
     raise MismatchError(f"expected {parameter.declaration}, got {shown(given)}")
