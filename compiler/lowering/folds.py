@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from krn.compiler import build, ir
-from krn.compiler.lowering import operators, values
+from krn.compiler.lowering import complexes, operators, values
 from krn.compiler.lowering.values import Ref, Registers
 from krn.compiler.writer import Writer
 from krn.dsl import arithmetic, tree
@@ -50,7 +50,11 @@ def _by_operator(lowering: ExpressionLowering, node: tree.Fold, op: tree.FoldOpe
         out.emit(ir.Let(total, build.const(arithmetic.identity(op, total.type), total.type)))
     with _each_term(lowering, node, node.ranges, ir.Fold(op, tuple(totals.variables.values()))) as term:
         for path, total in totals.variables.items():
-            out.emit(ir.Assign(total, operators.binary(out, op, total, build.widened(term.read(path)), node.span)))
+            value = build.widened(term.read(path))
+            if complexes.holds(node.type):
+                out.emit(ir.Assign(total, complexes.accumulated(total, value)))
+            else:
+                out.emit(ir.Assign(total, operators.binary(out, op, total, value, node.span)))
     result, element = totals.current("total", node.type), element_of(node.type)
     return operators.converted(out, result, element) if is_half(element) else result
 

@@ -15,7 +15,6 @@ from krn.dsl.checker.untyped import Operand
 from krn.dsl.errors import CompileError
 from krn.dsl.mistakes import Mistakes, did_you_mean, mistake
 from krn.dsl.source import Span
-from krn.dsl.tokens import FUTURE_TYPES
 from krn.dsl.types import Type
 
 if TYPE_CHECKING:
@@ -152,8 +151,6 @@ class Scope:
         return binding.get(name.span) if isinstance(binding, Lazy) else binding
 
     def _unknown(self, name: syntax.Name, what: str) -> CompileError:
-        if name.text in FUTURE_TYPES:
-            return mistake(f"`{name.text}` is reserved, but is not a type yet", name.span)
         known = [text for scope in self.outward() for text in scope.bindings]
         hint = did_you_mean(name.text, known[:2000])
         if name.text in _FROM_OTHER_LANGUAGES:

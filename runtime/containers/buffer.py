@@ -19,7 +19,6 @@ from krn.compiler.boxes import Shape, slices, whole
 from krn.runtime import options
 from krn.runtime.arrays.dlpack import Strided
 from krn.runtime.arrays.dtypes import native, type_name
-from krn.runtime.arrays.halves import kind_of
 from krn.runtime.arrays.host import Array, converted
 from krn.runtime.arrays.libraries import refuse_while_capturing
 from krn.runtime.callers import user_line
@@ -34,6 +33,7 @@ from krn.runtime.containers.base import (
     elements,
     host_call,
     read_only,
+    rounds_to,
 )
 from krn.runtime.containers.indexing import Selection, select
 from krn.runtime.containers.valued import Valued
@@ -201,7 +201,8 @@ class Buffer(Valued):
         """Copy where the data lies, unless the host must check the values or take them from other ranks."""
         converts = source.dtype != self.dtype
         is_plain = not converts or (
-            source.dtype.names is None and (kind_of(self.dtype) == "f" or np.can_cast(source.dtype, self.dtype))
+            source.dtype.names is None
+            and (rounds_to(source.dtype, self.dtype) or np.can_cast(source.dtype, self.dtype))
         )
         if source.communicator is not self.communicator or not is_plain:
             return False
@@ -299,7 +300,7 @@ class Buffer(Valued):
         wanted = checked_dtype("astype", dtype)
         if wanted == self.dtype:
             return self.copy()
-        if wanted.names or self.dtype.names:
+        if wanted.names or self.dtype.names or (self.dtype.kind == "c" and wanted.kind != "c"):
             raise UsageError(f"astype: there is no cast from {type_name(self.dtype)} to {type_name(wanted)}")
         self.require_unfreed("read")
         refuse_while_capturing("astype")
