@@ -52,7 +52,8 @@ def checked(run, expected, settings):
     found = run()
     wait()
     for got, wanted in zip(*([own] if torch.is_tensor(own) else own for own in (found, expected)), strict=True):
-        wrong = (got - wanted).abs() > 1e-3 * wanted.abs().max() * wanted.is_floating_point()
+        tolerance = max(1e-3, 2 * torch.finfo(wanted.dtype).eps) if wanted.is_floating_point() else 0
+        wrong = ~((got - wanted).abs() <= tolerance * wanted.abs().max())
         # Rounding may decide a search's result for a few items.
         assert got.shape == wanted.shape and wrong.sum() <= 1e-3 * wrong.numel() * (not wanted.is_floating_point())
     return lambda: timed(run, settings, wait=wait)

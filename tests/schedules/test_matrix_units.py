@@ -38,7 +38,7 @@ CASES = [
     "plain M=1 N=200 K=4500 T=bf16 S=f32",
     "plain M=20 N=20 K=40 T=u8 S=f32",
     "by_rows M=130 N=140 K=272 T=u8 U=i8 S=i32",
-    "by_rows M=65 N=20 K=77 T=i8 U=u8 S=u32",
+    "by_rows M=65 N=20 K=77 T=i8 U=u8 S=i32",
     "by_rows M=65 N=70 K=80 T=bf16 U=i8 S=f32",
     "in_place M=70 N=67 K=45 T=f64 S=f64",
 ]
