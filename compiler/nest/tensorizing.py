@@ -66,16 +66,24 @@ def _bounds(side: Side) -> Interval:
     return interval(side.values[0], known)
 
 
+def _source(side: Side) -> ir.Expr:
+    """Its value before it was widened."""
+    value = definition(side.values[0], side.body)
+    return value.args[0] if isinstance(value, ir.Op) and value.name == "cast" else value
+
+
 def _type_for(product: Product, side: Side, integers: Sequence[Scalar]) -> Scalar:
     (total,), fold = product.accumulators, product.fold
     if total.type == F64:
         return F64
     if total.type == F32 and fold and fold.factors and fold.order.block:
         return fold.factors
+    if total.type.is_float and any(_source(own).type.bits > 16 for own in (product.rows, product.columns)):
+        raise Refused("they would round factors that are not halves")
     if total.type.is_float:
         raise Refused(
-            "they round in their own way, and so take only a `sum` in f32 of two widened halves, "
-            "whose bounds and filter compare positions on one side"
+            "they round in their own way, and so take only a `sum` of one kind of half, "
+            "whose every bound and filter is affine in the positions of one side"
         )
     if total.type.bits != 32:
         raise Refused(f"they add integers in 32 bits, and its sum has {total.type.bits}")

@@ -106,6 +106,8 @@ class RandomPolicy:
         if products and random.random() < 0.85:
             loop, *both = choice(products).names
             self.attempt("stage_operands", name, loop, *random.sample(both, 2), choice([4, 8, 16]))
+            if random.random() < 0.7:
+                self.attempt("tensorize", name, "dot-product" if self.is_cpu else "matrix", choice([2, 3, 4]))
         if self.is_cpu and (axes := scheduler.nest.stage(name).axes) and random.random() < 0.3:
             along = choice(axes).name
             if self.attempt("peel", name, along):

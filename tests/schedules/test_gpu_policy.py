@@ -7,7 +7,7 @@ import pytest
 import krn
 from krn.backends.cfamily import policy
 from krn.backends.cfamily.compiling import source_of
-from krn.backends.cfamily.grid import CUDA_GPU, CUDA_SERVER, NVIDIA_OPENCL
+from krn.backends.cfamily.grid import CUDA_GPU, CUDA_SERVER, NVIDIA_OPENCL, cuda_machine
 from krn.backends.cuda.emit import CUDA
 from krn.backends.cuda.nvrtc import compile_cuda
 from krn.backends.opencl.emit import OPENCL
@@ -81,7 +81,7 @@ def test_the_standard_kernels(kernels, name, sizes, parts):
 def test_the_broad_kernels(broad, name, sizes, parts):
     text, notes = chosen(broad[name], **sizes)
     assert [part for part in parts if part not in text] == [], text
-    assert not notes
+    assert not [note for note in notes if "matrix units" not in note]
 
 
 @pytest.mark.parametrize(
@@ -106,17 +106,60 @@ def test_an_extracted_fold_can_be_spread_over_its_terms():
     assert "q.front over j, q.terms, q.terms'" in chosen(kernel, N=1000, M=32, L=1000)[0]
 
 
-def test_a_product_in_f64_takes_the_matrix_units_where_there_are_any(nvrtc):
-    kernel = krn.compile(
-        "kernel k(a: read f64[M, K], b: read f64[K, N], c: write f64[M, N]) over (i in 0..M, j in 0..N) {"
-        "c[i, j] = sum(a[i, k] * b[k, j] for k in 0..K); }"
-    ).k
-    texts = {}
-    for machine in (CUDA_GPU, CUDA_SERVER):
-        built, scheduler = scheduled(kernel, machine, M=500, N=500, K=500)
-        texts[machine] = source_of(built, machine, CUDA, scheduler.steps).text
-    assert "mma" in texts[CUDA_SERVER] and "mma" not in texts[CUDA_GPU]
-    assert all(compile_cuda(texts[CUDA_SERVER], architecture) for architecture in ("sm_80", "sm_90"))
+@pytest.fixture(scope="module")
+def matrices():
+    return krn.load(Path(__file__).with_name("matrices.krn"))
+
+
+@pytest.mark.parametrize(
+    ("types", "card", "architecture", "instruction"),
+    [
+        (("f64", "f64"), (8, 0), "sm_80", "mma.sync"),
+        (("f64", "f64"), (9, 0), "sm_90a", "mma.sync"),
+        (("bf16", "f32"), (9, 0), "sm_90a", "wgmma"),
+        (("f16", "f32"), (12, 0), "sm_120", "mma.sync"),
+        (("u8", "i32"), (8, 6), "sm_86", "mma.sync"),
+    ],
+)
+def test_each_card_gets_its_matrix_instructions(nvrtc, matrices, types, card, architecture, instruction):
+    text = generated(matrices.plain, cuda_machine(*card), CUDA, T=types[0], S=types[1], M=500, N=500, K=500).text
+    assert instruction in text and compile_cuda(text, architecture)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("plain", {"M": 1, "N": 1, "K": 5}),
+        ("plain", {"M": 64, "N": 64, "K": 10**6}),
+        ("layer", PRODUCT | {"B": 8}),
+        ("upper", {"M": 4000}),
+        ("gathered", PRODUCT | {"V": 5000}),
+        ("channels_first", IMAGES | {"F": 256}),
+        ("best_match", PRODUCT),
+        ("reduced", PRODUCT),
+    ],
+)
+def test_a_sum_of_halves_takes_the_matrix_units_at_any_size(matrices, name, sizes):
+    text, notes = chosen(matrices[name], T="bf16", S="f32", **sizes)
+    assert "matrix instructions" in text and not notes
+
+
+@pytest.mark.parametrize(
+    ("element", "value", "machine", "reason"),
+    [
+        ("f32", "sum(a[i, k] * b[k, j] for k in 0..N)", CUDA_SERVER, "they would round factors that are not halves"),
+        ("f16", "sum(f32(a[i, k]) * f32(b[k, j]) for k in 0..N if k < i + j)", CUDA_SERVER, "they round in their own"),
+        ("f16", "sum(f32(a[i, k] * b[k, j]) for k in 0..N)", CUDA_SERVER, "do more than add a product"),
+        ("f16", "sum(f32(a[i, k]) * f32(b[k, j]) for k in 0..N)", NVIDIA_OPENCL, "CUDA devices from Ampere on"),
+        ("i16", "sum(i32(a[i, k]) * i32(b[k, j]) for k in 0..N)", CUDA_SERVER, "may not fit in 8 bits"),
+        ("f64", "sum(a[i, k] * b[k, j] for k in 0..N)", cuda_machine(8, 9), "no faster in f64"),
+    ],
+)
+def test_a_note_says_why_a_product_takes_no_matrix_units(element, value, machine, reason):
+    head = f"kernel k(a: read {element}[N, N], b: read {element}[N, N], c: write f32[N, N])"
+    kernel = krn.compile(f"{head} over (i in 0..N, j in 0..N) {{ c[i, j] = f32({value}); }}").k
+    (note,) = scheduled(kernel, machine, N=1000)[1].notes
+    assert "uses no matrix units" in note and reason in note
 
 
 def generated(kernel, machine, dialect, **sizes):

@@ -57,6 +57,10 @@ CASES = {
     "collapse": (f"{IJ} {{ c[i, j] += a[i, j]; }}", [("collapse", "body", True)]),
     "split": (COPY, [("split", "body", "j", 16)]),
     "stage_operands": (GRAM, [("split", "body", "i", 8), ("stage_operands", "body", "k", ("i",), ("j",), 16)]),
+    "tensorize": (
+        f"{IJ} {{ c[i, j] = f32(sum(i32(i8(40.0 * a[i, k])) * i32(i8(40.0 * a[j, k])) for k in 0..i)); }}",
+        [("stage_operands", "body", "k", ("i",), ("j",), 16), ("tensorize", "body", "dot-product")],
+    ),
     "transpose": (COPY, [("split", "body", "i", 16), ("split", "body", "j", 16), ("transpose", "body")]),
     "broadcast": (f"{ROWS} {{ c[0, i] = max(a[0, k] - a[0, i] for k in 0..N); }}", [("broadcast", "body")]),
     "limit": (COLUMNS, [("limit", "body", "k", 64)]),
@@ -78,6 +82,7 @@ ILLEGAL = [
     (COLUMNS, [("bound", "body", "k", 16)], "may have more than 16"),
     (GRAM.replace("a[k, j]", "a[j, k]"), [*APART, ("mirror", "k", "i", "j")], "not symmetric"),
     (GRAM.replace("] * a[", "] - a["), [*APART, ("mirror", "k", "i", "j")], "not symmetric"),
+    (GRAM, [("stage_operands", "body", "k", ("i",), ("j",), 16), ("tensorize", "body", "matrix")], "round"),
     (IKJ.replace("a[k, j]", "c[i, N - 1 - j]"), [("interchange", "body", "k")], "may touch one element of c"),
     (f"{ROWS} {{ for k in 0..N {{ c[i, k / 2] += 1.0; }} }}", [("parallelize", "body", "k")], "one element of c"),
     (f"{ROWS} {{ c[i, 0] = 1.0; c[i, 1] = a[i64(c[i, 2]), 0]; }}", [("deferred",)], "that the kernel writes"),
