@@ -89,7 +89,7 @@ def _fixed_names(kernel: krn.Kernel) -> list[str]:
 
 
 def _fixed_inputs(kernel: krn.Kernel, texts: dict[str, str]) -> Inputs:
-    return Inputs(kernel, {name: texts[name] for name in _fixed_names(kernel)})
+    return Inputs(kernel, {name: texts[name] for name in _fixed_names(kernel) if name in texts})
 
 
 def _exported(kernel: krn.Kernel, texts: dict[str, str], backend: str) -> "Exported":
@@ -97,18 +97,18 @@ def _exported(kernel: krn.Kernel, texts: dict[str, str], backend: str) -> "Expor
     from krn.backends.portable import portable_target
 
     header, needed = kernel.header, _fixed_names(kernel)
-    if missing := [name for name in needed if name not in texts]:
+    if missing := [name for name in needed if name not in texts and name not in header.defaults]:
         example = "f32" if missing[0] in header.type_parameters else "VALUE"
         raise UsageError(f"{_title(kernel)} needs {', '.join(missing)} fixed, as in --with {missing[0]}={example}")
     instance = kernel.specialize(**_fixed_inputs(kernel, texts).given).instance
     fuses = kernel.options.fuse and kernel.options.check != "full"
     fusion = portable_target(backend, on_processors=True) if fuses else None
-    return Exported(_declaration(kernel, texts), header.doc, instance, fusion)
+    return Exported(_declaration(kernel, texts), header.doc, instance, fusion, header.defaults)
 
 
 def _declaration(kernel: krn.Kernel, texts: dict[str, str]) -> str:
-    header, fixed = kernel.header, _fixed_names(kernel)
-    text = f"{_title(kernel)}({', '.join(own.declaration for own in header.parameters)})"
+    header, fixed = kernel.header, [name for name in _fixed_names(kernel) if name in texts]
+    text = f"{_title(kernel)}({', '.join(own.written for own in header.parameters)})"
     return " ".join(f"{text}{' with ' * bool(fixed)}{', '.join(f'{own}={texts[own]}' for own in fixed)}".split())
 
 

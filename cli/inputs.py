@@ -16,6 +16,7 @@ from krn.cli import images, members
 from krn.cli.assignments import literal
 from krn.cli.targets import sources_of
 from krn.compiler.arguments import capacity
+from krn.compiler.formula import solutions
 from krn.compiler.signature import AccessorParameter
 from krn.dsl.layout import dtype_of
 from krn.runtime.arrays.host import Array
@@ -165,7 +166,9 @@ class Inputs:
         """The shape symbols and integer parameters that `launch_shape` would need."""
         signature = self.specialization.signature
         accessors = (own for own in signature.accessors if own.name in self.given or own.mode == "push")
-        known = {*self.given, *(dim for own in accessors for dim in own.dims)}
+        dims = [(own.name, dim) for own in accessors for dim in own.dims]
+        known = {*self.given, *self.kernel.header.defaults, *(dim for _, dim in dims if isinstance(dim, str))}
+        known |= {symbol for symbol, _, _ in solutions(dims, known, signature.symbols)}
         return [name for name in dict.fromkeys((*signature.symbols, *sorted(signature.shaping))) if name not in known]
 
     @cached_property
@@ -210,7 +213,7 @@ class Inputs:
         """All that the launch takes. Each accessor has a new buffer or stack, so no input is ever changed."""
         launch_shape = self.launch_shape
         for own in self.kernel.header.parameters:
-            if self.is_omitted(own.name) and own.kind not in ("write", "reduce"):
+            if self.is_omitted(own.name) and own.kind not in ("write", "reduce") and own.default is None:
                 forms = {"value": "VALUE", "push": "CAPACITY"}.get(own.kind, f"FILE or {own.name}=fill:0")
                 raise self._error(own.name, f"the argument is missing; pass {own.name}={forms}")
         buffers = {own.name: self._buffer(own) for own in launch_shape.signature.accessors if own.mode != "push"}

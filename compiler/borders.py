@@ -24,3 +24,13 @@ def bordered_index(out: Writer, rule: Border, index: ir.Expr, extent: ir.Expr) -
             phase = out.let("phase", build.op("mod", index, period))
             out.emit(ir.Assign(mapped, build.op("min", phase, build.sub(period, phase))))
     return out.let("index", mapped), ir.TRUE
+
+
+def bordered_expression(rule: Border, index: ir.Expr, extent: ir.Expr) -> ir.Expr:
+    """As `bordered_index`, but as one expression, which can be shared. Not for `zero`."""
+    if rule == "clamp":
+        return build.clamp(index, 0, build.sub(extent, 1))
+    period = extent if rule == "wrap" else build.mul(build.sub(extent, 1), 2)
+    phase = build.op("mod", index, period)
+    beyond = phase if rule == "wrap" else build.op("min", phase, build.sub(period, phase))
+    return build.select(build.op("inside", index, extent), index, beyond)

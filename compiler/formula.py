@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import lru_cache, reduce
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from krn.compiler.interval_arithmetic import Interval, unwrapped, whole, within
 from krn.dsl.arithmetic import COMPARISONS, fold, wrap
@@ -20,6 +20,8 @@ from krn.dsl.types import BOOL, I64, SCALARS, U64
 Formula: TypeAlias = "int | str | tuple[Any, ...]"
 Values: TypeAlias = Mapping[str, int]
 Ranges: TypeAlias = Mapping[str, Interval]  # the least and greatest value of some names
+Key = TypeVar("Key")
+LENGTH = "axis.length"  # see `solutions`
 
 _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "//", "mod": "%", "and": "and", "or": "or",
@@ -42,6 +44,38 @@ def substituted(formula: Formula, formulas: Mapping[str, Formula]) -> Formula:
         return formulas.get(formula, formula) if isinstance(formula, str) else formula
     operands = operands_of(formula)
     return (*formula[: len(formula) - len(operands)], *(substituted(own, formulas) for own in operands))
+
+
+def solutions(
+    dims: Sequence[tuple[Key, Formula]], known: Collection[str], symbols: Collection[str]
+) -> Iterator[tuple[str, Key, Formula]]:
+    """Finds symbols from dimensions such as `M + 1`. Each comes with a dimension's key, and its value as a formula.
+
+    That may use what is known, the symbols before it, and the real `LENGTH`. It rounds down, and is not negative, so a
+    length that fits no symbol shows when it is compared with its dimension.
+    """
+    found = set(known)
+    while True:
+        unknowns = ((key, dim, [*names_in(dim) - found]) for key, dim in dims)
+        lone = ((key, dim, own[0]) for key, dim, own in unknowns if len(own) == 1 and own[0] in symbols)
+        if not (first := next(((*own, slope) for own in lone if (slope := _slope(*own[1:]))), None)):
+            return
+        key, dim, symbol, slope = first
+        found.add(symbol)
+        yield symbol, key, ("max", ("div", ("sub", LENGTH, substituted(dim, {symbol: 0})), slope), 0)
+
+
+def _slope(formula: Formula, name: str) -> int | None:
+    """None unless the name is only added, and multiplied by constants."""
+    match formula:
+        case _ if formula == name or name not in names_in(formula):
+            return int(formula == name)
+        case ("typed", "add" | "sub" as op, "i64", a, b):
+            first, second = _slope(a, name), _slope(b, name)
+            return None if first is None or second is None else first + second * (1 if op == "add" else -1)
+        case ("typed", "mul", "i64", own, int(factor)) | ("typed", "mul", "i64", int(factor), own):
+            return (slope := _slope(own, name)) and slope * factor
+    return None
 
 
 def bounds(formula: Formula, ranges: Ranges) -> Interval:

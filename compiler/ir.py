@@ -68,7 +68,7 @@ Expr: TypeAlias = Var | Const | Op
 TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
 APPROXIMATE = frozenset({
     "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "sin", "cos", "tan",
-    "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "erf", "hypot",
+    "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "erf", "erfc", "lgamma", "cbrt", "hypot",
 })  # fmt: skip
 
 

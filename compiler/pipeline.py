@@ -24,6 +24,7 @@ from krn.compiler.passes.simplify import simplify
 from krn.compiler.passes.trips import expand_trips
 from krn.compiler.passes.unroll import unroll
 from krn.compiler.passes.updates import lower_updates, store_injective_updates
+from krn.compiler.reductions.borders import apply_reduce_borders
 from krn.compiler.reductions.methods import Methods, lower_reductions
 from krn.compiler.signature import Signature, Variant
 from krn.dsl.layout import size_of
@@ -42,6 +43,7 @@ _PREPARATION: list[Pass] = [
     promote_arrays,
     freeze_variables,
     simplify,
+    apply_reduce_borders,
     store_injective_updates,
     recognise_exact_folds,
     classify_folds,

@@ -31,6 +31,7 @@ _INTEGER: dict[str, Callable[..., int]] = {
     "neg": operator.neg,
     "not": operator.invert,
     "abs": abs,
+    "sign": lambda a: (a > 0) - (a < 0),
     "min": min,
     "max": max,
 }
@@ -54,6 +55,7 @@ _FLOAT: dict[str, Callable[..., Any]] = {
     "mod": np.mod,
     "neg": np.negative,
     "abs": np.abs,
+    "sign": np.sign,
     "min": least,
     "max": greatest,
     "floor": np.floor,

@@ -112,13 +112,17 @@ class Builder:
             name=_declared(children[1]),
             generics=_all(list(generics.arguments), syntax.Name) if generics else (),
             parameters=_all(children, syntax.Parameter),
-            result=_first(children, syntax.Type),
+            result=_first(children, syntax.Type) or _first(children, syntax.Results),
             domain=_all(children, syntax.Range),
             group=_clause(children, "group"),
             body=children[-1],
         )
 
     kernel = program = function
+
+    def results(self, children: Children) -> syntax.Type | syntax.Results:
+        types = _all(children, syntax.Type)
+        return syntax.Results(_span(children), types) if len(types) > 1 else types[0]
 
     def generics(self, children: Children) -> syntax.Clause:
         return syntax.Clause(_span(children), "generics", None, tuple(map(_declared, _names(children))))
@@ -132,11 +136,15 @@ class Builder:
 
     def parameter(self, children: Children) -> syntax.Parameter:
         qualifier = children[2].text if isinstance(children[2], Token) else ""
-        clauses = [_clause(children, kind) for kind in ("mode", "window", "border")]
-        type_ = _all(children, syntax.Type)[0]
-        return syntax.Parameter(_span(children), _declared(children[0]), type_, qualifier, *clauses)
+        mode, window, border, default = (_clause(children, kind) for kind in ("mode", "window", "border", "default"))
+        name, type_, value = _declared(children[0]), _all(children, syntax.Type)[0], default and default.arguments[0]
+        span = _span(children[:-1] if default else children)
+        return syntax.Parameter(span, name, type_, qualifier, mode, window, border, value)
 
     field = parameter
+
+    def default(self, children: Children) -> syntax.Clause:
+        return syntax.Clause(_span(children), "default", None, (children[1],))
 
     def mode(self, children: Children) -> syntax.Clause:
         operators = [syntax.Name(token.span, token.text) for token in _all(children, Token) if token.text in PRECEDENCE]
@@ -146,7 +154,11 @@ class Builder:
         return syntax.Clause(_span(children), "window", next(iter(_names(children)), None), _all(children, syntax.Expr))
 
     def border(self, children: Children) -> syntax.Clause:
-        return syntax.Clause(_span(children), "border", None, _names(children))
+        return syntax.Clause(_span(children), "border", None, _all(children, syntax.Expr))
+
+    def rule(self, children: Children) -> syntax.Name | syntax.Call:
+        (name,), arguments = _names(children), _all(children, syntax.Expr)
+        return syntax.Call(_span(children), name, arguments) if arguments else name
 
     def type(self, children: Children) -> syntax.Type:
         dims = _all(children, syntax.Dimension) if children[-1].text == "]" else None
@@ -163,6 +175,12 @@ class Builder:
         return syntax.Declare(_span(children), children[0].text, _declared(children[1]), type_, value)
 
     constant = declare
+
+    def unpack(self, children: Children) -> syntax.Declare | syntax.Unpack:
+        span, keyword, names = _span(children), children[0].text, tuple(map(_declared, _names(children)))
+        if len(names) == 1:
+            return syntax.Declare(span, keyword, names[0], None, children[-2])
+        return syntax.Unpack(span, keyword, names, children[-2])
 
     def buffer(self, children: Children) -> syntax.Buffer:
         return syntax.Buffer(_span(children), _declared(children[1]), children[3], _clause(children, "border"))
@@ -215,6 +233,9 @@ class Builder:
     def parentheses(self, children: Children) -> syntax.Expr:
         inner: syntax.Expr = children[1]
         return replace(inner, span=_span(children), depth=_depth(children, 1))
+
+    def several(self, children: Children) -> syntax.Several:
+        return syntax.Several(_span(children), _all(children, syntax.Expr), depth=_depth(children, 1))
 
     def array(self, children: Children) -> syntax.Array:
         return syntax.Array(_span(children), _all(children, syntax.Expr), depth=_depth(children, 1))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from krn.dsl.source import Span
-from krn.dsl.types import Mode, Type
+from krn.dsl.types import Mode, Type, Value
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,13 @@ class ParameterHeader:
     kind: Literal["value", "const"] | Mode  # an integer parameter that sizes the group is `const` too
     # The type, or the element's for an accessor or a fixed array. A string names a type parameter.
     base: Type | str
-    declaration: str  # as written
+    declaration: str  # as written, up to any default
+    default: Value | None = None  # as wide as it can be, where the type is a parameter
+    default_text: str = ""
+
+    @property
+    def written(self) -> str:
+        return f"{self.declaration} = {self.default_text}" if self.default_text else self.declaration
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,10 @@ class KernelHeader:
     span: Span
     is_program: bool = False
     calls: tuple[str, ...] = ()  # the unqualified names that a program's statements call
+
+    @property
+    def defaults(self) -> dict[str, Value]:
+        return {own.name: own.default for own in self.parameters if own.default is not None}
 
     @property
     def keyword(self) -> str:

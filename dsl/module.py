@@ -10,6 +10,7 @@ from threading import Lock
 from typing import cast
 
 from krn.dsl import syntax, tree
+from krn.dsl.checker.defaults import default_value
 from krn.dsl.checker.expressions import Expressions
 from krn.dsl.checker.files import CheckedFile, Files
 from krn.dsl.checker.growth import size_limit
@@ -124,12 +125,15 @@ def _header(node: syntax.Routine, scope: Scope, lines: list[str], comments: Mapp
     for parameter in node.parameters:
         name, base = parameter.name.text, parameter.type.path[0].text
         kind = parameter.mode.name.text if parameter.mode and parameter.mode.name else "value"
+        element = None if base in generics else checker.base_type(parameter.type)
         parameters.append(
             ParameterHeader(
                 name,
                 "const" if name in fixed else cast(Mode, kind),
-                base if base in generics else checker.base_type(parameter.type),
-                " ".join(" ".join(_lines_of(parameter.span, lines)).split()),
+                element or base,
+                _text_of(parameter.span, lines),
+                default_value(node, scope, parameter, element) if parameter.default else None,
+                _text_of(parameter.default.span, lines) if parameter.default else "",
             )
         )
     symbols = tuple(name.text for name in free_sizes(node, scope))
@@ -154,6 +158,10 @@ def _called_in(node: object) -> Iterator[str]:
                 yield from _called_in(own)
         case syntax.Block() | syntax.If() | syntax.Loop():
             yield from _called_in(tuple(vars(node).values()))
+
+
+def _text_of(span: Span, lines: list[str]) -> str:
+    return " ".join(" ".join(_lines_of(span, lines)).split())
 
 
 def _lines_of(span: Span, lines: list[str]) -> list[str]:

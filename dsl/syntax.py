@@ -35,6 +35,13 @@ class Array(Expr):
 
 
 @dataclass(frozen=True)
+class Several(Expr):
+    """`(a, b)`."""
+
+    items: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
 class Unary(Expr):
     symbol: str
     operand: Expr
@@ -118,11 +125,27 @@ class Type(Node):
 
 
 @dataclass(frozen=True)
+class Results(Node):
+    """`-> (f32, i64)`."""
+
+    types: tuple[Type, ...]
+
+
+@dataclass(frozen=True)
 class Declare(Node):
     keyword: str  # let var local const
     name: Name
     type: Type | None
     value: Expr | None
+
+
+@dataclass(frozen=True)
+class Unpack(Node):
+    """`let (a, b) = value;`."""
+
+    keyword: str  # let var
+    names: tuple[Name, ...]
+    value: Expr
 
 
 @dataclass(frozen=True)
@@ -174,12 +197,12 @@ class Over(Node):
     body: Block
 
 
-Statement: TypeAlias = Declare | Assign | Evaluate | Block | If | Loop | Jump | Buffer | Over
+Statement: TypeAlias = Declare | Unpack | Assign | Evaluate | Block | If | Loop | Jump | Buffer | Over
 
 
 @dataclass(frozen=True)
 class Clause(Node):
-    """A mode, a window, a border, a group or a list of type parameters."""
+    """A mode, a window, a border, a default, a group or a list of type parameters."""
 
     kind: str
     name: Name | None
@@ -196,6 +219,7 @@ class Parameter(Node):
     mode: Clause | None = None
     window: Clause | None = None
     border: Clause | None = None
+    default: Expr | None = None
 
 
 @dataclass(frozen=True)
@@ -204,7 +228,7 @@ class Routine(Node):
     name: Name
     generics: tuple[Name, ...]
     parameters: tuple[Parameter, ...]
-    result: Type | None
+    result: Type | Results | None
     domain: tuple[Range, ...]
     group: Clause | None
     body: Block

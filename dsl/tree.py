@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from krn.dsl.source import Span
-from krn.dsl.types import Border, ElementType, Id, Mode, Type, Value
+from krn.dsl.types import Border, ElementType, Filled, Id, Mode, Type, Value
 
 FoldOperator: TypeAlias = Literal["add", "mul", "min", "max", "or", "and"]
 
@@ -47,7 +47,7 @@ class Accessor(Node):
     # Each an i64. None for a stack's or a span's only axis, whose length is not declared.
     dims: tuple[Expr | None, ...]
     by: tuple[Id | None, ...]  # for each axis
-    borders: tuple[Border, ...] = ()  # empty, or one for each axis
+    borders: tuple[Border | Filled, ...] = ()  # empty, or one for each axis
     # For each axis, the i64 range that one work-item may touch, or None for all of it. Named windows are expanded.
     window: tuple[tuple[Expr, Expr] | None, ...] | None = None
     reduction: Reduction | None = None
@@ -156,6 +156,9 @@ class Builtin(Typed):
     `fold add` and so on, for each `FoldOperator`, combine the elements of one array in row-major order. `whole_power`
     is a `**` whose second operand is an i64 constant, which is not negative for integers. `rounded` is its operand,
     with no trace of how that was computed, as if it were a parameter.
+
+    `spread` repeats one value, of any type, into an array. `select` is a `?:` whose condition is an array: it has that
+    and two values of any type, which are both evaluated.
     """
 
     name: str
@@ -243,6 +246,14 @@ class Whole(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class Row(Node):
+    """`a[i]`, with fewer indices than axes. `row[j]` is `a[i, j]`, with its borders, and is checked only then."""
+
+    accessor: Accessor
+    indices: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Slice(Node):
     """`a[r]`, `a[2..5]` or `a[i, 2..5]`: a range of the last axis."""
 
@@ -257,7 +268,7 @@ class Alloc(Node):
     count: Expr  # an i64
 
 
-View: TypeAlias = Whole | Slice | Alloc
+View: TypeAlias = Whole | Row | Slice | Alloc
 
 
 # Statements
@@ -387,7 +398,7 @@ class Region(Node):
 class Launch(Node):
     callee: Kernel | Program
     arguments: tuple[Expr | Region, ...]  # for each parameter
-    symbols: tuple[Expr | None, ...]  # for each symbol; None takes it from the first axis where it stands alone
+    symbols: tuple[Expr | None, ...]  # for each symbol; None takes it from the arguments' shapes
     prologue: Block = ()  # `Let`s that the arguments use, and that each work-item evaluates
 
 

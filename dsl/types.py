@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 
 @dataclass(frozen=True)
@@ -134,6 +134,11 @@ class Struct:
 
 
 @dataclass(frozen=True)
+class Results(Struct):
+    """The several results of a function. No source has a name for such a value: it is taken apart at once."""
+
+
+@dataclass(frozen=True)
 class Array:
     element: Scalar | Id | Struct
     shape: tuple[int, ...]
@@ -153,6 +158,13 @@ Border: TypeAlias = Literal["clamp", "wrap", "mirror", "zero"]
 Number: TypeAlias = bool | int | float
 # An array is a tuple along its first axis, and a struct a tuple of its fields.
 Value: TypeAlias = "Number | tuple[Value, ...]"
+
+
+class Filled(NamedTuple):
+    """The border `fill(value)`. It is lowered as `zero` and a choice, so the IR knows only those of `Border`."""
+
+    value: Value
+
 
 BOOL = Scalar("bool", "bool", 8)
 I8, I16, I32, I64 = (Scalar(f"i{bits}", "signed", bits) for bits in (8, 16, 32, 64))

@@ -27,8 +27,8 @@ _WORDS = """
     barrier clz isinf isnan max min mul_hi popcount
 """
 _MATH = """
-    acos asin atan atan2 ceil copysign cos cosh erf exp exp2 expm1 fabs floor fma fmax fmin fmod hypot log log10 log1p
-    log2 pow rint rsqrt sin sinh sqrt tan tanh trunc
+    acos asin atan atan2 cbrt ceil copysign cos cosh erf erfc exp exp2 expm1 fabs floor fma fmax fmin fmod hypot lgamma
+    log log10 log1p log2 pow rint rsqrt sin sinh sqrt tan tanh trunc
 """
 _RESERVED = frozenset([*KEYWORDS, *_WORDS.split(), *_MATH.split(), *(f"{name}f" for name in _MATH.split())])
 # Families that the dialects' headers own. Capitals may be a macro, and each driver has its own.

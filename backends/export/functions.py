@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from krn.backends.cfamily.names import Names, directive, string
 from krn.backends.export.interface import Interface
@@ -27,7 +27,7 @@ from krn.compiler.program.instance import ProgramInstance
 from krn.compiler.program.launches import dense_address
 from krn.compiler.signature import AccessorParameter, Signature, ValueParameter
 from krn.dsl.layout import layout_of, size_of
-from krn.dsl.types import I64, Array, Scalar
+from krn.dsl.types import I64, Array, Scalar, Value
 
 _FREE = "device.free_bytes"
 
@@ -38,6 +38,7 @@ class Exported:
     doc: str
     instance: Instance | ProgramInstance
     fusion: Target | None = None  # None if a program's launches run one at a time
+    defaults: Mapping[str, Value] = field(default_factory=dict)
 
     @property
     def signature(self) -> Signature:

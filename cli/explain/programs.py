@@ -22,7 +22,7 @@ from krn.runtime.programs.rehearsal import LAUNCH, WAIT, Outcome, Rehearsal, Tal
 
 def explain(inputs: Inputs, ranks: int, assumed: dict[str, str]) -> dict[str, Any]:
     kernel, setting, missing = inputs.kernel, inputs.setting(), inputs.missing_sizes()
-    known = {name: value for name, value in inputs.given.items() if isinstance(value, int)}
+    known = {name: value for name, value in (kernel.header.defaults | inputs.given).items() if isinstance(value, int)}
     known |= {} if missing else inputs.launch_shape.values
     specialization, notes = _as_it_runs(inputs, ranks, known)
     program, plain = specialization.program, inputs.specialization.program

@@ -18,7 +18,7 @@ _KINDS = {
     "fn": Kind.Function, "struct": Kind.Struct, "id": Kind.Class, "const": Kind.Constant, "import": Kind.Module,
     "field": Kind.Field, "type parameter": Kind.TypeParameter, "shape symbol": Kind.Constant,
 }  # fmt: skip
-_AFTER = {"border": get_args(Border), "@": ("one_to_one", "neighborhood", "slice", "all")}
+_AFTER = {"border": (*get_args(Border), "fill"), "@": ("one_to_one", "neighborhood", "slice", "all")}
 _EVERYWHERE = {
     **dict.fromkeys(sorted({*KEYWORDS, *SOFT_KEYWORDS, *get_args(Mode)}), Kind.Keyword),
     **dict.fromkeys([*SCALARS, "range"], Kind.Class),

@@ -159,6 +159,10 @@ class Outline:
             self._read_import(at)
         elif self.is_name(at) and self.text(at + 1) == "in":
             self._read_index(at)
+        elif word in ("let", "var") and self.text(at + 1) == "(" and block is not None:
+            end = self._until(at, ";")
+            for name in filter(self.is_name, range(at + 2, self.after(at + 1))):
+                self._add(name, word, self._span(at, end), range(end, self.after(block)))
         elif not self.is_name(at + 1):
             return
         elif self.keyword(at) in (*LAUNCHED, "fn"):

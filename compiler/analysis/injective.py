@@ -114,6 +114,9 @@ class Injectivity:
 
     def _told_by(self, indices: Iterable[ir.Expr], positions: set[ir.Var]) -> list[ir.Var]:
         """The positions in which two work-items agree, if any of these indices of one equals any of the other."""
+        match indices := list(indices):
+            case [ir.Op("mod", (index, period))] if index.type == I64 and variables_in(period) <= self._fixed:
+                return self._told_by_remainder(index, period, positions)
         found = [self._digits(index, positions) for index in indices]
         known = [each for each in found if each]
         if len(known) < len(found) or len({digits for digits, _ in known}) > 1:
@@ -129,6 +132,25 @@ class Injectivity:
             digits.add(extra)
         told = [digit.position for digit in digits if digit.position]
         return told if len(digits) <= _MAX_DEGREE and self._is_radix(frozenset(digits), _ZERO) else []
+
+    def _told_by_remainder(self, index: ir.Expr, period: ir.Expr, positions: set[ir.Var]) -> list[ir.Var]:
+        """As in `(i + 1) % N`: a position that takes no more values than the period, and a small shift.
+
+        Any other shift could make the sum wrap around the ends of an i64.
+        """
+        digits, shift = self._digits(index, positions) or ((), _ZERO)
+        for digit in digits:
+            is_near = all(self._is_small(own) for own in (shift, digit.begin, digit.end))
+            is_short = self._is_never_negative(self._expanded(period) - (digit.end - digit.begin))
+            if len(digits) == 1 and digit.position and digit.weight in (_ZERO + 1, _ZERO - 1) and is_near and is_short:
+                return [digit.position]
+        return []
+
+    def _is_small(self, value: Polynomial) -> bool:
+        """A constant, and the lengths of some axes."""
+        terms = value.terms.items()
+        is_lengths = all(len(term) == 1 and term[0] in self._sizes and abs(factor) <= 2 for term, factor in terms)
+        return is_lengths and abs(value.constant) < 1 << 32
 
     def _is_radix(self, digits: frozenset[_Digit], reach: Polynomial) -> bool:
         """Whether the digits can be put in order above lower ones, which add at most `reach`."""

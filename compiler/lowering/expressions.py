@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from krn.compiler import build, ir
 from krn.compiler.lowering import folds, operators, values, views
@@ -130,7 +130,7 @@ class ExpressionLowering(ABC):
             case tree.Logical():
                 return self.logical(node)
             case tree.Length():
-                return self.view(node.view).extents[0]
+                return self.view(node.view).shape[0]
             case tree.Position(kind=kind, axis=axis):
                 return self.axes[axis].local_id if kind == "local_id" else self.axes[axis].group_id
             case tree.Atomic():
@@ -173,6 +173,9 @@ class ExpressionLowering(ABC):
         match node:
             case tree.Whole():
                 return self.views[node.accessor]
+            case tree.Row():
+                whole = self.views[node.accessor]
+                return replace(whole, row=(*whole.row, *map(self.shared, node.indices)))
             case tree.Slice():
                 base, leading, bounds = (
                     self.view(node.base),

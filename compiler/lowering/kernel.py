@@ -10,7 +10,7 @@ from krn.compiler.formula import Formula, names_in
 from krn.compiler.lowering import domains, services, values
 from krn.compiler.lowering.statements import StatementLowering
 from krn.compiler.lowering.values import Expressions, Path, Ref, Registers, Stored
-from krn.compiler.lowering.views import View
+from krn.compiler.lowering.views import View, rules_of
 from krn.compiler.signature import AccessorParameter, AxisBounds, Signature, ValueParameter, Variant
 from krn.compiler.traverse import accesses_in
 from krn.dsl import tree
@@ -122,9 +122,8 @@ class _KernelLowering(StatementLowering):
         name, element = accessor.name, accessor.element
         extents = tuple(self.closed(dim) if dim else self.size(arguments.capacity(name)) for dim in accessor.dims)
         strides = build.dense_strides(extents)
-        memory = ir.Memory(
-            name, ir.Space.BUFFER, element, extents, strides, accessor.mode != "read", borders=accessor.borders
-        )
+        borders = rules_of(accessor.borders)
+        memory = ir.Memory(name, ir.Space.BUFFER, element, extents, strides, accessor.mode != "read", borders=borders)
         self.views[accessor] = View(name, memory, extents, borders=accessor.borders)
         if accessor.mode == "push":
             counters = services.words(arguments.counters(name), I64, records.STACK_WORDS)
@@ -147,6 +146,8 @@ class _KernelLowering(StatementLowering):
         with self.out.into(self.out.gap()) as draft:
             window = tuple(bounds and (self.shared(bounds[0]), self.shared(bounds[1])) for bounds in accessor.window)
         self.views[accessor] = replace(self.views[accessor], window=window)
+        if accessor.reduction and accessor.borders:  # its footprint is of indices that the border has already mapped
+            return
         loaded = (access.place.memory for access in accesses_in(draft.block))
         self.window_inputs[accessor] = tuple({m.name: None for m in loaded if m.space == ir.Space.BUFFER})
 
@@ -194,7 +195,7 @@ class _KernelLowering(StatementLowering):
             mode=accessor.mode,
             element=accessor.element,
             dims=tuple(map(formula_of, self.views[accessor].extents)),
-            borders=accessor.borders,
+            borders=() if reduction else rules_of(accessor.borders),  # see `reductions.borders`
             reduce_op=(reduction.op if isinstance(reduction.op, str) else "function") if reduction else None,
             identity=reduction.identity if reduction else None,
             window_inputs=self.window_inputs.get(accessor, ()),

@@ -11,6 +11,7 @@ from krn.compiler.lowering.values import Path, Ref
 from krn.compiler.signature import Site
 from krn.compiler.writer import Writer
 from krn.dsl import arithmetic
+from krn.dsl.checker.untyped import shape_of_type
 from krn.dsl.source import Span
 from krn.dsl.types import I64, Array, Scalar, Type
 
@@ -77,6 +78,14 @@ def builtin(out: Writer, name: str, operands: Sequence[Ref], type_: Type, span: 
         case "norm":
             vector = values.named(out, "t", operands[0])
             return values.single(out, build.op("sqrt", _dot(out, vector, vector)))
+        case "spread":
+            value, axes = values.named(out, "t", operands[0]), len(shape_of_type(type_))
+            return values.computed(out, name, type_, lambda path: value.read(path[axes:]))
+        case "select":
+            (test, a, b), axes = operands, len(shape_of_type(type_))
+            return values.computed(
+                out, "chosen", type_, lambda path: build.select(test.read(path[:axes]), a.read(path), b.read(path))
+            )
         case "cross":
             a, b = (values.named(out, "t", operand) for operand in operands)
             return values.computed(out, "cross", type_, lambda path: _cross(a, b, path))
@@ -103,6 +112,15 @@ def _scalar_builtin(out: Writer, name: str, args: Sequence[ir.Expr], type_: Scal
             return powers.power(out, *args)
         case "clamp":
             return build.clamp(*args)
+        case "sign" if type_.is_float:
+            value = out.named("t", args[0])
+            rest = build.select(build.op("lt", value, 0), -1, build.op("abs", value))
+            return build.select(build.op("gt", value, 0), 1, rest)
+        case "sign":
+            return build.op("min", build.op("max", args[0], -1) if type_.is_signed else args[0], 1)
+        case "mix":  # exact at both ends
+            a, b, t = (out.named("t", arg) for arg in args)
+            return build.op("fma", t, b, build.op("fma", build.op("neg", t), a, a))
         case "abs" if type_.kind == "unsigned":
             return args[0]
         case "round_up":

@@ -61,7 +61,7 @@ class StatementLowering(ExpressionLowering):
                 self.bind(node.variable, self.value(node.value) if node.value else None)
             case tree.LetView():
                 view, own = self.view(node.view), node.accessor
-                self.views[own] = replace(view, name=own.name, borders=own.borders or view.borders)
+                self.views[own] = view.passed_as(own)
             case tree.Local():
                 self.local(node.accessor)
             case tree.Assign():
@@ -268,10 +268,8 @@ class StatementLowering(ExpressionLowering):
                 self.bind(parameter, argument)
                 continue
             assert isinstance(argument, View)
-            self.views[parameter] = replace(
-                argument, name=parameter.name, borders=parameter.borders or argument.borders
-            )
-            for dim, extent in zip(parameter.dims, argument.extents, strict=True):
+            self.views[parameter] = argument.passed_as(parameter)
+            for dim, extent in zip(parameter.dims, argument.shape, strict=True):
                 if isinstance(dim, tree.Name) and dim.variable in unbound:
                     unbound.remove(dim.variable)
                     self.variables[dim.variable] = values.single(self.out, extent)

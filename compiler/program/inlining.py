@@ -20,6 +20,7 @@ from krn.compiler.program.returns import with_returns_hoisted, without_returns
 from krn.compiler.program.trees import Named, name_of, number, operation
 from krn.dsl import tree
 from krn.dsl.checker.conversions import cast_node
+from krn.dsl.checker.symbols import equations
 from krn.dsl.errors import CompileError
 from krn.dsl.mistakes import mistake
 from krn.dsl.source import Span
@@ -186,11 +187,18 @@ class _Frame:
                 for dim, length in zip(parameter.dims, dims_of(argument), strict=True):
                     if isinstance(dim, tree.Name):
                         lengths.setdefault(dim.variable, length)
-        symbols = tuple(
-            _stable(self.copy(given), symbol.name, out) if given else lengths[symbol]
-            for symbol, given in zip(callee.symbols, node.symbols, strict=True)
-        )
-        launch = tree.Launch(node.span, callee, tuple(arguments), symbols)
+        for symbol, given in zip(callee.symbols, node.symbols, strict=True):
+            if given:
+                lengths[symbol] = _stable(self.copy(given), symbol.name, out)
+        passed = dict(zip(callee.parameters, arguments, strict=True))
+        for equation in equations(callee.parameters, set(callee.symbols) - set(lengths)):
+            region = passed[equation.accessor]
+            length = dims_of(region)[equation.axis] if isinstance(region, tree.Region) else None
+            assert length
+            known = {own: value for own, value in (*passed.items(), *lengths.items()) if isinstance(value, tree.Expr)}
+            solution = trees.substitute(equation.solution(length), known)
+            lengths[equation.symbol] = _stable(solution, equation.symbol.name, out)
+        launch = tree.Launch(node.span, callee, tuple(arguments), tuple(lengths[own] for own in callee.symbols))
         if isinstance(callee, tree.Program):
             _Frame(callee, self.names).call(launch, out)
         else:

@@ -14,7 +14,7 @@ from krn.dsl.types import BOOL, I64, Scalar, Type
 
 _MAX_PARTS = 400
 _MAX_EXPONENT = 8
-_BUILTINS = frozenset({"neg", "not", "abs", "min", "max", "clamp", "eq", "ne", "lt", "le", "gt", "ge"})
+_BUILTINS = frozenset({"neg", "not", "abs", "sign", "min", "max", "clamp", "eq", "ne", "lt", "le", "gt", "ge"})
 _ARITHMETIC = (
     tree.Constant | tree.Name | tree.Variable | tree.Chain | tree.Link | tree.Cast | tree.Conditional | tree.Logical
 )
@@ -113,6 +113,8 @@ def _builtin(name: str, type_name: str, operands: list[Formula]) -> Formula:
     match name, operands:
         case "clamp", [value, low, high]:
             return typed("min", typed("max", value, low), high)
+        case "sign", [value]:
+            return typed("min", value if type_name[0] == "u" else typed("max", value, -1), 1)
         case "round_up", [value, multiple]:
             return typed("mul", typed("div", typed("add", value, typed("sub", multiple, 1)), multiple), multiple)
         case "whole_power", [base, int(exponent)]:

@@ -150,8 +150,8 @@ def _with_bordered_loads(kernel: tree.Kernel, stored: list[tree.Accessor]) -> tr
                 return replace(rewrite_inside(part, change), target=place(part.target))  # type: ignore[arg-type]
             case tree.Call() | tree.Invoke():
                 arguments = [
-                    replace(given, accessor=views[given.accessor])
-                    if isinstance(given, tree.Whole) and given.accessor in views and not trees.may_change(own)
+                    replace(rewrite_inside(given, change), accessor=views[given.accessor])
+                    if isinstance(given, tree.Whole | tree.Row) and given.accessor in views and not trees.may_change(own)
                     else place(given)
                     if trees.may_change(own)
                     else rewrite(given, change)

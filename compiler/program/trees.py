@@ -134,7 +134,7 @@ def root_of(place: tree.Expr | tree.View | tree.Region) -> Named | None:
     match place:
         case tree.Field() | tree.Index() | tree.Slice():
             return root_of(place.base)
-        case tree.Element() | tree.Whole():
+        case tree.Element() | tree.Whole() | tree.Row():
             return place.accessor
         case tree.Alloc():
             return place.stack

@@ -27,14 +27,14 @@ from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.reductions import commits, folds
 from krn.compiler.reductions.accumulators import has_few_elements, hold_in_registers
 from krn.compiler.reductions.inversion import Inverter
-from krn.compiler.reductions.sites import Site, is_float, reductions_in, with_loops
+from krn.compiler.reductions.sites import MAX_UPDATES, Site, is_float, reductions_in, with_loops
 from krn.compiler.reductions.slicing import stale_load
 from krn.compiler.reductions.workspaces import in_bins
 from krn.compiler.signature import AccessorParameter, Signature, ValueParameter, Variant
 from krn.compiler.traverse import expressions_of, rewrite, subexpressions, walk
 
 _UNORDERED = ", so its rounding may differ between runs"
-_MAX_UPDATES, _MAX_FOLDS = 128, 32  # for one buffer
+_MAX_FOLDS = 32  # for one buffer
 _ROUNDING = frozenset({"add", "sub", "mul", "div", "fma", "sqrt", *ir.APPROXIMATE})
 
 
@@ -91,8 +91,8 @@ class _Chooser:
             return False
         methods.binned |= {name: binning_of(type_, "memory")} if is_sum else {}
         try:
-            if len(updates) > _MAX_UPDATES:
-                raise Refused(f"it has more than {_MAX_UPDATES} updates")
+            if len(updates) > MAX_UPDATES:
+                raise Refused(f"it has more than {MAX_UPDATES} updates")
             groups = folds.grouped(self.inverter, self.sites_of(memory))
             if self.is_direct(groups, self.sites_of(memory)):
                 methods.direct.add(name)

@@ -18,6 +18,7 @@ from krn.compiler.traverse import (
 )
 from krn.compiler.uniformity import variation
 
+MAX_UPDATES = 128  # of one buffer, if they are to be folds
 _MAX_NODES = 400
 
 

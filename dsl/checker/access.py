@@ -87,6 +87,9 @@ def accessor_of(view: tree.View) -> tree.Accessor:
     match view:
         case tree.Whole(_, accessor):
             return accessor
+        case tree.Row(_, accessor, indices):
+            skipped = len(indices)
+            return replace(accessor, dims=accessor.dims[skipped:], by=accessor.by[skipped:], borders=(), window=None)
         case tree.Slice(_, base, _, _):
             return replace(accessor_of(base), dims=(None,), by=(None,), borders=(), window=None)
         case tree.Alloc(span, stack, _):
@@ -124,6 +127,20 @@ def element(accessor: tree.Accessor, indices: Sequence[Operand], span: Span) -> 
         raise wrong_index_count(accessor, len(indices), span)
     typed = [index_for(accessor, axis, index) for axis, index in enumerate(indices)]
     return tree.Element(span, shaped(accessor.element, rest, span), accessor, tuple(typed))
+
+
+def element_or_row(accessor: tree.Accessor, indices: Sequence[Operand], span: Span) -> tree.Element | tree.Row:
+    """A row of constant length is a fixed array."""
+    if accessor.mode == "push" or constant_dims(accessor.dims[len(indices) :]) is not None:
+        return element(accessor, indices, span)
+    return tree.Row(span, accessor, tuple(index_for(accessor, axis, index) for axis, index in enumerate(indices)))
+
+
+def as_view(meaning: object) -> tree.View | None:
+    """A row that could be a fixed array can be a view too."""
+    if isinstance(meaning, tree.Element) and 0 < len(meaning.indices) < len(meaning.accessor.dims):
+        return tree.Row(meaning.span, meaning.accessor, meaning.indices)
+    return meaning if isinstance(meaning, tree.View) else None
 
 
 def wrong_index_count(accessor: tree.Accessor, given: int, span: Span) -> CompileError:

@@ -7,7 +7,8 @@ from dataclasses import replace
 from math import prod
 
 from krn.dsl import tree
-from krn.dsl.checker.conversions import all_with_element, common_element, common_shape
+from krn.dsl.checker import operators
+from krn.dsl.checker.conversions import all_with_element, common_element, common_shape, spread
 from krn.dsl.checker.exact import as_float
 from krn.dsl.checker.operators import closed, is_constant
 from krn.dsl.checker.untyped import (
@@ -27,7 +28,7 @@ from krn.dsl.limits import MAX_AXES, MAX_VALUE_BYTES
 from krn.dsl.mistakes import counted, did_you_mean, mistake
 from krn.dsl.source import Span
 from krn.dsl.syntax import Name, joined
-from krn.dsl.types import Array, Scalar, Struct, Type
+from krn.dsl.types import BOOL, Array, Scalar, Struct, Type, Value
 
 
 def _as_floats(literal: Literal) -> Literal:
@@ -114,26 +115,55 @@ def unknown_field(struct: Struct, name: Name) -> Exception:
 
 
 def conditional(conditions: Sequence[tree.Expr], values: Sequence[Operand], span: Span) -> Operand:
-    """The value beside the first condition that holds, or else the last."""
-    shape = common_shape(values, span, scalars_spread=False)
+    """The value beside the first condition that holds, or else the last. Single values go with each element."""
+    shape = common_shape([*conditions, *values], span)
     if element := common_element(values, span):
-        *arms, result = all_with_element(values, element)
+        *arms, result = (spread(value, shape) for value in all_with_element(values, element))
         for test, arm in zip(reversed(conditions), reversed(arms), strict=True):
-            if isinstance(test, tree.Constant) and isinstance(chosen := arm if test.value else result, tree.Constant):
-                result = chosen
-            else:
-                result = tree.Conditional(joined(test.span, values[-1].span), arm.type, test, arm, result)
+            result = _choice(test, arm, result, joined(test.span, values[-1].span))
         return replace(result, span=span)
     traits = traits_of(values)
     if not all(map(is_constant, conditions)):
         traits |= Traits.RUNS
-    elif Traits.RUNS not in traits:
+    elif Traits.RUNS not in traits and not any(map(shape_of, conditions)):
         truths = [isinstance(test, tree.Constant) and test.value for test in conditions]
         taken = values[[*truths, True].index(True)]
-        if isinstance(taken, Literal):
+        if isinstance(taken, Literal) and taken.shape == shape:
             return replace(_as_floats(taken) if Traits.FLOAT in traits else taken, span=span)
 
     def build(type_: Scalar) -> Literal | tree.Expr:
         return closed(conditional(conditions, [settle(value, type_) for value in values], span), type_)
 
     return Open(span, shape, traits, build)
+
+
+def _choice(test: tree.Expr, then: tree.Expr, otherwise: tree.Expr, span: Span) -> tree.Expr:
+    if shape_of(test):
+        values = [own.value for own in (test, then, otherwise) if isinstance(own, tree.Constant)]
+        if len(values) == 3:
+            return tree.Constant(span, then.type, _selected(*values))
+        return tree.Builtin(span, then.type, "select", (test, then, otherwise))
+    if isinstance(test, tree.Constant) and isinstance(chosen := then if test.value else otherwise, tree.Constant):
+        return chosen
+    return tree.Conditional(span, then.type, test, then, otherwise)
+
+
+def _selected(test: Value, then: Value, otherwise: Value) -> Value:
+    if not isinstance(test, tuple):
+        return then if test else otherwise
+    assert isinstance(then, tuple) and isinstance(otherwise, tuple)
+    return tuple(map(_selected, test, then, otherwise))
+
+
+def logical(symbol: str, operands: Sequence[tree.Expr], span: Span) -> tree.Expr:
+    """`&&` or `||`. They skip what they do not need up to the first array, and from there act on each element."""
+    first = next((at for at, operand in enumerate(operands) if shape_of(operand)), None)
+    if first is None:
+        return operators.logical(symbol, operands, span)
+    ops = ["and" if symbol == "&&" else "or"] * (len(operands) - first - 1)
+    rest = settle(operators.chain(ops, operands[first:], span))
+    if not first:
+        return rest
+    test = operators.logical(symbol, operands[:first], span) if first > 1 else operands[0]
+    decided = spread(tree.Constant(span, BOOL, symbol == "||"), shape_of(rest))
+    return _choice(test, *((rest, decided) if symbol == "&&" else (decided, rest)), span)

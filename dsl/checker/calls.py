@@ -40,6 +40,11 @@ _COLLECTIVES: dict[str, typing.Literal["add", "min", "max", "scan"]] = {
     "group_max": "max",
     "group_scan": "scan",
 }
+_OF_VECTORS = {
+    "dot": "write it as `sum(a[i, k] * b[i, k] for k in 0..N)`",
+    "norm": "write it as `sqrt(sum(a[i, k] ** 2 for k in 0..N))`",
+    "cross": "declare the last axis as 3, as in `read f32[N, 3]`",
+}
 
 
 def call(checker: Expressions, node: syntax.Call) -> Outcome:
@@ -130,7 +135,16 @@ def _stack_method(checker: Expressions, stack: tree.Accessor, method: syntax.Nam
 
 
 def _pure(checker: Expressions, name: str, node: syntax.Call) -> Operand:
-    return operators.builtin(name, checker.values(arguments(node, operators.BUILTINS[name].arity)), node.span)
+    def operand(argument: syntax.Expr) -> Operand:
+        meaning = checker.meaning(argument)
+        if name in _OF_VECTORS and isinstance(meaning, tree.View):
+            accessor = access.accessor_of(meaning)
+            if len(accessor.dims) == 1 and access.constant_dims(accessor.dims) is None:
+                message = f"`{name}` takes fixed arrays, but the length of `{argument.span.text}` is no constant"
+                raise mistake(message, argument.span, _OF_VECTORS[name])
+        return checker.loaded(meaning, argument)
+
+    return operators.builtin(name, each(operand, arguments(node, operators.BUILTINS[name].arity)), node.span)
 
 
 def _extreme(checker: Expressions, name: str, node: syntax.Call) -> Operand:
@@ -205,6 +219,8 @@ def _bitcast(checker: Expressions, name: str, node: syntax.Call) -> Operand:
 def _atomic(checker: Expressions, name: str, node: syntax.Call) -> Operand:
     op = name.removeprefix("atomic_")
     place_node, *rest = arguments(node, {"load": 1, "cas": 3}.get(op, 2))
+    if (probed := checker.probed(place_node)) and rest:
+        probed.assign(checker.value(rest[-1]), is_whole=False)
     place = checker.operand(checker.meaning(place_node), place_node)
     root = access.root_of(place)
     is_shared = access.is_shared(root, checker.body)

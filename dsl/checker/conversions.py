@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from fractions import Fraction
+from math import prod
 
 from krn.dsl import arithmetic, tree
 from krn.dsl.checker.folding import flat
@@ -74,10 +75,36 @@ def converted(value: Operand, target: Type) -> tree.Expr:
     return with_element(value, element_of(target), shape_of_type(target))
 
 
-def condition(value: Operand) -> tree.Expr:
-    if isinstance(value, Untyped) or value.type != BOOL:
-        raise mistake(f"expected bool, found {describe(value)}", value.span, "compare it, as in `x != 0`")
+def conditions(value: Operand) -> tree.Expr:
+    """A bool, or a fixed array of them."""
+    if isinstance(value, Untyped) or element_of(value.type) != BOOL:
+        raise mistake(f"expected bool, found {describe(value)}", value.span, _how_to_test(value))
     return value
+
+
+def condition(value: Operand) -> tree.Expr:
+    if shape_of(value):
+        raise mistake(f"expected bool, found {describe(value)}", value.span, _how_to_test(value))
+    return conditions(value)
+
+
+def _how_to_test(value: Operand) -> str:
+    element = None if isinstance(value, Untyped) else element_of(value.type)
+    if element == BOOL:
+        return "there is one for each element; combine them with `any(...)` or `all(...)`, or choose with `?:`"
+    if isinstance(element, Struct | Id):
+        return f"compare it, as in `x != {element}.none`" if isinstance(element, Id) else "test one of its fields"
+    return f"compare it, as in `{'any(x != 0)' if shape_of(value) else 'x != 0'}`"
+
+
+def spread(value: tree.Expr, shape: Shape) -> tree.Expr:
+    """A single value as each element of an array. An array stays as it is."""
+    if shape_of(value) or not shape:
+        return value
+    type_ = shaped(value.type, shape, value.span)
+    if isinstance(value, tree.Constant):
+        return tree.Constant(value.span, type_, nested([value.value] * prod(shape), shape))
+    return tree.Builtin(value.span, type_, "spread", (value,))
 
 
 def integer(value: Operand, what: str) -> tree.Expr:

@@ -24,6 +24,7 @@ _RATIONAL: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "mod", "neg", "abs")},
     "min": min,
     "max": max,
+    "sign": lambda x: (x > 0) - (x < 0),
 }
 _INTEGER: dict[str, Callable[..., int]] = {
     **_RATIONAL,
@@ -49,6 +50,8 @@ _IEEE: dict[str, Callable[..., Any]] = {
     "min": arithmetic.least,
     "max": arithmetic.greatest,
     "erf": math.erf,
+    "erfc": math.erfc,
+    "lgamma": lambda x: 0.0 if x in (1, 2) else x if math.isnan(x) else math.inf,  # `precise` has all finite results
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "fma": lambda a, b, c: a * b + c,
 }

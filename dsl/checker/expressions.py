@@ -10,13 +10,14 @@ from fractions import Fraction
 from krn.dsl import syntax, tree
 from krn.dsl.checker import access, aggregates, calls, conversions, folds, operators, powers
 from krn.dsl.checker.exact import as_float
+from krn.dsl.checker.inference import Probed
 from krn.dsl.checker.scope import Body, KernelName, Meaning, Namespace, Scope
 from krn.dsl.checker.untyped import Literal, Open, Operand, Untyped, resolve, shaped
 from krn.dsl.errors import CompileError
 from krn.dsl.limits import MAX_AXES
 from krn.dsl.mistakes import did_you_mean, each, mistake
 from krn.dsl.source import Span
-from krn.dsl.types import BOOL, I64, RANGE, SCALARS, U32, Array, Id, Type
+from krn.dsl.types import BOOL, I64, RANGE, SCALARS, U32, Array, Id, Results, Type
 
 NEEDS_A_MODE = "an accessor starts with a mode, as in `read f32[N]`"
 
@@ -62,6 +63,8 @@ class Expressions:
             return meaning
         if isinstance(meaning, tree.Whole):
             return access.element(meaning.accessor, (), node.span)
+        if isinstance(meaning, tree.Row):
+            raise access.wrong_index_count(meaning.accessor, len(meaning.indices), node.span)
         if isinstance(meaning, tree.View):
             raise mistake("a span is not a value", node.span, "give it a name with `let`, and index that")
         if isinstance(meaning, Type):
@@ -88,7 +91,7 @@ class Expressions:
                 return self._chain(node)
             case syntax.Conditional(span, conditions, values):
                 parts = self.values((*conditions, *values))
-                tests = each(conversions.condition, parts[: len(conditions)])
+                tests = each(conversions.conditions, parts[: len(conditions)])
                 return aggregates.conditional(tests, parts[len(conditions) :], span)
             case syntax.Member():
                 return self.member(self.meaning(node.base), node)
@@ -98,16 +101,23 @@ class Expressions:
                 result = calls.call(self, node)
                 if isinstance(result, tree.Statement):
                     raise mistake(f"`{node.callee.span.text}` returns no value", node.span)
+                if isinstance(result, tree.Call) and isinstance(result.type, Results):
+                    names = ", ".join("abcdefgh"[: len(result.type.fields)])
+                    message = f"`{node.callee.span.text}` returns {len(result.type.fields)} values"
+                    raise mistake(message, node.span, f"name them first: `let ({names}) = {node.span.text};`")
                 return result
             case syntax.Fold():
                 return folds.fold(self, node)
             case syntax.Named(_, name, _):
-                raise mistake(f"`{name.text} =` names an argument, which only a struct or a launch takes", name.span)
+                raise mistake(f"`{name.text} =` names an argument, which a built-in does not take", name.span)
+            case syntax.Several():
+                message = "several values can only be returned, or given to as many names"
+                raise mistake(message, node.span, "an array is written `[a, b]`, and an index `a[i, j]`")
         raise mistake("a range can only be the last index of an accessor", node.span, "write it as `a[begin..end]`")
 
     def _chain(self, node: syntax.Chain) -> Operand:
         if node.symbols[0] in ("&&", "||"):
-            return operators.logical(node.symbols[0], each(self.condition, node.operands), node.span)
+            return aggregates.logical(node.symbols[0], each(self._conditions, node.operands), node.span)
         if node.symbols == ("**",):
             base, exponent = self.values(node.operands)
             return powers.power(base, exponent, node.span)
@@ -115,6 +125,20 @@ class Expressions:
         if ops[0] in ("eq", "ne", "lt", "le", "gt", "ge"):
             return operators.builtin(ops[0], self.values(node.operands), node.span)
         return operators.chain(ops, self.values(node.operands), node.span)
+
+    def _conditions(self, node: syntax.Expr) -> tree.Expr:
+        return conversions.conditions(self.value(node))
+
+    def probed(self, place: syntax.Expr) -> Probed | None:
+        """The `var` that a place lies in, if its type is being inferred."""
+        while isinstance(place, syntax.Index):
+            place = place.base
+        return self.body.typing.probed(self.scope.find(place.text)) if isinstance(place, syntax.Name) else None
+
+    def output(self, place: syntax.Expr) -> Open | None:
+        """Such a place, as an argument that the callee changes."""
+        probed = self.probed(place)
+        return probed.as_output(value) if probed and isinstance(value := self.value(place), Open) else None
 
     def member(self, base: Meaning, node: syntax.Member) -> Meaning:
         if isinstance(base, Namespace):
@@ -133,16 +157,22 @@ class Expressions:
             if isinstance(array, tree.Element) and len(array.indices) < len(array.accessor.dims):
                 return access.element(array.accessor, (*array.indices, *indices), node.span)
             return aggregates.item_of(array, [conversions.integer(index, "an index") for index in indices], node.span)
-        accessor = access.accessor_of(base)
-        *leading, last = each(self._subscript, node.subscripts)
+        given: Sequence[Operand] = ()
+        if isinstance(base, tree.Row):
+            base, given = tree.Whole(base.span, base.accessor), base.indices
+        accessor, written = access.accessor_of(base), list(node.subscripts)
+        if len(given) + len(written) == len(accessor.dims):
+            while len(written) > 1 and written[-1] == syntax.Interval(node.span, ()):  # `a[i, ..]` is `a[i]`
+                written.pop()
+        *leading, last = *given, *each(self._subscript, written)
         if isinstance(last, Untyped) or last.type != RANGE:
             if isinstance(base, tree.Whole):
-                return access.element(accessor, (*leading, last), node.span)
+                return access.element_or_row(accessor, (*leading, last), node.span)
             return calls.element_of_span(base, (*leading, last), node.span)
         if accessor.mode == "push":
             raise access.against_mode("index", accessor, node.span)
-        if len(node.subscripts) != len(accessor.dims):
-            raise access.wrong_index_count(accessor, len(node.subscripts), node.span)
+        if len(leading) + 1 != len(accessor.dims):
+            raise access.wrong_index_count(accessor, len(leading) + 1, node.span)
         access.index_for(accessor, len(leading), tree.Constant(last.span, I64, 0))
         fixed = [access.index_for(accessor, axis, index) for axis, index in enumerate(leading)]
         return tree.Slice(node.span, base, tuple(fixed), last)

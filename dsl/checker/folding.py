@@ -38,6 +38,9 @@ def _apply(op: str, operands: Sequence[Sequence[Item]], step: Callable[..., Item
         case "cross":
             a, b = operands
             return [step("sub", step("mul", a[j], b[k]), step("mul", a[k], b[j])) for j, k in ((1, 2), (2, 0), (0, 1))]
+        case "mix":
+            a, b, t = operands
+            return _apply("fma", [t, b, _apply("fma", [_apply("neg", [t], step), a, a], step)], step)
         case "clamp":
             return _apply("min", [_apply("max", operands[:2], step), operands[2]], step)
     return [step(op, *[items[at % len(items)] for items in operands]) for at in range(max(map(len, operands)))]

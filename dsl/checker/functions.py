@@ -4,22 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from krn.dsl import syntax, tree
 from krn.dsl.checker import access, calls, conversions, parameters
+from krn.dsl.checker.defaults import default_of
 from krn.dsl.checker.expressions import Expressions
 from krn.dsl.checker.growth import Size
+from krn.dsl.checker.inference import Typing, with_inferred_variables
 from krn.dsl.checker.instances import Instances, too_deep
 from krn.dsl.checker.scope import Body, Callee, Effect, Scope
 from krn.dsl.checker.statements import Statements, can_end
+from krn.dsl.checker.symbols import equations
 from krn.dsl.checker.untyped import (
     Open,
     Operand,
     Traits,
     Untyped,
+    check_size,
     default_type,
     describe,
-    settle,
     shape_of,
     shaped,
     traits_of,
@@ -28,7 +32,7 @@ from krn.dsl.errors import CompileError
 from krn.dsl.limits import MAX_NESTING
 from krn.dsl.mistakes import counted, each, mistake
 from krn.dsl.source import Span
-from krn.dsl.types import I64, Scalar, Type, Value
+from krn.dsl.types import I64, Results, Scalar, Type, Value
 
 Argument = Operand | tree.View
 
@@ -56,7 +60,8 @@ class FunctionDefinition(Callee):
         self, types: Mapping[str, Type], constants: Mapping[str, Value], called_at: Span, caller: Body | None = None
     ) -> _Instance:
         size = caller.size.of_callee() if caller else Size()
-        return self._instances.get(types, constants, called_at, lambda: self._check(types, constants, size))
+        check = partial(with_inferred_variables, partial(self._check, types, constants, size))
+        return self._instances.get(types, constants, called_at, check)
 
     def _signature_checker(self, types: Mapping[str, Type], constants: Mapping[str, Value]) -> Expressions:
         checker = Expressions(Scope(self.file), Body("fn"))
@@ -69,33 +74,36 @@ class FunctionDefinition(Callee):
             checker.scope.declare(name, tree.Constant(name.span, I64, constants[name.text]))
         return checker
 
-    def _check(self, types: Mapping[str, Type], constants: Mapping[str, Value], size: Size) -> _Instance:
+    def _check(
+        self, types: Mapping[str, Type], constants: Mapping[str, Value], size: Size, typing: Typing
+    ) -> _Instance:
         node, checker = self.node, self._signature_checker(types, constants)
         body = checker.body
-        body.size = size
+        body.size, body.typing = replace(size), typing
         names = [name for name in parameters.free_sizes(node, self.file) if name.text not in constants]
         symbols, declared = parameters.declare(checker, node, names, constants)
         alone = [dim.size for parameter in node.parameters for dim in parameter.type.dims or ()]
-        for name in names:
-            if name not in alone:
-                body.mistakes.add(
-                    mistake(f"nothing gives `{name.text}` a value", name.span, "use it as a whole dimension")
-                )
+        unknown = [symbol for symbol, name in zip(symbols, names, strict=True) if name not in alone]
+        solved = _solved(list(declared.values()), unknown)
+        for symbol in unknown:
+            if symbol not in (let.variable for let in solved):
+                hint = f"use it as a dimension such as `{symbol.name}` or `{symbol.name} + 1`"
+                body.mistakes.add(mistake(f"nothing gives `{symbol.name}` a value", symbol.span, hint))
         if node.result:
             with body.mistakes:
-                body.result = checker.type(node.result)
+                body.result = _result_type(checker, node.result)
             if can_end(node.body.statements):
                 end = replace(node.body.span, line=node.span.end_line, column=node.span.end_column - 1)
                 body.mistakes.add(mistake(f"`{self.name}` can end without returning a value", end, "add a `return`"))
         if body.result or not node.result:
             block = Statements(checker).block(node.body)
         body.mistakes.raise_any()
-        return _Instance(
-            tree.Function(self.span, self.name, tuple(declared.values()), symbols, body.result, block), body
-        )
+        symbols = tuple(symbol for symbol in symbols if symbol not in unknown)
+        function = tree.Function(self.span, self.name, tuple(declared.values()), symbols, body.result, solved + block)
+        return _Instance(function, body)
 
     def plain_result(self) -> Type | None:
-        if self.node.generics or self.sizes or self.node.result is None:
+        if self.node.generics or self.sizes or not isinstance(self.node.result, syntax.Type):
             return None
         return self._signature_checker({}, {}).type(self.node.result)
 
@@ -116,8 +124,14 @@ class FunctionDefinition(Callee):
         return function
 
     def call(self, checker: Expressions, node: syntax.Call) -> calls.Outcome:
-        pairs = list(zip(self.node.parameters, calls.arguments(node, len(self.node.parameters)), strict=True))
-        given = each(lambda pair: _argument(checker, *pair), pairs)
+        written = parameters.matched(self.node, node)
+
+        def argument(parameter: syntax.Parameter) -> Argument:
+            if parameter.name.text in written:
+                return _argument(checker, parameter, written[parameter.name.text])
+            return replace(default_of(self.node, self.file, parameter), span=node.span)
+
+        given = each(argument, self.node.parameters)
         types: dict[str, Type] = {}
         for name in self.node.generics:
             found = self._infer(name.text, given, node.span)
@@ -130,7 +144,7 @@ class FunctionDefinition(Callee):
             guesses = {name: self._guess(name, given, context, node.span) for name in unknown}
             return self._finish(checker, types | guesses, given, node.span)
 
-        if result is None or _written(result) not in unknown or result.dims is not None:
+        if not isinstance(result, syntax.Type) or _written(result) not in unknown or result.dims is not None:
             return finish(None)
         # Only literals tell its type, so the call is untyped as they are.
         literals = self._arguments_of(_written(result), given)
@@ -159,7 +173,7 @@ class FunctionDefinition(Callee):
     def _guess(self, generic: str, given: Sequence[Argument], context: Scalar | None, span: Span) -> Type:
         pairs = self._arguments_of(generic, given)
         literals = [value for _, value in pairs if isinstance(value, Untyped)]
-        if context and self.node.result and _written(self.node.result) == generic:
+        if context and isinstance(self.node.result, syntax.Type) and _written(self.node.result) == generic:
             return shaped(context, _own_shape(pairs), span)
         if not literals:
             raise mistake(f"nothing tells `{self.name}` what `{generic}` is", span, "pass it a value of that type")
@@ -210,6 +224,27 @@ class FunctionDefinition(Callee):
         return tree.Call(span, function.result, function, arguments)
 
 
+def _result_type(checker: Expressions, node: syntax.Type | syntax.Results) -> Type:
+    if isinstance(node, syntax.Type):
+        return checker.type(node)
+    types = each(checker.type, node.types)
+    results = Results(f"({', '.join(map(str, types))})", tuple((f"r{at}", own) for at, own in enumerate(types)))
+    check_size(results, node.span)
+    return results
+
+
+def _solved(declared: list[tree.Variable | tree.Accessor], unknown: list[tree.Variable]) -> tuple[tree.Let, ...]:
+    """Defines the symbols that follow from the length of a first axis, as `M` does in `M + 1`."""
+    first_axes = [replace(own, dims=own.dims[:1]) if isinstance(own, tree.Accessor) else own for own in declared]
+    lets = []
+    for equation in equations(first_axes, unknown):
+        accessor, span = declared[first_axes.index(equation.accessor)], equation.symbol.span
+        assert isinstance(accessor, tree.Accessor)
+        length = tree.Length(span, I64, tree.Whole(span, accessor))
+        lets.append(tree.Let(span, equation.symbol, equation.solution(length)))
+    return tuple(lets)
+
+
 def _count_call(caller: Body, callee: _Instance, span: Span) -> None:
     caller.size.grow(callee.body.size.own, span)
     caller.call_depth = max(caller.call_depth, callee.body.call_depth + 1)
@@ -240,15 +275,25 @@ def _own_shape(pairs: Sequence[tuple[syntax.Parameter, Argument]]) -> tuple[int,
 
 
 def _argument(checker: Expressions, parameter: syntax.Parameter, node: syntax.Expr) -> Argument:
-    if not parameter.mode:
-        value = checker.value(node)
-        if parameter.qualifier == "inout":
-            access.require_store(value, "pass as `inout`")
-        return value
+    name, is_changed = parameter.name.text, parameter.qualifier == "inout"
+    if is_changed and (output := checker.output(node)):
+        return output
     meaning = checker.meaning(node)
-    if not isinstance(meaning, tree.View):
-        raise mistake(f"`{parameter.name.text}` must be given an accessor or a span", node.span)
-    return meaning
+    if parameter.mode:
+        if not (view := access.as_view(meaning)):
+            hint = f"a value goes to a parameter without a mode, as in `{name}: {parameter.type.span.text}`"
+            raise mistake(f"`{name}` must be given an accessor, a row or a span", node.span, hint)
+        return view
+    if isinstance(meaning, tree.View) and parameter.type.dims:
+        accessor = access.accessor_of(meaning)
+        if len(accessor.dims) == len(parameter.type.dims) and access.constant_dims(accessor.dims) is None:
+            declared = f"{'readwrite' if is_changed else 'read'} {parameter.type.span.text}"
+            message = f"`{name}` is a fixed array, but the size of `{node.span.text}` is no constant"
+            raise mistake(message, node.span, f"declare it as `{name}: {declared}`")
+    value = checker.loaded(meaning, node)
+    if is_changed:
+        access.require_store(value, "pass as `inout`")
+    return value
 
 
 def _passed(parameter: tree.Variable | tree.Accessor, argument: Argument) -> tree.Expr | tree.View:
@@ -257,7 +302,7 @@ def _passed(parameter: tree.Variable | tree.Accessor, argument: Argument) -> tre
         _require_match(parameter, access.accessor_of(argument), argument.span)
         return argument
     assert not isinstance(argument, tree.View)
-    if parameter.mutable and settle(argument).type != parameter.type:
+    if parameter.mutable and not isinstance(argument, Untyped) and argument.type != parameter.type:
         raise mistake(f"expected {parameter.type} for `inout`, found {describe(argument)}", argument.span)
     return conversions.converted(argument, parameter.type)
 
@@ -270,7 +315,9 @@ def _require_match(parameter: tree.Accessor, given: tree.Accessor, span: Span) -
         raise mistake(f"expected elements of {parameter.element}, but `{given.name}` holds {given.element}", span)
     if len(given.dims) != len(parameter.dims):
         axes = counted(len(parameter.dims), "axis", "axes")
-        raise mistake(f"expected {axes}, but `{given.name}` has {len(given.dims)}", span)
+        is_row = len(given.dims) > len(parameter.dims) > 0 and span.text.isidentifier()
+        hint = f"a row is `{span.text}[i]`" if is_row else ""
+        raise mistake(f"expected {axes}, but `{span.text}` has {len(given.dims)}", span, hint)
     for axis, (wanted, found) in enumerate(zip(parameter.dims, given.dims, strict=True)):
         if isinstance(wanted, tree.Constant) and isinstance(found, tree.Constant) and wanted.value != found.value:
             raise mistake(

@@ -9,6 +9,7 @@ from functools import partial
 from krn.dsl import syntax, tree
 from krn.dsl.checker import domains, parameters, windows
 from krn.dsl.checker.expressions import Expressions
+from krn.dsl.checker.inference import Typing, with_inferred_variables
 from krn.dsl.checker.scope import Body, Lazy, Scope
 from krn.dsl.checker.statements import Statements
 from krn.dsl.mistakes import counted, mistake
@@ -39,7 +40,13 @@ def declare_header(
 def check_kernel(
     node: syntax.Routine, file: Scope, types: Mapping[str, Type], constants: Mapping[str, Value]
 ) -> tree.Kernel:
-    body = Body("kernel", group_axes=len(node.group.arguments) if node.group else None)
+    return with_inferred_variables(partial(_check_kernel, node, file, types, constants))
+
+
+def _check_kernel(
+    node: syntax.Routine, file: Scope, types: Mapping[str, Type], constants: Mapping[str, Value], typing: Typing
+) -> tree.Kernel:
+    body = Body("kernel", group_axes=len(node.group.arguments) if node.group else None, typing=typing)
     checker = Expressions(Scope(file), body)
     symbols, declared = declare_header(checker, node, file, types, constants)
     domain = domains.domain(checker, node)

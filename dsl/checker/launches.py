@@ -6,12 +6,14 @@ from dataclasses import replace
 
 from krn.dsl import syntax, tree
 from krn.dsl.checker import access, aggregates, conversions
+from krn.dsl.checker.defaults import default_of
 from krn.dsl.checker.expressions import Expressions
 from krn.dsl.checker.kernels import fixed_parameters
-from krn.dsl.checker.parameters import free_sizes
+from krn.dsl.checker.parameters import free_sizes, matched
 from krn.dsl.checker.scope import Body, KernelName, Scope
+from krn.dsl.checker.symbols import equations, standing_alone
 from krn.dsl.checker.untyped import Operand, Untyped, default_type, element_of, shape_of, shape_of_type, shaped
-from krn.dsl.mistakes import counted, did_you_mean, each, mistake
+from krn.dsl.mistakes import counted, each, mistake
 from krn.dsl.source import Span
 from krn.dsl.types import I64, RANGE, Type, Value
 
@@ -22,35 +24,17 @@ class Arguments:
         self.name = self.routine.name.text
         self.parameters = {parameter.name.text: parameter for parameter in self.routine.parameters}
         self.lets: list[tree.Let] = []  # to run before the launch
-        written = self._by_name(node)
+        written = matched(self.routine, node, free_sizes(self.routine, self.file))
         self.given = dict(zip(written, each(lambda name: self._argument(name, written[name]), written), strict=True))
-
-    def _by_name(self, node: syntax.Call) -> dict[str, syntax.Expr]:
-        names, written = list(self.parameters), dict[str, syntax.Expr]()
-        known = names + [symbol.text for symbol in free_sizes(self.routine, self.file)]
-        for position, argument in enumerate(node.arguments):
-            if isinstance(argument, syntax.Named):
-                name, value = argument.name.text, argument.value
-                if name not in known:
-                    hint = did_you_mean(name, known, f"it has {', '.join(known) or 'none'}")
-                    raise mistake(f"`{self.name}` has no parameter `{name}`", argument.name.span, hint)
-            elif position < len(names):
-                name, value = names[position], argument
-            else:
-                message = f"`{self.name}` takes {counted(len(names), 'argument')}, but is given {len(node.arguments)}"
-                raise mistake(message, argument.span)
-            if name in written:
-                raise mistake(f"the argument `{name}` is given twice", argument.span)
-            written[name] = value
-        if missing := [f"`{name}`" for name in names if name not in written]:
-            hint = "in a program, a launch is given its outputs too; declare a `buffer` or a `var` for each"
-            raise mistake(f"`{self.name}` also needs {', '.join(missing)}", node.span, hint)
-        return written
+        for name in (name for name in self.parameters if name not in written):
+            self.given[name] = replace(default_of(self.routine, self.file, self.parameters[name]), span=node.span)
 
     def _argument(self, name: str, node: syntax.Expr) -> Operand | tree.Region:
         if name not in self.parameters or not (mode := self.parameters[name].mode):
             return self.checker.value(node)
         is_read = mode.name is not None and mode.name.text == "read"
+        if not is_read and (output := self.checker.output(node)):
+            return output
         if region := self._region(node, is_read):
             return region
         value = self.checker.value(node)
@@ -125,13 +109,13 @@ class Arguments:
 
     def launch(self, callee: tree.Kernel | tree.Program) -> tree.Launch:
         arguments = each(self._passed, callee.parameters)
-        dims = [dim for own in callee.parameters if isinstance(own, tree.Accessor) for dim in own.dims]
-        alone = {dim.variable for dim in dims if isinstance(dim, tree.Name)}
+        unknown = {own for own in callee.symbols if own.name not in self.given} - standing_alone(callee.parameters)
+        unknown -= {equation.symbol for equation in equations(callee.parameters, unknown)}
         symbols: list[tree.Expr | None] = []
         for symbol in callee.symbols:
             given = self.given.get(symbol.name)
             assert not isinstance(given, tree.Region)
-            if given is None and symbol not in alone:
+            if symbol in unknown:
                 hint = f"add `{symbol.name} = ...` to the arguments"
                 raise mistake(f"no argument gives `{self.name}` its shape symbol `{symbol.name}`", self.span, hint)
             symbols.append(conversions.extent(given, "a shape symbol") if given else None)

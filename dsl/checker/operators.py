@@ -47,16 +47,18 @@ def _rules(names: str, rule: Rule) -> dict[str, Rule]:
 
 NUMBERS, FLOATS, INTEGERS, BOOLS = ("integer", "float"), ("float",), ("integer",), ("bool",)
 BUILTINS = {
-    **_rules("floor ceil round trunc sqrt rsqrt exp exp2 expm1 log log2 log10 log1p", Rule(1, FLOATS)),
-    **_rules("sin cos tan asin acos atan sinh cosh tanh erf norm", Rule(1, FLOATS)),
+    **_rules("floor ceil round trunc sqrt rsqrt cbrt exp exp2 expm1 log log2 log10 log1p", Rule(1, FLOATS)),
+    **_rules("sin cos tan asin acos atan sinh cosh tanh erf erfc lgamma norm", Rule(1, FLOATS)),
     **_rules("pow atan2 hypot copysign", Rule(2, FLOATS)),
     **_rules("isnan isinf", Rule(1, FLOATS, gives_bool=True)),
     **_rules("min max dot cross", Rule(2, NUMBERS)),
     **_rules("popcount clz", Rule(1, INTEGERS)),
     **_rules("mulhi round_up", Rule(2, INTEGERS)),
     "abs": Rule(1, NUMBERS),
+    "sign": Rule(1, NUMBERS),
     "clamp": Rule(3, NUMBERS),
     "fma": Rule(3, FLOATS),
+    "mix": Rule(3, FLOATS),
 }
 FOLDS: dict[str, tree.FoldOperator] = {
     "sum": "add",
@@ -188,7 +190,7 @@ def closed(value: Operand, type_: Scalar) -> Literal | tree.Expr:
 
 
 def logical_not(operand: Operand, span: Span) -> tree.Expr:
-    operand = conversions.condition(operand) if not shape_of(operand) else with_element(operand, BOOL)
+    operand = conversions.conditions(operand)
     node = tree.Builtin(span, operand.type, "not", (operand,))
     return _folded("not", BOOL, [operand], node) or node
 

@@ -9,16 +9,24 @@ from typing import cast, get_args
 
 from krn.dsl import arithmetic, syntax, tree
 from krn.dsl.checker import access, conversions, operators
+from krn.dsl.checker.defaults import default_of
 from krn.dsl.checker.expressions import NEEDS_A_MODE, Expressions
 from krn.dsl.checker.scope import Binding, Callee, Lazy, Scope
-from krn.dsl.checker.untyped import Operand
+from krn.dsl.checker.untyped import Operand, element_of, shape_of_type
+from krn.dsl.layout import pack
 from krn.dsl.limits import MAX_AXES
-from krn.dsl.mistakes import counted, did_you_mean, mistake
+from krn.dsl.mistakes import counted, did_you_mean, each, mistake
 from krn.dsl.tokens import RESERVED
-from krn.dsl.types import I64, Array, Border, Id, Mode, Scalar, Type, Value
+from krn.dsl.types import I64, Array, Border, Filled, Id, Mode, Scalar, Type, Value
 
 _REDUCE_OPS = ("+", "*", "&", "|", "^", "min", "max")
 _REDUCE_HINT = "write `reduce(+)`, with one of + * & | ^ min max, or `reduce(f, identity)`"
+_BORDERS_ELSEWHERE = {
+    **dict.fromkeys(("periodic", "circular", "repeat", "cyclic"), "did you mean `wrap`?"),
+    **dict.fromkeys(("edge", "nearest", "replicate"), "did you mean `clamp`?"),
+    **dict.fromkeys(("constant", "value"), "did you mean `fill(...)`?"),
+    "reflect": "did you mean `mirror`? It does not repeat the edge",
+}
 
 
 def _is_value(binding: Binding | None) -> bool:
@@ -45,6 +53,35 @@ def free_sizes(routine: syntax.Routine, file: Scope, accessors: bool = True) -> 
     return in_dimensions or new_names(bound for axis in routine.domain for bound in (axis.begin, axis.end))
 
 
+def matched(routine: syntax.Routine, call: syntax.Call, symbols: Sequence[syntax.Name] = ()) -> dict[str, syntax.Expr]:
+    """A call's arguments by name, in the order written. Only parameters with a default may be missing."""
+    callee, names, written = call.callee.span.text, [own.name.text for own in routine.parameters], {}
+    known = names + [symbol.text for symbol in symbols]
+    required = [own.name.text for own in routine.parameters if not own.default]
+    takes = f"`{callee}` takes {'up to ' * (required != names)}{counted(len(names), 'argument')}"
+    for position, argument in enumerate(call.arguments):
+        if isinstance(argument, syntax.Named):
+            name, value = argument.name.text, argument.value
+            if name not in known:
+                hint = did_you_mean(name, known, f"it has {', '.join(known) or 'none'}")
+                raise mistake(f"`{callee}` has no parameter `{name}`", argument.name.span, hint)
+        elif position < len(names):
+            name, value = names[position], argument
+        else:
+            raise mistake(f"{takes}, but is given {len(call.arguments)}", argument.span)
+        if name in written:
+            raise mistake(f"the argument `{name}` is given twice", argument.span)
+        written[name] = value
+    if missing := [own for own in routine.parameters if own.name.text in required and own.name.text not in written]:
+        listed, hint = ", ".join(f"`{own.name.text}`" for own in missing), ""
+        if required != names[: len(required)]:
+            hint = f"after a default that is left out, give them by name: `{missing[0].name.text} = ...`"
+        elif routine.keyword != "fn" and any(own.mode for own in missing):
+            hint = "in a program, a launch is given its outputs too; declare a `buffer` or a `var` for each"
+        raise mistake(f"{takes}, but is given {len(call.arguments)}: it also needs {listed}", call.span, hint)
+    return written
+
+
 def declare(
     checker: Expressions, routine: syntax.Routine, symbols: Sequence[syntax.Name], constants: Mapping[str, Value]
 ) -> tuple[tuple[tree.Variable, ...], dict[str, tree.Variable | tree.Accessor]]:
@@ -58,10 +95,15 @@ def declare(
 
     def meaning(node: syntax.Parameter) -> tree.Expr | tree.Whole:
         name = node.name
+        default = default_of(routine, scope.parent, node) if node.default and scope.parent else None
         if node.mode:
             declared[name.text] = found = _accessor(checker, node, node.mode)
             return tree.Whole(name.span, found)
         type_ = _value_type(checker, node)
+        if default and not any(node.type.path[0].text == generic.text for generic in routine.generics):
+            # A size may be a `const` parameter, which the call that leaves this one out then has to match.
+            is_sized = any(syntax.names_in(dim.size) for dim in node.type.dims or ())
+            conversions.with_element(default, element_of(type_), None if is_sized else shape_of_type(type_))
         if name.text in constants:
             return tree.Constant(name.span, type_, constants[name.text])
         declared[name.text] = variable = tree.Variable(name.span, name.text, type_, mutable=node.qualifier == "inout")
@@ -176,22 +218,36 @@ def parts_of(value: tree.Expr) -> list[tree.Expr]:
     return found
 
 
-def borders(checker: Expressions, accessor: tree.Accessor, clause: syntax.Clause) -> tuple[Border, ...]:
-    modes = ("read", "readwrite") if checker.body.kind == "program" else ("read",)
+def borders(checker: Expressions, accessor: tree.Accessor, clause: syntax.Clause) -> tuple[Border | Filled, ...]:
+    modes = ("read", "readwrite", "reduce") if checker.body.kind == "program" else ("read", "reduce")
     if accessor.mode not in modes:
-        raise mistake(
-            f"only a `{'` or `'.join(modes)}` accessor has a border, and this is `{accessor.mode}`", clause.span
-        )
-    rules, known = [rule.span.text for rule in clause.arguments], get_args(Border)
-    for rule, node in zip(rules, clause.arguments, strict=True):
-        if rule not in known:
-            hint = did_you_mean(rule, known, f"the rules are {', '.join(known)}")
-            raise mistake(f"unknown border rule `{rule}`", node.span, hint)
-    axes = len(accessor.dims)
+        message = f"only a `{'`, `'.join(modes[:-1])}` or `reduce` accessor has a border, and this is `{accessor.mode}`"
+        raise mistake(message, clause.span, "read from one buffer, and write to another" * ("readwrite" == accessor.mode))
+    rules, axes = each(partial(_border_rule, checker, accessor), clause.arguments), len(accessor.dims)
     if not axes or len(rules) not in (1, axes):
         message = f"`{accessor.name}` has {counted(axes, 'axis', 'axes')}, but {counted(len(rules), 'border rule')}"
         raise mistake(message, clause.span)
-    return cast(tuple[Border, ...], tuple(rules * (axes // len(rules))))
+    return tuple(rules * (axes // len(rules)))
+
+
+def _border_rule(checker: Expressions, accessor: tree.Accessor, node: syntax.Expr) -> Border | Filled:
+    name = node.callee.span.text if isinstance(node, syntax.Call) else node.span.text
+    known = (*get_args(Border), "fill")
+    if name not in known:
+        hint = _BORDERS_ELSEWHERE.get(name) or did_you_mean(name, known, f"the rules are {', '.join(known)}(...)")
+        raise mistake(f"unknown border rule `{name}`", node.span, hint)
+    if (name == "fill") != isinstance(node, syntax.Call):
+        message = f"the border rule `{name}` takes {'a value' if name == 'fill' else 'no value'}"
+        raise mistake(message, node.span, "a constant border is written `fill(1.0)`")
+    if not isinstance(node, syntax.Call):
+        return cast(Border, name)
+    if accessor.mode == "reduce":
+        raise mistake("a `reduce` accessor loads nothing, so it has no `fill`", node.span, "`zero` drops the update")
+    value = conversions.converted(checker.value(node.arguments[0]), accessor.element)
+    if not isinstance(value, tree.Constant):
+        hint = "a parameter is one if its type starts with `const`"
+        raise mistake("the value of `fill` must be a constant", value.span, hint)
+    return Filled(value.value) if any(pack(value.value, accessor.element)) else "zero"
 
 
 def _reduction(checker: Expressions, accessor: tree.Accessor, clause: syntax.Clause) -> tree.Reduction:

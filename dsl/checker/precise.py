@@ -6,6 +6,7 @@ from collections.abc import Callable
 from decimal import Context, Decimal, DecimalException, localcontext
 from fractions import Fraction
 from functools import cache
+from math import comb
 
 _DIGITS = 90
 _KEPT = Context(prec=_DIGITS - 25)  # Dropping the noise makes sqrt(2.25) and log2(8.0) exact.
@@ -61,6 +62,34 @@ def _erf(x: Decimal) -> Decimal:
     return 2 * (-x * x).exp() * _series(x, lambda k: 2 * x * x / (2 * k + 1)) / _pi(_DIGITS).sqrt()
 
 
+def _erfc(x: Decimal) -> Decimal:
+    if x < 3:
+        return 1 - _erf(x)
+    fraction = x  # Laplace's continued one
+    for k in range(1000, 0, -1):
+        fraction = x + k / (2 * fraction)
+    return (-x * x).exp() / (fraction * _pi(_DIGITS).sqrt())
+
+
+@cache
+def _bernoulli(n: int) -> Fraction:
+    return -sum((comb(n + 1, k) * _bernoulli(k) for k in range(n)), Fraction(0)) / (n + 1) if n else Fraction(1)
+
+
+def _lgamma(x: Decimal) -> Decimal:
+    """Stirling's series, from far enough up for 20 terms. Below zero, by Euler's reflection."""
+    if x in (1, 2):
+        return Decimal(0)
+    if x <= 0:
+        return (_pi(_DIGITS) / abs(x * _sin(_pi(_DIGITS) * (x - round(x))))).ln() - _lgamma(-x)
+    product = Decimal(1)
+    while x < 200:
+        product, x = product * x, x + 1
+    factors = (_bernoulli(2 * k) / (2 * k * (2 * k - 1)) for k in range(1, 21))
+    series = sum(own.numerator * (1 / x) ** (2 * k + 1) / own.denominator for k, own in enumerate(factors))
+    return (x - Decimal("0.5")) * x.ln() - x + (2 * _pi(_DIGITS)).ln() / 2 + series - product.ln()
+
+
 _FUNCTIONS: dict[str, Callable[..., Decimal]] = {
     "pi": lambda: _pi(_DIGITS),
     "sqrt": lambda x: x.sqrt(),
@@ -84,6 +113,9 @@ _FUNCTIONS: dict[str, Callable[..., Decimal]] = {
     "cosh": lambda x: (x.exp() + (-x).exp()) / 2,
     "tanh": lambda x: _expm1(2 * x) / (_expm1(2 * x) + 2),
     "erf": _erf,
+    "erfc": _erfc,
+    "lgamma": _lgamma,
+    "cbrt": lambda x: (abs(x).ln() / 3).exp().copy_sign(x),
     "hypot": lambda x, y: (x * x + y * y).sqrt(),
 }
 NAMES = frozenset(_FUNCTIONS)

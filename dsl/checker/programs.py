@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 from krn.dsl import syntax, tree
-from krn.dsl.checker import access, calls, domains, parameters
+from krn.dsl.checker import access, aggregates, calls, domains, parameters
 from krn.dsl.checker.expressions import Expressions
+from krn.dsl.checker.inference import Typing, with_inferred_variables
 from krn.dsl.checker.instances import too_deep
 from krn.dsl.checker.kernels import check_kernel, declare_header, group_of
 from krn.dsl.checker.launches import Arguments
@@ -17,7 +19,7 @@ from krn.dsl.errors import CompileError
 from krn.dsl.limits import MAX_NESTING, MAX_STATEMENTS
 from krn.dsl.mistakes import counted, each, mistake
 from krn.dsl.source import Span
-from krn.dsl.types import Type, Value
+from krn.dsl.types import I64, RANGE, Type, Value
 
 
 def instance_of(
@@ -29,15 +31,15 @@ def instance_of(
     def check() -> tuple[tree.Kernel | tree.Program, Body]:
         if node.keyword == "kernel":
             return check_kernel(node, file, types, constants), Body("kernel")
-        return _check_program(node, file, types, constants)
+        return with_inferred_variables(partial(_check_program, node, file, types, constants))
 
     return definition.instances.get(types, constants, used_at, check)
 
 
 def _check_program(
-    node: syntax.Routine, file: Scope, types: Mapping[str, Type], constants: Mapping[str, Value]
+    node: syntax.Routine, file: Scope, types: Mapping[str, Type], constants: Mapping[str, Value], typing: Typing
 ) -> tuple[tree.Program, Body]:
-    body = Body("program", name=node.name.text)
+    body = Body("program", name=node.name.text, typing=typing)
     checker = Expressions(Scope(file), body)
     symbols, declared = declare_header(checker, node, file, types, constants)
     block = _ProgramStatements(checker).block(node.body)
@@ -61,6 +63,17 @@ class _ProgramStatements(Statements):
             message = f"with the programs that it launches, this one passes the limit of {MAX_STATEMENTS:,} statements"
             raise mistake(message, span, "repeat a launch with a loop")
 
+    def name_view(self, view: tree.View, name: str, node: syntax.Node) -> tree.Whole:
+        """Each kernel that uses a program's span slices it again, so a row must be one."""
+        if isinstance(view, tree.Row):
+            accessor, span = view.accessor, view.span
+            if len(accessor.dims) > len(view.indices) + 1 or accessor.borders or not (length := accessor.dims[-1]):
+                message = "outside an `over` block, only a row with one axis and no border can have a name"
+                raise mistake(message, span, f"write `{span.text}` where it is used")
+            bounds = aggregates.construct(RANGE, [("begin", tree.Constant(span, I64, 0)), ("end", length)], span)
+            view = tree.Slice(span, tree.Whole(span, accessor), view.indices, bounds)
+        return super().name_view(view, name, node)
+
     def buffer(self, node: syntax.Buffer) -> tree.Whole:
         accessor = parameters.memory(self.checker, node.name, "readwrite", node.type, any_size=True)
         if node.border:
@@ -77,6 +90,7 @@ class _ProgramStatements(Statements):
             is_over_block=True,
             mistakes=self.body.mistakes,
             size=self.body.size,
+            typing=self.body.typing,
         )
         checker = Expressions(Scope(self.checker.scope), body)
         domain, block = domains.domain(checker, node), Statements(checker).block(node.body)

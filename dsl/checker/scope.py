@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from krn.dsl import syntax, tree
 from krn.dsl.checker.growth import Size
+from krn.dsl.checker.inference import Typing
 from krn.dsl.checker.instances import Instances
 from krn.dsl.checker.untyped import Operand
 from krn.dsl.errors import CompileError
@@ -182,6 +183,7 @@ class Body:
     group_use: tuple[str, int] | None = None  # what needs a group, and the number of axes that it needs
     call_depth: int = 0
     size: Size = field(default_factory=Size)
+    typing: Typing = field(default_factory=Typing)
     open_calls: int = 0  # calls that wait for a type, whose effects are not known until then
 
     def use_group(self, what: str, span: Span, axes: int = 1) -> None:

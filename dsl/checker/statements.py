@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from krn.dsl import syntax, tree
-from krn.dsl.checker import access, calls, conversions, operators, parameters
+from krn.dsl.checker import access, aggregates, calls, conversions, operators, parameters
 from krn.dsl.checker.expressions import Expressions, remembered
+from krn.dsl.checker.inference import Probed
 from krn.dsl.checker.scope import BuiltinName, Callee, Effect, Meaning
-from krn.dsl.checker.untyped import Open, Operand, Untyped, describe, element_of, is_float, settle, shape_of
+from krn.dsl.checker.untyped import Open, Operand, Untyped, describe, element_of, is_float, settle, shape_of, shape_of_type
 from krn.dsl.errors import CompileError
 from krn.dsl.mistakes import each, mistake
-from krn.dsl.types import Scalar
+from krn.dsl.types import Results, Scalar
 
 
 @dataclass
@@ -40,6 +42,15 @@ class Statements:
         match node:
             case syntax.Declare():
                 self.declare(node)
+            case syntax.Unpack():
+                self.unpack(node)
+            case syntax.Assign(target=syntax.Several()):
+                self.assign_several(node)
+            case syntax.Assign() if probed := self.checker.probed(node.target):
+                with probed.being_assigned():
+                    value = self.checker.value(node.value)
+                if node.symbol not in ("<<", ">>"):
+                    probed.assign(value, is_whole=isinstance(node.target, syntax.Name))
             case syntax.Assign():
                 self.done.append(self.assign(node))
             case syntax.Evaluate(_, value):
@@ -104,8 +115,17 @@ class Statements:
         if isinstance(meaning, tree.View) and not type_ and node.keyword == "let" and access.accessor_of(meaning).dims:
             return self.name_view(meaning, node.name.text, node.name)
         value = self.checker.loaded(meaning, node.value)
-        if type_:
-            value = conversions.converted(value, type_)
+        return self.bind(node, conversions.converted(value, type_) if type_ else value, effects)
+
+    def bind(self, node: syntax.Declare, value: Operand, effects: tuple[int, int]) -> Meaning:
+        """`effects` has the numbers of effects and of open calls before the value was checked."""
+        if node.keyword == "var" and isinstance(value, Untyped):
+            inferred = self.body.typing.declare(node.name, value)
+            if isinstance(inferred, Probed):
+                return inferred.value
+            if inferred:
+                start = conversions.with_element(value, element_of(inferred))
+                value = conversions.spread(start, shape_of_type(inferred))
         if node.keyword == "let":
             if operators.is_constant(value) and (isinstance(value, Untyped) or not shape_of(value)):
                 return remembered(value)
@@ -118,6 +138,56 @@ class Statements:
         let = _let(node, settle(value))
         self.done.append(let)
         return tree.Name(node.name.span, let.variable.type, let.variable)
+
+    def several(self, node: syntax.Expr, count: int) -> list[Operand]:
+        """The values of `(a, b)`, or the results of a call, which is made here."""
+        if isinstance(node, syntax.Several):
+            values = self.checker.values(node.items)
+        elif isinstance(call := self.call_or_value(node), tree.Call) and isinstance(call.type, Results):
+            self.done.append(let := tree.Let(node.span, tree.Variable(node.span, "results", call.type), call))
+            whole = tree.Name(node.span, call.type, let.variable)
+            values = [tree.Field(node.span, type_, whole, name) for name, type_ in call.type.fields]
+        else:
+            hint = "index it, as in `v[0]`" if shape_of(call) else "a `fn` has several with `-> (f32, i64)`"
+            raise mistake(f"expected {count} values, found one: {describe(call)}", node.span, hint)
+        if len(values) != count:
+            raise mistake(f"expected {count} values, found {len(values)}", node.span, "`_` skips one in a `let`")
+        return values
+
+    def call_or_value(self, node: syntax.Expr) -> Operand:
+        """As `value`, but a call may have several results."""
+        if not isinstance(node, syntax.Call):
+            return self.checker.value(node)
+        if isinstance(outcome := calls.call(self.checker, node), tree.Statement):
+            raise mistake(f"`{node.callee.span.text}` returns no value", node.span)
+        return self.checker.loaded(outcome, node)
+
+    def unpack(self, node: syntax.Unpack) -> None:
+        scope, effects = self.checker.scope, (len(self.body.effects), self.body.open_calls)
+        named = [name for name in node.names if name.text != "_"]
+        try:
+            values = self.several(node.value, len(node.names))
+        except CompileError as error:
+            for name in named:
+                scope.declare(name, error)
+            raise
+        for name, value in zip(node.names, values, strict=True):
+            bind = partial(self.bind, syntax.Declare(node.span, node.keyword, name, None, None), value, effects)
+            with self.body.mistakes:
+                scope.define(name, bind) if name in named else bind()
+
+    def assign_several(self, node: syntax.Assign) -> None:
+        """All values are evaluated before any is assigned, so `(a, b) = (b, a);` trades them."""
+        assert isinstance(node.target, syntax.Several)
+        inner, targets = type(self)(self.checker.inner(), self.in_loop), node.target.items
+        inner.done, effects = self.done, (len(self.body.effects), self.body.open_calls)
+        names = [syntax.Name(target.span, f"value {at}") for at, target in enumerate(targets)]  # no source has these
+        for name, value in zip(names, self.several(node.value, len(targets)), strict=True):
+            held = syntax.Declare(node.span, "let", syntax.Name(name.span, "value"), None, None)
+            inner.checker.scope.declare(name, self.bind(held, value, effects))
+        for target, name in zip(targets, names, strict=True):
+            with self.body.mistakes:
+                inner.statement(syntax.Assign(node.span, target, node.symbol, name))
 
     def open_let(self, node: syntax.Declare, value: Open) -> Open:
         pending = _OpenLet([])
@@ -217,12 +287,22 @@ class Statements:
             if result:
                 raise mistake("this function must return a value", node.span)
             return tree.Jump(node.span, "return")
+        if isinstance(result, Results):
+            return tree.Jump(node.span, "return", self.results(node.value, result))
+        if isinstance(node.value, syntax.Several) and self.body.kind == "fn":
+            message = f"this function has {'one result' if result else 'no result type'}"
+            raise mistake(message, node.value.span, "declare several, as in `-> (f32, i64)`")
         value = self.checker.value(node.value)
         if result is None:
             if self.body.kind != "fn":
                 raise mistake(f"a {self.body.kind} returns no value", node.value.span, "store it in a `write` accessor")
             raise mistake("this function has no result type", node.value.span, "declare one, as in `-> f32`")
         return tree.Jump(node.span, "return", conversions.converted(value, result))
+
+    def results(self, node: syntax.Expr, wanted: Results) -> tree.Expr:
+        pairs = zip(wanted.fields, self.several(node, len(wanted.fields)), strict=True)
+        parts = each(lambda pair: (pair[0][0], conversions.converted(pair[1], pair[0][1])), pairs)
+        return aggregates.construct(wanted, parts, node.span)
 
 
 def _let(node: syntax.Declare, value: tree.Expr) -> tree.Let:

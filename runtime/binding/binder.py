@@ -13,7 +13,7 @@ import numpy as np
 from krn.backends.device import Stream
 from krn.backends.errors import LaunchError
 from krn.compiler.boxes import Shape
-from krn.compiler.formula import describe
+from krn.compiler.formula import LENGTH, describe, evaluate, names_in, solutions
 from krn.compiler.signature import AccessorParameter
 from krn.dsl.header import KernelHeader
 from krn.dsl.layout import dtype_of, pack
@@ -58,10 +58,17 @@ class Binder:
         self._parameters = {parameter.name: parameter for parameter in header.parameters}
         names = [*self._parameters, *header.symbols, *header.type_parameters]
         self._names = {normalize("NFKC", name): name for name in names} | {name: name for name in names}
+        self._defaults = header.defaults
         self._specializations: dict[str, Specialization] = {}
 
     def _error(self, text: str) -> LaunchError:
         return LaunchError(f"{self.header.keyword} {self.header.name}: {text}")
+
+    def _missing(self, name: str) -> LaunchError:
+        names = list(self._parameters)
+        follows_default = any(own in self._defaults for own in names[: names.index(name)])
+        hint = "; after a default that is left out, pass it by name" * follows_default
+        return self._error(f"the argument `{self._parameters[name].declaration}` is missing{hint}")
 
     def _checked(self, name: str, convert: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -91,8 +98,8 @@ class Binder:
         for name, parameter in self._parameters.items():
             if parameter.kind in _ALLOCATED_MODES and given.get(name) is None:
                 given.pop(name, None)
-            elif name not in given:
-                raise self._error(f"the argument `{parameter.declaration}` is missing")
+            elif name not in given and name not in self._defaults:
+                raise self._missing(name)
             elif parameter.kind not in _VALUE_KINDS:
                 operands[name] = given[name] = self._checked(name, _operand, given[name], parameter.kind, stream)
         launch_shape, values = self._measure(given)
@@ -107,9 +114,10 @@ class Binder:
         constants: dict[str, Value] = {}
         for name, parameter in self._parameters.items():
             if parameter.kind == "const":
-                if name not in given:
-                    raise self._error(f"the argument `{parameter.declaration}` is missing")
-                constants[name] = self._checked(name, generics.constant_from, parameter, given[name], types)
+                if name not in given and name not in self._defaults:
+                    raise self._missing(name)
+                value = given.get(name, parameter.default)
+                constants[name] = self._checked(name, generics.constant_from, parameter, value, types)
         key = repr((types, constants))  # as text, so that -0.0 is not 0.0 and a NaN is itself
         if key not in self._specializations:
             make = partial(self.source.instance, self.header.name, types, constants)
@@ -133,7 +141,7 @@ class Binder:
 
     def _measure(self, given: Mapping[str, Any]) -> tuple[LaunchShape, dict[str, Value]]:
         specialization = self.specialize(given)
-        signature = specialization.signature
+        signature, given = specialization.signature, {**self._defaults, **given}
         values: dict[str, Any] = {
             name: self._checked(name, to_value, given[name], type_)
             for name, type_ in specialization.value_block.fields
@@ -153,6 +161,12 @@ class Binder:
                 for axis, (dim, extent) in enumerate(zip(accessor.dims, shape, strict=True)):
                     if isinstance(dim, str) and dim not in known and dim not in self._parameters:
                         known[dim], origins[dim] = extent, f"from axis {axis} of {accessor.name}"
+        if any(symbol not in known for symbol in signature.symbols):
+            given_accessors = (own for own in signature.accessors if own.name in shapes)
+            dims = [((own.name, axis), dim) for own in given_accessors for axis, dim in enumerate(own.dims)]
+            for symbol, (name, axis), solution in solutions(dims, known, signature.symbols):
+                known[symbol] = evaluate(solution, known | {LENGTH: shapes[name][axis]})
+                origins[symbol] = f"from axis {axis} of {name}"
         for name in (*signature.symbols, *sorted(signature.shaping)):
             if name not in known:
                 raise self._error(f"no argument gives {name}; pass it by name, as in {name}=100")
@@ -170,6 +184,8 @@ class Binder:
         why = "" if isinstance(dim, int) else f"; {describe(dim)} is {wanted[axis]}"
         if isinstance(dim, str):
             why += f", {origins[dim]}"
+        else:
+            why += "".join(f", with {name} {origins[name]}" for name in sorted(names_in(dim)))
         declared = self._parameters[accessor.name].declaration
         return self._error(f"`{declared}`: expected shape {wanted}, got {got}{why}")
 

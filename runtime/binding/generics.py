@@ -42,6 +42,7 @@ def constant_from(parameter: ParameterHeader, given: Any, types: Mapping[str, Ty
     """The checker knows the shape of a fixed array, and compares it."""
     base = types[parameter.base] if isinstance(parameter.base, str) else parameter.base
     is_array = isinstance(given, list) or (isinstance(given, np.ndarray) and given.ndim > 0)
-    if "[" in parameter.declaration and (is_array or (isinstance(given, tuple) and isinstance(base, Scalar))):
+    is_nested = isinstance(base, Scalar) or given is parameter.default  # else a tuple is a struct
+    if "[" in parameter.declaration and (is_array or (isinstance(given, tuple) and is_nested)):
         return tuple(constant_from(parameter, item, types) for item in given)
     return to_value(given, base)

@@ -215,9 +215,10 @@ class Kernel:
         kinds = inspect.Parameter
         parameters: list[inspect.Parameter] = []
         for own in reversed(self.header.parameters):
-            is_optional = own.kind in ("write", "reduce") and all(later.default is None for later in parameters)
-            annotation = own.declaration.partition(":")[2].strip()
-            default = None if is_optional else kinds.empty
+            may_be_left_out = own.kind in ("write", "reduce") or own.default is not None
+            is_optional = may_be_left_out and all(later.default is not kinds.empty for later in parameters)
+            annotation = (own.declaration if is_optional else own.written).partition(":")[2].strip()
+            default = own.default if is_optional else kinds.empty
             parameters.insert(
                 0, kinds(_spelled(own.name), kinds.POSITIONAL_OR_KEYWORD, default=default, annotation=annotation)
             )
@@ -228,7 +229,7 @@ class Kernel:
 
     def __repr__(self) -> str:
         generics = f"<{', '.join(self.header.type_parameters)}>" if self.header.type_parameters else ""
-        parameters = ", ".join(own.declaration for own in self.header.parameters)
+        parameters = ", ".join(own.written for own in self.header.parameters)
         return f"<{self.header.keyword} {self.name}{generics}({parameters})>"
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from krn.compiler import arguments
-from krn.compiler.formula import Formula
+from krn.compiler.formula import LENGTH, Formula, solutions
 from krn.compiler.program.guards import shape_guards
 from krn.compiler.signature import SMALL, AccessorParameter
 from krn.dsl.layout import dtype_of, format_code, layout_of, pack, size_of
@@ -103,9 +103,12 @@ class _Writer:
         script, block = self.script, self.arrangement.specialization.value_block
         codes, items, end = "=", [], 0
         for (name, type_), offset in zip(block.fields, layout_of(block).offsets, strict=True):
-            argument, a = self.given[name], self.variables[name]
+            argument, a = self.given.get(name), self.variables.get(name, "")
+            if argument is None:  # its default
+                codes += f"{offset - end}x{size_of(type_)}s"
+                items.append(script.name(pack(self.call.values[name], type_)))
             # `struct` takes a number to f32 by way of f64, and so rounds twice what f64 does not hold.
-            if isinstance(type_, Scalar | Id) and argument.kind == "number" and argument.type is not np.longdouble:
+            elif isinstance(type_, Scalar | Id) and argument.kind == "number" and argument.type is not np.longdouble:
                 codes += f"{offset - end}x{format_code(type_)}"
                 if type_ == F32 and issubclass(argument.type, int | np.integer):
                     rounded = f"{script.name(to_value)}({a}, {script.name(F32)})"
@@ -123,15 +126,19 @@ class _Writer:
                 script.add(f"{script.variable(name)} = {a if self.given[name].type is int else f'int({a})'}")
                 if name in self.arrangement.signature.symbols:
                     script.miss_if(f"not {I64.lowest} <= {script.variable(name)} <= {I64.highest}")
+            elif name in self.call.values:
+                script.add(f"{script.variable(name)} = {self.call.launch_shape.values[name]}")
 
     def _read_operands(self) -> None:
-        """Each symbol comes from the first axis where it stands alone, and then all dimensions are compared."""
-        script, known, later, filled = self.script, set(self.given), list[tuple[str, Formula]](), dict[Formula, None]()
+        """Each symbol comes from the axis where the binder takes it, and then all dimensions are compared."""
+        script, later, filled = self.script, list[tuple[str, Formula]](), dict[Formula, None]()
+        known, lengths = {*self.given, *self.call.values}, list[tuple[str, Formula]]()
         for number, accessor in enumerate(self.accessors):
             if accessor in self.omitted:
                 continue
             shape = self.readers.read(number, self.variables[accessor.name], self.given[accessor.name])
             dims = (arguments.capacity(accessor.name),) if accessor.mode == "push" else accessor.dims
+            lengths += [(f"{shape}[{axis}]", dim) for axis, dim in enumerate(dims)]
             if self.arrangement.slots[number].kind == "pointer":
                 filled |= dict.fromkeys(dims)
             if all(not isinstance(dim, str) or dim in known for dim in dims):
@@ -147,6 +154,9 @@ class _Writer:
                     targets.append(f"d{number}_{axis}")
                     later.append((targets[-1], dim))
             script.miss_on((ValueError,), f"{as_tuple(targets)} = {shape}")
+        for symbol, length, solution in solutions(lengths, known, self.arrangement.signature.symbols):
+            script.miss_on((IndexError,), f"{script.variable(LENGTH)} = {length}")
+            script.add(f"{script.variable(symbol)} = {script.formula(solution)}")
         script.miss_if(*(f"{got} != {script.formula(wanted)}" for got, wanted in later))
         # An empty array may have no memory at all, and a kernel may load ahead.
         script.miss_if(*(f"not {script.formula(dim)}" for dim in filled if not isinstance(dim, int)))

@@ -21,7 +21,7 @@ GRAMMAR = json.loads((EXTENSION / MANIFEST["grammars"][0]["path"]).read_text())
 CASES = [
     *((word, word, Keyword, ("keyword", "storage", "support.type", "constant.language")) for word in sorted(RESERVED)),
     *((f"{name}(x)", name, Name.Builtin, "support.function") for name in BUILTIN_NAMES),
-    *((f"border {rule}", rule, Keyword.Constant, "constant.language") for rule in get_args(Border)),
+    *((f"border {rule}", rule, Keyword.Constant, "constant.language") for rule in (*get_args(Border), "fill")),
     ("kernel höhe(", "höhe", Name.Function, "entity.name.function"),
     ("program relax<T>(", "relax", Name.Function, "entity.name.function"),
     ("buffer next: f32[N];", "buffer", Keyword, "storage"),

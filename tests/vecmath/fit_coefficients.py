@@ -11,6 +11,7 @@ TARGET = Path(__file__).parents[2] / "backends" / "cpu" / "vecmath" / "coefficie
 PRECISION = {"f32": 24, "f64": 53}
 EXPONENT_BITS = {"f32": 8, "f64": 11}
 ERF_LIMIT = {"f32": 4.0, "f64": 6.0}  # from here on, erf rounds to 1
+ERFC_LIMIT_AND_PIVOT = {"f32": (10.125, 2.0), "f64": (27.25, 4.0)}  # from the limit on, erfc rounds to 0
 NODES = 160
 
 
@@ -44,6 +45,17 @@ def fits(type_name):
     def log_tail(z):
         return (2 * mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 2) / z
 
+    limit, pivot = ERFC_LIMIT_AND_PIVOT[type_name]
+
+    def scaled_erfc(t):
+        x = pivot * (1 + t) / (1 - t)
+        return mp.erfc(x) * mp.exp(x * x) * (x + pivot)
+
+    def stirling(z):
+        x = 1 / mp.sqrt(z)
+        return (mp.loggamma(x) - (x - 0.5) * mp.ln(x) + x - mp.ln(2 * mp.pi) / 2) * x
+
+    half_digits = 2.0 ** (PRECISION[type_name] // 2 - 3)
     direct_log = Fit(lambda f: (mp.log1p(f) - f) / f**2, lambda f: f**2 / mp.log1p(f), (root2 / 2 - 1, root2 - 1), 0.2)
     return {
         "exp": Fit(exp_tail, lambda r: r**2 / mp.exp(r), (-half_ln2, half_ln2), 0.3),
@@ -55,6 +67,10 @@ def fits(type_name):
             (0, ERF_LIMIT[type_name]),
             0.8,
         ),
+        "erfc": Fit(scaled_erfc, lambda t: 1 / scaled_erfc(t), (-1, (limit - pivot) / (limit + pivot)), 1.2),
+        "lgamma": Fit(lambda w: mp.loggamma(2 + w) / w, lambda w: 4, (-0.5, 0.5), 1),
+        "stirling": Fit(stirling, mp.sqrt, (0, 1 / mp.mpf(3.5) ** 2), 0.4),
+        "cbrt": Fit(lambda f: mp.cbrt(1 + f), lambda f: 1, (root2 / 2 - 1, root2 - 1), half_digits),
         "log": direct_log if type_name == "f32" else Fit(log_tail, lambda z: z / 2, log_squares, 0.2),
         "long_log": Fit(lambda z: (log_tail(z) - mp.mpf(2) / 3) / z, lambda z: z**2 / 2, log_squares, 0.001),
         "sin": odd(mp.sin, angles, 0.2),
@@ -132,6 +148,7 @@ def tables(type_name):
         "two_thirds": parts(mp.mpf(2) / 3, precision, precision),
         "half_pi": parts(mp.pi / 2, precision, precision, precision),
         "erf_limit": [ERF_LIMIT[type_name]],
+        "erfc_limit_and_pivot": ERFC_LIMIT_AND_PIVOT[type_name],
         **{name: solve(fit, precision) for name, fit in fits(type_name).items()},
     }
 

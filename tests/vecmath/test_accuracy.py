@@ -11,12 +11,15 @@ import krn
 LIMITS = {
     "rsqrt": 2, "exp": 3, "exp2": 3, "expm1": 3, "log": 3, "log2": 3, "log10": 3, "log1p": 2, "pow": 16,
     "sin": 4, "cos": 4, "tan": 5, "asin": 4, "acos": 4, "atan": 5, "atan2": 6,
-    "sinh": 4, "cosh": 4, "tanh": 5, "erf": 16, "hypot": 4,
+    "sinh": 4, "cosh": 4, "tanh": 5, "erf": 16, "erfc": 16, "cbrt": 2, "hypot": 4,
+    "lgamma": 16,  # OpenCL sets none
 }  # fmt: skip
 BINARY = {"pow", "atan2", "hypot", "mod"}
 REFERENCES = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": lambda x: np.array([long_erf(value) for value in x]),
+    "erfc": lambda x: np.array([long_erfc(value) for value in x]),
+    "lgamma": lambda x: np.array([long_lgamma(value) for value in x]),
 }
 FLOATS = [np.float32, np.float64]
 
@@ -28,6 +31,20 @@ def long_erf(x):
         return x if x == 0 else np.sign(x)
     with mpmath.workprec(80):
         return np.longdouble(mpmath.nstr(mpmath.erf(float(x)), 24))
+
+
+def long_erfc(x):
+    if not abs(x) < 28:
+        return 1 - np.sign(x)
+    with mpmath.workprec(80):
+        return np.longdouble(mpmath.nstr(mpmath.erfc(float(x)), 24))
+
+
+def long_lgamma(x):
+    if not np.isfinite(x) or (x <= 0 and x == np.floor(x)):
+        return abs(x) + np.inf
+    with mpmath.workprec(80):
+        return np.longdouble(mpmath.nstr(mpmath.loggamma(float(x)).real, 24))
 
 
 def special_values(dtype):
@@ -99,12 +116,19 @@ def evaluate(name, operands, **options):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("name", LIMITS)
 def test_error_is_within_the_limit_over_the_whole_range(backend, name, dtype):
-    operands = arguments(name, dtype, 300 if name == "erf" else 4000)
+    operands = arguments(name, dtype, 300 if name in ("erf", "erfc", "lgamma") else 4000)
+    if name == "erfc":
+        operands[0][-600:] = np.linspace(0, 10.2 if dtype == np.float32 else 27.4, 600)
     result, exact = evaluate(name, operands, backend=backend), reference(name, operands)
     if (backend, name) == ("opencl", "log1p"):
         # PoCL gives +0 for the least negative denormal, which is within OpenCL's limit.
         result = np.where((result == 0) & (exact < 0), -result, result)
     errors = ulp_errors(result, exact)
+    if name == "lgamma":  # Near its zeros below -2, the error is that of the terms that cancel.
+        cancels = (operands[0] > -20) & (operands[0] < -2) & np.isfinite(exact)
+        with np.errstate(all="ignore"):
+            terms = np.maximum(abs(exact), np.maximum(reference(name, [abs(operands[0])]), 1))
+            errors = np.where(cancels, abs(result - exact) / np.spacing(terms.astype(dtype)), errors)
     worst = errors.argmax()
     assert errors[worst] <= LIMITS[name], [operand[worst] for operand in operands]
 
@@ -120,7 +144,7 @@ def test_remainder_is_numpys(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("name", ["rsqrt", "log", "pow", "sin", "hypot", "mod"])
+@pytest.mark.parametrize("name", ["rsqrt", "log", "pow", "sin", "hypot", "mod", "lgamma"])
 def test_a_result_does_not_depend_on_its_neighbours(name, dtype):
     operands = arguments(name, dtype, 100)
     order = np.random.default_rng(2).permutation(len(operands[0]))[:-3]
@@ -138,6 +162,8 @@ def test_results_that_are_floats_are_exact_on_the_cpu(dtype):
     assert on_cpu("log2", [2**k for k in counts]) == counts
     assert on_cpu("exp2", counts) == [2**k for k in counts]
     assert on_cpu("exp", [0]) == on_cpu("cos", [0]) == on_cpu("erf", [9]) == on_cpu("tanh", [30]) == [1]
+    assert on_cpu("cbrt", [k**3 for k in range(-200, 200)]) == list(range(-200, 200))
+    assert on_cpu("erfc", [0, -9]) + on_cpu("lgamma", [1, 2]) == [1, 2, 0, 0]
     pairs = [(x, y) for x in range(-300, 300) for y in range(24) if abs(x**y) < 2**24]
     assert on_cpu("pow", *zip(*pairs, strict=True)) == [x**y for x, y in pairs]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from krn.backends.cpu.vecmath import algebraic, exponential, inverse_trig, logarithm, power, trig
+from krn.backends.cpu.vecmath import algebraic, exponential, inverse_trig, logarithm, power, special, trig
 from krn.backends.cpu.vecmath.algebraic import RSQRT_ESTIMATE
 from krn.backends.cpu.vecmath.script import Script, Term
 from krn.compiler import ir
@@ -27,6 +27,9 @@ _FUNCTIONS: dict[str, Callable[..., Term]] = {
     "cosh": exponential.cosh,
     "tanh": exponential.tanh,
     "erf": exponential.erf,
+    "erfc": special.erfc,
+    "lgamma": special.lgamma,
+    "cbrt": special.cbrt,
     "log": logarithm.log,
     "log2": logarithm.log2,
     "log10": logarithm.log10,

@@ -35,11 +35,11 @@ def _clamp(x: Term, limit: float) -> Term:
     return at_least(at_most(x, limit), -limit)
 
 
-def _power_of_two(model: Term, biased_exponent: Term) -> Term:
+def power_of_two(model: Term, biased_exponent: Term) -> Term:
     return (biased_exponent << format_of(model).fraction_bits).bitcast(model.type)
 
 
-def _reduce(x: Term, offset: int) -> tuple[Term, Term, Term]:
+def reduced(x: Term, offset: int) -> tuple[Term, Term, Term]:
     """r, and n as `nearest_integer` gives it."""
     n, exponent = nearest_integer(x, 1 / LN2, offset)
     high, low = table("ln2", x)
@@ -47,7 +47,7 @@ def _reduce(x: Term, offset: int) -> tuple[Term, Term, Term]:
 
 
 def exp(x: Term) -> Term:
-    r, _, exponent = _reduce(_clamp(x, saturation(x) * LN2), 2 * format_of(x).bias)
+    r, _, exponent = reduced(_clamp(x, saturation(x) * LN2), 2 * format_of(x).bias)
     return scale(fma(fma(polynomial("exp", r), r, 1.0), r, 1.0), exponent)
 
 
@@ -65,8 +65,8 @@ def _reduced_expm1(r: Term) -> Term:
 def expm1(x: Term) -> Term:
     form = format_of(x)
     bounded = at_least(at_most(x, (form.bias + 1.25) * LN2), -(form.fraction_bits + 3) * LN2)
-    r, _, exponent = _reduce(bounded, form.bias - 1)
-    half = _power_of_two(x, exponent)  # 2^n itself may be infinite
+    r, _, exponent = reduced(bounded, form.bias - 1)
+    half = power_of_two(x, exponent)  # 2^n itself may be infinite
     result = fma(half, _reduced_expm1(r), half - 0.5) * 2.0
     return select(abs(x) < 2.0 ** -(form.fraction_bits + 2), x, result)
 
@@ -74,12 +74,12 @@ def expm1(x: Term) -> Term:
 def _hyperbolic(x: Term, sign: float) -> Term:
     """(e^|x| + sign e^-|x|) / 2, from cosh r and sinh r, so that nothing cancels near zero."""
     form = format_of(x)
-    r, n, exponent = _reduce(at_most(abs(x), saturation(x) * LN2), 2 * form.bias - 1)
+    r, n, exponent = reduced(at_most(abs(x), saturation(x) * LN2), 2 * form.bias - 1)
     square, factors = r * r, table("expm1", x)
     cosh_less_one = horner(square, factors[0::2]) * square
     sinh_r = fma(horner(square, factors[1::2]), square * r, r)
     _, mirrored = nearest_integer(at_most(n, form.fraction_bits), -2.0, form.bias)
-    ratio = _power_of_two(x, mirrored)  # 2^-2n, or too small to matter
+    ratio = power_of_two(x, mirrored)  # 2^-2n, or too small to matter
     even, odd = fma(ratio, sign, 1.0), fma(ratio, -sign, 1.0)
     return scale(even + fma(odd, sinh_r, even * cosh_less_one), exponent)
 
@@ -94,8 +94,8 @@ def cosh(x: Term) -> Term:
 
 def tanh(x: Term) -> Term:
     form = format_of(x)
-    r, _, exponent = _reduce(at_most(abs(x) * 2.0, (form.fraction_bits + 4) * LN2), form.bias)
-    power = _power_of_two(x, exponent)
+    r, _, exponent = reduced(at_most(abs(x) * 2.0, (form.fraction_bits + 4) * LN2), form.bias)
+    power = power_of_two(x, exponent)
     grown = fma(power, _reduced_expm1(r), power - 1.0)
     return (grown / (grown + 2.0)).apply("copysign", x)
 
@@ -107,5 +107,5 @@ def erf(x: Term) -> Term:
     slope = polynomial("erf", size)
     n, exponent = nearest_integer(size, slope, format_of(x).bias)
     r = fma(size, slope, -n)
-    power = _power_of_two(x, exponent)
+    power = power_of_two(x, exponent)
     return fma(-(power * r), polynomial("exp2", r), 1.0 - power).apply("copysign", x)

@@ -74,13 +74,13 @@ def _reduce_huge(size: Term) -> tuple[Term, Term]:
     return fma(high, first, fma(high, second, low * first)), bits(turns + format_of(wide).shifter)
 
 
-def _sine_and_cosine(r: Term) -> tuple[Term, Term]:
+def sine_and_cosine(r: Term) -> tuple[Term, Term]:
     square = r * r
     return fma(polynomial("sin", square), square * r, r), fma(polynomial("cos", square), square, 1.0)
 
 
 def _sine_in_quadrant(r: Term, quadrant: Term) -> Term:
-    value = select((quadrant & 1).equals(0), *_sine_and_cosine(r))
+    value = select((quadrant & 1).equals(0), *sine_and_cosine(r))
     return flip_sign(value, (quadrant << (quadrant.type.bits - 2)) & format_of(r).sign_mask)
 
 
@@ -95,6 +95,6 @@ def cos(x: Term) -> Term:
 
 def tan(x: Term) -> Term:
     r, quadrant = _reduce(x)
-    sine, cosine = _sine_and_cosine(r)
+    sine, cosine = sine_and_cosine(r)
     even = (quadrant & 1).equals(0)
     return flip_sign(select(even, sine, -cosine) / select(even, cosine, sine), sign_bit(x))

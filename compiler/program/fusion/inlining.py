@@ -11,6 +11,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from krn.compiler import build, ir
+from krn.compiler.borders import bordered_expression
 from krn.compiler.linear import Linear, expression, linear
 from krn.compiler.nest.model import Refused
 from krn.compiler.passes.simplify import simplify_block
@@ -153,7 +154,7 @@ class Producer:
                 elif rule in ("wrap", "mirror") and on_ranks:
                     raise Refused(f"a rank might need all of what {self.buffer} is computed from")
                 elif rule:
-                    index = out.let(BORDERED, _bordered(rule, index, extent))
+                    index = out.let(BORDERED, bordered_expression(rule, index, extent))
                 if not is_whole:
                     is_stored = build.op("and", is_stored, _between(index, begin, end))
             positions[var] = build.sub(index, expression(offset))
@@ -210,16 +211,6 @@ def _only_when(own: ir.Statement, when: ir.Expr) -> ir.Block:
 
 def _between(index: ir.Expr, begin: Form, end: Form) -> ir.Expr:
     return build.op("inside", build.sub(index, expression(begin)), expression(end - begin))
-
-
-def _bordered(rule: Border, index: ir.Expr, extent: ir.Expr) -> ir.Expr:
-    """As `borders.bordered_index`, but as one expression, which can be shared."""
-    if rule == "clamp":
-        return build.clamp(index, 0, build.sub(extent, 1))
-    period = extent if rule == "wrap" else build.mul(build.sub(extent, 1), 2)
-    phase = build.op("mod", index, period)
-    beyond = phase if rule == "wrap" else build.op("min", phase, build.sub(period, phase))
-    return build.select(build.op("inside", index, extent), index, beyond)
 
 
 def _are_alike(producer: Part, consumer: Part) -> bool:
