@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,6 +16,9 @@ from krn.cli.assignments import load_kernels, select
 from krn.cli.inputs import Inputs
 from krn.cli.output import remark
 from krn.cli.targets import protect
+from krn.compiler.signature import Signature, ValueParameter
+from krn.dsl.types import Value
+from krn.runtime.arrays.values import MismatchError, to_value
 from krn.runtime.errors import UsageError
 from krn.runtime.files import replacing
 
@@ -103,7 +107,17 @@ def _exported(kernel: krn.Kernel, texts: dict[str, str], backend: str) -> "Expor
     instance = kernel.specialize(**_fixed_inputs(kernel, texts).given).instance
     fuses = kernel.options.fuse and kernel.options.check != "full"
     fusion = portable_target(backend, on_processors=True) if fuses else None
-    return Exported(_declaration(kernel, texts), header.doc, instance, fusion, header.defaults)
+    return Exported(_declaration(kernel, texts), header.doc, instance, fusion, _defaults(kernel, instance.signature))
+
+
+def _defaults(kernel: krn.Kernel, signature: Signature) -> dict[str, Value]:
+    """Those that suit the types that were chosen."""
+    found, defaults = {}, kernel.header.defaults
+    for own in signature.parameters:
+        if isinstance(own, ValueParameter) and own.name in defaults:
+            with suppress(MismatchError):
+                found[own.name] = to_value(defaults[own.name], own.type)
+    return found
 
 
 def _declaration(kernel: krn.Kernel, texts: dict[str, str]) -> str:

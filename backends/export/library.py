@@ -16,6 +16,7 @@ from krn.backends.export.processors import target_for
 from krn.backends.export.tables import Tables
 from krn.backends.export.text import commented
 from krn.compiler import records, reports
+from krn.compiler.signature import ValueParameter
 from krn.dsl.limits import MAX_AXES, deep_recursion
 from krn.dsl.types import Id, Struct
 
@@ -69,7 +70,15 @@ def _host(library: Library, device: DeviceCode, tables: Tables) -> str:
 def files_of(library: Library) -> dict[str, bytes]:
     name, device = library.name, _device_code(library)
     interface = Interface(name, library.target, [own.signature for own in library.functions], list(library.types))
-    values = {"library": library, "name": name, "NAME": name.upper(), "interface": interface}
+    defaults = {
+        function.signature.name: [
+            interface.default(function.signature.name, own, function.defaults[own.name])
+            for own in function.signature.parameters
+            if isinstance(own, ValueParameter) and own.name in function.defaults
+        ]
+        for function in library.functions
+    }
+    values = {"library": library, "name": name, "NAME": name.upper(), "interface": interface, "defaults": defaults}
     stamp = hashlib.sha256(_render("header", stamp="", for_stamp=True, **values).encode()).hexdigest()[:16]
     tables = Tables(device, library.check, library.fast_math)
     with deep_recursion():

@@ -19,7 +19,7 @@ from krn.compiler.formula import LENGTH, Formula, solutions
 from krn.compiler.program.guards import shape_guards
 from krn.compiler.signature import SMALL, AccessorParameter
 from krn.dsl.layout import dtype_of, format_code, layout_of, pack, size_of
-from krn.dsl.types import F32, I64, Id, Scalar, Type
+from krn.dsl.types import F32, I64, Id, Scalar, Type, is_half
 from krn.runtime.arrays.host import host_empty
 from krn.runtime.arrays.values import MismatchError, to_value
 from krn.runtime.binding.binder import Call
@@ -104,11 +104,12 @@ class _Writer:
         codes, items, end = "=", [], 0
         for (name, type_), offset in zip(block.fields, layout_of(block).offsets, strict=True):
             argument, a = self.given.get(name), self.variables.get(name, "")
+            # `struct` takes a number to f32 by way of f64, and so rounds twice what f64 does not hold.
+            is_plain = argument and argument.kind == "number" and argument.type is not np.longdouble
             if argument is None:  # its default
                 codes += f"{offset - end}x{size_of(type_)}s"
                 items.append(script.name(pack(self.call.values[name], type_)))
-            # `struct` takes a number to f32 by way of f64, and so rounds twice what f64 does not hold.
-            elif isinstance(type_, Scalar | Id) and argument.kind == "number" and argument.type is not np.longdouble:
+            elif isinstance(type_, Scalar | Id) and is_plain and not is_half(type_):
                 codes += f"{offset - end}x{format_code(type_)}"
                 if type_ == F32 and issubclass(argument.type, int | np.integer):
                     rounded = f"{script.name(to_value)}({a}, {script.name(F32)})"

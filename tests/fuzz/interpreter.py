@@ -174,7 +174,8 @@ class Item:
             case tree.Name():
                 return Slot(self.variables, node.variable)
             case tree.Element():
-                return Cell(self, self.variables[node.accessor], tuple(map(self.value, node.indices)), node.span, kind)
+                view = self.variables[node.accessor]
+                return Cell(self, view, (*view.row, *map(self.value, node.indices)), node.span, kind)
             case tree.Field():
                 return Inside(self.place(node.base, kind), (values.field_number(node.base.type, node.name),))
             case tree.Index():
@@ -198,8 +199,13 @@ class Item:
     def Whole(self, node):
         return self.variables[node.accessor]
 
+    def Row(self, node):
+        whole = self.variables[node.accessor]
+        return replace(whole, row=(*whole.row, *map(self.value, node.indices)))
+
     def Slice(self, node):
-        base, leading = self.value(node.base), tuple(map(self.value, node.leading))
+        base = self.value(node.base)
+        leading = (*base.row, *map(self.value, node.leading))
         begin, end = self.value(node.bounds)
         inside = all(0 <= at < extent for at, extent in zip(leading, base.shape, strict=False))
         if not (inside and 0 <= begin <= end <= base.shape[-1]):
@@ -262,6 +268,10 @@ class Item:
 
         if node.name == "rounded":
             return operands[0]
+        if node.name == "spread":
+            return reduce(lambda item, length: (item,) * length, reversed(node.type.shape), operands[0])
+        if node.name == "select":
+            return values.selected(*operands)
         if node.name == "bitcast":
             return values.each(partial(scalars.bitcast, source=source, target=values.element_of(node.type)), *operands)
         if node.name.startswith("fold "):
@@ -277,7 +287,7 @@ class Item:
         return do(node.name, *operands)
 
     def Length(self, node):
-        return self.value(node.view).shape[0]
+        return self.value(node.view).lengths[0]
 
     def Position(self, node):
         return getattr(self, node.kind)[node.axis]
@@ -320,7 +330,7 @@ class Item:
         for parameter in reversed(function.parameters):
             for axis, dim in reversed(list(enumerate(getattr(parameter, "dims", ())))):
                 if isinstance(dim, tree.Name) and dim.variable in function.symbols:
-                    self.variables[dim.variable] = self.variables[parameter].shape[axis]
+                    self.variables[dim.variable] = self.variables[parameter].lengths[axis]
         self.block(function.body)
         return self.result
 

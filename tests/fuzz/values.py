@@ -62,3 +62,7 @@ def with_part(value, path, new):
 
 def field_number(struct, name):
     return [field for field, _ in struct.fields].index(name)
+
+
+def selected(test, then, otherwise):
+    return tuple(map(selected, test, then, otherwise)) if isinstance(test, tuple) else then if test else otherwise
