@@ -131,7 +131,7 @@ class Statements:
                 return remembered(value)
             if (
                 isinstance(value, Open)
-                and is_float(value)
+                and (is_float(value) or self.body.typing.is_probe)
                 and (len(self.body.effects), self.body.open_calls) == effects
             ):
                 return self.open_let(node, value)
@@ -181,8 +181,9 @@ class Statements:
         assert isinstance(node.target, syntax.Several)
         inner, targets = type(self)(self.checker.inner(), self.in_loop), node.target.items
         inner.done, effects = self.done, (len(self.body.effects), self.body.open_calls)
-        names = [syntax.Name(target.span, f"value {at}") for at, target in enumerate(targets)]  # no source has these
-        for name, value in zip(names, self.several(node.value, len(targets)), strict=True):
+        values = self.several(node.value, len(targets))
+        names = [syntax.Name(value.span, f"value {at}") for at, value in enumerate(values)]  # no source has these
+        for name, value in zip(names, values, strict=True):
             held = syntax.Declare(node.span, "let", syntax.Name(name.span, "value"), None, None)
             inner.checker.scope.declare(name, self.bind(held, value, effects))
         for target, name in zip(targets, names, strict=True):
