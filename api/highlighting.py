@@ -41,7 +41,10 @@ class KrnLexer(RegexLexer):
             (_any_of(["true", "false"]), Keyword.Constant),
             (_any_of(KEYWORDS), Keyword),
             (_any_of([*SCALARS, *FUTURE_TYPES]), Keyword.Type),
-            (rf"(border)(\s+)({_any_of([*get_args(Border), 'fill'])})", bygroups(Keyword, Whitespace, Keyword.Constant)),
+            (
+                rf"(border)(\s+)({_any_of([*get_args(Border), 'fill'])})",
+                bygroups(Keyword, Whitespace, Keyword.Constant),
+            ),
             (rf"{_any_of(get_args(Mode))}(?=\s+(?!in\b){_NAME})|(?:reduce|over|group|border)(?=\s*\()", Keyword),
             (r"(?<=[\w)\]\"]\s)(?:step|by|as)\b(?=\s+(?!in\b)(?:[\w(]|-\S))", Keyword),
             (rf"@(?:\s*{_NAME})?", Name.Decorator),

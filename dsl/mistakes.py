@@ -26,11 +26,11 @@ def counted(number: int, noun: str, plural: str = "") -> str:
     return f"{number} {noun if number == 1 else plural or noun + 's'}"
 
 
-def did_you_mean(name: str, known: Iterable[str], otherwise: str = "") -> str:
+def did_you_mean(name: str, known: Iterable[str], otherwise: str = "", *, cutoff: float = 0.6) -> str:
     from difflib import get_close_matches
 
     by_lower_case = {candidate.lower(): candidate for candidate in known}
-    matches = get_close_matches(name.lower()[:64], by_lower_case, n=1)
+    matches = get_close_matches(name.lower()[:64], by_lower_case, n=1, cutoff=cutoff)
     return f"did you mean `{by_lower_case[matches[0]]}`?" if matches else otherwise
 
 

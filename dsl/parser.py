@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
+from itertools import takewhile
 from typing import Any
 
-from krn.dsl import syntax, tables
+from krn.dsl import hints, syntax, tables
 from krn.dsl.builder import PRECEDENCE, Builder
 from krn.dsl.errors import CompileError
 from krn.dsl.limits import MAX_NESTING
@@ -15,13 +17,8 @@ from krn.dsl.tokens import KEYWORDS, SOFT_KEYWORDS, Token, opens_construct, toke
 _END = "$END"
 _UPDATES = ("+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", "<<=", ">>=")
 _ONLY_AT_TOP_LEVEL = ("kernel", "fn", "struct", "import", "program")
-_FROM_OTHER_LANGUAGES = {
-    "and": "write `&&`",
-    "or": "write `||`",
-    "elif": "write `else if`",
-    "#": "a comment starts with `//`",
-    "'": 'a string is written between `"`',
-}
+_STRAY = {"#": "a comment starts with `//`", "'": 'a string is written between `"`'}
+_MAX_HINTED_TOKENS = 200
 
 
 def parse(source: Source) -> syntax.File:
@@ -123,7 +120,7 @@ class _Parser:
                     self.at += 1
                 elif self.lacks_semicolon(token):
                     previous = self.tokens[self.at - 1].span
-                    self.mistakes.add(mistake("expected `;`", _after(previous), "a statement ends with `;`"))
+                    self.mistakes.add(mistake("expected `;`", _after(previous), self.semicolon_hint(token)))
                     self.automaton.feed(self.terminals[";"], Token("SYMBOL", ";", previous))
                 else:
                     raise self.unexpected(token)
@@ -155,14 +152,26 @@ class _Parser:
         starts_anew = token.span.line > self.tokens[self.at - 1].span.end_line or token.text in ("}", "")
         return starts_anew and self.accepts(";") and not self.at_statement()
 
+    def statement_so_far(self) -> list[str]:
+        texts = (token.text for token in reversed(self.tokens[max(0, self.at - _MAX_HINTED_TOKENS) : self.at]))
+        return list(takewhile(lambda text: text not in (";", "{", "}"), texts))[::-1]
+
+    def semicolon_hint(self, token: Token) -> str:
+        previous = self.tokens[self.at - 1].span
+        if re.match(r"\s*//\s*[\w.(][^;]*;\s*$", previous.source.line(previous.end_line)[previous.end_column - 1 :]):
+            return "`//` starts a comment; `/` on integers rounds down"
+        statement = self.statement_so_far()
+        is_value = token.text == "}" and not any(text in (*KEYWORDS, "=", *_UPDATES) for text in statement)
+        return "a statement ends with `;`" + ", and a function's result needs `return`" * is_value
+
     def unexpected(self, token: Token) -> CompileError:
-        hint = _FROM_OTHER_LANGUAGES.get(token.text, "")
+        hint = hints.for_syntax(self.statement_so_far(), token.text)
         if token.type == "ERROR":
             if token.text.startswith(('"', "/*")):
                 return mistake(f"this {'comment' if token.text[0] == '/' else 'string'} is never closed", token.span)
             stray = next((character for character in token.text if not f"a{character}".isidentifier()), token.text[0])
-            return mistake(f"unexpected character {stray!r}", token.span, hint)
-        if token.type == "KEYWORD" and self.accepts("NAME") and not self.accepts("NUMBER"):
+            return mistake(f"unexpected character {stray!r}", token.span, _STRAY.get(token.text, ""))
+        if token.type == "KEYWORD" and self.accepts("NAME") and not self.accepts("NUMBER") and not hint:
             return mistake(f"`{token.text}` is a reserved word", token.span, "choose another name")
         if token.type == "NAME" and not hint:
             hint = did_you_mean(token.text, filter(self.accepts, sorted(KEYWORDS | SOFT_KEYWORDS)))
@@ -170,8 +179,8 @@ class _Parser:
                 hint = hint or f"declare it with `let {token.text} = ...;` or `var {token.text} = ...;`"
         if token.text in ("if", "else", "for") and self.accepts(")"):
             hint = "a fold has one filter, after all its ranges; a choice is written `c ? a : b`"
-        if token.text == "=" and self.at and self.tokens[self.at - 1].text == "**":
-            hint = "write `x = x ** n`"
+        elif token.text == "for" and self.accepts("]"):
+            hint = "a fold takes no square brackets: `sum(a[k] for k in 0..N)`"
         found = f"`{token.text}`" if token.text else "the end of the source"
         return mistake(f"expected {self.expected()}, found {found}", token.span, hint)
 

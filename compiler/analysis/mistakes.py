@@ -34,7 +34,10 @@ from krn.dsl.errors import Diagnostic
 _LARGE = 1 << 28
 _MAX_STENCIL_PAIRS = 8
 _LEAVING = {
-    "out-of-bounds": ("is out of bounds", "narrow the domain, guard the access, or give a `read` accessor a `border`"),
+    "out-of-bounds": (
+        "is out of bounds",
+        "narrow the domain, guard the access, or give a `read` or `reduce` accessor a `border`",
+    ),
     "outside-window": ("is outside its window", "widen the window after `@`, or leave it out to have it inferred"),
 }
 

@@ -151,7 +151,9 @@ def _with_bordered_loads(kernel: tree.Kernel, stored: list[tree.Accessor]) -> tr
             case tree.Call() | tree.Invoke():
                 arguments = [
                     replace(rewrite_inside(given, change), accessor=views[given.accessor])
-                    if isinstance(given, tree.Whole | tree.Row) and given.accessor in views and not trees.may_change(own)
+                    if isinstance(given, tree.Whole | tree.Row)
+                    and given.accessor in views
+                    and not trees.may_change(own)
                     else place(given)
                     if trees.may_change(own)
                     else rewrite(given, change)

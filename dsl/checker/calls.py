@@ -53,8 +53,13 @@ def call(checker: Expressions, node: syntax.Call) -> Outcome:
         base = checker.meaning(node.callee.base)
         if isinstance(base, tree.Whole) and base.accessor.dims:
             return _stack_method(checker, base.accessor, node.callee.name, node)
+        if node.callee.name.text in BUILTIN_NAMES and not isinstance(base, Namespace):
+            name = node.callee.name
+            raise mistake("a value has no methods", name.span, f"write `{name.text}({node.callee.base.span.text})`")
         callee = checker.member(base, node.callee)
     else:
+        if isinstance(node.callee, syntax.Name):
+            checker.scope.look_up(node.callee, "function")  # whose hint names only what can be called
         callee = checker.meaning(node.callee)
     match callee:
         case BuiltinName(name):
@@ -122,7 +127,10 @@ def _construct(checker: Expressions, struct: Struct, node: syntax.Call) -> tree.
 def _stack_method(checker: Expressions, stack: tree.Accessor, method: syntax.Name, node: syntax.Call) -> Outcome:
     if method.text not in ("push", "alloc"):
         hint = f"write `len({stack.name})`" if method.text in ("len", "size") and stack.mode != "push" else ""
-        hint = hint or did_you_mean(method.text, ("push", "alloc"))
+        if method.text in operators.FOLDS:
+            hint = _fold_hint(method.text, stack.name, stack)
+        elif stack.mode == "push":
+            hint = did_you_mean(method.text, ("push", "alloc"), "it has `push` and `alloc`")
         raise mistake(f"`{stack.name}` has no method `{method.text}`", method.span, hint)
     if stack.mode != "push":
         message = f"cannot {method.text} on `{stack.name}`, whose mode is `{access.mode_of(stack)}`"
@@ -171,7 +179,16 @@ def _of_array(checker: Expressions, name: str, node: syntax.Call) -> Operand:
         name in operators.FOLDS
     )
     hint = f"write it as `{name}({'f, identity, ' * (name == 'fold')}x[k] for k in 0..N)`"
+    if isinstance(meaning, tree.View):
+        hint = _fold_hint(name, node.arguments[0].span.text, access.accessor_of(meaning))
     raise mistake(f"`{name}` needs {wanted}a range", node.span, hint)
+
+
+def _fold_hint(fold: str, written: str, accessor: tree.Accessor) -> str:
+    variables = "klmnpq"[: len(accessor.dims)]
+    ends = (dim.span.text if dim else f"len({written})" for dim in accessor.dims)
+    ranges = ", ".join(f"{variable} in 0..{end}" for variable, end in zip(variables, ends, strict=True))
+    return f"write it as `{fold}({written}[{', '.join(variables)}] for {ranges})`"
 
 
 def _len(checker: Expressions, name: str, node: syntax.Call) -> Operand:

@@ -42,7 +42,28 @@ def widens(source: Type, target: Type) -> bool:
 
 
 def cast_hint(source: ElementType, target: ElementType) -> str:
-    return "" if isinstance(source, Struct) or isinstance(target, Struct) else f"convert it with `{target}(...)`"
+    if isinstance(source, Struct) or isinstance(target, Struct):
+        return ""
+    if isinstance(source, Scalar) and isinstance(target, Scalar) and source.is_float:
+        if target.is_float and target.bits < source.bits:
+            return f"to keep its precision, declare what receives it as {source}; `{target}(...)` would round it"
+        if target.is_integer:
+            return f"convert it with `{target}(...)`, which drops the fraction, or declare what receives it as {source}"
+    return f"convert it with `{target}(...)`"
+
+
+def _mixing_hint(first: ElementType, second: ElementType) -> str:
+    """Names the conversion that loses nothing, or least."""
+    if isinstance(first, Struct) or isinstance(second, Struct):
+        return ""
+    if isinstance(first, Scalar) and isinstance(second, Scalar):
+        narrow, wide = sorted((first, second), key=lambda own: (own != BOOL, not own.is_integer, own.bits))
+        if narrow.is_integer != wide.is_integer or (narrow.bits < wide.bits and not narrow.is_integer):
+            return f"convert the {narrow} with `{wide}(...)`; `{narrow}(...)` would lose digits of the other"
+        if max(first.bits, second.bits) < (64 if narrow.is_integer else 32):
+            both = "i64" if narrow.is_integer else "f32"
+            return f"convert both with `{both}(...)`, or if it fits, one with `{first}(...)` or `{second}(...)`"
+    return f"convert one of them with `{first}(...)` or `{second}(...)`"
 
 
 def cast_node(value: tree.Expr, target: ElementType, span: Span | None = None) -> tree.Expr:
@@ -61,7 +82,8 @@ def with_element(value: Operand, target: ElementType, shape: Shape | None = None
     """Convert implicitly. Without a `shape`, any will do."""
     wanted = shaped(target, shape or (), value.span)
     if shape is not None and shape != shape_of(value):
-        raise mistake(f"expected {wanted}, found {describe(value)}", value.span)
+        hint = "take one element, as in `v[0]`, or combine them, as in `sum(v)`" * (not shape)
+        raise mistake(f"expected {wanted}, found {describe(value)}", value.span, hint)
     if isinstance(value, Untyped):
         if isinstance(target, Scalar):
             return settle(value, target)
@@ -129,10 +151,7 @@ def common_element(operands: Sequence[Operand], span: Span) -> ElementType | Non
     if not types:
         return None
     first, second = next((a, b) for a in types for b in types if not widens(a, b) and not widens(b, a))
-    hint = ""
-    if not isinstance(first, Struct) and not isinstance(second, Struct):
-        hint = f"convert one of them with `{first}(...)` or `{second}(...)`"
-    raise mistake(f"{first} and {second} do not mix", span, hint)
+    raise mistake(f"{first} and {second} do not mix", span, _mixing_hint(first, second))
 
 
 def common_shape(operands: Sequence[Operand], span: Span, scalars_spread: bool = True) -> Shape:
@@ -146,7 +165,15 @@ def common_shape(operands: Sequence[Operand], span: Span, scalars_spread: bool =
 
 
 def all_with_element(operands: Sequence[Operand], element: ElementType) -> list[tree.Expr]:
-    return each(lambda operand: with_element(operand, element), operands)
+    return each(lambda operand: beside(operand, element), operands)
+
+
+def beside(operand: Operand, element: ElementType) -> tree.Expr:
+    """As `with_element`, where another operand has that type."""
+    if isinstance(operand, Untyped) and is_float(operand) and is_integer(element):
+        hint = f"to compute in floats, convert the {element} with `f32(...)` or `f64(...)`"
+        raise mistake(f"expected {element}, found {describe(operand)}", operand.span, hint)
+    return with_element(operand, element)
 
 
 def cast(value: Operand, target: Scalar | Id, span: Span) -> tree.Expr:

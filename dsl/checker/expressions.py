@@ -47,7 +47,8 @@ class Expressions:
     def constant_integer(self, node: syntax.Expr, what: str, least: int) -> int:
         value = conversions.integer(self.value(node), what)
         if not isinstance(value, tree.Constant) or not isinstance(value.value, int):
-            raise mistake(f"{what} must be a constant", node.span, "a parameter is one if its type starts with `const`")
+            hint = "a parameter is one if its type starts with `const`, and a shape symbol is not"
+            raise mistake(f"{what} must be a constant", node.span, hint)
         if value.value < least:
             raise mistake(f"{what} must be at least {least}, not {value.value}", node.span)
         return value.value
@@ -113,7 +114,8 @@ class Expressions:
             case syntax.Several():
                 message = "several values can only be returned, or given to as many names"
                 raise mistake(message, node.span, "an array is written `[a, b]`, and an index `a[i, j]`")
-        raise mistake("a range can only be the last index of an accessor", node.span, "write it as `a[begin..end]`")
+        hint = "a span is `a[i, begin..end]`; for a column, pass the whole accessor and the column's index"
+        raise mistake("a range can only be the last index of an accessor", node.span, hint)
 
     def _chain(self, node: syntax.Chain) -> Operand:
         if node.symbols[0] in ("&&", "||"):
@@ -149,6 +151,9 @@ class Expressions:
                     f"{base} has no member `{node.name.text}`", node.name.span, f"did you mean `{base}.none`?"
                 )
             return tree.Constant(node.span, base, U32.highest)
+        if isinstance(base, tree.View) and node.name.text in ("shape", "size", "length", "len"):
+            hint = f"use the shape symbols of its declaration, or `len({node.base.span.text})`"
+            raise mistake(f"`{node.base.span.text}` has no field `{node.name.text}`", node.name.span, hint)
         return aggregates.field_of(self.operand(base, node.base), node.name, node.span)
 
     def subscripted(self, base: Meaning, node: syntax.Index) -> Meaning:

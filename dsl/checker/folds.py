@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal
 
-from krn.dsl import syntax, tree
+from krn.dsl import hints, syntax, tree
 from krn.dsl.checker import conversions, operators
 from krn.dsl.checker.scope import Callee
 from krn.dsl.checker.untyped import Open, Operand, Traits, Untyped, default_type, describe, settle, shape_of, shaped
@@ -22,7 +22,7 @@ def fold(checker: Expressions, node: syntax.Fold) -> Operand:
     """No definition hides a fold's name."""
     name = node.callee.span.text
     if name not in _NAMES:
-        hint = did_you_mean(name, _NAMES, f"the folds are {', '.join(_NAMES)}")
+        hint = hints.for_name(name) or did_you_mean(name, _NAMES, f"the folds are {', '.join(_NAMES)}")
         raise mistake(f"`{name}` does not fold over a range", node.callee.span, hint)
     leading = ["f", "identity"] * (name == "fold")
     if len(node.arguments) != len(leading) + 1:

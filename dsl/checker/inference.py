@@ -2,8 +2,8 @@
 
     var s = 0.0;  s += a[i];        with `a` of f64s, `s` is an f64
 
-A body is first checked with the defaults, so one that is right with them keeps its meaning. If that fails, it is checked
-again as a *probe*, in which each such `var` stays untyped and notes what is assigned to it. Then:
+A body is first checked with the defaults, so one that is right with them keeps its meaning. If that fails, it is
+checked again as a *probe*, in which each such `var` stays untyped and notes what is assigned to it. Then:
 
 1. A `var` that cannot hold what is assigned to it takes that type. This repeats, since one may be assigned another.
 2. An integer that is assigned only a narrower type takes that, if its being an i64 is an error.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from krn.dsl import arithmetic, tree
 from krn.dsl.checker import conversions, folding
-from krn.dsl.checker.conversions import common_element, common_shape, with_element
+from krn.dsl.checker.conversions import common_element, common_shape
 from krn.dsl.checker.untyped import (
     Literal,
     Open,
@@ -23,7 +23,6 @@ from krn.dsl.checker.untyped import (
     require_exact,
     resolve,
     settle,
-    shape_of,
     shape_of_type,
     shaped,
     traits_of,
@@ -85,6 +84,12 @@ OPS = {
 }  # fmt: skip
 SYMBOLS = {op: symbol for symbol, op in OPS.items()} | {"neg": "-", "not": "~"}
 SYMBOLS |= {f"fold {op}": name for name, op in FOLDS.items()}
+_OF_BOOLS = "convert it to the type that is needed, as in `f32(...)`, or choose with `c ? a : b`"
+_OF_INTEGERS = {
+    **dict.fromkeys(("floor", "round", "trunc"), "an integer is already whole, and `/` on integers rounds down"),
+    "ceil": "an integer is already whole; to divide and round up, write `(a + b - 1) / b`",
+    "pow": "convert it with `f32(...)`, or write `x ** 2` for a constant exponent",
+}
 _SHIFTS = ("shl", "shr")
 _NEED_A_WIDTH = ("not", "popcount", "clz", "mulhi")
 
@@ -110,7 +115,9 @@ def require_kind(name: str, kinds: tuple[str, ...], operand: Operand, span: Span
         if kinds == BOOLS:
             wanted, hint = "bools", "" if kind == "struct" else "compare it, as in `x != 0`"
         elif kind == "bool":
-            hint = {"~": "the opposite of a bool is `!x`", "sum": "count with `i64(...)`"}.get(name, hint)
+            hint = {"~": "the opposite of a bool is `!x`", "sum": "count with `i64(...)`"}.get(name, _OF_BOOLS)
+        elif kind == "integer" and name in _OF_INTEGERS:
+            hint = _OF_INTEGERS[name]
         elif (name, kind) == ("^", "float"):
             hint = "a power is written `x ** 2`"
         raise mistake(f"`{name}` takes {wanted}, not {describe(operand)}", span, hint)
@@ -264,7 +271,7 @@ def link(op: str, left: Operand, right: Operand, span: Span) -> tree.Link:
         huge = isinstance(right, Literal) and max(right.items) > I64.highest
         operand = settle(right, U64 if huge else I64)
     else:
-        operand = with_element(right, element)
+        operand = conversions.beside(right, element)
     return tree.Link(span, shaped(element, common_shape([left, right], span), span), op, operand)
 
 
@@ -279,7 +286,7 @@ def _typed_chain(ops: Sequence[str], first: Operand, rest: Sequence[Operand], sp
     for op, right in zip(ops, rest, strict=True):
         step = link(op, _last_step(links) if links else first, right, joined(start, right.span))
         if not links:
-            first = with_element(first, element_of(step.type))
+            first = conversions.beside(first, element_of(step.type))
             if folded := _folded(op, element_of(step.type), [first, step.operand], step):
                 first = folded
                 continue

@@ -222,7 +222,9 @@ def borders(checker: Expressions, accessor: tree.Accessor, clause: syntax.Clause
     modes = ("read", "readwrite", "reduce") if checker.body.kind == "program" else ("read", "reduce")
     if accessor.mode not in modes:
         message = f"only a `{'`, `'.join(modes[:-1])}` or `reduce` accessor has a border, and this is `{accessor.mode}`"
-        raise mistake(message, clause.span, "read from one buffer, and write to another" * ("readwrite" == accessor.mode))
+        raise mistake(
+            message, clause.span, "read from one buffer, and write to another" * (accessor.mode == "readwrite")
+        )
     rules, axes = each(partial(_border_rule, checker, accessor), clause.arguments), len(accessor.dims)
     if not axes or len(rules) not in (1, axes):
         message = f"`{accessor.name}` has {counted(axes, 'axis', 'axes')}, but {counted(len(rules), 'border rule')}"

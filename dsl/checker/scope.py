@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
 
-from krn.dsl import syntax, tree
+from krn.dsl import hints, syntax, tree
 from krn.dsl.checker.growth import Size
 from krn.dsl.checker.inference import Typing
 from krn.dsl.checker.instances import Instances
@@ -22,16 +22,6 @@ from krn.dsl.types import Type
 if TYPE_CHECKING:
     from krn.dsl.checker.calls import Outcome
     from krn.dsl.checker.expressions import Expressions
-
-_FROM_OTHER_LANGUAGES = {
-    "half": "f16",
-    "float": "f32",
-    "double": "f64",
-    "int": "i32",
-    "long": "i64",
-    "uint": "u32",
-    "usize": "u64",
-}
 
 
 @dataclass(frozen=True)
@@ -144,7 +134,10 @@ class Scope:
         return next(filter(wanted, found), found[0] if found else None)
 
     def look_up(self, name: syntax.Name, what: str = "name") -> Meaning:
-        """A kernel is no value, so its name hides nothing. Nor does a value hide a type where one is needed."""
+        """`what` is "name", "function" or "type".
+
+        A kernel is no value, so its name hides nothing. Nor does a value hide a type where one is needed.
+        """
         binding = self.find(name.text, _is_no_value if what == "type" else lambda b: not isinstance(b, KernelName))
         if binding is None:
             raise self._unknown(name, what)
@@ -155,13 +148,19 @@ class Scope:
     def _unknown(self, name: syntax.Name, what: str) -> CompileError:
         if name.text in FUTURE_TYPES:
             return mistake(f"`{name.text}` is reserved, but is not a type yet", name.span)
-        known = [text for scope in self.outward() for text in scope.bindings]
-        hint = did_you_mean(name.text, known[:2000])
-        if name.text in _FROM_OTHER_LANGUAGES:
-            hint = f"did you mean `{_FROM_OTHER_LANGUAGES[name.text]}`?"
-        elif name.text in ("random", "linalg", "grid"):
-            hint = f"add `import std.{name.text};`"
+        suits = {"type": _is_no_value, "function": _may_be_called}.get(
+            what, lambda own: not isinstance(own, BuiltinName)
+        )
+        known = [text for scope in self.outward() for text, own in scope.bindings.items() if suits(own)]
+        hint = hints.for_name(name.text) or did_you_mean(name.text, known[:2000], cutoff=0.7)
+        if what == "type" and len(name.text) == 1:
+            hint = hint or f"a type parameter follows the name, as in `kernel name<{name.text}>(...)`"
+        what = "type" if what == "type" else "name"
         return mistake(f"unknown {what} `{name.text}`", name.span, hint)
+
+
+def _may_be_called(binding: Binding) -> bool:
+    return _is_no_value(binding) or isinstance(binding, BuiltinName | Callee | KernelName)
 
 
 def _is_no_value(binding: Binding) -> bool:

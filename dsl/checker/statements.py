@@ -11,7 +11,17 @@ from krn.dsl.checker import access, aggregates, calls, conversions, operators, p
 from krn.dsl.checker.expressions import Expressions, remembered
 from krn.dsl.checker.inference import Probed
 from krn.dsl.checker.scope import BuiltinName, Callee, Effect, Meaning
-from krn.dsl.checker.untyped import Open, Operand, Untyped, describe, element_of, is_float, settle, shape_of, shape_of_type
+from krn.dsl.checker.untyped import (
+    Open,
+    Operand,
+    Untyped,
+    describe,
+    element_of,
+    is_float,
+    settle,
+    shape_of,
+    shape_of_type,
+)
 from krn.dsl.errors import CompileError
 from krn.dsl.mistakes import each, mistake
 from krn.dsl.types import Results, Scalar
@@ -148,10 +158,11 @@ class Statements:
             whole = tree.Name(node.span, call.type, let.variable)
             values = [tree.Field(node.span, type_, whole, name) for name, type_ in call.type.fields]
         else:
-            hint = "index it, as in `v[0]`" if shape_of(call) else "a `fn` has several with `-> (f32, i64)`"
+            hint = "index it, as in `v[0]`" if shape_of(call) else "several are written `(a, b)`"
             raise mistake(f"expected {count} values, found one: {describe(call)}", node.span, hint)
         if len(values) != count:
-            raise mistake(f"expected {count} values, found {len(values)}", node.span, "`_` skips one in a `let`")
+            hint = "name one that is not needed `_`" * (len(values) > count and not isinstance(node, syntax.Several))
+            raise mistake(f"expected {count} values, found {len(values)}", node.span, hint)
         return values
 
     def call_or_value(self, node: syntax.Expr) -> Operand:

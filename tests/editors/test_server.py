@@ -166,7 +166,7 @@ def test_completion_while_typing(editor):
     assert "counter" in editor.complete(f"{head} rng.‸")
     assert editor.complete("import std.‸") == {"grid", "linalg", "random"}
     assert editor.complete("kernel k(s: push f32[]) { s.‸") == {"push", "alloc"}
-    assert editor.complete("kernel k(u: read f32[N] border ‸") == {"clamp", "wrap", "mirror", "zero"}
+    assert editor.complete("kernel k(u: read f32[N] border ‸") == {"clamp", "wrap", "mirror", "zero", "fill"}
     assert editor.complete("// ra‸") == set()
 
 

@@ -13,7 +13,25 @@ from fuzz.values import element_of
 from krn.dsl.types import BOOL, F32, F64, I8, I64, U8, U32, Array, Struct
 
 _FLOATS = ("0.0", "-0.0", "1.0", "-1.0", "0.5", "2.0", "2.5", "0.1", "-3.0", "1e10", "1e-40", "3e38", "inf", "-inf")
-_MATH = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tan", "atan", "tanh", "erf", "rsqrt", "asin")
+_MATH = (
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log2",
+    "log1p",
+    "sin",
+    "cos",
+    "tan",
+    "atan",
+    "tanh",
+    "erf",
+    "rsqrt",
+    "asin",
+    "cbrt",
+    "erfc",
+    "lgamma",
+)
 
 
 def simplest(type_):
@@ -43,6 +61,11 @@ class Expressions(Indices):
             arms = [self.value(scope, type_, depth - 1) for _ in "ab"]
             return typed(type_, "($ ? $ : $)", self.value(scope, BOOL, depth - 1), *arms)
 
+        def by_element():
+            tests = self.value(scope, Array(BOOL, type_.shape), depth - 1)
+            arms = [self.value(scope, c.pick(type_, type_, type_.element), depth - 1) for _ in "ab"]
+            return typed(type_, "($ ? $ : $)", tests, *arms)
+
         def guarded():
             found = not isinstance(type_, Array) and self.guarded(scope, type_, depth - 1)
             return typed(type_, "($ ? $ : $)", *found, self.value(scope, type_, 0)) if found else None
@@ -57,6 +80,7 @@ class Expressions(Indices):
             (0.6, parameter, "values"),
             (depth and 16, lambda: self.operation(scope, type_, depth - 1)),
             (depth and 1.5, conditional, "branches"),
+            (depth and isinstance(type_, Array) and 3, by_element),
             (depth and 1.5, guarded, "branches"),
             (depth and 4, lambda: self.call(scope, type_, depth - 1)),
             (depth and scope.loops < 2 and 2.5, lambda: self.fold(scope, type_, depth - 1), "folds"),
@@ -108,6 +132,11 @@ class Expressions(Indices):
 
     def operation(self, scope, type_, depth):
         element = element_of(type_)
+        if isinstance(type_, Array) and element == BOOL and self.c.chance(0.7):
+            operands = self.c.pick(type_, Array(self.c.number(), type_.shape), Array(self.c.number(), type_.shape))
+            forms = ("($ && #)", "(# || $)", "(!$)") if operands == type_ else ("($ < #)", "(# >= $)", "($ != #)")
+            piece = self.form(scope, operands, depth, *forms)
+            return typed(type_, piece.template, *piece.parts)
         if isinstance(element, Struct) or (isinstance(type_, Array) and (element == BOOL or self.c.chance(0.3))):
             return self.construct(type_, lambda part: self.value(scope, part, depth - 1))
         if element == BOOL:
@@ -172,7 +201,7 @@ class Expressions(Indices):
             (3, lambda: self.cast(scope, type_, depth)),
             (0.7, widened),
             (3, form("abs($)", "min($, #)", "max($, #)", "clamp($, 2, 100)", "popcount($)", "clz($)"), "builtins"),
-            (0.7, form("mulhi($, #)"), "builtins"),
+            (0.7, form("mulhi($, #)", "sign($)", *["plus($)"] * is_scalar), "builtins"),
             (is_scalar and 0.7, reinterpreted, "builtins"),
             (is_scalar and 0.5, dot, "arrays"),
             (getattr(type_, "shape", ()) == (3,) and 2, form("cross($, $)")),
@@ -207,7 +236,7 @@ class Expressions(Indices):
             (0.5, form("($ % #)")),
             (3, lambda: self.cast(scope, type_, depth)),
             (2, form("abs($)", "floor($)", "ceil($)", "round($)", "trunc($)", "sqrt($)", "fma($, #, #)"), "builtins"),
-            (2, form("min($, #)", "max($, #)", "clamp($, -1.0, 2.5)"), "builtins"),
+            (2, form("min($, #)", "max($, #)", "clamp($, -1.0, 2.5)", "sign($)", "mix($, #, #)"), "builtins"),
             (type_ in FLOATS and 0.3, signed, "builtins"),
         )
 
@@ -317,6 +346,8 @@ class Expressions(Indices):
             return None
         if len(accessor.dims) == 1 and not self.c.chance(0.5, "spans"):
             return text(accessor.name)
+        if len(accessor.dims) > 1 and self.c.chance(0.5):
+            return self.subscript(scope, accessor, 1, len(accessor.dims) - 1)
         return self.span(scope, accessor)
 
     def span(self, scope, accessor):

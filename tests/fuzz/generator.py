@@ -12,7 +12,8 @@ from krn.dsl.types import I64
 
 _PRELUDE = {
     "tame(": "fn tame<T>(x: T) -> T { return isnan(x) ? 2.0 : x; }\n",
-    "plus": "fn plus<T>(a: T, b: T) -> T { return a + b; }\n",
+    "plus": "fn plus<T>(a: T, b: T = 1) -> T { return a + b; }\n",
+    "traded(": "fn traded<A, B>(a: A, b: B) -> (B, A) { return (b, a); }\n",
     "merged": "struct Tally { total: u32, top: u8 }\n"
     "fn merged(a: Tally, b: Tally) -> Tally { return Tally(a.total + b.total, max(a.top, b.top)); }\n",
 }
@@ -75,11 +76,11 @@ def _add_function(c, writer):
     variables = [Variable(c.name("q"), c.type(), mutable=c.chance(0.25)) for _ in range(c.pick(1, 2))]
     variables.append(Variable(c.name("q"), result) if result else Variable(c.name("q"), c.type(), mutable=True))
     variables += [Variable(c.name("j"), I64, affine=True)] * c.chance(0.5)
-    accessors = [Accessor(c.name("table"), element_of(c.type()), ("R",))] * c.chance(0.4)
+    accessors = [Accessor(c.name("table"), element_of(c.type()), (c.pick("R", "R", "(R + 1)"),))] * c.chance(0.4)
     scope = Scope(tuple(variables), tuple(accessors), ("R",) * len(accessors), result, in_function=True)
     block, after = writer.block(scope, c.pick(0, 1, 3, 5) + (not result))
     written = [f"{each.name}: {'inout ' * each.mutable}{each.type}" for each in variables]
-    written += [f"{each.name}: read {each.element}[R]" for each in accessors]
+    written += [f"{each.name}: read {each.element}[{each.dims[0]}]" for each in accessors]
     end = text("return $;\n", writer.value(after, result, 2)) if result else ""
     head = f"fn {name}({', '.join(written)})" + (f" -> {result}" if result else "")
     c.definitions.append(optional(head + " {\n$$}\n", block, end))

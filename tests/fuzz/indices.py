@@ -113,14 +113,18 @@ class Indices:
         dims = [dim if dim in ("D", "H", "K", "M", "W", *domain) or dim.isdigit() else "M" for dim in dims]
         clauses, near = [], None
         if bordered := bool(dims) and c.chance(0.6, "borders"):
-            rules = [c.pick(*_RULES) for _ in (*dims, *row)]
-            clauses.append(f" border {rules[0]}" if c.chance(0.7) else f" border ({', '.join(rules)})")
+            fill = str(self.constant(element)) if stem == "a" else f"{element}(1)"
+            clauses.append(self.border(len(dims) + len(row), f"fill({fill})"))
         if dims and dims == domain and not row and c.chance(0.6, "windows"):
             near = [(axis.name, c.pick(0, 1, 1, 2) if bordered else 0) for axis in c.axes]
             box = ", ".join(f"{at} - {reach}..{at} + {reach + 1}" for at, reach in near)
             clauses.insert(0, c.pick(f" @ [{box}]", f" @ neighborhood({', '.join(str(reach) for _, reach in near)})"))
         accessor = Accessor(c.name(stem), element, (*dims, *map(str, row)), "read", bordered, near)
         return c.add_accessor(accessor, *clauses)
+
+    def border(self, axes, *more):
+        rules = [self.c.pick(*_RULES, *more) for _ in range(axes)]
+        return f" border {rules[0]}" if self.c.chance(0.7) else f" border ({', '.join(rules)})"
 
     def readable(self, scope, element, stem="a", row=()):
         """An accessor whose name starts with `stem`, if that promises small values."""

@@ -40,6 +40,8 @@ class Statements(Expressions):
         return c.choose(
             (5, lambda: self.declare(scope)),
             (1, lambda: self.declare_index(scope)),
+            (0.7, lambda: self.declare_inferred(scope)),
+            (1, lambda: self.declare_several(scope), "functions"),
             (4, lambda: self.assign(scope)),
             (in_kernel and 3, lambda: self.store(scope)),
             (size and 4, lambda: self.branch(scope, size), "branches"),
@@ -65,6 +67,22 @@ class Statements(Expressions):
             return statement(f"var {variable.name}: {variable.type};"), scope.having(variable)
         value = self.value(scope, variable.type, self.depth())
         return statement(f"{'var' if variable.mutable else 'let'} {variable.name} = $;", value), scope.having(variable)
+
+    def declare_inferred(self, scope):
+        """Only a type that an i64 cannot hold is sure to be taken."""
+        variable = Variable(self.c.name("v"), self.c.scalar((*FLOATS, U64)), mutable=True)
+        update = self.update(scope, text(variable.name), variable.type)
+        template = f"var {variable.name} = 1;\n{variable.name} += {variable.type}(0);\n$"
+        return statement(template, update), scope.having(variable)
+
+    def declare_several(self, scope):
+        mutable = self.c.chance(0.5)
+        first, second = (Variable(self.c.name("v"), self.c.type(), mutable) for _ in "ab")
+        given = [self.value(scope, each.type, self.depth()) for each in (second, first)]
+        template = f"{'var' if mutable else 'let'} ({first.name}, {second.name}) = traded($, $);"
+        if mutable and first.type == second.type:
+            template += f"\n({first.name}, {second.name}) = ({second.name}, {first.name});"
+        return statement(template, *given), scope.having(first, second)
 
     def declare_index(self, scope):
         variable = Variable(self.c.name("j"), I64, mutable=self.c.chance(0.3), affine=True)
@@ -185,7 +203,10 @@ class Statements(Expressions):
         c = self.c
         known = [a for a in c.accessors if (a.mode, a.element) == (mode, element) and a.name.startswith(stem)]
         dims = c.pick((), (), ("M",), ("4",), ("300",), ("3", "M"), tuple(axis.below for axis in c.axes[:1]))
-        accessor = c.reuse(known) or c.add_accessor(Accessor(c.name(stem), element, dims, mode))
+        borders = [self.border(len(dims))] if dims and mode != "atomic" and c.chance(0.6, "borders") else []
+        accessor = c.reuse(known) or c.add_accessor(
+            Accessor(c.name(stem), element, dims, mode, bool(borders)), *borders
+        )
         return self.subscript(scope, accessor, 2)
 
     def contribute(self, scope):

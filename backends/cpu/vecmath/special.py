@@ -55,7 +55,7 @@ def lgamma(x: Term) -> Term:
 
 
 def _positive_lgamma(x: Term) -> Term:
-    """Stirling's series, or else w P(w) = lgamma(2 + w) for w = x - round(x), and the recurrence. Both share a `log`."""
+    """Stirling's series, or else w P(w) = lgamma(2 + w) for w = x - round(x), and the recurrence. They share a log."""
     whole, is_small = x.apply("round"), x < _STIRLING_FROM
     w, is_above = x - whole, whole > 1.0
     factors = select(is_above, select(whole > 2.0, x - 1.0, 1.0), select(whole > 0.0, x, fma(x, x, x)))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fuzz.pieces import Piece, joined
 
-RULES = ("clamp", "wrap", "mirror", "zero")
+RULES = ("clamp", "wrap", "mirror", "zero", "fill(2)")
 TYPES = ("f32", "f64", "i32", "u8", "i64", "i16")
 
 

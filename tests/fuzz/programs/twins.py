@@ -59,7 +59,10 @@ class Pair:
     def __init__(self, seed):
         self.random = Random(seed)
         self.pick, self.count, self.depth = self.random.choice, 0, 0
-        self.source, self.python = KERNELS.replace("RULE", self.pick(["clamp", "wrap", "mirror", "zero"])), ""
+        self.source, self.python = (
+            KERNELS.replace("RULE", self.pick(["clamp", "wrap", "mirror", "zero", "fill(2)"])),
+            "",
+        )
         for self.program in ("inner", "p"):
             self.grids, self.floats, self.vars, self.counters = {"u": "wrap", "v": "clamp"}, ["rate"], [], []
             text, python = self.block(self.random.randint(*(1, 3) if self.program == "inner" else (3, 6)))
@@ -211,7 +214,7 @@ class Pair:
         return f"swap({a}, {b});", f"{a}[...], {b}[...] = {b}.copy(), {a}.copy()"
 
     def buffer(self):
-        self.grids[name := self.name("g")] = self.pick(["zero", "mirror"])
+        self.grids[name := self.name("g")] = self.pick(["zero", "mirror", "fill(-1)"])
         return f"buffer {name}: f32[H, W] border {self.grids[name]};", f"{name} = np.zeros_like(u)"
 
     def branch(self):
