@@ -7,8 +7,9 @@ from fractions import Fraction
 from math import prod
 
 from krn.dsl import arithmetic, tree
-from krn.dsl.checker.folding import flat
+from krn.dsl.checker.folding import flat, pairs_in
 from krn.dsl.checker.untyped import (
+    TO_REAL,
     Literal,
     Operand,
     Shape,
@@ -17,6 +18,7 @@ from krn.dsl.checker.untyped import (
     default_type,
     describe,
     element_of,
+    is_complex,
     is_float,
     nested,
     resolve,
@@ -28,7 +30,7 @@ from krn.dsl.checker.untyped import (
 from krn.dsl.errors import CompileError
 from krn.dsl.mistakes import each, mistake
 from krn.dsl.source import Span
-from krn.dsl.types import BOOL, I64, ElementType, Id, Scalar, Struct, Type, stored_as
+from krn.dsl.types import BOOL, COMPLEXES, F64, I64, Complex, ElementType, Id, Numeric, Scalar, Struct, Type, stored_as
 
 
 def is_integer(type_: Type) -> bool:
@@ -38,11 +40,17 @@ def is_integer(type_: Type) -> bool:
 def widens(source: Type, target: Type) -> bool:
     if isinstance(source, Scalar) and isinstance(target, Scalar) and source.is_integer and target.is_integer:
         return target.lowest <= source.lowest and source.highest <= target.highest
-    return source == target
+    return source == target or (isinstance(target, Complex) and source == target.part)
+
+
+def _is_record(type_: ElementType) -> bool:
+    return isinstance(type_, Struct) and not isinstance(type_, Complex)
 
 
 def cast_hint(source: ElementType, target: ElementType) -> str:
-    if isinstance(source, Struct) or isinstance(target, Struct):
+    if isinstance(source, Complex) and isinstance(target, Scalar):
+        return TO_REAL
+    if _is_record(source) or _is_record(target):
         return ""
     if isinstance(source, Scalar) and isinstance(target, Scalar) and source.is_float:
         if target.is_float and target.bits < source.bits:
@@ -54,8 +62,13 @@ def cast_hint(source: ElementType, target: ElementType) -> str:
 
 def _mixing_hint(first: ElementType, second: ElementType) -> str:
     """Names the conversion that loses nothing, or least."""
-    if isinstance(first, Struct) or isinstance(second, Struct):
+    if _is_record(first) or _is_record(second):
         return ""
+    for whole, real in ((first, second), (second, first)):
+        if isinstance(whole, Complex) and not isinstance(real, Complex):
+            if real == F64:
+                return f"convert the {whole} with `c128(...)`, or round the f64 with `f32(...)`"
+            return f"convert the {real} with `{whole.part}(...)`"
     if isinstance(first, Scalar) and isinstance(second, Scalar):
         narrow, wide = sorted((first, second), key=lambda own: (own != BOOL, not own.is_integer, own.bits))
         if narrow.is_integer != wide.is_integer or (narrow.bits < wide.bits and not narrow.is_integer):
@@ -72,6 +85,10 @@ def cast_node(value: tree.Expr, target: ElementType, span: Span | None = None) -
     span = span or value.span
     shape = shape_of(value)
     type_ = shaped(target, shape, span)
+    if isinstance(value, tree.Constant) and isinstance(target, Complex):
+        pairs = pairs_in(value.value) if is_complex(value) else [(number, 0.0) for number in flat(value.value)]
+        items = [tuple(arithmetic.convert(part, target.part) for part in pair) for pair in pairs]
+        return tree.Constant(span, type_, nested(items, shape))
     if isinstance(value, tree.Constant) and not isinstance(target, Struct):
         numbers = [arithmetic.convert(number, stored_as(target)) for number in flat(value.value)]
         return tree.Constant(span, type_, nested(numbers, shape))
@@ -85,7 +102,7 @@ def with_element(value: Operand, target: ElementType, shape: Shape | None = None
         hint = "take one element, as in `v[0]`, or combine them, as in `sum(v)`" * (not shape)
         raise mistake(f"expected {wanted}, found {describe(value)}", value.span, hint)
     if isinstance(value, Untyped):
-        if isinstance(target, Scalar):
+        if isinstance(target, Scalar | Complex):
             return settle(value, target)
         raise mistake(f"expected {wanted}, found {describe(value)}", value.span, cast_hint(I64, target))
     if not widens(element_of(value.type), target):
@@ -134,7 +151,8 @@ def integer(value: Operand, what: str) -> tree.Expr:
     if isinstance(value, Untyped) and not is_float(value) and not value.shape:
         return settle(value)
     if isinstance(value, Untyped) or not is_integer(value.type):
-        raise mistake(f"{what} must be an integer, not {describe(value)}", value.span, "convert it with `i64(...)`")
+        hint = TO_REAL if is_complex(value) else "convert it with `i64(...)`"
+        raise mistake(f"{what} must be an integer, not {describe(value)}", value.span, hint)
     return value
 
 
@@ -147,7 +165,8 @@ def common_element(operands: Sequence[Operand], span: Span) -> ElementType | Non
     types = list(dict.fromkeys(element_of(each.type) for each in operands if not isinstance(each, Untyped)))
     for candidate in types:
         if all(widens(type_, candidate) for type_ in types):
-            return candidate
+            is_promoted = any(map(is_complex, operands))
+            return COMPLEXES.get(candidate, candidate) if is_promoted and isinstance(candidate, Scalar) else candidate
     if not types:
         return None
     first, second = next((a, b) for a in types for b in types if not widens(a, b) and not widens(b, a))
@@ -170,17 +189,27 @@ def all_with_element(operands: Sequence[Operand], element: ElementType) -> list[
 
 def beside(operand: Operand, element: ElementType) -> tree.Expr:
     """As `with_element`, where another operand has that type."""
-    if isinstance(operand, Untyped) and is_float(operand) and is_integer(element):
+    if isinstance(operand, Untyped) and is_float(operand) and not is_complex(operand) and is_integer(element):
         hint = f"to compute in floats, convert the {element} with `f32(...)` or `f64(...)`"
         raise mistake(f"expected {element}, found {describe(operand)}", operand.span, hint)
     return with_element(operand, element)
 
 
-def cast(value: Operand, target: Scalar | Id, span: Span) -> tree.Expr:
+def cast(value: Operand, target: Numeric | Id, span: Span) -> tree.Expr:
     source = default_type(value) if isinstance(value, Untyped) else element_of(value.type)
+    if isinstance(target, Complex):
+        if isinstance(source, Complex):
+            return cast_node(settle(value, target), target, span)
+        if not isinstance(source, Scalar):
+            raise mistake(f"cannot convert {describe(value)} to {target}", span)
+        return cast_node(cast(value, target.part, span), target, span)
     for id_, other in ((source, target), (target, source)):
         if isinstance(source, Struct) or (isinstance(id_, Id) and other != id_ and not is_integer(other)):
-            hint = "" if isinstance(source, Struct) else "an id converts only to and from an integer"
+            hint = (
+                cast_hint(source, target)
+                if isinstance(source, Struct)
+                else "an id converts only to and from an integer"
+            )
             raise mistake(f"cannot convert {describe(value)} to {target}", span, hint)
     if isinstance(value, Untyped):
         scalar = stored_as(target)

@@ -6,9 +6,9 @@ from krn.dsl import syntax, tree
 from krn.dsl.checker import conversions, operators
 from krn.dsl.checker.expressions import Expressions
 from krn.dsl.checker.scope import Body, Scope
-from krn.dsl.checker.untyped import Literal, Operand, Untyped, element_of, is_float, settle
+from krn.dsl.checker.untyped import Literal, Operand, Untyped, element_of, is_complex, is_float, settle
 from krn.dsl.mistakes import mistake
-from krn.dsl.types import F64, I64, U64, Type, Value
+from krn.dsl.types import C128, F64, I64, U64, Type, Value
 
 _HINT = "a default is made of literals and the file's constants"
 
@@ -37,6 +37,6 @@ def default_value(routine: syntax.Routine, file: Scope, parameter: syntax.Parame
         value = conversions.with_element(value, element_of(base))
     elif isinstance(value, Untyped):
         is_huge = isinstance(value, Literal) and not is_float(value) and max(value.items) > I64.highest
-        value = settle(value, F64 if is_float(value) else U64 if is_huge else I64)
+        value = settle(value, C128 if is_complex(value) else F64 if is_float(value) else U64 if is_huge else I64)
     assert isinstance(value, tree.Constant)
     return value.value

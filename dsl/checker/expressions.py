@@ -12,12 +12,12 @@ from krn.dsl.checker import access, aggregates, calls, conversions, folds, opera
 from krn.dsl.checker.exact import as_float
 from krn.dsl.checker.inference import Probed
 from krn.dsl.checker.scope import Body, KernelName, Meaning, Namespace, Scope
-from krn.dsl.checker.untyped import Literal, Open, Operand, Untyped, resolve, shaped
+from krn.dsl.checker.untyped import Literal, Open, Operand, Untyped, is_complex, resolve, shape_of, shaped
 from krn.dsl.errors import CompileError
 from krn.dsl.limits import MAX_AXES
 from krn.dsl.mistakes import did_you_mean, each, mistake
 from krn.dsl.source import Span
-from krn.dsl.types import BOOL, I64, RANGE, SCALARS, U32, Array, Id, Results, Type
+from krn.dsl.types import BOOL, I64, NUMERICS, RANGE, U32, Array, Id, Results, Type
 
 NEEDS_A_MODE = "an accessor starts with a mode, as in `read f32[N]`"
 
@@ -133,7 +133,7 @@ class Expressions:
 
     def probed(self, place: syntax.Expr) -> Probed | None:
         """The `var` that a place lies in, if its type is being inferred."""
-        while isinstance(place, syntax.Index):
+        while isinstance(place, syntax.Index | syntax.Member):
             place = place.base
         return self.body.typing.probed(self.scope.find(place.text)) if isinstance(place, syntax.Name) else None
 
@@ -154,7 +154,11 @@ class Expressions:
         if isinstance(base, tree.View) and node.name.text in ("shape", "size", "length", "len"):
             hint = f"use the shape symbols of its declaration, or `len({node.base.span.text})`"
             raise mistake(f"`{node.base.span.text}` has no field `{node.name.text}`", node.name.span, hint)
-        return aggregates.field_of(self.operand(base, node.base), node.name, node.span)
+        value = self.operand(base, node.base)
+        if is_complex(value) and (isinstance(value, Untyped) or shape_of(value)) and node.name.text in ("re", "im"):
+            access.require_load(value)
+            return operators.builtin(node.name.text, [value], node.span)
+        return aggregates.field_of(value, node.name, node.span)
 
     def subscripted(self, base: Meaning, node: syntax.Index) -> Meaning:
         if not isinstance(base, tree.View):
@@ -233,13 +237,15 @@ class Expressions:
 def remembered(value: Operand) -> Operand:
     """Work a named value out for every type now, so that a long row of such names costs no depth."""
     if isinstance(value, Open):
-        for type_ in SCALARS.values():
+        for type_ in NUMERICS.values():
             with suppress(CompileError):
                 resolve(value, type_)
     return value
 
 
-def _literal(value: bool | int | Fraction | str, span: Span) -> Operand:
+def _literal(value: bool | int | Fraction | syntax.Imaginary | str, span: Span) -> Operand:
+    if isinstance(value, syntax.Imaginary):
+        return Literal(span, ((0.0, as_float(value.factor)),))
     if isinstance(value, str):
         raise mistake("a string can only be given to `print` or `assert`", span)
     if isinstance(value, bool):

@@ -32,7 +32,7 @@ from krn.dsl.errors import CompileError
 from krn.dsl.limits import MAX_NESTING
 from krn.dsl.mistakes import counted, each, mistake
 from krn.dsl.source import Span
-from krn.dsl.types import I64, Results, Scalar, Type, Value
+from krn.dsl.types import I64, Numeric, Results, Type, Value
 
 Argument = Operand | tree.View
 
@@ -140,7 +140,7 @@ class FunctionDefinition(Callee):
         unknown = [name.text for name in self.node.generics if name.text not in types]
         result = self.node.result
 
-        def finish(context: Scalar | None) -> tree.Call | tree.Invoke:
+        def finish(context: Numeric | None) -> tree.Call | tree.Invoke:
             guesses = {name: self._guess(name, given, context, node.span) for name in unknown}
             return self._finish(checker, types | guesses, given, node.span)
 
@@ -148,9 +148,12 @@ class FunctionDefinition(Callee):
             return finish(None)
         # Only literals tell its type, so the call is untyped as they are.
         literals = self._arguments_of(_written(result), given)
-        traits = traits_of([value for _, value in literals if isinstance(value, Untyped)]) & Traits.FLOAT | Traits.RUNS
+        traits = (
+            traits_of([value for _, value in literals if isinstance(value, Untyped)]) & (Traits.FLOAT | Traits.COMPLEX)
+            | Traits.RUNS
+        )
 
-        def build(type_: Scalar) -> tree.Expr:
+        def build(type_: Numeric) -> tree.Expr:
             call = finish(type_)
             assert isinstance(call, tree.Call)
             return call
@@ -170,7 +173,7 @@ class FunctionDefinition(Callee):
         element = conversions.common_element([value for _, value in pairs if not isinstance(value, tree.View)], span)
         return shaped(element, _own_shape(pairs), span) if element else None
 
-    def _guess(self, generic: str, given: Sequence[Argument], context: Scalar | None, span: Span) -> Type:
+    def _guess(self, generic: str, given: Sequence[Argument], context: Numeric | None, span: Span) -> Type:
         pairs = self._arguments_of(generic, given)
         literals = [value for _, value in pairs if isinstance(value, Untyped)]
         if context and isinstance(self.node.result, syntax.Type) and _written(self.node.result) == generic:

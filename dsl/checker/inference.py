@@ -18,7 +18,7 @@ from dataclasses import replace
 from typing import Generic, TypeVar
 
 from krn.dsl import tree
-from krn.dsl.checker.conversions import widens
+from krn.dsl.checker.conversions import is_integer, widens
 from krn.dsl.checker.untyped import (
     Open,
     Operand,
@@ -26,17 +26,20 @@ from krn.dsl.checker.untyped import (
     Untyped,
     default_type,
     element_of,
+    is_complex,
     is_float,
     settle,
     shape_of,
     shaped,
 )
 from krn.dsl.errors import CompileError, Diagnostic
+from krn.dsl.layout import size_of
 from krn.dsl.source import Span
 from krn.dsl.syntax import Name
-from krn.dsl.types import BOOL, I64, Scalar, Type
+from krn.dsl.types import BOOL, COMPLEXES, I64, Numeric, Scalar, Type
 
 Checked = TypeVar("Checked")
+_KINDS = Traits.FLOAT | Traits.COMPLEX
 _MAX_PROBES = 32
 _MAX_TRIED = 8  # variables, in steps 2 and 3, which check the body once for each
 
@@ -46,19 +49,19 @@ class Probed:
 
     def __init__(self, name: Name, start: Untyped) -> None:
         self.name, self.start, self.default, self.shape = name, start, default_type(start), start.shape
-        self.assigned: list[Scalar] = []
+        self.assigned: list[Numeric] = []
         self.literals: list[Untyped] = []  # that are assigned to it
-        self.value = Open(name.span, start.shape, start.traits & Traits.FLOAT | Traits.RUNS, self._named)
+        self.value = Open(name.span, start.shape, start.traits & _KINDS | Traits.RUNS, self._named)
 
-    def _named(self, type_: Scalar) -> tree.Expr:
+    def _named(self, type_: Numeric) -> tree.Expr:
         span, whole = self.name.span, shaped(type_, self.start.shape, self.name.span)
         return tree.Name(span, whole, tree.Variable(span, self.name.text, whole, mutable=True))
 
-    def with_element(self, element: Scalar) -> Type:
+    def with_element(self, element: Numeric) -> Type:
         return shaped(element, self.shape, self.name.span)
 
     @property
-    def uses(self) -> list[Scalar]:
+    def uses(self) -> list[Numeric]:
         """The types that it is wanted as, outside assignments to it."""
         return list(self.value.built)
 
@@ -77,21 +80,23 @@ class Probed:
             self.shape = shape_of(value)
         if isinstance(value, Untyped):
             self.literals.append(value)
-        elif isinstance(element := element_of(value.type), Scalar) and element != BOOL:
+        elif isinstance(element := element_of(value.type), Numeric) and element != BOOL:
             self.assigned.append(element)
 
     def as_output(self, value: Open) -> Open:
         """It, or an element of it, as an argument that the callee changes."""
 
-        def build(type_: Scalar) -> tree.Expr:
+        def build(type_: Numeric) -> tree.Expr:
             self.assigned.append(type_)
             return settle(value, type_)
 
         return Open(value.span, value.shape, value.traits, build)
 
-    def _widest(self, types: list[Scalar]) -> Scalar | None:
+    def _widest(self, types: list[Numeric]) -> Numeric | None:
         """The first that holds the others, or else the first. None if the `var` cannot start as that."""
         found = next((own for own in types if all(widens(other, own) for other in types)), types[0])
+        if isinstance(found, Scalar) and any(map(is_complex, (self.start, *self.literals))):
+            found = COMPLEXES.get(found, found)
         try:
             settle(self.start, found)
         except CompileError:
@@ -111,10 +116,10 @@ class Probed:
     def narrower(self) -> Type | None:
         """A sum of u8s that is stored as an i32 must not become a u8, though that would compile."""
         element = self._widest(self.assigned) if self.assigned and not is_float(self.start) else None
-        if element is None or element == I64 or not element.is_integer:
+        if element is None or element == I64 or not is_integer(element):
             return None
-        wanted = {own for own in self.uses if own.is_integer and own != I64}
-        return self.with_element(element) if wanted == {element} or (not wanted and element.bits >= 32) else None
+        wanted = {own for own in self.uses if is_integer(own) and own != I64}
+        return self.with_element(element) if wanted == {element} or (not wanted and size_of(element) >= 4) else None
 
 
 class Typing:
@@ -204,7 +209,7 @@ class _Search(Generic[Checked]):
             (own, use)
             for own in left
             for use in own.uses
-            if use != own.default and use.is_integer == own.default.is_integer
+            if use != own.default and is_integer(use) == is_integer(own.default)
         ]
         for own, use in options[:_MAX_TRIED]:
             name, type_ = own.name.text, own.with_element(use)

@@ -24,7 +24,7 @@ from krn.dsl.checker.untyped import (
 )
 from krn.dsl.errors import CompileError
 from krn.dsl.mistakes import each, mistake
-from krn.dsl.types import Results, Scalar
+from krn.dsl.types import Numeric, Results
 
 
 @dataclass
@@ -205,7 +205,7 @@ class Statements:
         pending = _OpenLet([])
         self.done.append(pending)
 
-        def build(type_: Scalar) -> tree.Expr:
+        def build(type_: Numeric) -> tree.Expr:
             let = _let(node, settle(value, type_))
             pending.lets.append(let)
             return tree.Name(value.span, let.variable.type, let.variable)
@@ -267,7 +267,9 @@ class Statements:
     ) -> tree.Contribute:
         term = None
         if node.symbol:
-            term = node.value if operators.OPS[node.symbol.replace("-", "+")] == reduction.op else None
+            is_whole = isinstance(reduction.op, str) or isinstance(target, tree.Element)
+            is_own = access.mode_of(accessor) == f"reduce({node.symbol.replace('-', '+')})"
+            term = node.value if is_own and is_whole else None
         elif isinstance(node.value, syntax.Call) and len(node.value.arguments) == 2:
             callee, (first, second) = self.checker.meaning(node.value.callee), node.value.arguments
             if _is_reducer(callee, reduction, target) and node.target in (first, second):

@@ -143,6 +143,11 @@ def element_bytes(value: Any, dtype: np.dtype[Any]) -> bytes:
     return pack(to_value(value, type_of(dtype)), type_of(dtype))
 
 
+def rounds_to(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
+    """Whether a store converts any value of one to the other."""
+    return not source.names and kind_of(target) in ("c" if source.kind == "c" else "fc")
+
+
 def elements(given: Any, dtype: np.dtype[Any]) -> Array:
     """Values to store on the host. Floats are rounded, but integers must fit, and no float becomes an integer."""
     if isinstance(given, list | range) or (isinstance(given, tuple) and not dtype.names):
@@ -160,7 +165,7 @@ def elements(given: Any, dtype: np.dtype[Any]) -> Array:
         if dtype.kind in "iu" and array.dtype.kind in "iub":
             for extreme in (array.min(), array.max()):
                 to_value(extreme, type_of(dtype))
-        elif kind_of(dtype) != "f" or array.dtype.names:
+        elif not rounds_to(array.dtype, dtype):
             raise MismatchError(f"expected {type_name(dtype)}, got {type_name(array.dtype)}")
     return converted(array, dtype) if has_bf16(dtype) or has_bf16(array.dtype) else array
 

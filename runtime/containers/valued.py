@@ -57,13 +57,20 @@ class Valued(Container):
     def __float__(self) -> float:
         return float(self._number("float()"))
 
+    def __complex__(self) -> complex:
+        return complex(self._number("complex()"))
+
     def __int__(self) -> int:
         return int(self._number("int()"))
 
     def _compare(self, compare: Callable[[Any, Any], Any], other: object) -> Any:
         if not isinstance(other, _COMPARABLE):
             return NotImplemented
-        if other is self and compare in (operator.eq, operator.ne) and (self.size != 1 or kind_of(self.dtype) != "f"):
+        if (
+            other is self
+            and compare in (operator.eq, operator.ne)
+            and (self.size != 1 or kind_of(self.dtype) not in "fc")
+        ):
             return compare is operator.eq  # weak containers find their keys so, and only a NaN would say otherwise
         if is_bf16(self.dtype) and isinstance(other, float):
             other = convert(other, BF16)
@@ -75,7 +82,7 @@ class Valued(Container):
     def _compared(self) -> Any:
         """As in NumPy, an f32 that was set to 0.1 equals 0.1."""
         value = self._value("a comparison")
-        return self.dtype.type(value) if self.dtype.kind == "f" else value
+        return self.dtype.type(value) if self.dtype.kind in "fc" else value
 
     def __eq__(self, other: object) -> Any:
         return self._compare(operator.eq, other)

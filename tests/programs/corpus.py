@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from fuzz import values
 from fuzz.interpreter import evaluate
 
 from krn.dsl import tree
@@ -22,7 +23,7 @@ from krn.dsl.checker.symbols import equations
 from krn.dsl.layout import dtype_of
 from krn.dsl.loading import read_source
 from krn.dsl.module import check_source
-from krn.dsl.types import I64, SCALARS
+from krn.dsl.types import I64, NUMERICS
 
 FOLDER = Path(__file__).parent
 PROGRAMS = sorted(FOLDER.glob("*/*.krn"))
@@ -50,7 +51,7 @@ class Run:
         types = {name: self.given[name] for name in header.type_parameters}
         given = header.defaults | self.given
         constants = {each.name: given[each.name] for each in header.parameters if each.kind == "const"}
-        typed = module.kernel(self.kernel, {name: SCALARS[text] for name, text in types.items()}, constants)
+        typed = module.kernel(self.kernel, {name: NUMERICS[text] for name, text in types.items()}, constants)
         return typed, types | constants, _completed(typed, given)
 
 
@@ -74,7 +75,7 @@ def _completed(kernel, given):
     for output in filter(lambda parameter: parameter.name not in given, kernel.parameters):
         arguments[output.name] = np.zeros([evaluate(dim, sizes) for dim in output.dims], dtype_of(output.element))
         if output.reduction:
-            arguments[output.name][...] = output.reduction.identity
+            arguments[output.name][...] = values.from_tree(output.reduction.identity, output.element)
     return arguments
 
 
