@@ -137,7 +137,8 @@ class Builder:
     def parameter(self, children: Children) -> syntax.Parameter:
         qualifier = children[2].text if isinstance(children[2], Token) else ""
         mode, window, border, default = (_clause(children, kind) for kind in ("mode", "window", "border", "default"))
-        name, type_, value = _declared(children[0]), _all(children, syntax.Type)[0], default and default.arguments[0]
+        name, type_ = _declared(children[0]), _all(children, syntax.Type)[0]
+        value = default.arguments[0] if default else None
         span = _span(children[:-1] if default else children)
         return syntax.Parameter(span, name, type_, qualifier, mode, window, border, value)
 

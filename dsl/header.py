@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from krn.dsl.source import Span
-from krn.dsl.types import Mode, Type, Value
+from krn.dsl.types import Mode, Type
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class ParameterHeader:
     # The type, or the element's for an accessor or a fixed array. A string names a type parameter.
     base: Type | str
     declaration: str  # as written, up to any default
-    default: Value | None = None  # as wide as it can be, where the type is a parameter
+    default: Any = None  # as Python would pass it; as wide as it can be, where the type is a parameter
     default_text: str = ""
 
     @property
@@ -36,7 +36,7 @@ class KernelHeader:
     calls: tuple[str, ...] = ()  # the unqualified names that a program's statements call
 
     @property
-    def defaults(self) -> dict[str, Value]:
+    def defaults(self) -> dict[str, Any]:
         return {own.name: own.default for own in self.parameters if own.default is not None}
 
     @property

@@ -55,8 +55,8 @@ def call(checker: Expressions, node: syntax.Call) -> Outcome:
         if isinstance(base, tree.Whole) and base.accessor.dims:
             return _stack_method(checker, base.accessor, node.callee.name, node)
         if node.callee.name.text in BUILTIN_NAMES and not isinstance(base, Namespace):
-            name = node.callee.name
-            raise mistake("a value has no methods", name.span, f"write `{name.text}({node.callee.base.span.text})`")
+            hint = f"write `{node.callee.name.text}({node.callee.base.span.text})`"
+            raise mistake("a value has no methods", node.callee.name.span, hint)
         callee = checker.member(base, node.callee)
     else:
         if isinstance(node.callee, syntax.Name):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from krn.dsl import syntax, tree
 from krn.dsl.checker import conversions, operators
 from krn.dsl.checker.expressions import Expressions
 from krn.dsl.checker.scope import Body, Scope
 from krn.dsl.checker.untyped import Literal, Operand, Untyped, element_of, is_complex, is_float, settle
 from krn.dsl.mistakes import mistake
-from krn.dsl.types import C128, F64, I64, U64, Type, Value
+from krn.dsl.types import C128, F64, I64, U64, Array, Complex, Struct, Type
 
 _HINT = "a default is made of literals and the file's constants"
 
@@ -30,7 +32,7 @@ def default_of(routine: syntax.Routine, file: Scope, parameter: syntax.Parameter
     return value
 
 
-def default_value(routine: syntax.Routine, file: Scope, parameter: syntax.Parameter, base: Type | None) -> Value:
+def default_value(routine: syntax.Routine, file: Scope, parameter: syntax.Parameter, base: Type | None) -> Any:
     """For a caller outside the language. `base` is None if a type parameter stands for it."""
     value = default_of(routine, file, parameter)
     if base is not None:
@@ -39,4 +41,15 @@ def default_value(routine: syntax.Routine, file: Scope, parameter: syntax.Parame
         is_huge = isinstance(value, Literal) and not is_float(value) and max(value.items) > I64.highest
         value = settle(value, C128 if is_complex(value) else F64 if is_float(value) else U64 if is_huge else I64)
     assert isinstance(value, tree.Constant)
-    return value.value
+    return _with_complexes(value.value, value.type)
+
+
+def _with_complexes(value: Any, type_: Type) -> Any:
+    """In place of pairs, as a caller in Python would give them."""
+    if isinstance(type_, Complex):
+        return complex(*value)
+    if isinstance(type_, Array):
+        return tuple(_with_complexes(item, type_.indexed(1)) for item in value)
+    if isinstance(type_, Struct):
+        return tuple(_with_complexes(item, field) for item, (_, field) in zip(value, type_.fields, strict=True))
+    return value

@@ -168,12 +168,13 @@ class Expressions:
             return aggregates.item_of(array, [conversions.integer(index, "an index") for index in indices], node.span)
         given: Sequence[Operand] = ()
         if isinstance(base, tree.Row):
-            base, given = tree.Whole(base.span, base.accessor), base.indices
+            given, base = base.indices, tree.Whole(base.span, base.accessor)
         accessor, written = access.accessor_of(base), list(node.subscripts)
         if len(given) + len(written) == len(accessor.dims):
             while len(written) > 1 and written[-1] == syntax.Interval(node.span, ()):  # `a[i, ..]` is `a[i]`
                 written.pop()
-        *leading, last = *given, *each(self._subscript, written)
+        subscripts: list[Operand] = [*given, *each(self._subscript, written)]
+        leading, last = subscripts[:-1], subscripts[-1]
         if isinstance(last, Untyped) or last.type != RANGE:
             if isinstance(base, tree.Whole):
                 return access.element_or_row(accessor, (*leading, last), node.span)

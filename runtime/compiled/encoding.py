@@ -25,6 +25,8 @@ def encode(value: Any, sources: Sequence[Source]) -> Any:
         return [encode(item, sources) for item in value]
     if isinstance(value, frozenset):
         return {"frozenset": encode(tuple(value), sources)}
+    if isinstance(value, complex):
+        return {"complex": [value.real, value.imag]}
     if isinstance(value, dict):
         return {"dict": encode(tuple(value.items()), sources)}
     if isinstance(value, Source) and value in sources:
@@ -42,5 +44,7 @@ def decode(data: Any, sources: Sequence[Source]) -> Any:
     ((kind, contents),) = data.items()
     if kind == "source":
         return sources[contents]
+    if kind == "complex":
+        return complex(*contents)
     parts = decode(contents, sources)
     return frozenset(parts) if kind == "frozenset" else dict(parts) if kind == "dict" else _CLASSES[kind](*parts)

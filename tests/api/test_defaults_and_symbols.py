@@ -56,3 +56,13 @@ def test_a_symbol_follows_from_a_sum(name):
             gaps(starts=np.zeros(shape, "i4"))
     with pytest.raises(krn.LaunchError, match="M from axis 0 of y"):
         gaps(np.zeros(1, "i4"), np.zeros(5, "i4"))
+
+
+def test_defaults_of_every_kind_of_value():
+    kernel = krn.compile("""struct P { n: u8, v: f64[2] }
+    kernel k(out: write c128[5], z: c128 = 1 + 2j, pair: const c64[2] = [1, 3j], h: f16 = 0.5, p: P = P(7, [8, 9]),
+             flag: bool = false) {
+        out = [z, c128(pair[1]), c128(f64(h)), c128(p.v[1]), c128(f64(flag))];
+    }""").k
+    assert [kernel().tolist() for _ in range(3)] == [[1 + 2j, 3j, 0.5, 9, 0]] * 3
+    assert inspect.signature(kernel).parameters["z"].default == 1 + 2j
