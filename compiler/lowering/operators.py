@@ -11,7 +11,7 @@ from krn.compiler.lowering.values import Path, Ref
 from krn.compiler.signature import Site
 from krn.compiler.writer import Writer
 from krn.dsl import arithmetic
-from krn.dsl.checker.untyped import element_of
+from krn.dsl.checker.untyped import element_of, shape_of_type
 from krn.dsl.source import Span
 from krn.dsl.types import F32, I64, Array, Complex, Scalar, Type, is_half
 
@@ -83,7 +83,7 @@ def converted(out: Writer, value: Ref, element: Scalar) -> Ref:
 
 def builtin(out: Writer, name: str, operands: Sequence[Ref], type_: Type, span: Span) -> Ref:
     """On halves it is one operation, however many steps it takes: only its result is rounded."""
-    if not is_half(half := element_of(type_)) or name in ("bitcast", "rounded"):
+    if not is_half(half := element_of(type_)) or name in ("bitcast", "rounded", "spread", "select"):
         return _builtin(out, name, operands, type_, span)
     operands = [converted(out, own, F32) if is_half(element_of(own.type)) else own for own in operands]
     wide = Array(F32, type_.shape) if isinstance(type_, Array) else F32
@@ -92,7 +92,7 @@ def builtin(out: Writer, name: str, operands: Sequence[Ref], type_: Type, span: 
 
 def _builtin(out: Writer, name: str, operands: Sequence[Ref], type_: Type, span: Span) -> Ref:
     match name:
-        case _ if complexes.holds(operands[0].type):
+        case _ if complexes.holds(operands[0].type) and name != "spread":
             return complexes.builtin(out, name, operands, type_)
         case _ if name.startswith("fold "):
             return values.single(out, _folded(out, name.removeprefix("fold "), operands[0], span))
@@ -101,6 +101,14 @@ def _builtin(out: Writer, name: str, operands: Sequence[Ref], type_: Type, span:
         case "norm":
             vector = values.named(out, "t", operands[0])
             return values.single(out, build.op("sqrt", _dot(out, vector, vector)))
+        case "spread":
+            value, axes = values.named(out, "t", operands[0]), len(shape_of_type(type_))
+            return values.computed(out, name, type_, lambda path: value.read(path[axes:]))
+        case "select":
+            (test, a, b), axes = operands, len(shape_of_type(type_))
+            return values.computed(
+                out, "chosen", type_, lambda path: build.select(test.read(path[:axes]), a.read(path), b.read(path))
+            )
         case "cross":
             a, b = (values.named(out, "t", operand) for operand in operands)
             return values.computed(out, "cross", type_, lambda path: _cross(a, b, path))
@@ -127,6 +135,15 @@ def _scalar_builtin(out: Writer, name: str, args: Sequence[ir.Expr], type_: Scal
             return powers.power(out, *args)
         case "clamp":
             return build.clamp(*args)
+        case "sign" if type_.is_float:
+            value = out.named("t", args[0])
+            rest = build.select(build.op("lt", value, 0), -1, build.op("abs", value))
+            return build.select(build.op("gt", value, 0), 1, rest)
+        case "sign":
+            return build.op("min", build.op("max", args[0], -1) if type_.is_signed else args[0], 1)
+        case "mix":  # exact at both ends
+            a, b, t = (out.named("t", arg) for arg in args)
+            return build.op("fma", t, b, build.op("fma", build.op("neg", t), a, a))
         case "abs" if type_.kind == "unsigned":
             return args[0]
         case "round_up":

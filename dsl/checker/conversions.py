@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from fractions import Fraction
+from math import prod
 
 from krn.dsl import arithmetic, tree
 from krn.dsl.checker.folding import flat, pairs_in
@@ -29,7 +30,7 @@ from krn.dsl.checker.untyped import (
 from krn.dsl.errors import CompileError
 from krn.dsl.mistakes import each, mistake
 from krn.dsl.source import Span
-from krn.dsl.types import BOOL, COMPLEXES, I64, Complex, ElementType, Id, Numeric, Scalar, Struct, Type, stored_as
+from krn.dsl.types import BOOL, COMPLEXES, F64, I64, Complex, ElementType, Id, Numeric, Scalar, Struct, Type, stored_as
 
 
 def is_integer(type_: Type) -> bool:
@@ -49,7 +50,33 @@ def _is_record(type_: ElementType) -> bool:
 def cast_hint(source: ElementType, target: ElementType) -> str:
     if isinstance(source, Complex) and isinstance(target, Scalar):
         return TO_REAL
-    return "" if _is_record(source) or _is_record(target) else f"convert it with `{target}(...)`"
+    if _is_record(source) or _is_record(target):
+        return ""
+    if isinstance(source, Scalar) and isinstance(target, Scalar) and source.is_float:
+        if target.is_float and target.bits < source.bits:
+            return f"to keep its precision, declare what receives it as {source}; `{target}(...)` would round it"
+        if target.is_integer:
+            return f"convert it with `{target}(...)`, which drops the fraction, or declare what receives it as {source}"
+    return f"convert it with `{target}(...)`"
+
+
+def _mixing_hint(first: ElementType, second: ElementType) -> str:
+    """Names the conversion that loses nothing, or least."""
+    if _is_record(first) or _is_record(second):
+        return ""
+    for whole, real in ((first, second), (second, first)):
+        if isinstance(whole, Complex) and not isinstance(real, Complex):
+            if real == F64:
+                return f"convert the {whole} with `c128(...)`, or round the f64 with `f32(...)`"
+            return f"convert the {real} with `{whole.part}(...)`"
+    if isinstance(first, Scalar) and isinstance(second, Scalar):
+        narrow, wide = sorted((first, second), key=lambda own: (own != BOOL, not own.is_integer, own.bits))
+        if narrow.is_integer != wide.is_integer or (narrow.bits < wide.bits and not narrow.is_integer):
+            return f"convert the {narrow} with `{wide}(...)`; `{narrow}(...)` would lose digits of the other"
+        if max(first.bits, second.bits) < (64 if narrow.is_integer else 32):
+            both = "i64" if narrow.is_integer else "f32"
+            return f"convert both with `{both}(...)`, or if it fits, one with `{first}(...)` or `{second}(...)`"
+    return f"convert one of them with `{first}(...)` or `{second}(...)`"
 
 
 def cast_node(value: tree.Expr, target: ElementType, span: Span | None = None) -> tree.Expr:
@@ -72,7 +99,8 @@ def with_element(value: Operand, target: ElementType, shape: Shape | None = None
     """Convert implicitly. Without a `shape`, any will do."""
     wanted = shaped(target, shape or (), value.span)
     if shape is not None and shape != shape_of(value):
-        raise mistake(f"expected {wanted}, found {describe(value)}", value.span)
+        hint = "take one element, as in `v[0]`, or combine them, as in `sum(v)`" * (not shape)
+        raise mistake(f"expected {wanted}, found {describe(value)}", value.span, hint)
     if isinstance(value, Untyped):
         if isinstance(target, Scalar | Complex):
             return settle(value, target)
@@ -86,10 +114,36 @@ def converted(value: Operand, target: Type) -> tree.Expr:
     return with_element(value, element_of(target), shape_of_type(target))
 
 
-def condition(value: Operand) -> tree.Expr:
-    if isinstance(value, Untyped) or value.type != BOOL:
-        raise mistake(f"expected bool, found {describe(value)}", value.span, "compare it, as in `x != 0`")
+def conditions(value: Operand) -> tree.Expr:
+    """A bool, or a fixed array of them."""
+    if isinstance(value, Untyped) or element_of(value.type) != BOOL:
+        raise mistake(f"expected bool, found {describe(value)}", value.span, _how_to_test(value))
     return value
+
+
+def condition(value: Operand) -> tree.Expr:
+    if shape_of(value):
+        raise mistake(f"expected bool, found {describe(value)}", value.span, _how_to_test(value))
+    return conditions(value)
+
+
+def _how_to_test(value: Operand) -> str:
+    element = None if isinstance(value, Untyped) else element_of(value.type)
+    if element == BOOL:
+        return "there is one for each element; combine them with `any(...)` or `all(...)`, or choose with `?:`"
+    if isinstance(element, Struct | Id):
+        return f"compare it, as in `x != {element}.none`" if isinstance(element, Id) else "test one of its fields"
+    return f"compare it, as in `{'any(x != 0)' if shape_of(value) else 'x != 0'}`"
+
+
+def spread(value: tree.Expr, shape: Shape) -> tree.Expr:
+    """A single value as each element of an array. An array stays as it is."""
+    if shape_of(value) or not shape:
+        return value
+    type_ = shaped(value.type, shape, value.span)
+    if isinstance(value, tree.Constant):
+        return tree.Constant(value.span, type_, nested([value.value] * prod(shape), shape))
+    return tree.Builtin(value.span, type_, "spread", (value,))
 
 
 def integer(value: Operand, what: str) -> tree.Expr:
@@ -116,17 +170,7 @@ def common_element(operands: Sequence[Operand], span: Span) -> ElementType | Non
     if not types:
         return None
     first, second = next((a, b) for a in types for b in types if not widens(a, b) and not widens(b, a))
-    hint = ""
-    if isinstance(first, Complex) != isinstance(second, Complex):
-        wide, real = (first, second) if isinstance(first, Complex) else (second, first)
-        hint = (
-            f"convert the {real} with `{wide.part}(...)`"
-            if isinstance(wide, Complex) and isinstance(real, Scalar)
-            else ""
-        )
-    elif not _is_record(first) and not _is_record(second):
-        hint = f"convert one of them with `{first}(...)` or `{second}(...)`"
-    raise mistake(f"{first} and {second} do not mix", span, hint)
+    raise mistake(f"{first} and {second} do not mix", span, _mixing_hint(first, second))
 
 
 def common_shape(operands: Sequence[Operand], span: Span, scalars_spread: bool = True) -> Shape:
@@ -140,7 +184,15 @@ def common_shape(operands: Sequence[Operand], span: Span, scalars_spread: bool =
 
 
 def all_with_element(operands: Sequence[Operand], element: ElementType) -> list[tree.Expr]:
-    return each(lambda operand: with_element(operand, element), operands)
+    return each(lambda operand: beside(operand, element), operands)
+
+
+def beside(operand: Operand, element: ElementType) -> tree.Expr:
+    """As `with_element`, where another operand has that type."""
+    if isinstance(operand, Untyped) and is_float(operand) and not is_complex(operand) and is_integer(element):
+        hint = f"to compute in floats, convert the {element} with `f32(...)` or `f64(...)`"
+        raise mistake(f"expected {element}, found {describe(operand)}", operand.span, hint)
+    return with_element(operand, element)
 
 
 def cast(value: Operand, target: Numeric | Id, span: Span) -> tree.Expr:

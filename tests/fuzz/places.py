@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fuzz import values
 from fuzz.memory import Touch, bordered
-from krn.dsl.types import Array
+from krn.dsl.types import Array, Filled
 
 
 @dataclass
@@ -58,6 +58,8 @@ class Cell:
             done = index[len(self.index) :]
             return tuple(self.load(type_.indexed(1), (*done, k)) for k in range(type_.shape[0]))
         at = self._reach(index, "read", path)
+        if isinstance(at, Filled):
+            return values.part(at.value, path)
         if at is not None and at not in self.view.memory.cells:
             self.item.launch.read_unwritten = True
         cell = self.view.memory.cells.get(at)
@@ -78,16 +80,17 @@ class Cell:
         return self.index + path[:missing], path[missing:]
 
     def _reach(self, index, access, path):
-        """Where in memory the element is, if anywhere."""
+        """Where in memory the element is, if anywhere, or else the `fill` that stands for it."""
         view, item = self.view, self.item
         rules = view.accessor.borders if view.begin is None else ()
         for axis, (at, extent) in enumerate(zip(index, view.shape, strict=True)):
-            if not (0 <= at < extent or (rules and (extent or rules[axis] == "zero"))):
+            if not (0 <= at < extent or (rules and (extent or rules[axis] not in ("clamp", "wrap", "mirror")))):
                 return item.fault("out-of-bounds", self.span, index, view.shape)
         at = view.in_buffer(index)
         if not all(box is None or box[0] <= k < box[1] for k, box in zip(at, item.window(view.accessor), strict=False)):
             return item.fault("outside-window", self.span, index, view.shape)
         if rules and None in (at := tuple(map(bordered, rules, at, view.shape))):
-            return None
+            last = [rule for rule, k in zip(rules, at, strict=True) if k is None][-1]
+            return None if last == "zero" else last
         view.memory.touches[at].append(Touch(item.position, item.group_id, item.barriers, self.kind or access, path))
         return at

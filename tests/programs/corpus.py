@@ -19,10 +19,11 @@ from fuzz import values
 from fuzz.interpreter import evaluate
 
 from krn.dsl import tree
+from krn.dsl.checker.symbols import equations
 from krn.dsl.layout import dtype_of
 from krn.dsl.loading import read_source
 from krn.dsl.module import check_source
-from krn.dsl.types import NUMERICS
+from krn.dsl.types import I64, NUMERICS
 
 FOLDER = Path(__file__).parent
 PROGRAMS = sorted(FOLDER.glob("*/*.krn"))
@@ -48,9 +49,10 @@ class Run:
         module = check_source(read_source(self.path), self.path.parent)
         header = module.kernels[self.kernel]
         types = {name: self.given[name] for name in header.type_parameters}
-        constants = {each.name: self.given[each.name] for each in header.parameters if each.kind == "const"}
+        given = header.defaults | self.given
+        constants = {each.name: given[each.name] for each in header.parameters if each.kind == "const"}
         typed = module.kernel(self.kernel, {name: NUMERICS[text] for name, text in types.items()}, constants)
-        return typed, types | constants, _completed(typed, self.given)
+        return typed, types | constants, _completed(typed, given)
 
 
 def _completed(kernel, given):
@@ -65,6 +67,9 @@ def _completed(kernel, given):
                 if isinstance(dim, tree.Name) and dim.variable in kernel.symbols:
                     arguments[dim.variable.name] = extent
         arguments[parameter.name] = value
+    for equation in equations(kernel.parameters, [each for each in kernel.symbols if arguments[each.name] is None]):
+        length = tree.Constant(kernel.span, I64, arguments[equation.accessor.name].shape[equation.axis])
+        arguments[equation.symbol.name] = evaluate(equation.solution(length), {})
     variables = [each for each in (*kernel.symbols, *kernel.parameters) if isinstance(each, tree.Variable)]
     sizes = {each: int(arguments[each.name]) for each in variables if getattr(each.type, "is_integer", False)}
     for output in filter(lambda parameter: parameter.name not in given, kernel.parameters):
