@@ -60,15 +60,17 @@ class Shuffle(ir.Collective):
 
 @dataclass(frozen=True, kw_only=True)
 class Instruction(ir.Collective):
-    """Calls a function of `templates/matrices.j2`, which whole warps run. Only a bool `var` takes a result."""
+    """Calls a function of `templates/matrices.j2`, which whole warps run."""
 
     macro: str
     options: tuple[tuple[str, object], ...]
+    has_result: bool
 
     @staticmethod
     def of(macro: str, *operands: ir.Expr, result: ir.Var | None = None, **options: object) -> Instruction:
         value = ir.Op("operands", operands, BOOL) if operands else ir.TRUE
-        return Instruction(result or ir.Var("nothing", U32), "add", value, macro=macro, options=tuple(options.items()))
+        var = result or ir.Var("nothing", U32)
+        return Instruction(var, "add", value, macro=macro, options=tuple(options.items()), has_result=bool(result))
 
 
 @dataclass(frozen=True)

@@ -232,7 +232,7 @@ class Statements:
             case Instruction(var, value=value):
                 function = self.unit.instruction(statement.macro, dict(statement.options))
                 text = self.expressions.call(function, *value.args if isinstance(value, ir.Op) else ()).text
-                yield self.define(var, text) if var.type == BOOL else f"{text};"
+                yield self.define(var, text) if statement.has_result else f"{text};"
             case ir.Collective(var):
                 yield self.define(var, self.collective(statement))
             case ir.Line(span):

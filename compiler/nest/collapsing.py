@@ -15,9 +15,10 @@ from krn.compiler.flat_indices import unflattened
 from krn.compiler.linear import Definitions, expression
 from krn.compiler.nest.extents import Extents
 from krn.compiler.nest.model import Axis, Interior, Loop, Nest, Node, Refused, Stage, unannotated
+from krn.compiler.passes.dead_code import remove_dead_code
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.signature import SMALL
-from krn.compiler.traverse import MemoryAccess, rewrite
+from krn.compiler.traverse import MemoryAccess, rewrite, used_in
 from krn.dsl.types import I64
 
 
@@ -43,6 +44,28 @@ def collapsed_place(
                 indices[q] = build.add(joined, expression(forms[q].without(inner)))
                 return replace(place, indices=tuple(indices))
     return None
+
+
+def joined_ranges(
+    kernel: ir.Kernel, ranges: Sequence[ir.For], body: ir.Block, values: Sequence[ir.Var]
+) -> tuple[list[ir.For], ir.Block]:
+    """Makes one range of the last two, for as long as each load of a body that computes `values` is laid out so."""
+    if len(ranges) < 2:
+        return list(ranges), body
+    *before, outer, inner = ranges
+    definitions, var = Definitions(body, kernel.scalars), ir.Var("step", I64)
+
+    def moved(load: ir.Statement) -> ir.Block:
+        if not isinstance(load, ir.Load):
+            return (load,)
+        place = collapsed_place(load.place, definitions, outer.var, inner.var, inner.end, var)
+        return (replace(load, place=place or load.place),)
+
+    joined = remove_dead_code(rewrite(body, moved), values)
+    if inner.begin != build.ZERO or used_in(joined) & {outer.var, inner.var}:
+        return list(ranges), body
+    both = ir.For(var, build.mul(outer.begin, inner.end), build.mul(outer.end, inner.end), ())
+    return joined_ranges(kernel, [*before, both], joined, values)
 
 
 def _alone(nest: Nest, name: str) -> tuple[Loop, Stage]:

@@ -30,27 +30,32 @@ class Odometer:
             number = self._tiling.named("rest", build.op("div", number, length))
         return [self._tiling.named("digit", build.op("min", number, build.sub(self._lengths[0], 1))), *digits]
 
-    def branching(self, stride: int) -> Callable[[], Odometer]:
-        """Makes others, which go on from wherever this one then stands, by another stride."""
-        strides = self._digits_of(build.const(stride))
+    def branching(self, distance: ir.Expr, stride: int) -> Callable[[], Odometer]:
+        """Makes others, which start this far past wherever this one then stands, and have another stride."""
+        distances, strides = self._digits_of(distance), self._digits_of(build.const(stride))
 
         def branch() -> Odometer:
             other = copy(self)
             other._digits = [self._tiling.let("digit", digit, mutable=True) for digit in self._digits]
             other._strides = strides
+            other._move(distances)
             return other
 
         return branch
 
     def next(self) -> dict[ir.Var, ir.Expr]:
         """Gives the counters, and moves on."""
-        writer = self._tiling
-        carry: ir.Expr = build.const(0, self._type)
-        counters = {}
+        writer, counters = self._tiling, {}
         for own, digit, longest in zip(self._ranges, self._digits, self._longest, strict=True):
             offset = writer.within("offset", build.cast(digit, I64), (0, max(longest - 1, 0)))
             counters[own.var] = writer.named(own.var.name, build.add(own.begin, offset))
-        for digit, stride, length in reversed(list(zip(self._digits, self._strides, self._lengths, strict=True))):
+        self._move(self._strides)
+        return counters
+
+    def _move(self, strides: Sequence[ir.Expr]) -> None:
+        writer = self._tiling
+        carry: ir.Expr = build.const(0, self._type)
+        for digit, stride, length in reversed(list(zip(self._digits, strides, self._lengths, strict=True))):
             moved = writer.let("digit", build.add(build.add(digit, stride), carry))
             if digit is self._digits[0]:
                 writer.emit(ir.Assign(digit, build.op("min", moved, build.sub(length, 1))))
@@ -58,4 +63,3 @@ class Odometer:
                 wraps = writer.let("wraps", build.op("ge", moved, length))
                 writer.emit(ir.Assign(digit, build.select(wraps, build.sub(moved, length), moved)))
                 carry = build.cast(wraps, self._type)
-        return counters

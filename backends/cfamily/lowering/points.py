@@ -61,7 +61,8 @@ class _Coarsening:
         if lanes > 1 and writer.spans[last].multiple % lanes == 0:
             adjacent, jam = self.thread(firsts, 1, lanes)
             if jam.vectors.joined > 2 * jam.vectors.scattered:
-                block = (ir.If(build.all_of([ALIGNED, *jam.vectors.conditions]), adjacent, block),)
+                is_aligned = build.all_of([ALIGNED, writer.spans[last].is_multiple, *jam.vectors.conditions])
+                block = (ir.If(is_aligned, adjacent, block),)
         writer.emit(*block)
         if self.stage.interior and len(firsts) > 1:
             # Points at a row's end then go to different threads.

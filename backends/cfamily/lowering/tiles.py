@@ -28,6 +28,7 @@ class Span:
     size: int  # `count` is at most this
     skipped: ir.Expr = build.ZERO
     multiple: int = 1  # that `origin` is one of
+    is_multiple: ir.Expr = ir.TRUE  # or only where this holds; nothing is then skipped
 
 
 class PhaseWriter(Writer):
@@ -97,6 +98,14 @@ class PhaseWriter(Writer):
         self.spans = outer | {axis: span}
         yield
         self.spans = outer
+
+    @contextmanager
+    def often_aligned(self, axis: Axis, multiple: int) -> Iterator[None]:
+        """Inside, a stage may take vectors along an axis wherever the tile happens to begin at such a multiple."""
+        span = self.spans[axis]
+        holds = build.op("eq", build.op("mod", span.origin, multiple), 0)
+        with self._current(axis, replace(span, multiple=multiple, is_multiple=holds)):
+            yield
 
     @contextmanager
     def _pieces(self, axis: Axis, origin: ir.Expr, count: ir.Expr, size: int, max_count: int) -> Iterator[None]:
@@ -185,9 +194,9 @@ class PhaseWriter(Writer):
         tests = []
         for axis, offset in offsets.items():
             span = self.spans[axis]
-            if offset != build.ZERO or span.multiple > 1:
+            if offset != build.ZERO or span.skipped != build.ZERO:
                 tests.append(build.op("lt", offset, span.count))
-            if span.multiple > 1:
+            if span.skipped != build.ZERO:
                 tests.append(build.op("ge", offset, span.skipped))
         return build.all_of(tests)
 

@@ -22,11 +22,11 @@ _FOR_WARPGROUPS = {
 _FOR_WARPS = {
     Tile(128, 128, 4, 3): 1.0, Tile(128, 64, 4, 3): 0.9, Tile(64, 128, 4, 3): 0.89, Tile(64, 64, 4, 4): 0.8,
     Tile(32, 128, 4, 4): 0.6, Tile(128, 32, 4, 4): 0.6, Tile(32, 64, 4, 4): 0.5, Tile(64, 32, 4, 4): 0.5,
-    Tile(32, 32, 4, 4): 0.4, Tile(16, 64, 4, 6): 0.4, Tile(64, 16, 4, 6): 0.4, Tile(16, 16, 1, 4): 0.3,
+    Tile(32, 32, 4, 4): 0.4, Tile(16, 64, 4, 4): 0.4, Tile(64, 16, 4, 4): 0.4, Tile(16, 16, 1, 4): 0.3,
 }  # fmt: skip
 _WARPS_ALONE = 0.6
 _SUMS, _F64_SUMS = 32, 8  # that a multiprocessor takes through a batch in a cycle, at its peak
-_BYTES = 48  # that it fetches in a cycle
+_BYTES = 32  # that it fetches in a cycle
 _ACROSS = 8  # times slower, where a side is fetched across its rows in memory
 _LATENCY, _STORED_BYTES = 900, 32  # cycles of a fetch; bytes of results in a cycle
 

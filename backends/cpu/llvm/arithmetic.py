@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
 
-from krn.backends.cpu.llvm.halves import Halves
 from krn.backends.cpu.llvm.dots import dot
+from krn.backends.cpu.llvm.halves import Halves
 from krn.backends.cpu.llvm.vectors import Value, Vectors, literal, scalar_type
 from krn.backends.cpu.llvm.writer import suffix
 from krn.backends.cpu.lowering.dots import DOTS

@@ -6,19 +6,16 @@ A side's points in the tile are numbered in row-major order, and so are the step
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 
 from krn.backends.cpu.lowering.plan import Lanes, index, let
 from krn.backends.cpu.lowering.prefetching import with_later_step
 from krn.compiler import build, ir
-from krn.compiler.linear import Definitions
-from krn.compiler.nest.collapsing import collapsed_place
+from krn.compiler.nest.collapsing import joined_ranges
 from krn.compiler.nest.model import Axis, Bounds
 from krn.compiler.nest.operands import Side
 from krn.compiler.nest.order import unravel
 from krn.compiler.nest.strides import Stride, Strides
-from krn.compiler.passes.dead_code import remove_dead_code
-from krn.compiler.traverse import accesses_in, rewrite, used_in
+from krn.compiler.traverse import accesses_in
 
 _COST = {Stride.ZERO: 0, Stride.UNIT: 1, Stride.NEAR: 3, Stride.CONSTANT: 8, Stride.ROW: 8, Stride.UNKNOWN: 8}
 _STEPS_AHEAD = 4
@@ -78,31 +75,11 @@ class Packer:
     ) -> None:
         """`lengths` has the most steps of some ranges, by name."""
         self.side, self._ranges, self._batch, self._width = side, ranges, batch, width
-        self._joined, self._joined_body = list(ranges), side.body
-        while len(self._joined) > 1 and self._join(kernel):
-            pass
+        self._joined, self._joined_body = joined_ranges(kernel, ranges, side.body, side.values)
         last = self._joined[-1]
         length = build.integer_value(build.length(last)) or (lengths.get(last.var.name) if last is ranges[-1] else None)
         is_long = length is None or length > MAX_SHORT_RANGE
         self.is_along_steps = is_long and _cost(self._joined_body, last.var) <= _cost(side.body, side.axes[-1].var)
-
-    def _join(self, kernel: ir.Kernel) -> bool:
-        """Makes one range of the last two, if each load is laid out so."""
-        (outer, inner), body, var = self._joined[-2:], self._joined_body, index("step")
-        definitions = Definitions(body, kernel.scalars)
-
-        def moved(load: ir.Statement) -> ir.Block:
-            if not isinstance(load, ir.Load):
-                return (load,)
-            place = collapsed_place(load.place, definitions, outer.var, inner.var, inner.end, var)
-            return (replace(load, place=place or load.place),)
-
-        body = remove_dead_code(rewrite(body, moved), self.side.values)
-        if inner.begin != build.ZERO or used_in(body) & {outer.var, inner.var}:
-            return False
-        self._joined[-2:] = [ir.For(var, build.mul(outer.begin, inner.end), build.mul(outer.end, inner.end), ())]
-        self._joined_body = body
-        return True
 
     def lanes(self, var: ir.Var, begin: ir.Expr, end: ir.Expr, body: ir.Block) -> Lanes:
         return Lanes(var, begin, end, body, lane=index("lane"), width=self._width, peels=True)

@@ -22,7 +22,7 @@ from support.machine import require_program
 
 _BODIES = {
     "everywhere": "return sim::everywhere(holds);",
-    "copy": "sim::copy(to, from, {size}, present);",
+    "copy": "sim::copy(to, from, {size}, exists * {size});",
     "commit_copies": "++sim::self().copy_groups;",
     "await_copies": "sim::await_copies({pending}, {fenced:d});",
     "load_fragment": "sim::load_fragment(words, row, {transposed:d});",

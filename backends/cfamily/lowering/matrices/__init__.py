@@ -35,9 +35,10 @@ from krn.compiler.nest.operands import Product
 from krn.compiler.nest.order import is_exact
 from krn.compiler.nest.tensorizing import Factor, factors_of
 from krn.dsl.layout import size_of
-from krn.dsl.types import F64, I8, I64, U8
+from krn.dsl.types import F64, I8, I64, U8, U32
 
 INTEGERS = (I8, U8)
+_STAGGERS = (True, False)
 _REGISTERS, _MAX_SUMS = 1 << 16, 128  # of a multiprocessor; of a thread's, for its sums
 _SPARE_REGISTERS, _FRAGMENT_REGISTERS = 64, 40  # of a thread
 _RESERVED_BYTES = 1 << 10  # of local memory, that the driver takes for each block
@@ -167,7 +168,8 @@ class _Matrices(Accumulation):
         writer, batch = self.writer, ir.Var("batch", I64)
         running = int(self.in_groups and self.tile.buffers > 3)  # batches that are still multiplied at that barrier
         ahead = self.tile.buffers - 1 - running
-        fetchers = Fetcher(self, self.rows), Fetcher(self, self.columns)
+        odometer = self.odometer(build.ZERO) if len(self.ranges) > 1 else None
+        fetchers = [Fetcher(self, side, odometer) for side in (self.rows, self.columns)]
         units = (Warpgroups if self.in_groups else Warps)(self.rows, self.columns)
 
         def fetch(number: ir.Expr) -> None:
@@ -176,6 +178,8 @@ class _Matrices(Accumulation):
                 buffer = writer.named("buffer", self.buffer(number))
                 for fetcher in fetchers:
                     fetcher.fetch(number, buffer)
+                if odometer:
+                    odometer.next()
             writer.emit(Instruction.of("commit_copies"))
 
         with writer.into() as opening:
@@ -184,13 +188,22 @@ class _Matrices(Accumulation):
         with writer.into() as each:
             writer.emit(Instruction.of("await_copies", pending=ahead - 1, fenced=self.in_groups))
             writer.barrier()
-            if self.in_groups:
-                self.multiply(units, batch, running)
+            with writer.into() as fetching:
                 fetch(build.add(batch, ahead))
-                writer.emit(Instruction.of("await_group", pending=running))
+            with writer.into() as multiplying:
+                self.multiply(units, batch, running)
+            if self.tile.warps > GROUP_WARPS and _STAGGERS[self.in_groups]:
+                # Warps that share their units take turns with them.
+                turn = ir.Var("turn", U32)
+                fetches = build.op("eq", turn, build.op("mod", build.op("div", writer.thread, GROUP_WARPS * WARP), 2))
+                both = ir.If(fetches, fetching.block, multiplying.block)
+                writer.emit(Rolled(turn, build.const(0, U32), build.const(2, U32), (both,)))
+            elif self.in_groups:
+                writer.emit(*multiplying.block, *fetching.block)
             else:
-                fetch(build.add(batch, ahead))
-                self.multiply(units, batch, running)
+                writer.emit(*fetching.block, *multiplying.block)
+            if self.in_groups:
+                writer.emit(Instruction.of("await_group", pending=running))
         with writer.into() as closing:
             if self.in_groups:
                 with self.in_an_array() as sums:

@@ -10,14 +10,16 @@ from krn.backends.cfamily.lowering.addresses import cost
 from krn.backends.cfamily.lowering.matrices.operands import Operand
 from krn.backends.cfamily.lowering.points import lower_points
 from krn.backends.cfamily.lowering.tiles import PhaseWriter
-from krn.backends.cfamily.lowering.vectors import adjacent_places
+from krn.backends.cfamily.lowering.vectors import VECTOR_BYTES, adjacent_places
 from krn.compiler import build, ir
 from krn.compiler.nest.effects import has_loop
 from krn.compiler.nest.model import Axis, Binding, Role, Stage
 from krn.compiler.nest.operands import Product
+from krn.dsl.layout import size_of
 from krn.dsl.types import BOOL, U32
 
 PADDING = 8  # elements of a row, which spread a warp's rows over the banks
+_VECTORS = True
 _MAX_COST, _MAX_COPIES = 600, 16  # of the points that a thread takes at once
 
 
@@ -64,12 +66,17 @@ class Epilogue:
     def _for_each_point(self, body: ir.Block) -> None:
         left: dict[Axis, int] = {**self.rows.sizes, **self.columns.sizes}
         copies = 1 if has_loop(body) else min(_MAX_COPIES, 1 << max(1, _MAX_COST // cost(body)).bit_length() - 1)
-        counts: dict[Role, int] = {"thread": self.writer.threads, "unroll": copies}
-        bindings: list[Binding] = []
+        last, writer = self.found.columns.axes[-1], self.writer
+        lanes = min(copies, left[last], VECTOR_BYTES // size_of(self.buffers.element))
+        lanes = lanes if left[last] <= lanes * writer.threads and _VECTORS else 1
+        left[last] //= lanes
+        counts: dict[Role, int] = {"thread": writer.threads, "unroll": copies // lanes}
+        bindings = [Binding(last.name, "vector", lanes)]
         for role, count in counts.items():
             shares: dict[Axis, int] = {}
             for axis in reversed(left):
                 shares[axis] = min(left[axis], count // prod(shares.values()))
                 left[axis] //= shares[axis]
             bindings += (Binding(axis.name, role, shares[axis]) for axis in left)
-        lower_points(self.writer, replace(self.stage, body=body, bindings=tuple(bindings), staging=None, interior=None))
+        with writer.often_aligned(last, lanes):
+            lower_points(writer, replace(self.stage, body=body, bindings=tuple(bindings), staging=None, interior=None))

@@ -12,12 +12,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 
 from krn.backends.cfamily.entry import WARP, AddressOf, Instruction, Rolled
 from krn.backends.cfamily.lowering.accumulation import Accumulation
 from krn.backends.cfamily.lowering.matrices.operands import CHUNK, LINE, Operand
+from krn.backends.cfamily.lowering.odometer import Odometer
 from krn.compiler import build, ir
 from krn.compiler.linear import Definitions
+from krn.compiler.nest.collapsing import joined_ranges
 from krn.compiler.nest.effects import definition
 from krn.compiler.nest.model import Temporary
 from krn.compiler.nest.operands import Side
@@ -30,6 +33,7 @@ from krn.dsl.types import BOOL, I64, U32, U64
 _IN_FLIGHT = 32  # loads of a thread
 _WIDE_F64 = True
 Values = Mapping[ir.Var, ir.Expr]
+Walk = Callable[[ir.Expr], Values]  # from the numbers of a thread's steps in a batch, in order, to their counters
 
 
 @dataclass(frozen=True)
@@ -87,111 +91,119 @@ def _copy_of(kernel: ir.Kernel, side: Side, along: ir.Var, count: int) -> _Copy 
 class _Share:
     """What a thread takes of its warp's lines, in pieces of some bytes."""
 
-    def __init__(self, steps: Accumulation, side: Operand, first_line: ir.Expr, lines: int, size: int) -> None:
-        self.steps, self.side, writer, pieces = steps, side, side.writer, LINE // size
+    def __init__(self, side: Operand, thread: ir.Expr, size: int) -> None:
+        writer, pieces = side.writer, LINE // size
         self.elements, self.stride = size // side.size, WARP // pieces  # of a piece; from one of its lines to the next
-        self.turns = lines // self.stride
-        self.line = writer.let("line", build.add(first_line, build.op("div", side.lane, pieces)))
-        self.position = writer.let("position", build.mul(build.op("mod", side.lane, pieces), self.elements))
-        self.step = self.line if side.is_turned else self.position
-        self.odometer = steps.odometer(self.step) if len(steps.ranges) > 1 else None
-        self.branch = self.odometer and self.odometer.branching(self.stride if side.is_turned else 1)
+        self.turns, self.depth = _lines_of_warp(side) // self.stride, side.depth
+        warp, lane = (build.cast(build.op(name, thread, WARP), I64) for name in ("div", "mod"))
+        self.line = writer.let("line", build.add(build.mul(warp, _lines_of_warp(side)), build.op("div", lane, pieces)))
+        self.position = writer.let("position", build.mul(build.op("mod", lane, pieces), self.elements))
+        self.step, self.spacing = (self.line, self.stride) if side.is_turned else (self.position, 1)
 
     def number(self, batch: ir.Expr, further: ir.Expr | int = 0) -> ir.Expr:
         """Of the thread's first step in a batch, or of a further one."""
-        return build.add(build.add(build.mul(batch, self.side.depth), self.step), further)
+        return build.add(build.add(build.mul(batch, self.depth), self.step), further)
 
-    def walk(self) -> Callable[[ir.Expr], Values]:
-        """Gives the counters of the thread's steps in this batch, which must be asked for in order."""
-        if not self.branch:
-            return self.steps.nearest
-        odometer = self.branch()
-        return lambda _: odometer.next()
+
+def _lines_of_warp(side: Operand) -> int:
+    return max(side.lines * WARP // side.writer.threads, WARP * CHUNK // LINE)
 
 
 class Fetcher:
-    def __init__(self, steps: Accumulation, side: Operand) -> None:
+    def __init__(self, steps: Accumulation, side: Operand, odometer: Odometer | None) -> None:
+        """Where there are several ranges, `odometer` stands at the first step of the batch that is being fetched."""
         self.steps, self.side, self.writer = steps, side, (writer := side.writer)
-        self.last = side.factor.side.axes[-1]
-        along, count = self.last.var if side.is_turned else steps.ranges[-1].var, CHUNK // side.size
+        self.own, self.ranges, self.last = side.factor.side, steps.ranges, side.factor.side.axes[-1]
+        ranges, body = joined_ranges(writer.kernel, steps.ranges, self.own.body, self.own.values)
+        if len(ranges) == 1 < len(steps.ranges) and side.factor.mask == ir.TRUE:
+            self.own, self.ranges, odometer = replace(self.own, body=body), ranges, None
+        along, count = self.last.var if side.is_turned else self.ranges[-1].var, CHUNK // side.size
         has_chunks = (not side.is_turned or side.sizes[self.last] >= count) and (side.size < 8 or _WIDE_F64)
-        self.chunks = _copy_of(writer.kernel, side.factor.side, along, count) if has_chunks else None
-        self.singles = _copy_of(writer.kernel, side.factor.side, along, 1) if side.size == 8 else None
-        lines = max(side.lines * WARP // writer.threads, WARP * CHUNK // LINE)
-        first = writer.let("line", build.mul(build.cast(build.op("div", writer.thread, WARP), I64), lines))
-        self.takes_part = ir.TRUE if lines * writer.threads == side.lines * WARP else build.op("lt", first, side.lines)
-        self.wide = _Share(steps, side, first, lines, CHUNK) if self.chunks else None
-        self.narrow = _Share(steps, side, first, lines, max(4, side.size))
+        self.chunks = _copy_of(writer.kernel, self.own, along, count) if has_chunks else None
+        self.singles = _copy_of(writer.kernel, self.own, along, 1) if side.size == 8 else None
+        threads = side.lines // _lines_of_warp(side) * WARP
+        self.takes_part = ir.TRUE if threads == writer.threads else build.op("lt", writer.thread, threads)
+        self.wide, self.narrow = (_Share(side, writer.thread, size) for size in (CHUNK, max(4, side.size)))
+        self.branches = {
+            own: odometer and odometer.branching(own.step, own.spacing) for own in (self.wide, self.narrow)
+        }
 
     def fetch(self, batch: ir.Expr, buffer: ir.Expr) -> None:
-        """For each batch in turn."""
-        writer, steps, start = self.writer, self.steps, self.writer.named("start", self.side.start_of(buffer))
-        with writer.when(build.op("and", self.takes_part, steps.may_count(batch))):
-            is_copied: ir.Expr = ir.FALSE
-            copies: ir.Block = ()
-            if self.wide and self.chunks:
-                is_copied, copies = self._in_chunks(self.wide, self.chunks, batch, start)
+        writer, start = self.writer, self.writer.named("start", self.side.start_of(buffer))
+        with writer.when(build.op("and", self.takes_part, self.steps.may_count(batch))):
+            is_copied, copies = self._in_chunks(self.chunks, batch, start) if self.chunks else (ir.FALSE, ())
             with writer.into() as otherwise:
-                self._in_words(self.narrow, batch, start)
+                share = self.narrow
+                if self.chunks:  # or a compiler would keep this rare way's addresses in registers, and not the other's
+                    writer.emit(Instruction.of("anew", writer.thread, result=(thread := ir.Var("thread", U32))))
+                    writer.limits[thread] = 0, writer.threads - 1
+                    share = _Share(self.side, thread, max(4, self.side.size))
+                self._in_words(share, self._walk(self.narrow), batch, start)
             writer.emit(ir.If(is_copied, copies, otherwise.block))
-        for share in (self.wide, self.narrow):
-            if share and share.odometer:
-                share.odometer.next()
 
-    def _in_chunks(self, share: _Share, copy: _Copy, batch: ir.Expr, start: ir.Expr) -> tuple[ir.Expr, ir.Block]:
-        """Gives whether the warp can take them so, and the statements that do."""
-        writer, steps, side, count = self.writer, self.steps, self.side, share.elements
+    def _walk(self, share: _Share) -> Walk:
+        if branch := self.branches[share]:
+            odometer = branch()
+            return lambda _: odometer.next()
+        if len(self.steps.ranges) == 1:
+            return self.steps.nearest
+        (only,), last = self.ranges, build.sub(self.steps.end, 1)
+        return lambda number: {only.var: self.writer.let("step", build.add(only.begin, build.op("min", number, last)))}
+
+    def _in_chunks(self, copy: _Copy, batch: ir.Expr, start: ir.Expr) -> tuple[ir.Expr, ir.Block]:
+        """Gives whether the warp can take them so, and the statements that do. A chunk exists wholly, or not at all."""
+        writer, steps, side, share = self.writer, self.steps, self.side, self.wide
         tests = [steps.is_begun(batch), ir.TRUE if side.factor.mask == ir.TRUE else steps.all_count(batch)]
-        own, walk_ = writer.let("own", side.offset(share.line, share.position)), share.walk()
-        chunks: list[tuple[int, int, Values, ir.Expr]] = []  # the line, the position, and how many elements exist
+        own, walk_ = writer.let("own", side.offset(share.line, share.position)), self._walk(share)
+        lines, chunks = range(0, share.turns * share.stride, share.stride), list[tuple[int, int, Values, ir.Expr]]()
+
+        def is_whole(length: ir.Expr) -> ir.Expr:
+            return build.op("eq", build.op("mod", length, share.elements), 0)
+
+        # A chunk that does not exist takes the address of one that does, which is as well aligned as any.
         if side.is_turned:
-            places = [
-                self._run_of_places(build.add(share.position, at * side.depth), count) for at in range(side.panels)
-            ]
-            for line in range(0, share.turns * share.stride, share.stride):
-                counters, exists = walk_(number := share.number(batch, line)), build.op("lt", number, steps.end)
-                for at, (values, present) in enumerate(places):
-                    chunks.append((line, at * side.depth, {**values, **counters}, build.select(exists, present, 0)))
+            tests.append(is_whole(writer.spans[self.last].count))
+            places = {at: self._places_from(build.add(share.position, at)) for at in range(0, side.length, side.depth)}
+            for line in lines:
+                counters = walk_(number := share.number(batch, line))
+                exists = writer.let("exists", build.op("lt", number, steps.end))
+                chunks += ((line, at, {**values, **counters}, exists) for at, values in places.items())
         else:
-            present = writer.let(
-                "present", build.clamp(build.sub(steps.end, share.number(batch)), 0, build.const(count))
-            )
-            # A chunk past the end takes an address that is as well aligned as the others.
-            counters = walk_(
-                build.select(build.op("gt", present, 0), share.number(batch), build.mul(batch, side.depth))
-            )
-            tests += [build.op("eq", build.op("mod", steps.lengths[-1], count), 0)] * (len(steps.ranges) > 1)
-            for line in range(0, share.turns * share.stride, share.stride):
+            exists = writer.let("exists", build.op("lt", share.number(batch), steps.end))
+            counters = walk_(build.select(exists, share.number(batch), build.mul(batch, side.depth)))
+            if len(self.ranges) > 1:
+                tests.append(is_whole(steps.lengths[-1]))
+            else:
+                is_cut = build.op("gt", build.add(share.number(batch), share.elements), steps.end)
+                tests.append(build.negate(build.op("and", exists, is_cut)))
+            for line in lines:
                 values = writer.nearest(side.offsets_of(build.add(share.line, line)))
-                chunks.append((line, 0, {**values, **counters}, present))
-        block, low_bits = list[ir.Statement](), build.const(0, U32)
-        for line, position, values, present in chunks:
-            found = copy.at(values)
-            writer.emit(*found.body)
+                chunks.append((line, 0, {**values, **counters}, exists))
+        block, addresses = list[ir.Statement](), list[ir.Expr]()
+        for line, position, at, is_there in chunks:
+            writer.emit(*(found := copy.at(at)).body)
             tests.append(found.is_whole)
-            low_bits = writer.let("low_bits", build.op("or", low_bits, build.cast(found.address, U32)))  # type: ignore[assignment]
+            addresses.append(build.cast(found.address, U32))
             offset = build.add(start, side.moved(own, side.offset(build.const(line), build.const(position))))
-            block.append(self._copied(found, offset, present, CHUNK))
-        tests.append(build.op("eq", build.op("mod", low_bits, CHUNK), 0))
+            block.append(self._copied(found, offset, is_there, CHUNK))
+        tests.append(build.op("eq", build.op("mod", reduce(partial(build.op, "or"), addresses), CHUNK), 0))
         writer.emit(Instruction.of("everywhere", build.all_of(tests), result=(holds := ir.Var("in_chunks", BOOL))))
         return holds, tuple(block)
 
-    def _copied(self, found: _Copy, offset: ir.Expr, present: ir.Expr, size: int) -> ir.Statement:
-        present = build.cast(build.select(found.exists, build.mul(present, self.side.size), 0), U32)
-        return Instruction.of("copy", self.side.room.buffers.address(offset), found.address, present, size=size)
+    def _copied(self, found: _Copy, offset: ir.Expr, exists: ir.Expr, size: int) -> ir.Statement:
+        exists = build.op("and", found.exists, exists if self.side.size < 8 else ir.TRUE)
+        return Instruction.of("copy", self.side.room.buffers.address(offset), found.address, exists, size=size)
 
-    def _run_of_places(self, first: ir.Expr, count: int) -> tuple[Values, ir.Expr]:
-        """The axes' values at an aligned place of the tile, and how many of the places from `first` on exist."""
+    def _places_from(self, first: ir.Expr) -> Values:
+        """The axes' values where a chunk begins."""
         writer, offsets = self.writer, dict(self.side.offsets_of(first))
-        left = build.sub(writer.spans[self.last].count, offsets[self.last])
-        present = writer.let("present", build.clamp(left, 0, build.const(count)))
-        offsets[self.last] = writer.let("place", build.select(build.op("gt", present, 0), offsets[self.last], 0))
-        return writer.nearest(offsets), present
+        exists = build.op("lt", offsets[self.last], writer.spans[self.last].count)
+        offsets[self.last] = writer.let("place", build.select(exists, offsets[self.last], 0))
+        return writer.nearest(offsets)
 
-    def _in_words(self, share: _Share, batch: ir.Expr, start: ir.Expr) -> None:
+    def _in_words(self, share: _Share, walk_: Walk, batch: ir.Expr, start: ir.Expr) -> None:
         """A few lines at a time: first all their loads, and then their stores."""
-        writer, side, walk_ = self.writer, self.side, share.walk()
-        body = without_folds(side.factor.side.body)
+        writer, side, body = self.writer, self.side, without_folds(self.own.body)
         loads = max(1, sum(isinstance(each, ir.Load) for each in walk(body))) * share.elements * side.panels
         together = min(share.turns, 1 << max(1, _IN_FLIGHT // loads).bit_length() - 1)
         positions = range(0, side.panels * side.depth, side.depth)
@@ -238,7 +250,7 @@ class Fetcher:
         writer, side, (value,) = self.writer, self.side, self.side.values
         if self.singles:
             writer.emit(*(found := self.singles.at(elements[0][0])).body)
-            return self._copied(found, offset, build.ONE, side.size)
+            return self._copied(found, offset, ir.TRUE, side.size)
         word: ir.Expr = build.const(0, U32)
         for number, (values, exists) in enumerate(elements):
             *block, result = clone((*body, ir.Let(replace(value), value)), values)

@@ -92,15 +92,21 @@ class Warpgroups:
     def __init__(self, rows: Operand, columns: Operand) -> None:
         self.writer, self.rows, self.columns = rows.writer, rows, columns
         first = build.op("and", rows.first, -GROUP_WARPS * FRAGMENT)
-        self.starts = {rows: self.writer.let("group", rows.offset_at(first, build.ZERO)), columns: build.ZERO}
+        self.starts = {rows: self._start(rows, first), columns: self._start(columns, build.ZERO)}
+
+    def _start(self, side: Operand, place: ir.Expr) -> ir.Expr:
+        """A descriptor's low word counts in chunks: the address, and the distance between panels."""
+        address = side.room.buffers.address(build.add(side.start_of(build.ZERO), side.offset_at(place, build.ZERO)))
+        distance = side.lines * LINE // CHUNK if side.is_turned else 1
+        start = self.writer.let("descriptor", build.op("or", bits(address, 4, 14), distance << 16))
+        self.writer.emit(shared := Instruction.of("uniform", start, result=ir.Var("descriptor", U32)))
+        return shared.var
 
     def _descriptor(self, side: Operand, buffer: ir.Expr, step: int) -> ir.Expr:
-        """It counts in chunks: the address, the distance between panels, and that between groups of eight lines."""
-        start = side.room.buffers.address(build.add(side.start_of(buffer), self.starts[side]))
-        chunk = build.add(build.op("shr", start, 4), step * (LINE if side.is_turned else side.size) // CHUNK)
-        layout = (side.lines * LINE // CHUNK if side.is_turned else 1) << 16
-        low = build.cast(build.op("or", build.op("and", chunk, 0x3FFF), layout), U64)
-        return build.op("or", low, _SWIZZLED_LINES | ALIGNMENT // CHUNK << 32)
+        """Its high word has the distance between groups of eight lines."""
+        further = build.mul(build.cast(buffer, U32), side.room.stride // CHUNK)
+        low = build.add(build.add(self.starts[side], further), step * (LINE if side.is_turned else side.size) // CHUNK)
+        return build.op("or", build.cast(low, U64), _SWIZZLED_LINES | ALIGNMENT // CHUNK << 32)
 
     def multiply(self, sums: ir.Memory, buffer: ir.Expr) -> None:
         writer, rows, columns = self.writer, self.rows, self.columns
