@@ -35,6 +35,11 @@ class Wide(ir.Memory):
     lanes: int
 
 
+@dataclass(frozen=True, eq=False)
+class TileArray(ir.Memory):
+    """A local array with an element for each point of a tile. Any of a thread's vectors is aligned in it, and inside."""
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Slice(Workspace):
     """An array in scratch memory."""

@@ -6,6 +6,7 @@ A thread may take several: adjacent ones for 16-byte accesses, and rows that sha
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cache, partial
 from itertools import product
 from math import prod
 
@@ -88,10 +89,12 @@ class _Coarsening:
             starts = {axis: writer.let(axis.name, writer.at(firsts)[axis.var]) for axis in firsts}
             along_axes = []
             for axis, count in self.items.items():
-                own = []
+                own, named = [], cache(partial(writer.named, "active"))
                 for offset in range(0, count * steps[axis], steps[axis]):
-                    at, exists = build.add(starts[axis], offset), writer.holds({axis: build.add(firsts[axis], offset)})
-                    own.append((at, writer.named("active", build.op("and", exists, self.in_interior(axis, at)))))
+                    is_whole = lanes > 1 and writer.spans[axis].is_multiple != ir.TRUE  # its lanes all exist, or none
+                    exists = writer.holds({axis: build.add(firsts[axis], 0 if is_whole else offset)})
+                    at = build.add(starts[axis], offset)
+                    own.append((at, named(build.op("and", exists, self.in_interior(axis, at)))))
                 along_axes.append(own)
         items = []
         for point in product(*along_axes):

@@ -28,7 +28,7 @@ class Span:
     size: int  # `count` is at most this
     skipped: ir.Expr = build.ZERO
     multiple: int = 1  # that `origin` is one of
-    is_multiple: ir.Expr = ir.TRUE  # or only where this holds; nothing is then skipped
+    is_multiple: ir.Expr = ir.TRUE  # or only where this holds, and then `count` is one too
 
 
 class PhaseWriter(Writer):
@@ -101,9 +101,9 @@ class PhaseWriter(Writer):
 
     @contextmanager
     def often_aligned(self, axis: Axis, multiple: int) -> Iterator[None]:
-        """Inside, a stage may take vectors along an axis wherever the tile happens to begin at such a multiple."""
+        """Inside, a stage may take vectors along an axis wherever the tile happens to begin and end at such a multiple."""
         span = self.spans[axis]
-        holds = build.op("eq", build.op("mod", span.origin, multiple), 0)
+        holds = build.op("eq", build.op("mod", build.op("or", span.origin, span.count), multiple), 0)
         with self._current(axis, replace(span, multiple=multiple, is_multiple=holds)):
             yield
 

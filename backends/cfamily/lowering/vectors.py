@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from krn.backends.cfamily.entry import Wide
+from krn.backends.cfamily.entry import TileArray, Wide
 from krn.backends.cfamily.lowering.addresses import Address
 from krn.compiler import build, ir
 from krn.compiler.linear import Linear, expression
@@ -44,9 +44,11 @@ class Vectors:
         """The longest vector in this access's line, and what must be a multiple of that."""
         place, terms = access.place, access.address.column.terms
         steps = [self.multiples[term] * abs(factor) for term, factor in terms.items() if term in self.multiples]  # type: ignore[index]
-        if not steps or place.memory.space != ir.Space.BUFFER:
+        if not steps or not (place.memory.space == ir.Space.BUFFER or isinstance(place.memory, TileArray)):
             return 1, []
         lanes = min(VECTOR_BYTES // size_of(access.value.type), *(step & -step for step in steps))
+        if isinstance(place.memory, TileArray):
+            return lanes, []
         rest = {term: factor for term, factor in terms.items() if term not in self.multiples and factor % lanes}
         if place.path or place.when != ir.TRUE or not all(var in self.outer for var in variables_in(*rest)):
             self.scattered += 1
@@ -76,7 +78,7 @@ class Vectors:
     def loads(self, line: Sequence[Access]) -> dict[Access, ir.Block]:
         """What takes the place of each load. A vector comes where its first member was."""
         # Rows hold whole vectors, so there a vector with one element of the buffer lies all inside it.
-        in_rows = bool(line[0].address.rows)
+        in_rows = bool(line[0].address.rows) or isinstance(line[0].place.memory, TileArray)
         result: dict[Access, ir.Block] = {}
         for start, length, members in self._pieces(line, gaps=in_rows and not line[0].place.memory.writable):
             if length == 1 or not (in_rows or all(self.any_of(each.masks) == ir.TRUE for each in members)):

@@ -22,6 +22,7 @@ from support.machine import require_program
 
 _BODIES = {
     "everywhere": "return sim::everywhere(holds);",
+    "anew": "return number;",
     "copy": "sim::copy(to, from, {size}, exists * {size});",
     "commit_copies": "++sim::self().copy_groups;",
     "await_copies": "sim::await_copies({pending}, {fenced:d});",

@@ -182,6 +182,8 @@ class _Matrices(Accumulation):
                     odometer.next()
             writer.emit(Instruction.of("commit_copies"))
 
+        group = build.op("mod", build.op("div", writer.thread, GROUP_WARPS * WARP), 2)
+        writer.emit(parity := Instruction.of("uniform", group, result=ir.Var("parity", U32)))
         with writer.into() as opening:
             fetch(build.add(first, early := ir.Var("early", I64)))
         writer.emit(Rolled(early, build.ZERO, build.const(ahead), opening.block))
@@ -195,8 +197,7 @@ class _Matrices(Accumulation):
             if self.tile.warps > GROUP_WARPS and _STAGGERS[self.in_groups]:
                 # Warps that share their units take turns with them.
                 turn = ir.Var("turn", U32)
-                fetches = build.op("eq", turn, build.op("mod", build.op("div", writer.thread, GROUP_WARPS * WARP), 2))
-                both = ir.If(fetches, fetching.block, multiplying.block)
+                both = ir.If(build.op("eq", turn, parity.var), fetching.block, multiplying.block)
                 writer.emit(Rolled(turn, build.const(0, U32), build.const(2, U32), (both,)))
             elif self.in_groups:
                 writer.emit(*multiplying.block, *fetching.block)

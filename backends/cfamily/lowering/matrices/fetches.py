@@ -1,7 +1,7 @@
 """Brings one side's batches into local memory. Each warp fills lines of its own, in the first way that applies.
 
 1. An operand that is just a load, contiguous along the lines, is copied asynchronously in chunks of 16 bytes. The warp
-   tests its addresses for each batch, so any strides, borders and gathered rows will do where they happen to be aligned.
+   tests its addresses as it runs, so any strides, borders and gathered rows will do where they happen to be aligned.
 2. An f64 that is just a load is copied asynchronously from anywhere.
 3. Anything else is computed in registers, and stored by words.
 
@@ -10,24 +10,19 @@ Past the last step, and where a mask fails, halves and integers are zero.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
-from krn.backends.cfamily.entry import WARP, AddressOf, Instruction, Rolled
+from krn.backends.cfamily.entry import WARP, Instruction, Rolled
 from krn.backends.cfamily.lowering.accumulation import Accumulation
+from krn.backends.cfamily.lowering.matrices.copies import Copy
 from krn.backends.cfamily.lowering.matrices.operands import CHUNK, LINE, Operand
 from krn.backends.cfamily.lowering.odometer import Odometer
 from krn.compiler import build, ir
-from krn.compiler.linear import Definitions
 from krn.compiler.nest.collapsing import joined_ranges
-from krn.compiler.nest.effects import definition
-from krn.compiler.nest.model import Temporary
-from krn.compiler.nest.operands import Side
 from krn.compiler.nest.order import without_folds
-from krn.compiler.nest.strides import Strides
-from krn.compiler.passes.simplify import simplify_block
-from krn.compiler.traverse import clone, substitute, used_in, variables_in, walk
+from krn.compiler.traverse import clone, substitute, walk
 from krn.dsl.types import BOOL, I64, U32, U64
 
 _IN_FLIGHT = 32  # loads of a thread
@@ -37,55 +32,11 @@ Walk = Callable[[ir.Expr], Values]  # from the numbers of a thread's steps in a 
 
 
 @dataclass(frozen=True)
-class _Copy:
-    """Statements that find where some adjacent elements of an operand lie."""
-
-    body: ir.Block
-    address: ir.Var
-    exists: ir.Var  # else all are zero
-    is_whole: ir.Var  # else some are zero, and they cannot be copied at once
-
-    def at(self, values: Values) -> _Copy:
-        copies = [replace(var) for var in (self.address, self.exists, self.is_whole)]
-        keep = map(ir.Assign, copies, (self.address, self.exists, self.is_whole))
-        block = clone((*self.body, *keep), values)
-        lets = (ir.Let(each.var, each.value) for each in block[-len(copies) :] if isinstance(each, ir.Assign))
-        return _Copy((*block[: -len(copies)], *lets), *copies)
-
-
-def _copy_of(kernel: ir.Kernel, side: Side, along: ir.Var, count: int) -> _Copy | None:
-    value = definition(side.values[0], side.body)
-    load = next((each for each in side.body if isinstance(each, ir.Load) and each.var is value), None)
-    if not load or load.place.memory.space != ir.Space.BUFFER or isinstance(load.place.memory, Temporary):
-        return None
-    place, strides = load.place, Strides(side.body, along)
-    tests = [strides.inlined(test) for test in build.conjuncts(definition(place.when, side.body))]
-    moving = [test for test in tests if count > 1 and strides.variation.varies(test)]
-    at_ends = [*moving, *(substitute(test, {along: build.add(along, count - 1)}) for test in moving)]
-    address, exists, is_whole = ir.Var("address", U64), ir.Var("exists", BOOL), ir.Var("is_whole", BOOL)
-    found = (
-        AddressOf(address, replace(place, when=ir.TRUE)),
-        ir.Let(exists, build.all_of(test for test in tests if test not in moving)),
-        ir.Let(is_whole, build.all_of(at_ends)),
-    )
-    body = simplify_block((*side.body, *found), [address, exists, is_whole])
-    if count == 1:
-        return _Copy(body, address, exists, is_whole)
-    definitions = Definitions(side.body, kernel.scalars)
-
-    def slope(index: ir.Expr) -> int | None:
-        form = definitions.form(index)
-        return None if any(map(strides.variation.varies, form.without(along).terms)) else form.coefficient(along)
-
-    slopes = [(slope(index), stride) for index, stride in zip(place.indices, place.memory.strides, strict=True)]
-    is_contiguous = not place.path and [pair for pair in slopes if pair[0] != 0] == [(1, build.ONE)]
-    are_intervals = all(isinstance(own, ir.Op) and own.name == "inside" and slope(own.args[0]) == 1 for own in moving)
-    # All else, as a check is, runs just for the first element.
-    rest = simplify_block(side.body)
-    is_alone = not any(map(strides.variation.varies, used_in(rest))) and not any(
-        var.mutable for var in variables_in(*place.indices) if strides.variation.varies(var)
-    )
-    return _Copy(body, address, exists, is_whole) if is_contiguous and are_intervals and is_alone else None
+class _Chunk:
+    line: int  # from the thread's first
+    position: int
+    address: ir.Expr
+    exists: ir.Expr
 
 
 class _Share:
@@ -105,6 +56,10 @@ class _Share:
         return build.add(build.add(build.mul(batch, self.depth), self.step), further)
 
 
+def _divides(divisor: int, number: ir.Expr) -> ir.Expr:
+    return build.op("eq", build.op("mod", number, divisor), 0)
+
+
 def _lines_of_warp(side: Operand) -> int:
     return max(side.lines * WARP // side.writer.threads, WARP * CHUNK // LINE)
 
@@ -119,14 +74,16 @@ class Fetcher:
             self.own, self.ranges, odometer = replace(self.own, body=body), ranges, None
         along, count = self.last.var if side.is_turned else self.ranges[-1].var, CHUNK // side.size
         has_chunks = (not side.is_turned or side.sizes[self.last] >= count) and (side.size < 8 or _WIDE_F64)
-        self.chunks = _copy_of(writer.kernel, self.own, along, count) if has_chunks else None
-        self.singles = _copy_of(writer.kernel, self.own, along, 1) if side.size == 8 else None
+        counter = self.ranges[0].var if len(self.ranges) == 1 else None
+        self.chunks = Copy.of(writer.kernel, self.own, along, count, counter) if has_chunks else None
+        self.singles = Copy.of(writer.kernel, self.own, along, 1, None) if side.size == 8 else None
         threads = side.lines // _lines_of_warp(side) * WARP
         self.takes_part = ir.TRUE if threads == writer.threads else build.op("lt", writer.thread, threads)
         self.wide, self.narrow = (_Share(side, writer.thread, size) for size in (CHUNK, max(4, side.size)))
         self.branches = {
             own: odometer and odometer.branching(own.step, own.spacing) for own in (self.wide, self.narrow)
         }
+        self.first_chunks = self._first_chunks(self.chunks) if self.chunks else None
 
     def fetch(self, batch: ir.Expr, buffer: ir.Expr) -> None:
         writer, start = self.writer, self.writer.named("start", self.side.start_of(buffer))
@@ -135,7 +92,9 @@ class Fetcher:
             with writer.into() as otherwise:
                 share = self.narrow
                 if self.chunks:  # or a compiler would keep this rare way's addresses in registers, and not the other's
-                    writer.emit(Instruction.of("anew", writer.thread, result=(thread := ir.Var("thread", U32))))
+                    writer.emit(
+                        Instruction.of("anew", writer.thread, result=(thread := ir.Var("thread", U32)), type=U32)
+                    )
                     writer.limits[thread] = 0, writer.threads - 1
                     share = _Share(self.side, thread, max(4, self.side.size))
                 self._in_words(share, self._walk(self.narrow), batch, start)
@@ -150,49 +109,81 @@ class Fetcher:
         (only,), last = self.ranges, build.sub(self.steps.end, 1)
         return lambda number: {only.var: self.writer.let("step", build.add(only.begin, build.op("min", number, last)))}
 
-    def _in_chunks(self, copy: _Copy, batch: ir.Expr, start: ir.Expr) -> tuple[ir.Expr, ir.Block]:
+    def _found(self, copy: Copy, counters: Callable[[int], Values]) -> tuple[list[_Chunk], list[ir.Expr]]:
+        """The thread's chunks, and what must hold for them to be copied. `counters` are those of one of its lines.
+
+        A place that does not exist takes the address of one that does, which is as well aligned as any.
+        """
+        writer, side, share, chunks, tests = self.writer, self.side, self.wide, [], []
+        if side.is_turned:
+            tests.append(_divides(share.elements, writer.spans[self.last].count))
+            places = {at: self._places_from(build.add(share.position, at)) for at in range(0, side.length, side.depth)}
+        for line in range(0, share.turns * share.stride, share.stride):
+            if not side.is_turned:
+                places = {0: writer.nearest(side.offsets_of(build.add(share.line, line)))}
+            own = counters(line)
+            for position, values in places.items():
+                writer.emit(*(found := copy.at({**values, **own})).body)
+                chunks.append(_Chunk(line, position, found.address, found.exists))
+                tests.append(found.is_whole)
+        return chunks, tests
+
+    def _everywhere(self, tests: Sequence[ir.Expr], addresses: Iterable[ir.Expr]) -> ir.Expr:
+        """Whether the tests hold and the addresses are aligned, in all of the warp."""
+        low_bits = reduce(partial(build.op, "or"), (build.cast(address, U32) for address in addresses))
+        holds = build.all_of([*tests, _divides(CHUNK, low_bits)])
+        self.writer.emit(Instruction.of("everywhere", holds, result=(result := ir.Var("in_chunks", BOOL))))
+        return result
+
+    def _first_chunks(self, copy: Copy) -> tuple[list[_Chunk], ir.Expr] | None:
+        """Those of batch 0, if the others' lie at equal distances; and whether all are aligned."""
+        writer, share, (only, *_) = self.writer, self.wide, self.ranges
+        if copy.step_bytes is None:
+            return None
+        chunks, tests = self._found(copy, lambda _: {only.var: only.begin})
+        for number, chunk in enumerate(chunks):
+            step = build.sub(share.number(build.ZERO, chunk.line * self.side.is_turned), self.steps.skipped)
+            address = build.add(chunk.address, self._bytes(copy.step_bytes, step))
+            writer.emit(kept := Instruction.of("anew", address, result=ir.Var("address", U64), type=U64))
+            chunks[number] = replace(chunk, address=kept.var)
+        distance = self._bytes(copy.step_bytes, build.const(self.side.depth))
+        return chunks, self._everywhere(tests, [distance, *(chunk.address for chunk in chunks)])
+
+    @staticmethod
+    def _bytes(step_bytes: ir.Expr, steps: ir.Expr) -> ir.Expr:
+        return build.mul(build.cast(step_bytes, U64), build.cast(steps, U64))
+
+    def _in_chunks(self, copy: Copy, batch: ir.Expr, start: ir.Expr) -> tuple[ir.Expr, ir.Block]:
         """Gives whether the warp can take them so, and the statements that do. A chunk exists wholly, or not at all."""
         writer, steps, side, share = self.writer, self.steps, self.side, self.wide
-        tests = [steps.is_begun(batch), ir.TRUE if side.factor.mask == ir.TRUE else steps.all_count(batch)]
-        own, walk_ = writer.let("own", side.offset(share.line, share.position)), self._walk(share)
-        lines, chunks = range(0, share.turns * share.stride, share.stride), list[tuple[int, int, Values, ir.Expr]]()
+        plain = [steps.is_begun(batch), ir.TRUE if side.factor.mask == ir.TRUE else steps.all_count(batch)]
+        if len(self.ranges) > 1 and not side.is_turned:
+            plain.append(_divides(share.elements, steps.lengths[-1]))
+        elif not side.is_turned:
+            is_full = build.op("le", build.mul(build.add(batch, 1), side.depth), steps.end)
+            plain.append(build.op("or", is_full, _divides(share.elements, steps.end)))
 
-        def is_whole(length: ir.Expr) -> ir.Expr:
-            return build.op("eq", build.op("mod", length, share.elements), 0)
+        def exists(line: int) -> ir.Expr:
+            return build.op("lt", share.number(batch, line * side.is_turned), steps.end)
 
-        # A chunk that does not exist takes the address of one that does, which is as well aligned as any.
-        if side.is_turned:
-            tests.append(is_whole(writer.spans[self.last].count))
-            places = {at: self._places_from(build.add(share.position, at)) for at in range(0, side.length, side.depth)}
-            for line in lines:
-                counters = walk_(number := share.number(batch, line))
-                exists = writer.let("exists", build.op("lt", number, steps.end))
-                chunks += ((line, at, {**values, **counters}, exists) for at, values in places.items())
+        if self.first_chunks and copy.step_bytes is not None:
+            further = writer.let("further", self._bytes(copy.step_bytes, build.mul(batch, side.depth)))
+            chunks = [replace(chunk, address=build.add(chunk.address, further)) for chunk in self.first_chunks[0]]
+            holds = self.first_chunks[1]
         else:
-            exists = writer.let("exists", build.op("lt", share.number(batch), steps.end))
-            counters = walk_(build.select(exists, share.number(batch), build.mul(batch, side.depth)))
-            if len(self.ranges) > 1:
-                tests.append(is_whole(steps.lengths[-1]))
-            else:
-                is_cut = build.op("gt", build.add(share.number(batch), share.elements), steps.end)
-                tests.append(build.negate(build.op("and", exists, is_cut)))
-            for line in lines:
-                values = writer.nearest(side.offsets_of(build.add(share.line, line)))
-                chunks.append((line, 0, {**values, **counters}, exists))
-        block, addresses = list[ir.Statement](), list[ir.Expr]()
-        for line, position, at, is_there in chunks:
-            writer.emit(*(found := copy.at(at)).body)
-            tests.append(found.is_whole)
-            addresses.append(build.cast(found.address, U32))
-            offset = build.add(start, side.moved(own, side.offset(build.const(line), build.const(position))))
-            block.append(self._copied(found, offset, is_there, CHUNK))
-        tests.append(build.op("eq", build.op("mod", reduce(partial(build.op, "or"), addresses), CHUNK), 0))
-        writer.emit(Instruction.of("everywhere", build.all_of(tests), result=(holds := ir.Var("in_chunks", BOOL))))
-        return holds, tuple(block)
+            walk_, first = self._walk(share), build.mul(batch, side.depth)
+            own = {} if side.is_turned else walk_(build.select(exists(0), share.number(batch), first))
+            chunks, tests = self._found(copy, lambda line: own or walk_(share.number(batch, line)))
+            holds = self._everywhere(tests, (chunk.address for chunk in chunks))
+        offset, copies = writer.let("own", side.offset(share.line, share.position)), list[ir.Statement]()
+        for chunk in chunks:
+            moved = side.moved(offset, side.offset(build.const(chunk.line), build.const(chunk.position)))
+            is_there = build.op("and", chunk.exists, exists(chunk.line))
+            copies.append(self._copied(build.add(start, moved), chunk.address, is_there, CHUNK))
+        return build.all_of([holds, *plain]), tuple(copies)
 
-    def _copied(self, found: _Copy, offset: ir.Expr, exists: ir.Expr, size: int) -> ir.Statement:
-        exists = build.op("and", found.exists, exists if self.side.size < 8 else ir.TRUE)
-        return Instruction.of("copy", self.side.room.buffers.address(offset), found.address, exists, size=size)
+    def _copied(self, offset: ir.Expr, address: ir.Expr, exists: ir.Expr, size: int) -> ir.Statement:
+        return Instruction.of("copy", self.side.room.buffers.address(offset), address, exists, size=size)
 
     def _places_from(self, first: ir.Expr) -> Values:
         """The axes' values where a chunk begins."""
@@ -250,7 +241,7 @@ class Fetcher:
         writer, side, (value,) = self.writer, self.side, self.side.values
         if self.singles:
             writer.emit(*(found := self.singles.at(elements[0][0])).body)
-            return self._copied(found, offset, ir.TRUE, side.size)
+            return self._copied(offset, found.address, found.exists, side.size)
         word: ir.Expr = build.const(0, U32)
         for number, (values, exists) in enumerate(elements):
             *block, result = clone((*body, ir.Let(replace(value), value)), values)

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from krn.backends.cfamily.entry import WARP, AddressOf
+from krn.backends.cfamily.entry import WARP, AddressOf, TileArray
 from krn.backends.cfamily.lowering.staging import has_adjacent_places
 from krn.backends.cfamily.lowering.tiles import Offsets, PhaseWriter
 from krn.compiler import build, ir
@@ -43,7 +43,7 @@ class Buffers:
 
     def __init__(self, writer: PhaseWriter, element: Scalar, size: int) -> None:
         self.element, count = element, (build.const((size + ALIGNMENT) // size_of(element)),)
-        self._memory = ir.Memory("staged", ir.Space.LOCAL, element, count, (build.ONE,))
+        self._memory = TileArray("staged", ir.Space.LOCAL, element, count, (build.ONE,))
         writer.emit(AddressOf(start := ir.Var("start", U32), ir.Place(self._memory, (build.ZERO,))))
         skipped = writer.let("skipped", build.op("and", build.op("neg", start), ALIGNMENT - CHUNK))
         self._start = writer.let("start", build.add(start, skipped))
