@@ -31,7 +31,7 @@ def _initializer(value: Value, type_: Type, is_flat: bool = False) -> str:
     if is_half(type_):
         return hex(halves.to_bits(value, type_))
     if isinstance(value, float) and not math.isfinite(value):
-        return '__builtin_nan("")' if math.isnan(value) else f"{'-' * (value < 0)}__builtin_inf()"
+        return '__builtin_nanf("")' if math.isnan(value) else f"{'-' * (value < 0)}__builtin_inff()"
     if isinstance(value, bool | float):
         return repr(value).lower()
     return f"{value + 1} - 1" if value == I64.lowest else f"{value}{'u' * (value > I64.highest)}"

@@ -36,6 +36,16 @@ def test_outputs_are_saved_and_inputs_stay(cli, backend):
     assert "deep/out/y.npy" in ended.out
 
 
+def test_defaults_and_a_symbol_from_a_sum(cli):
+    source = """kernel k(starts: read i32[M + 1], y: write i32[M], gain: i32 = 2, skip: const i64 = 1)
+        over (i in skip..M) { y[i] = gain * starts[i + 1]; }"""
+    cli("run k.krn starts=[1,2,3] -o out", source=source)
+    assert np.load("out/y.npy").tolist() == [0, 6]
+    assert cli("explain k.krn starts=[1,2,3] --json").json[0]["missing"] == []
+    cli("build k.krn --target opencl -o lib")
+    assert "static const int32_t k_default_k_gain = 2;" in Path("lib/k.h").read_text()
+
+
 def test_an_output_never_replaces_an_input(cli):
     np.save("y.npy", np.ones(5))
     assert "would change the input" in cli("run k.krn a=2 x=y.npy y=y.npy -o .", source=SAXPY, status=2).err

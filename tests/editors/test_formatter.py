@@ -53,6 +53,11 @@ def words(text):
             "program step<T>(u: readwrite T[N]) {\n    buffer border: T[N] border wrap;\n"
             "    over (i in 0..N) group (8) {}\n    over(u[.., 1..2]);\n}\n",
         ),
+        (
+            "fn f(a:read f32[N]border fill (-inf),e:f32=-1)->(f32,i64){let(a,_)=g();(a,b)=(b,a);return(a,-1);}",
+            "fn f(a: read f32[N] border fill(-inf), e: f32 = -1) -> (f32, i64) {\n    let (a, _) = g();\n"
+            "    (a, b) = (b, a);\n    return (a, -1);\n}\n",
+        ),
         ("const A = x[1. .. .5];", "const A = x[1. ...5];\n"),
         (
             "fn f()\n{\n\n\tif a\n{x;}\nelse\n{y;z;}\n\n\n\nreturn;// done\n\n}\nid I;",

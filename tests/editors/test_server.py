@@ -231,3 +231,19 @@ def test_only_a_programs_statement_completes_to_a_launch(editor):
     assert not {"fill", "swap"} & (
         editor.complete(source.format("‸", "")) | editor.complete(source.format("", "y = ‸"))
     )
+
+
+def test_several_results_and_defaults(editor):
+    source = """fn ends(row: read f64[K], pad: f64 = 0.5) -> (f64, f64) { return (row[0] - pad, row[K - 1]); }
+kernel k(a: read f64[H, W], y: write f64[H], gain: f64 = 2.0) over (i in 0..H) {
+    let (low, high) = ends(a[i], pad = gain);
+    var total = 0.0;
+    total += high - low;
+    y[i] = total;
+}"""
+    assert editor.diagnostics(source) == []
+    assert start(editor.ask("definition", "+= hi‸gh", source)) == (2, 14)
+    assert start(editor.ask("definition", "], pa‸d = gain", source)) == (0, 26)
+    assert "gain: f64 = 2.0" in editor.ask("hover", "= ga‸in)", source)["contents"]["value"]
+    for marked in ("var to‸tal", "(lo‸w,"):
+        assert "has the type `f64`" in editor.ask("hover", marked, source)["contents"]["value"]

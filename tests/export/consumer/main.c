@@ -16,7 +16,6 @@ int main(void) {
     sim_context *ctx;
     sim_memory x, index, out, total;
     sim_stack hits = {NULL, 4, 0, 0};
-    const sim_Settings settings = {true, 0.5, {0, 0, 9}};
     float values[N], sums[2];
     int32_t indices[N];
     sim_Hit first;
@@ -33,8 +32,8 @@ int main(void) {
     CHECK(sim_upload(ctx, x, values, sizeof values));
     CHECK(sim_upload(ctx, index, indices, sizeof indices));
 
-    CHECK(sim_launch_detect(ctx, AS(float, x), settings, &hits, AS(double, total), N));
-    CHECK(sim_launch_rotate(ctx, AS(float, x), 3, N));
+    CHECK(sim_launch_detect(ctx, AS(float, x), sim_default_detect_settings, &hits, AS(double, total), N));
+    CHECK(sim_launch_rotate(ctx, AS(float, x), sim_default_rotate_places, N));
     CHECK(sim_launch_block_sums(ctx, AS(float, x), AS(float, out), N));
     CHECK(sim_sync(ctx));
     CHECK(sim_download(ctx, &sum, total, sizeof sum));
