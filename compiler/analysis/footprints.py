@@ -12,6 +12,7 @@ from krn.compiler.analysis.covering import Cover, cover
 from krn.compiler.analysis.formulas import form_formula
 from krn.compiler.analysis.listing import Listing, constant, every, listed, named
 from krn.compiler.analysis.model import Access, Guard, Model, bearing_on, store_whole_element
+from krn.compiler.analysis.periodic import with_wrapped_updates
 from krn.compiler.analysis.ranges import Region, Span, Spans, result_bounds, span_of
 from krn.compiler.analysis.sets import System
 from krn.compiler.analysis.terms import Form, Role, Variable, bounds_of, is_exact, number, terms_of
@@ -54,7 +55,7 @@ _Estimate = tuple[Box, bool, bool, tuple[Interval, ...] | None]
 
 class Footprints:
     def __init__(self, model: Model, names: Collection[str]) -> None:
-        self._model = model
+        self._model = model = with_wrapped_updates(model)
         groups: dict[ir.Memory, dict[tuple[tuple[Form, ...], Guard], list[Access]]]
         groups = {memory: {} for memory in model.extents if memory.name in names}
         for access in model.accesses:

@@ -5,7 +5,7 @@
 | Stays inside | Itself |
 | Has `zero` | Itself, under a test |
 | Comes from data | A branch, so that only what is past the edge divides |
-| Has `wrap` | `i % N`, which still gives each work-item an element of its own |
+| Has `wrap` | `i % N`, which still gives each work-item an element of its own. In a stencil only the rim takes that. |
 | Is `i + c`, with `clamp` or `mirror` | An update at `i + d` for each `d` that the rule can lead to, under a test |
 
 So what is a fold without its border is one with it.
@@ -22,10 +22,10 @@ from krn.compiler import build, ir
 from krn.compiler.borders import bordered_expression, bordered_index
 from krn.compiler.linear import linear
 from krn.compiler.passes.simplify import simplify
-from krn.compiler.reductions.sites import MAX_UPDATES, Indices, reductions_in
+from krn.compiler.reductions.sites import MAX_FOLDS, MAX_UPDATES, Indices, reductions_in
 from krn.compiler.traverse import replace_memories, rewrite
 from krn.compiler.writer import Writer
-from krn.dsl.types import Border
+from krn.dsl.types import I64, Border
 
 _MAX_OFFSET = 4
 _Case = tuple[ir.Expr, ir.Expr]  # an index, and when the update goes there
@@ -47,7 +47,10 @@ class _Mapping:
     def __init__(self, kernel: ir.Kernel, indices: Indices, memory: ir.Memory, updates: Sequence[ir.Reduce]) -> None:
         self.axes, self.indices, self.memory = kernel.axes, indices, memory
         self.follows_data, self.splits = indices.follow_data(updates), True
-        self.splits = sum(prod(map(len, self.axes_of(Writer(), own.place))) for own in updates) <= MAX_UPDATES
+        cases = sum(prod(map(len, self.axes_of(Writer(), own.place))) for own in updates)
+        self.splits = cases <= MAX_UPDATES
+        # Updates at constant distances share one pass through the buffer, and those at remainders do not.
+        self.parts_rim = not self.follows_data and 2 < len(updates) <= cases <= MAX_FOLDS // 2
 
     def applied_in(self, block: ir.Block) -> ir.Block:
         def applied(update: ir.Statement) -> ir.Block:
@@ -67,7 +70,19 @@ class _Mapping:
     def places(self, out: Writer, place: ir.Place) -> Iterator[ir.Place]:
         for cases in product(*self.axes_of(out, place)):
             indices, tests = zip(*cases, strict=True)
-            yield replace(place, indices=indices, when=build.all_of((place.when, *tests)))
+            when, plain, inside = build.all_of((place.when, *tests)), list(indices), list[ir.Expr]()
+            for axis, (index, extent) in enumerate(zip(place.indices, self.memory.extents, strict=True)):
+                if (
+                    self.parts_rim
+                    and indices[axis] == ir.Op("mod", (index, extent), I64)
+                    and self.offset(index, extent)
+                ):
+                    plain[axis] = index
+                    inside.append(build.op("inside", index, extent))
+            if inside:
+                yield replace(place, indices=tuple(plain), when=build.all_of((when, *inside)))
+                when = build.op("and", when, build.negate(build.all_of(inside)))
+            yield replace(place, indices=indices, when=when)
 
     def cases(self, out: Writer, rule: Border, index: ir.Expr, extent: ir.Expr) -> list[_Case]:
         inside, offset = build.op("inside", index, extent), self.offset(index, extent)

@@ -82,7 +82,11 @@ def grouped(inverter: Inverter, sites: Sequence[Site]) -> list[Group]:
         else:
             groups.append(group := new)
         group.updates.append((update, place))
-    return groups
+    return sorted(groups, key=_wraps)  # only neighbours are fused; see `nest.shifting`
+
+
+def _wraps(group: Group) -> bool:
+    return any(isinstance(index, ir.Op) and index.name == "mod" for index in group.inversion.indices)
 
 
 def stages_of(kernel: ir.Kernel, inverter: Inverter, group: Group) -> tuple[list[Stage], Quanta]:

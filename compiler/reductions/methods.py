@@ -28,7 +28,16 @@ from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.reductions import commits, folds
 from krn.compiler.reductions.accumulators import has_few_elements, hold_in_registers
 from krn.compiler.reductions.inversion import Inverter
-from krn.compiler.reductions.sites import MAX_UPDATES, Site, as_element, is_float, old_value, reductions_in, with_loops
+from krn.compiler.reductions.sites import (
+    MAX_FOLDS,
+    MAX_UPDATES,
+    Site,
+    as_element,
+    is_float,
+    old_value,
+    reductions_in,
+    with_loops,
+)
 from krn.compiler.reductions.slicing import stale_load
 from krn.compiler.reductions.workspaces import in_bins, in_f32
 from krn.compiler.signature import AccessorParameter, Signature, ValueParameter, Variant
@@ -37,7 +46,6 @@ from krn.compiler.writer import Writer
 from krn.dsl.types import F32, is_half
 
 _UNORDERED = ", so its rounding may differ between runs"
-_MAX_FOLDS = 32  # for one buffer
 _ROUNDING = frozenset({"add", "sub", "mul", "div", "fma", "sqrt", *ir.APPROXIMATE})
 
 
@@ -101,8 +109,8 @@ class _Chooser:
                 methods.direct.add(name)
                 methods.binned.pop(name, None)
                 return False
-            if len(groups) > _MAX_FOLDS:
-                raise Refused(f"its updates would take more than {_MAX_FOLDS} of them")
+            if len(groups) > MAX_FOLDS:
+                raise Refused(f"its updates would take more than {MAX_FOLDS} of them")
             slices = [group.slice(self.kernel) for group in groups]
             if self.repeats_a_loop(groups, slices):
                 raise Refused("that would repeat a loop")

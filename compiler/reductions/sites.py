@@ -20,7 +20,7 @@ from krn.compiler.uniformity import variation
 from krn.compiler.writer import Writer
 from krn.dsl.types import Scalar, is_half
 
-MAX_UPDATES = 128  # of one buffer, if they are to be folds
+MAX_UPDATES, MAX_FOLDS = 128, 32  # of one buffer, if its updates are to be folds
 _MAX_NODES = 400
 
 

@@ -27,7 +27,7 @@ def numbers(shape, rule, pad):
 def test_a_scattered_stencil_is_a_fold_with_the_same_bits_on_ranks(backend, rule):
     kernel = krn.compile(STENCIL.replace("RULE", rule)).k
     assert kernel.specialize().instance.methods.folded == {"s"}
-    for height, width in ((1, 2), (21, 37)):
+    for height, width in ((1, 1), (21, 37)):
         x = np.random.default_rng(0).integers(1, 99, (height, width)).astype("f4")
         wanted, targets = np.zeros(x.size + 1), numbers(x.shape, rule, 2)
         for down, right in OFFSETS:
@@ -54,3 +54,9 @@ def test_indices_and_windows_from_data_on_ranks(rule):
 def test_a_wrapped_shift_needs_no_fold():
     source = "kernel k(x: read f32[N], s: reduce(+) f32[N] border wrap) over (i in 0..N) { s[i + 1] += x[i]; }"
     assert krn.compile(source).k.specialize().instance.methods.direct == {"s"}
+
+
+def test_a_part_at_the_edge_touches_only_the_rows_that_it_wraps_to():
+    launch_shape = krn.compile(STENCIL.replace("RULE", "wrap")).k.describe(H=100, W=50)
+    writes = launch_shape.footprints(((0, 25), (0, 50)))["s"].writes
+    assert {row for rows, _ in writes for row in range(*rows)} == {*range(26), 99}
