@@ -72,11 +72,8 @@ class _Mapping:
             indices, tests = zip(*cases, strict=True)
             when, plain, inside = build.all_of((place.when, *tests)), list(indices), list[ir.Expr]()
             for axis, (index, extent) in enumerate(zip(place.indices, self.memory.extents, strict=True)):
-                if (
-                    self.parts_rim
-                    and indices[axis] == ir.Op("mod", (index, extent), I64)
-                    and self.offset(index, extent)
-                ):
+                is_wrapped = indices[axis] == ir.Op("mod", (index, extent), I64)
+                if self.parts_rim and is_wrapped and self.offset(index, extent):
                     plain[axis] = index
                     inside.append(build.op("inside", index, extent))
             if inside:

@@ -41,7 +41,7 @@ def test_defaults_and_a_symbol_from_a_sum(cli):
         over (i in skip..M) { y[i] = gain * starts[i + 1]; }"""
     cli("run k.krn starts=[1,2,3] -o out", source=source)
     assert np.load("out/y.npy").tolist() == [0, 6]
-    assert cli("explain k.krn starts=[1,2,3] --json").json["missing"] == []
+    assert "1 work-item" in cli("explain k.krn starts=[1,2,3]").out
     cli("build k.krn --target opencl -o lib")
     assert "static const int32_t k_default_k_gain = 2;" in Path("lib/k.h").read_text()
 
