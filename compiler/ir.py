@@ -204,12 +204,14 @@ class If:
 class Order:
     """How a float fold combines its terms. Every accumulator starts from the identity.
 
-    The terms of a run go to `lanes` accumulators in turn. Each lane then takes in the one half the count away, then a
-    quarter, and so on. A run has `runs[0]` terms; their results are combined in order, in groups of `runs[1]`.
+    The terms of a run go to `lanes` accumulators in turn, `adjacent` at a time. Each lane then takes in the one half
+    the count away, then a quarter, and so on. A run has `runs[0]` terms; their results are combined in order, in groups
+    of `runs[1]`.
     """
 
     lanes: int = 1  # a power of two
     runs: tuple[int, ...] = ()  # empty if all terms are one run
+    adjacent: int = 1  # a power of two
 
 
 @dataclass(frozen=True)
@@ -241,6 +243,7 @@ class Fold:
     # A row's terms lie side by side in memory. A product's come from operands that other work-items share.
     kind: Literal["plain", "row", "product"] = "plain"
     ragged: bool = False  # its bounds come from data
+    of_halves: bool = False  # it is a row that is not ragged, and loads halves that lie side by side
     aligned: bool = False  # runs begin at multiples of their length, so that work-items with other bounds share them
     order: Order = Order()
     combiner: Combiner | None = None  # for "function"

@@ -106,6 +106,7 @@ class _Printer:
                 note = f" {fold.kind} fold of {self.listed(fold.totals)}" if fold else ""
                 if fold and fold.order != ir.Order():
                     note += f" in {fold.order.lanes} lanes" * (fold.order.lanes > 1)
+                    note += f" of {fold.order.adjacent} terms" * (fold.order.adjacent > 1)
                     note += f" by runs of {fold.order.runs[0]}" if fold.order.runs else ""
                 return f"for {self.name(var)} in {self.expr(begin)}..{self.expr(end)}{note}"
             case ir.Loop():

@@ -16,6 +16,7 @@ WARP = 32
 ALL_THAT_FIT = 0  # as `Entry.min_blocks`: those that the number of threads allows
 THREAD, BLOCK, BLOCKS = (ir.Var(name, U32) for name in ("thread", "block", "blocks"))
 ALIGNED = ir.Var("aligned", BOOL)  # whether each buffer with a `Wide` access starts at a multiple of 16 bytes
+PAIR = "pair of"  # with a half's name, an operation that rounds two f32s into a u32, the first into its low bits
 SCRATCH = ir.Memory("scratch", ir.Space.BUFFER, U64, (build.const(1 << 30),), (build.ONE,))  # an extra pointer
 
 

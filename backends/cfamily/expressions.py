@@ -10,6 +10,7 @@ from enum import IntEnum
 from math import isinf, isnan
 from typing import NamedTuple
 
+from krn.backends.cfamily.entry import PAIR
 from krn.backends.cfamily.unit import Unit, unsigned
 from krn.compiler import build, ir
 from krn.compiler.interval_arithmetic import Interval, unwrapped, whole, within
@@ -84,6 +85,11 @@ class Expressions:
                 return self.cast(operand, expr.type)
             case ir.Op("bitcast", (operand,)):
                 return self.bitcast(self.code(operand), operand.type, expr.type)
+            case ir.Op(name, operands) if name.startswith(PAIR):
+                half = SCALARS[name.split()[-1]]
+                return self.call(
+                    self.unit.helper("pair", "pair", half, one=self.unit.helper("to_half", "to", half)), *operands
+                )
             case ir.Op("lt" | "le" | "gt" | "ge" as name, (a, b)) if a.type.is_integer:
                 return infix(name, self.sign_tested(a), self.sign_tested(b))
             case ir.Op(name, (a, b)) if name in _COMPARISONS:

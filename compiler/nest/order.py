@@ -139,7 +139,7 @@ def with_orders(block: ir.Block, of_row: Callable[[ir.Fold], ir.Order]) -> ir.Bl
         # An unrolled range puts several terms into one iteration.
         terms = max(1, *(_updates(body, total) for total in fold.totals))
         order = of_row(fold) if fold.kind == "row" else ir.Order(1, (PRODUCT_RUN if fold.kind == "product" else RUN,))
-        run = max(order.lanes, order.runs[0] >> (terms - 1).bit_length())
+        run = max(order.lanes * order.adjacent, order.runs[0] >> (terms - 1).bit_length())
         fold = replace(fold, order=replace(order, runs=(run, GROUP)))
         if (count := build.integer_value(build.product(map(build.length, ranges)))) is not None:
             fold = bounded(fold, count)
@@ -155,7 +155,8 @@ def bounded(fold: ir.Fold, max_terms: int) -> ir.Fold:
     order = fold.order
     if order.runs and (max_terms > order.runs[0] or fold.aligned):
         return fold
-    return replace(fold, order=ir.Order(min(order.lanes, 1 << max(max_terms - 1, 0).bit_length())))
+    lanes = min(order.lanes, 1 << (max(max_terms - 1, 0) // order.adjacent).bit_length())
+    return replace(fold, order=ir.Order(lanes, (), order.adjacent if lanes > 1 else 1))
 
 
 def _updates(body: ir.Block, total: ir.Var) -> int:
@@ -295,6 +296,7 @@ def in_rotation(loop: ir.For) -> tuple[ir.Block, Sequence[ir.Expr]]:
     That needs no test for each lane. The lanes end up rotated, which changes only the order of a merge's two operands.
     """
     fold = fold_of(loop)
+    assert fold.order.adjacent == 1
     lanes, own = [fresh(fold.totals) for _ in range(fold.order.lanes)], fresh(fold.totals)
     term = with_accumulators(loop, own)
     moves = (
@@ -316,15 +318,17 @@ def _butterfly(fold: ir.Fold, lanes: Sequence[Sequence[ir.Var]]) -> Iterator[ir.
 def _in_variables(loop: ir.For) -> tuple[ir.Block, Sequence[ir.Expr]]:
     fold, turn, count = fold_of(loop), ir.Var("turn", I64), ir.Var("count", I64)
     lanes = [fresh(fold.totals) for _ in range(fold.order.lanes)]
-    terms = []
+    terms, adjacent = list[ir.Statement](), fold.order.adjacent
     for number, own in enumerate(lanes):
-        offset = build.add(build.mul(turn, len(lanes)), number)
+        offset, near = build.mul(build.add(build.mul(turn, len(lanes)), number), adjacent), ir.Var("near", I64)
+        offset = build.add(offset, near) if adjacent > 1 else offset
         values = {loop.var: build.add(loop.begin, offset), **dict(zip(fold.totals, own, strict=True))}
-        terms.append(ir.If(build.op("lt", offset, count), clone(loop.body, values)))
+        term = ir.If(build.op("lt", offset, count), clone(loop.body, values))
+        terms.append(ir.For(near, build.ZERO, build.const(adjacent), (term,)) if adjacent > 1 else term)
     return (
         *(ir.Let(*pair) for own in lanes for pair in zip(own, starts(fold), strict=True)),
         ir.Let(count, build.length(loop)),
-        ir.For(turn, build.ZERO, build.parts(count, len(lanes)), tuple(terms)),
+        ir.For(turn, build.ZERO, build.parts(count, len(lanes) * adjacent), tuple(terms)),
         *_butterfly(fold, lanes),
     ), lanes[0]
 
@@ -347,7 +351,8 @@ def _in_an_array(loop: ir.For) -> tuple[ir.Block, Sequence[ir.Expr]]:
     at = ir.Var("lane", I64)
     block: list[ir.Statement] = [*map(ir.Allocate, arrays), ir.For(at, build.ZERO, lanes, stores(at, starts(fold)))]
     counter = replace(loop.var)
-    lane = build.op("and", build.sub(counter, loop.begin), fold.order.lanes - 1)
+    share = build.op("shr", build.sub(counter, loop.begin), fold.order.adjacent.bit_length() - 1)
+    lane = build.op("and", share, fold.order.lanes - 1)
     own, opening = loads(lane)
     term = clone(loop.body, {loop.var: counter, **dict(zip(fold.totals, own, strict=True))})
     block.append(ir.For(counter, loop.begin, loop.end, (*opening, *term, *stores(lane, own))))

@@ -72,7 +72,7 @@ def privatize(nest: Nest, name: str, loop_name: str) -> Nest:
 
     counter, values = ir.Var(f"{loop_name}.sums", I64), fresh(fold.totals, mutable=False)
     loads = (ir.Load(var, part.at(axis, counter)) for var, part in zip(values, parts, strict=True))
-    upper = replace(fold, kind="plain", order=ir.Order(1, fold.order.runs[1:]))
+    upper = replace(fold, kind="plain", of_halves=False, order=ir.Order(1, fold.order.runs[1:]))
     combine = ir.For(counter, first, last, (*loads, *merged(fold, fold.totals, values)), upper)
     rest = replace(stage, body=simplify_block(in_place_of(stage.body, position, (combine,))))
     return nest.replaced(stage, Loop((axis,), (runs,)), rest)

@@ -24,6 +24,7 @@ from krn.compiler.traverse import (
     walk,
 )
 from krn.compiler.uniformity import variation
+from krn.dsl.types import is_half
 
 _MIN_SHARED = 8  # work-items that use one operand
 _MIN_PRODUCT_TERMS = 24
@@ -98,6 +99,10 @@ class _Loads:
             return True
         return any(along.of(place) == Stride.UNIT for place in own)
 
+    def walks_halves(self, var: ir.Var) -> bool:
+        halves = [place for place in self._moving(self._loops[var][0]) if is_half(place.memory.element)]
+        return bool(halves) and Stride.UNIT in map(Strides(self._body, var).of, halves)
+
 
 def _has_loop(block: ir.Block) -> bool:
     return any(isinstance(statement, ir.For | ir.Loop) for statement in walk(block))
@@ -142,6 +147,7 @@ def classify_folds(kernel: ir.Kernel, only: Set[ir.Var] | None = None) -> ir.Ker
             fold,
             kind="product" if is_product else "row" if is_row else "plain",
             ragged=ragged,
+            of_halves=is_row and not (is_product or ragged) and loads.walks_halves(loop.var),
             aligned=is_product and len(ranges) == 1 and begins_apart and not ragged,
         )
         body = _with_own_totals(tuple(new for old in ranges[-1].body for new in classified(old)), fold)

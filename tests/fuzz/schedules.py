@@ -44,7 +44,7 @@ def short_runs():
     """So that small launches reach every level of a fold's order. The source must be one that no other test has."""
 
     def with_orders(block, of_row):
-        return order.with_orders(block, lambda fold: replace(of_row(fold), runs=(of_row(fold).lanes,)))
+        return order.with_orders(block, lambda fold: replace(of_row(fold), runs=(1,)))
 
     # A module that is first imported inside would keep the short lengths for good.
     for name in ("krn.backends.cpu.policy", "krn.backends.cfamily.compiling"):

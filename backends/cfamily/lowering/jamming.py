@@ -74,6 +74,7 @@ class Jam:
         self.own: set[ir.Var] = set()  # variables that do not matter while their item is not active
         self.load_count = 0
         self.max_branch = _CHEAP_BRANCH
+        self.names_values = False  # that it stores, so that they lie side by side and under no mask
 
     def copies(self, block: ir.Block) -> list[ir.Block]:
         return [clone(block, item.values) for item in self.items]
@@ -189,7 +190,13 @@ class Jam:
             if not is_neighbour or any(each.address == address for each in run.stores):
                 self._flush(run)
         for store, mask in zip(stores, masks, strict=True):
-            value = self._frozen(run, "value", store.value)
+            value = store.value
+            # A last rounding stays with the store, which can do two at once.
+            if value.type.is_half and isinstance(value, ir.Op) and value.name == "cast":
+                (value,) = value.args
+            is_named = self.names_values and isinstance(value, ir.Op)
+            value = self._let(run, ir.Let(ir.Var("value", value.type), value)) if is_named else value
+            value = build.cast(self._frozen(run, "value", value), store.value.type)
             run.stores.append(Access(store.place, self.addresses.of(store.place), value, {mask: None}))
         if not is_fixed(*(expr for store in stores for expr in place_expressions(store.place))):
             self._flush(run)

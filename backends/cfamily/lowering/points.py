@@ -11,15 +11,17 @@ from math import prod
 
 from krn.backends.cfamily.entry import ALIGNED, WARP, Rolled
 from krn.backends.cfamily.lowering.addresses import buffer_accesses, cost
+from krn.backends.cfamily.lowering.common_work import without_common_work
 from krn.backends.cfamily.lowering.jamming import Item, Jam, jammed
 from krn.backends.cfamily.lowering.layout import Layout, loop_counts
 from krn.backends.cfamily.lowering.loops import in_one_thread
 from krn.backends.cfamily.lowering.tiles import Offsets, PhaseWriter
+from krn.backends.cfamily.lowering.vectors import ADJACENT_HALVES
 from krn.compiler import build, ir
 from krn.compiler.nest.effects import has_loop
 from krn.compiler.nest.model import Axis, Stage, Temporary, with_body
 from krn.compiler.traverse import clone
-from krn.dsl.types import I64
+from krn.dsl.types import I64, is_half
 
 _RESIDENT_THREADS = 512  # on a multiprocessor, which limits each one's registers
 _STREAM_LOADS = 16
@@ -38,12 +40,49 @@ def lower_points(writer: PhaseWriter, stage: Stage) -> None:
             if loop_counts(stage, "unroll") and writer.threads >= WARP:
                 # Without a stated aim, the compiler saves registers and overlaps few iterations.
                 writer.min_blocks = max(writer.min_blocks, min(_MAX_BLOCKS, _RESIDENT_THREADS // writer.grid.threads))
+        elif _takes_halves_in_turn(writer, stage, layout):
+            _halves_in_turn(writer, stage, layout, positions)
         else:
             loads = _Coarsening(writer, stage, layout).emit(positions)
             if len(stage.axes) == 1 and loads <= _STREAM_LOADS and not has_loop(stage.usual_body):
                 return  # a plain stream does best with the fewest registers
             threads = _RESIDENT_THREADS * (2 if len(stage.axes) > 2 and writer.grid.threads >= _LARGE_BLOCK else 1)
             writer.min_blocks = max(writer.min_blocks, threads // writer.grid.threads)
+
+
+def _moves_halves(stage: Stage) -> bool:
+    return any(is_half(each.place.memory.element) for each in buffer_accesses(stage.body))
+
+
+def _takes_halves_in_turn(writer: PhaseWriter, stage: Stage, layout: Layout) -> bool:
+    """As the stage after a row's folds does, whose tile may begin anywhere."""
+    is_loose = writer.spans[list(layout.items)[-1]].multiple == 1 and layout.vector == prod(layout.items.values())
+    return is_loose and layout.vector % ADJACENT_HALVES == 0 and not stage.interior and _moves_halves(stage)
+
+
+def _halves_in_turn(writer: PhaseWriter, stage: Stage, layout: Layout, positions: Offsets) -> None:
+    """Threads take vectors in turn where the tile holds whole ones, and else single points, a few at a time."""
+    kernel, last, turn = writer.kernel, list(layout.items)[-1], ir.Var("turn", I64)
+    span, threads = writer.spans[last], layout.threads[last]
+
+    def thread(first: ir.Expr, shares: int, adjacent: int) -> tuple[ir.Block, Jam]:
+        with writer.into() as own:
+            values, items = writer.at(positions), []
+            start = writer.let(last.name, build.add(span.origin, first))
+            for offset in range(0, shares * adjacent * threads, adjacent * threads):
+                active = writer.named("active", writer.holds({**positions, last: build.add(first, offset)}))
+                items += (Item(values | {last.var: build.add(start, offset + at)}, active) for at in range(adjacent))
+            jam = Jam(items, kernel.aliased, multiples={start: adjacent} if adjacent > 1 else {}, outer=kernel.scalars)
+            jam.vectors.only, jam.names_values = kernel.buffers, True
+            writer.emit(*without_common_work(kernel, jammed(kernel, stage.body, jam)))
+        return own.block, jam
+
+    vectors = layout.vector // ADJACENT_HALVES
+    wide, jam = thread(build.mul(positions[last], ADJACENT_HALVES), vectors, ADJACENT_HALVES)
+    single, _ = thread(build.add(build.mul(turn, ADJACENT_HALVES * threads), positions[last]), ADJACENT_HALVES, 1)
+    are_whole = (build.op("eq", build.op("and", end, ADJACENT_HALVES - 1), 0) for end in (span.origin, span.count))
+    otherwise = Rolled(turn, build.ZERO, build.const(vectors), single)
+    writer.emit(ir.If(build.all_of([ALIGNED, *are_whole, *jam.vectors.conditions]), wide, (otherwise,)))
 
 
 class _Coarsening:
@@ -105,7 +144,7 @@ class _Coarsening:
         jam = Jam(items, kernel.aliased, True, multiples, kernel.scalars)
         someone = build.all_of(build.any_of(active for _, active in own) for own in along_axes)
         block: ir.Block = (ir.If(someone, jammed(kernel, body, jam)),)
-        if _is_fetch(body):
+        if _is_fetch(body) or (lanes > 1 and _moves_halves(self.stage)):
             # Masks take the few predicate registers, for which the assembler then waits for each load in turn.
             whole = Jam([Item(item.values) for item in items], kernel.aliased, True, multiples, kernel.scalars)
             everyone = build.all_of(active for own in along_axes for _, active in own)

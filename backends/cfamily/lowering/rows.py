@@ -11,8 +11,9 @@ from __future__ import annotations
 from contextlib import nullcontext
 from dataclasses import replace
 
-from krn.backends.cfamily.entry import ALL_THAT_FIT, WARP
+from krn.backends.cfamily.entry import ALIGNED, ALL_THAT_FIT, WARP, underlying
 from krn.backends.cfamily.lowering.addresses import cost
+from krn.backends.cfamily.lowering.common_work import without_common_work
 from krn.backends.cfamily.lowering.layout import Layout, loop_counts
 from krn.backends.cfamily.lowering.loops import in_one_thread
 from krn.backends.cfamily.lowering.teams import Team, limits_in, max_width, short_length
@@ -137,7 +138,18 @@ def _pass(
     number = build.op("div", writer.thread, size) if teams > 1 else build.const(0, writer.thread.type)
     positions, has_place = writer.positions(number, layout.threads, teams)
     team = Team(writer, stage, size, ragged_limit)
-    body = in_one_thread(stage, without_repeated_loads(writer.kernel, _Sharing(writer, stage, team).block(stage.body)))
+
+    def by(team: Team) -> ir.Block:
+        shared = _Sharing(writer, stage, team).block(stage.body)
+        body = in_one_thread(stage, without_repeated_loads(writer.kernel, shared, underlying))
+        return without_common_work(writer.kernel, body) if team.has_halves else body
+
+    if team.has_halves:
+        wide = team.with_wide_accesses()
+        aligned = clone(by(wide))
+        body: ir.Block = (ir.If(build.all_of([ALIGNED, *(wide.conditions or ())]), aligned, by(team)),)
+    else:
+        body = by(team)
     with writer.when(has_place), writer.cut(layout.threads), writer.when(writer.holds(positions)):
         values = writer.at(positions)
         values |= {axis.var: writer.let(axis.name, values[axis.var]) for axis in stage.axes}

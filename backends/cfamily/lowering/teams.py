@@ -1,20 +1,24 @@
 """Loops whose iterations go to adjacent threads in turn, and folds that keep their order while they do.
 
 A warp, or a part of one, takes a run at a time. With fewer threads than lanes, each holds several lanes. With several
-warps, each takes a run of its own, and all then add the runs' results in order.
+warps, each takes a run of its own, and all then add the runs' results in order. Halves go to a thread
+eight at a time, so that it can load and store them at once where the rows are aligned.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 from krn.backends.cfamily.entry import WARP, Shuffle, Unrolled, WarpBarrier
 from krn.backends.cfamily.lowering.addresses import buffer_accesses, cost
 from krn.backends.cfamily.lowering.jamming import Item, Jam, jammed
 from krn.backends.cfamily.lowering.loops import in_one_thread, rolled_if_rare
 from krn.backends.cfamily.lowering.tiles import PhaseWriter
+from krn.backends.cfamily.lowering.vectors import ADJACENT_HALVES
 from krn.compiler import build, ir
 from krn.compiler.interval_arithmetic import Interval, whole, within
 from krn.compiler.intervals import interval
@@ -48,6 +52,25 @@ _MAX_COST = 2400
 _RAGGED_IN_FLIGHT = 4
 RAGGED_LANES = 16
 _MAX_HELD_ROUNDS = 2
+RUN_OF_HALVES = 2 * RUN  # as many bytes as one of f32s
+
+
+def has_halves(stage: Stage) -> bool:
+    return any(is_fold(each) and fold_of(each).of_halves for each in walk(stage.body))
+
+
+@dataclass(frozen=True)
+class _Spread:
+    """How a loop's iterations go to a team."""
+
+    is_short: bool  # its bounds fit an i32
+    adjacent: int = 1  # that a thread takes at a time
+    is_aligned: bool = False  # it begins at a multiple of that
+    is_whole: bool = False  # and ends at one
+
+
+# Gives the statements for some of a thread's iterations.
+_Together = Callable[[Jam], ir.Block]
 
 
 def max_width(stage: Stage) -> int:
@@ -84,6 +107,15 @@ class Team:
         )
         self.leads = writer.let("leads", build.op("eq", build.op("mod", writer.thread, size), 0))
         self.limits = limits_in(writer, stage)
+        self.has_halves = has_halves(stage)
+        self.run = RUN_OF_HALVES if self.has_halves else RUN  # of a loop whose order is free
+        # If not None, accesses are joined, and the code holds only where all of these do.
+        self.conditions: dict[ir.Expr, None] | None = None
+
+    def with_wide_accesses(self) -> Team:
+        team = copy(self)
+        team.conditions, team.in_flight = {}, 2 * self.in_flight
+        return team
 
     def barrier(self) -> ir.Block:
         return (ir.Barrier() if self.size == self.writer.threads else WarpBarrier(lanes=self.size),)
@@ -91,11 +123,8 @@ class Team:
     def loop(self, loop: ir.For) -> ir.Block:
         """One whose iterations are independent."""
         kernel, body = self.writer.kernel, in_one_thread(self.stage, loop.body)
-
-        def together(items: Sequence[Item]) -> ir.Block:
-            return jammed(kernel, body, Jam(items, kernel.aliased))
-
-        return self._in_turns(replace(loop, body=body), self._max_length(loop), self._is_short(loop), 1, together)
+        together = partial(jammed, kernel, body)
+        return self._in_turns(replace(loop, body=body), self._max_length(loop), self._spread(loop), together)
 
     def fold(self, loop: ir.For) -> ir.Block:
         """A check of data that need not come in order only raises its thread's flag."""
@@ -116,10 +145,10 @@ class Team:
         if fold.ragged and self.ragged_limit is not None:
             longest, self.ragged_limit = min(longest, self.ragged_limit), None
         if is_exact(fold):
-            return interleaved(loop, partial(self._exact, longest, self._is_short(loop)))
-        run = fold.order.runs[0] if fold.order.runs else RUN
+            return interleaved(loop, partial(self._exact, longest, self._spread(loop)))
+        run = fold.order.runs[0] if fold.order.runs else RUN_OF_HALVES if fold.of_halves else RUN
         longest = longest if fold.order.runs else min(longest, run)
-        in_lanes = partial(self._one_run, min(longest, run), self._is_short(loop), fold)
+        in_lanes = partial(self._one_run, min(longest, run), self._spread(loop, fold.order.adjacent), fold)
         return interleaved(loop, in_lanes, partial(self._by_runs, longest, run))
 
     def _max_length(self, loop: ir.For) -> int:
@@ -135,6 +164,19 @@ class Team:
 
     def _is_short(self, loop: ir.For) -> bool:
         return all(within(interval(bound, self.limits), whole(I32)) for bound in (loop.begin, loop.end))
+
+    def _spread(self, loop: ir.For, adjacent: int | None = None) -> _Spread:
+        """`adjacent` is given where the order of a fold fixes it."""
+        is_short, scalars = self._is_short(loop), {*self.writer.kernel.scalars}
+        if self.conditions is None or adjacent == 1 or not variables_in(loop.begin) <= scalars:
+            return _Spread(is_short, adjacent or 1)
+        bounds = (loop.begin, loop.end) if variables_in(loop.end) <= scalars else (loop.begin,)
+        tests = [build.op("eq", build.op("and", bound, ADJACENT_HALVES - 1), 0) for bound in bounds]
+        if tests[0] == ir.FALSE:
+            return _Spread(is_short, adjacent or 1)
+        tests = [test for test in tests if test != ir.FALSE]
+        self.conditions |= dict.fromkeys(tests)
+        return _Spread(is_short, ADJACENT_HALVES, is_aligned=True, is_whole=len(tests) > 1)
 
     # Iterations
 
@@ -162,64 +204,66 @@ class Team:
             known = build.cast(build.cast(short_length(loop), I32), I64)
         return (ir.Let(length, known), *body)
 
-    def _in_turns(
-        self, loop: ir.For, longest: int, is_short: bool, min_items: int, together: Callable[[Sequence[Item]], ir.Block]
-    ) -> ir.Block:
+    def _in_turns(self, loop: ir.For, longest: int, spread: _Spread, together: _Together) -> ir.Block:
         """All of a loop, by all warps."""
-        share = partial(self._share, is_short=is_short, min_items=min_items, together=together)
-        if self.warps == 1:
+        share = partial(self._share, spread=spread, min_shares=1, together=together)
+        # As one round, a loop has the masks of a fold in order, and so shares that one's loads.
+        if self.warps == 1 and not (self.has_halves and longest <= self.run):
             return share(loop, self._length(loop), longest)
-        return self._rounds(loop, longest, RUN, lambda own, _: share(own, _count(own), min(longest, RUN)))
+        return self._rounds(loop, longest, self.run, lambda own, _: share(own, _count(own), min(longest, self.run)))
 
     def _share(
-        self,
-        loop: ir.For,
-        count: ir.Expr,
-        longest: int,
-        *,
-        is_short: bool,
-        min_items: int,
-        together: Callable[[Sequence[Item]], ir.Block],
+        self, loop: ir.For, count: ir.Expr, longest: int, *, spread: _Spread, min_shares: int, together: _Together
     ) -> ir.Block:
-        """One thread's iterations of its warp's loop. It takes a multiple of `min_items` at once, or all."""
+        """One thread's shares of adjacent iterations. It takes a multiple of `min_shares` at once, or all."""
+        adjacent, stride = spread.adjacent, spread.adjacent * self.width
         moving = variation(loop.body, [loop.var])
         accesses = (each for each in buffer_accesses(loop.body) if any(map(moving.varies, each.place.indices)))
-        needed, registers = -(-longest // self.width), sum({each.place: _registers(each) for each in accesses}.values())
+        registers = sum({each.place: _registers(each, spread.is_aligned) for each in accesses}.values())
+        needed = -(-longest // stride)
         room = min(1 if has_loop(loop.body) else self.in_flight, _MAX_COST // max(1, cost(tuple(_usual(loop.body)))))
         room = 1 << max(room, 1).bit_length() - 1
-        if min(room, needed) * registers > _MAX_REGISTERS:
-            room = 1 << max(_FEW_REGISTERS // registers, 1).bit_length() - 1
-        items = min(max(min_items, room), max(needed, 1))
+        if min(room, needed * adjacent) * registers > _MAX_REGISTERS:
+            room = 1 << max(int(_FEW_REGISTERS / registers), 1).bit_length() - 1
+        shares = min(max(min_shares, room // adjacent), max(needed, 1))
         turn, left, first = (ir.Var(name, I64) for name in ("turn", "left", "first"))
-        skipped = build.add(self.lane, build.mul(turn, items * self.width) if items < needed else 0)
+        skipped = build.add(build.mul(self.lane, adjacent), build.mul(turn, shares * stride) if shares < needed else 0)
         opening = [ir.Let(left, build.sub(count, skipped)), ir.Let(first, build.add(loop.begin, skipped))]
-        if is_short:
+        if spread.is_short:
             opening = [replace(let, value=build.cast(build.cast(let.value, I32), I64)) for let in opening]
-        offsets = range(0, items * self.width, self.width)
-        if items >= needed:
-            # Without a branch around them, later loops can reuse these loads.
-            own = [Item({loop.var: build.add(first, at)}, build.op("gt", left, at)) for at in offsets]
-            return (*opening, *together(own))
-        own = [Item({loop.var: build.add(first, at)}, build.op("gt", left, at) if at else ir.TRUE) for at in offsets]
-        turns = build.op("div", build.add(build.sub(count, self.lane), items * self.width - 1), items * self.width)
-        return (ir.For(turn, build.ZERO, turns, (*opening, *together(own))),)
+        items = []
+        for start, near in product(range(0, shares * stride, stride), range(adjacent)):
+            tested = start if spread.is_whole else start + near
+            is_due = build.op("gt", left, tested) if tested or shares >= needed else ir.TRUE
+            items.append(Item({loop.var: build.add(first, start + near)}, is_due))
+        kernel = self.writer.kernel
+        jam = Jam(items, kernel.aliased, multiples={first: adjacent} if spread.is_aligned else {}, outer=kernel.scalars)
+        jam.vectors.only, jam.names_values = kernel.buffers, self.has_halves
+        block = (*opening, *together(jam))
+        if self.conditions is not None:
+            self.conditions |= jam.vectors.conditions
+        if shares >= needed:  # without a branch around them, later loops can reuse these loads
+            return block
+        rest = build.sub(count, build.mul(self.lane, adjacent))
+        return (
+            ir.For(turn, build.ZERO, build.op("div", build.add(rest, shares * stride - 1), shares * stride), block),
+        )
 
-    def _terms(self, loop: ir.For, lanes: Sequence[Sequence[ir.Var]], items: Sequence[Item]) -> ir.Block:
+    def _terms(self, loop: ir.For, lanes: Sequence[Sequence[ir.Var]], adjacent: int, jam: Jam) -> ir.Block:
         """The items go to the lanes in turn. The first lane has the loop's own accumulators."""
-        body, jam = in_one_thread(self.stage, loop.body), Jam(items, self.writer.kernel.aliased)
-        front, rest = (body, ()) if len(items) <= len(lanes) or _commutes(body, lanes[0]) else _loads_apart(body)
-        copies = [
-            clone((*front, *rest), {**item.values, **dict(zip(lanes[0], lanes[at % len(lanes)], strict=True))})
-            for at, item in enumerate(items)
-        ]
+        body, items = in_one_thread(self.stage, loop.body), jam.items
+        are_apart = adjacent == 1 and len(items) <= len(lanes)
+        front, rest = (body, ()) if are_apart or _commutes(body, lanes[0]) else _loads_apart(body)
+        own = (dict(zip(lanes[0], lanes[at // adjacent % len(lanes)], strict=True)) for at in range(len(items)))
+        copies = [clone((*front, *rest), {**item.values, **totals}) for item, totals in zip(items, own, strict=True)]
         block = jam.merged([copy[: len(front)] for copy in copies])
         updates = (ir.If(item.active, copy[len(front) :]) for item, copy in zip(items, copies, strict=True))
         return (*block, *rewrite_expressions(tuple(updates), lambda expr: substitute(expr, jam.same)))
 
     # Folds
 
-    def _exact(self, longest: int, is_short: bool, loop: ir.For, shares: Shares) -> ir.Block:
-        terms = self._in_turns(loop, longest, is_short, 1, partial(self._terms, loop, [shares.own]))
+    def _exact(self, longest: int, spread: _Spread, loop: ir.For, shares: Shares) -> ir.Block:
+        terms = self._in_turns(loop, longest, spread, partial(self._terms, loop, [shares.own], spread.adjacent))
         block = (*map(ir.Let, shares.own, shares.starts), *terms, *self._across_lanes(shares))
         if self.warps > 1:
             of_warp = fresh(shares.own, mutable=False)
@@ -227,15 +271,15 @@ class Team:
             block += self._across_warps(of_warp, lambda values, _: _merged(shares, shares.own, values))
         return (*block, *map(ir.Let, shares.results, shares.own))
 
-    def _one_run(self, longest: int, is_short: bool, fold: ir.Fold, loop: ir.For, shares: Shares) -> ir.Block:
+    def _one_run(self, longest: int, spread: _Spread, fold: ir.Fold, loop: ir.For, shares: Shares) -> ir.Block:
         count = len(fold.totals)  # one flag for failed checks serves all lanes
         totals, flag = shares.own[:count], shares.own[count:]
         lanes = [shares.own, *((*fresh(totals), *flag) for _ in range(fold.order.lanes // self.width - 1))]
-        together = partial(self._terms, loop, lanes)
+        together = partial(self._terms, loop, lanes, spread.adjacent)
         return (
             *map(ir.Let, shares.own, shares.starts),
             *(let for lane in lanes[1:] for let in map(ir.Let, lane[:count], shares.starts)),
-            *self._share(loop, _count(loop), longest, is_short=is_short, min_items=len(lanes), together=together),
+            *self._share(loop, _count(loop), longest, spread=spread, min_shares=len(lanes), together=together),
             *(
                 each
                 for far in distances(len(lanes))
@@ -315,9 +359,9 @@ def short_length(loop: ir.For) -> ir.Expr:
     return build.cast(build.sub(build.op("max", loop.end, loop.begin), loop.begin), U32)
 
 
-def _registers(access: MemoryAccess) -> int:
+def _registers(access: MemoryAccess, is_packed: bool) -> float:
     value = access.var if isinstance(access, ir.Load | ir.Atomic) else access.value
-    return -(-value.type.bits // 32)
+    return value.type.bits / 32 if is_packed else -(-value.type.bits // 32)
 
 
 def _count(loop: ir.For) -> ir.Expr:

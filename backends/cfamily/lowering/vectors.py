@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from krn.backends.cfamily.entry import Wide
+from krn.backends.cfamily.entry import PAIR, Wide
 from krn.backends.cfamily.lowering.addresses import Address
 from krn.compiler import build, ir
 from krn.compiler.linear import Linear, expression
@@ -15,6 +15,7 @@ from krn.dsl.layout import size_of
 from krn.dsl.types import SCALARS, Scalar
 
 VECTOR_BYTES = 16
+ADJACENT_HALVES = VECTOR_BYTES // 2
 
 
 @dataclass(eq=False)
@@ -37,6 +38,7 @@ class Vectors:
     outer: Collection[ir.Var]  # those that `conditions` may use
     any_of: Callable[[Collection[ir.Expr]], ir.Expr]
     conditions: dict[ir.Expr, None] = field(default_factory=dict)  # for the wide accesses to be aligned
+    only: Collection[ir.Memory] | None = None  # if not all buffers, as where a temporary may lie in local memory
     joined: int = 0
     scattered: int = 0  # accesses that move with one of `multiples`, and cannot be joined
 
@@ -44,7 +46,7 @@ class Vectors:
         """The longest vector in this access's line, and what must be a multiple of that."""
         place, terms = access.place, access.address.column.terms
         steps = [self.multiples[term] * abs(factor) for term, factor in terms.items() if term in self.multiples]  # type: ignore[index]
-        if not steps or place.memory.space != ir.Space.BUFFER:
+        if not steps or place.memory.space != ir.Space.BUFFER or not (self.only is None or place.memory in self.only):
             return 1, []
         lanes = min(VECTOR_BYTES // size_of(access.value.type), *(step & -step for step in steps))
         rest = {term: factor for term, factor in terms.items() if term not in self.multiples and factor % lanes}
@@ -79,7 +81,7 @@ class Vectors:
         in_rows = bool(line[0].address.rows)
         result: dict[Access, ir.Block] = {}
         for start, length, members in self._pieces(line, gaps=in_rows and not line[0].place.memory.writable):
-            if length == 1 or not (in_rows or all(self.any_of(each.masks) == ir.TRUE for each in members)):
+            if length == 1 or not (in_rows or len({self.any_of(each.masks) for each in members}) == 1):
                 result |= {each: (ir.Load(_variable(each), self._alone(each)),) for each in members}
                 continue
             self.joined += 1
@@ -102,7 +104,8 @@ class Vectors:
             places = _wide_places(members[0], start, length, ir.TRUE)
             values = [each.value for each in sorted(members, key=lambda each: each.offset)]
             whole = build.all_of(dict.fromkeys(c for each in members for c in build.conjuncts(self.any_of(each.masks))))
-            result.append(ir.If(whole, tuple(map(ir.Store, places, _packed(values))), single))
+            is_all_or_none = len({self.any_of(each.masks) for each in members}) == 1
+            result.append(ir.If(whole, tuple(map(ir.Store, places, _packed(values))), () if is_all_or_none else single))
         return tuple(result)
 
 
@@ -154,6 +157,9 @@ def _packed(values: Sequence[ir.Expr]) -> Sequence[ir.Expr]:
     if type_.bits >= 32:
         return values
     word = _word(type_, len(values))
+    rounded = [own.args[0] for own in values if type_.is_half and isinstance(own, ir.Op) and own.name == "cast"]
+    if len(rounded) == len(values):
+        return [ir.Op(f"{PAIR} {type_}", pair, word) for pair in zip(rounded[::2], rounded[1::2], strict=True)]
     words: list[ir.Expr] = [build.const(0, word)] * (len(values) * type_.bits // word.bits)
     for lane, value in enumerate(values):
         number, shift = divmod(lane * type_.bits, word.bits)

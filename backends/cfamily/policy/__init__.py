@@ -12,6 +12,7 @@ from dataclasses import astuple
 from krn.backends.cfamily.entry import WARP
 from krn.backends.cfamily.grid import Machine
 from krn.backends.cfamily.lowering import teams
+from krn.backends.cfamily.lowering.vectors import ADJACENT_HALVES
 from krn.backends.cfamily.policy import pipelines
 from krn.backends.cfamily.policy.layouts import lay_out, lay_out_serially
 from krn.backends.cfamily.policy.notes import add_notes
@@ -26,7 +27,9 @@ from krn.compiler.traverse import usual_statements
 
 
 def row_order(fold: ir.Fold) -> ir.Order:
-    """A warp takes a run, and a block several."""
+    """A warp takes a run, and a block several. A thread takes as many halves at a time as one access holds."""
+    if fold.of_halves:
+        return ir.Order(WARP, (teams.RUN_OF_HALVES,), ADJACENT_HALVES)
     return ir.Order(teams.RAGGED_LANES if fold.ragged else WARP, (RUN,))
 
 

@@ -7,6 +7,8 @@ from math import prod
 
 from krn.backends.cfamily.entry import WARP
 from krn.backends.cfamily.grid import Machine
+from krn.backends.cfamily.lowering.teams import RUN_OF_HALVES
+from krn.backends.cfamily.lowering.vectors import ADJACENT_HALVES
 from krn.compiler import build, ir
 from krn.compiler.linear import Definitions
 from krn.compiler.nest.effects import has_loop
@@ -14,7 +16,8 @@ from krn.compiler.nest.extents import Extents
 from krn.compiler.nest.model import Axis, Stage
 from krn.compiler.nest.order import RUN, ranges_of
 from krn.compiler.nest.strides import Stride, Strides, buffer_accesses
-from krn.compiler.traverse import usual_statements
+from krn.compiler.traverse import MemoryAccess, usual_statements
+from krn.dsl.types import is_half
 
 # About how many times longer than a coalesced one an access takes, by its distance between adjacent threads.
 _COST = {Stride.ZERO: 0.5, Stride.UNIT: 1, Stride.NEAR: 2, Stride.CONSTANT: 5, Stride.ROW: 6, Stride.UNKNOWN: 6}
@@ -54,6 +57,18 @@ def fastest_axis(extents: Extents, stage: Stage) -> Axis:
         return total * (8 if extents.of(axis) < _SHORT else 1)
 
     return min(reversed(stage.axes), key=cost) if len(stage.axes) > 1 else stage.axes[0]
+
+
+def streamed_along(stage: Stage, axis: Axis) -> list[MemoryAccess]:
+    strides = Strides(stage.usual_body, axis.var)
+    return [each for each, _ in buffer_accesses(stage.usual_body) if strides.of(each.place) != Stride.ZERO]
+
+
+def streams_halves(stage: Stage, axis: Axis) -> bool:
+    """Whether it only loads and stores, and halves among that, side by side along an axis."""
+    strides, moving = Strides(stage.usual_body, axis.var), streamed_along(stage, axis)
+    is_plain = all(isinstance(each, ir.Load | ir.Store) and strides.of(each.place) == Stride.UNIT for each in moving)
+    return is_plain and not has_loop(stage.body) and any(is_half(each.place.memory.element) for each in moving)
 
 
 def halo(body: ir.Block, var: ir.Var) -> int:
@@ -99,11 +114,12 @@ def suits_a_team(extents: Extents, stage: Stage, loop: ir.For, machine: Machine)
     return loop.fold.ragged or not is_column or extents.points(stage.axes) < enough_threads(machine) // WARP
 
 
-def team_for(length: int, rows: int, is_reread: bool, machine: Machine) -> int:
+def team_for(length: int, rows: int, is_reread: bool, machine: Machine, of_halves: bool) -> int:
     """How many threads share a row. One that several loops pass over gets as many as keep it in their registers."""
-    if length <= RUN:
-        return max(2, min(WARP, power_above(length) // 4)) if machine.shuffles else WARP
-    most = min(WARP * power_above(length) // RUN, machine.max_threads, _MAX_TEAM)
+    run, share = (RUN_OF_HALVES, 2 * ADJACENT_HALVES) if of_halves else (RUN, 4)
+    if length <= run:
+        return max(2, min(WARP, power_above(length) // share)) if machine.shuffles else WARP
+    most = min(WARP * power_above(length) // run, machine.max_threads, _MAX_TEAM)
     if is_reread:
         return most
     return min(most, max(WARP, power_above(16 * enough_threads(machine) // rows)), 256)

@@ -11,7 +11,7 @@ from krn.backends.cfamily.grid import Machine
 from krn.backends.cfamily.lowering.addresses import cost
 from krn.backends.cfamily.lowering.broadcasts import broadcast_loop
 from krn.backends.cfamily.lowering.jamming import Item, Jam
-from krn.backends.cfamily.lowering.vectors import VECTOR_BYTES
+from krn.backends.cfamily.lowering.vectors import ADJACENT_HALVES, VECTOR_BYTES
 from krn.backends.cfamily.policy.facts import (
     enough_threads,
     fastest_axis,
@@ -19,6 +19,8 @@ from krn.backends.cfamily.policy.facts import (
     innermost_loops,
     power_above,
     power_below,
+    streamed_along,
+    streams_halves,
     traffic,
 )
 from krn.backends.cfamily.policy.products import lay_out_product
@@ -42,6 +44,7 @@ _MAX_COST = 4000  # of all of a thread's points together
 _MAX_LOADS = 128  # likewise, since each takes a register
 _MAX_ROWS = 4  # of a thread, that share loads
 _MAX_COPIES = 8
+_MAX_VECTORS = 8  # of halves that a thread loads at once
 _LOOP_ITEMS = 4
 _WIDE_HALO, _CUBE_WIDTH, _CUBE_THREADS = 4, 8, 256
 _MAX_IN_FLIGHT = 64  # loads of a thread that has few others beside it
@@ -180,13 +183,19 @@ class _Layout:
             fastest = fastest_axis(self.extents, stage)
             axes = [*(axis for axis in stage.axes if axis is not fastest), fastest]
             limits = {axis: self.sizes.get(axis) or power_above(self.extents.of(axis)) for axis in axes}
+            is_vector = not self.sizes.get(fastest) and limits[fastest] >= WARP and streams_halves(stage, fastest)
+            limits[fastest] //= ADJACENT_HALVES if is_vector else 1
             others = prod(limits[axis] for axis in axes[:-1] if self.sizes.get(axis))
             threads = self.spread(
                 axes, self.threads, limits | {fastest: min(limits[fastest], max(WARP, self.threads // others))}
             )
             left = {axis: max(1, limits[axis] // threads[axis]) for axis in axes}
             self.bind(name, "thread", threads)
-            if not has_loop(stage.body):
+            if is_vector:
+                loads = max(2, sum(isinstance(each, ir.Load) for each in streamed_along(stage, fastest)))
+                vectors = min(left[fastest], _MAX_VECTORS // loads, _MAX_COST // ADJACENT_HALVES // cost(stage.body))
+                self.bind(name, "vector", {fastest: ADJACENT_HALVES * power_below(vectors)})
+            elif not has_loop(stage.body):
                 loads = max(1, len(list(buffer_accesses(stage.body))) - 1)
                 copies = power_below(min(2 * _MAX_COPIES, _MAX_COST // 4 // cost(stage.body), 3 * _MAX_COPIES // loads))
                 self.bind(name, "unroll", self.spread(axes, copies, left))

@@ -8,7 +8,7 @@ from itertools import combinations
 from krn.backends.cfamily.entry import WARP
 from krn.backends.cfamily.grid import Machine
 from krn.backends.cfamily.lowering.rows import why_unshared
-from krn.backends.cfamily.lowering.teams import max_width
+from krn.backends.cfamily.lowering.teams import has_halves, max_width
 from krn.backends.cfamily.policy.facts import enough_threads, innermost_loops, power_above, suits_a_team, team_for
 from krn.compiler import ir
 from krn.compiler.nest.layout import bind, limit
@@ -51,7 +51,7 @@ def share_rows(scheduler: Scheduler, name: str, machine: Machine, *, is_reread: 
         team = min(wanted, max_width(stage)) if machine.shuffles else WARP
         passes = _PASSES if team < max_width(stage) and points * team >= _PASSES * enough_threads(machine) else 1
     else:
-        team = team_for(length, points, is_reread, machine)
+        team = team_for(length, points, is_reread, machine, has_halves(stage))
     others = (loop for loop in innermost_loops(stage.body) if loop not in rows)
     repeated, shared = (sum(extents.work(stage, (loop,)) for loop in loops) for loops in (others, rows))
     if points >= enough_threads(machine) // WARP and repeated * team > _MAX_REPEATED * shared and repeated > shared:

@@ -123,7 +123,10 @@ class _Restructuring:
         work, enough = self.extents.work(stage, (loop,)), enough_threads(self.machine)
         is_nested = has_loop((ranges_of(loop)[-1] if loop.fold else loop).body)
         is_row = any(walks_a_row(stage, inner) and self.is_parallel(inner) for inner in innermost_loops((loop,)))
-        team = team_for(trips, self.points, False, self.machine) if is_row and not is_nested else WARP**is_row
+        of_halves = bool(loop.fold and loop.fold.of_halves)
+        team = (
+            team_for(trips, self.points, False, self.machine, of_halves) if is_row and not is_nested else WARP**is_row
+        )
         is_starved = self.points * team < enough and work >= _MIN_PARTED_WORK * team
         if is_starved and not loop.fold and self.is_parallel(loop):
             return "axis"
