@@ -133,6 +133,8 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if value.dtype.names:
         return {name: _plain(value[name]) for name in value.dtype.names}
+    if value.dtype.kind == "c":
+        return {"re": _plain(value.real), "im": _plain(value.imag)}
     if is_half(value.dtype):
         value = np.float64(shortest(widened(value).item(), F16 if value.dtype.kind == "f" else BF16))
     if value.dtype.kind == "f":

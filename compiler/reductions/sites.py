@@ -36,6 +36,11 @@ def is_float(sites: Sequence[ir.Reduce], *ops: str) -> bool:
     return sites[0].op in ops and sites[0].value.type.is_float
 
 
+def part_number(place: ir.Place) -> int:
+    """Which scalar of its element it is. A `reduce` has scalars or complex numbers."""
+    return int(place.path == ("im",))
+
+
 def old_value(out: Writer, place: ir.Place, type_: Scalar) -> ir.Expr:
     """In the type of the terms, which for halves is f32."""
     element = place.memory.element
