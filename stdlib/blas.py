@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from krn.runtime.arrays.halves import computed_in
 from krn.runtime.errors import UsageError
 from krn.stdlib.call import Array, Call
 
@@ -37,15 +38,15 @@ def gemm(a: Array, b: Array, c: Array | None = None, *, alpha: complex = 1, beta
 
 
 def _product(call: Call, left: Array, right: Array, out: Array | None, alpha: complex, beta: complex) -> Array:
-    kernels = call.kernels("blas")
+    kernels, wide = call.kernels("blas"), computed_in(call.dtype("a"))
     if out is None:
         if beta != 0:
             raise UsageError(f"{call.name}: beta is {beta}, but the array that it multiplies was not given")
-        return kernels[call.name](left, right, alpha=alpha)
+        return kernels[call.name](left, right, alpha=alpha, A=wide)
     if beta == 0:
-        kernels[call.name](left, right, out, alpha)
+        kernels[call.name](left, right, out, alpha, A=wide)
     else:
-        kernels[f"{call.name}_onto"](left, right, out, alpha, beta)
+        kernels[f"{call.name}_onto"](left, right, out, alpha, beta, A=wide)
     return out
 
 
@@ -60,7 +61,7 @@ def spmv(a: Any, x: Array, out: Array | None = None, **options: Any) -> Array:
         raise UsageError(f"spmv: a has {a.shape[-1]} columns, but x has {call.length('x')} elements")
     if out is None:
         out = call.output((max(call.length("indptr") - 1, 0),), call.dtype("data"))
-    call.kernels("blas").spmv(data, indices, indptr, x, out)
+    call.kernels("blas").spmv(data, indices, indptr, x, out, A=computed_in(call.dtype("data")))
     return out
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from krn.backends.device import Device
 from krn.compiler.boxes import whole
 from krn.runtime.arrays.dtypes import native, parse_dtype
+from krn.runtime.arrays.halves import kind_of
 from krn.runtime.arrays.values import MismatchError
 from krn.runtime.binding.overlap import relation_of
 from krn.runtime.containers.base import Container, data_key
@@ -135,7 +136,7 @@ class Call:
 
     def number_type(self, key: str, or_bool: bool = False, or_complex: bool = False) -> np.dtype[Any]:
         dtype = self._dtypes[key]
-        if dtype.kind not in "iuf" + "b" * or_bool + "c" * or_complex:
+        if kind_of(dtype) not in "iuf" + "b" * or_bool + "c" * or_complex:
             raise UsageError(f"{self.name}: {key} must hold integers or floats, not {dtype}")
         return dtype
 
@@ -145,7 +146,7 @@ class Call:
             dtype = usual if asked is None else parse_dtype(asked)
         except MismatchError as error:
             raise UsageError(f"{self.name}: dtype: {error}") from None
-        if dtype.kind not in ("c" if self.dtype("x").kind == "c" else "iufc"):
+        if kind_of(dtype) not in ("c" if self.dtype("x").kind == "c" else "iufc"):
             wanted = "complex, as x is" if self.dtype("x").kind == "c" else "an integer or float type"
             raise UsageError(f"{self.name}: dtype must be {wanted}, not {dtype}")
         return dtype

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Literal, get_args
 
 from krn.dsl.types import Border
+from krn.runtime.arrays.halves import computed_in
 from krn.runtime.errors import UsageError
 from krn.stdlib.call import Array, Call
 
@@ -33,7 +34,8 @@ def convolve2d(
     if out is None:
         out = call.output((height, width), call.dtype("image"))
     kernel = call.kernels("convolve")[f"with_{border}"]
-    kernel(image, weights, out, R=taps[0], C=taps[1], top=top, left=left, Y=height, X=width)
+    wide = computed_in(call.dtype("image"))
+    kernel(image, weights, out, A=wide, R=taps[0], C=taps[1], top=top, left=left, Y=height, X=width)
     return out
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from krn.runtime.arrays.halves import computed_in, kind_of
 from krn.runtime.errors import UsageError
 from krn.stdlib.call import Array, Call
 from krn.stdlib.reductions import extreme
@@ -20,7 +21,7 @@ def histogram(
     call = Call("histogram", options, x=x)
     if isinstance(bins, str):
         raise UsageError(f"histogram: bins must be a number of bins or their edges, not {bins!r}")
-    dtype, values, even = call.number_type("x"), call.flat("x"), np.ndim(bins) == 0
+    dtype, values, even = computed_in(call.number_type("x")), call.flat("x"), np.ndim(bins) == 0
     ends = np.empty(0, dtype)
     if even and range is None and math.prod(call.shape("x")) > 0:
         ends = np.array([extreme(call, which, values).item() for which in ("least", "greatest")], dtype)
@@ -39,6 +40,6 @@ def histogram(
 def bincount(x: Array, length: int, **options: Any) -> Array:
     """How often each integer in `0..length` occurs in `x`. Any other value is out of bounds."""
     call = Call("bincount", options, x=x)
-    if call.number_type("x").kind == "f":
+    if kind_of(call.number_type("x")) == "f":
         raise UsageError(f"bincount: x must hold integers, not {call.dtype('x')}; for floats there is histogram")
     return call.kernels("histogram").bincount(call.flat("x"), B=length)

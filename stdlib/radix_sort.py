@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from krn.runtime.arrays.halves import kind_of
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.devices import host
 from krn.stdlib.call import Array, Call
@@ -22,7 +23,7 @@ def masks_of(dtype: np.dtype[Any]) -> dict[str, Any]:
     """The arguments that tell the kernels how keys of this type are ordered; see kernels/keys.krn."""
     bits = 8 * dtype.itemsize
     sign = 0 if dtype.kind == "u" else 1 << (bits - 1)
-    return {"U": f"u{bits}", "negative_mask": (1 << bits) - 1 if dtype.kind == "f" else sign, "positive_mask": sign}
+    return {"U": f"u{bits}", "negative_mask": (1 << bits) - 1 if kind_of(dtype) == "f" else sign, "positive_mask": sign}
 
 
 def radix_sort(call: Call, keys: Array, values: Array | None, made: tuple[Buffer, Buffer], bits: int) -> None:
@@ -36,7 +37,7 @@ def radix_sort(call: Call, keys: Array, values: Array | None, made: tuple[Buffer
         return
     run = _RUN_OF_WIDE_PAIRS if key_type.itemsize + carried * value_type.itemsize > _WIDE_PAIR else RUN
     run = _RUN_UNDER_FULL if call.options.kernel_check == "full" else run
-    greatest = np.nan if key_type.kind == "f" else np.iinfo(key_type).max
+    greatest = np.nan if kind_of(key_type) == "f" else np.iinfo(key_type).max
     call.kernels("sort").sort(
         keys, values, *made, greatest, RUN=run, carried=carried, bits=max(bits, 1), **masks_of(key_type)
     )

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from krn.runtime.arrays.halves import computed_in, is_half, kind_of
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.errors import UsageError
 from krn.stdlib.call import Array, Call
@@ -19,26 +20,27 @@ def sum(x: Array, dtype: Any = None, **options: Any) -> Array:
     """The sum of all elements. As in NumPy, integers and bools are summed in 64 bits unless `dtype` says otherwise."""
     call = Call("sum", options, x=x)
     own = call.number_type("x", or_bool=True, or_complex=True)
-    usual = own if own.kind in "fc" else np.dtype(np.uint64 if own.kind == "u" else np.int64)
+    usual = own if kind_of(own) in "fc" else np.dtype(np.uint64 if own.kind == "u" else np.int64)
     return _total(call, call.flat("x"), math.prod(call.shape("x")), call.sum_type(dtype, usual))
 
 
 def dot(x: Array, y: Array, **options: Any) -> Array:
     """The sum of the products of two arrays of one shape. Neither is conjugated."""
     call = Call("dot", options, x=x, y=y)
-    call.number_type("x", or_complex=True)
-    return call.templates("x", "y").dot(x, y)
+    dtype = call.number_type("x", or_complex=True)
+    total = call.templates("x", "y").dot(x, y, A=computed_in(dtype))
+    return call.kernels("arrays").convert(_as_array(total), T=dtype) if is_half(dtype) else total
 
 
 def _total(call: Call, x: Array, length: int, dtype: np.dtype[Any]) -> Array:
     kernels = call.kernels("scan")
     while length > TILE:
         length = tiles_for(length)
-        sums = call.temporary((length,), dtype)
+        sums = call.temporary((length,), computed_in(dtype))
         kernels.tile_sums(x, sums)
         x = sums
     result = call.temporary((), dtype)
-    kernels.last_sum(x, result)
+    kernels.last_sum(x, result, A=computed_in(dtype))
     return call.finish(result)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from krn.runtime.arrays.halves import computed_in
 from krn.runtime.errors import UsageError
 from krn.stdlib.call import Array, Call
 from krn.stdlib.tiles import tiles_for
@@ -40,7 +41,7 @@ def _scan(call: Call, x: Array, asked_type: Any, out: Array | None, inclusive: b
     if call.overlap("x", "out"):
         x, given = call.temporary((length,), own), x
         call.templates("x").copy(given, x)
-    call.kernels("scan").scan(x, out, inclusive)
+    call.kernels("scan").scan(x, out, inclusive, A=computed_in(dtype))
     return out
 
 

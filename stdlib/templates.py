@@ -17,8 +17,8 @@ kernel axpy_by_buffer<T>(alpha: read T, x: read T{shape}, y: readwrite T{shape})
     y{at} += alpha * x{at};
 }}
 
-kernel dot<T>(x: read T{shape}, y: read T{shape}, total: reduce(+) T) {over} {{
-    total += x{at} * y{at};
+kernel dot<T, A>(x: read T{shape}, y: read T{shape}, total: reduce(+) A) {over} {{
+    total += A(x{at}) * A(y{at});
 }}
 """
 _WITH_ROWS = """

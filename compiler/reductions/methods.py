@@ -199,6 +199,9 @@ def _in_halves(kernel: ir.Kernel, buffer: ir.Memory) -> ir.Kernel:
 
 def lower_reductions(kernel: ir.Kernel, methods: Methods, variant: Variant) -> ir.Kernel:
     """The kernel has the methods' stages, and its checks."""
+    for memory, (first, *others) in writers_of(kernel.stages).items():
+        if others and is_half(memory.element) and first.commits[0].op == "add" and memory.name not in variant.partial:
+            kernel = in_f32(kernel, memory)
     gone = [own for own in kernel.accumulators if own.places[0].memory.name in methods.folded]
     body, totals = kernel.body, set[ir.Var]()
     for own in gone:

@@ -12,7 +12,7 @@ from krn.compiler import build, ir
 from krn.compiler.binning import ADD_BINS, Binning
 from krn.compiler.lowering.values import scalar_paths
 from krn.compiler.nest.model import Axis, Stage, Temporary, temporary
-from krn.compiler.nest.reduce_stages import ReduceStage, with_last_axis
+from krn.compiler.nest.reduce_stages import ReduceStage, with_last_axis, writers_of
 from krn.compiler.reductions import bins
 from krn.compiler.reductions.accumulators import added_to
 from krn.compiler.reductions.sites import Indices, part_number, reductions_in
@@ -60,7 +60,7 @@ class Shadow:
 
 
 def in_f32(kernel: ir.Kernel, buffer: ir.Memory) -> ir.Kernel:
-    """For a sum of halves. In bf16 itself, adding ones would stop at 256."""
+    """For a sum of halves that the body or several folds add to. In bf16 itself, adding ones would stop at 256."""
     shadow = Shadow(kernel, buffer)
     clear, totals, commit = shadow.stages(F32, 1, lambda _, words: words[0])
 
@@ -73,6 +73,9 @@ def in_f32(kernel: ir.Kernel, buffer: ir.Memory) -> ir.Kernel:
     # `widen` may put stages with the usual names between these.
     early = replace(clear, name=f"{buffer.name}.zero")
     late = ReduceStage(f"{buffer.name}.round", commit.axes, commit.body, follows_body=True)
+    if buffer in writers_of(kernel.stages):
+        folds = (replace(stage, body=rewrite(stage.body, redirected)) for stage in kernel.stages)
+        return replace(kernel, stages=(early, *folds, late))
     return replace(kernel, body=rewrite(kernel.body, redirected), stages=(*kernel.stages, early, late))
 
 

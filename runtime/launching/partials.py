@@ -136,6 +136,9 @@ class _Slots(_Wide):
     def commit(self, merged: Array, buffer: Array) -> None:
         from krn.compiler.nest.order import GROUP
 
+        # Halves are rounded once, after all the folds.
+        has_workspace = self.op == "add" and len(self._runs) > 1 and buffer.dtype != self.element
+        target = np.zeros(buffer.shape, self.element) if has_workspace else buffer
         for runs in np.split(np.moveaxis(merged["all"], -1, 0), np.cumsum(self._runs)[:-1]):
             total = self._in_order(
                 np.array([self._in_order(runs[at : at + GROUP]) for at in range(0, len(runs), GROUP)])
@@ -143,8 +146,10 @@ class _Slots(_Wide):
             if self.op == "function":
                 self.fold(buffer, [total])
             else:
-                for own, part in zip(_parts(total), _parts(buffer), strict=True):
+                for own, part in zip(_parts(total), _parts(target), strict=True):
                     _commit(self.op, own, part)
+        if has_workspace:
+            _commit(self.op, target, buffer)
 
     def _in_order(self, values: Array) -> Array:
         total = values[0, ...].copy()

@@ -72,10 +72,13 @@ def _filled(random, name, shape, dtype, given):
     return array
 
 
+@np.errstate(over="ignore")
 def _wild(random, shape, dtype):
-    if dtype.kind == "f":
-        special = np.array(_SPECIAL_FLOATS, dtype)
-        kinds = [random.normal(0, 4, shape), random.normal(0, 1, shape) * 10.0 ** random.integers(-20, 20, shape)]
+    if dtype.kind in "fV":
+        special, decades = np.array(_SPECIAL_FLOATS), 7 if dtype == np.float16 else 20
+        special = special.astype(dtype)
+        scales = 10.0 ** random.integers(-decades, decades, shape)
+        kinds = [random.normal(0, 4, shape), random.normal(0, 1, shape) * scales]
     else:
         info = np.iinfo(dtype)
         special = np.array([0, 1, info.min, info.min + 1, info.max, info.max - 1, info.max // 2 + 1], dtype)

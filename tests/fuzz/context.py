@@ -6,16 +6,17 @@ A parameter's name says what `arguments.py` fills it with: `small`, `at`, `offse
 from dataclasses import dataclass, field, replace
 
 from fuzz.pieces import optional
-from krn.dsl.types import BOOL, C64, C128, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Array, Struct
+from krn.dsl.types import BF16, BOOL, C64, C128, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Array, Struct
 
 INTEGERS = (I8, I16, I32, I64, U8, U16, U32, U64)
-FLOATS = (F32, F64)
+HALVES = (F16, BF16)
+FLOATS = (F32, F64, *HALVES)
 COMPLEXES = (C64, C128)
 FEATURES = {  # Each program has some of them, with these odds. Those that lack many reach the special-case passes.
     "arrays": 0.35, "structs": 0.3, "functions": 0.4, "branches": 0.7, "loops": 0.55, "exits": 0.5, "folds": 0.5,
     "borders": 0.5, "windows": 0.25, "spans": 0.2, "reductions": 0.4, "atomics": 0.15, "stacks": 0.1, "groups": 0.15,
     "gathers": 0.5, "wraps": 0.35, "risks": 0.3, "races": 0.06, "inexact": 0.25, "builtins": 0.7, "values": 0.6,
-    "triangles": 0.3, "complex": 0.2,
+    "triangles": 0.3, "complex": 0.2, "halves": 0.2,
 }  # fmt: skip
 
 
@@ -142,5 +143,5 @@ class Context:
 
 def new_context(random):
     features = frozenset(name for name, odds in FEATURES.items() if random.random() < odds)
-    common = (F32, F32, F32, F64, F64, I32, I32, I64, BOOL, *INTEGERS)
+    common = (F32, F32, F32, F64, F64, I32, I32, I64, BOOL, *INTEGERS, *HALVES * 12 * ("halves" in features))
     return Context(random, features, tuple(random.choices(common, k=random.choice((1, 1, 2, 3, 6)))))

@@ -6,11 +6,11 @@ never seen. `inexact` alone does all that.
 
 import math
 
-from fuzz.context import COMPLEXES, FLOATS, INTEGERS, Accessor, Variable
+from fuzz.context import COMPLEXES, FLOATS, HALVES, INTEGERS, Accessor, Variable
 from fuzz.indices import Indices
 from fuzz.pieces import Piece, joined, text
 from fuzz.values import element_of
-from krn.dsl.types import BOOL, F32, F64, I8, I64, U8, U32, Array, Struct
+from krn.dsl.types import BOOL, F16, I8, I64, U8, U32, Array, Struct
 
 _FLOATS = ("0.0", "-0.0", "1.0", "-1.0", "0.5", "2.0", "2.5", "0.1", "-3.0", "1e10", "1e-40", "3e38", "inf", "-inf")
 _MATH = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tan", "atan", "tanh", "erf", "rsqrt", "asin")
@@ -69,7 +69,7 @@ class Expressions(Indices):
         if type_ in COMPLEXES:
             return c.pick(*_FLOATS, "1.0j", "-2j", "(0.1 - 0.5j)")
         if type_.is_float:
-            return c.pick(*_FLOATS)
+            return c.pick(*(own for own in _FLOATS if type_ != F16 or own not in ("1e10", "3e38")), "65504.0")
         edges = (type_.lowest, type_.highest, type_.bits, type_.bits - 1, 1 << c.random.randrange(type_.bits - 1))
         return str(
             c.pick(0, 1, 1, 2, 3, 7, 10, -type_.is_signed, *edges, c.random.randint(type_.lowest, type_.highest))
@@ -276,7 +276,7 @@ class Expressions(Indices):
                 lambda: self.form(scope, BOOL, depth, "($ && $)", "($ || $)", "(!$)", "($ ^ $)", "($ == $)", "($ & $)"),
             ),
             (0.5, lambda: self.cast(scope, BOOL, depth)),
-            (0.5, lambda: typed(BOOL, c.pick("isnan($)", "isinf($)"), self.value(scope, c.pick(F32, F64), depth))),
+            (0.5, lambda: typed(BOOL, c.pick("isnan($)", "isinf($)"), self.value(scope, c.scalar(FLOATS), depth))),
             (0.7, guarded),
             (1.5, compare_complex, "complex"),
         )
@@ -299,7 +299,8 @@ class Expressions(Indices):
             return None
         if type_ == element and c.chance(0.5 if type_ == I64 else 0.1):
             return self.search(scope, depth) if type_ == I64 else self.fold_of_array(scope, type_, depth)
-        ops = ("sum", "sum", "sum", "min", "max", "fold", *["prod"] * element.is_integer)
+        by_function = ["fold"] * (element not in HALVES)  # which would round each sum
+        ops = ("sum", "sum", "sum", "min", "max", *by_function, *["prod"] * element.is_integer)
         op = c.pick("any", "all") if element == BOOL else c.pick(*ops)
         ranges, inner = self.filtered_ranges(scope, c.pick(1, 1, 1, 2), depth)
         term = self.term(inner, type_, op, depth)

@@ -87,11 +87,20 @@ def run(kernel, arguments, only=None, max_trips=_MAX_TRIPS):
     if kernel.group is None:
         for position in items:
             Item(launch, position).run()
-        return launch
-    numbers = (tuple(map(floordiv, map(sub, item, launch.items[0]), kernel.group)) for item in items)
-    for group_id in sorted(set(numbers)):
-        Group(launch, group_id).run()
+    else:
+        numbers = (tuple(map(floordiv, map(sub, item, launch.items[0]), kernel.group)) for item in items)
+        for group_id in sorted(set(numbers)):
+            Group(launch, group_id).run()
+    for accessor in (own for own in kernel.parameters if getattr(own, "reduction", None)):
+        cells = launch.bindings[accessor].memory.cells
+        cells.update({index: _narrowed(total, accessor.element) for index, total in cells.items()})
     return launch
+
+
+def _narrowed(value, type_):
+    """A result in f32 as the half that it is meant to be."""
+    element = values.element_of(type_)
+    return value if scalars.wide(element) == element else values.each(partial(scalars.rounded, type_=element), value)
 
 
 class Group:
@@ -258,14 +267,16 @@ class Item:
 
     def Builtin(self, node):
         operands, source = list(map(self.value, node.operands)), values.element_of(node.operands[0].type)
+        if node.name == "bitcast":
+            return values.each(partial(scalars.bitcast, source=source, target=values.element_of(node.type)), *operands)
+        return _narrowed(self.builtin(node, scalars.wide(source), operands), node.type)
 
+    def builtin(self, node, source, operands):
         def do(op, *given):
             return self.operate(op, source, node.span, *given)
 
         if node.name == "rounded":
             return operands[0]
-        if node.name == "bitcast":
-            return values.each(partial(scalars.bitcast, source=source, target=values.element_of(node.type)), *operands)
         if node.name.startswith("fold "):
             return reduce(partial(do, node.name.split()[1]), values.flat(operands[0]))
         if node.name == "whole_power":
@@ -309,7 +320,8 @@ class Item:
                 return reduce(lambda *pair: self.call(node.op, pair), terms, self.value(node.identity))
             start = scalars.identity(node.op, values.element_of(node.type))
             start = values.each(lambda _: start, values.zero(node.type))
-            return reduce(partial(self.operate, node.op, node.type, node.span), terms, start)
+            wide = scalars.wide(values.element_of(node.type))
+            return _narrowed(reduce(partial(self.operate, node.op, wide, node.span), terms, start), node.type)
 
     def search(self, node):
         (range_,), sign = node.ranges, 1 if node.op == "argmin" else -1
@@ -356,9 +368,9 @@ class Item:
         self.Barrier(node)
         members = [at for at in self.group.local_ids if node.op != "scan" or at <= self.local_id]
         op = "add" if node.op == "scan" else node.op
-        result = reduce(partial(scalars.apply, op, node.type), [self.group.offers[at] for at in members])
+        result = reduce(partial(scalars.apply, op, scalars.wide(node.type)), [self.group.offers[at] for at in members])
         self.Barrier(node)
-        return result
+        return _narrowed(result, node.type)
 
     def Push(self, node):
         stack, value = self.variables[node.stack], self.value(node.value)
@@ -420,7 +432,8 @@ class Item:
             place, term = self.place(node.target, "reduce"), self.value(node.value)
             with self.launch.lock:
                 pair = place.load(type_), term
-                new = self.operate(op, type_, node.span, *pair) if isinstance(op, str) else self.call(op, pair)
+                wide = scalars.wide(values.element_of(type_))  # halves are rounded when the launch ends
+                new = self.operate(op, wide, node.span, *pair) if isinstance(op, str) else self.call(op, pair)
                 place.store(new, type_)
 
     def If(self, node):

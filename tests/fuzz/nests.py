@@ -53,7 +53,7 @@ def arguments(seed, dtype):
 class _Kernel:
     def __init__(self, random):
         self.random, self.names, self.values = random, 0, []
-        self.type = random.choice(["f32", "f32", "f64", "i32"])
+        self.type = random.choice(["f32", "f32", "f32", "f64", "f64", "i32", "i32", "f16", "bf16"])
 
     def pick(self, *choices):
         return self.random.choice(choices)

@@ -8,9 +8,11 @@ from fractions import Fraction
 import numpy as np
 
 from krn.dsl.layout import dtype_of
-from krn.dsl.types import Complex, stored_as
+from krn.dsl.types import BF16, F16, F32, Complex, stored_as
 
 COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+# The binary digits, the exponent of the least denormal, and the greatest number.
+_HALVES = {F16: (11, -24, 65504), BF16: (8, -133, 255 * 2**120)}
 _COMMON = {name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs")}
 _INTEGER = _COMMON | {
     "div": lambda a, b: a // b if b else 0,
@@ -42,16 +44,31 @@ def wrap(value, type_):
 
 def rounded(value, type_):
     """For + - * / and sqrt, rounding to f64 and then to f32 is the same as rounding once."""
-    return c_float(value).value if type_.bits == 32 else float(value)
+    if type_ in _HALVES:
+        return _to_half(value, *_HALVES[type_])
+    return c_float(value).value if type_ == F32 else float(value)
+
+
+def wide(type_):
+    """In which an operation is done."""
+    return F32 if type_ in _HALVES else type_
+
+
+def _to_half(value, digits, least_exponent, greatest):
+    if not math.isfinite(value):
+        return float(value)
+    unit = Fraction(2) ** max(math.frexp(value)[1] - digits, least_exponent)
+    size = round(abs(Fraction(value)) / unit) * unit
+    return math.copysign(math.inf if size > greatest else size, value)
 
 
 def _nearest(exact, type_):
     if abs(exact) >= 2**1024 - 2**970:
         return math.inf if exact > 0 else -math.inf
-    wide = float(exact)
-    if type_.bits == 32 and wide != exact and not np.float64(wide).view(np.uint64) & 1:
-        wide = math.nextafter(wide, math.inf if exact > wide else -math.inf)  # An odd last bit breaks a false tie.
-    return rounded(wide, type_)
+    double = float(exact)
+    if type_.bits < 64 and double != exact and not np.float64(double).view(np.uint64) & 1:
+        double = math.nextafter(double, math.inf if exact > double else -math.inf)  # odd, so not a false tie
+    return rounded(double, type_)
 
 
 def cast(value, target):
@@ -76,6 +93,8 @@ def identity(op, type_):
 
 
 def whole_power(base, type_, exponent):
+    if type_ in _HALVES:
+        return rounded(whole_power(base, F32, exponent), type_)
     if exponent <= 0:
         return whole_power(apply("div", type_, 1.0, base), type_, -exponent) if exponent else cast(1, type_)
     if exponent == 1:
@@ -91,6 +110,9 @@ def apply(op, type_, *operands):
         return COMPARISONS[op](*operands)
     if isinstance(type_, Complex):
         return _complex(op, type_, *map(complex, operands))
+    if type_ in _HALVES:
+        result = apply(op, F32, *operands)
+        return result if isinstance(result, bool) else rounded(result, type_)
     if op == "clamp":
         return apply("min", type_, apply("max", type_, *operands[:2]), operands[2])
     if type_.kind == "float":

@@ -19,7 +19,9 @@ from krn.compiler.nest.effects import loops_in
 from krn.compiler.nest.model import WHOLE
 from krn.compiler.nest.scheduler import STEPS, Scheduler
 from krn.compiler.traverse import walk
+from krn.dsl.layout import dtype_of
 from krn.dsl.limits import deep_recursion
+from krn.dsl.types import SCALARS
 from krn.runtime.compiled.checked import CheckedSource
 from krn.runtime.compiled.specialization import Specialization
 
@@ -154,9 +156,7 @@ def launched(source, given, backend, choose):
 def try_nest(source, seed, backend):
     """Under the device's own policy, and under random ones. Raises `FindingError`."""
     source = f"{source}// short runs\n" if seed % 4 else source
-    dtype = next(
-        numpy for name, numpy in (("f32", "f4"), ("f64", "f8"), ("i32", "i4")) if f"read {name}[S, S]" in source
-    )
+    dtype = next(dtype_of(type_) for name, type_ in SCALARS.items() if f"read {name}[S, S]" in source)
     given, policy = nests.arguments(seed, dtype), RandomPolicy(seed)
 
     def own_policy(device, kernel, sizes):

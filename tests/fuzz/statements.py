@@ -1,6 +1,6 @@
 """Random statements. Unless a program has the feature `races`, its result does not depend on the work-items' order."""
 
-from fuzz.context import COMPLEXES, FLOATS, INTEGERS, Accessor, Variable
+from fuzz.context import COMPLEXES, FLOATS, HALVES, INTEGERS, Accessor, Variable
 from fuzz.expressions import Expressions
 from fuzz.pieces import joined, optional, statement, text
 from fuzz.values import element_of
@@ -196,7 +196,8 @@ class Statements(Expressions):
         op = c.pick(*"&|^") if type_ == BOOL else c.pick("+", "+", "+", "min", "max", *"*&|^" * type_.is_integer)
         if (type_ := c.or_complex(type_)) in COMPLEXES:
             op = "+"
-        place = self.scattered_target(scope, type_, op) if c.chance(0.35) else None
+        rounds = type_ in HALVES and op == "+"  # at each update of a `readwrite` element
+        place = self.scattered_target(scope, type_, op) if c.chance(0.35) and not rounds else None
         place, term = (
             place or self.shared_target(scope, f"reduce({op})", type_, "small"),
             self.term(scope, type_, op, 2),

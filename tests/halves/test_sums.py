@@ -17,11 +17,12 @@ kernel rows<T>(x: read T[H, W], sums: write T[H], tops: write T[H], places: writ
 }
 kernel reductions<T>(
     x: read T[H, W], total: reduce(+) T, columns: reduce(+) T[W], mixed: reduce(+) T[8], each: reduce(+) T[H, W],
-    least: reduce(min) T, tops: reduce(max) T[W],
+    smoothed: reduce(+) T[W + 2], least: reduce(min) T, tops: reduce(max) T[W],
 ) over (i in 0..H, j in 0..W) {
     total += x[i, j];
     columns[j] += x[i, j];
     mixed[(i ^ j) & 7] += x[i, j];
+    for k in 0..3 { smoothed[j + k] += x[i, j]; }
     each[i, j] -= x[i, j];
     least = min(least, x[i, j]);
     tops[j] = max(tops[j], x[i, j]);
@@ -72,17 +73,18 @@ def test_reductions_on_ranks(backend, dtype):
 
     def program(communicator):
         columns = krn.full(21, 100.0, dtype, comm=communicator)
-        total, mixed, each, least, tops = module().reductions(krn.buffer(x, comm=communicator), columns=columns)
-        found[communicator.size] = [own.numpy() for own in (total, columns, mixed, each, least, tops)]
+        total, *others = module().reductions(krn.buffer(x, comm=communicator), columns=columns)
+        found[communicator.size] = [own.numpy() for own in (total, columns, *others)]
 
     for ranks in (1, 3):
         simulate(ranks, program)
     for one, several in zip(found[1], found[3], strict=True):
         assert_same(several, one)
-    (total, columns, mixed, each, least, tops), exact = found[1], x.astype("f8")
+    (total, columns, mixed, each, smoothed, least, tops), exact = found[1], x.astype("f8")
     assert_within_an_ulp(total, exact.sum())
     assert_within_an_ulp(columns, 100 + exact.sum(0))
     assert_within_an_ulp(mixed, np.bincount((np.bitwise_xor(*np.indices(x.shape)) & 7).ravel(), exact.ravel()))
+    assert_same(smoothed, np.convolve(exact.sum(0), np.ones(3)).astype(dtype))
     assert (each == -x).all() and least == x.min() and (tops == x.max(0)).all()
 
 

@@ -13,6 +13,7 @@ from krn.cli.main import main
 from krn.compiler.signature import ValueParameter
 from krn.dsl.layout import dtype_of
 from krn.dsl.types import Array
+from krn.runtime.arrays.halves import is_half
 from support.machine import find_program, require_program
 from support.processes import output_of
 
@@ -112,7 +113,14 @@ def _by_value(value, type_):
     data = np.array(value, dtype_of(type_).base).tobytes()
     if isinstance(type_, Array):
         return data
-    return np.ctypeslib.as_ctypes_type(dtype_of(type_)).from_buffer_copy(data)
+    return np.ctypeslib.as_ctypes_type(_as_in_c(dtype_of(type_))).from_buffer_copy(data)
+
+
+def _as_in_c(dtype):
+    """A half is its bits."""
+    if dtype.names:
+        return np.dtype([(name, _as_in_c(dtype[name].base), dtype[name].shape) for name in dtype.names], align=True)
+    return np.dtype("u2") if is_half(dtype) else dtype
 
 
 def in_python(kernel, given):

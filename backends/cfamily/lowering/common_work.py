@@ -96,7 +96,7 @@ def _batches(lets: Sequence[ir.Statement]) -> Iterator[Sequence[ir.Statement]]:
 
 
 def _divide(out: Writer, divisor: ir.Expr, lets: Sequence[ir.Statement]) -> None:
-    """Markstein's correction: given the rounded reciprocal, a product and two fused steps round a quotient correctly."""
+    """After Markstein: given the rounded reciprocal, a product and two fused steps round a quotient correctly."""
     divisor = out.named("divisor", divisor)
     reciprocal = out.let("reciprocal", build.op("div", 1.0, divisor))
     bounds = build.op("ge", divisor, 1 / _MAX_DIVISOR), build.op("le", divisor, _MAX_DIVISOR)

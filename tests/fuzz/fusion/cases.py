@@ -64,9 +64,9 @@ def case(signature, seed, turn, is_huge=False):
     for own in signature.accessors:
         dtype, shape = dtype_of(own.element), [evaluate(dim, known) for dim in own.dims]
         values[own.name] = np.array(
-            data.uniform(-1, 1, shape) if dtype.kind == "f" else data.integers(0, 99, shape), dtype
+            data.uniform(-1, 1, shape) if dtype.kind in "fV" else data.integers(0, 99, shape), dtype
         )
-    for array in (own for own in values.values() if np.ndim(own) and own.dtype.kind == "f" and turn == 1):
+    for array in (own for own in values.values() if np.ndim(own) and own.dtype.kind in "fV" and turn == 1):
         special = random.choice([(), (), (0.0, -0.0), (np.inf, np.nan, 1e-41)])
         for value in special:  # Zeros may be many, but a NaN spreads.
             array[data.random(array.shape) < (0.7 if value == 0 else 0.001)] = value

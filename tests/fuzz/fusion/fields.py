@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fuzz.pieces import Piece, joined
 
 RULES = ("clamp", "wrap", "mirror", "zero")
-TYPES = ("f32", "f64", "i32", "u8", "i64", "i16")
+TYPES = ("f32", "f64", "i32", "u8", "i64", "i16", "f16", "bf16")
 
 
 def plus(name, offset):
@@ -61,9 +61,9 @@ class Field:
 def converted(value, source, target):
     if source == target:
         return value
-    if source[0] != "f":
-        return f"{target}({value} % 16)" + " * 0.06" * (target[0] == "f")
-    return f"{target}({value}{'' if target[0] == 'f' else ' * 90.0'})"
+    if "f" not in source:
+        return f"{target}({value} % 16)" + " * 0.06" * ("f" in target)
+    return f"{target}({value}{'' if 'f' in target else ' * 90.0'})"
 
 
 class Expressions:
@@ -105,7 +105,7 @@ class Expressions:
 
     def value(self, type_, loads, factors=()):
         """Combines the texts `loads`. Each of `factors` is a text, at most 1 if it is a float, with its type."""
-        random, is_float, terms = self.random, type_[0] == "f", []
+        random, is_float, terms = self.random, "f" in type_, []
         for load in loads:
             other = random.choice(loads)
             forms = [load] * 6 + [f"max({load}, {other})", f"({load} > {other} ? {load} : {other} / 2)"]

@@ -244,7 +244,7 @@ class _Writer:
                 loads, is_updated = [*loads, element], True
             store = text(f"{element} = $;", loads[0] if is_copy else make.value(target.type, loads, factors))
             if self.has("constants", 0.3):
-                constant = random.choice(["0.0", "-0.0", "1.0", "0.7", "3.0"] if target.type[0] == "f" else "013")
+                constant = random.choice(["0.0", "-0.0", "1.0", "0.7", "3.0"] if "f" in target.type else "013")
                 store = text(f"{element} = {constant};")
             if self.has("conditional stores"):
                 test = random.choice([f"({' + '.join(grid.variables)}) % 2 == 0", f"{loads[0]} > {loads[-1]} / 2"])
