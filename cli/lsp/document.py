@@ -68,7 +68,8 @@ class Document:
         if outline.text(at - 1) == ".":
             candidates = self.members(at - 2, steps)
         elif outline.text(at + 1) == "=" and bracket is not None and outline.text(bracket) == "(":
-            candidates = self.members(bracket - 1, steps)  # an argument of a constructor or a launch
+            callee = self.meaning(bracket - 1, steps - 1) if steps > 0 and outline.is_name(bracket - 1) else None
+            candidates = [(callee[0], own) for own in callee[1].fields] if callee else []  # a named argument
         else:
             definition = outline.look_up(name, at)
             return (self, definition) if definition else None
@@ -90,7 +91,7 @@ class Document:
             return [(other, each) for each in own if other and each.top_level and each.kind not in hidden]
         if definition.type_at is not None:
             return document.members(definition.type_at, steps - 1)
-        return [(document, each) for each in definition.fields]
+        return [(document, each) for each in definition.fields if definition.kind != "fn"]
 
 
 Found = tuple[Document, Definition]

@@ -41,6 +41,11 @@ _COLLECTIVES: dict[str, typing.Literal["add", "min", "max", "scan"]] = {
     "group_max": "max",
     "group_scan": "scan",
 }
+_OF_VECTORS = {
+    "dot": "write it as `sum(a[i, k] * b[i, k] for k in 0..N)`",
+    "norm": "write it as `sqrt(sum(a[i, k] ** 2 for k in 0..N))`",
+    "cross": "declare the last axis as 3, as in `read f32[N, 3]`",
+}
 
 
 def call(checker: Expressions, node: syntax.Call) -> Outcome:
@@ -49,8 +54,13 @@ def call(checker: Expressions, node: syntax.Call) -> Outcome:
         base = checker.meaning(node.callee.base)
         if isinstance(base, tree.Whole) and base.accessor.dims:
             return _stack_method(checker, base.accessor, node.callee.name, node)
+        if node.callee.name.text in BUILTIN_NAMES and not isinstance(base, Namespace):
+            hint = f"write `{node.callee.name.text}({node.callee.base.span.text})`"
+            raise mistake("a value has no methods", node.callee.name.span, hint)
         callee = checker.member(base, node.callee)
     else:
+        if isinstance(node.callee, syntax.Name):
+            checker.scope.look_up(node.callee, "function")  # whose hint names only what can be called
         callee = checker.meaning(node.callee)
     match callee:
         case BuiltinName(name):
@@ -131,7 +141,10 @@ def _construct(checker: Expressions, struct: Struct, node: syntax.Call) -> tree.
 def _stack_method(checker: Expressions, stack: tree.Accessor, method: syntax.Name, node: syntax.Call) -> Outcome:
     if method.text not in ("push", "alloc"):
         hint = f"write `len({stack.name})`" if method.text in ("len", "size") and stack.mode != "push" else ""
-        hint = hint or did_you_mean(method.text, ("push", "alloc"))
+        if method.text in operators.FOLDS:
+            hint = _fold_hint(method.text, stack.name, stack)
+        elif stack.mode == "push":
+            hint = did_you_mean(method.text, ("push", "alloc"), "it has `push` and `alloc`")
         raise mistake(f"`{stack.name}` has no method `{method.text}`", method.span, hint)
     if stack.mode != "push":
         message = f"cannot {method.text} on `{stack.name}`, whose mode is `{access.mode_of(stack)}`"
@@ -144,7 +157,16 @@ def _stack_method(checker: Expressions, stack: tree.Accessor, method: syntax.Nam
 
 
 def _pure(checker: Expressions, name: str, node: syntax.Call) -> Operand:
-    return operators.builtin(name, checker.values(arguments(node, operators.BUILTINS[name].arity)), node.span)
+    def operand(argument: syntax.Expr) -> Operand:
+        meaning = checker.meaning(argument)
+        if name in _OF_VECTORS and isinstance(meaning, tree.View):
+            accessor = access.accessor_of(meaning)
+            if len(accessor.dims) == 1 and access.constant_dims(accessor.dims) is None:
+                message = f"`{name}` takes fixed arrays, but the length of `{argument.span.text}` is no constant"
+                raise mistake(message, argument.span, _OF_VECTORS[name])
+        return checker.loaded(meaning, argument)
+
+    return operators.builtin(name, each(operand, arguments(node, operators.BUILTINS[name].arity)), node.span)
 
 
 def _extreme(checker: Expressions, name: str, node: syntax.Call) -> Operand:
@@ -171,7 +193,16 @@ def _of_array(checker: Expressions, name: str, node: syntax.Call) -> Operand:
         name in operators.FOLDS
     )
     hint = f"write it as `{name}({'f, identity, ' * (name == 'fold')}x[k] for k in 0..N)`"
+    if isinstance(meaning, tree.View):
+        hint = _fold_hint(name, node.arguments[0].span.text, access.accessor_of(meaning))
     raise mistake(f"`{name}` needs {wanted}a range", node.span, hint)
+
+
+def _fold_hint(fold: str, written: str, accessor: tree.Accessor) -> str:
+    variables = "klmnpq"[: len(accessor.dims)]
+    ends = (dim.span.text if dim else f"len({written})" for dim in accessor.dims)
+    ranges = ", ".join(f"{variable} in 0..{end}" for variable, end in zip(variables, ends, strict=True))
+    return f"write it as `{fold}({written}[{', '.join(variables)}] for {ranges})`"
 
 
 def _len(checker: Expressions, name: str, node: syntax.Call) -> Operand:
@@ -221,6 +252,8 @@ def _bitcast(checker: Expressions, name: str, node: syntax.Call) -> Operand:
 def _atomic(checker: Expressions, name: str, node: syntax.Call) -> Operand:
     op = name.removeprefix("atomic_")
     place_node, *rest = arguments(node, {"load": 1, "cas": 3}.get(op, 2))
+    if (probed := checker.probed(place_node)) and rest:
+        probed.assign(checker.value(rest[-1]), is_whole=False)
     place = checker.operand(checker.meaning(place_node), place_node)
     root = access.root_of(place)
     is_shared = access.is_shared(root, checker.body)

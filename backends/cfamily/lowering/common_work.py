@@ -7,8 +7,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 
+from krn.backends.cfamily.entry import underlying
 from krn.compiler import build, ir
 from krn.compiler.nest.numbering import Numbering
 from krn.compiler.traverse import (
@@ -16,6 +18,7 @@ from krn.compiler.traverse import (
     expressions_of,
     map_blocks,
     map_expressions,
+    rewrite,
     subexpressions,
     variables_in,
 )
@@ -39,11 +42,16 @@ def _with_functions_once(kernel: ir.Kernel, block: ir.Block) -> ir.Block:
     def is_function(node: ir.Expr) -> bool:
         return isinstance(node, ir.Op) and node.name in ir.APPROXIMATE
 
+    def on_buffers(access: ir.Statement) -> ir.Block:
+        if isinstance(access, ir.Store):
+            return (replace(access, place=replace(access.place, memory=underlying(access.place.memory))),)
+        return (access,)
+
     numbering, numbers = Numbering(kernel, {}, {}), list[dict[ir.Expr, int]]()
     for statement in block:
         exprs = () if blocks_of(statement) else expressions_of(statement)
         numbers.append({own: numbering.of(own) for expr in exprs for own in subexpressions(expr) if is_function(own)})
-        numbering.passes(statement)
+        numbering.passes(*rewrite((statement,), on_buffers))
     uses = Counter(number for own in numbers for number in set(own.values()))
     out, known = Writer(), dict[int, ir.Var]()
     for statement, own in zip(block, numbers, strict=True):
