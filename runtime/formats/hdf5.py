@@ -25,7 +25,7 @@ from krn.compiler.signature import Box
 from krn.dsl.layout import dtype_of
 from krn.dsl.types import BF16
 from krn.runtime.arrays.dtypes import native
-from krn.runtime.arrays.halves import has_bf16, is_bf16, widened
+from krn.runtime.arrays.halves import is_bf16, widened
 from krn.runtime.arrays.host import Array
 from krn.runtime.arrays.values import MismatchError, shown
 from krn.runtime.formats import npy
@@ -143,17 +143,10 @@ def _allocate(file: Any, name: str, shape: Shape, dtype: np.dtype[Any]) -> int:
 
 
 def _stored_type(dtype: np.dtype[Any]) -> Any:
-    """A bf16 is a float with its own fields, which any HDF5 converts for a reader. h5py gives f32s."""
+    """A bf16 is a float that HDF5 converts for any reader. In a struct it is opaque, or h5py would overrun its room."""
     h5t, form = h5py().h5t, BF16.format
-    if not has_bf16(dtype):
+    if not is_bf16(dtype):
         return h5t.py_create(dtype, logical=True)
-    if dtype.subdtype:
-        return h5t.array_create(_stored_type(dtype.base), dtype.shape)
-    if dtype.fields:
-        made = h5t.create(h5t.COMPOUND, dtype.itemsize)
-        for name, (field, offset, *_) in dtype.fields.items():
-            made.insert(name.encode(), offset, _stored_type(field))
-        return made
     made = h5t.IEEE_F32LE.copy()
     made.set_fields(BF16.bits - 1, form.fraction_bits, form.exponent_bits, 0, form.fraction_bits)
     made.set_precision(BF16.bits)
@@ -161,16 +154,16 @@ def _stored_type(dtype: np.dtype[Any]) -> Any:
     return made
 
 
-def _with_bf16(dtype: np.dtype[Any], stored: Any) -> np.dtype[Any]:
-    """h5py's dtype for a stored type, but with bf16 where the file has that."""
-    if dtype.subdtype:
-        return np.dtype((_with_bf16(dtype.base, stored.get_super()), dtype.shape))
-    if dtype.names and isinstance(stored, h5py().h5t.TypeCompoundID):
-        members = map(stored.get_member_type, range(stored.get_nmembers()))
-        return np.dtype([(name, _with_bf16(dtype[name], own)) for name, own in zip(dtype.names, members, strict=True)])
-    is_float = isinstance(stored, h5py().h5t.TypeFloatID)
-    widths = stored.get_fields()[2::2] if is_float and stored.get_ebias() == BF16.format.bias else ()
-    return dtype_of(BF16) if widths == (BF16.format.exponent_bits, BF16.format.fraction_bits) else dtype
+def _holds_bf16(stored: Any) -> bool:
+    """h5py reads those as f32s."""
+    if isinstance(stored, h5py().h5t.TypeArrayID):
+        return _holds_bf16(stored.get_super())
+    if isinstance(stored, h5py().h5t.TypeCompoundID):
+        if any(map(_holds_bf16, map(stored.get_member_type, range(stored.get_nmembers())))):
+            raise MismatchError("h5py cannot read a compound type with a member of bfloat16")
+        return False
+    is_float = isinstance(stored, h5py().h5t.TypeFloatID) and stored.get_ebias() == BF16.format.bias
+    return is_float and stored.get_fields()[2::2] == (BF16.format.exponent_bits, BF16.format.fraction_bits)
 
 
 def _set_attributes(node: Any, attributes: Mapping[str, Any]) -> None:
@@ -306,6 +299,5 @@ def opened(path: Path, name: str) -> Iterator[Dataset]:
             return np.asarray(data[index])
 
         chunks = (node.chunks or (1,) * axes) + stored.shape
-        yield Dataset(
-            node.shape + stored.shape, _element_type(_with_bf16(stored, node.id.get_type()).base), read, chunks=chunks
-        )
+        element = dtype_of(BF16) if _holds_bf16(node.id.get_type()) else _element_type(stored.base)
+        yield Dataset(node.shape + stored.shape, element, read, chunks=chunks)

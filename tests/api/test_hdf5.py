@@ -147,7 +147,7 @@ def theirs(tmp_path_factory):
         file.create_virtual_dataset("virtual", layout)
 
         file["dangling"], file["lost"] = h5py.SoftLink("/gone"), h5py.ExternalLink("gone.h5", "/far")
-        file["text"], file["half"], file["null"] = ["a"], np.ones(2, "f2"), h5py.Empty("f4")
+        file["text"], file["opaque"], file["null"] = ["a"], np.zeros(2, "V3"), h5py.Empty("f4")
         file["table"] = np.zeros(2, [("n", "i4"), ("label", "S5")])
         file.create_dataset("ragged", (2,), h5py.vlen_dtype("i4"))
         unknown = file.create_dataset("filtered", (4,), "u1", chunks=(4,), compression=400, allow_unknown_filter=True)
@@ -205,7 +205,7 @@ def test_a_file_that_the_program_has_open(tmp_path, mode, locking):
         ("dangling", "link to /gone"),
         ("lost", "link to /far in gone.h5"),
         ("text", "no type for strings"),
-        ("half", "no type for float16"),
+        ("opaque", "no type for .V3"),
         ("table", "field 'label', krn has no type for strings"),
         ("ragged", "variable length"),
         ("null", "no shape"),

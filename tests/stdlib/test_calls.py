@@ -79,7 +79,7 @@ def test_a_recording_can_hold_a_histogram_with_known_edges(backend, bins):
         (lambda: stdlib.sort([2, 1]), "sort: keys must be an array.*list"),
         (lambda: stdlib.sort(None), "sort: keys must be an array"),
         (lambda: stdlib.sort(MATRIX), r"sort: keys must have 1 axis.*\(4, 4\)"),
-        (lambda: stdlib.sort(VECTOR.astype("f2")), "sort: keys.*float16"),
+        (lambda: stdlib.sort(VECTOR.astype("m8[s]")), "sort: keys.*timedelta"),
         (lambda: stdlib.max(VECTOR.astype("c8")), "max: x.*complex64"),
         (lambda: stdlib.sum(VECTOR, "bool"), "sum: dtype.*bool"),
         (lambda: stdlib.sort_by_key(VECTOR, VECTOR[1:]), "4 keys, but 3 values"),

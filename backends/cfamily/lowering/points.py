@@ -67,7 +67,7 @@ def _halves_in_turn(writer: PhaseWriter, stage: Stage, layout: Layout, positions
 
     def thread(first: ir.Expr, shares: int, adjacent: int) -> tuple[ir.Block, Jam]:
         with writer.into() as own:
-            values, items = writer.at(positions), []
+            values, items = writer.at(positions), list[Item]()
             start = writer.let(last.name, build.add(span.origin, first))
             for offset in range(0, shares * adjacent * threads, adjacent * threads):
                 active = writer.named("active", writer.holds({**positions, last: build.add(first, offset)}))
