@@ -99,7 +99,7 @@ y = krn.compile({SOURCE!r}).scale(b, 2)
 y.write_npy("y.npy")
 print(y.dtype, np.asarray(y, "f4").tolist(), krn.stdlib.sum(y).item(), y.view[0] == 0.2)
 open("k.krn", "w").write({SOURCE!r})
-main(["run", "k.krn", "x=y.npy", "by=0.5", "--json"])
+main(["run", "k.krn", "x=y.npy", "by=0.5", "--format", "json"])
 """
 
 
