@@ -53,7 +53,7 @@ def cast_hint(source: ElementType, target: ElementType) -> str:
     if _is_record(source) or _is_record(target):
         return ""
     if isinstance(source, Scalar) and isinstance(target, Scalar) and source.is_float:
-        if target.is_float and target.bits < source.bits:
+        if target.is_float and not target.is_half and target.bits < source.bits:  # a half is chosen to be narrow
             return f"to keep its precision, declare what receives it as {source}; `{target}(...)` would round it"
         if target.is_integer:
             return f"convert it with `{target}(...)`, which drops the fraction, or declare what receives it as {source}"
