@@ -13,6 +13,7 @@ from functools import partial
 from krn.backends.cfamily.entry import WARP
 from krn.backends.cfamily.grid import Machine
 from krn.backends.cfamily.lowering import teams
+from krn.backends.cfamily.lowering.vectors import ADJACENT_HALVES
 from krn.backends.cfamily.policy import pipelines
 from krn.backends.cfamily.policy.layouts import lay_out, lay_out_serially
 from krn.backends.cfamily.policy.notes import add_notes
@@ -27,11 +28,14 @@ from krn.compiler.traverse import usual_statements
 
 
 def fold_order(machine: Machine, fold: ir.Fold) -> ir.Order:
+    """A warp takes a row's run, and a block several. A thread takes as many halves at a time as one access holds."""
     if fold.factors and (units := machine.matrices):
-        return ir.Order(1, (MATRIX_RUN * units.terms // 16,), ir.BlockSum(units.terms, units.fraction_bits))
+        return ir.Order(1, (MATRIX_RUN * units.terms // 16,), block=ir.BlockSum(units.terms, units.fraction_bits))
     if fold.kind != "row":
         return usual_order(fold)
-    return ir.Order(teams.RAGGED_LANES if fold.ragged else WARP, (RUN,))  # a warp takes a run, and a block several
+    if fold.of_halves:
+        return ir.Order(WARP, (teams.RUN_OF_HALVES,), ADJACENT_HALVES)
+    return ir.Order(teams.RAGGED_LANES if fold.ragged else WARP, (RUN,))
 
 
 def schedule(kernel: ir.Kernel, sizes: Sizes, machine: Machine) -> Scheduler:
