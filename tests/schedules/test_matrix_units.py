@@ -13,7 +13,7 @@ import pytest
 from krn.backends.cfamily.grid import cuda_machine
 from krn.runtime.devices import choose
 from support.machine import as_gpu, chosen_backends, require_backend
-from support.products import arguments, assert_same_bits, launched, unscheduled
+from support.products import SOURCE, arguments, assert_same_bits, launched, unscheduled
 from support.simulated_cuda import simulated
 
 CARDS = {"H100": (9, 0), "A100": (8, 0)}
@@ -102,3 +102,17 @@ def test_extreme_values_under_a_mask(name, types):
     given["p"][[2, 50], [60, 10]] = np.nan, np.inf
     y = compare(name, line, given)["y"]
     assert np.isnan(y[40:, 6]).all() and not np.isnan(y[:40, 6]).all()
+
+
+@pytest.mark.parametrize("name", [own for own in DEVICES if own == "cuda"])
+def test_ranks_and_checks_keep_the_bits_of_halves(name, on_ranks):
+    require_backend(name)
+    on_ranks(3, f"""
+        import ml_dtypes
+        rng = np.random.default_rng(0)
+        a, b, p = (rng.normal(size=own).astype(ml_dtypes.bfloat16) for own in [(301, 6500), (6500, 72), (301, 301)])
+        for kernel, given in (("plain", (a, b)), ("reduced", (a, b)), ("causal", (p, b[:301]))):
+            usual, full = (krn.load({str(SOURCE)!r}, check=level)[kernel] for level in ("bounds", "full"))
+            results = usual(*given, S="f32"), full(*given, S="f32"), usual(*map(krn.buffer, given), S="f32").numpy()
+            assert len({{own.tobytes() for own in results}}) == 1, kernel
+    """, backend=name)  # fmt: skip
