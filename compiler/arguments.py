@@ -6,8 +6,9 @@ user's name can equal. Checked and unchecked code share the layout.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from krn.compiler import ghosts
 from krn.compiler.formula import Formula
 from krn.compiler.signature import AccessorParameter, Addressing, Signature, ValueParameter, Variant
 from krn.dsl.types import I64, U64, Struct, Type
@@ -83,12 +84,19 @@ def addressing_fields(accessor: AccessorParameter, addressing: Addressing) -> tu
     return ([], []) if addressing == "dense" else ([], axes[addressing == "columns" :])
 
 
+def with_parts(signature: Signature, variant: Variant) -> tuple[AccessorParameter, ...]:
+    """All that has an address of its own."""
+    accessors = {accessor.name: accessor for accessor in signature.accessors}
+    return (*signature.accessors, *(replace(accessors[part.accessor], name=part.name) for part in variant.parts))
+
+
 def block_of(signature: Signature, variant: Variant) -> Struct:
     fields: list[tuple[str, Type]] = [(LAUNCH_ID, U64)]
     for axis in range(len(signature.domain)):
         fields += [(part_begin(axis), I64), (part_end(axis), I64)]
     fields += [(symbol, I64) for symbol in signature.symbols]
-    for accessor in signature.accessors:
+    fields += [(name, I64) for own in variant.ghosted for name in ghosts.fields(own.accessor, own.axes)]
+    for accessor in with_parts(signature, variant):
         origins, strides = addressing_fields(accessor, dict(variant.addressing).get(accessor.name, "dense"))
         fields += [(origin(accessor.name, axis), I64) for axis in origins]
         fields += [(extent(accessor.name, axis), I64) for axis in origins]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from math import nan
+from typing import Any
 
 from krn.compiler import arguments, companions, ir, pipeline
 from krn.compiler.analysis.answers import Analysis
@@ -14,6 +16,8 @@ from krn.compiler.analysis.shaping import shaping_scalars, sizing_scalars
 from krn.compiler.arguments import Arguments
 from krn.compiler.checks.full import full_sites
 from krn.compiler.formula import Formula, Ranges, Values, evaluate
+from krn.compiler.inspection.levels import Levels, irregular_axes
+from krn.compiler.inspection.recording import inspector
 from krn.compiler.lowering.kernel import formula_of, lower
 from krn.compiler.nest.normal_form import RowOrder, ordered
 from krn.compiler.nest.reduce_stages import writers_of
@@ -24,6 +28,8 @@ from krn.compiler.signature import (
     Box,
     Conditions,
     Footprint,
+    Indirection,
+    Selection,
     Signature,
     Site,
     ValueParameter,
@@ -110,19 +116,21 @@ class Instance:
         with deep_recursion():
             return self._analysis.unproved(values)
 
-    def footprints(self, values: Values, part: Box, windows: Mapping[str, Box] | None = None) -> dict[str, Footprint]:
-        """`windows` has what an inspector found for this part."""
-        return self._analysis.footprints(values, part, windows or {})
+    def footprints(self, values: Values, part: Box, selection: Selection | None = None) -> dict[Any, Footprint]:
+        """Without a selection, by the accessors' names."""
+        return self._analysis.footprints(values, part, selection)
 
     def footprint(self, accessor: str, values: Values, part: Box) -> Footprint:
         return self._analysis.footprint(accessor, values, part)
 
-    def footprints_over(self, values: Values, ranges: Ranges, part: Box) -> dict[str, Footprint]:
+    def footprints_over(
+        self, values: Values, ranges: Ranges, part: Box, selection: Selection | None = None
+    ) -> dict[Any, Footprint]:
         """For all launches with some scalars in `ranges`, within ±2^30, and the others as in `values`.
 
         The reads and writes hold those of each launch's work-items in `part`. Each launch covers all that is covered.
         """
-        return self._analysis.footprints_over(values, ranges, part)
+        return self._analysis.footprints_over(values, ranges, part, selection)
 
     def own_elements(self, values: Values | None, first: str, second: str) -> bool:
         """Whether one array may be passed for both accessors."""
@@ -156,9 +164,31 @@ class Instance:
             else:
                 yield site, False, "is not affine, or its guard is not"
 
-    def inspector(self, accessor: str) -> Instance:
-        inputs = next(each.window_inputs for each in self.signature.accessors if each.name == accessor)
-        return Instance(companions.inspector(self._tree, self._accessor(accessor), inputs))
+    def access_sites(self) -> dict[str, frozenset[int]]:
+        """For each accessor, the sites that a `Selection` can name."""
+        sites: dict[str, set[int]] = {}
+        for access in self._analysis.model.accesses:
+            if access.memory.space == ir.Space.BUFFER:
+                sites.setdefault(access.memory.name, set()).add(access.site)
+        return {name: frozenset(own) for name, own in sites.items()}
+
+    def indirections(self) -> dict[str, Indirection]:
+        with deep_recursion():
+            return self._levels.indirections() if irregular_axes(self._analysis.model, self.signature) else {}
+
+    @cached_property
+    def _levels(self) -> Levels:
+        kernel = self.prepared
+        if any(accessor.window_inputs for accessor in self.signature.accessors):
+            kernel = pipeline.prepare(lower(self._tree, touches_windows=True)[0])
+        return Levels(kernel, self.signature, self._analysis.model, self.methods)
+
+    def inspector(self, level: int, axes: tuple[tuple[str, int], ...]) -> Instance:
+        """For some accessors, each with the number of axes that number its rows."""
+        with deep_recursion():
+            body = self._levels.body_of(level, dict(axes))
+            signature = replace(self.signature, sites=self._own_sites)
+            return Instance.of_prepared(*inspector(self._levels.kernel, signature, body, dict(axes)))
 
     def merger(self, accessor: str) -> Instance:
         return Instance(companions.merger(self._tree, self._accessor(accessor)))

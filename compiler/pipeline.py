@@ -16,8 +16,10 @@ from krn.compiler.passes.addressing import address
 from krn.compiler.passes.combiners import prepare_combiners
 from krn.compiler.passes.exact_folds import recognise_exact_folds
 from krn.compiler.passes.fold_kinds import classify_folds
+from krn.compiler.passes.ghost_access import with_ghosts
 from krn.compiler.passes.late_fills import delay_fills
 from krn.compiler.passes.local_layout import dynamic_local_bytes, place_dynamic_locals
+from krn.compiler.passes.parting import with_parts
 from krn.compiler.passes.positions import narrow_positions
 from krn.compiler.passes.promote import freeze_variables, promote_arrays
 from krn.compiler.passes.simplify import simplify
@@ -67,6 +69,8 @@ def specialize(
         partial(instrument, sites=sites, tracked=variant.tracked) if variant.full else None,
         keep_barriers,
         partial(insert_checks, outranking=outranking_sites(sites, variant.tracked)),
+        partial(with_parts, variant=variant) if variant.parts or variant.circular else None,
+        partial(with_ghosts, variant=variant),
         partial(address, signature=signature, variant=variant),
         place_dynamic_locals,
         expand_trips,

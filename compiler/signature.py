@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from krn.compiler.binning import Binning
 from krn.compiler.formula import Formula
@@ -41,7 +42,6 @@ class AccessorParameter:
     binning: Binning | None = None  # of a float sum whose terms may come in any order
     # For each fold of a float `reduce`: the axis of the domain along which ranks may share out its runs.
     cuts: tuple[int | None, ...] = ()
-    window_names: frozenset[str] = frozenset()  # the variables in its window's bounds, which need not be shaping
 
     @property
     def whole_axes(self) -> int:
@@ -117,6 +117,29 @@ class Footprint:
     certain_reads: tuple[tuple[int, Box], ...] = ()
 
 
+# Asks for the footprints of only some sites: for each key of the answer, an accessor and those sites.
+Selection: TypeAlias = Mapping[Any, tuple[str, frozenset[int]]]
+
+
+@dataclass(frozen=True)
+class Indirection:
+    """An accessor with indices that no box describes, as those from data, and what its inspector needs."""
+
+    sites: frozenset[int]  # that have such indices
+    obstacle: str | None = None  # why it has no inspector
+    listed: frozenset[int] = frozenset()  # the sites whose elements are listed: those, or all if it `scatters`
+    scatters: bool = False  # it is written at such indices
+    axes: int = 0  # only so many first axes have them
+    levels: tuple[int, ...] = ()  # of the inspector, at which it is listed
+    inputs: frozenset[str] = frozenset()  # the accessors that the list depends on
+    scalars: frozenset[str] = frozenset()  # likewise the values and symbols
+    uses_floats: bool = False
+    may_stray: bool = False  # after a fault, a work-item may touch what is not listed
+    # The fields that are only updated, each with its operator. Others are only loaded and stored, or this is None.
+    updates: tuple[tuple[tuple[str, ...], str], ...] | None = ()
+    overwrites: bool = False  # each listed element is stored to, along all of the `whole_axes`, and none is loaded
+
+
 @dataclass(frozen=True)
 class Conditions:
     """What the analysis has found for all launches with work whose shaping scalars are within ±2^30.
@@ -139,6 +162,22 @@ class Conditions:
 
 
 Addressing: TypeAlias = Literal["dense", "part", "rows", "stepped", "strided", "columns"]
+
+
+class Part(NamedTuple):
+    """Some sites of an accessor that have a pointer of their own. Its name stands for an accessor's in a `Variant`."""
+
+    name: str
+    accessor: str
+    sites: tuple[int, ...]
+
+
+class Ghosted(NamedTuple):
+    """Some sites of an accessor that may touch ghosts; see `ghosts`."""
+
+    accessor: str
+    axes: int  # that number its rows
+    sites: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -164,6 +203,10 @@ class Variant:
     fast_math: bool = False
     gated: bool = False  # it takes `arguments.GATE` after its accessors; not on the CPU
     apart: frozenset[int] = frozenset()  # from `Instance.apart`: the memories whose updates need not be indivisible
+    # On ranks. The pointers of the parts follow the accessors', and then come those of the ghosts.
+    parts: tuple[Part, ...] = ()
+    ghosted: tuple[Ghosted, ...] = ()
+    circular: tuple[tuple[str, tuple[int, ...]], ...] = ()  # the axes without a border whose box runs on past the end
 
 
 # Each step is its name and then its arguments; see `nest.scheduler`.

@@ -23,12 +23,8 @@ class Variation:
 
 def variation(block: ir.Block, seeds: Iterable[ir.Var | ir.Memory]) -> Variation:
     """Loads at uniform places are uniform; atomics and scans vary. Seed what is assigned here but defined outside."""
-    sweep = _Sweep(set(seeds))
-    known = None
-    while known != sweep.progress:
-        known = sweep.progress
-        sweep.barriers.clear()
-        sweep.block(block)
+    sweep = Sweep(set(seeds))
+    sweep.run(block)
     return Variation(frozenset(sweep.varying), frozenset(sweep.labels), tuple(sweep.barriers))
 
 
@@ -42,7 +38,7 @@ def _uses(expr: ir.Expr, varying: set[ir.Var | ir.Memory] | frozenset[ir.Var | i
     return any(isinstance(node, ir.Var) and node in varying for node in subexpressions(expr))
 
 
-class _Sweep:
+class Sweep:
     def __init__(self, varying: set[ir.Var | ir.Memory]) -> None:
         self.varying = varying
         self.labels: set[ir.Label] = set()
@@ -55,6 +51,13 @@ class _Sweep:
     @property
     def progress(self) -> tuple[int, int]:
         return len(self.varying), len(self.left_loops)
+
+    def run(self, block: ir.Block) -> None:
+        known = None
+        while known != self.progress:
+            known = self.progress
+            self.barriers.clear()
+            self.block(block)
 
     def split_below(self, depth: int) -> bool:
         return any(self.divergent[depth + 1 :])

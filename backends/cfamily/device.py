@@ -256,6 +256,31 @@ class DriverDevice(Device):
         launch = self._mover(copy_kernel, len(shape), word).launcher(0)
         launch(struct.pack(f"<{len(values)}q", *values), [source.allocation.handle, target.allocation.handle], None)
 
+    def gather(self, source: Allocation, rows: Allocation, data: NDArray[Any]) -> None:
+        """Into a vector, some items of its size, whose i64 numbers are in `rows`. Waits for them."""
+        packed = self.allocate(data.nbytes)
+        self._move_rows(source, packed, rows, data, is_gather=True)
+        self.read(packed, 0, data.view(np.uint8))
+
+    def scatter(self, target: Allocation, rows: Allocation, data: NDArray[Any]) -> None:
+        """The reverse of `gather`. The vector is free again on return."""
+        packed = self.allocate(data.nbytes)
+        self.write(packed, 0, data.view(np.uint8))
+        self._move_rows(packed, target, rows, data, is_gather=False)
+
+    def _move_rows(
+        self, source: Allocation, target: Allocation, rows: Allocation, data: NDArray[Any], *, is_gather: bool
+    ) -> None:
+        from krn.backends.cfamily.movers import rows_kernel
+
+        word = gcd(8, data.itemsize, self.misalignment(source), self.misalignment(target))
+        launch = self._mover(rows_kernel, is_gather, word).launcher(0)
+        launch(
+            struct.pack("<4q", 0, len(data), 0, data.itemsize // word),
+            [source.handle, target.handle, rows.handle],
+            None,
+        )
+
     def fill(self, target: Region, pattern: bytes) -> None:
         size = prod(target.shape)
         if not size:

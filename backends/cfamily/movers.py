@@ -1,8 +1,9 @@
-"""Kernels that copy a strided box and that repeat a pattern, where a driver has no call for it."""
+"""Kernels that copy a strided box or listed rows, and that repeat a pattern, where a driver has no call for it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from krn.compiler import arguments, build, ir
 from krn.dsl.source import Source, Span
@@ -50,6 +51,18 @@ def copy_kernel(rank: int, word_bytes: int) -> ir.Kernel:
         steps = map(build.mul, (axis.var for axis in axes), (*strides, build.ONE))
         places.append(ir.Place(_words(side, word_bytes), (build.total([offset, *steps]),)))
     return _kernel("copy", axes, scalars, places[0], places[1])
+
+
+def rows_kernel(is_gather: int, word_bytes: int) -> ir.Kernel:
+    """Between a source and a target, of which one has its rows packed. Takes the bounds of the rows and their words."""
+    rows, words, row = _axis(0), _axis(1), ir.Var("row", I64)
+    listed, packed = (build.add(build.mul(own, words.end), words.var) for own in (row, rows.var))
+    load = ir.Place(_words("source", word_bytes), (listed if is_gather else packed,))
+    store = ir.Place(_words("target", word_bytes), (packed if is_gather else listed,))
+    kernel = _kernel("gather" if is_gather else "scatter", [rows, words], [], load, store)
+    numbers = ir.Memory("rows", ir.Space.BUFFER, I64, _ANY_LENGTH, (build.ONE,), writable=False)
+    body = (ir.Load(row, ir.Place(numbers, (rows.var,))), *kernel.body)
+    return replace(kernel, buffers=(*kernel.buffers, numbers), body=body)
 
 
 def fill_kernel(words: int, word_bytes: int) -> ir.Kernel:

@@ -13,6 +13,7 @@ from krn.cli.output import say, say_json, working
 from krn.cli.targets import protect
 from krn.runtime.errors import UsageError
 from krn.runtime.files import replacing
+from krn.runtime.launching.preview import on_own_buffers
 from krn.runtime.planning.explanation import explain
 
 
@@ -86,7 +87,12 @@ def _explain(inputs: Inputs, ranks: int, axes: tuple[int, ...] | None) -> tuple[
     }
     if launch_shape.is_empty:
         return found, []
-    explanation = explain(launch_shape, ranks, axes)
+    explanation = explain(
+        launch_shape,
+        ranks,
+        axes,
+        obstacles=on_own_buffers(launch_shape, inputs.setting()).obstacles if ranks > 1 else None,
+    )
     found["schedule"] = facts.schedule_of_launch(launch_shape, inputs.setting(), inputs.capacities, explanation)
     found["split"] = facts.split(launch_shape, explanation) if ranks > 1 else None
     return found, drawing.panels(launch_shape.domain, explanation)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from krn.compiler.boxes import coalesce, disjoint, volume
@@ -11,6 +12,7 @@ from krn.compiler.signature import Box, Sizes, Variant
 from krn.runtime.kernels.emitting import variant_for_any
 from krn.runtime.launching.preview import on_own_buffers, preview
 from krn.runtime.launching.setting import Setting
+from krn.runtime.planning.excess import Excess
 from krn.runtime.planning.explanation import Explanation
 
 if TYPE_CHECKING:
@@ -56,7 +58,7 @@ def _count(launch_shape: LaunchShape, part: Box | None) -> int:
 
 
 def footprints(launch_shape: LaunchShape) -> dict[str, dict[str, Any]]:
-    found = {}
+    found, indirections = {}, launch_shape.specialization.indirections
     for own in launch_shape.signature.accessors:
         footprint = None if launch_shape.is_empty or own.mode == "push" else launch_shape.whole_footprints[own.name]
         found[own.name] = {
@@ -65,7 +67,7 @@ def footprints(launch_shape: LaunchShape) -> dict[str, dict[str, Any]]:
             "shape": None if own.mode == "push" else launch_shape.shapes[own.name],
             "reads": coalesce(disjoint(footprint.reads)) if footprint else (),
             "writes": coalesce(disjoint(footprint.writes)) if footprint else (),
-            "window_from": own.window_inputs,
+            "indices_from": sorted(indirections[own.name].inputs) if own.name in indirections else [],
         }
     return found
 
@@ -99,7 +101,10 @@ def split(launch_shape: LaunchShape, explanation: Explanation) -> dict[str, Any]
         {"items": part, "count": _count(launch_shape, part), "bytes_received": 0, "receives": []}
         for part in explanation.parts
     ]
-    buffers = {own.name: {"bytes_moved": 0, "combined": own.is_combined} for own in explanation.buffers}
+    buffers = {
+        own.name: {"bytes_moved": 0, "combined": own.is_combined, "has_ghosts": own.depends_on_data}
+        for own in explanation.buffers
+    }
     for own in explanation.transfers:
         parts[own.target]["receives"].append(
             {"name": own.buffer, "box": own.box, "from": own.source, "bytes": own.bytes}
@@ -113,4 +118,22 @@ def split(launch_shape: LaunchShape, explanation: Explanation) -> dict[str, Any]
         "bytes_moved": explanation.bytes_moved,
         "buffers": buffers,
         "parts": parts,
+        "excesses": excesses(explanation.excesses),
     }
+
+
+def excesses(found: Sequence[Excess]) -> list[dict[str, Any]]:
+    return [
+        {
+            "buffer": own.buffer,
+            "rank": own.rank,
+            "bytes": own.bytes,
+            "share_bytes": own.share,
+            "file": own.access.source.name,
+            "line": own.access.line,
+            "column": own.access.column,
+            "text": own.access.text,
+            "reason": own.reason,
+        }
+        for own in found
+    ]

@@ -67,7 +67,11 @@ def explain(inputs: Inputs, ranks: int, assumed: dict[str, str]) -> dict[str, An
             if planned := forecast.first.get(id(launch)):
                 rank = next(rank for rank, part in enumerate(planned.parts) if part is not None)
                 share = planned.parts[rank], {at: each[rank] for at, each in planned.blocks.items()}, planned.private
-                entry["split"] = {"grid": grid_of(planned.parts), "unsplit": planned.unsplit}
+                entry["split"] = {
+                    "grid": grid_of(planned.parts),
+                    "unsplit": planned.unsplit,
+                    "excesses": facts.excesses(planned.excesses),
+                }
             entry |= {
                 "domain": launch_shape.domain,
                 "work_items": facts.work_items(launch_shape),
@@ -100,7 +104,7 @@ def _run(outcome: Outcome, forecast: Forecast, ranks: int, statements: Sequence[
         "peak_bytes": forecast.peak.tolist(),
         "is_sampled": outcome.is_sampled,
         "has_branches_on_data": outcome.has_guessed,
-        "has_windows_from_data": forecast.has_windows,
+        "has_ghosts": forecast.has_ghosts,
         "lines_left_out": sorted(outcome.left_out),
     }
 

@@ -32,6 +32,7 @@ def show(facts: dict[str, Any]) -> None:
         _show_schedule(facts["schedule"])
     if facts.get("split"):
         _show_split(facts["split"])
+        _show_excesses(facts["split"]["excesses"], facts["file"], "\n")
 
 
 def _show_program(facts: dict[str, Any]) -> None:
@@ -53,6 +54,7 @@ def _show_program(facts: dict[str, Any]) -> None:
             grid = " x ".join(map(str, split["grid"]))
             if split["unsplit"] or grid:
                 say(f"  one rank runs it all, because {split['unsplit']}" if split["unsplit"] else f"  split as {grid}")
+            _show_excesses(split["excesses"], facts["file"], "  ")
         checked = [check for check in own["checks"] if not check["proved"]]
         say("  Checks that remain:" if checked else "  Nothing in it can fault.")
         say_table(_check_rows(checked, facts["file"]), indent="    ")
@@ -77,7 +79,7 @@ def _show_run(run: dict[str, Any]) -> None:
     notes = {
         "These are estimates, from a sample of the turns of a long loop.": run["is_sampled"],
         "Where data decides a branch, the side with more launches is counted.": run["has_branches_on_data"],
-        "Data will narrow some windows, so a run may move and hold less.": run["has_windows_from_data"],
+        "Left out: the elements of other ranks that indices from data lead to.": run["has_ghosts"],
         f"Left out, since data decides their sizes: the launches at line {str(run['lines_left_out'])[1:-1]}.": run[
             "lines_left_out"
         ],
@@ -114,8 +116,8 @@ def _show_footprints(footprints: dict[str, dict[str, Any]]) -> None:
             for verb in ("reads", "writes")
             if own[verb]
         ]
-        if own["window_from"]:
-            touched.append(f"at most: {' and '.join(own['window_from'])} will narrow this when it runs")
+        if own["indices_from"]:
+            touched.append(f"at most: its indices come from {' and '.join(own['indices_from'])}")
         shape = "[]" if own["shape"] is None else list(own["shape"]) or ""
         nothing = "appends to each rank's own slots" if own["mode"] == "push" else "is not touched"
         rows.append((name, f"{own['mode']} {own['type']}{shape}", "; ".join(touched) or nothing))
@@ -161,10 +163,21 @@ def _show_split(split: dict[str, Any]) -> None:
     say_table(rows, indent="  ")
     _show_other_ranks(split["ranks"])
     say(f"\nMoved: {in_bytes(split['bytes_moved'])} a launch. What has not changed since the last is not sent again.")
+    notes = {
+        "combined": "ranks reduce into copies, which are then combined",
+        "has_ghosts": "and the elements of other ranks that its indices from data lead to",
+    }
     say_table(
         (
-            (name, in_bytes(own["bytes_moved"]), "ranks reduce into copies, which are then combined" * own["combined"])
+            (name, in_bytes(own["bytes_moved"]), next((text for key, text in notes.items() if own[key]), ""))
             for name, own in split["buffers"].items()
         ),
         indent="  ",
     )
+
+
+def _show_excesses(excesses: list[dict[str, Any]], file: str, before: str) -> None:
+    for own in excesses:
+        place = ("" if own["file"] == file else f"{own['file']}:") + f"{own['line']}:{own['column']}"
+        amount = f"{in_bytes(own['bytes'])} of {own['buffer']}, {own['bytes'] / own['share_bytes']:.1f} times its share"
+        say(f"{before}Rank {own['rank']} holds {amount}, for `{own['text']}` at {place}: {own['reason']}.")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache, cached_property, lru_cache
 from operator import methodcaller
+from typing import Any
 
 from krn.compiler import ir
 from krn.compiler.analysis.footprints import Footprints
@@ -18,7 +19,7 @@ from krn.compiler.analysis.terms import Role, forms_in, is_fixed, reach
 from krn.compiler.analysis.tracing import trace
 from krn.compiler.formula import Formula, Ranges, Values, evaluate
 from krn.compiler.passes.updates import updates_in
-from krn.compiler.signature import SMALL, Box, Conditions, Footprint, Signature
+from krn.compiler.signature import SMALL, Box, Conditions, Footprint, Selection, Signature
 from krn.dsl.limits import deep_recursion
 
 _KEPT_MODELS = 32
@@ -165,15 +166,17 @@ class Analysis:
             study = self._pinned(values, pinned)
         return study
 
-    def footprints(self, values: Values, part: Box, windows: Mapping[str, Box]) -> dict[str, Footprint]:
-        return self._with_totals(self._for_footprints(values).footprints.of(values, part, windows))
+    def footprints(self, values: Values, part: Box, selection: Selection | None) -> dict[Any, Footprint]:
+        return self._with_totals(self._for_footprints(values).footprints.of(values, part, selection))
 
     def footprint(self, accessor: str, values: Values, part: Box) -> Footprint:
         if accessor in self._totals:
-            return self.footprints(values, part, {})[accessor]
+            return self.footprints(values, part, None)[accessor]
         return self._for_footprints(values).footprints.of_one(accessor, values, part)
 
-    def footprints_over(self, values: Values, ranges: Ranges, part: Box) -> dict[str, Footprint]:
+    def footprints_over(
+        self, values: Values, ranges: Ranges, part: Box, selection: Selection | None
+    ) -> dict[Any, Footprint]:
         varying = {name: ranges[name] for name in self._names if name in ranges}
         if not all(-SMALL <= low <= high <= SMALL for low, high in varying.values()):
             raise ValueError(f"the ranges {varying} are empty, or not within ±2^30")
@@ -184,9 +187,9 @@ class Analysis:
         for name, (least, greatest) in study.model.ranges.items():
             low, high = varying.get(name, (values[name], values[name]))
             ranges[name] = max(low, least), min(high, greatest)
-        return self._with_totals(study.footprints.over(ranges, part))
+        return self._with_totals(study.footprints.over(ranges, part, selection))
 
-    def _with_totals(self, found: dict[str, Footprint]) -> dict[str, Footprint]:
-        for name in self._totals:
+    def _with_totals(self, found: dict[Any, Footprint]) -> dict[Any, Footprint]:
+        for name in filter(found.__contains__, self._totals):
             found[name] = Footprint(found[name].reads, ((),), found[name].covered, found[name].certain_reads)
         return found

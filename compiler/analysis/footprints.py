@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import product
+from typing import Any
 
 from krn.compiler import ir
 from krn.compiler.analysis.algebra import between
@@ -15,10 +16,10 @@ from krn.compiler.analysis.model import Access, Guard, Model, bearing_on, store_
 from krn.compiler.analysis.ranges import Region, Span, Spans, result_bounds, span_of
 from krn.compiler.analysis.sets import System
 from krn.compiler.analysis.terms import Form, Role, Variable, bounds_of, is_exact, number, terms_of
-from krn.compiler.boxes import Boxes, Shape, coalesce, intersect, is_empty
+from krn.compiler.boxes import Boxes, Shape, coalesce, is_empty
 from krn.compiler.formula import Ranges, Values, bounds, closure, names_in
 from krn.compiler.interval_arithmetic import Interval, whole
-from krn.compiler.signature import Box, Footprint
+from krn.compiler.signature import Box, Footprint, Selection
 from krn.dsl.types import I64, Border
 
 _KEPT_COVERS = 64  # for each touch
@@ -28,7 +29,7 @@ class _Touch:
     """The accesses to one memory that have the same indices and guard."""
 
     def __init__(self, accesses: Sequence[Access], in_part: Guard, positions: Collection[Variable]) -> None:
-        first = accesses[0]
+        first, self.sites = accesses[0], {access.site for access in accesses}
         guard = bearing_on(first.guard, first.indices)
         self.region = Region(first.indices, guard + in_part)
         self.is_exact = guard == first.guard and is_exact(*guard) and all(v.is_exact for v in terms_of(first.indices))
@@ -50,6 +51,7 @@ class _Touch:
 
 # A touch's box, whether that is exact, whether it is inside the buffer, and its inputs if isl may do better.
 _Estimate = tuple[Box, bool, bool, tuple[Interval, ...] | None]
+_Estimates = Sequence[_Estimate | None]
 
 
 class Footprints:
@@ -76,40 +78,49 @@ class Footprints:
         self._estimate = out.function(("lows", "highs", "part"), result, {"result_bounds": result_bounds})
         self._values = closure(("tuple", *(variable.formula for variable in self._fixed)))
 
-    def of(self, values: Values, part: Box, windows: Mapping[str, Box]) -> dict[str, Footprint]:
+    def of(self, values: Values, part: Box, selection: Selection | None) -> dict[Any, Footprint]:
         fixed = self._values(values)
-        buffers = zip(self._memories, self._touches, self._estimate(fixed, fixed, part), strict=True)
+        found = self._estimate(fixed, fixed, part)
         return {
-            memory.name: _footprint(touches, estimates, shape, memory.borders, windows.get(memory.name))
-            for memory, touches, (shape, estimates) in buffers
+            key: _footprint(self._touches[at], pick(found[at][1]), found[at][0], self._memories[at].borders)
+            for key, at, pick in self._selected(selection)
         }
+
+    def _selected(self, selection: Selection | None) -> Iterator[tuple[Any, int, Callable[[_Estimates], _Estimates]]]:
+        """Each key with its memory's place, and a function that leaves out the other sites' estimates."""
+        if selection is None:
+            yield from ((name, at, _unchanged) for name, at in self._places.items())
+        for key, (name, sites) in (selection or {}).items():
+            yield key, self._places[name], partial(_of_sites, self._touches[self._places[name]], sites)
 
     def of_one(self, name: str, values: Values, part: Box) -> Footprint:
         fixed, at = self._values(values), self._places[name]
         shape, estimates = self._estimate(fixed, fixed, part)[at]
-        return _footprint(self._touches[at], estimates, shape, self._memories[at].borders, None)
+        return _footprint(self._touches[at], estimates, shape, self._memories[at].borders)
 
-    def over(self, ranges: Ranges, part: Box) -> dict[str, Footprint]:
+    def over(self, ranges: Ranges, part: Box, selection: Selection | None) -> dict[Any, Footprint]:
         """See `Instance.footprints_over`. `ranges` has every scalar of the model."""
         varying, axes = {name for name, (low, high) in ranges.items() if low < high}, self._model.axes
         with_work = self._with_work(ranges, part)
         if any(low > high for low, high in with_work.values()):
-            return {memory.name: Footprint() for memory in self._memories}
+            return {key: Footprint() for key, _, _ in self._selected(selection)}
         found = {}
         outer = self._clipped(with_work, part, in_all=False)
         inner = self._clipped(ranges, part, in_all=True)
         is_aligned = not any(axis.local and names_in(form_formula(axis.begin)) & varying for axis in axes)
-        for memory, touches, (shape, some), (_, each) in zip(self._memories, self._touches, outer, inner, strict=True):
+        for key, at, pick in self._selected(selection):
+            memory, touches, shape = self._memories[at], self._touches[at], outer[at][0]
+            some, each = pick(outer[at][1]), pick(inner[at][1])
             is_resized = bool(names_in(*map(form_formula, self._model.extents[memory])) & varying)
             if is_resized and memory.borders:  # where a border leads depends on the extent
                 some = [own and (tuple((0, extent) for extent in shape), False, False, None) for own in some]
-            touched = _footprint(touches, some, shape, memory.borders, None)
+            touched = _footprint(touches, some, shape, memory.borders)
             each = [
                 own if is_aligned and not touch.scalars & varying else None
                 for touch, own in zip(touches, each, strict=True)
             ]
-            covered = () if is_resized else _footprint(touches, each, shape, memory.borders, None).covered
-            found[memory.name] = Footprint(touched.reads, touched.writes, covered)
+            covered = () if is_resized else _footprint(touches, each, shape, memory.borders).covered
+            found[key] = Footprint(touched.reads, touched.writes, covered)
         return found
 
     def _with_work(self, ranges: Ranges, part: Box) -> Ranges:
@@ -124,9 +135,7 @@ class Footprints:
                         ranges[variable.name] = (max(low, -limit), high) if factor > 0 else (low, min(high, limit))
         return ranges
 
-    def _clipped(
-        self, ranges: Ranges, part: Box, *, in_all: bool
-    ) -> Sequence[tuple[Shape, Sequence[_Estimate | None]]]:
+    def _clipped(self, ranges: Ranges, part: Box, *, in_all: bool) -> Sequence[tuple[Shape, _Estimates]]:
         """For each buffer, from what the part has of some domain, or of all."""
         known = {variable: _range_of(ranges, variable) for variable in self._fixed}
         part = tuple(
@@ -198,13 +207,15 @@ def _estimates(out: Listing, extents: Sequence[Form], touches: Iterable[_Touch],
     return listed([listed(map(out.text, shape)), listed(estimates)])
 
 
-def _footprint(
-    touches: Sequence[_Touch],
-    estimates: Sequence[_Estimate | None],
-    shape: Shape,
-    borders: Sequence[Border],
-    window: Box | None,
-) -> Footprint:
+def _unchanged(estimates: _Estimates) -> _Estimates:
+    return estimates
+
+
+def _of_sites(touches: Sequence[_Touch], sites: frozenset[int], estimates: _Estimates) -> _Estimates:
+    return [None if sites.isdisjoint(touch.sites) else own for touch, own in zip(touches, estimates, strict=True)]
+
+
+def _footprint(touches: Sequence[_Touch], estimates: _Estimates, shape: Shape, borders: Sequence[Border]) -> Footprint:
     reads: Boxes = ()
     writes: Boxes = ()
     covered: Boxes = ()
@@ -215,8 +226,7 @@ def _footprint(
         box, is_dense, is_inside, inputs = estimate
         pieces = None if inputs is None else touch.cover(box, inputs)
         for written, is_full in ((box, is_dense),) if pieces is None else pieces:
-            inside = written if window is None else intersect(written, window)
-            boxes = () if inside is None else (inside,) if is_inside else tuple(_mapped(inside, shape, borders))
+            boxes = (written,) if is_inside else tuple(_mapped(written, shape, borders))
             if touch.reads:
                 reads += boxes
             if touch.writes:

@@ -46,7 +46,7 @@ def full_sites(kernel: ir.Kernel, sites: Sequence[Site], stacks: Collection[str]
             if isinstance(access, ir.Update):
                 found.operators[memory, access.place.site] = access.op
     definitions = Definitions(kernel.body, kernel.scalars)
-    racing = [memory for memory, accesses in uses.items() if _may_race(kernel, accesses, definitions)]
+    racing = [memory for memory, accesses in uses.items() if may_race(kernel, accesses, definitions)]
     for memory, accesses in uses.items():
         for access in filter(_reads, accesses):
             key = memory, access.place.site or 0
@@ -62,7 +62,7 @@ def _reads(access: MemoryAccess) -> bool:
     return type(access) is not ir.Store and not (isinstance(access, ir.Atomic) and access.op == "exchange")
 
 
-def _may_race(kernel: ir.Kernel, accesses: Sequence[MemoryAccess], definitions: Definitions) -> bool:
+def may_race(kernel: ir.Kernel, accesses: Sequence[MemoryAccess], definitions: Definitions) -> bool:
     kinds = {type(access) for access in accesses}
     if len(kinds) == 1 and kinds.isdisjoint((ir.Store, ir.Update)):
         return False

@@ -14,13 +14,18 @@ from krn.compiler.lowering.views import View
 from krn.compiler.signature import AccessorParameter, AxisBounds, Signature, ValueParameter, Variant
 from krn.compiler.traverse import accesses_in
 from krn.dsl import tree
-from krn.dsl.checker.parameters import parts_of
-from krn.dsl.types import I64, U64, Array, Scalar, Struct, stored_as
+from krn.dsl.types import BOOL, I64, U64, Array, Scalar, Struct, stored_as
+
+WINDOW = ".window"
 
 
-def lower(kernel: tree.Kernel) -> tuple[ir.Kernel, Signature]:
-    """With dense accessors. The signature's `shaping` is left to the analysis."""
-    return _KernelLowering(kernel).lower()
+def lower(kernel: tree.Kernel, *, touches_windows: bool = False) -> tuple[ir.Kernel, Signature]:
+    """With dense accessors. The signature's `shaping` is left to the analysis.
+
+    For an inspector, a work-item first `touches_windows`: it stores to each element of those that come from data, in a
+    memory whose name ends in `WINDOW`.
+    """
+    return _KernelLowering(kernel).lower(touches_windows)
 
 
 def formula_of(expr: ir.Expr) -> Formula:
@@ -47,7 +52,7 @@ class _KernelLowering(StatementLowering):
         self.bounds: list[AxisBounds] = []
         self.window_inputs: dict[tree.Accessor, tuple[str, ...]] = {}
 
-    def lower(self) -> tuple[ir.Kernel, Signature]:
+    def lower(self, touches_windows: bool) -> tuple[ir.Kernel, Signature]:
         kernel = self.kernel
         for symbol in kernel.symbols:
             self.variables[symbol] = values.single(self.out, self.size(symbol.name))
@@ -60,6 +65,8 @@ class _KernelLowering(StatementLowering):
         with nullcontext() if guard == ir.TRUE else self.out.when(guard):
             for accessor in self.accessors:
                 self.window(accessor)
+                if touches_windows and self.window_inputs.get(accessor):
+                    self.touch_window(self.views[accessor])
             self.scoped(kernel.body, self.targets.returned, self.targets)
 
         accumulators = tuple(self.accumulator(a) for a in self.accessors if self.views[a].memory in self.totals)
@@ -150,6 +157,20 @@ class _KernelLowering(StatementLowering):
         loaded = (access.place.memory for access in accesses_in(draft.block))
         self.window_inputs[accessor] = tuple({m.name: None for m in loaded if m.space == ir.Space.BUFFER})
 
+    def touch_window(self, view: View) -> None:
+        """Where a window reaches past an edge that has a border, it stands for all of that axis."""
+        indices = [ir.Var("at", I64) for _ in view.extents]
+        memory = replace(view.memory, name=view.memory.name + WINDOW, element=BOOL, borders=())
+        body: ir.Statement = ir.Store(ir.Place(memory, tuple(indices)), ir.TRUE)
+        for index, extent, bounds in reversed(list(zip(indices, view.extents, view.window or (), strict=True))):
+            begin, end = bounds or (build.ZERO, extent)
+            if view.borders:
+                is_past = build.op("or", build.op("lt", begin, 0), build.op("gt", end, extent))
+                is_all = build.op("and", is_past, build.op("lt", begin, end))
+                begin, end = build.select(is_all, 0, begin), build.select(is_all, extent, end)
+            body = ir.For(index, build.op("max", begin, 0), build.op("min", end, extent), (body,))
+        self.out.emit(body)
+
     def accumulator(self, accessor: tree.Accessor) -> ir.Accumulator:
         memory = self.views[accessor].memory
         reduction, totals = self.reductions[memory], self.totals[memory].variables
@@ -188,7 +209,6 @@ class _KernelLowering(StatementLowering):
 
     def described(self, accessor: tree.Accessor) -> AccessorParameter:
         reduction = accessor.reduction
-        parts = (part for axis in accessor.window or () for bound in axis or () for part in parts_of(bound))
         return AccessorParameter(
             name=accessor.name,
             mode=accessor.mode,
@@ -199,5 +219,4 @@ class _KernelLowering(StatementLowering):
             identity=reduction.identity if reduction else None,
             window_inputs=self.window_inputs.get(accessor, ()),
             span=accessor.span,
-            window_names=frozenset(part.variable.name for part in parts if isinstance(part, tree.Name)),
         )

@@ -17,7 +17,7 @@ def address(kernel: ir.Kernel, signature: Signature, variant: Variant) -> ir.Ker
     origins: dict[ir.Memory, list[ir.Expr]] = {}
     final = {memory: replace(memory, borders=()) for memory in kernel.buffers if memory.borders}
     by_name = {memory.name: memory for memory in kernel.buffers}
-    for accessor in signature.accessors:
+    for accessor in arguments.with_parts(signature, variant):
         name, addressing = accessor.name, dict(variant.addressing).get(accessor.name, "dense")
         if addressing == "dense" and name not in variant.shifted:
             continue

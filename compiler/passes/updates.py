@@ -15,7 +15,7 @@ from dataclasses import replace
 from krn.compiler import build, ir
 from krn.compiler.analysis.injective import Injectivity
 from krn.compiler.passes.dead_code import remove_dead_code
-from krn.compiler.traverse import accesses_in, expressions_of, map_blocks, rewrite, variables_in, walk
+from krn.compiler.traverse import MemoryAccess, accesses_in, expressions_of, map_blocks, rewrite, variables_in, walk
 from krn.compiler.writer import Writer
 from krn.dsl.types import SCALARS
 
@@ -64,9 +64,14 @@ def lower_updates(kernel: ir.Kernel, apart: Collection[int]) -> ir.Kernel:
 def only_operators(kernel: ir.Kernel) -> dict[ir.Memory, str]:
     """The buffers that the kernel touches only by updates with one built-in operator."""
     uses: dict[ir.Memory, set[str | None]] = {memory: set() for memory in updates_in(kernel.body)}
-    for access in accesses_in(remove_dead_code(_indivisible(kernel.body)) if uses else ()):
+    for access in accesses_with_updates(kernel) if uses else ():
         uses.get(access.place.memory, set()).add(access.op if isinstance(access, ir.Atomic) else None)
     return _with_one_operator(uses)
+
+
+def accesses_with_updates(kernel: ir.Kernel) -> list[MemoryAccess]:
+    """With an `ir.Atomic` for each update, and without the loads that only fed one."""
+    return list(accesses_in(remove_dead_code(_indivisible(kernel.body))))
 
 
 def reducing_atomics(kernel: ir.Kernel) -> dict[ir.Memory, str]:

@@ -98,7 +98,7 @@ class LaunchForm:
             found |= {arguments.stride(name, axis): own for axis, own in enumerate(address.strides)}
         block = arguments.block_of(self.signature, self.addressed).fields
         return tuple(
-            found[name]
+            found.get(name, name)
             for name, _ in block[1 : len(block) - len(self.signature.parameters) + len(self.signature.accessors)]
         )
 

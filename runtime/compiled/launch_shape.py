@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from functools import cached_property
 from math import lcm, prod
 from operator import add, mul
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from krn.backends.errors import LaunchError
 from krn.compiler.boxes import Shape, is_empty, volume, whole
 from krn.compiler.formula import Ranges, bounds, evaluate, is_surely_true
 from krn.compiler.program.guards import message_of
 from krn.compiler.records import MAX_WORK_ITEMS
-from krn.compiler.signature import SMALL, AccessorParameter, Box, Footprint
+from krn.compiler.signature import SMALL, AccessorParameter, Box, Footprint, Indirection, Selection
 from krn.runtime.compiled.work import Work
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ class LaunchShape:
         self.group: Shape = signature.group or (1,) * len(self.domain)
         self.is_empty = is_empty(self.domain)
         self._own_elements: dict[tuple[str, str], bool] = {}
+        self.inspected: Mapping[str, Indirection] = {}
+        self._regular: Selection = {}
 
     def work_item(self, position: Sequence[int]) -> tuple[int, ...]:
         """The source's variables at a position in `domain`."""
@@ -114,13 +117,27 @@ class LaunchShape:
         symbols = [self.values[symbol] for symbol in self.signature.symbols]
         return all(abs(number) <= SMALL for number in (*sizes, *symbols, *sum(self.domain, ())))
 
-    def footprints(self, part: Box, windows: Mapping[str, Box] | None = None) -> dict[str, Footprint]:
-        return self.instance.footprints(self.values, part, windows)
+    def without(self, inspected: Mapping[str, Indirection]) -> Self:
+        """The same launch, whose footprints leave out the sites that the inspector will look at."""
+        other = copy(self)
+        other.inspected, sites = inspected, self.specialization.access_sites
+        other._regular = {name: (name, sites.get(name, frozenset()) - own.sites) for name, own in inspected.items()}
+        vars(other).pop("whole_footprints", None)
+        return other
+
+    def select(self, part: Box, selection: Selection | None) -> dict[Any, Footprint]:
+        return self.instance.footprints(self.values, part, selection)
+
+    def footprints(self, part: Box) -> dict[str, Footprint]:
+        footprints = self.select(part, None)
+        return footprints | self.select(part, self._regular) if self.inspected else footprints
 
     @cached_property
     def whole_footprints(self) -> dict[str, Footprint]:
         if self.specialization.is_program:
             return {own.name: self._all_of(own) for own in self.signature.accessors if own.mode != "push"}
+        if self.inspected:
+            return self.footprints(self.domain)
         footprints: dict[str, Footprint] = self._ask("footprints", self.domain)
         return footprints
 
@@ -135,7 +152,9 @@ class SweptLaunchShape(LaunchShape):
 
     def __init__(self, first: LaunchShape, ranges: Ranges) -> None:
         super().__init__(first.specialization, first.values)
+        self.inspected, self._regular = first.inspected, first._regular
         self.first, self._ranges = first, {name: own for name, own in ranges.items() if name in self.values}
+        self.all_ranges = ranges  # with those of views' begins
         self._known = known = {name: (value, value) for name, value in self.values.items()} | self._ranges
         self.domain = tuple((bounds(begin, known)[0], bounds(end, known)[1]) for begin, end in self.signature.domain)
         self.is_valid = volume(self.domain) <= MAX_WORK_ITEMS and all(abs(n) <= SMALL for n in sum(self.domain, ()))
@@ -146,8 +165,8 @@ class SweptLaunchShape(LaunchShape):
         always = (is_surely_true(formula, self._known) for formula, _ in conditions.proofs)
         return bool(conditions.checked) or not all(always) if self._ranges else self.first.may_fault
 
-    def footprints(self, part: Box, windows: Mapping[str, Box] | None = None) -> dict[str, Footprint]:
-        return self.instance.footprints_over(self.values, self._ranges, part)
+    def select(self, part: Box, selection: Selection | None) -> dict[Any, Footprint]:
+        return self.instance.footprints_over(self.values, self._ranges, part, selection)
 
     @cached_property
     def whole_footprints(self) -> dict[str, Footprint]:

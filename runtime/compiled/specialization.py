@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, fields
 from functools import cache as memoized
 from functools import cached_property, partial
@@ -15,7 +15,17 @@ from krn.compiler.program import host
 from krn.compiler.program.fusion.target import Target
 from krn.compiler.program.guards import guards_of
 from krn.compiler.program.host import Guard
-from krn.compiler.signature import Box, Conditions, Footprint, Schedule, Signature, Sizes, ValueParameter, Variant
+from krn.compiler.signature import (
+    Box,
+    Conditions,
+    Footprint,
+    Indirection,
+    Schedule,
+    Signature,
+    Sizes,
+    ValueParameter,
+    Variant,
+)
 from krn.dsl.limits import deep_recursion
 from krn.dsl.types import Struct
 from krn.runtime.compiled import cache
@@ -78,12 +88,13 @@ class Specialization:
         self.stepping: dict[str, int] = {}  # the integers that count the steps of a loop, and how far they may go
         self._questions = 0
         self.has_warned = False  # that a launch cannot be split
+        self.excesses: set[str] = set()  # the accessors of which the log has said that this rank holds too much
         self.scalars = sorted(self.signature.shaping | set(self.signature.symbols))
         self._launch_shapes: Recent[tuple[int, ...], LaunchShape] = Recent(_KEPT_GEOMETRIES)
         self._compiled: dict[tuple[Device, Variant, Schedule], Compiled] = {}
         self._schedules: Recent[tuple[Device, int, Variant, Sizes], Schedule] = Recent(_KEPT_GEOMETRIES)
         self._kernels: dict[Variant, tuple[ir.Kernel, Arguments]] = {}
-        self._helpers: dict[tuple[str, str], Specialization] = {}
+        self._helpers: dict[Hashable, Specialization] = {}
         self._fused: dict[Target, Specialization] = {}
         self.structure = ""  # of a recording: stands for all of its program but the values of its constants
 
@@ -187,13 +198,38 @@ class Specialization:
     def _domain(self) -> Callable[[Values], Box]:
         return closure(("tuple", *(("tuple", *bounds) for bounds in self.signature.domain)))
 
-    def helper(self, kind: Literal["inspector", "merger"], accessor: str) -> Specialization:
-        """The kernel that finds an accessor's window, or that folds with its function."""
-        if (kind, accessor) not in self._helpers:
-            self._helpers[kind, accessor] = Specialization(
-                self._source, f"{self.identity} {kind} {accessor}", lambda: getattr(self.instance, kind)(accessor)
+    @cached_property
+    def indirections(self) -> dict[str, Indirection]:
+        """Of a kernel, and only needed on ranks."""
+        found: dict[str, Indirection] = self._source.remembered(
+            (self.identity, "indirections"), lambda: self.instance.indirections()
+        )
+        return found
+
+    @cached_property
+    def index_inputs(self) -> frozenset[str]:
+        """The accessors on which some indices from data depend."""
+        if self.program is None:
+            return frozenset().union(*(own.inputs for own in self.indirections.values()))
+        launches = (own for own in host.walk(self.program.body) if isinstance(own, host.Launch))
+        return frozenset(
+            operand.buffer
+            for own in launches
+            for operand in own.operands
+            if operand.accessor in self.kernels[own.kernel].index_inputs
+        )
+
+    @cached_property
+    def access_sites(self) -> dict[str, frozenset[int]]:
+        return self.instance.access_sites()
+
+    def helper(self, kind: Literal["inspector", "merger"], *arguments: Hashable) -> Specialization:
+        """The kernel that the instance's method of this name gives."""
+        if (key := (kind, *arguments)) not in self._helpers:
+            self._helpers[key] = Specialization(
+                self._source, f"{self.identity} {key}", lambda: getattr(self.instance, kind)(*arguments)
             )
-        return self._helpers[kind, accessor]
+        return self._helpers[key]
 
     def compiled(self, device: Device, variant: Variant, sizes: Sizes) -> Compiled:
         """Sizes that get one schedule share their code."""

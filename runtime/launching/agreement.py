@@ -34,8 +34,8 @@ def describe_launch(detail: tuple[Arrangement, bytes, Integers]) -> str:
 
 
 def is_compared(launch_shape: LaunchShape, accessor: AccessorParameter, check: str) -> bool:
-    """Without checks, a window's input still needs a checksum, which tells when to find the window again."""
-    return check != "off" or any(accessor.name in own.window_inputs for own in launch_shape.signature.accessors)
+    """Without checks, an inspector's input still needs a checksum, which tells when to inspect again."""
+    return check != "off" or accessor.name in launch_shape.specialization.index_inputs
 
 
 def comparison(

@@ -10,13 +10,15 @@ from zlib import crc32
 
 from krn.compiler.program.guards import is_empty
 from krn.compiler.program.launches import Address, LaunchForm
-from krn.compiler.signature import SMALL, Signature, Variant
+from krn.compiler.signature import SMALL, Indirection, Signature, Variant
 from krn.runtime.compiled.launch_shape import LaunchShape
 from krn.runtime.compiled.specialization import Specialization
 from krn.runtime.launching.script import Script
 from krn.runtime.launching.setting import Setting
 from krn.runtime.launching.slots import Integers, Names, SliceNames, Slot
+from krn.runtime.planning.indirect import regular_split
 from krn.runtime.planning.slicing import Sliced, Slicing, Sweep
+from krn.runtime.planning.splits import Split
 from krn.runtime.planning.uses import Use, uses_of
 from krn.runtime.ranks.communicator import Communicator
 
@@ -56,6 +58,35 @@ class Arrangement:
         """The same on all ranks that make the same launch."""
         shared = [(number, self.slots[number].first, self.slots[number].pattern) for number, _ in self.stores]
         return crc32(ascii((self.specialization.identity, self.setting.check, self.setting.axes, shared)).encode())
+
+    @cached_property
+    def obstacles(self) -> dict[str, str]:
+        """Why some stores with indices from data cannot be inspected."""
+        accessors, found = self.signature.accessors, {}
+        firsts = [slot.first for slot in self.slots]
+        twice = {accessors[own].name for own, is_written in self.stores if is_written and firsts.count(firsts[own]) > 1}
+        for name, own in self.specialization.indirections.items():
+            if own.obstacle is not None:
+                found[name] = own.obstacle
+            elif self.aliased and twice & {name, *own.inputs}:
+                found[name] = "one buffer is passed twice, and is written"
+            elif self.setting.fast_math and own.uses_floats:
+                found[name] = "its index comes from floats, which `fast_math` may round differently in an inspector"
+        return found
+
+    @cached_property
+    def indirections(self) -> dict[str, Indirection]:
+        """Of the stores that can be inspected."""
+        found = self.specialization.indirections
+        names = (self.signature.accessors[number].name for number, _ in self.stores)
+        return {name: found[name] for name in names if name in found and name not in self.obstacles}
+
+    def split(self, integers: Integers, uses: Sequence[Use], ranks: int) -> tuple[LaunchShape, Split]:
+        """As `regular_split`."""
+        setting, indirections = self.setting, self.indirections if ranks > 1 else {}
+        return regular_split(
+            self.launch_shape(integers), uses, ranks, setting.axes, setting.check == "full", indirections
+        )
 
     def named(self, integers: Integers) -> dict[str, int]:
         return dict(zip(self.names.all, integers, strict=True))

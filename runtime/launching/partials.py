@@ -21,7 +21,7 @@ from krn.compiler.boxes import with_axis
 from krn.compiler.signature import AccessorParameter, Box
 from krn.dsl import arithmetic
 from krn.dsl.layout import dtype_of, pack
-from krn.dsl.types import Scalar
+from krn.dsl.types import Number, Scalar
 from krn.runtime.arrays.host import Array
 from krn.runtime.planning.placement import Layout
 
@@ -30,11 +30,15 @@ if TYPE_CHECKING:
     from krn.runtime.compiled.launch_shape import LaunchShape
 
 Fold: TypeAlias = Callable[[Array, Sequence[Array]], None]  # folds some arrays, in order, into one of their shape
-_OPERATORS: dict[str, Callable[[Array, Array], Array]] = {
+OPERATORS: dict[str, Callable[[Array, Array], Array]] = {
     "add": np.add, "mul": np.multiply, "min": arithmetic.least, "max": arithmetic.greatest,
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
 }  # fmt: skip
 _NEUTRAL = {"add": -0.0, "mul": 1.0, "min": nan, "max": nan}  # these change no float's bits
+
+
+def neutral_of(op: str, type_: Scalar) -> Number:
+    return _NEUTRAL[op] if type_.is_float else arithmetic.identity(op, type_)
 
 
 class Partials:
@@ -126,7 +130,7 @@ class _Slots(_Wide):
         for rank, copy in copies.items():
             slots = (..., self._slots[rank])
             is_plain = self.op == "function"
-            merged["all"][slots] = copy["all"] if is_plain else _OPERATORS[self.op](merged["all"][slots], copy["all"])
+            merged["all"][slots] = copy["all"] if is_plain else OPERATORS[self.op](merged["all"][slots], copy["all"])
 
     def commit(self, merged: Array, buffer: Array) -> None:
         from krn.compiler.nest.order import GROUP
@@ -163,13 +167,13 @@ def partials_of(
 def _fold(op: str, total: Array, parts: Sequence[Array]) -> None:
     with np.errstate(all="ignore"):
         for part in parts:
-            total[...] = _OPERATORS[op](total, part)
+            total[...] = OPERATORS[op](total, part)
 
 
 def _commit(op: str, total: Array, buffer: Array) -> None:
     """To the bit as a kernel does; see `compiler.reductions.commits`."""
     with np.errstate(all="ignore"):
-        new = _OPERATORS[op](buffer, total)
+        new = OPERATORS[op](buffer, total)
     np.copyto(buffer, np.where(np.isnan(new), nan, new), where=total != _NEUTRAL[op])
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from krn.compiler.boxes import Boxes, clip, disjoint, intersect
 from krn.compiler.formula import evaluate
 from krn.compiler.signature import Box
+from krn.runtime.launching.addresses import Addresses
 from krn.runtime.launching.arrangement import Arrangement, Operands
 from krn.runtime.launching.partials import Partials
 from krn.runtime.launching.reductions import combine
@@ -16,6 +17,7 @@ from krn.runtime.launching.runs import Run, Runs
 from krn.runtime.launching.slots import Integers
 from krn.runtime.memory import access
 from krn.runtime.memory.exchange import Exchange, carry_out
+from krn.runtime.memory.ghosts import Ghosts
 from krn.runtime.memory.plane import Plane, mark_written
 from krn.runtime.memory.store import DATA, MARKS, Store
 from krn.runtime.planning.launches import PrivatePlan, SharedPlan
@@ -43,6 +45,7 @@ class Plan:
         shared: Sequence[Shared],
         private: Sequence[Private],
         runs: tuple[Sequence[Runs], Sequence[Runs], Runs | None],
+        addresses: Addresses,
     ) -> None:
         """`runs` has those that can overlap the exchange, the rest, and on an idle rank one that never starts."""
         self._arrangement, self._device, self._communicator = (
@@ -58,7 +61,9 @@ class Plan:
         self._is_plain = not any(own.during.tracked or own.during.exported for own in moves)
         self._has_stepwise = any(any(own.plan.stepwise) for own in shared)
         self.stores = [own.numbers[0] for own in shared]
-        self.targets = [(number, own.plan.moves.target) for own in shared for number in own.numbers]
+        self.targets, self.more_pointers = addresses.targets, addresses.more_pointers
+        self.ghostings, self._tables = addresses.ghostings, addresses.tables
+        self.scatters = [own for own in self.ghostings if own.scatters]
         self.afters = [(own.plan.moves.after, own.plan.is_written) for own in shared]
         self._copies: list[Plane | None] = []  # the private ones of the launch under way
         self.start_exchange: Callable[[Sequence[Store]], None] | None = None
@@ -89,13 +94,17 @@ class Plan:
         stores = list(map(operands.__getitem__, self.stores))
         if not self._is_steady:
             self._make_room(stores)
-        for number, target in self.targets:
-            handles[number] = handles[-1] if target is None else operands[number].chunks[target][DATA].handle
+        for place, number, target in self.targets:
+            handles[place] = handles[-1] if target is None else operands[number].chunks[target][DATA].handle
         if self._has_stepwise:
             self._exchange_stepwise(integers, operands, stores)
         if self._private:
             self._copies = [self._new_copy(own, operands, handles) for own in self._private]
         return stores
+
+    def point_to_ghosts(self, ghosts: Mapping[str, Ghosts], handles: list[Any]) -> None:
+        for name, place in self._tables:
+            handles[place : place + 2] = ghosts[name].handles(self._device)
 
     def _make_room(self, stores: Sequence[Store]) -> None:
         plans = [own.plan for own in self._shared]
@@ -157,7 +166,7 @@ class Plan:
     def marks(self, operands: Operands) -> dict[str, Any]:
         """The handles of the accessors that have some."""
         accessors = self._arrangement.signature.accessors
-        chunks = ((number, operands[number].chunks[at]) for number, at in self.targets if at is not None)
+        chunks = ((number, operands[number].chunks[at]) for _, number, at in self.targets if at is not None)
         return {accessors[number].name: chunk[MARKS].handle for number, chunk in chunks if len(chunk) > MARKS}
 
     def elements(self, accessor: str, integers: Integers) -> int:

@@ -24,7 +24,7 @@ def with_scratch(
 ) -> tuple[list[Any], list[Allocation]]:
     """All the handles that the code takes, from the accessors', and the memory that must outlive its call."""
     device, accessors = arrangement.setting.device, arrangement.signature.accessors
-    found = {accessor.name: handle for accessor, handle in zip(accessors, handles, strict=False)}
+    found = dict(zip([*(accessor.name for accessor in accessors), *plan.more_pointers], handles, strict=False))
     found |= {arguments.marks(name): handle for name, handle in plan.marks(operands).items()}
     for number in arrangement.stacks:
         name, (slots, counters) = accessors[number].name, prepare_to_push(operands[number], device)

@@ -7,27 +7,30 @@ what must move first.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 from zlib import crc32
 
 from krn.compiler.records import FAULT_OWNER
+from krn.compiler.signature import Indirection
 from krn.runtime.devices import host
 from krn.runtime.faults.reports import Where
-from krn.runtime.faults.watch import Record, Watch
+from krn.runtime.faults.watch import Record
 from krn.runtime.launching import companions
 from krn.runtime.launching.agreement import describe_launch
 from krn.runtime.launching.arrangement import Arrangement, Operands
 from krn.runtime.launching.holes import Holes
+from krn.runtime.launching.inspection import Findings, Inspector, Prospect
 from krn.runtime.launching.planner import Planner
 from krn.runtime.launching.plans import Plan
 from krn.runtime.launching.runs import Dispatcher, Run, Runs
 from krn.runtime.launching.scratch import with_scratch
 from krn.runtime.launching.script import MISS
 from krn.runtime.launching.slots import Integers, address_in
-from krn.runtime.launching.steady import steady_finder, steady_form
+from krn.runtime.launching.steady import steady_finder, steady_form, steady_lookup
+from krn.runtime.memory.ghosts import Ghosts
 from krn.runtime.memory.store import DATA
 from krn.runtime.planning.placement import Layout, use_of
 from krn.runtime.process import COUNTERS
@@ -42,10 +45,9 @@ def site_for(arrangement: Arrangement) -> Site:
 
 
 class Site:
-    def __init__(self, arrangement: Arrangement, watch: Watch | None = None) -> None:
-        """Faults go to the communicator's watch, unless another is given."""
+    def __init__(self, arrangement: Arrangement) -> None:
         self.arrangement, setting, communicator = arrangement, arrangement.setting, arrangement.communicator
-        self._communicator, self._stream, self._watch = communicator, setting.stream, watch or communicator.watch
+        self._communicator, self._stream, self._watch = communicator, setting.stream, communicator.watch
         self._has_scratch = bool(setting.is_full or arrangement.signature.prints or arrangement.stacks)
         self.is_direct = communicator.size == 1 and not self._has_scratch  # on whole buffers it only calls its code
         self._stores = [(number, use_of(setting.device.name, is_written)) for number, is_written in arrangement.stores]
@@ -54,7 +56,7 @@ class Site:
         self.launch_shape = arrangement.launch_shape
         self._digest = arrangement.digest
         self._holes = Holes(arrangement)
-        self._planner = Planner(arrangement, partial(companions.inspect, Site), partial(companions.merge, site_for))
+        self._planner = Planner(arrangement, Inspector(arrangement, site_for), partial(companions.merge, site_for))
         may_be_steady = communicator.size > 1 and not self._has_scratch and self._stream is None
         self._steady = steady_finder(arrangement, self._planner) if may_be_steady else None
         self._raises_at_once = communicator.size == 1 and setting.device is host()
@@ -143,8 +145,13 @@ class Site:
             handles = [*operands, self._nowhere]
             if self._planner.make_ready(run[0].overwritten, operands, handles):
                 return self._start(run, values, handles, integers, operands, where)
-        plan = self._planner.find(values, integers, operands, checksums)
-        has_faulted = self._follow(plan, values, integers, operands, where)
+        plan, ghosts = self._planner.find(integers, operands), {}
+        if isinstance(plan, Prospect):
+            if self._steady is not None and plan.steady is None:
+                plan.steady = steady_lookup(self._planner.inspector, plan)
+            plan, findings = self._planner.inspected(plan, values, integers, operands, checksums)
+            ghosts = findings.ghosts
+        has_faulted = self._follow(plan, ghosts, values, integers, operands, where)
         plan.times_followed += 1
         if plan.times_followed == _STEADY_FROM and plan.may_be_steady and self._steady is not None:
             plan.steady = steady_form(self.arrangement, plan, self._nowhere, self._start)
@@ -158,13 +165,31 @@ class Site:
     def overwritten(self, integers: Integers) -> frozenset[str]:
         return run[0].overwritten if (run := self.runs[integers]) else frozenset()
 
-    def launch_parts(self, values: bytes, integers: Integers, operands: Operands, parts: Layout) -> None:
-        """As a piece of another launch's call, with that one's split."""
-        self._follow(self._planner.for_parts(integers, operands, parts), values, integers, operands, None)
+    def launch_parts(
+        self,
+        values: bytes,
+        integers: Integers,
+        operands: Operands,
+        parts: Layout,
+        indirections: Mapping[str, Indirection],
+        findings: Findings,
+    ) -> None:
+        """An inspector, as a piece of another launch's call, with that one's split and what is found so far."""
+        plan = self._planner.for_parts(integers, operands, parts, indirections, findings.reaches)
+        self._follow(plan, findings.ghosts, values, integers, operands, None)
 
-    def _follow(self, plan: Plan, values: bytes, integers: Integers, operands: Operands, where: Where) -> bool:
+    def _follow(
+        self,
+        plan: Plan,
+        ghosts: Mapping[str, Ghosts],
+        values: bytes,
+        integers: Integers,
+        operands: Operands,
+        where: Where,
+    ) -> bool:
         early, late = plan.runs(integers)  # all that can be refused is prepared before any buffer changes
-        handles = [*operands, self._nowhere]
+        handles = [*operands, *[self._nowhere] * (1 + len(plan.more_pointers))]
+        plan.point_to_ghosts(ghosts, handles)
         stores = plan.begin(integers, operands, handles)
         has_faulted, scratch = False, None
         if self._has_scratch and (early or late):
@@ -178,8 +203,12 @@ class Site:
             for run in early:
                 self._start(run, values, handles, integers, operands, where)
             plan.finish_exchange(stores)
+        for own in plan.ghostings:
+            own.bring(ghosts[own.name], integers, operands)
         for run in late:
             has_faulted = self._start(run, values, handles, integers, operands, where)
+        for own in plan.scatters:
+            own.send_back(ghosts[own.name], integers, operands)
         plan.finish(stores, operands)
         if scratch is not None and self.arrangement.signature.prints:
             self._watch.show_prints(self.arrangement.setting.device, self.arrangement.signature)

@@ -1,4 +1,4 @@
-"""On ranks: a launch whose plan only exchanges halos and runs its code, as straight-line Python.
+"""On ranks: a launch whose plan only exchanges halos and ghosts and runs its code, as straight-line Python.
 
 It does what `Site` and `Plan` would, with their loops over buffers and their tests unrolled.
 """
@@ -11,9 +11,10 @@ from zlib import crc32
 
 from krn.runtime.launching.agreement import describe_launch
 from krn.runtime.launching.arrangement import Arrangement
+from krn.runtime.launching.inspection import Inspector, Prospect
 from krn.runtime.launching.planner import Planner
 from krn.runtime.launching.plans import Plan
-from krn.runtime.launching.script import Script, as_tuple
+from krn.runtime.launching.script import MISS, Script, as_tuple
 from krn.runtime.memory.store import DATA
 from krn.runtime.process import COUNTERS
 
@@ -30,6 +31,18 @@ def steady_finder(arrangement: Arrangement, planner: Planner) -> Callable[..., A
     script.miss_if("plan is None", "plan.steady is None")
     script.add(f"return plan.steady({', '.join([*_PARAMETERS, *(f's{number}' for number in numbers)])})")
     return script.function(*_PARAMETERS)
+
+
+def steady_lookup(inspector: Inspector, prospect: Prospect) -> Callable[..., Any]:
+    """Stands for the steady form of the plan for what is known of a launch's indices."""
+
+    def launch(values: bytes, integers: Any, operands: Any, checksums: Any, where: Any, *stores: Any) -> Any:
+        findings = inspector.known(prospect, values, integers, operands, checksums)
+        if findings is None or (plan := findings.plans.get(prospect)) is None or plan.steady is None:
+            return MISS
+        return plan.steady(values, integers, operands, checksums, where, *stores, findings.ghosts)
+
+    return launch
 
 
 def steady_form(
@@ -49,9 +62,10 @@ def steady_form(
         f"{name(arrangement.communicator.note)}({name(describe_launch)}, key, ({name(arrangement)}, values, agreed))",
         f"{name(COUNTERS)}.launches += 1",
     )
-    handles = [f"operands[{number}]" for number in range(len(arrangement.slots))] + [name(nowhere)]
-    for number, target in plan.targets:
-        handles[number] = handles[-1] if target is None else f"s{number}.chunks[{target}][{DATA}].handle"
+    handles = [f"operands[{number}]" for number in range(len(arrangement.slots))]
+    handles += [name(nowhere)] * (1 + len(plan.more_pointers))
+    for place, number, target in plan.targets:
+        handles[place] = handles[-1] if target is None else f"s{number}.chunks[{target}][{DATA}].handle"
     script.add(f"handles = [{', '.join(handles)}]", f"stores = {as_tuple(f's{number}' for number in plan.stores)}")
 
     def launch(run: str) -> None:
@@ -67,8 +81,12 @@ def steady_form(
         for run in runs[: len(plan.early)]:
             launch(run)
         script.add(f"{name(plan.finish_exchange)}(stores)")
+    if plan.ghostings:
+        script.add(f"{name(plan.point_to_ghosts)}(ghosts, handles)")
+    script.add(*(f"{name(own.bring)}(ghosts[{name(own.name)}], integers, operands)" for own in plan.ghostings))
     for run in runs[len(plan.early) :]:
         launch(run)
+    script.add(*(f"{name(own.send_back)}(ghosts[{name(own.name)}], integers, operands)" for own in plan.scatters))
     for number, (after, is_written) in zip(plan.stores, plan.afters, strict=True):
         script.add(f"s{number}.placement = {name(after)}", *[f"s{number}.version += 1"] * is_written)
-    return script.function(*_PARAMETERS, *stores)
+    return script.function(*_PARAMETERS, *stores, "ghosts=None")

@@ -93,6 +93,8 @@ class Steps:
             return None
         limits = {name: _limits(arrangement, values, name, moved) for name in moved}
         at_first = [use for _, use in arrangement.uses(integers, operands)]
+        if arrangement.indirections:
+            launch_shape, _ = arrangement.split(integers, at_first, at_first[0].placement.ranks)
         owners = written_owners(at_first, launch_shape.whole_footprints)
 
         def keeps_owners(name: str, value: int) -> bool:

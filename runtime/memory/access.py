@@ -248,6 +248,16 @@ def adopt_outside_writes(store: Store) -> None:
         resident(store, store.exported, written=True)
 
 
+def untrack_if_written(store: Store) -> None:
+    """Launches of a store with marks cannot list its ghosts."""
+    if store.placement.tracked and store.marks_read_at != store.version:
+        store.marks_read_at, most = store.version, planes.SLAB_BYTES // store.plane_dtypes[MARKS].itemsize
+        pieces = (slab for box in owned_parts(store) for slab in slabs(box, most))
+        is_written = all(read_local(store, box, MARKS).reshape(-1).view(np.uint8).all() for box in pieces)
+        if all(store.communicator.share(b"1" * is_written)):
+            store.untrack()
+
+
 def owned_parts(store: Store) -> Boxes:
     """What no one rank owns, being unwritten, filled or on all ranks, falls to its home."""
     directory, rank = store.placement.directory, store.communicator.rank

@@ -136,7 +136,7 @@ class Exchange:
                 staged = np.ndarray(extents(box), dtype, staging, end)
                 end += round_up(staged.nbytes, _ALIGNMENT)
                 moves = plans[store]
-                held = sources(moves.during.blocks, box, "cpu") if sending else [(moves.target or 0, box)]
+                held = sources(moves.during.blocks, box, "cpu") if sending else moves.destinations(box)
                 for block, piece in held:
                     side.copies.append(_copy(stores, store, block, plane, piece, view_of(staged, piece, box)))
             side.messages.append((peer, staging[begin:end]))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
 from math import prod
 from typing import Any, cast
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
@@ -47,11 +48,17 @@ class Store:
         self.is_announced = False  # another library has asked for its device
         self.lent = False  # its first block is memory that belongs to something else
         self.partial_steps = 0  # how many launches with new integers have brought only a part of it to their device
+        self.marks_read_at = -1  # the last version of which ranks have asked whether all is written
         self._writes: dict[tuple[Callable[..., Boxes], Hashable], None] = {}  # that `_holes` does not yet show
         self.set_holes(() if 0 in shape else (whole(shape),))
         _live.add(self)
         if communicator.size > 1:
             communicator.users.add(self)
+
+    @cached_property
+    def ghosts(self) -> WeakValueDictionary[int, Any]:
+        """Those that launches have kept of it, by their `id`s."""
+        return WeakValueDictionary()
 
     @property
     def shape(self) -> Shape:
@@ -125,9 +132,10 @@ class Store:
             self.chunks = [chunk[:MARKS] for chunk in self.chunks]
             self.placement = self.placement.but(tracked=False)
 
-    def allocate_for(self, moves: Moves, device: Device) -> list[Plane] | None:
+    def allocate_for(self, moves: Moves, device: Device) -> list[list[Plane]]:
         """The step that can fail, kept apart so that a failure changes nothing."""
-        return self._new_chunk(device, moves.during.blocks[-1].box) if moves.is_new else None
+        blocks = moves.during.blocks
+        return [self._new_chunk(device, block.box) for block in blocks[len(blocks) - len(moves.new) :]]
 
     def _new_chunk(self, device: Device, box: Box) -> list[Plane]:
         data = Plane.allocate(device, self.shape, box, self.dtype.itemsize, self.kind, self.counted)
@@ -151,25 +159,22 @@ class Store:
         copy.set_holes(holes)
         return copy
 
-    def begin(self, moves: Moves, new: list[Plane] | None) -> None:
+    def begin(self, moves: Moves, new: list[list[Plane]]) -> None:
         """Do the part of a plan that needs no other rank."""
-        if new is not None:
-            for index in moves.absorbed:
-                valid = self.placement.blocks[index].valid
-                for plane, old in zip(new, self.chunks[index], strict=True):
-                    plane.absorb(old, valid, release=not self.lent)
-            self.chunks = [chunk for index, chunk in enumerate(self.chunks) if index not in moves.absorbed] + [new]
+        for chunk, absorbed in zip(new, moves.new, strict=True):
+            for index in absorbed:
+                for plane, old in zip(chunk, self.chunks[index], strict=True):
+                    plane.absorb(old, self.placement.blocks[index].valid, release=not self.lent)
+        if new:
+            self.chunks = [own for at, own in enumerate(self.chunks) if all(at not in each for each in moves.new)] + new
         self.placement = moves.during
-        if moves.target is None:
-            return
-        target = self.chunks[moves.target]
-        for index, box in moves.copies:
-            for plane, source in zip(target, self.chunks[index], strict=True):
+        for index, target, box in moves.copies:
+            for plane, source in zip(self.chunks[target], self.chunks[index], strict=True):
                 plane.copy_from(source, box)
-        for pattern, box in moves.fills:
-            target[DATA].fill(box, pattern or bytes(self.dtype.itemsize))
+        for pattern, target, box in moves.fills:
+            self.chunks[target][DATA].fill(box, pattern or bytes(self.dtype.itemsize))
             if self.placement.tracked and pattern != BLANK:
-                mark_written(target[MARKS], box)
+                mark_written(self.chunks[target][MARKS], box)
 
     def finish(self, moves: Moves, is_write: bool = True) -> None:
         """Without `is_write`, what the moves say has changed may still have holes."""
@@ -208,9 +213,9 @@ class Store:
 
 
 def bytes_held() -> int:
-    return sum(
-        _elements_held(store) * store.dtype.itemsize for store in list(_live) if store.counted and not store.lent
-    )
+    stores = [store for store in list(_live) if store.counted and not store.lent]
+    ghosts = {own for store in stores for own in vars(store).get("ghosts", {}).values()}
+    return sum(_elements_held(store) * store.dtype.itemsize for store in stores) + sum(own.nbytes for own in ghosts)
 
 
 def _elements_held(store: Store) -> int:

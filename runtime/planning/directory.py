@@ -40,6 +40,10 @@ class Directory:
             return self
         return Directory(self.owners, tuple(map(_with_copies, self.copies, needs)))
 
+    def forgetting(self, forgotten: Sequence[Boxes]) -> Directory:
+        """Without some of each rank's copies."""
+        return Directory(self.owners, tuple(map(without, self.copies, forgotten))) if any(forgotten) else self
+
     def after_writes(self, entries: Iterable[Entry]) -> Directory:
         """`entries` are disjoint."""
         new = list(entries)

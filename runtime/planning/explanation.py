@@ -5,6 +5,7 @@ It shows a step of a time loop: each buffer lies where this launch would leave i
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -12,11 +13,14 @@ from krn.compiler.boxes import Boxes, Shape, clip, disjoint, volume
 from krn.compiler.signature import Box
 from krn.dsl.layout import dtype_of
 from krn.runtime.planning.directory import Directory
+from krn.runtime.planning.excess import Excess, worst_excesses
 from krn.runtime.planning.grids import default_layout
+from krn.runtime.planning.indirect import regular_split, without_ghosts
 from krn.runtime.planning.launches import SharedPlan, plan_launch, plan_private
 from krn.runtime.planning.moves import receives_of
 from krn.runtime.planning.placement import Layout, Placement
-from krn.runtime.planning.splits import Split, choose_split, grid_of
+from krn.runtime.planning.rooms import lodgings
+from krn.runtime.planning.splits import Split, grid_of
 from krn.runtime.planning.uses import Use
 
 if TYPE_CHECKING:
@@ -41,9 +45,9 @@ class BufferUse:
     home: Layout  # what it owns
     reads: tuple[Boxes, ...]
     writes: tuple[Boxes, ...]
-    held: Layout  # what it allocates; across a `wrap` border this runs on past the end
+    held: Layout  # its largest block; across a `wrap` border this runs on past the end
     is_combined: bool  # ranks reduce into copies of their own, which are then sent to the owners
-    depends_on_data: bool  # a real launch narrows these boxes to the windows that it finds
+    depends_on_data: bool  # these boxes leave out its ghosts, which a real launch finds
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class Explanation:
     unsplit: str | None  # why one rank runs it all
     buffers: tuple[BufferUse, ...]  # stacks that are pushed to never move, and are left out
     transfers: tuple[Message, ...]
+    excesses: tuple[Excess, ...] = ()
 
     @property
     def bytes_moved(self) -> int:
@@ -60,9 +65,16 @@ class Explanation:
 
 
 def explain(
-    launch_shape: LaunchShape, ranks: int, axes: tuple[int, ...] | None = None, only_rank: int | None = None
+    launch_shape: LaunchShape,
+    ranks: int,
+    axes: tuple[int, ...] | None = None,
+    only_rank: int | None = None,
+    obstacles: Mapping[str, str] | None = None,
 ) -> Explanation:
-    """With `only_rank`, the transfers are the halos in that rank's own plan."""
+    """With `only_rank`, the transfers are the halos in that rank's own plan.
+
+    `obstacles` are an arrangement's. Without them, it does not look for excesses.
+    """
     rank = only_rank or 0
     uses = []
     for accessor in launch_shape.signature.accessors:
@@ -73,7 +85,10 @@ def explain(
     if launch_shape.is_empty:
         split = Split((None,) * ranks, (None,) * ranks, (None,) * len(uses))
     else:
-        split = choose_split(launch_shape, uses, ranks, axes, find_races=False)
+        indirections = launch_shape.specialization.indirections.items() if ranks > 1 else ()
+        inspectable = {name: own for name, own in indirections if not own.obstacle and name not in (obstacles or ())}
+        launch_shape, split = regular_split(launch_shape, uses, ranks, axes, False, inspectable)
+        split = without_ghosts(launch_shape, uses, split)
     uses = [
         use if home is None else Use(use.accessors, _at_home(use.placement, home))
         for use, home in zip(uses, split.homes, strict=True)
@@ -82,8 +97,9 @@ def explain(
         transfers = [message for use in uses for message in _all_messages(launch_shape, use, split)]
     else:
         transfers = _own_messages(launch_shape, uses, split, rank)
-    buffers = tuple(_buffer_use(use, split) for use in uses)
-    return Explanation(split.parts, grid_of(split.parts), split.unsplit, buffers, tuple(transfers))
+    buffers = tuple(_buffer_use(launch_shape, use, split) for use in uses)
+    excesses = () if obstacles is None else worst_excesses(launch_shape, uses, split, obstacles)
+    return Explanation(split.parts, grid_of(split.parts), split.unsplit, buffers, tuple(transfers), excesses)
 
 
 def _at_home(placement: Placement, home: Layout) -> Placement:
@@ -122,14 +138,15 @@ def _own_messages(launch_shape: LaunchShape, uses: list[Use], split: Split, rank
     return messages
 
 
-def _buffer_use(use: Use, split: Split) -> BufferUse:
+def _buffer_use(launch_shape: LaunchShape, use: Use, split: Split) -> BufferUse:
+    found = (lodgings(launch_shape, use, split, rank, is_full=False) for rank in range(len(split.parts)))
     return BufferUse(
         use.name,
         use.placement.shape,
         use.placement.home or (),
         reads=tuple(disjoint(use.reads(own)) if own else () for own in split.footprints),
         writes=tuple(use.writes(own) if own else () for own in split.footprints),
-        held=tuple(use.room(own) if own else None for own in split.footprints),
+        held=tuple(own[0].room.box if own else None for own in found),
         is_combined=plan_private(use, split) is not None,
-        depends_on_data=use.has_window,
+        depends_on_data=use.name in split.reaches,
     )

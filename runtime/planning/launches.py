@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple
 
 from krn.compiler.boxes import (
     Boxes,
@@ -21,18 +20,36 @@ from krn.compiler.boxes import (
 )
 from krn.compiler.signature import Box
 from krn.runtime.planning.directory import EVERYONE
-from krn.runtime.planning.moves import Demand, Moves, Transfer, plan, plan_handover, receives_of, room_for, sends_of
+from krn.runtime.planning.moves import (
+    Demand,
+    Moves,
+    Room,
+    Transfer,
+    plan,
+    plan_handover,
+    receives_of,
+    room_for,
+    sends_of,
+)
 from krn.runtime.planning.placement import Layout, Placement
-from krn.runtime.planning.splits import Split, conflict, grid_of, on_one_rank
-from krn.runtime.planning.uses import Footprints, Use
+from krn.runtime.planning.rooms import Lodging, lodgings
+from krn.runtime.planning.splits import Split, grid_of
+from krn.runtime.planning.uses import Use
 
 if TYPE_CHECKING:
     from krn.runtime.compiled.launch_shape import LaunchShape
 
-Windows: TypeAlias = tuple[Mapping[str, Box], ...]  # for each rank: what the inspector found for each accessor
-
 _OVERLAP_FROM = 1 << 17  # work-items; a smaller part gains less from overlap than its extra launches cost
 _MARGINS = (1, 2, 3, 4, 8, 16)  # in groups
+
+
+class Pointer(NamedTuple):
+    """How some sites of an accessor reach a block."""
+
+    target: int
+    origin: Shape  # the index of the block's first element
+    circular: frozenset[int]  # see `Variant.circular`
+    sites: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +59,7 @@ class SharedPlan:
     before: Placement  # with its new home
     handover: Moves | None  # to the new home, of what the launch leaves alone
     moves: Moves
-    origins: Mapping[str, Shape]  # for each accessor: the index of the target block's first element
+    pointers: Mapping[str, tuple[Pointer, ...]]  # for each accessor; the first serves all sites that no other has
     writes: Boxes  # this rank's
     is_written: bool
     writes_all: bool  # whether the ranks' writes together span the buffer
@@ -66,39 +83,17 @@ class LaunchPlan:
     late: Boxes
 
 
-def with_windows(
-    launch_shape: LaunchShape, uses: Sequence[Use], split: Split, windows: Windows, find_races: bool
-) -> Split:
-    """The split with the footprints that the inspector has narrowed."""
-    footprints = tuple(
-        None if part is None else launch_shape.footprints(part, found)
-        for part, found in zip(split.parts, windows, strict=True)
-    )
-    if (reason := conflict([use for use in uses if use.has_window], footprints, find_races)) is not None:
-        return on_one_rank(launch_shape, uses, len(split.parts), reason)
-    homes = tuple(
-        _home_along(use, footprints) if use.has_window and not use.placement.settled else home
-        for use, home in zip(uses, split.homes, strict=True)
-    )
-    return Split(split.parts, footprints, homes, split.unsplit)
-
-
-def _home_along(use: Use, footprints: Sequence[Footprints | None]) -> Layout | None:
-    """Rows cut where the ranks' windows begin, if those are in order."""
-    everything = whole(use.placement.shape)
-    rooms = {rank: room for rank, own in enumerate(footprints) if own and (room := use.room(own)) is not None}
-    cuts = [0, *[room[0][0] for room in rooms.values()][1:], everything[0][1]]
-    if not rooms or any(begin >= end for begin, end in pairwise(cuts)):
-        return None
-    rows = dict(zip(rooms, pairwise(cuts), strict=True))
-    return tuple(with_axis(everything, 0, *rows[rank]) if rank in rows else None for rank in range(len(footprints)))
-
-
 def plan_launch(
-    launch_shape: LaunchShape, uses: Sequence[Use], split: Split, rank: int, memory: str, stepwise: Sequence[bool] = ()
+    launch_shape: LaunchShape,
+    uses: Sequence[Use],
+    split: Split,
+    rank: int,
+    memory: str,
+    stepwise: Sequence[bool] = (),
+    is_full: bool = False,
 ) -> LaunchPlan:
     plans = tuple(
-        plan_private(use, split) or _plan_shared(launch_shape, use, split, home, memory, is_stepwise)
+        plan_private(use, split) or _plan_shared(launch_shape, use, split, home, memory, is_stepwise, is_full)
         for use, home, is_stepwise in zip(uses, split.homes, stepwise or [False] * len(uses), strict=True)
     )
     part = split.parts[rank]
@@ -113,7 +108,7 @@ def plan_launch(
     is_whole = launch_shape.signature.quanta or any(
         use.accessors[0].binning and isinstance(own, SharedPlan) for use, own in zip(uses, plans, strict=True)
     )
-    overlaps = arriving and volume(part) >= _OVERLAP_FROM and not is_whole
+    overlaps = arriving and volume(part) >= _OVERLAP_FROM and not is_whole and not split.reaches
     interior = _interior(launch_shape, part, arriving) if overlaps else None
     early = () if interior is None else (interior,)
     return LaunchPlan(split, plans, early, without([part], early))
@@ -130,8 +125,23 @@ def plan_private(use: Use, split: Split) -> PrivatePlan | None:
     return PrivatePlan(tuple(use.room(own) if own else None for own in split.footprints))
 
 
+def demand_of(
+    launch_shape: LaunchShape, use: Use, split: Split, rank: int, home: Layout | None, is_full: bool
+) -> tuple[list[Lodging], tuple[Room, ...]]:
+    """A rank's lodgings, and the rooms that it asks for them."""
+    found = lodgings(launch_shape, use, split, rank, is_full)
+    boxes = [room_for(use.placement, use.lasting(own.room.box, home[rank] if home else None)) or () for own in found]
+    return found, tuple(own.room._replace(box=box) for own, box in zip(found, boxes, strict=True))
+
+
 def _plan_shared(
-    launch_shape: LaunchShape, use: Use, split: Split, home: Layout | None, memory: str, is_stepwise: bool
+    launch_shape: LaunchShape,
+    use: Use,
+    split: Split,
+    home: Layout | None,
+    memory: str,
+    is_stepwise: bool,
+    is_full: bool,
 ) -> SharedPlan:
     before = use.placement if home is None else use.placement.but(home=home, settled=True)
     needs = tuple(use.needs(own, launch_shape.may_fault) if own else () for own in split.footprints)
@@ -142,36 +152,43 @@ def _plan_shared(
         if left := without(coalesce(owned), coalesce(box for own in writes for box in own)):
             handover = plan_handover(before, left, home, memory)
     start = before if handover is None else handover.after
-    mine, stepwise = split.footprints[start.rank], SharedPlan.stepwise
+    stepwise = SharedPlan.stepwise
     if is_stepwise:
         reads = [without(own, written) for own, written in zip(needs, writes, strict=True)]
         lacking = [receives_of(start.directory, own, rank) for rank, own in enumerate(reads)]
         needs = tuple(without(own, (box for _, box in later)) for own, later in zip(needs, lacking, strict=True))
         stepwise = sends_of(start.directory, reads, start.rank), lacking[start.rank]
-    moves = plan(
-        start, Demand(needs, writes, memory, room_for(start, use.lasting_room(mine, start.home)) if mine else None)
-    )
-    origins = {} if mine is None or moves.target is None else _origins(use, mine, moves.during.blocks[moves.target].box)
+    found, rooms = demand_of(launch_shape, use, split, start.rank, start.home, is_full)
+    room, several = (rooms[0].box, ()) if len(rooms) == 1 else (None, rooms)
+    moves = plan(start, Demand(needs, writes, memory, room, several, may_forget=not is_stepwise))
     writes_all = sum(map(total_volume, writes)) == volume(whole(start.shape))
+    pointers = _pointers(use, found, moves)
     return SharedPlan(
-        before, handover, moves, origins, writes[start.rank], use.is_written, writes_all, stepwise, is_stepwise
+        before, handover, moves, pointers, writes[start.rank], use.is_written, writes_all, stepwise, is_stepwise
     )
 
 
-def _origins(use: Use, footprints: Footprints, block: Box) -> dict[str, Shape]:
+def _pointers(use: Use, found: Sequence[Lodging], moves: Moves) -> dict[str, tuple[Pointer, ...]]:
     """An accessor that does not wrap sees one end of a circular block. For the far end, the block starts below 0.
 
     One that wraps reaches both ends, but is fastest in the one that it sees directly, so that is the longer one.
     """
     shape = use.placement.shape
-    origins = {}
-    for accessor in use.accessors:
-        room, circular = use.room_of(accessor, footprints) or block, use.circular_axes(accessor)
-        origins[accessor.name] = tuple(
-            begin - extent * (begin + end > 2 * extent if axis in circular else room[axis][0] < begin)
-            for axis, ((begin, end), extent) in enumerate(zip(block, shape, strict=True))
-        )
-    return origins
+    sites: dict[str, dict[Pointer, frozenset[int]]] = {accessor.name: {} for accessor in use.accessors}
+    for lodging, target in zip(found, moves.targets, strict=True):
+        block = moves.during.blocks[target].box
+        for member in lodging.members:
+            accessor, whole_axes = member.accessor, use.whole_axes(member.accessor)
+            room = use.room_of(accessor, member.footprint, member.circular) or block
+            wraps = frozenset(axis for axis in member.circular if block[whole_axes[axis]][1] > shape[whole_axes[axis]])
+            circular = use.circular_axes(accessor, wraps)
+            origin = tuple(
+                begin - extent * (begin + end > 2 * extent if axis in circular else room[axis][0] < begin)
+                for axis, ((begin, end), extent) in enumerate(zip(block, shape, strict=True))
+            )
+            own, pointer = sites[accessor.name], Pointer(target, origin, wraps)
+            own[pointer] = own.get(pointer, frozenset()) | member.sites
+    return {name: tuple(pointer._replace(sites=each) for pointer, each in own.items()) for name, own in sites.items()}
 
 
 def _interior(launch_shape: LaunchShape, part: Box, arriving: Sequence[tuple[Use, Boxes]]) -> Box | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from math import prod
 from typing import NamedTuple
 
 from krn.compiler.boxes import (
@@ -15,6 +16,7 @@ from krn.compiler.boxes import (
     disjoint,
     hull,
     intersect,
+    total_volume,
     volume,
     whole,
     without,
@@ -24,6 +26,18 @@ from krn.runtime.planning.directory import EVERYONE, Directory, Entry
 from krn.runtime.planning.placement import Block, Layout, Placement, cover, encloses, pieces
 
 _TOLERATED_GROWTH = 1.4  # two blocks become one if that is at most this much larger than the larger of them
+_SPARE_FRACTION, _SPARE_BLOCKS = 32, 4  # so many empty blocks stay, if each is at most this fraction of one that does
+_COPIES_FRACTION, FEW_BYTES = 8, 1 << 18  # a rank may keep old copies up to this fraction of its share, or these bytes
+_LITTLE = 8  # and up to so many times what it fetches
+_MAX_COPIES = 128  # boxes
+
+
+class Room(NamedTuple):
+    """What one block of this rank must enclose, and what is done there."""
+
+    box: Box
+    touched: Boxes
+    writes: Boxes
 
 
 @dataclass(frozen=True)
@@ -34,6 +48,8 @@ class Demand:
     writes: tuple[Boxes, ...]  # for each rank: what it owns afterwards; all disjoint
     memory: str
     room: Box | None  # what one block of this rank must enclose; None if it touches nothing
+    rooms: tuple[Room, ...] = ()  # in the place of `room`, if it needs several blocks
+    may_forget: bool = False  # ranks need none of their other copies to stay
 
 
 class Transfer(NamedTuple):
@@ -45,23 +61,36 @@ class Transfer(NamedTuple):
 class Moves:
     """One rank's work. Blocks are numbered as in `during`."""
 
-    during: Placement  # with the block that the demand asked for, and without those that it absorbed
+    during: Placement  # with the blocks that the demand asked for, and without those that they absorbed
     after: Placement
-    target: int | None  # the block that encloses the room
-    is_new: bool  # the target must be allocated; it is then the last block
-    absorbed: tuple[int, ...]  # blocks of the old placement whose contents go to the new target, and which are freed
-    copies: tuple[tuple[int, Box], ...]  # from other blocks into the target
-    fills: tuple[tuple[bytes, Box], ...]
+    targets: tuple[int, ...]  # the block that encloses each room
+    # The last blocks must be allocated. For each: the blocks of the old placement whose contents go to it.
+    new: tuple[tuple[int, ...], ...]
+    copies: tuple[tuple[int, int, Box], ...]  # from another block into a target
+    fills: tuple[tuple[bytes, int, Box], ...]
     sends: tuple[Transfer, ...]
     receives: tuple[Transfer, ...]
     kept: tuple[int, ...]  # the blocks that are in `after`
     changed: Boxes  # what all ranks write
+    forgotten: tuple[Boxes, ...]  # the copies that each rank gives up
     demand: Demand
+
+    @property
+    def target(self) -> int | None:
+        """Of a demand with one room."""
+        return self.targets[0] if self.targets else None
 
     @cached_property
     def only_messages(self) -> bool:
         """Whether it allocates, copies, fills and frees nothing, as in the steps of a time loop."""
-        return not (self.is_new or self.copies or self.fills) and len(self.kept) == len(self.during.blocks)
+        return not (self.new or self.copies or self.fills) and len(self.kept) == len(self.during.blocks)
+
+    def destinations(self, box: Box) -> list[tuple[int, Box]]:
+        """The blocks that take a box that is received, each with its piece."""
+        if not self.demand.rooms:
+            return [(self.targets[0], box)]
+        pairs = zip(self.targets, self.demand.rooms, strict=True)
+        return [(target, piece) for target, room in pairs for piece in disjoint(clip(room.touched, box))]
 
 
 def sources(blocks: Sequence[Block], box: Box, memory: str) -> list[tuple[int, Box]]:
@@ -97,69 +126,114 @@ def sends_of(directory: Directory, needs: Sequence[Boxes], rank: int) -> tuple[T
     )
 
 
-def make_room(
-    shape: Shape, blocks: list[Block], memory: str, room: Box
-) -> tuple[list[Block], int, bool, tuple[int, ...]]:
-    """The blocks, the one of them that encloses the room, whether it is new, and the old ones that it replaces."""
-    nearby = [index for index, block in enumerate(blocks) if block.memory == memory]
-    for index in nearby:
-        if encloses(blocks[index].box, room, shape):
-            return blocks, index, False, ()
-    absorbed: list[int] = []
-    valid: Boxes = ()
-    for index in nearby:
-        both = (*pieces(room, shape), *pieces(blocks[index].box, shape))
-        circular = frozenset(
-            axis for axis, extent in enumerate(shape) if max(room[axis][1], blocks[index].box[axis][1]) > extent
-        )
-        merged = cover(both, shape, circular)
-        if volume(merged) <= _TOLERATED_GROWTH * max(volume(room), volume(blocks[index].box)):
-            room, valid = merged, disjoint([*valid, *blocks[index].valid])
-            absorbed.append(index)
-    rest = [block for index, block in enumerate(blocks) if index not in absorbed]
-    return [*rest, Block(memory, room, valid)], len(rest), True, tuple(absorbed)
+def make_rooms(
+    shape: Shape, old: Sequence[Block], memory: str, rooms: Sequence[Box]
+) -> tuple[list[Block], tuple[int, ...], tuple[tuple[int, ...], ...]]:
+    """The blocks, and `Moves.targets` and `Moves.new`."""
+    blocks: list[tuple[Block, tuple[int, ...], bool]] = [(block, (at,), False) for at, block in enumerate(old)]
+
+    def enclosing(room: Box) -> list[int]:
+        return [at for at, (own, _, _) in enumerate(blocks) if own.memory == memory and encloses(own.box, room, shape)]
+
+    for room in rooms:
+        if enclosing(room):
+            continue
+        rest, absorbed, valid = [], tuple[int, ...](), Boxes()
+        for block, numbers, is_new in blocks:
+            circular = frozenset(
+                axis for axis, extent in enumerate(shape) if max(room[axis][1], block.box[axis][1]) > extent
+            )
+            merged = cover((*pieces(room, shape), *pieces(block.box, shape)), shape, circular)
+            if block.memory == memory and volume(merged) <= _TOLERATED_GROWTH * max(volume(room), volume(block.box)):
+                room, absorbed, valid = merged, absorbed + numbers, disjoint([*valid, *block.valid])
+            else:
+                rest.append((block, numbers, is_new))
+        blocks = [*rest, (Block(memory, room, valid), absorbed, True)]
+    # Several rooms take the largest blocks, so that a small one copies nothing that the rank has anyway.
+    targets = (max(enclosing(room), key=lambda at: volume(blocks[at][0].box) * (len(rooms) > 1)) for room in rooms)
+    return [block for block, _, _ in blocks], tuple(targets), tuple(own for _, own, is_new in blocks if is_new)
+
+
+def kept_blocks(
+    blocks: Sequence[Block], targets: Sequence[int], has_lost: bool, exported: str | None
+) -> tuple[int, ...]:
+    """A block goes once it has lost all its contents, but for a few small ones that a loop is likely to need again."""
+    kept = [at for at, own in enumerate(blocks) if own.valid or at in targets or not has_lost or own.memory == exported]
+    if len(kept) == len(blocks):
+        return tuple(kept)
+    limits = {(blocks[at].memory, volume(blocks[at].box) // _SPARE_FRACTION) for at in kept}
+    spare = [
+        at
+        for at, own in enumerate(blocks)
+        if at not in kept and any(own.memory == memory and volume(own.box) <= limit for memory, limit in limits)
+    ]
+    return tuple(sorted(kept + spare[-_SPARE_BLOCKS:]))
+
+
+def _forgotten(placement: Placement, needs: Boxes, rank: int) -> Boxes:
+    """A rank that fetches a little in each step, as a pivot's row, gives up its older copies once they add up."""
+    directory, copies = placement.directory, placement.directory.copies[rank]
+    limit = max(prod(placement.shape) // placement.ranks // _COPIES_FRACTION, FEW_BYTES // placement.dtype.itemsize)
+    if not needs or (total_volume(copies) <= limit and len(copies) <= _MAX_COPIES):
+        return ()
+    if not (fetched := total_volume(box for _, box in receives_of(directory, needs, rank))):
+        return ()
+    kept = (*needs, *directory.owned_by(rank), *directory.owned_by(EVERYONE))
+    stale = disjoint(without(copies, kept))
+    return stale if total_volume(stale) > max(limit, _LITTLE * fetched) or len(copies) > _MAX_COPIES else ()
 
 
 def plan(placement: Placement, demand: Demand, entries: Sequence[Entry] | None = None) -> Moves:
     """`entries` say who holds the written boxes afterwards, where that is not just the rank that writes them."""
-    rank, directory = placement.rank, placement.directory
-    blocks, target, is_new, absorbed = list(placement.blocks), None, False, tuple[int, ...]()
-    copies: list[tuple[int, Box]] = []
-    fills: list[tuple[bytes, Box]] = []
-    if demand.room is not None:
-        blocks, target, is_new, absorbed = make_room(placement.shape, blocks, demand.memory, demand.room)
+    rank, directory, needs = placement.rank, placement.directory, demand.needs[placement.rank]
+    rooms = demand.rooms or (() if demand.room is None else (Room(demand.room, needs, demand.writes[rank]),))
+    blocks, targets, new = make_rooms(placement.shape, placement.blocks, demand.memory, [own.box for own in rooms])
     during = placement.but(blocks=tuple(blocks))
-    receives = receives_of(directory, demand.needs[rank], rank)
-    gained = [box for _, box in receives]
-    if target is not None:
-        for stale in without(disjoint(demand.needs[rank]), [*blocks[target].valid, *gained]):
+    receives = receives_of(directory, needs, rank)
+    copies: list[tuple[int, int, Box]] = []
+    fills: list[tuple[bytes, int, Box]] = []
+    for target, room in zip(targets, rooms, strict=True):
+        wanted, gained = needs, [box for _, box in receives]
+        if demand.rooms:
+            wanted, gained = (
+                _common(wanted, room.touched),
+                list(without(_common(gained, room.touched), blocks[target].valid)),
+            )
+        for stale in without(disjoint(wanted), [*blocks[target].valid, *gained]):
             for box, holder in directory.entries_in(stale):
                 if isinstance(holder, bytes):
-                    fills.append((holder, box))
+                    fills.append((holder, target, box))
+                    gained.append(box)
                 else:
-                    copies += sources(blocks, box, demand.memory)
-        gained += [box for _, box in [*copies, *fills]]
+                    found = sources(during.blocks, box, demand.memory)
+                    copies += [(source, target, piece) for source, piece in found]
+                    gained += [piece for _, piece in found]
         blocks[target] = blocks[target]._replace(valid=coalesce([*blocks[target].valid, *gained]))
 
     if entries is None:
         entries = [(box, writer) for writer, boxes in enumerate(demand.writes) for box in boxes]
-    changed = coalesce(box for box, _ in entries)
+    changed, forgotten = coalesce(box for box, _ in entries), (Boxes(),) * placement.ranks
+    if demand.may_forget and placement.ranks > 1:
+        forgotten = tuple(_forgotten(placement, own, peer) for peer, own in enumerate(demand.needs))
+    lost = changed + forgotten[rank]
     for index, block in enumerate(blocks):
-        own = demand.writes[rank] if index == target else ()
-        blocks[index] = block._replace(valid=coalesce([*without(block.valid, changed), *own]))
-    kept = tuple(
-        index
-        for index, block in enumerate(blocks)
-        if block.valid or index == target or not changed or block.memory == placement.exported
-    )
+        own = [box for target, room in zip(targets, rooms, strict=True) if target == index for box in room.writes]
+        blocks[index] = block._replace(
+            valid=coalesce([*without(block.valid, lost), *(disjoint(own) if demand.rooms else own)])
+        )
+    kept = kept_blocks(blocks, targets, bool(lost), placement.exported)
     after = placement.but(
-        directory=directory.after_reads(demand.needs).after_writes(entries),
+        directory=directory.forgetting(forgotten).after_reads(demand.needs).after_writes(entries),
         blocks=tuple(blocks[index] for index in kept),
     )
     sends = sends_of(directory, demand.needs, rank)
     return Moves(
-        during, after, target, is_new, absorbed, tuple(copies), tuple(fills), sends, receives, kept, changed, demand
+        during, after, targets, new, tuple(copies), tuple(fills), sends, receives, kept, changed, forgotten, demand
     )
+
+
+def _common(boxes: Sequence[Box], others: Boxes) -> Boxes:
+    return disjoint(piece for other in others for piece in clip(boxes, other))
 
 
 def room_for(placement: Placement, box: Box | None) -> Box | None:

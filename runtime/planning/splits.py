@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
 from math import prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from krn.compiler.boxes import Shape, describe, disjoint, extents, find_overlap, total_volume, volume, without
 from krn.compiler.signature import Box
@@ -24,16 +24,28 @@ _LOPSIDED = 1.5  # a home whose largest part is this much above the even share i
 _UNEVEN_WORK = 1.1  # nor is one that gives a rank this much of its share of a triangular domain
 
 
+class Reach(NamedTuple):
+    """What the inspector has made of some sites of an accessor; see `indirect`. Boxes are in its coordinates."""
+
+    sites: frozenset[int]
+    boxes: Layout  # around what each rank touches, or else the ranks' homes
+    axes: int = 0  # that number the rows of its lists, if it has any
+    near: Box | None = None  # of this rank: its home, and the ghosts that lie in the same block
+    table: tuple[int, int] | None = None  # if kernels look others up: for how many there is room, and the buckets
+
+    @property
+    def is_listed(self) -> bool:
+        return self.axes > 0
+
+
 @dataclass(frozen=True, eq=False)
 class Split:
     parts: Layout
     footprints: tuple[Footprints | None, ...]  # of each part
     homes: tuple[Layout | None, ...]  # for each use: the home that this launch gives it, if any
     unsplit: str | None = None  # why one rank runs it all
-
-    @cached_property
-    def digest(self) -> int:
-        return hash(tuple(part or () for part in self.parts))
+    reaches: Mapping[str, Reach] = field(default_factory=dict)  # of the inspected accessors
+    found: tuple[Footprints, ...] = ()  # for each rank: what those have added to its footprints
 
 
 def grid_of(parts: Layout) -> Shape:
@@ -79,10 +91,11 @@ def choose_split(
         own == 0 for _, own in launch_shape.signature.quanta
     ):
         return on_one_rank(launch_shape, uses, ranks, "a float `reduce` adds each element's terms in one order")
-    reason = None
+    scattered = {name for name, own in launch_shape.inspected.items() if own.scatters}
+    reason, known = None, [use for use in uses if scattered.isdisjoint(own.name for own in use.accessors)]
     for parts in chooser.candidates():
         footprints = tuple(None if part is None else launch_shape.footprints(part) for part in parts)
-        found = conflict([use for use in uses if not use.has_window], footprints, find_races)
+        found = conflict(known, footprints, find_races)
         if found is None and (reason is None or prod(grid_of(parts)) > 1):
             return Split(parts, footprints, tuple(chooser.new_home(index, parts) for index in range(len(uses))))
         reason = reason or found
@@ -122,7 +135,7 @@ class _Chooser:
 
     @cached_property
     def alignments(self) -> tuple[Alignment | None, ...]:
-        return tuple(None if use.has_window else self._align(use) for use in self.uses)
+        return tuple(map(self._align, self.uses))
 
     def _align(self, use: Use) -> Alignment | None:
         launch_shape, touched = self.launch_shape, use.writes if use.is_written else use.reads
@@ -219,8 +232,6 @@ class _Chooser:
         footprints = [(rank, self.launch_shape.footprints(part)) for rank, part in sample]
         cost = Fraction(0)
         for use, touched_volume in zip(self.uses, self.touched_volumes, strict=True):
-            if use.has_window:
-                continue
             home = use.placement.home if use.placement.settled else None
             away = 0
             for rank, own in footprints:

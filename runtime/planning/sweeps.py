@@ -12,15 +12,17 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from math import prod
+from operator import and_
 
 from krn.compiler.boxes import Boxes, intersect, total_volume, volume, without
 from krn.compiler.formula import names_in
 from krn.compiler.signature import SMALL
 from krn.runtime.compiled.launch_shape import LaunchShape, SweptLaunchShape
 from krn.runtime.planning.directory import EVERYONE
-from krn.runtime.planning.launches import LaunchPlan, plan_launch, plan_private
+from krn.runtime.planning.launches import plan_private
 from krn.runtime.planning.moves import receives_of
 from krn.runtime.planning.placement import Layout
+from krn.runtime.planning.rooms import held_elements, lodgings
 from krn.runtime.planning.splits import Split, choose_split
 from krn.runtime.planning.uses import Footprints, Use
 
@@ -73,9 +75,9 @@ def split_sweep(
         private, own_private = plan_private(use, split), plan_private(own, Split(parts, footprints, split.homes))
         if private is not None and (own_private is None or private.boxes != own_private.boxes):
             return None
-        for rank, (wide, narrow, alone) in enumerate(zip(split.footprints, footprints, exact.footprints, strict=True)):
-            held = volume(room) if wide and (room := use.room(wide)) is not None else 0
-            needed = volume(room) if alone and (room := own.room(alone)) is not None else 0
+        for rank, (wide, narrow) in enumerate(zip(split.footprints, footprints, strict=True)):
+            held = held_elements(lodgings(swept, use, split, rank, is_full=False))
+            needed = held_elements(lodgings(first, own, exact, rank, is_full=False))
             fetched = _missing(use, use.writes(wide) + use.reads(wide) * is_table, rank) if wide else 0
             fetched -= _missing(own, own.touched(narrow), rank) if narrow else 0
             if max(held - _GROWTH * max(share, needed), fetched) * size > _FEW_BYTES:
@@ -83,20 +85,22 @@ def split_sweep(
     return split
 
 
-def plan_sweep(
+def choose_sweep(
     swept: SweptLaunchShape,
     uses: Sequence[Use],
     at_first: Sequence[Use],
     tables: Sequence[bool],
     axes: tuple[int, ...] | None,
-    memory: str,
-) -> LaunchPlan | None:
+) -> tuple[Split, list[bool]] | None:
+    """A split, and whether each use is fetched stepwise."""
     for fetched in dict.fromkeys([tuple(tables), (False,) * len(tables)]):
         if (split := split_sweep(swept, uses, at_first, fetched, axes)) is not None:
             footprints = _footprints(swept.first, _parts_at_first(swept, split))
             triples = zip(uses, at_first, fetched, strict=True)
             stepwise = [not is_table and _reads_vary(use, own, split, footprints) for use, own, is_table in triples]
-            return plan_launch(swept, uses, split, uses[0].placement.rank, memory, stepwise)
+            inspected = (any(own.name in swept.inspected for own in use.accessors) for use in uses)
+            if not any(map(and_, stepwise, inspected)):
+                return split, stepwise
     return None
 
 

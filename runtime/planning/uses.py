@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from krn.compiler.boxes import Boxes, disjoint, extents, with_axis, without
 from krn.compiler.signature import AccessorParameter, Box, Footprint
-from krn.runtime.planning.placement import Layout, Placement, cover, pieces
+from krn.runtime.planning.placement import Placement, cover, pieces
 from krn.runtime.planning.slicing import Sliced, ends_of, in_store, whole_axes_of
 
 if TYPE_CHECKING:
@@ -53,11 +53,6 @@ class Use:
         )
 
     @property
-    def has_window(self) -> bool:
-        """Whether its footprint depends on data, and so is known only after the inspector has run."""
-        return any(accessor.window_inputs for accessor in self.accessors)
-
-    @property
     def elements(self) -> int:
         """Of the store, less the axes that a view drops. The other indices of those are likely to be used alike."""
         return prod(extent for axis, extent in enumerate(self.placement.shape) if axis not in self._dropped_axes)
@@ -70,10 +65,12 @@ class Use:
     def slicing_of(self, accessor: AccessorParameter) -> Sliced | None:
         return next((own for each, own in zip(self.accessors, self.slicings, strict=False) if each is accessor), None)
 
-    def footprint_of(self, accessor: AccessorParameter, footprints: Footprints) -> Footprint:
-        footprint = footprints[accessor.name]
+    def in_store(self, accessor: AccessorParameter, footprint: Footprint) -> Footprint:
         sliced = self.slicing_of(accessor) if self.slicings else None
         return footprint if sliced is None else in_store(footprint, sliced, self.placement.shape)
+
+    def footprint_of(self, accessor: AccessorParameter, footprints: Footprints) -> Footprint:
+        return self.in_store(accessor, footprints[accessor.name])
 
     def reads(self, footprints: Footprints) -> Boxes:
         return tuple(box for accessor in self.accessors for box in self.footprint_of(accessor, footprints).reads)
@@ -89,40 +86,47 @@ class Use:
         covered = [box for accessor in self.accessors for box in self.footprint_of(accessor, footprints).covered]
         return self.reads(footprints) + without(self.writes(footprints), () if may_fault else covered)
 
-    def _whole_axes(self, accessor: AccessorParameter) -> dict[int, int]:
+    def whole_axes(self, accessor: AccessorParameter) -> dict[int, int]:
         """The store's axis for each of the accessor's that is all of one."""
         shape, sliced = self.placement.shape, self.slicing_of(accessor)
         return {axis: axis for axis in range(len(shape))} if sliced is None else dict(whole_axes_of(sliced, shape))
 
-    def circular_axes(self, accessor: AccessorParameter) -> frozenset[int]:
-        """A view that wraps around less than an axis of the store needs one block from its one end to its other."""
-        wrapping = [axis for axis, border in enumerate(accessor.borders) if border == "wrap"]
-        return frozenset(axis for own, axis in self._whole_axes(accessor).items() if own in wrapping)
+    def circular_axes(self, accessor: AccessorParameter, also: Collection[int] = ()) -> frozenset[int]:
+        """The store's, for the accessor's that wrap and `also` some others.
 
-    def room_of(self, accessor: AccessorParameter, footprints: Footprints) -> Box | None:
+        A view that wraps around less than an axis of the store needs one block from its one end to its other.
+        """
+        wrapping = [*also, *(axis for axis, border in enumerate(accessor.borders) if border == "wrap")]
+        return frozenset(axis for own, axis in self.whole_axes(accessor).items() if own in wrapping)
+
+    def room_of(self, accessor: AccessorParameter, footprint: Footprint, circular: Collection[int] = ()) -> Box | None:
         """The least block through which an accessor can be addressed."""
-        footprint, shape = self.footprint_of(accessor, footprints), self.placement.shape
+        footprint, shape = self.in_store(accessor, footprint), self.placement.shape
         if not (touched := footprint.reads + footprint.writes):
             return None
-        room = cover(touched, shape, self.circular_axes(accessor))
-        for own, axis in self._whole_axes(accessor).items() if accessor.whole_axes else ():
+        room = cover(touched, shape, self.circular_axes(accessor, circular))
+        for own, axis in self.whole_axes(accessor).items() if accessor.whole_axes else ():
             if own >= len(accessor.dims) - accessor.whole_axes:
                 room = with_axis(room, axis, 0, shape[axis])
         return room
 
     def room(self, footprints: Footprints) -> Box | None:
+        """Of one block for all."""
         shape = self.placement.shape
-        rooms = (self.room_of(accessor, footprints) for accessor in self.accessors)
+        rooms = (self.room_of(accessor, footprints[accessor.name]) for accessor in self.accessors)
         boxes = tuple(piece for room in rooms if room is not None for piece in pieces(room, shape))
         return cover(boxes, shape, frozenset().union(*map(self.circular_axes, self.accessors))) if boxes else None
 
-    def lasting_room(self, footprints: Footprints, home: Layout | None) -> Box | None:
+    def lasting(self, room: Box, home: Box | None) -> Box:
         """With all of the rank's home on the axes that views drop, so that `h[t]` does not get a block for each `t`."""
-        room, mine = self.room(footprints), home and home[self.placement.rank]
         for axis in self._dropped_axes:
-            if room and mine and mine[axis][0] <= room[axis][0] and room[axis][1] <= mine[axis][1]:
-                room = with_axis(room, axis, *mine[axis])
+            if home and home[axis][0] <= room[axis][0] and room[axis][1] <= home[axis][1]:
+                room = with_axis(room, axis, *home[axis])
         return room
+
+
+def joined(first: Footprint, second: Footprint) -> Footprint:
+    return Footprint(first.reads + second.reads, first.writes + second.writes, first.covered + second.covered)
 
 
 def uses_of(

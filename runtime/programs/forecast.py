@@ -27,12 +27,13 @@ from krn.runtime.launching.slots import Integers
 from krn.runtime.launching.steps import Steps, Stretch
 from krn.runtime.memory import plane as planes
 from krn.runtime.planning.directory import EVERYONE, Directory, Entry
+from krn.runtime.planning.excess import Excess, worst_excesses
 from krn.runtime.planning.grids import default_layout
-from krn.runtime.planning.launches import LaunchPlan, SharedPlan, plan_launch
-from krn.runtime.planning.moves import Demand, Moves, Transfer, make_room, plan, receives_of, room_for
+from krn.runtime.planning.indirect import without_ghosts
+from krn.runtime.planning.launches import LaunchPlan, SharedPlan, demand_of, plan_launch
+from krn.runtime.planning.moves import Demand, Moves, Room, Transfer, kept_blocks, make_rooms, plan, receives_of
 from krn.runtime.planning.placement import Block, Layout, Placement
-from krn.runtime.planning.splits import choose_split
-from krn.runtime.planning.sweeps import plan_sweep
+from krn.runtime.planning.sweeps import choose_sweep
 from krn.runtime.planning.uses import Use
 from krn.runtime.programs.linking import Link
 from krn.runtime.programs.rehearsal import Rehearsal, Stage
@@ -89,6 +90,7 @@ class Planned:
     private: dict[int, Amounts] = field(default_factory=dict)  # the bytes of the copies that ranks reduce into
     lacking: dict[int, list[tuple[Transfer, ...]]] = field(default_factory=dict)  # see `SharedPlan.stepwise`
     steps: dict[Integers, Effect] = field(default_factory=dict)  # what each step has fetched of that
+    excesses: tuple[Excess, ...] = ()
 
 
 class Forecast(Stage):
@@ -105,7 +107,7 @@ class Forecast(Stage):
         self._measured: set[Hashable] = set()
         self.peak = self._zeros()
         self.first: dict[int, Planned] = {}  # by the `id` of each launch
-        self.has_windows = False  # data would narrow what some launch fetches
+        self.has_ghosts = False  # some launch has indices from data, whose ghosts are not counted
         for name, shape in rehearsal.launch_shape.shapes.items():
             self.allocate(name, shape)
             if name in filled or not prod(shape):
@@ -169,10 +171,8 @@ class Forecast(Stage):
         arrangement, names = link.arrangement, link.arrangement.names
         ghosts = [self._held.get(operand.buffer) for operand in link.launch.operands]
         stores = {number: ghost for number, _ in arrangement.stores if (ghost := ghosts[number])}
-        has_windows = any(arrangement.signature.accessors[number].window_inputs for number in stores)
-        self.has_windows |= has_windows
         planned, states = None, tuple(own.state for own in stores.values())
-        if names.free and not has_windows and not arrangement.setting.is_full:
+        if names.free and not arrangement.setting.is_full:
             if (key := (arrangement.digest, integers[: len(names.fixed)])) not in self._steps:
                 self._steps[key] = Steps()
             free = integers[len(names.fixed) : len(names.fixed + names.free)]
@@ -197,21 +197,26 @@ class Forecast(Stage):
     def _planned(self, link: Link, what: Stretch | Integers, states: Hashable, ghosts: Sequence[Any]) -> Planned | None:
         if (key := (link, what, states)) in self._plans:
             return self._plans[key]
-        arrangement, setting, found = link.arrangement, link.arrangement.setting, None
+        arrangement, setting = link.arrangement, link.arrangement.setting
         self.work += _PLAN_WORK * self._ranks
         if isinstance(what, Stretch):
             launch_shape: LaunchShape = what.launch_shape
             numbered = arrangement.uses(what.first, ghosts, what.ranges)
             uses, at_first = [use for _, use in numbered], [use for _, use in arrangement.uses(what.first, ghosts)]
             tables = [number in what.tables for number, _ in numbered]
-            found = plan_sweep(what.launch_shape, uses, at_first, tables, setting.axes, _MEMORY)
+            if (found := choose_sweep(what.launch_shape, uses, at_first, tables, setting.axes)) is None:
+                return self._plans.setdefault(key, None)
+            split, stepwise = found
         else:
-            launch_shape, numbered = arrangement.launch_shape(what), arrangement.uses(what, ghosts)
-            uses = [use for _, use in numbered]
-            split = choose_split(launch_shape, uses, self._ranks, setting.axes, setting.check == "full")
-            found = plan_launch(launch_shape, uses, split, 0, _MEMORY)
-        self._plans[key] = None if found is None else self._for_all(arrangement, launch_shape, numbered, found, ghosts)
-        return self._plans[key]
+            numbered, stepwise = arrangement.uses(what, ghosts), []
+            launch_shape, split = arrangement.split(what, uses := [use for _, use in numbered], self._ranks)
+        self.has_ghosts |= bool(launch_shape.inspected)
+        split = without_ghosts(launch_shape, uses, split)
+        launch = plan_launch(launch_shape, uses, split, 0, _MEMORY, stepwise, setting.is_full)
+        planned = self._plans[key] = self._for_all(arrangement, launch_shape, numbered, launch, ghosts)
+        if id(link.launch) not in self.first:
+            planned.excesses = worst_excesses(launch_shape, uses, split, arrangement.obstacles)
+        return planned
 
     def _for_all(
         self,
@@ -231,13 +236,11 @@ class Forecast(Stage):
                 if own.handover is not None and home is not None:
                     rooms = [box if needs else None for box, needs in zip(home, own.handover.demand.needs, strict=True)]
                     state = self._alone(state, own.handover, rooms, planned.effect)
-                rooms = [
-                    use.lasting_room(each, home and (home[rank],)) if each else None
-                    for rank, each in enumerate(split.footprints)
-                ]
+                is_full, ranks = arrangement.setting.is_full, range(self._ranks)
+                asked = [demand_of(launch_shape, use, split, rank, home, is_full)[1] for rank in ranks]
                 if any(lacking := _lacking(launch_shape, use, launch, state, own)):
                     planned.lacking[first] = lacking
-                state, blocks = self._moved(state, own.moves, rooms, exchanged)
+                state, blocks = self._moved(state, own.moves, asked, exchanged)
             else:
                 blocks = own.boxes
                 partials = partials_of(
@@ -253,28 +256,29 @@ class Forecast(Stage):
         return planned
 
     def _moved(
-        self, state: _State, moves: Moves, rooms: Sequence[Box | None], exchanged: Counter[tuple[int, int]]
+        self, state: _State, moves: Moves, rooms: Sequence[Sequence[Room]], exchanged: Counter[tuple[int, int]]
     ) -> tuple[_State, Layout]:
         """From rank 0's moves: the state after all ranks', and the blocks that they work on."""
         placement, demand, blocks, targets = state.placement, moves.demand, [], []
         for rank, transfers in enumerate(_receives(placement.directory, demand.needs)):
             for peer, box in transfers:
                 exchanged[peer, rank] += volume(box) * placement.dtype.itemsize
-            own, target = list(state.blocks[rank]), None
-            if (room := room_for(placement, rooms[rank])) is not None:
-                own, target, _, _ = make_room(placement.shape, own, _MEMORY, room)
-            targets.append(None if target is None else own[target].box)
-            kept = []
+            own, used, _ = make_rooms(placement.shape, state.blocks[rank], _MEMORY, [room.box for room in rooms[rank]])
+            targets.append(own[used[0]].box if used else None)
+            lost = moves.changed + moves.forgotten[rank]
             for index, block in enumerate(own):
-                gained, written = (demand.needs[rank], demand.writes[rank]) if index == target else ((), ())
-                valid = disjoint([*without([*block.valid, *gained], moves.changed), *written])
-                kept += [block._replace(valid=valid)] * bool(valid or index == target or not moves.changed)
-            blocks.append(tuple(kept))
+                here = [room for room, target in zip(rooms[rank], used, strict=True) if target == index]
+                gained = (piece for room in here for box in room.touched for piece in clip(demand.needs[rank], box))
+                written = (box for room in here for box in room.writes)
+                own[index] = block._replace(valid=disjoint([*without([*block.valid, *gained], lost), *written]))
+            blocks.append(tuple(own[index] for index in kept_blocks(own, used, bool(lost), None)))
         return self._state(moves.after, blocks), tuple(targets)
 
     def _alone(self, state: _State, moves: Moves, rooms: Sequence[Box | None], effect: Effect) -> _State:
         """Moves that have an exchange of their own."""
-        state, _ = self._moved(state, moves, rooms, exchanged := Counter[tuple[int, int]]())
+        sides = zip(rooms, moves.demand.needs, moves.demand.writes, strict=True)
+        asked = [() if box is None else (Room(box, needs, writes),) for box, needs, writes in sides]
+        state, _ = self._moved(state, moves, asked, exchanged := Counter[tuple[int, int]]())
         _send(exchanged, effect)
         return state
 

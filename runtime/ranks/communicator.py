@@ -42,7 +42,7 @@ PATIENCE = 2.0  # seconds of waiting before ranks compare their calls
 _STATUS_TAG = 32767  # the largest that every MPI allows
 ALL_TO_ALL_TAG = _STATUS_TAG - 1
 DATA_TAGS = _UNUSED_TAG = ALL_TO_ALL_TAG - 1  # routes take those below
-_KEPT_WINDOWS = 64
+_KEPT_INSPECTIONS = 256
 _KEPT_STEPS = 1024
 SPINS = range(100)  # looks at a request before anything slower
 _BUSY_SECONDS = 0.05  # then a waiting rank sleeps between looks
@@ -64,7 +64,7 @@ class Communicator:
         self.settled_at = 0  # the number of the last call that looked for faults
         self.divergence: DivergenceError | None = None
         self.deadline: tuple[float, Callable[[], object]] | None = None  # what to do if a wait lasts until then
-        self.windows: Recent[object, Any] = Recent(_KEPT_WINDOWS)  # the inspector's results, alike on all ranks
+        self.inspections: Recent[object, Any] = Recent(_KEPT_INSPECTIONS)  # all ranks keep those of the same launches
         self.steps: Recent[object, Any] = Recent(_KEPT_STEPS)  # how kernels' integers have changed, likewise
         self.routes: WeakSet[Route] = WeakSet()
         self.users: WeakSet[object] = WeakSet()  # the stores and stacks that need `comm`

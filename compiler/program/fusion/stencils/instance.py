@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
@@ -15,7 +15,7 @@ from krn.compiler.intervals import interval
 from krn.compiler.linear import Definitions, expression
 from krn.compiler.nest.pipelines import Stage, hull, widened
 from krn.compiler.outline import Reach
-from krn.compiler.signature import Box, Conditions, Footprint, Signature, Site, Variant
+from krn.compiler.signature import Box, Conditions, Footprint, Indirection, Selection, Signature, Site, Variant
 from krn.compiler.traverse import accesses_in, assigned_in, variables_in, walk
 from krn.dsl.limits import deep_recursion
 from krn.dsl.types import I64, Border, Scalar
@@ -58,10 +58,18 @@ class PipelineInstance(Instance):
     def explain(self, values: Values | None) -> list[tuple[Site, bool, str]]:
         return []
 
-    def footprints(self, values: Values, part: Box, windows: Mapping[str, Box] | None = None) -> dict[str, Footprint]:
+    def access_sites(self) -> dict[str, frozenset[int]]:
+        return {}
+
+    def indirections(self) -> dict[str, Indirection]:
+        return {}
+
+    def footprints(self, values: Values, part: Box, selection: Selection | None = None) -> dict[str, Footprint]:
         return self.footprints_over(values, {}, part)
 
-    def footprints_over(self, values: Values, ranges: Ranges, part: Box) -> dict[str, Footprint]:
+    def footprints_over(
+        self, values: Values, ranges: Ranges, part: Box, selection: Selection | None = None
+    ) -> dict[str, Footprint]:
         kernel, made = self.prepared, self.pipeline
         given = {name: (value, value) for name, value in values.items()} | dict(ranges)
         known = {var: given[var.name] for var in kernel.scalars if var.name in given}

@@ -1,0 +1,107 @@
+"""What a launch does with an accessor's ghosts, before and after its code runs.
+
+| The kernel | Its ghosts start as | Their homes then take |
+|---|---|---|
+| Loads them | Their homes' rows, which are fetched if those have changed | Nothing |
+| Updates them with one operator | Its identity | Their own rows combined with them |
+| Stores to all of each | Anything | Them |
+| Does anything else | Their homes' rows, with the identity in fields that are only updated | Each changed scalar |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from krn.backends.device import Device
+from krn.compiler.signature import AccessorParameter, Indirection
+from krn.dsl.layout import dtype_of
+from krn.dsl.types import SCALARS
+from krn.runtime.arrays.host import Array, as_raw
+from krn.runtime.launching.arrangement import Operands
+from krn.runtime.launching.partials import OPERATORS, neutral_of
+from krn.runtime.launching.slots import Integers
+from krn.runtime.memory.ghosts import Ghosts
+from krn.runtime.memory.store import DATA, Store
+
+_Path = tuple[str, ...]
+
+
+def _paths(dtype: np.dtype[Any]) -> Iterator[_Path]:
+    if dtype.names is None:
+        yield ()
+    for name in dtype.names or ():
+        yield from ((name, *rest) for rest in _paths(dtype[name].base))
+
+
+def _field(elements: Array, path: _Path) -> Array:
+    for name in path:
+        elements = elements[name]
+    return elements
+
+
+class Ghosting:
+    def __init__(
+        self,
+        number: int,
+        accessor: AccessorParameter,
+        indirection: Indirection,
+        axes: int,
+        target: int | None,
+        device: Device,
+        slicing: Callable[[Integers], Any] | None,
+    ) -> None:
+        """Of the accessor with this number, whose near box is in the block `target`. `slicing` gives its view."""
+        self.name, self._number, self._target, self._device, self._slicing = (
+            accessor.name,
+            number,
+            target,
+            device,
+            slicing,
+        )
+        self.scatters, self._dtype = indirection.scatters, dtype_of(accessor.element)
+        self._operators = dict(indirection.updates or ())
+        self._paths, nothing = list(_paths(self._dtype)), np.empty(0, self._dtype)
+        types = {path: _field(nothing, path).dtype for path in self._operators}
+        self._neutrals = {
+            path: neutral_of(
+                self._operators[path], SCALARS["bool" if own.kind == "b" else f"{own.kind}{8 * own.itemsize}"]
+            )
+            for path, own in types.items()
+        }
+        self._overwrites = indirection.overwrites and axes == len(accessor.dims) - accessor.whole_axes
+        self._fetches = not self._overwrites and len(self._operators) < len(self._paths)
+        self._sent: Array | None = None
+
+    def bring(self, ghosts: Ghosts, integers: Integers, operands: Operands) -> None:
+        store: Store = operands[self._number]
+        plane = None if self._target is None else store.chunks[self._target][DATA]
+        slicing = self._slicing and self._slicing(integers)
+        store.ghosts[id(ghosts)] = ghosts
+        if not self.scatters:
+            ghosts.fetch(self._device, plane, slicing, (store.number, store.version, slicing))
+        else:
+            self._sent = ghosts.fetch(self._device, plane, slicing, None) if self._fetches else None
+            ghosts.spoil()
+            for path, neutral in self._neutrals.items():
+                _field(ghosts.values.view(self._dtype), path)[...] = neutral
+        ghosts.place(self._device, plane, slicing)
+
+    def send_back(self, ghosts: Ghosts, integers: Integers, operands: Operands) -> None:
+        plane = None if self._target is None else operands[self._number].chunks[self._target][DATA]
+        sent, self._sent = self._sent, None
+        ghosts.send_back(self._device, plane, self._slicing and self._slicing(integers), self._merge, sent)
+
+    def _merge(self, rows: Array, returned: Array, sent: Array | None) -> None:
+        if self._overwrites:
+            rows[:] = returned
+            return
+        for path in self._paths:
+            own, new = _field(rows.view(self._dtype), path), _field(returned.view(self._dtype), path)
+            if op := self._operators.get(path):
+                with np.errstate(all="ignore"):
+                    own[...] = OPERATORS[op](own, new)
+            elif sent is not None:
+                np.copyto(as_raw(own), as_raw(new), where=as_raw(new) != as_raw(_field(sent.view(self._dtype), path)))

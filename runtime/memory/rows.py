@@ -1,0 +1,69 @@
+"""Copies listed rows of a view between a block and the host."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from krn.backends.device import Allocation, Device, whole_region
+from krn.compiler.signature import Box
+from krn.runtime.arrays.host import Array, dense_strides, raw_dtype
+from krn.runtime.memory.lattice import Lattice
+from krn.runtime.memory.plane import Plane
+from krn.runtime.planning.slicing import Slicing
+from krn.runtime.process import COUNTERS
+
+_SHORT_FROM = 1 << 14  # numbers; NumPy is a little faster with 64-bit ones
+
+
+def compact(numbers: Array, limit: int) -> Array:
+    """In 32 bits, if they are many and all are below a limit that allows it."""
+    return numbers.astype(np.int32 if numbers.size >= _SHORT_FROM and limit < 1 << 31 else np.int64, copy=False)
+
+
+def on_device(device: Device, data: Array) -> Allocation:
+    """The CPU takes the array itself."""
+    if (allocation := device.borrow(data)) is None:
+        allocation = device.allocate(data.nbytes)
+        device.upload(whole_region(allocation, data.nbytes), data)
+    return allocation
+
+
+class Rows:
+    """Serves all planes with one box in one memory. The vectors that go in and out have a row in each item."""
+
+    def __init__(self, plane: Plane, slicing: Slicing, box: Box, indices: Sequence[Array]) -> None:
+        """`indices` has the rows' on each of the first axes. They lie in a box of the view that the plane holds."""
+        lattice, axes = Lattice.of(plane, slicing.part(box)), len(indices)
+        offsets: Any = lattice.offset
+        for own, (begin, _), stride in zip(indices, box, lattice.strides, strict=False):
+            offsets = offsets + (own.astype(np.int64) - begin) * stride
+        shape, strides = lattice.shape[axes:], lattice.strides[axes:]
+        length, self._count = prod(shape), prod(end - begin for begin, end in plane.box)
+        self._row = raw_dtype(length * plane.dtype.itemsize)
+        if strides == dense_strides(shape) and not any(n % length for n in (lattice.offset, *lattice.strides[:axes])):
+            self._item, offsets, self._count = self._row, offsets // length, self._count // length
+        else:
+            within = np.tensordot(strides, np.indices(shape), 1).reshape(-1)
+            self._item, offsets = plane.dtype, (offsets[:, None] + within).reshape(-1)
+        self._numbers = compact(offsets, self._count)
+        self._listed = None if plane.array is not None else on_device(plane.device, offsets)
+        self.nbytes = self._numbers.nbytes
+
+    def take(self, plane: Plane) -> Array:
+        if self._listed is None:
+            return np.frombuffer(plane.bytes, self._item, self._count).take(self._numbers).view(self._row)
+        data = np.empty(self._numbers.size, self._item)
+        plane.device.gather(plane.allocation, self._listed, data)  # type: ignore[attr-defined]
+        COUNTERS.bytes_from_device += data.nbytes * plane.counted
+        return data.view(self._row)
+
+    def put(self, plane: Plane, data: Array) -> None:
+        if self._listed is None:
+            np.frombuffer(plane.bytes, self._item, self._count)[self._numbers] = data.view(self._item)
+        else:
+            plane.device.scatter(plane.allocation, self._listed, data.view(self._item))  # type: ignore[attr-defined]
+            COUNTERS.bytes_to_device += data.nbytes * plane.counted
