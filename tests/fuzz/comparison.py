@@ -22,22 +22,22 @@ def levels_for(launch):
     return ("bounds", "full", "off") if launch.fault_kinds <= _HARMLESS_UNCHECKED else ("bounds", "full")
 
 
-def launched(kernel, typed, arguments, in_buffers, views=None):
+def launched(kernel, typed, arguments, in_buffers, views=None, comm=None):
     """The fault or None, and each accessor's contents afterwards. `views` is a `Random` that chooses slicings."""
     given = deepcopy(arguments)
     accessors = [each for each in typed.parameters if isinstance(each, tree.Accessor)]
     for accessor in accessors:
         if accessor.mode == "push":
-            given[accessor.name] = krn.Stack(dtype_of(accessor.element), given[accessor.name])
+            given[accessor.name] = krn.Stack(dtype_of(accessor.element), given[accessor.name], comm=comm)
         elif views:
-            given[accessor.name] = as_view(views, given[accessor.name])
+            given[accessor.name] = as_view(views, given[accessor.name], comm)
         elif in_buffers:
-            given[accessor.name] = krn.buffer(given[accessor.name])
+            given[accessor.name] = krn.buffer(given[accessor.name], comm=comm)
     fault = None
     try:
         with warnings.catch_warnings(action="ignore", category=krn.UnsplitWarning):
             kernel(**given)
-        krn.sync()
+        comm.settle() if comm else krn.sync()
     except krn.KernelFault as error:
         fault = error
     outputs = {each.name: given[each.name] for each in accessors}

@@ -3,6 +3,7 @@
 import traceback
 from collections import Counter
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -20,10 +21,13 @@ from krn.dsl.limits import deep_recursion
 from krn.dsl.loading import source_from_text
 from krn.dsl.module import check_source
 from krn.runtime.kernels.emitting import sources_of
+from support.irregular import eagerly
 from support.machine import as_gpu
+from support.simulated_ranks import simulate
 
 OPENCL_GPU = "opencl-gpu"  # for nests: a GPU's schedules on any OpenCL device
-TARGETS = ("analysis", "cpu", "opencl", OPENCL_GPU, "cuda", "nvrtc")  # `nvrtc` only compiles
+# `nvrtc` only compiles. `ranks` is the CPU on 2 to 5 simulated ranks, which inspect even small buffers.
+TARGETS = ("analysis", "cpu", "opencl", OPENCL_GPU, "cuda", "nvrtc", "ranks")
 LEVELS = ("off", "bounds", "full")
 
 
@@ -52,6 +56,10 @@ def try_program(source, seed, targets, levels=()):
         elif target == "nvrtc":
             with blaming(target):
                 compile_with_nvrtc(krn.compile(source, check=levels[0]).k)
+        elif target == "ranks":
+            with eagerly(lists=seed % 3 > 0):
+                if not simulate(2 + seed // 4 % 4, partial(_try_backend, source, given, launch, target, levels, seed))[0]:
+                    continue
         elif not _try_backend(source, given, launch, target, levels, seed):
             continue
         counts[target] += 1
@@ -114,14 +122,14 @@ def _try_analysis(instance, given, launch, random, answers):
                 soundness.check_footprints(instance, known, given, launch, *part, ranges)
 
 
-def _try_backend(source, given, launch, backend, levels, seed):
-    in_buffers, views = seed % 2 or krn.size() > 1, Random(seed) if seed % 4 == 3 else None
+def _try_backend(source, given, launch, backend, levels, seed, comm=None):
+    in_buffers, views = seed % 2 or comm or krn.size() > 1, Random(seed) if seed % 4 == 3 else None
     defined, first = comparison.levels_for(launch), None
     levels = [level for level in defined if level in levels]
     for level in levels:
         with blaming(backend, f"check={level}: "):
-            kernel = krn.compile(source, backend=backend, check=level).k
-            fault, outputs = comparison.launched(kernel, launch.kernel, given, in_buffers, views)
+            kernel = krn.compile(source, backend="cpu" if comm else backend, check=level).k
+            fault, outputs = comparison.launched(kernel, launch.kernel, given, in_buffers, views, comm)
             comparison.check_fault(fault, launch, level)
             if "bounds" in defined and not (fault and (launch.looped_after_fault or not in_buffers)):
                 comparison.check_outputs(outputs, launch)

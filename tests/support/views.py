@@ -22,11 +22,11 @@ def embedding(choose, shape):
     return tuple(larger), (*index, ...)
 
 
-def as_view(choose, array):
+def as_view(choose, array, comm=None):
     shape, index = embedding(choose, array.shape)
     larger = np.zeros(shape, array.dtype)
     larger[index] = array
-    return krn.buffer(larger).view[index]
+    return krn.buffer(larger, comm=comm).view[index]
 
 
 def is_alone(view):
