@@ -38,7 +38,7 @@ class Dataset:
 
     @staticmethod
     def of_array(array: Array) -> Dataset:
-        chunks = (_COLUMN, *(1,) * (array.ndim - 1)) if np.isfortran(array) else None
+        chunks = (_COLUMN, *(1,) * (array.ndim - 1)) if array.flags.fnc else None
         return Dataset(array.shape, native(array.dtype), partial(view_of, array, box=whole(array.shape)), chunks=chunks)
 
     @staticmethod
