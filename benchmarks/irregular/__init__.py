@@ -1,0 +1,1 @@
+"""Points, meshes and particles on ranks."""
