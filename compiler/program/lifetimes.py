@@ -8,8 +8,6 @@ from functools import cache
 
 from krn.compiler.instance import Instance
 from krn.compiler.program import host
-from krn.compiler.program.facts import Facts
-from krn.compiler.program.guards import lengths_of
 
 Live = frozenset[str]
 
@@ -82,16 +80,10 @@ class _Liveness:
 
 def _overwritten(instance: Instance) -> frozenset[str]:
     """The accessors of which each launch stores every element, be its domain empty."""
-    conditions, signature, facts = instance.conditions(), instance.signature, Facts({})
+    conditions = instance.conditions()
     if conditions.checked or conditions.proofs:
         return frozenset()
-    lengths = [own for own in lengths_of(signature) if facts.simplified(("gt", own, 0)) != 1]
-    return frozenset(
-        own.name
-        for own in signature.accessors
-        if (1, own.name) in conditions.overwritten
-        and all(any(facts.are_equal(length, dim) for dim in own.dims) for length in lengths)
-    )
+    return frozenset(name for formula, name in conditions.overwritten if formula == 1)
 
 
 def with_frees(block: host.Block, kept: Live) -> host.Block:
