@@ -44,7 +44,7 @@ def forces_from_all_pairs(position, length, chosen):
     return (d * (48 * r2**-7 - 24 * r2**-4)).sum(1)
 
 
-def main(side=7, sorts=20):
+def main(side=7, sorts=8):
     atoms = Atoms(side)
     (_, energy), momentum = atoms.measure(), atoms.velocity.numpy().sum(0)
     for _ in range(sorts):

@@ -1,5 +1,6 @@
 """A shot over two layers. The receivers must hear the direct wave and the echo that theory gives."""
 
+import argparse
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import krn
 SPACING, DT, FREQUENCY = 10.0, 0.002, 8.0  # metres, seconds, hertz
 UPPER, LOWER = 1500.0, 2500.0  # the layers' speeds
 SHAPE, INTERFACE, SOURCE = (150, 200), 105, (75, 100)  # in cells; no echo from an edge returns in time
-DURATION = 0.75
+DURATION, STEPS_PER_FRAME = 0.75, 75
 
 
 def ricker(t):
@@ -29,15 +30,24 @@ def theory(offsets, t):
     return wave(x, 1), wave(np.hypot(x, z), ((above - below) / (above + below)).real)
 
 
-def main():
+def main(output=None):
     mod, t = krn.load(Path(__file__).with_name("seismic.krn")), np.arange(0, DURATION, DT)
     courant2 = krn.full(SHAPE, (UPPER * DT / SPACING) ** 2, "f32")
     courant2.view[INTERFACE:].fill((LOWER * DT / SPACING) ** 2)
     offsets = np.r_[-16:-3:2, 4:17:2]
-    receivers = np.int32([(SOURCE[0], SOURCE[1] + offset) for offset in offsets])
-    wavelet = np.float32(ricker(t) * (UPPER * DT / SPACING) ** 2)
-    now, old = krn.zeros(SHAPE, "f32"), krn.zeros(SHAPE, "f32")
-    traces = mod.shot(now, old, courant2, *map(krn.buffer, (np.int32([SOURCE]), wavelet, receivers)))
+    sources = krn.buffer(np.int32([SOURCE]))
+    receivers = krn.buffer(np.int32([(SOURCE[0], SOURCE[1] + offset) for offset in offsets]))
+    wavelet = krn.buffer(np.float32(ricker(t) * (UPPER * DT / SPACING) ** 2))
+    now, old, traces = krn.zeros(SHAPE, "f32"), krn.zeros(SHAPE, "f32"), krn.zeros((len(t), len(offsets)), "f32")
+    if output:
+        output.mkdir(parents=True, exist_ok=True)
+    for frame, first in enumerate(range(0, len(t), STEPS_PER_FRAME)):
+        steps = slice(first, first + STEPS_PER_FRAME)
+        mod.shot(now, old, courant2, sources, wavelet.view[steps], receivers, traces.view[steps])
+        if output:  # the next steps run while the frame is written
+            krn.write_vtk(output / f"pressure_{frame}.vtkhdf", {"pressure": now}, spacing=SPACING, wait=False)
+    if output:
+        krn.write_hdf5(output / "shot.h5", {"traces": traces, "receivers": receivers}, attrs={"dt": DT})
 
     heard, (direct, echo) = traces.numpy(), theory(offsets, t)
     misfit = np.linalg.norm(heard - direct - echo) / np.linalg.norm(echo)
@@ -48,4 +58,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, help="a folder for the traces and ParaView's frames; needs krn[hdf5]")
+    main(parser.parse_args().output)

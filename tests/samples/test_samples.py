@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 
+import krn
 from support.machine import ROOT
 from support.processes import mpiexec, output_of
 
@@ -16,6 +17,8 @@ SMALLER = {
     "lattice_boltzmann": {"steps": 60},
     "conjugate_gradients": {"side": 12},
     "multigrid": {"sides": [31]},
+    "lennard_jones": {"side": 6, "sorts": 2},
+    "finite_volumes": {"across": 6},
 }
 ALL_IN_ONE_JOB = """
 import runpy, numpy as np, krn
@@ -80,6 +83,14 @@ def test_a_program_runs_without_python(name, words, output, sizes, tmp_path, mon
     np.save("f.npy", sample("multigrid")["problem"](31)[1])
     output_of([sys.executable, "-m", "krn", "run", ROOT / f"samples/{name}/{name}.krn", *words.split(), "-o", "."])
     np.testing.assert_array_equal(np.load(f"{output}.npy"), sample(name)["main"](**sizes))
+
+
+def test_the_seismic_shot_writes_its_traces_and_frames(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    heard = sample("seismic")["main"](tmp_path / "out")
+    with h5py.File(tmp_path / "out/shot.h5") as file:
+        np.testing.assert_array_equal(file["traces"], heard)
+    assert krn.read_hdf5(tmp_path / "out/pressure_4.vtkhdf", "VTKHDF/PointData/pressure").numpy().any()
 
 
 def test_a_checkpoint_restarts_on_another_number_of_ranks(tmp_path):

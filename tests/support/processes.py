@@ -22,10 +22,11 @@ OPEN_MPI_SETTINGS = {
 
 
 def mpiexec(ranks):
-    """The words that start a command on this many ranks."""
+    """The words that start a command on this many ranks. MPICH treats three as two nodes, joined by its network."""
     if importlib.util.find_spec("mpi4py") is None:
         missing("mpi4py is not installed")
-    return [require_program("mpiexec"), "-n", str(ranks)]
+    nodes = ["env", "MPIR_CVAR_NUM_CLIQUES=2"] if ranks == 3 and "MPIR_CVAR_NUM_CLIQUES" not in os.environ else []
+    return [*nodes, require_program("mpiexec"), "-n", str(ranks)]
 
 
 def importing_support():
