@@ -7,6 +7,8 @@ BIN = $(VENV)/bin
 TREE = build/tree
 LOWEST = build/lowest
 LAYERS = dsl compiler backends runtime stdlib cli
+# Tests start hundreds of processes, and each would compile all of krn again.
+unexport PYTHONDONTWRITEBYTECODE
 
 ifeq ($(origin VENV),file)
 extra = $(VENV)/.has-$(1)
@@ -53,7 +55,7 @@ $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
 
 $(LOWEST)/.made: pyproject.toml
 	$(PYTHON) -m venv --clear $(LOWEST)
-	$(PYTHON) .ci/lowest.py opencl image >$(LOWEST)/requirements.txt
+	$(PYTHON) .ci/lowest.py opencl image hdf5 >$(LOWEST)/requirements.txt
 	$(LOWEST)/bin/python -m pip install --quiet --no-compile --editable . --requirement $(LOWEST)/requirements.txt \
 		'click<9' mpi4py mpich pytest pytest-timeout pytest-xdist scikit-image
 	@touch $@
