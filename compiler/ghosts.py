@@ -33,9 +33,13 @@ def summary(accessor: str) -> str:
     return f"{accessor}.summary"
 
 
-def near_box(accessor: str, axes: int) -> list[str]:
-    """The begin and the extent, on each axis, of the rows that need no list."""
-    return [f"{accessor}.near_{kind}{axis}" for axis in range(axes) for kind in ("begin", "extent")]
+def _box(name: str, axes: int) -> list[str]:
+    return [f"{name}_{kind}{axis}" for axis in range(axes) for kind in ("begin", "extent")]
+
+
+def home(accessor: str, axes: int) -> list[str]:
+    """An inspector's: the begin and the extent, on each axis, of the rows that need no list."""
+    return _box(f"{accessor}.home", axes)
 
 
 def pointers(accessor: str) -> tuple[str, str]:
@@ -45,4 +49,4 @@ def pointers(accessor: str) -> tuple[str, str]:
 
 def fields(accessor: str, axes: int) -> list[str]:
     """A kernel's: the near box, then how many ghosts there is room for, and how many buckets the table has."""
-    return [*near_box(accessor, axes), f"{accessor}.ghost_rows", f"{accessor}.buckets"]
+    return [*_box(f"{accessor}.near", axes), f"{accessor}.ghost_rows", f"{accessor}.buckets"]

@@ -98,11 +98,11 @@ def _bounded(body: ir.Block, give_up: ir.Statement) -> ir.Block:
 
 class _List:
     def __init__(self, name: str, axes: int) -> None:
-        self._near, self._slots = (
-            [ir.Var(own, I64) for own in ghosts.near_box(name, axes)],
+        self._home, self._slots = (
+            [ir.Var(own, I64) for own in ghosts.home(name, axes)],
             ir.Var(ghosts.slots(name), I64),
         )
-        self.symbols = (*self._near, self._slots)
+        self.symbols = (*self._home, self._slots)
         self.pages = ir.Memory(
             ghosts.pages(name), ir.Space.BUFFER, U64, (build.add(self._slots, ghosts.PROBES),), (build.ONE,)
         )
@@ -116,7 +116,7 @@ class _List:
         ]
 
     def note(self, outcome: int) -> ir.Statement:
-        return ir.Reduce("max", word(self.summary, len(self._near)), build.const(outcome))
+        return ir.Reduce("max", word(self.summary, len(self._home)), build.const(outcome))
 
     def record(self, touch: Touch) -> ir.Block:
         out, memory, when, indices = Writer(), touch.place.memory, touch.place.when, []
@@ -137,7 +137,7 @@ class _List:
             for axis, (first, last) in enumerate(zip(indices, lasts, strict=True)):
                 out.emit(ir.Reduce("max", word(self.summary, 2 * axis), build.op("neg", first)))
                 out.emit(ir.Reduce("max", word(self.summary, 2 * axis + 1), build.add(last, 1)))
-            with out.when(build.negate(build.op("and", is_near(indices, self._near), is_near(lasts, self._near)))):
+            with out.when(build.negate(build.op("and", is_near(indices, self._home), is_near(lasts, self._home)))):
                 row = out.let("row", build.row_major(indices, extents))
                 if is_range:
                     self._insert_range(out, row, build.add(row, length))

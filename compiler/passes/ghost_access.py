@@ -19,7 +19,7 @@ from krn.dsl.types import I64, U32, U64
 
 
 def is_near(indices: Sequence[ir.Expr], box: Sequence[ir.Expr]) -> ir.Expr:
-    """`box` is as `ghosts.near_box` has it."""
+    """`box` has a begin and an extent for each axis."""
     axes = zip(indices, box[::2], box[1::2], strict=True)
     return build.all_of(build.op("inside", build.sub(index, begin), extent) for index, begin, extent in axes)
 

@@ -240,7 +240,7 @@ class Inspector:
             bounds = (
                 number for (begin, _), extent in zip(home, extents(home), strict=True) for number in (begin, extent)
             )
-            known.update(zip(formats.near_box(name, subject.axes), bounds, strict=True))
+            known.update(zip(formats.home(name, subject.axes), bounds, strict=True))
             items = 0 if (part := parts[rank]) is None else volume(part)
             guess = min(items, volume(whole(subject.shape[: subject.axes])) >> formats.PAGE_SHIFT)
             history.slots.setdefault((level, name), _slots_for(guess // 2))

@@ -58,7 +58,9 @@ def try_program(source, seed, targets, levels=()):
                 compile_with_nvrtc(krn.compile(source, check=levels[0]).k)
         elif target == "ranks":
             with eagerly(lists=seed % 3 > 0):
-                if not simulate(2 + seed // 4 % 4, partial(_try_backend, source, given, launch, target, levels, seed))[0]:
+                if not simulate(2 + seed // 4 % 4, partial(_try_backend, source, given, launch, target, levels, seed))[
+                    0
+                ]:
                     continue
         elif not _try_backend(source, given, launch, target, levels, seed):
             continue

@@ -22,7 +22,8 @@ kernel both(a: read i64[M], b: read i64[M], i1: read i64[N], i2: read i64[N], y:
     y[i] = a[i1[i]] - b[i2[i]] + a[i % M] + b[i1[i]]; }
 kernel two_tables(a: read i64[M], link: read i64[M], i1: read i64[N], y: write i64[N]) over (i in 0..N) {
     y[i] = a[link[link[i1[i]]]] + link[i1[i]]; }
-kernel bordered(a: read i64[M] border wrap, b: read i64[M] border zero, i1: read i64[N], y: write i64[N]) over (i in 0..N) {
+kernel bordered(a: read i64[M] border wrap, b: read i64[M] border zero, i1: read i64[N], y: write i64[N])
+    over (i in 0..N) {
     y[i] = a[i1[i] - 2] + b[i1[i] + 3]; }
 kernel masked(a: read i64[M], i1: read i64[N], x: read i64[N], y: readwrite i64[N]) over (i in 0..N) {
     if x[i] % 3 == 0 { return; }
@@ -216,7 +217,10 @@ class Irregular:
         is_recorded, is_stepping = not on_host and self.random.randrange(6) == 0, self.random.randrange(2)
         for _ in range(self.random.choice([1, 2, 7])):
             self.t += is_stepping
-            given = {own: self.t if own == "t" else (self.arrays if own in on_host else self.buffers)[own] for own in parameters}
+            given = {
+                own: self.t if own == "t" else (self.arrays if own in on_host else self.buffers)[own]
+                for own in parameters
+            }
             if is_recorded:
                 with krn.record() as steps:
                     kernel(**given)
@@ -229,7 +233,12 @@ class Irregular:
                 self.change(self.random.choice(used))
         for own in used:
             assert_array_equal(self.buffers[own].numpy(), self.arrays[own], f"{own} after {name}")
-        if "i1" in used and not kernel.header.is_program and kernel.options.check != "off" and self.random.randrange(5) == 0:
+        if (
+            "i1" in used
+            and not kernel.header.is_program
+            and kernel.options.check != "off"
+            and self.random.randrange(5) == 0
+        ):
             self.go_wild(kernel, model, parameters)
 
     def go_wild(self, kernel, model, parameters):
