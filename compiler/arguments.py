@@ -36,6 +36,11 @@ def extent(accessor: str, axis: int) -> str:
     return f"{accessor}.extent{axis}"
 
 
+def bounds_a_block(name: str) -> bool:
+    """Whether a field is an `origin`, or of a near box."""
+    return name.rpartition(".")[2].startswith(("origin", "near_")) and "." in name
+
+
 def stride(accessor: str, axis: int) -> str:
     """In elements."""
     return f"{accessor}.stride{axis}"

@@ -103,6 +103,10 @@ class Memory:
     shift: Expr = Const(0, I64)
 
 
+class GhostTable(Memory):
+    """Leads from a row to its place among a rank's ghosts. Few accesses take a branch that loads from one."""
+
+
 @dataclass(frozen=True)
 class Place:
     """One scalar in memory. Where `when` is false nothing is touched, and a load or an atomic gives zero."""

@@ -152,6 +152,14 @@ def usual_statements(block: ir.Block) -> list[ir.Statement]:
     return found
 
 
+def is_seldom(statement: ir.Statement) -> bool:
+    """Whether it is a branch that estimates of cost should leave out: a fault's path, or the look-up of a ghost."""
+    if not isinstance(statement, ir.If):
+        return False
+    loads = (own for own in statement.then if isinstance(own, ir.Load))
+    return statement.rare or any(isinstance(own.place.memory, ir.GhostTable) for own in loads)
+
+
 def without_lines(block: ir.Block) -> ir.Block:
     return tuple(statement for statement in block if not isinstance(statement, ir.Line))
 

@@ -25,7 +25,7 @@ from krn.backends.cfamily.unit import unsigned
 from krn.compiler import build, ir
 from krn.compiler.intervals import floor_of
 from krn.compiler.signature import SMALL
-from krn.compiler.traverse import MemoryAccess, assigned_in, place_expressions, variables_in
+from krn.compiler.traverse import MemoryAccess, assigned_in, is_seldom, place_expressions, variables_in
 from krn.dsl.types import BOOL, I32, Array, Scalar, Struct, Type
 
 Lines = Iterator[str]
@@ -257,7 +257,7 @@ class Statements:
 
     def branches(self, statement: ir.If, ending: frozenset[ir.Label], jump: str | None) -> Lines:
         condition = self.text(statement.condition)
-        yield f"if (KRN_RARELY({condition})) {{" if statement.rare else f"if ({condition}) {{"
+        yield f"if (KRN_RARELY({condition})) {{" if is_seldom(statement) else f"if ({condition}) {{"
         yield from _indented(self.block(statement.then, ending, jump))
         if statement.otherwise:
             yield "} else {"

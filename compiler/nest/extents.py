@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from math import prod
 
-from krn.compiler import build, ir
+from krn.compiler import arguments, build, ir
 from krn.compiler.interval_arithmetic import Interval
 from krn.compiler.intervals import interval, launch_limits
 from krn.compiler.linear import Definitions, Linear, expanded, expression
 from krn.compiler.nest.model import Axis, Stage
 from krn.compiler.signature import Sizes, size_range
-from krn.compiler.traverse import blocks_of, expressions_of, subexpressions, substitute, variables_in, walk
+from krn.compiler.traverse import blocks_of, expressions_of, is_seldom, subexpressions, substitute, variables_in, walk
 
 TYPICAL = 1 << 12  # stands for a size that is not known
 _RAGGED = 32  # for a loop whose bounds come from data, or a `while`
@@ -86,8 +86,10 @@ class Extents:
     def _ragged_trips(self, stage: Stage, loop: ir.For) -> int:
         """Rows whose bounds come from data mostly share out an array that their counter indexes."""
         for load in walk(loop.body):
-            if isinstance(load, ir.Load) and load.place.indices == (loop.var,) and self._sizes.part:
-                return max(1, self.estimate(load.place.memory.extents[0]) // prod(self._sizes.part[:1]))
+            if isinstance(load, ir.Load) and self._sizes.part and len(indices := load.place.indices) == 1:
+                origins = {var: build.ZERO for var in variables_in(*indices) if arguments.bounds_a_block(var.name)}
+                if substitute(indices[0], origins) is loop.var:
+                    return max(1, self.estimate(load.place.memory.extents[0]) // self._sizes.part[0])
         return _RAGGED
 
     @staticmethod
@@ -97,6 +99,9 @@ class Extents:
 
     @staticmethod
     def weight(operation: ir.Op) -> int:
+        """Finding an index in a rank's block is free, so that a kernel gets the schedule that it has on one rank."""
+        if any(isinstance(own, ir.Var) and arguments.bounds_a_block(own.name) for own in operation.args):
+            return 0
         return _WEIGHTS.get(operation.name, 1)
 
     def work(self, stage: Stage, block: ir.Block | None = None) -> int:
@@ -105,7 +110,7 @@ class Extents:
         for statement in stage.body if block is None else block:
             total += self.operations(statement)
             total += isinstance(statement, ir.Load | ir.Store | ir.Reduce | ir.Atomic)
-            if not (isinstance(statement, ir.If) and statement.rare):
+            if not is_seldom(statement):
                 inner = sum(self.work(stage, inner) for inner in blocks_of(statement))
                 is_while = isinstance(statement, ir.Loop)
                 total += inner * (self.trips(stage, statement) if isinstance(statement, ir.For) else _RAGGED**is_while)

@@ -9,15 +9,15 @@ from dataclasses import replace
 
 from krn.compiler import build, ir
 from krn.compiler.nest.effects import defined_in, has_loop, writes_in
-from krn.compiler.traverse import assigned_in, exits_of, expressions_of, has_barrier, variables_in
+from krn.compiler.traverse import assigned_in, exits_of, expressions_of, has_barrier, is_seldom, variables_in
 from krn.dsl.types import BOOL
 
 
 def with_loads_ahead(block: ir.Block) -> ir.Block:
-    """For the block's own branches, and those nested in them, but for any with a loop or on a fault's path."""
+    """For the block's own branches, and those nested in them, but for any with a loop, and the seldom ones."""
     result: list[ir.Statement] = []
     for branch in block:
-        if not isinstance(branch, ir.If) or branch.rare or has_loop((branch,)):
+        if not isinstance(branch, ir.If) or is_seldom(branch) or has_loop((branch,)):
             result.append(branch)
             continue
         taken = ir.Var("taken", BOOL)

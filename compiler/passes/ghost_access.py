@@ -1,6 +1,6 @@
 """The executor of the inspector-executor method: an access outside a rank's near box goes to its ghosts.
 
-    v = x[j];        v = near(j) ? x[j] : 0;  if !near(j) { v = x.ghosts[place_of(j)]; }
+    v = x[j];        v = near(j) ? x[j] : x.ghosts[place_of(j)];
 
 The inspector has listed each row that is looked up. Any other row still gives a place among the ghosts.
 """
@@ -35,7 +35,6 @@ def hashed(product: ir.Expr, count: ir.Expr) -> ir.Expr:
 
 
 def with_ghosts(kernel: ir.Kernel, variant: Variant) -> ir.Kernel:
-    """The new pointers come before the last, which is the fault record."""
     for own in variant.ghosted:
         memory = next(memory for memory in kernel.buffers if memory.name == own.accessor)
         rewriter = _Rewriter(memory, own, {part.name for part in variant.parts if part.accessor == own.accessor})
@@ -43,7 +42,7 @@ def with_ghosts(kernel: ir.Kernel, variant: Variant) -> ir.Kernel:
             map_bodies(kernel, rewriter.block),
             scalars=(*kernel.scalars, *rewriter.fields),
             sizes=(*kernel.sizes, *rewriter.fields),
-            buffers=(*kernel.buffers[:-1], rewriter.ghosts, rewriter.table, kernel.buffers[-1]),
+            buffers=(*kernel.buffers, rewriter.ghosts, rewriter.table),
         )
     return kernel
 
@@ -56,7 +55,7 @@ class _Rewriter:
         names, extents = ghosts.pointers(memory.name), (self._rows, *memory.extents[self._axes :])
         self.ghosts = replace(memory, name=names[0], extents=extents, strides=build.dense_strides(extents), borders=())
         length = build.mul(self._buckets, 1 + ghosts.ENTRIES_PER_BUCKET)
-        self.table = ir.Memory(names[1], ir.Space.BUFFER, U64, (length,), (build.ONE,), writable=False)
+        self.table = ir.GhostTable(names[1], ir.Space.BUFFER, U64, (length,), (build.ONE,), writable=False)
 
     def _is_listed(self, access: MemoryAccess) -> bool:
         memory = access.place.memory
@@ -64,17 +63,38 @@ class _Rewriter:
         return is_own and access.place.site in self._sites
 
     def block(self, block: ir.Block) -> ir.Block:
-        out, run = Writer(), list[MemoryAccess]()
-        for statement in block:
-            if isinstance(statement, MemoryAccess) and self._is_listed(statement):
-                if run and not self._continues(run, statement):
-                    self._emit(out, run)
-                run.append(statement)
-            else:
+        out, at = Writer(), 0
+        while at < len(block):
+            check, run = block[at], self._run(block[at + 1 :]) if isinstance(block[at], ir.Require) else []
+            if isinstance(check, ir.Require) and run and self._is_implied(check, run[0].place):
+                self._emit(out, run, check)
+                at += 1 + len(run)
+            elif run := self._run(block[at:]):
                 self._emit(out, run)
-                out.emit(map_blocks(statement, self.block))
-        self._emit(out, run)
+                at += len(run)
+            else:
+                out.emit(map_blocks(block[at], self.block))
+                at += 1
         return out.draft.block
+
+    def _run(self, block: ir.Block) -> list[MemoryAccess]:
+        run: list[MemoryAccess] = []
+        for access in block:
+            if (
+                not isinstance(access, MemoryAccess)
+                or not self._is_listed(access)
+                or (run and not self._continues(run, access))
+            ):
+                break
+            run.append(access)
+        return run
+
+    def _is_implied(self, check: ir.Require, place: ir.Place) -> bool:
+        """Whether it guards the place, and holds for all near rows. Those then pay for one test, as on one rank."""
+        tests = {
+            build.op("inside", *pair) for pair in zip(place.indices[: self._axes], place.memory.extents, strict=False)
+        }
+        return place.when is check.var and not place.memory.borders and tests >= {*build.conjuncts(check.condition)}
 
     def _continues(self, run: Sequence[MemoryAccess], access: MemoryAccess) -> bool:
         """Whether it is to the same row, so that one look-up serves all."""
@@ -85,31 +105,28 @@ class _Rewriter:
             first.when,
         ) and variables_in(*expressions_of(access)).isdisjoint(map(defined_by, run))
 
-    def _emit(self, out: Writer, run: list[MemoryAccess]) -> None:
-        """Empties the run."""
-        if not run:
-            return
+    def _emit(self, out: Writer, run: Sequence[MemoryAccess], check: ir.Require | None = None) -> None:
         first = run[0].place
+        when = first.when if check is None else ir.TRUE
+        out.emit(*([] if check is None else [ir.Let(check.var, check.condition)]))
         indices, exists = _after_borders(out, first, range(self._axes))
-        near, results = out.let("near", is_near(indices, self._near)), {}
-        for access in run:
-            direct = replace(access, place=replace(access.place, when=build.op("and", first.when, near)))
-            if isinstance(direct, ir.Load | ir.Atomic):
-                out.emit(replace(direct, var=(value := replace(direct.var))))
-                results[direct.var] = out.let(value.name, value, mutable=True)
-            else:
-                out.emit(direct)
-        with out.when(build.all_of([first.when, exists, build.negate(near)])):
+        near = out.let("near", is_near(indices, self._near))
+        results = [own.var for own in run if isinstance(own, ir.Load | ir.Atomic)]
+        far = {var: out.let(var.name, build.const(0, var.type), mutable=True) for var in results}
+        # This branch comes first, so that a compiler which joins it with the direct access knows that it is seldom.
+        with out.when(build.all_of([when, exists, build.negate(near)])):
+            is_valid: ir.Expr = ir.TRUE
+            if check is not None:
+                out.emit(replace(check, var=(is_valid := replace(check.var))))
             row = self._look_up(out, build.row_major(indices, first.memory.extents[: self._axes]))
             for access in run:
                 within, exists = _after_borders(out, access.place, range(self._axes, len(first.indices)))
-                ghost = replace(access, place=ir.Place(self.ghosts, (row, *within), access.place.path, exists))
-                if isinstance(ghost, ir.Load | ir.Atomic):
-                    out.emit(replace(ghost, var=(value := replace(ghost.var))), ir.Assign(results[ghost.var], value))
-                else:
-                    out.emit(ghost)
-        out.emit(*map(ir.Let, results, results.values()))
-        run.clear()
+                place = ir.Place(self.ghosts, (row, *within), access.place.path, build.op("and", is_valid, exists))
+                if (value := _moved(out, access, place)) is not None:
+                    out.emit(ir.Assign(far[defined_by(access) or value], value))
+        values = [_moved(out, access, replace(access.place, when=build.op("and", when, near))) for access in run]
+        pairs = zip(results, filter(None, values), strict=True)
+        out.emit(*(ir.Let(var, build.select(near, value, far[var])) for var, value in pairs))
 
     def _look_up(self, out: Writer, row: ir.Expr) -> ir.Expr:
         page, bit = page_and_bit(out.named("row", row))
@@ -120,6 +137,14 @@ class _Rewriter:
         before = build.op("popcount", build.op("and", build.cast(entry, U32), build.sub(bit, 1)))
         place = build.add(build.cast(build.op("shr", entry, 32), U32), before)
         return out.let("ghost", build.cast(build.op("min", place, build.cast(build.sub(self._rows, 1), U32)), I64))
+
+
+def _moved(out: Writer, access: MemoryAccess, place: ir.Place) -> ir.Var | None:
+    """Emits the access at another place, and gives its result."""
+    if isinstance(access, ir.Load | ir.Atomic):
+        access = replace(access, var=replace(access.var))
+    out.emit(replace(access, place=place))
+    return defined_by(access)
 
 
 def _after_borders(out: Writer, place: ir.Place, axes: range) -> tuple[list[ir.Expr], ir.Expr]:

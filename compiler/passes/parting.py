@@ -16,7 +16,6 @@ from krn.compiler.traverse import MemoryAccess, map_bodies, replace_memories, re
 
 
 def with_parts(kernel: ir.Kernel, variant: Variant) -> ir.Kernel:
-    """The new pointers come before the last, which is the fault record."""
     buffers = {memory.name: memory for memory in kernel.buffers}
     parts = {part.name: replace(buffers[part.accessor], name=part.name) for part in variant.parts}
     homes = {(buffers[part.accessor], site): parts[part.name] for part in variant.parts for site in part.sites}
@@ -27,7 +26,7 @@ def with_parts(kernel: ir.Kernel, variant: Variant) -> ir.Kernel:
         return (access,)
 
     kernel = map_bodies(kernel, lambda block: rewrite(block, parted))
-    kernel = replace(kernel, buffers=(*kernel.buffers[:-1], *parts.values(), kernel.buffers[-1]))
+    kernel = replace(kernel, buffers=(*kernel.buffers, *parts.values()))
     for name, axes in variant.circular:
         kernel = _wrapping(kernel, (buffers | parts)[name], axes)
     return kernel

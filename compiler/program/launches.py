@@ -170,9 +170,21 @@ class LaunchForm:
         longest = max((values[name] for name in signature.symbols if name not in stepping), default=1)
         known |= {name: max(known[name], longest, min(stepping[name], SMALL)) for name in capped}
         ends = [dict(values) | {name: (known[name] - 1) * end for name in capped} for end in (0, 1) if capped]
+        part = tuple(rounded(max(evaluate(length, own) for own in (values, *ends))) for length in self.lengths)
         return Sizes(
             tuple((name, rounded(value)) for name, value in known.items()),
-            tuple(rounded(max(evaluate(length, own) for own in (values, *ends))) for length in self.lengths),
+            part,
             tuple(axis for axis, is_cut in enumerate(self._is_cut) if evaluate(is_cut, values)),
             capped,
+            self._shares(values, part[0]) if part else (),
+        )
+
+    def _shares(self, values: Values, rows: int) -> tuple[tuple[str, int], ...]:
+        """Guesses for the blocks of vectors, by which ragged rows seem as long on any rank as in the whole launch."""
+        begin, end = self.signature.domain[0]
+        all_rows = max(rounded(evaluate(("sub", end, begin), values)), rows, 1)
+        return tuple(
+            (arguments.extent(own.name, 0), rounded(evaluate(own.dims[0], values)) * rows // all_rows)
+            for own in self.signature.accessors
+            if len(own.dims) == 1 and own.mode != "push" and self.addresses[own.name].addressing == "part"
         )

@@ -22,10 +22,11 @@ from krn.backends.cpu.lowering.plan import Lanes
 from krn.backends.cpu.lowering.reductions import SettleSum, StartSum
 from krn.backends.cpu.lowering.transposes import Square
 from krn.compiler import build, ir
+from krn.compiler.linear import linear
 from krn.compiler.nest.interleaving import Shares
 from krn.compiler.nest.order import distances
 from krn.compiler.nest.strides import buffer_accesses
-from krn.compiler.traverse import exits_of, walk
+from krn.compiler.traverse import exits_of, is_seldom, walk
 from krn.compiler.uniformity import variation
 from krn.dsl.types import I32, I64
 
@@ -160,7 +161,7 @@ class Control:
         join = self.open_join(statement)
         for body, mask in arms:
             self.state.mask = mask
-            rare = statement.rare and body is statement.then
+            rare = is_seldom(statement) and body is statement.then
             if not rare and _runs_without_lanes(body):
                 self.block(body)
                 self.arrive(join, mask)
@@ -175,7 +176,7 @@ class Control:
 
     def uniform_branch(self, statement: ir.If, condition: str) -> None:
         join, otherwise = self.open_join(statement), self.out.name("else")
-        self.out.go_on_if(condition, otherwise, statement.rare)
+        self.out.go_on_if(condition, otherwise, is_seldom(statement))
         self.block(statement.then)
         self.arrive(join, self.state.mask)
         self.out.jump(join.block)
@@ -351,7 +352,7 @@ def _may_run_long(loop: ir.For) -> bool:
     return not any(
         isinstance(statement, ir.Load | ir.Store)
         and statement.place.when == ir.TRUE
-        and loop.var in statement.place.indices
+        and any(linear(index).coefficient(loop.var) == 1 for index in statement.place.indices)
         for statement in loop.body
     )
 

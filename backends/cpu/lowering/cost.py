@@ -7,7 +7,7 @@ from collections.abc import Set
 from krn.backends.cpu.lowering.plan import Lanes
 from krn.compiler import build, ir
 from krn.compiler.nest.effects import has_loop
-from krn.compiler.traverse import blocks_of, expressions_of, subexpressions, variables_in, walk
+from krn.compiler.traverse import blocks_of, expressions_of, is_seldom, subexpressions, variables_in, walk
 from krn.dsl.types import F64
 
 _SLOW = {"div": 5, "mod": 5, "sqrt": 5}
@@ -50,7 +50,7 @@ def _split_cost(block: ir.Block, scalars: Set[ir.Var]) -> tuple[int, list[ir.Exp
                 _trips(statement, scalars), 1 / min(statement.width, 8) if isinstance(statement, Lanes) else 1
             )
             loops.append(build.mul(vectors, _launch_cost(statement.body, scalars)))
-        elif not (isinstance(statement, ir.If) and statement.rare):
+        elif not is_seldom(statement):
             # Of two ways to run a loop, the second is the usual one. Too high a guess would make claims too small.
             arms = blocks_of(statement)
             for inner in arms[1:] if len(arms) > 1 and all(map(has_loop, arms)) else arms:

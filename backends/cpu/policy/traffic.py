@@ -9,7 +9,7 @@ from krn.compiler.nest.effects import has_loop
 from krn.compiler.nest.extents import Extents
 from krn.compiler.nest.model import Axis, Stage
 from krn.compiler.nest.strides import Stride, Strides, buffer_accesses
-from krn.compiler.traverse import MemoryAccess, blocks_of, walk
+from krn.compiler.traverse import MemoryAccess, blocks_of, is_seldom, walk
 from krn.compiler.uniformity import variation
 
 LANES = 8
@@ -70,7 +70,7 @@ class Traffic:
                 vectors = -(-self._extents.trips(self._stage, statement) // LANES)
                 total += vectors * self._cost(statement.body, Strides(self._body, statement.var), ())
                 total += _FOLD_END if statement.fold else _LOOP_START
-            elif not (isinstance(statement, ir.If) and statement.rare):
+            elif not is_seldom(statement):
                 inner = sum(self._cost(own, strides, with_lanes) for own in blocks_of(statement))
                 trips = self._extents.trips(self._stage, statement) if isinstance(statement, ir.For) else 1
                 total += inner * (_WHILE_TRIPS if isinstance(statement, ir.Loop) else trips)
