@@ -68,6 +68,9 @@ class _Printer:
                 yield from self.block(stage.body, "    ")
                 yield f"  or in {self.box(stage.interior)}"
                 yield from self.block(stage.interior_body, "    ")
+                for visit in stage.visits:
+                    yield f"  then for {self.name(visit.key)} in {visit.listing.name}"
+                    yield from self.block(visit.body, "    ")
             yield from (f"  carry {self.name(carry.field)} = {self.name(carry.next)}" for carry in pipeline.carries)
         for accumulator in kernel.accumulators:
             yield f"merge ({self.listed(accumulator.others)}) into ({self.listed(accumulator.totals)})"

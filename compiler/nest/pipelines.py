@@ -27,6 +27,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 from krn.compiler import build, ir
+from krn.compiler.nest.listings import Listing
 from krn.compiler.outline import Outline, Reach
 from krn.dsl.types import Scalar
 
@@ -43,6 +44,18 @@ class Field(ir.Memory):
 
 def field(name: str, type_: Scalar, axes: int) -> Field:
     return Field(name, ir.Space.LOCAL, type_, (build.ZERO,) * axes, (build.ZERO,) * axes)
+
+
+@dataclass(frozen=True, eq=False)
+class Visit:
+    """Runs after a stage's body, wherever that does, once for each of the listing's entries at the position.
+
+    It is like a body, but it also has the entry's `key`, and may load and store the stage's `writes` at the position.
+    """
+
+    listing: Listing
+    key: ir.Var
+    body: ir.Block
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +76,12 @@ class Stage:
     # loads of fields is that axis's variable plus a constant; see `offsets`. `specialize` fills these in.
     interior: tuple[Bounds, ...] = ()
     interior_body: ir.Block = ()
+    visits: tuple[Visit, ...] = ()  # a sink with any has no body
+
+    @property
+    def code(self) -> ir.Block:
+        """Of its body and its visits."""
+        return (*self.body, *(statement for visit in self.visits for statement in visit.body))
 
     @property
     def is_sink(self) -> bool:
@@ -111,9 +130,11 @@ class Pipeline:
         return replace(self, before=before, stages=stages, after=after)
 
     def with_bodies(self, function: Callable[[ir.Block], ir.Block]) -> Pipeline:
-        return self.with_stages(
-            lambda stage: replace(stage, body=function(stage.body), interior_body=function(stage.interior_body))
-        )
+        def mapped(stage: Stage) -> Stage:
+            visits = tuple(replace(visit, body=function(visit.body)) for visit in stage.visits)
+            return replace(stage, body=function(stage.body), interior_body=function(stage.interior_body), visits=visits)
+
+        return self.with_stages(mapped)
 
 
 def hull(reaches: Iterable[Reach], axes: int) -> Reach:

@@ -107,7 +107,7 @@ class ProgramSite:
 
     def _serves(self, variables: Variables) -> bool:
         """Of a fused program. All ranks give one answer."""
-        if not self._applies(variables):
+        if not self._applies(variables) or (self._setting.is_captured and self.arrangement.specialization.waits):
             return False
         if not (room := self._room(variables)):
             return True

@@ -12,7 +12,6 @@ from krn.backends.cpu.memory import free_bytes
 from krn.backends.portable import portable_target
 from krn.compiler.formula import evaluate
 from krn.dsl.layout import dtype_of
-from krn.runtime.compiled.specialization import Specialization
 from support.exported import Twins
 from support.simulated_ranks import simulate
 
@@ -29,19 +28,6 @@ REASONS = {
 @pytest.fixture(autouse=True)
 def _small_tiles(monkeypatch):
     monkeypatch.setenv("KRN_TEST_TILES", "3,8")
-
-
-@pytest.fixture
-def tiled(monkeypatch):
-    """The names of the pipelines whose code has been asked for."""
-    names, compiled = [], Specialization.compiled
-
-    def noting(self, *arguments):
-        names.extend([self.signature.name] * self.signature.name.endswith("_tiled"))
-        return compiled(self, *arguments)
-
-    monkeypatch.setattr(Specialization, "compiled", noting)
-    return names
 
 
 def arguments(program, height=21, width=19):

@@ -19,13 +19,14 @@ from krn.backends.cpu.lowering.pipeline_bodies import with_one_output_each, with
 from krn.backends.cpu.lowering.plan import FIRST, LAST, Launch, Opaque, Plan, index, let
 from krn.backends.cpu.lowering.rings import Wavefront
 from krn.backends.cpu.lowering.stages import Stages
+from krn.backends.cpu.lowering.visits import along_row
 from krn.backends.cpu.target import CACHE_LINE, Target
 from krn.compiler import build, ir
 from krn.compiler.intervals import launch_limits
 from krn.compiler.nest import model
 from krn.compiler.nest.model import Bounds, Nest
 from krn.compiler.nest.order import unravel
-from krn.compiler.nest.pipelines import Field, Stage
+from krn.compiler.nest.pipelines import Field, Stage, Visit
 from krn.compiler.nest.strides import buffer_accesses
 from krn.compiler.signature import SMALL
 from krn.compiler.traverse import MemoryAccess, rewrite, variables_in
@@ -173,6 +174,24 @@ class _Tiles:
 
     def _stage(self, stage: Stage, turn: ir.Expr, to_come: ir.Expr, delay: ir.Expr) -> ir.Block:
         """Its row at this front."""
+        *outer, (begin, end) = self._ranges(stage, to_come)
+        block = self._row(stage, turn, begin, end) if stage.body else ()
+        for visit in stage.visits:
+            block += along_row(self.kernel, visit, self._entry(visit, turn), begin, end, self.pipeline.periodic)
+        if len(outer) > 1:
+            block = (ir.For(self.axes[1].var, *outer[1], block),)
+        if not outer:
+            return block
+        number, (first, last) = index("row"), outer[0]
+        is_due = build.op("and", build.op("le", first, number), build.op("lt", number, last))
+        return ir.Let(number, build.sub(self.at, delay)), ir.If(is_due, (ir.Let(self.axes[0].var, number), *block))
+
+    def _entry(self, visit: Visit, turn: ir.Expr) -> ir.Block:
+        starts: dict[ir.Expr, ir.Var] = {}
+        lowered = self.stages.lowered(model.Stage("visit", (), self._in_rings(visit.body, turn, starts)))
+        return *(ir.Let(var, start) for start, var in starts.items()), *self.stages.in_tile(lowered, is_alone=False)
+
+    def _row(self, stage: Stage, turn: ir.Expr, begin: ir.Expr, end: ir.Expr) -> ir.Block:
         starts: dict[ir.Expr, ir.Var] = {}
         body = self._in_rings(stage.body, turn, starts)
         interior = None
@@ -188,7 +207,6 @@ class _Tiles:
             segments.prefetches = self.ahead.in_loop(stage, segments.totals.lane, segments.overlapping_width)
         if segments.output and stage in self.pipeline.after:
             self.ahead.add_output(segments.output)
-        *outer, (begin, end) = self._ranges(stage, to_come)
         if stage.is_sink:
             box = stage.box[-1]
             assert box
@@ -196,18 +214,11 @@ class _Tiles:
             row = segments.between(*(build.sub(bound, self.along.begin) for bound in self.along.tile))
         else:
             row = segments.overlapping(begin, end, self.origins[-1])
-        block = (
+        return (
             *(self.ahead.for_turn(stage) if self.slides else ()),
             *(Opaque(var, start) for start, var in starts.items()),
             *row,
         )
-        if len(outer) > 1:
-            block = (ir.For(self.axes[1].var, *outer[1], block),)
-        if not outer:
-            return block
-        number, (first, last) = index("row"), outer[0]
-        is_due = build.op("and", build.op("le", first, number), build.op("lt", number, last))
-        return ir.Let(number, build.sub(self.at, delay)), ir.If(is_due, (ir.Let(self.axes[0].var, number), *block))
 
     def _in_rings(self, body: ir.Block, turn: ir.Expr, starts: dict[ir.Expr, ir.Var]) -> ir.Block:
         """Adds to `starts` the offsets that hold for a whole segment."""

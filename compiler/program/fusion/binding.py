@@ -16,7 +16,7 @@ from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.program import host
 from krn.compiler.program.facts import Facts, joined
 from krn.compiler.program.trees import unused_name
-from krn.compiler.signature import SMALL, AccessorParameter, ValueParameter
+from krn.compiler.signature import SMALL, AccessorParameter, Signature, ValueParameter
 from krn.compiler.traverse import (
     MemoryAccess,
     accesses_in,
@@ -134,10 +134,18 @@ def with_memories(block: ir.Block, memories: Mapping[ir.Memory, ir.Memory]) -> i
     return rewrite(block, moved)
 
 
-def bind(launch: host.Launch, instance: Instance, names: Names) -> BoundLaunch:
-    """Raises `Refused`, with a reason that follows "it", for a launch that cannot be fused."""
+def bind(launch: host.Launch, instance: Instance, names: Names, keeps_checks: bool = False) -> BoundLaunch:
+    """Raises `Refused`, with a reason that follows "it", for a launch that cannot be fused.
+
+    With `keeps_checks`, the body has a `Require` for each check that no formula proves, and shared updates as `Reduce`.
+    """
     kernel, signature, given = instance.prepared, instance.signature, dict(launch.scalars)
-    _require_plain(launch, instance)
+    checked = instance.conditions().checked if keeps_checks else frozenset()
+    if keeps_checks and not signature.may_be_apart:
+        kernel = replace(kernel, body=rewrite(kernel.body, _as_reduction))
+    _require_plain(launch, kernel, signature)
+    if unproved := instance.conditions().checked - checked:
+        raise Refused(f"needs a check at line {signature.sites[min(unproved)].span.line}")
     types: dict[str, Type] = {own.name: own.type for own in signature.parameters if isinstance(own, ValueParameter)}
     values: dict[ir.Var, ir.Expr] = {}
     small: list[Formula] = [given[name] for name in sorted(signature.shaping)]
@@ -157,7 +165,7 @@ def bind(launch: host.Launch, instance: Instance, names: Names) -> BoundLaunch:
     }
     for accessor, operand, memory in zip(signature.accessors, launch.operands, kernel.buffers, strict=True):
         memories[memory] = names.memory(_view(accessor, operand, memory, values))
-    body = simplify_block(with_memories(clone(trust(kernel).body, values), memories))
+    body = simplify_block(with_memories(clone(trust(kernel, checked).body, values), memories))
     require_same_functions(body, kernel.body, reason="would apply a function to a constant")
     domain = tuple((substitute(axis.begin, values), substitute(axis.end, values)) for axis in kernel.axes)
 
@@ -193,8 +201,13 @@ def _view(
     return View(operand.buffer, operand.subscripts, memory.element, extents, borders, reduction)
 
 
-def _require_plain(launch: host.Launch, instance: Instance) -> None:
-    kernel, signature = instance.prepared, instance.signature
+def _as_reduction(own: ir.Statement) -> ir.Block:
+    if isinstance(own, ir.Update) and own.op in ir.UPDATE_OPERATORS:
+        return (ir.Reduce(own.op, own.place, own.term),)
+    return (own,)
+
+
+def _require_plain(launch: host.Launch, kernel: ir.Kernel, signature: Signature) -> None:
     obstacles = {
         "has work-groups": signature.group,
         "has a triangular domain": signature.bounds,
@@ -208,5 +221,3 @@ def _require_plain(launch: host.Launch, instance: Instance) -> None:
     for reason, applies in obstacles.items():
         if applies:
             raise Refused(reason)
-    if checked := instance.conditions().checked:
-        raise Refused(f"needs a check at line {signature.sites[min(checked)].span.line}")

@@ -22,6 +22,8 @@ class Context:
         self.kernels = list(kernels)  # the program's own keep their numbers
         self.temporaries = {own.name: own for own in program.temporaries}
         self.notes: list[host.Note] = []
+        self.surveys: set[int] = set()  # the kernels that inspect data for a pipeline
+        self.remainders: set[Formula] = set()  # the begins of the loops that take what turns tiling has left
         self.shadow_bytes: list[Formula] = []  # of the memory that only the fused program needs
         self._conditions: list[Formula] = []
         self._fixed = {own.name for own in (*program.signature.parameters, *program.constants)}
@@ -29,18 +31,18 @@ class Context:
         variables = (own for own in host.walk(program.body) if isinstance(own, host.Set | host.Fetch | host.For))
         self._taken = self._fixed | set(self.temporaries) | {own.name for own in variables}
 
-    def bind(self, launch: host.Launch) -> BoundLaunch:
+    def bind(self, launch: host.Launch, keeps_checks: bool = False) -> BoundLaunch:
         """Raises `Refused`. Each call gives new variables."""
-        return bind(launch, self.kernels[launch.kernel], self.names)
+        return bind(launch, self.kernels[launch.kernel], self.names, keeps_checks)
 
     def fresh(self, name: str) -> str:
         """For a variable of the host."""
         self._taken.add(name := unused_name(name, self._taken))
         return name
 
-    def temporary(self, label: str, element: ElementType, axes: int) -> str:
+    def temporary(self, label: str, element: ElementType, axes: int, is_cell: bool = False) -> str:
         name = self.fresh(label)
-        self.temporaries[name] = host.Temporary(name, label, element, axes)
+        self.temporaries[name] = host.Temporary(name, label, element, axes, is_cell)
         return name
 
     def add(self, instance: Instance) -> int:

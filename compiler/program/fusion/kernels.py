@@ -29,8 +29,8 @@ def assemble(
     names: Names, name: str, span: Span, axes: Sequence[ir.Var], domain: Sequence[Bounds], body: ir.Block
 ) -> Assembled:
     """Its parameters are what the code uses. A buffer that it writes must have only one view in it, without borders."""
-    buffers = buffers_in(body, ir.Load, ir.Store, ir.Reduce)
-    loaded, stored = buffers_in(body, ir.Load), buffers_in(body, ir.Store)
+    buffers = buffers_in(body, ir.Load, ir.Store, ir.Reduce, ir.Atomic)
+    loaded, stored = buffers_in(body, ir.Load, ir.Atomic), buffers_in(body, ir.Store, ir.Atomic)
     extents = [extent for memory in buffers for extent in memory.extents]
     used: set[object] = {*used_in(body), *variables_in(*extents, *(end for bounds in domain for end in bounds))}
     used |= {own.place.memory for own in accesses_in(body)}

@@ -79,11 +79,15 @@ class _Rewriter:
         return (*result, *self._run(run, bound))
 
     def _inside(self, statement: host.Statement) -> host.Statement:
-        if not isinstance(statement, host.If) or not self._has_pipeline(statement.then):
-            return host.map_blocks(statement, self.block)
-        then, outer, self._is_fallback = self.block(statement.then), self._is_fallback, True
-        otherwise, self._is_fallback = self.block(statement.otherwise), outer
-        return host.If(statement.condition, then, otherwise)
+        if isinstance(statement, host.If) and self._has_pipeline(statement.then):
+            return host.If(statement.condition, self.block(statement.then), self._fallback(statement.otherwise))
+        is_remainder = isinstance(statement, host.For) and statement.begin in self._context.remainders
+        return host.map_blocks(statement, self._fallback if is_remainder else self.block)
+
+    def _fallback(self, block: host.Block) -> host.Block:
+        outer, self._is_fallback = self._is_fallback, True
+        block, self._is_fallback = self.block(block), outer
+        return block
 
     def _has_pipeline(self, block: host.Block) -> bool:
         kernels = (self._context.kernels[own.kernel] for own in block if isinstance(own, host.Launch))
@@ -95,13 +99,14 @@ class _Rewriter:
 
     def _bind(self, launch: host.Launch) -> BoundLaunch | None:
         self._bound += 1
-        if self._has_pipeline((launch,)) or self._bound > _MAX_BOUND:
+        if self._has_pipeline((launch,)) or launch.kernel in self._context.surveys or self._bound > _MAX_BOUND:
             return None
         try:
             return self._context.bind(launch)
         except Refused as refusal:
             if self._context.kernels[launch.kernel].signature.domain:
-                self._context.note(launch.span.line, f"line {launch.span.line} runs by itself: it {refusal}")
+                line = launch.span.line
+                self._note(host.Note(line, f"line {line} runs by itself: it {refusal}", is_fused=False))
             return None
 
     def _part(self, bound: BoundLaunch) -> Part:

@@ -1,11 +1,12 @@
 """Arguments for a program from `generator`. They follow from its parameters, so a shrunk program has them too."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 import numpy as np
 
 import krn
+from fuzz.fusion import sparse
 from krn.compiler.formula import evaluate, names_in
 from krn.dsl.layout import dtype_of
 
@@ -24,6 +25,12 @@ class Case:
     def __str__(self):
         scalars = {name: own for name, own in self.values.items() if not isinstance(own, np.ndarray)}
         return f"{self.values['sizes'].shape} {scalars} buffers={self.in_buffers} {self.empty=} {self.aliases=}"
+
+    def in_any_order(self):
+        """With no two floats that are added at one position."""
+        if "weights" not in self.values:
+            return self
+        return replace(self, values=self.values | {"weights": sparse.without_meetings(self.values, "weights")})
 
     def arguments(self, communicator=None):
         def made(name, own):
@@ -60,20 +67,23 @@ def case(signature, seed, turn, is_huge=False):
     for name, variable in zip(symbols, "zyx"[-len(symbols) :], strict=True):
         inside = [0, known[name] - 1, *(random.randrange(known[name] or 1) for _ in range(4))]
         known[f"p{variable}"] = known[name] if is_odd and random.random() < 0.04 else random.choice(inside)
+    known |= sparse.counts(random, [known[name] for name in symbols])
     values = {own.name: known.get(own.name, 0.37) for own in signature.parameters}
     for own in signature.accessors:
         dtype, shape = dtype_of(own.element), [evaluate(dim, known) for dim in own.dims]
         values[own.name] = np.array(
             data.uniform(-1, 1, shape) if dtype.kind == "f" else data.integers(0, 99, shape), dtype
         )
-    for array in (own for own in values.values() if np.ndim(own) and own.dtype.kind == "f" and turn == 1):
+    sparse.fill_in(values, random, is_odd)
+    fields = (own for name, own in values.items() if name != "apart")
+    for array in (own for own in fields if np.ndim(own) and own.dtype.kind == "f" and turn == 1):
         special = random.choice([(), (), (0.0, -0.0), (np.inf, np.nan, 1e-41)])
         for value in special:  # Zeros may be many, but a NaN spreads.
             array[data.random(array.shape) < (0.7 if value == 0 else 0.001)] = value
     written = [own.name for own in signature.accessors if own.mode != "read" and own.dims]
     if is_odd and random.random() < 0.15:
         return Case(values, True, empty=tuple(name for name in written if random.random() < 0.6))
-    names = [own.name for own in signature.accessors if own.dims]
+    names = [own.name for own in signature.accessors if own.dims and own.name not in sparse.NAMES]
     kinds = {name: (values[name].shape, values[name].dtype) for name in names}
     pairs = [(first, second) for first in names for second in names if first < second and kinds[first] == kinds[second]]
     aliases = random.choice(pairs) if pairs and is_odd and random.random() < 0.1 else ()

@@ -97,6 +97,13 @@ class Expressions:
             indices[axis] = random.choice(["0", f"{extent} - 1 - ({index})", f"({index}) / 2", f"({index}) + shift"])
         elif not is_centre and self._has("faults", 0.1):
             indices[axis] += " + shift"
+        elif not is_centre and self._has("upwinding", 0.4):
+            test, other = (
+                f"{self.load(field, field.type, True)} > {'0.1' if field.type[0] == 'f' else 40}",
+                self._index(field, axis, True),
+            )
+            steps = [f"{indices[axis]} - i64({test})", f"{indices[axis]} + ({test} ? -1 : 1)"] * field.has_rules
+            indices[axis] = random.choice([f"{test} ? {indices[axis]} : {other}", *steps])
         elif not is_centre and field.has_rules and self._has("folds", 0.3):
             indices[axis] += " + k"
             value = converted(field.at(indices), field.type, type_)

@@ -17,10 +17,11 @@ def tiles_for(seed):
     return random.choice([2, 2, 3, 4, 5]), random.choice([1, 3, 4, 8, 8, 16, 33])
 
 
-def _mechanism(instance):
+def _mechanisms(instance):
     if (pipeline := instance.prepared.pipeline) is None:
-        return "merged"
-    return "time-tiled" if pipeline.outline.is_loop else "pipelined"
+        return ["surveyed" if instance.signature.name.endswith("_survey") else "merged"]
+    visits = ["receivers" if stage.is_sink else "sources" for stage in pipeline.stages if stage.visits]
+    return ["time-tiled" if pipeline.outline.is_loop else "pipelined", *visits]
 
 
 @contextmanager
@@ -30,7 +31,7 @@ def forced(depth, tile):
 
     def noting(specialization, *arguments):  # A kernel is compiled when it is first launched.
         if " fused for " in specialization.identity:
-            mechanisms.add(_mechanism(specialization.instance))
+            mechanisms.update(_mechanisms(specialization.instance))
         return compiled(specialization, *arguments)
 
     variables = {"KRN_TEST_TILES": f"{depth},{tile}", "KRN_TEST_INLINE": "1"}

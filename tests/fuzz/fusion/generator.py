@@ -8,6 +8,7 @@ from dataclasses import replace
 from random import Random
 
 from fuzz.fusion.fields import RULES, TYPES, Expressions, Field, Grid, converted, plus
+from fuzz.fusion.sparse import Sparse
 from fuzz.pieces import STATEMENT, Piece, joined, optional, statement, text
 
 RECORDED = "// Its loop is also recorded."
@@ -30,6 +31,11 @@ FEATURES = {
     "step values": 0.25,
     "sources": 0.2,
     "probes": 0.2,
+    "listed sources": 0.2,
+    "listed receivers": 0.2,
+    "moving": 0.3,  # of those
+    "materials": 0.08,  # coefficients from a table, by an index from data
+    "upwinding": 0.08,
     "edge stages": 0.1,
     "snapshots": 0.05,
     "folds": 0.12,
@@ -214,6 +220,11 @@ class _Writer:
             axis = self.random.choice(self.axes)
             name = self.parameter(f"along{axis}", f"read f32[{self.grid.symbols[axis]} + 3]")
             factors += [(f"{name}[{self.grid.variables[axis]}]", "f32"), ("rate", "f32"), (f"({last} & 7)", "i64")]
+        if self.has("materials"):
+            kinds = self.parameter("kinds", f"read i32[{', '.join(f'{own} + 3' for own in self.grid.symbols)}]")
+            factors += [
+                (f"{self.parameter('table', 'read f32[5]')}[{kinds}[{', '.join(self.grid.variables)}]]", "f32")
+            ] * 3
         if self.has("variables", 0.8):
             factors += [("level", "f32")]
         if self.has("step values"):
@@ -340,6 +351,7 @@ class _Writer:
         """Stages other than sweeps over the grid."""
         kinds = {"sources": self.source, "probes": self.probe, "edge stages": self.edge, "snapshots": self.snapshot}
         kinds |= {"reductions": self.reduction, "step values": self.scalar, "variables": self.assignment}
+        kinds |= {"listed sources": Sparse(self).source, "listed receivers": Sparse(self).receiver}
         written = [own for own in fields if own.mode != "read"]
         made = [make(self.random.choice(written)) for kind, make in kinds.items() if written and self.has(kind, 0.45)]
         return [self.sometimes(own, 0.6) for own in made]

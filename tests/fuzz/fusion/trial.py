@@ -55,6 +55,8 @@ def try_program(text, seed, targets, levels=()):
 
 
 def _try_target(text, seed, cases, target, backend, level):
+    if backend != "cpu" or target == "ranks" or cases[0].values["sizes"].size >= 1 << 20:
+        cases = [own.in_any_order() for own in cases]
     if is_exported := target.startswith("export"):
         cases = [replace(own, empty=(), aliases=(), in_buffers=False) for own in cases]
     is_recorded = RECORDED in text and not is_exported

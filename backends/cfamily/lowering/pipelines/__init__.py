@@ -10,5 +10,5 @@ each field there. In one step every stage of every turn computes one row, as far
 
 `fetches` finds what a body reads, `patches` what few points need, and `dataflow` how far ahead and how wide each stage
 runs. `blocks` places the threads, `windows` holds and exchanges their values, `streams` moves rows from and to buffers,
-and `marching` writes the loop.
+`visits` adds the entries of listings, and `marching` writes the loop.
 """

@@ -9,9 +9,11 @@ from itertools import product
 from krn.backends.cfamily.grid import March
 from krn.backends.cfamily.lowering.pipelines.dataflow import Graph
 from krn.backends.cfamily.lowering.pipelines.streams import in_buffer
+from krn.backends.cfamily.lowering.pipelines.visits import has_entries
 from krn.backends.cfamily.lowering.pipelines.windows import Point, Slots
 from krn.backends.cfamily.lowering.tiles import PhaseWriter
 from krn.compiler import build, ir
+from krn.compiler.nest.listings import Table
 from krn.compiler.nest.pipelines import Bounds, Pipeline, Stage
 from krn.compiler.outline import Reach
 from krn.compiler.traverse import map_place, substitute
@@ -51,7 +53,7 @@ class Block:
         self.turns = out.within("turns", build.op("min", pipeline.turns, march.depth), (1, march.depth))
         self.marches = len(self.axes) > 1
         across = self.axes[self.marches :]
-        self.skirts = march.skirts(halo)
+        self.skirts, self._halo = march.skirts(halo), halo
         places = out.positions(out.thread, dict(zip(across, march.threads, strict=True)), out.threads)[0]
         self.offsets = [
             out.let("offset", build.sub(build.mul(places[axis], count), before))
@@ -66,6 +68,16 @@ class Block:
     def position(self, row: ir.Expr, point: Point) -> dict[ir.Var, ir.Expr]:
         coordinates = [row] * self.marches + list(map(build.add, self.firsts, point))
         return {axis.var: at for axis, at in zip(self.axes, coordinates, strict=True)}
+
+    def look_for_entries(self, graph: Graph) -> None:
+        """Defines its `near`."""
+        out, halo = self.out, self._halo
+        firsts = [build.add(span.origin, low) for span, (low, _) in zip(self.spans, halo, strict=True)]
+        sizes = [size + high - low for size, (low, high) in zip(out.grid.tile, halo, strict=True)]
+        for listing, var in graph.near.items():
+            out.emit(
+                ir.Let(var, has_entries(out, Table.of(out.kernel, listing), firsts, sizes, self.pipeline.periodic))
+            )
 
     def is_interior(self, graph: Graph) -> ir.Expr:
         """Whether all that the block would touch, needed or not, is in the part and clear of borders and probes."""
@@ -96,5 +108,5 @@ class Block:
             else:
                 for corner in (first, last):
                     tests += in_buffer(map_place(work.source, partial(substitute, values=corner)))
-        tests += map(misses, graph.avoided)
+        tests += (*map(misses, graph.avoided), *map(build.negate, graph.near.values()))
         return build.all_of(dict.fromkeys(tests))

@@ -14,15 +14,17 @@ from krn.backends.cfamily.lowering.pipelines.patches import (
     with_rare_rims,
     without_patches,
 )
+from krn.backends.cfamily.lowering.pipelines.visits import with_visits
 from krn.compiler import build, ir
 from krn.compiler.linear import linear
+from krn.compiler.nest.listings import Listing
 from krn.compiler.nest.pipelines import Pipeline, Stage, hull, widened
 from krn.compiler.outline import Reach
 from krn.compiler.passes.promote import frozen
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import map_blocks, variables_in, walk
 from krn.dsl.layout import size_of
-from krn.dsl.types import I64
+from krn.dsl.types import BOOL, I64
 
 
 @dataclass(eq=False)
@@ -62,6 +64,7 @@ class Graph:
     nodes: tuple[Node, ...]  # producers first; only those that some sink needs
     is_interior: bool
     avoided: tuple[Box, ...]  # it serves only tiles that meet none of these
+    near: Mapping[Listing, ir.Var]  # whether the tile has entries near it, which none in the interior has
 
     @cached_property
     def padded(self) -> set[Version]:
@@ -105,18 +108,20 @@ def graphs(kernel: ir.Kernel, pipeline: Pipeline, depth: int) -> tuple[Graph, Gr
     for stage in pipeline.all_stages:
         if stage.is_sink and is_thin(stage.box):
             avoided.append(stage.box)
-        else:
+        elif stage.body:
             dense[stage], patches = without_patches(kernel, stage.interior_body)
             avoided += patches
     fetches = Fetches(kernel, pipeline, dense.values())
     interior = {stage: fetches.marked(stage, body) for stage, body in dense.items()}
     general = {}
+    near = {visit.listing: ir.Var("near", BOOL) for stage in pipeline.stages for visit in stage.visits}
     for stage in pipeline.all_stages:
-        body = fetches.marked(stage, with_rare_patches(kernel, _with_pure_indices(stage.body)))
+        body = with_rare_patches(kernel, _with_pure_indices(stage.body))
+        body = fetches.marked(stage, with_visits(kernel, stage, body, near))
         # With fewer axes, nearly every thread of a tile at the edge shares its warp with the rim.
         general[stage] = with_rare_rims(body) if axes == 3 else body
     first, second = (_placed(_unrolled(pipeline, own, depth, axes), pipeline, axes) for own in (interior, general))
-    return Graph(first, True, tuple(avoided)), Graph(second, False, ())
+    return Graph(first, True, tuple(avoided), near), Graph(second, False, (), near)
 
 
 def _with_pure_indices(body: ir.Block) -> ir.Block:

@@ -57,7 +57,7 @@ class Fetches:
         """A buffer becomes a stream if one of the `dense` bodies loads it at every point."""
         self._scalars, self._position = kernel.scalars, [axis.var for axis in kernel.axes]
         self._turn = pipeline.turn
-        accesses = (access for stage in pipeline.all_stages for access in accesses_in(stage.body))
+        accesses = (access for stage in pipeline.all_stages for access in accesses_in(stage.code))
         stored = {access.place.memory for access in accesses if not isinstance(access, ir.Load)}
         # A rank may hold nothing of a slice, whatever its extents are.
         whole = {memory for memory in kernel.buffers if memory.shift == build.ZERO}

@@ -38,6 +38,7 @@ def march_entry(kernel: ir.Kernel, pipeline: Pipeline, march: March, machine: Ma
     out = EdgesFirst(Nest(kernel, (phase,)), machine, grid, phase, machine.local_bytes)
     types = {version.field.element for node in general.nodes for version in node.sources.values()}
     block = Block(out, pipeline, march, halo, Slots(out, len(types)))
+    block.look_for_entries(general)
     if machine.serial:  # only in tests; PoCL miscompiles barriers under a condition
         out.emit(*_Walk(block, general).loop())
     else:
@@ -57,7 +58,7 @@ class _Walk:
         self.multiples = {block.firsts[-1]: march.lanes} if march.lanes > 1 else {}
         extents = (build.const(self.ahead or self.batch), build.const(len(block.points)))
         self.opening = Draft()  # comes before the loop
-        self.invariant = {*self.out.kernel.scalars, *block.firsts}
+        self.invariant = {*self.out.kernel.scalars, *block.firsts, *graph.near.values()}
         self.queues = {
             node: ir.Memory(stream.name, ir.Space.PRIVATE, stream.element, extents, build.dense_strides(extents))
             for node, stream in graph.streams

@@ -8,6 +8,9 @@
 | `cells` | Computes a turn's own scalars where they are used |
 | `region` | Follows the launches and swaps of one turn, and finds the buffers that become fields |
 | `pieces` | Gives each store of a launch its positions |
+| `indices` | Finds the launches that are sparse, and the loads that choose between neighbours |
+| `sparse` | Gives the stores of a sparse launch their positions |
+| `surveys` | Makes the checks on data before the loop, and lists the sparse launches' work-items |
 | `distances` | Bounds how far from the position a field is loaded |
 | `stages` | Makes stages of the pieces, and lowers their borders |
 | `assembly` | Decides what is carried and what needs a shadow, and makes the kernel |

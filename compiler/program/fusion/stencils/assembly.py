@@ -16,7 +16,7 @@ from krn.compiler.formula import Formula
 from krn.compiler.nest.interiors import with_interiors
 from krn.compiler.nest.model import Refused
 from krn.compiler.nest.pipelines import Carry, Field, Pipeline, Stage, hull
-from krn.compiler.outline import Reach, Tiling
+from krn.compiler.outline import Tiling
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.program import host
 from krn.compiler.program.facts import joined
@@ -37,14 +37,13 @@ def _inside(buffer: str, role: str) -> str:
 
 
 class Plan:
-    def __init__(
-        self, region: Region, turn: ir.Var, live: Collection[str], is_loop: bool, repeats: bool = True
-    ) -> None:
+    def __init__(self, region: Region, live: Collection[str], is_loop: bool, repeats: bool = True) -> None:
         """Raises `Refused`. The `live` buffers are needed after the region, and if it `repeats` so is what it reads."""
         if not region.layouts:
             raise Refused("no launch reads what another has written")
-        self.region, self.context, self.is_loop, self._turn = region, region.context, is_loop, turn
-        self._made = made = Stages(region, turn)
+        self.region, self.context, self.is_loop, self._turn = region, region.context, is_loop, region.turn
+        self._made = made = Stages(region)
+        self.surveys = made.surveys
         self._slots = {entry: slot for slot, entry in made.entries.items()}
         self._is_swapped = any(name != holder for name, holder in region.holders.items())
         if self._is_swapped and not region.allocated.isdisjoint(region.holders):
@@ -119,6 +118,7 @@ class Plan:
         for draft in reversed((*self._made.drafts, *last)):
             results = {own: value for own, value in draft.results.items() if own in needed}
             if results or draft.box:
+                results |= {own: draft.results[own] for own in draft.visited.values()}
                 stages.insert(0, stage := self._stage(draft, results, carried))
                 needed |= {own for own, _ in stage.reads}
         return tuple(stages)
@@ -134,13 +134,14 @@ class Plan:
 
         stores = (ir.Store(ir.Place(own, made.position), value) for own, value in results.items())
         body = simplify_block((*rewrite(draft.out.draft.block, from_buffer), *stores))
-        reads: dict[Field, Reach] = {}
+        reads = dict(draft.reaches)
         for load in accesses_in(body):
             if isinstance(load, ir.Load) and isinstance(memory := load.place.memory, Field):
                 reach = made.reaches.get(load.var, hull((), self.region.axes))
                 reads[memory] = hull((reach, reads.get(memory, reach)), self.region.axes)
         whole = tuple(None if wraps else own for own, wraps in zip(made.domain, made.periodic, strict=True))
-        return Stage(draft.name, draft.box or whole, body, tuple(reads.items()), tuple(results))
+        visits = tuple(replace(own, body=simplify_block(own.body)) for own in draft.visits)
+        return Stage(draft.name, draft.box or whole, body, tuple(reads.items()), tuple(results), visits=visits)
 
     def _copies(self, buffer: str, source: Callable[[Slot], Field], target: str, box: Box | None = None) -> Draft:
         made, layout = self._made, self.region.layouts[buffer]
@@ -249,7 +250,8 @@ class Plan:
         )
         bounds = [count, *(end for stage in pipeline.all_stages for own in stage.box for end in own or ())]
         code = (
-            *(own for stage in pipeline.all_stages for own in stage.body),
+            *(own for stage in pipeline.all_stages for own in stage.code),
+            *self.surveys.uses(),
             *(ir.Let(self._turn, own) for own in bounds),
         )
         first = region.sweeps[0].launch
@@ -278,12 +280,17 @@ class Plan:
         limits += [f"{'a shape' if self.tiling.min_sides else 'rows'} of {shape}"] * (self.tiling.min_row > 1)
         limits += [f"{turns} turns"] * (turns > 1)
         text += f", from {' and '.join(limits)}" * bool(limits)
+        text += self.surveys.note()
         text += f"; {', '.join(self.new_shadows)} must fit in memory twice" * bool(self.new_shadows)
         self.context.note(self.region.sweeps[0].launch.span.line, text, is_fused=True)
 
     def _count_shadows(self, may_run: Formula) -> None:
         """A borrowed buffer may have to outlive its last use, unless the loop swaps the two anyway."""
         region, context = self.region, self.context
+        if extra := self.surveys.bytes_at_a_position():
+            require_known_sizes(context)
+            dims = dims_of(context, next(iter(region.layouts)))
+            context.shadow_bytes.append(("select", may_run, ("mul", extra, *(("max", dim, 0) for dim in dims)), 0))
         for buffer, shadow in self.shadows.items():
             if shadow not in region.swapped_with(buffer):
                 require_known_sizes(context)

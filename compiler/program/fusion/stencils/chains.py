@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from krn.compiler import ir
 from krn.compiler.nest.model import Refused
 from krn.compiler.program import host
 from krn.compiler.program.facts import joined
 from krn.compiler.program.fusion.context import Context
 from krn.compiler.program.fusion.stencils.assembly import Plan
 from krn.compiler.program.fusion.stencils.region import Region
-from krn.dsl.types import I64
 
 _MAX_TRAFFIC = 0.8  # of what the launches move one at a time
 
@@ -33,7 +31,7 @@ def fuse_chain(block: host.Block, live: Collection[str], context: Context, repea
     if not passed_on:
         raise Refused("")
     region = Region(context, tuple(inner))
-    plan = Plan(region, ir.Var("turn", I64), live, is_loop=False, repeats=repeats)
+    plan = Plan(region, live, is_loop=False, repeats=repeats)
     outline = plan.outline
     if not any(low or high for low, high in outline.reach):
         raise Refused("")  # merging serves these

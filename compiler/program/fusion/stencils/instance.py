@@ -32,7 +32,7 @@ class PipelineInstance(Instance):
         used = sizing | variables_in(self.pipeline.turns)
         for stage in self.pipeline.all_stages:
             used |= variables_in(*(end for bounds in stage.box for end in bounds or ()))
-            used |= _indexing(stage.body)
+            used |= _indexing(stage.code)
         shaping = frozenset(var.name for var in kernel.scalars if var in used and var.type == I64)
         self.signature = replace(signature, sites=(), shaping=shaping, sizing=frozenset(var.name for var in sizing))
 
@@ -91,8 +91,8 @@ class PipelineInstance(Instance):
 
     def _touches(self, stage: Stage, known: Known) -> Iterator[tuple[str, int, Box]]:
         """Each with its place in a `Footprint`: it is read, written, or covered."""
-        assigned, definitions = assigned_in(stage.body), Definitions(stage.body, self.prepared.scalars)
-        for statement in walk(stage.body):
+        assigned, definitions = assigned_in(stage.code), Definitions(stage.code, self.prepared.scalars)
+        for statement in walk(stage.code):
             if isinstance(statement, ir.Let) and statement.var not in assigned and statement.var.type.is_integer:
                 known[statement.var] = interval(statement.value, known)
             elif isinstance(statement, ir.For):

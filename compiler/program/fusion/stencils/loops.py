@@ -28,7 +28,6 @@ from krn.compiler.program.fusion.stencils.assembly import Plan
 from krn.compiler.program.fusion.stencils.region import Region
 from krn.compiler.program.fusion.stencils.turns import Counter
 from krn.compiler.signature import SMALL
-from krn.dsl.types import I64
 
 _MAX_PERIOD = 3
 _MIN_TURNS, _MIN_TURNS_WITH_LOANS = 4, 6
@@ -40,14 +39,16 @@ def tile_loop(loop: host.For, live: Collection[str], context: Context, repeats: 
     """Raises `Refused`. One that `repeats` is inside another."""
     if not isinstance(step := loop.step, int):
         raise Refused("its step is not a constant")
-    first, turn = context.fresh(f"{loop.name}_first"), ir.Var("turn", I64)
+    first = context.fresh(f"{loop.name}_first")
     before_end: Formula = ("sub", loop.end, 1 if step > 0 else -1)
     counter = Counter(loop.name, *(loop.begin, before_end)[:: 1 if step > 0 else -1])
 
     def planned(period: int) -> Plan:
-        start = build.add(context.names.scalar(first), build.mul(turn, period * step))
-        values = [build.add(start, number * step) for number in range(period)]
-        return Plan(Region(context, loop.body, counter, values), turn, live, is_loop=True)
+        def values(turn: ir.Var) -> list[ir.Expr]:
+            start = build.add(context.names.scalar(first), build.mul(turn, period * step))
+            return [build.add(start, number * step) for number in range(period)]
+
+        return Plan(Region(context, loop.body, counter, values), live, is_loop=True)
 
     plan, period = planned(1), 1
     # After some turns each buffer has its own memory again, and what no launch changes can stay where it is.
@@ -78,20 +79,24 @@ def tile_loop(loop: host.For, live: Collection[str], context: Context, repeats: 
         context.fresh(f"{loop.name}_{name}") for name in ("done", "tiled", "passes", "pass", "turns")
     )
     allocations, launches = plan.launches(turns_name, pays)
-    at_once, body = 1 + is_paired, list[host.Statement]()
+    at_once, body, listing = 1 + is_paired, list[host.Statement](), plan.surveys.before_a_pass(turns_name)
     for offset, launch in enumerate(launches):
         begin, end = (("div", ("mul", total, ("add", number, offset + own)), passes) for own in (0, 1))
         body += host.Set(first, ("add", loop.begin, ("mul", begin, stride))), host.Set(turns_name, ("sub", end, begin))
-        body += launch
-    fused = (
-        host.Set(total, tiled),
+        body += (*listing, *launch)
+    all_passes = (
         host.Set(passes, ("mul", at_once, ("add", ("div", ("sub", total, 1), at_once * tiling.depth), 1))),
         host.Set(done, ("add", loop.begin, ("mul", total, stride))),
         *allocations,
         host.For(number, 0, passes, len(launches), tuple(body)),
     )
+    start = [host.Set(total, tiled), *[host.Set(first, loop.begin)] * bool(plan.surveys)]
+    fused = *start, *plan.surveys.around(all_passes, total, tiling.depth)
     plan.note(f"this loop takes up to {tiling.depth * period} turns in one pass", least * period)
-    holds = joined("and", [*map(facts.simplified, in_range), pays, *plan.region.holds])
+    holds = joined(
+        "and", [*map(facts.simplified, in_range), pays, *plan.region.holds, *plan.surveys.fits(tiling.depth)]
+    )
+    context.remainders.add(done)
     return host.Set(done, loop.begin), host.If(holds, fused), replace(loop, begin=done)
 
 

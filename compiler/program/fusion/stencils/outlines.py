@@ -30,11 +30,11 @@ def outline_of(
     return Outline(
         is_loop=is_loop,
         reach=hull((margins[own] for own in fields if own in margins), region.axes),
-        stages=len(stages),
+        stages=sum(bool(stage.body) for stage in stages),
         field_bytes=sum(size_of(own.element) for stage in stages for own in stage.writes),
         carried_bytes=sum(size_of(carry.field.element) for carry in carries),
         streamed_bytes=_moved(region, tuple(own for own in statements if not blocks_of(own))),
-        unfused_bytes=sum(_moved(region, sweep.body) for sweep in region.sweeps if len(sweep.axes) == region.axes),
+        unfused_bytes=sum(_moved(region, sweep.body) for sweep in region.dense if len(sweep.axes) == region.axes),
         operations=sum(map(Extents.operations, statements)),
         forced_depth=target.forced_depth,
         forced_tile=target.forced_tile,

@@ -30,10 +30,6 @@ Form: TypeAlias = Linear[ir.Expr]
 Placing: TypeAlias = tuple[Form, ...]
 
 
-def scalars_of(region: Region) -> list[ir.Var]:
-    return [var for var in region.names.values if isinstance(var, ir.Var)]
-
-
 @dataclass(frozen=True, eq=False)
 class Piece:
     """Its body has the position in the place of the launch's variables."""
@@ -44,6 +40,7 @@ class Piece:
     body: ir.Block
     is_sink: bool  # it stores to no field, and else only to fields
     scalars: tuple[ir.Var, ...]
+    items: tuple[ir.Var, ...] | None = None  # a sparse launch's axes, if each work-item stays at one position
 
     @cached_property
     def definitions(self) -> Definitions:
@@ -59,7 +56,7 @@ def pieces_of(region: Region, sweep: Sweep, position: Sequence[ir.Var]) -> list[
 class _Cutter:
     def __init__(self, region: Region, sweep: Sweep, position: Sequence[ir.Var]) -> None:
         self.region, self.sweep, self.position = region, sweep, position
-        self.definitions = Definitions(sweep.body, scalars_of(region))
+        self.definitions = Definitions(sweep.body, region.scalars)
         self.accesses = [access for access in accesses_in(sweep.body) if region.buffer_of(access.place)]
 
     def pieces(self) -> list[Piece]:
@@ -110,9 +107,7 @@ class _Cutter:
                 begin, end = (expression(self.definitions.form(end) + form.constant) for end in domains[axis])
                 box.append((begin, end))
             is_thin.append(axis is None)
-        return Piece(
-            sweep.launch, tuple(box), tuple(is_thin), clone(body, values), is_sink, tuple(scalars_of(self.region))
-        )
+        return Piece(sweep.launch, tuple(box), tuple(is_thin), clone(body, values), is_sink, tuple(self.region.scalars))
 
     def _keep_apart(self, stores: list[ir.Store], body: ir.Block, is_sink: bool) -> None:
         """A work-item must not load in one piece what it stores in another."""
@@ -148,15 +143,21 @@ def require_one_owner(region: Region, sinks: Sequence[Piece], position: Sequence
         for (first, one), (second, other) in combinations_with_replacement(own, 2):
             pairs = zip(one.place.indices, other.place.indices, strict=True)
             forms = [(first.definitions.form(a), second.definitions.form(b)) for a, b in pairs]
-            if not (_share_position(first, second, forms, position) or _never_meet(first, second, forms, turn)):
+            is_own = one is other and first.items is not None and all(_names(forms, var) for var in first.items)
+            if not (
+                is_own or _share_position(first, second, forms, position) or _never_meet(first, second, forms, turn)
+            ):
                 with blaming(second.launch):
                     raise Refused(f"may store to one element of {buffer} from several positions")
 
 
+def _names(forms: list[tuple[Form, Form]], var: ir.Var) -> bool:
+    return any(a == b and a.terms == {var: 1} for a, b in forms)
+
+
 def _share_position(first: Piece, second: Piece, forms: list[tuple[Form, Form]], position: Sequence[ir.Var]) -> bool:
     return all(
-        any(a == b and a.terms == {var: 1} for a, b in forms)
-        or (first.is_thin[axis] and first.box[axis] == second.box[axis])
+        _names(forms, var) or (first.is_thin[axis] and first.box[axis] == second.box[axis])
         for axis, var in enumerate(position)
     )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, partial, reduce
 from itertools import product
 from math import prod
 from typing import TypeAlias
@@ -21,8 +21,9 @@ from krn.compiler.program.facts import Facts, joined, negated
 from krn.compiler.program.fusion.binding import Bounds, View, buffers_in
 from krn.compiler.program.fusion.context import Context
 from krn.compiler.program.fusion.stencils.cells import Cells
+from krn.compiler.program.fusion.stencils.indices import is_sparse, with_choices_outside
 from krn.compiler.program.fusion.stencils.turns import Counter
-from krn.compiler.signature import SMALL
+from krn.compiler.signature import SMALL, Site
 from krn.compiler.traverse import (
     MemoryAccess,
     accesses_in,
@@ -35,8 +36,9 @@ from krn.compiler.traverse import (
 )
 from krn.compiler.writer import Writer
 from krn.dsl.layout import size_of
-from krn.dsl.types import BOOL, ElementType, Scalar
+from krn.dsl.types import BOOL, I64, ElementType, Scalar
 
+FAILS = ir.Var("fails", BOOL, mutable=True)  # see `Sweep.checks`
 MAX_AXES = 3
 MAX_COMPONENTS = 32
 _MAX_STATEMENTS = 1200  # in a turn; a pipeline has each twice, and more would take too long to compile
@@ -105,14 +107,20 @@ class Layout:
         return tuple(found[axis] for axis in range(len(found)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sweep:
     """A launch. Its views are of whole buffers, under the names that their memory had as the turn began."""
 
     launch: host.Launch
     axes: tuple[ir.Var, ...]
     domain: tuple[Bounds, ...]
-    body: ir.Block
+    plain: ir.Block
+    condition: ir.Expr  # whether the turn makes it
+    checks: ir.Block  # sets `FAILS` where the work-item would fault
+
+    @cached_property
+    def body(self) -> ir.Block:
+        return self.plain if self.condition == ir.TRUE else simplify_block((ir.If(self.condition, self.plain),))
 
 
 Event: TypeAlias = Sweep | host.Allocate | host.Fill
@@ -120,20 +128,34 @@ Event: TypeAlias = Sweep | host.Allocate | host.Fill
 
 class Region:
     def __init__(
-        self, context: Context, block: host.Block, counter: Counter | None = None, values: Sequence[ir.Expr] = ()
+        self,
+        context: Context,
+        block: host.Block,
+        counter: Counter | None = None,
+        values: Callable[[ir.Var], Sequence[ir.Expr]] = lambda _: (build.ZERO,),
     ) -> None:
-        """Raises `Refused`. In a loop, the block runs once for each of the variable's `values`."""
-        self.context, self.names, self._counter = context, context.names, counter
+        """Raises `Refused`. In a turn of the pipeline, the block runs once for each of the loop variable's `values`."""
+        self.context, self.names, self._counter, self.turn = context, context.names, counter, ir.Var("turn", I64)
+        self._may_survey = counter is not None and context.target.ranks == 1
+        self._all: list[Sweep] = []
         self.events: list[Event] = []
         self.holds: list[Formula] = []
         self.holders: dict[str, str] = {}  # for each name that is swapped: whose memory it has by now
         self._swaps = [{own.first, own.second} for own in block if isinstance(own, host.Swap)]
         self.cells = Cells(context, is_loop=counter is not None)
-        for value in values or (build.ZERO,):
+        for value in values(self.turn):
             for statement in block:
                 self._follow(statement, value)
         self.sweeps = [event for event in self.events if isinstance(event, Sweep)]
-        self.axes = max((len(sweep.axes) for sweep in self.sweeps), default=0)
+        self._uses = self._uses_of_buffers()
+        self._fields = self._buffers_of_fields()
+        self.sparse = list(filter(self._is_sparse, self.sweeps))
+        self.dense = [sweep for sweep in self.sweeps if sweep not in self.sparse]
+        self.surveyed = [sweep for sweep in self._all if sweep.checks or sweep in self.sparse]
+        for sweep in self.sweeps:
+            with blaming(sweep.launch):
+                self._require_simple(sweep)
+        self.axes = max((len(sweep.axes) for sweep in self.dense), default=0)
         if sum(size(sweep.body) for sweep in self.sweeps) > _MAX_STATEMENTS:
             raise Refused("the kernels are too long")
         self.allocated = {event.buffer for event in self.events if isinstance(event, host.Allocate)}
@@ -145,9 +167,14 @@ class Region:
 
     @property
     def _changed(self) -> set[str]:
-        stored = (memory for sweep in self.sweeps for memory in buffers_in(sweep.body, ir.Store))
+        stored = (memory for sweep in self.sweeps for memory in buffers_in(sweep.body, ir.Store, ir.Reduce))
         reset = (event.buffer for event in self.events if not isinstance(event, Sweep))
         return {*(self.names.views[memory].buffer for memory in stored), *reset, *self.holders}
+
+    @property
+    def changing(self) -> set[str]:
+        """The buffers and cells that may differ from turn to turn."""
+        return self._changed | set(self.cells.names)
 
     def buffer_of(self, place: ir.Place) -> str | None:
         return self.names.views[place.memory].buffer if place.memory.space == ir.Space.BUFFER else None
@@ -173,6 +200,7 @@ class Region:
             case host.Launch():
                 with blaming(statement):
                     sweep = self._sweep(statement, value, branches)
+                self._all.append(sweep)
                 self.events += [sweep] * bool(sweep.body)
             case host.If(condition, then, otherwise):
                 for block, holds in ((then, condition), (otherwise, negated(condition))):
@@ -206,11 +234,11 @@ class Region:
         return self._counter is not None and self._counter.name in names_in(*formulas)
 
     def _sweep(self, launch: host.Launch, value: ir.Expr, branches: tuple[Formula, ...]) -> Sweep:
-        bound, names = self.context.bind(launch), self.names
-        if len(bound.axes) > MAX_AXES:
+        bound, names = self.context.bind(launch, self._may_survey), self.names
+        if len(bound.axes) > MAX_AXES and not self._may_survey:
             raise Refused(f"has more than {MAX_AXES} axes")
         for statement in walk(bound.body):
-            if isinstance(statement, ir.Reduce):
+            if isinstance(statement, ir.Reduce) and not self._may_survey:
                 raise Refused("has a reduction")
             if isinstance(statement, ir.Loop) or (isinstance(statement, ir.For) and statement.fold):
                 raise Refused("has a long fold or a `while`")
@@ -218,16 +246,38 @@ class Region:
         if self._varies(*map(names.formula, (*shapes, *(end for bounds in bound.domain for end in bounds)))):
             raise Refused("has a domain or a shape that changes from turn to turn")
         self.require(bound.holds, branches)
-        body = rewrite(bound.body, self._on_whole_buffers)
+        body = rewrite(with_choices_outside(bound.body), self._on_whole_buffers)
         # A launch's shapes are known to fit only where it runs, and the pipeline takes them in any case.
-        for memory in buffers_in(body, ir.Load, ir.Store) if branches else ():
+        for memory in buffers_in(body, ir.Load, ir.Store, ir.Reduce) if branches else ():
             for extent, dim in zip(memory.extents, dims_of(self.context, names.views[memory].buffer), strict=True):
                 self.require(Facts({}).simplified(("eq", names.formula(extent), dim)))
-        if counter := self._counter:
-            body = rewrite_expressions(body, self._in_turn(counter, value))
-            body = self.cells.inlined(body, branches, is_scalar=not bound.axes)
-            body = (ir.If(build.all_of(counter.expression(own, BOOL, value, names) for own in branches), body),)
-        return Sweep(launch, bound.axes, bound.domain, simplify_block(body))
+        if not (counter := self._counter):
+            return Sweep(launch, bound.axes, bound.domain, simplify_block(body), ir.TRUE, ())
+        body, checks = rewrite_expressions(body, self._in_turn(counter, value)), ir.Block()
+        if any(isinstance(statement, ir.Require) for statement in walk(body)):
+            checks = simplify_block(rewrite(self.cells.inlined(body, branches, is_scalar=False), _as_check))
+            body = rewrite(body, partial(_as_guard, self.context.kernels[launch.kernel].signature.sites))
+        body = simplify_block(self.cells.inlined(body, branches, is_scalar=not bound.axes))
+        condition = build.all_of(counter.expression(own, BOOL, value, names) for own in branches)
+        return Sweep(launch, bound.axes, bound.domain, body, condition, checks)
+
+    def _is_sparse(self, sweep: Sweep) -> bool:
+        fields = {own.place.memory for own in accesses_in(sweep.body) if self.buffer_of(own.place) in self._fields}
+        return self._may_survey and is_sparse(sweep.plain, sweep.axes, fields, self.scalars, self.turn)
+
+    def _require_simple(self, sweep: Sweep) -> None:
+        """Only a sparse launch may reduce: into a field, and where no fold or binned sum fixes the order."""
+        instance = self.context.kernels[sweep.launch.kernel]
+        reduced = {self.buffer_of(own.place) for own in accesses_in(sweep.body) if isinstance(own, ir.Reduce)}
+        is_ordered = instance.methods.binned or instance.methods.ordered
+        if reduced and (sweep in self.dense or is_ordered or not reduced <= set(self._fields)):
+            raise Refused("has a reduction")
+        if len(sweep.axes) > MAX_AXES and sweep in self.dense:
+            raise Refused(f"has more than {MAX_AXES} axes")
+
+    @property
+    def scalars(self) -> list[ir.Var]:
+        return [var for var in self.names.values if isinstance(var, ir.Var)]
 
     def _in_turn(self, counter: Counter, value: ir.Expr) -> Callable[[ir.Expr], ir.Expr]:
         def rewritten(expr: ir.Expr) -> ir.Expr:
@@ -246,7 +296,7 @@ class Region:
         view = self.names.views[place.memory]
         if view.subscripts:
             view, place = self._unsliced(out, view, place)
-        memory = self.names.memory(replace(view, buffer=self.holders.get(view.buffer, view.buffer)))
+        memory = self.names.memory(replace(view, buffer=self.holders.get(view.buffer, view.buffer), reduction=None))
         return *out.draft.block, replace(statement, place=replace(place, memory=memory))
 
     def _unsliced(self, out: Writer, view: View, place: ir.Place) -> tuple[View, ir.Place]:
@@ -265,19 +315,25 @@ class Region:
         whole = View(view.buffer, (), view.element, tuple(extents), tuple(borders) if any(borders) else ())  # type: ignore[arg-type]
         return whole, replace(place, indices=tuple(indices), when=when)
 
-    def _layouts(self) -> dict[str, Layout]:
-        """Of the buffers that are changed and also read, or that are swapped."""
+    def _uses_of_buffers(self) -> dict[str, list[tuple[Sweep, MemoryAccess]]]:
         uses: dict[str, list[tuple[Sweep, MemoryAccess]]] = {}
         for sweep in self.sweeps:
             for access in accesses_in(sweep.body):
                 if buffer := self.buffer_of(access.place):
                     uses.setdefault(buffer, []).append((sweep, access))
-        reset = {event.buffer for event in self.events if not isinstance(event, Sweep)}
+        return uses
+
+    def _buffers_of_fields(self) -> list[str]:
+        """Those that are changed and also read, or that are swapped."""
+        uses, reset = self._uses, {event.buffer for event in self.events if not isinstance(event, Sweep)}
         kinds = {buffer: {isinstance(access, ir.Load) for _, access in own} for buffer, own in uses.items()}
         buffers = [name for name in uses if len(kinds[name]) == 2 or name in reset or name in self.holders]
+        return [*buffers, *(name for name in self.holders if name not in uses)]
+
+    def _layouts(self) -> dict[str, Layout]:
         layouts = {}
-        for buffer in (*buffers, *(name for name in self.holders if name not in uses)):
-            alike = [use for name in self.swapped_with(buffer) for use in uses.get(name, ())]
+        for buffer in self._fields:
+            alike = [use for name in self.swapped_with(buffer) for use in self._uses.get(name, ())]
             if not alike:
                 raise Refused(f"{buffer} is swapped, and no launch uses it")
             with blaming(alike[0][0].launch):
@@ -309,6 +365,19 @@ class Region:
         if layout.bytes > 8 * MAX_COMPONENTS or len(layout.slots(buffer)) > MAX_COMPONENTS:
             raise Refused(f"passes {buffer} on, which has more than {MAX_COMPONENTS} numbers at a position")
         return layout
+
+
+def _as_check(own: ir.Statement) -> ir.Block:
+    if isinstance(own, ir.Require):
+        return ir.Let(own.var, own.condition), ir.Assign(FAILS, build.op("or", FAILS, build.negate(own.var)))
+    return () if isinstance(own, ir.Store | ir.Reduce) and own.place.memory.space == ir.Space.BUFFER else (own,)
+
+
+def _as_guard(sites: Sequence[Site], own: ir.Statement) -> ir.Block:
+    """No check fails. But a GPU also computes points that no tile needs, and those may have any index."""
+    if not isinstance(own, ir.Require):
+        return (own,)
+    return (ir.Let(own.var, own.condition if sites[own.site].kind == "out-of-bounds" else ir.TRUE),)
 
 
 def dims_of(context: Context, buffer: str) -> tuple[Formula, ...]:

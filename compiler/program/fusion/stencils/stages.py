@@ -15,7 +15,7 @@ from krn.compiler.borders import bordered_index
 from krn.compiler.linear import linear
 from krn.compiler.nest import pipelines
 from krn.compiler.nest.model import Refused
-from krn.compiler.nest.pipelines import Field
+from krn.compiler.nest.pipelines import Field, Visit
 from krn.compiler.outline import Reach
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.program import host
@@ -23,6 +23,8 @@ from krn.compiler.program.fusion.binding import Bounds, View
 from krn.compiler.program.fusion.stencils.distances import Ruler
 from krn.compiler.program.fusion.stencils.pieces import Piece, pieces_of, require_one_owner
 from krn.compiler.program.fusion.stencils.region import RefusedAt, Region, Slot, Sweep, blaming
+from krn.compiler.program.fusion.stencils.sparse import Group, SparsePiece, mapped, sparse_pieces_of
+from krn.compiler.program.fusion.stencils.surveys import Surveys
 from krn.compiler.signature import SMALL
 from krn.compiler.traverse import accesses_in, clone, exits_of, rewrite, size
 from krn.compiler.writer import Writer
@@ -42,6 +44,9 @@ class Draft:
     out: Writer = field(default_factory=Writer)
     values: dict[Slot, ir.Var] = field(default_factory=dict)  # while it is open: what it has made so far
     results: dict[Field, ir.Var] = field(default_factory=dict)
+    visited: dict[Slot, Field] = field(default_factory=dict)  # the results that its visits touch
+    visits: list[Visit] = field(default_factory=list)
+    reaches: dict[Field, Reach] = field(default_factory=dict)  # of the other fields that those load
 
 
 def gap(a: ir.Expr, b: ir.Expr) -> int | None:
@@ -59,17 +64,20 @@ def contains(outer: Box, inner: Box) -> bool:
 
 
 class Stages:
-    def __init__(self, region: Region, turn: ir.Var) -> None:
+    def __init__(self, region: Region) -> None:
         """Raises `Refused`."""
         self.region, self.names = region, region.names
-        names = [axis.name for axis in max(region.sweeps, key=lambda sweep: len(sweep.axes)).axes]
+        names = [axis.name for axis in max(region.dense, key=lambda sweep: len(sweep.axes)).axes]
         self.position = tuple(ir.Var(name, I64) for name in names)
         self._own = tuple(ir.Var(name, I64) for name in names)  # the position, wrapped into the domain
-        pieces = {id(sweep): pieces_of(region, sweep, self._own) for sweep in region.sweeps}
+        pieces = {id(sweep): pieces_of(region, sweep, self._own) for sweep in region.dense}
         self.pieces = [piece for own in pieces.values() for piece in own]
-        require_one_owner(region, [piece for piece in self.pieces if piece.is_sink], self._own, turn)
         self.periodic = tuple(map(self._is_periodic, range(region.axes)))
         self.domain = tuple(map(self._bounds, range(region.axes)))
+        sparse = [piece for sweep in region.sparse for piece in sparse_pieces_of(region, sweep)]
+        self.surveys = Surveys(region, sparse, [end for _, end in self.domain])
+        sinks = [*self.pieces, *(own for piece in sparse for own in self._as_pieces(piece))]
+        require_one_owner(region, [piece for piece in sinks if piece.is_sink], self._own, region.turn)
 
         slots = [slot for buffer, layout in region.layouts.items() for slot in layout.slots(buffer)]
         self.entries = {slot: self._field(slot) for slot in slots}  # the buffers as the turn finds them
@@ -82,7 +90,10 @@ class Stages:
         self._open: Draft | None = None
         self._so_far: tuple[ir.Block, dict[Slot, ir.Var]] = (), {}  # of the open stage, as the launch at hand finds it
         for event in region.events:
-            if isinstance(event, Sweep):
+            if event in region.sparse:
+                for piece in (piece for piece in sparse if piece.sweep is event):
+                    self._visit(piece)
+            elif isinstance(event, Sweep):
                 with blaming(event.launch):
                     self._launch(pieces[id(event)])
             elif event.buffer in region.layouts:
@@ -174,7 +185,7 @@ class Stages:
     def _close(self) -> None:
         if draft := self._open:
             for slot, value in draft.values.items():
-                self.versions[slot] = result = self._field(slot)
+                self.versions[slot] = result = draft.visited.get(slot) or self._field(slot)
                 draft.results[result] = value
             self.drafts.append(draft)
         self._open = None
@@ -190,7 +201,7 @@ class Stages:
             self.changed[slot].append(self.extent_of(slot))
 
     def _launch(self, pieces: list[Piece]) -> None:
-        if (draft := self._open) and not all(self._can_join(draft, piece) for piece in pieces):
+        if (draft := self._open) and (draft.visits or not all(self._can_join(draft, piece) for piece in pieces)):
             self._close()
         self._so_far = (self._open.out.draft.block, dict(self._open.values)) if self._open else ((), {})
         for piece in pieces:
@@ -290,6 +301,59 @@ class Stages:
         value = out.load(slot.buffer, self._type(slot), ir.Place(version, self.position, (), self.exists(slot)))
         self.reaches[value] = pipelines.hull((), self.region.axes)
         return value
+
+    # Sparse launches
+
+    def _as_pieces(self, piece: SparsePiece) -> list[Piece]:
+        sweep, anywhere = piece.sweep, (False,) * self.region.axes
+        scalars, items = tuple(self.region.scalars), None if self.surveys.moves(piece) else sweep.axes
+        return [
+            Piece(sweep.launch, self.domain, anywhere, own.body, piece.is_sink, scalars, items) for own in piece.groups
+        ]
+
+    def _visit(self, piece: SparsePiece) -> None:
+        """A source changes the results of the open stage, which passes on any field that it lacks."""
+        accesses = [(slot, own) for own in piece.accesses() if (slot := self.region.slot_of(own.place))]
+        if piece.is_sink:
+            if self._open and any(slot in self._open.values for slot, _ in accesses):
+                self._close()
+            self.drafts.append(draft := Draft("receivers", self.domain))
+        else:
+            draft = self._open = self._open or Draft(accesses[0][0].buffer)
+            for slot in dict.fromkeys(slot for slot, own in accesses if not isinstance(own, ir.Load)):
+                self.changed[slot].append(self.extent_of(slot))
+                if slot not in draft.values:
+                    draft.values[slot] = draft.out.let(slot.buffer, self._old(draft.out, slot), mutable=True)
+                    self.loaded |= {old} if isinstance(old := self.versions[slot], Field) else set()
+            draft.visited |= {
+                slot: draft.visited.get(slot) or self._field(slot) for slot, _ in accesses if slot in draft.values
+            }
+        table, key = self.surveys.table(piece), ir.Var("key", I64)
+        body = piece.visit(
+            table, key, self.region.turn if self.surveys.moves(piece) else None, partial(self._in_visit, draft)
+        )
+        draft.visits.append(Visit(table.listing, key, body))
+
+    def _in_visit(self, draft: Draft, group: Group, access: ir.Statement) -> ir.Block:
+        if not isinstance(access, ir.Load | ir.Store | ir.Reduce) or not (slot := self.region.slot_of(access.place)):
+            return (access,)
+        out = Writer()
+        indices, when = mapped(out, self.region, access.place)
+        if slot in draft.visited:
+            value = old = out.load(slot.buffer, self._type(slot), here := ir.Place(draft.visited[slot], self.position))
+            if not isinstance(access, ir.Load):
+                new = build.op(access.op, old, access.value) if isinstance(access, ir.Reduce) else access.value
+                return *out.draft.block, ir.Store(here, build.select(when, new, old))
+        elif isinstance(version := self.versions[slot], Field):
+            self.loaded.add(version)
+            axes = zip(indices, self.position, group.reach, strict=True)
+            at = tuple(index if low < high else var for index, var, (low, high) in axes)
+            value = out.load(slot.buffer, self._type(slot), ir.Place(version, at, (), when))
+            draft.reaches[version] = pipelines.hull((group.reach, draft.reaches.get(version, group.reach)), len(at))
+        else:
+            value = out.let(slot.buffer, version)
+        assert isinstance(access, ir.Load)
+        return *out.draft.block, ir.Let(access.var, build.select(when, value, 0))
 
     # Accesses
 
