@@ -6,7 +6,7 @@ Work on one stream takes effect in the order it was given. Failures are `Backend
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -113,6 +113,13 @@ class Device(ABC):
     @abstractmethod
     def free_bytes(self) -> int:
         """How much more it can surely hold."""
+
+    def resident_bytes(self, spans: Sequence[tuple[Any, int]]) -> int:
+        """How much of some arrays on it, each a handle and a size, `free_bytes` has already taken off."""
+        return sum(size for _, size in spans)
+
+    def recycle(self, allocation: Allocation) -> None:  # noqa: B027
+        """Nothing will use this one of its own again, so it may serve a later `allocate`. A GPU's pool needs no telling."""
 
     def borrow(self, array: NDArray[Any]) -> Allocation | None:
         """A host array as an allocation that starts at its first element, if kernels can use it in place."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from itertools import count
 from math import prod
@@ -14,6 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from krn.backends.cpu.cores import usable_cores
+from krn.backends.cpu.memory import free_bytes, resident_bytes
+from krn.backends.cpu.spares import MIN_BYTES, Spares
 from krn.backends.cpu.target import CACHE_LINE, Target, host_target
 from krn.backends.device import Allocation, Artifact, Device, Executable, Launcher, MemoryKind, Region
 from krn.backends.errors import BackendError, LaunchError
@@ -140,8 +142,7 @@ class CpuDevice(Device):
         # Large blocks start at different places in a page. Else a load from one waits for a store to the next.
         period = _PAGE if size >= _STAGGERED_FROM else CACHE_LINE
         try:
-            # NumPy asks the system for huge pages for a large block.
-            block = np.empty(size + period, np.uint8)
+            block = _block(size + period)
         except (MemoryError, ValueError, OverflowError):
             raise BackendError(f"cpu: out of memory: could not allocate {size} bytes") from None
         address = ctypes.addressof(ctypes.c_char.from_buffer(block.data))  # several times as fast as `block.ctypes`
@@ -149,9 +150,14 @@ class CpuDevice(Device):
         return Allocation(address + skip, size, block, block[skip : skip + size])
 
     def free_bytes(self) -> int:
-        from krn.backends.cpu.memory import free_bytes
-
         return free_bytes()
+
+    def resident_bytes(self, spans: Sequence[tuple[Any, int]]) -> int:
+        return resident_bytes(spans)
+
+    def recycle(self, allocation: Allocation) -> None:
+        if isinstance(block := allocation.owner, np.ndarray) and block.size >= MIN_BYTES:
+            _spares.give(block)
 
     def borrow(self, array: NDArray[Any]) -> Allocation | None:
         """`host` and `size` cover the bytes from the first element on: all of them if no stride is negative."""
@@ -203,7 +209,17 @@ class _Threads:
             return self._pool
 
 
-_threads = _Threads()
+_threads, _spares = _Threads(), Spares()
+
+
+def _block(size: int) -> NDArray[np.uint8]:
+    if size >= MIN_BYTES and (spare := _spares.take(size)) is not None:
+        return spare
+    try:
+        return np.empty(size, np.uint8)  # NumPy asks the system for huge pages for a large block.
+    except MemoryError:
+        _spares.shrink(0)
+        return np.empty(size, np.uint8)
 
 
 def _address(array: NDArray[Any]) -> int:

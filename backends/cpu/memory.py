@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
 import re
 import resource
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from krn.backends.cpu.cores import control_groups
 
+_LIBC = ctypes.CDLL(None)
 _GROUP_FILES = (  # the limit, the use, and the part of that which is cached files: in versions 2 and 1
     ("memory.max", "memory.current", "inactive_file"),
     ("memory.high", "memory.current", "inactive_file"),
@@ -22,6 +29,32 @@ _GROUP_FILES = (  # the limit, the use, and the part of that which is cached fil
 def free_bytes(root: Path = Path("/")) -> int:
     """Without swap. A system that does not tell is taken to have a quarter of its memory free."""
     return max(0, min(_limits(root), default=os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 4))
+
+
+def resident_bytes(spans: Iterable[tuple[int, int]]) -> int:
+    """How much of some arrays, each an address and a size, surely has its pages."""
+    total = 0
+    for address, size in spans if sys.platform == "linux" else ():
+        start, length = _whole_pages(address, size)
+        flags = np.zeros(length.value // mmap.PAGESIZE, np.uint8)
+        if not _LIBC.mincore(start, length, ctypes.c_void_p(flags.ctypes.data)):
+            total += np.count_nonzero(flags & 1) * mmap.PAGESIZE
+    # A page that was only read, or that a file backs, counts as well. But the process's own total leaves those out.
+    with suppress(OSError):
+        status = _numbers(Path("/proc/self/status"))
+        return min(int(total), status.get("RssAnon", status.get("VmRSS", 0)))
+    return 0
+
+
+def let_system_reclaim(block: NDArray[Any]) -> None:
+    """Its contents no longer matter. Its pages stay, unless memory is short before they are stored to again."""
+    if sys.platform == "linux" and hasattr(mmap, "MADV_FREE"):
+        _LIBC.madvise(*_whole_pages(block.ctypes.data, block.nbytes), mmap.MADV_FREE)
+
+
+def _whole_pages(address: int, size: int) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
+    skipped = -address % mmap.PAGESIZE
+    return ctypes.c_void_p(address + skipped), ctypes.c_size_t(max(0, size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE)
 
 
 def _numbers(path: Path) -> dict[str, int]:

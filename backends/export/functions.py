@@ -82,7 +82,8 @@ class FunctionPrinter:
             program, kernels = instance.program, instance.kernels
             if self._exported.fusion:
                 fused = fuse(program, kernels, self._exported.fusion)
-                self._scope.integers[_FREE], self._scope.ranges[_FREE] = "krn_free_bytes(ctx)", whole(I64)
+                free = f"(krn_free_bytes(ctx) - krn_absent_bytes(buffers, {len(self._signature.accessors)}))"
+                self._scope.integers[_FREE], self._scope.ranges[_FREE] = free, whole(I64)
                 fits = ("or", ("eq", room, 0), ("le", room, _FREE)) if (room := fused.program.room) != 0 else 1
                 either_way = either(joined("and", [fused.program.applies, fits]), fused.program.body, program.body)
                 program, kernels = replace(fused.program, body=either_way), fused.kernels

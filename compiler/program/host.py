@@ -177,7 +177,8 @@ class Program:
     body: Block
     overwritten: frozenset[str] = frozenset()  # the parameters whose old contents can never matter
     applies: Formula = 1  # of the arguments, once the checks have passed: a fused program serves only such calls
-    room: Formula = 0  # likewise: unless this is 0, the device must have so many bytes free, or all ranks together
+    # Likewise: unless this is 0, the device must have so many bytes free beside the arguments, or all ranks together.
+    room: Formula = 0
     notes: tuple[Note, ...] = ()
 
 

@@ -81,6 +81,7 @@ class Blocks(Memory[Allocation]):
     def __init__(self, arrangement: Arrangement, calls: Calls) -> None:
         super().__init__(arrangement, calls)
         self._stores: dict[str, Store] = {}  # the parameters that can take another block for their own
+        self._own: set[Allocation] = set()  # what only temporaries have had
 
     def enter(self, name: str, operand: Any, size: int, is_written: bool, is_overwritten: bool) -> None:
         if isinstance(operand, Store):
@@ -104,13 +105,20 @@ class Blocks(Memory[Allocation]):
     def allocate(self, name: str, shape: Shape) -> None:
         size = prod(shape) * size_of(self._calls.elements[name])
         if name not in self.held or self.held[name].size < size:
-            self.free(name)
+            self._release(name)
             self.held[name] = allocation = self._device.allocate(size)
             self.operands[name] = allocation.handle
+            self._own.add(allocation)
 
     def free(self, name: str) -> None:
         if name in self.held and self.held[name].size > KEPT_BYTES:
-            super().free(name)
+            self._release(name)
+
+    def _release(self, name: str) -> None:
+        if (allocation := self.held.get(name)) in self._own:
+            self._own.remove(allocation)
+            self._device.recycle(allocation)
+        super().free(name)
 
     def fill(self, name: str, shape: Shape, pattern: bytes) -> None:
         if size := prod(shape) * len(pattern):
@@ -135,10 +143,14 @@ class Blocks(Memory[Allocation]):
             store = self._stores[name]
             plane = Plane(self._device, _owner(self.held[name]), store.shape, whole(store.shape), store.dtype.itemsize)
             store.chunks = [[plane]]
+            self._own.discard(self.held[name])
         lasting = self._calls.lasting
         self.held = {name: own for name, own in self.held.items() if name in lasting and own.size <= KEPT_BYTES}
         self.operands = {name: own.handle for name, own in self.held.items()}
         self._homes, self._stores = {}, {}
+        spent, self._own = self._own.difference(self.held.values()), self._own.intersection(self.held.values())
+        for allocation in spent:
+            self._device.recycle(allocation)
 
     def _copy(self, source: Allocation, target: Allocation) -> None:
         size = min(source.size, target.size)

@@ -27,6 +27,7 @@ from krn.runtime.launching.agreement import describe_launch
 from krn.runtime.launching.arrangement import Arrangement, Operands
 from krn.runtime.launching.slots import Integers
 from krn.runtime.memory import access
+from krn.runtime.memory.store import DATA, Store
 from krn.runtime.programs.frames import Frame, Queue, Step
 from krn.runtime.programs.graphs import Batches
 from krn.runtime.programs.interpreter import Interpreter
@@ -94,7 +95,8 @@ class ProgramSite:
         key = crc32(values, arrangement.digest), agreed, checksums
         self._communicator.note(describe_launch, key, (arrangement, values, agreed))
         must_track = self._must_track(operands)
-        site = self if must_track or self._fused is None or not self._fused._serves(variables) else self._fused
+        fused = None if must_track else self._fused
+        site = fused if fused and fused._serves(variables, shapes, operands) else self
         longest = max((variables[symbol] for symbol in self._program.signature.symbols), default=0)
         for kernel, names in site._stepping:
             kernel.stepping.update(dict.fromkeys(names, longest))
@@ -105,26 +107,38 @@ class ProgramSite:
             else:
                 site._run_on_blocks(variables, shapes, operands)
 
-    def _serves(self, variables: Variables) -> bool:
+    def _serves(self, variables: Variables, shapes: Any, operands: Operands) -> bool:
         """Of a fused program. All ranks give one answer."""
         if not self._applies(variables) or (self._setting.is_captured and self.arrangement.specialization.waits):
             return False
         if not (room := self._room(variables)):
             return True
-        if (ranks := self._communicator.size) > 1:
-            # Parts may be uneven and have halos, and the ranks of a node may share its memory.
-            room = min(ranks, 2 * launched().local_size) * room // ranks
-        fits = not self._setting.is_captured and self._has_room(room)
-        if ranks > 1:
+        fits = not self._setting.is_captured and self._has_room(room, shapes, operands)
+        if self._communicator.size > 1:
             self._communicator.note("a program asks for free memory")
         return all(self._communicator.share(b"1" * fits))
 
-    def _has_room(self, size: int) -> bool:
-        """Asking can take a millisecond, so a recent answer with plenty to spare is taken again."""
-        asked_at, free = self._free
-        if monotonic() - asked_at > _FREE_LASTS or _PLENTY * size > free:
-            self._free = _, free = monotonic(), self._setting.device.free_bytes()
-        return size <= free
+    def _has_room(self, room: int, shapes: Any, operands: Operands) -> bool:
+        """For that many bytes, and for what the arguments still lack: their pages, or their place on the device."""
+        device, ranks = self._setting.device, self._communicator.size
+        sizes = [prod(shapes.get(own.name, ())) * size_of(own.element) for own in self._accessors]
+        # Parts may be uneven and have halos, and the ranks of a node may share its memory.
+        sharing = min(ranks, 2 * launched().local_size) if ranks > 1 else 1
+        (asked_at, free), most = self._free, (room + sum(sizes)) * sharing // ranks
+        # Asking can take a millisecond, so a recent answer with plenty to spare is taken again.
+        if monotonic() - asked_at > _FREE_LASTS or _PLENTY * most > free:
+            self._free = _, free = monotonic(), device.free_bytes()
+        if most <= free:
+            return True
+        spans = list[tuple[Any, int]]()
+        for slot, operand, size in zip(self.arrangement.slots, operands, sizes, strict=True):
+            if isinstance(operand, Store):
+                blocks = (chunk[DATA].allocation for chunk in operand.chunks if chunk[DATA].device is device)
+                spans += ((block.handle, block.size) for block in blocks)
+            elif slot.kind == "pointer" and ranks == 1:
+                spans.append((operand, size))
+        absent = max(0, sum(sizes) - ranks * device.resident_bytes(spans))
+        return (room + absent) * sharing // ranks <= free
 
     @cached_property
     def _fused(self) -> ProgramSite | None:

@@ -131,10 +131,10 @@ def test_a_launch_that_never_runs_lends_the_pipeline_no_shapes(tmp_path):
 def test_without_room_for_shadows_the_launches_run_as_they_are(monkeypatch, tiled):
     program = krn.load(SOURCE).ghosts
     given = arguments(program, 1100, 1000)
-    monkeypatch.setattr(CpuDevice, "free_bytes", lambda _: 3 * given["u"].nbytes)
+    monkeypatch.setattr(CpuDevice, "free_bytes", lambda _: 2 * given["u"].nbytes)
     short = result(program, given, 9)
     assert not tiled
-    monkeypatch.setattr(CpuDevice, "free_bytes", lambda _: 5 * given["u"].nbytes)
+    monkeypatch.setattr(CpuDevice, "free_bytes", lambda _: 3 * given["u"].nbytes)  # `u` has its pages already
     assert result(program, given, 9) == short
     assert tiled
 

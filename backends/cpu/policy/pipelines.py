@@ -22,7 +22,7 @@ _TYPICAL_ROW = 288  # in 3-D
 _MIN_ROW, _MIN_WIDTH, _MAX_WIDTH, _MAX_3D_WIDTH = 64, 256, 8192, 1024
 _FIRST_CACHE, _THIRD_CACHE_SHARE = 32 << 10, 4 << 20
 _MIN_BYTES = 4 << 20
-_FRESH_COST, _FAULTING_THREADS = 26, 6  # more threads sweep faster, but get new pages no sooner
+_FRESH_COST = 26  # on ranks and in an export, where shadows get new pages in each call
 
 
 def tiling(outline: Outline, target: Target, threads: int | None = None) -> Tiling:
@@ -42,8 +42,7 @@ def tiling(outline: Outline, target: Target, threads: int | None = None) -> Tili
     held = outline.carried_bytes + outline.field_bytes + outline.streamed_bytes
     cached = max(_MIN_BYTES, 2 * (threads or ANY_THREADS) * target.second_cache_bytes)
     row = max(_MIN_ROW, int(_SEGMENT * outline.stages / (unfused - fused)))
-    fresh_cost = _FRESH_COST * max(threads or 1, _FAULTING_THREADS) // _FAULTING_THREADS
-    return Tiling(depth, cached // max(1, held), row, fresh_cost=fresh_cost)
+    return Tiling(depth, cached // max(1, held), row, fresh_cost=0 if threads else _FRESH_COST)
 
 
 def _bandwidth(target: Target) -> float:

@@ -103,6 +103,24 @@ static inline krn_wide krn_free_bytes(krn_context *ctx) {
     return (void)ctx, krn_max(bytes, 0);
 }
 
+/* What the arguments will take once they are touched. The process's total leaves out pages that were only read. */
+static inline krn_wide krn_absent_bytes(const krn_buffer *buffers, int count) {
+    krn_wide bytes = 0, resident = 0;
+    for (int k = 0; k < count; k++) {
+        bytes += buffers[k].bytes;
+#ifdef __linux__
+        unsigned char flags[4096];
+        const uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE), start = (uintptr_t)buffers[k].block.memory;
+        for (uintptr_t at = start / page + 1, end = (start + buffers[k].bytes) / page; at < end; at += sizeof flags) {
+            const size_t pages = (size_t)krn_min(end - at, sizeof flags);
+            if (mincore((void *)(at * page), pages * page, flags)) break;
+            for (size_t n = 0; n < pages; n++) resident += (flags[n] & 1) * page;
+        }
+#endif
+    }
+    return bytes - krn_max(0, krn_min(resident, 1024 * krn_number_in("/proc/self", "status", "RssAnon:")));
+}
+
 static void krn_release(krn_context *ctx, void *memory) { (void)ctx, free(((void **)memory)[-1]); }
 
 static int krn_locate(krn_context *ctx, void *memory, krn_place *place) {

@@ -50,6 +50,9 @@ static inline krn_wide krn_free_bytes(krn_context *ctx) {
     return free_bytes;
 }
 
+/* The arguments are on the device already. */
+static inline krn_wide krn_absent_bytes(const krn_buffer *buffers, int count) { return (void)buffers, (void)count, 0; }
+
 static void krn_release(krn_context *ctx, void *memory) {
     cudaStreamSynchronize(ctx->device->stream);
     cudaFree(memory);

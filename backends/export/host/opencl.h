@@ -97,6 +97,9 @@ static int krn_allocate(krn_context *ctx, size_t bytes, void **memory) {
 /* OpenCL does not tell. */
 static inline krn_wide krn_free_bytes(krn_context *ctx) { return (void)ctx, 0; }
 
+/* The arguments are on the device already. */
+static inline krn_wide krn_absent_bytes(const krn_buffer *buffers, int count) { return (void)buffers, (void)count, 0; }
+
 static void krn_release(krn_context *ctx, void *memory) { (void)ctx, clReleaseMemObject(memory); }
 
 static int krn_locate(krn_context *ctx, void *memory, krn_place *place) {

@@ -26,12 +26,11 @@ def require_known_sizes(context: Context) -> None:
 
 
 def free_bytes_needed(context: Context) -> Formula:
-    """See `host.Program.room`. Parameters count too: their pages may not be there yet, or not on the device."""
+    """See `host.Program.room`."""
     if not context.shadow_bytes:
         return 0
     program, shadows = context.program, ("add", 0, *context.shadow_bytes)
     allocations = dict.fromkeys(own for own in host.walk(program.body) if isinstance(own, host.Allocate))
     own: Formula = ("add", shadows, *(bytes_of(context, own.buffer, own.dims) for own in allocations))
-    given = (bytes_of(context, own.name, own.dims) for own in program.signature.accessors if own.mode != "push")
     # A pool rounds sizes up by an eighth.
-    return ("select", ("gt", shadows, _SMALL_BYTES), ("add", own, ("div", own, 8), *given), 0)
+    return ("select", ("gt", shadows, _SMALL_BYTES), ("add", own, ("div", own, 8)), 0)
