@@ -35,7 +35,8 @@ class Tiling:
     depth: int  # the most turns in one launch; 1 for a chain, and 0 if the launches should run as they are
     min_points: int = 0  # on one rank, a domain with fewer positions does not gain
     min_row: int = 0  # nor one whose last axis is shorter
-    is_exact: bool = False  # a launch takes exactly `depth` turns, and those left over run as they were
     min_sides: tuple[int, ...] = ()  # as `min_row`, for the other axes
-    fresh_cost: int = 0  # the bytes of traffic that tiling must cover to pay for a byte of new shadows
+    min_turns: int = 0  # to pay for two passes
+    shadow_points: int = 0  # as `min_points`, where new shadows would crowd a cache that the launches as written fit in
+    shadow_cost: int = 0  # the bytes of traffic that tiling must cover to pay for a byte of new shadows
     refusal: str = ""  # why the depth is 0, for `krn explain`

@@ -1,4 +1,4 @@
-"""Keeps a program's large temporaries for its next call. The system takes longer to give a new page than ten sweeps of it.
+"""Keeps a program's large temporaries for its next call. A new page costs as much as ten sweeps of it, or more.
 
 Spare blocks go after a few seconds, and Linux may take the larger ones' pages at any time. They never hold more than is
 free beside them. A new block pushes out as many bytes of them, so that the process's peak hardly grows.

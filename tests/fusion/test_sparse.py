@@ -74,7 +74,8 @@ def test_a_receiver_that_wraps_out_of_reach_runs_unfused(tiled):
 
 
 @pytest.mark.parametrize(
-    ("name", "reason"), [("keeps_asserting", "depends on u, which the loop changes"), ("keeps_summing", "has a reduction")]
+    ("name", "reason"),
+    [("keeps_asserting", "depends on u, which the loop changes"), ("keeps_summing", "has a reduction")],
 )
 def test_a_note_says_why_a_loop_is_not_tiled(name, reason):
     notes = krn.load(SOURCE)[name].specialize().fused(portable_target("cpu")).program.notes

@@ -13,7 +13,7 @@ from krn.backends.cpu.target import Target
 from krn.compiler.nest.layout import bind, split
 from krn.compiler.outline import Outline, Tiling
 
-_MAX_HALOS = {1: 32, 2: 16, 3: 8}  # how far a launch's turns may reach together, by the number of axes
+_MAX_HALOS = {1: 32, 2: 24, 3: 8}  # how far a launch's turns may reach together, by the number of axes
 _OPERATION, _FIELD_ACCESS = 0.75, 0.2  # cycles for a vector of f32: an operation with its loads; each byte of a field
 _COPY = 0.2  # cycles for a byte to go into a ring and out again; twice that for planes, which are further away
 _SEGMENT = 50  # cycles to begin a stage's row
@@ -22,7 +22,13 @@ _TYPICAL_ROW = 288  # in 3-D
 _MIN_ROW, _MIN_WIDTH, _MAX_WIDTH, _MAX_3D_WIDTH = 64, 256, 8192, 1024
 _FIRST_CACHE, _THIRD_CACHE_SHARE = 32 << 10, 4 << 20
 _MIN_BYTES = 4 << 20
-_FRESH_COST = 26  # on ranks and in an export, where shadows get new pages in each call
+_THIRD_CACHE_BYTES, _CORES_SHARING = (
+    48 << 20,
+    8,
+)  # where it is fast; in the bytes of fields, which are more than buffers
+_CACHED_BANDWIDTH, _MIN_CACHED_GAIN = 16, 1.08
+_MIN_TURNS = 12
+_SHADOW_COST = 26  # two passes that fill twice the memory take as long as this many sweeps of it
 
 
 def tiling(outline: Outline, target: Target, threads: int | None = None) -> Tiling:
@@ -42,7 +48,13 @@ def tiling(outline: Outline, target: Target, threads: int | None = None) -> Tili
     held = outline.carried_bytes + outline.field_bytes + outline.streamed_bytes
     cached = max(_MIN_BYTES, 2 * (threads or ANY_THREADS) * target.second_cache_bytes)
     row = max(_MIN_ROW, int(_SEGMENT * outline.stages / (unfused - fused)))
-    return Tiling(depth, cached // max(1, held), row, fresh_cost=0 if threads else _FRESH_COST)
+    large = cached
+    if outline.is_loop and target.has_fast_third_cache:
+        large = max(cached, _THIRD_CACHE_BYTES * -(-(threads or 1) // _CORES_SHARING))
+        in_cache = _overlapped(_compute_cycles(outline, target), outline.unfused_bytes / _CACHED_BANDWIDTH)
+        cached = cached if in_cache >= fused * _MIN_CACHED_GAIN else large
+    points, with_shadows = (size // max(1, held) for size in (cached, large))
+    return Tiling(depth, points, row, min_turns=_MIN_TURNS, shadow_points=with_shadows, shadow_cost=_SHADOW_COST)
 
 
 def _bandwidth(target: Target) -> float:
@@ -82,7 +94,7 @@ def _room(target: Target, axes: int, is_loop: bool) -> int:
         return _FIRST_CACHE * 3 // 4
     if axes == 3 and is_loop and target.has_fast_third_cache:
         return _THIRD_CACHE_SHARE
-    return target.second_cache_bytes * (8 if not is_loop else 6 if axes == 3 else 5) // 8
+    return target.second_cache_bytes * (8 if not is_loop or target.has_fast_third_cache else 6 if axes == 3 else 5) // 8
 
 
 def cut_into_tiles(choices: Choices, depth: int) -> None:

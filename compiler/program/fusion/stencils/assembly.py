@@ -205,9 +205,13 @@ class Plan:
         return [self.region.names.formula(end) for _, end in self._made.domain]
 
     @property
+    def _min_points(self) -> int:
+        return max(self.tiling.min_points, self.tiling.shadow_points if self.new_shadows else 0)
+
+    @property
     def is_large(self) -> Formula:
         """Whether each rank's part is large enough to gain."""
-        points = self.tiling.min_points * self.context.target.ranks
+        points = self._min_points * self.context.target.ranks
         sides = [(self.lengths[-1], self.tiling.min_row), *zip(self.lengths, self.tiling.min_sides, strict=False)]
         return joined("and", [("ge", ("mul", 1, *self.lengths), points), *(("ge", *side) for side in sides)])
 
@@ -275,7 +279,7 @@ class Plan:
         return allocations, blocks
 
     def note(self, text: str, turns: int = 0) -> None:
-        limits = [f"{self.tiling.min_points:,} positions"] * (self.tiling.min_points > 1)
+        limits = [f"{self._min_points:,} positions"] * (self._min_points > 1)
         shape = " x ".join(map(str, (*self.tiling.min_sides, self.tiling.min_row)))
         limits += [f"{'a shape' if self.tiling.min_sides else 'rows'} of {shape}"] * (self.tiling.min_row > 1)
         limits += [f"{turns} turns"] * (turns > 1)

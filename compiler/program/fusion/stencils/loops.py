@@ -31,7 +31,6 @@ from krn.compiler.signature import SMALL
 
 _MAX_PERIOD = 3
 _MIN_TURNS, _MIN_TURNS_WITH_LOANS = 4, 6
-_OUTER_TURNS = 4  # a low guess
 _HALOS_IN_A_PART = 2  # on ranks: a part is at least as long as this many of its halos
 
 
@@ -67,9 +66,7 @@ def tile_loop(loop: host.For, live: Collection[str], context: Context, repeats: 
     tiled = exact(facts.form(("add", ("sub", before_end, loop.begin), step)))
     tiled = tiled if stride == 1 else ("div", tiled, stride)
     tiled = ("sub", tiled, 1) if plan.stale else tiled
-    least = max(1 + is_paired, 0 if context.target.forced_depth else _least_turns(plan, repeats))
-    if tiling.is_exact:
-        tiled, least = ("mul", ("div", tiled, tiling.depth), tiling.depth), max(least, tiling.depth)
+    least = max(1 + is_paired, 0 if context.target.forced_depth else _least_turns(plan, period, repeats))
     in_range = [(op, end, limit) for end in (loop.begin, loop.end) for op, limit in (("ge", -SMALL), ("le", SMALL))]
     pays = joined("and", [joined("or", [plan.is_large, _saves_messages(plan)]), ("ge", tiled, least)])
     if is_paired and tiling.depth == 1:
@@ -100,11 +97,11 @@ def tile_loop(loop: host.For, live: Collection[str], context: Context, repeats: 
     return host.Set(done, loop.begin), host.If(holds, fused), replace(loop, begin=done)
 
 
-def _least_turns(plan: Plan, repeats: bool) -> int:
-    """Of the pipeline's, to gain. A GPU has a pool of memory, and an outer loop keeps the shadows for its next turn."""
-    fresh = sum(plan.region.layouts[buffer].bytes for buffer in plan.new_shadows)
-    cost = plan.tiling.fresh_cost * fresh // (_OUTER_TURNS if repeats else 1)
-    return max(_MIN_TURNS_WITH_LOANS if plan.loans else _MIN_TURNS, cost // max(1, plan.outline.unfused_bytes))
+def _least_turns(plan: Plan, period: int, repeats: bool) -> int:
+    """Of the pipeline's, to gain. Inside another loop, one pass may do for two."""
+    tiling, shadows = plan.tiling, sum(plan.region.layouts[buffer].bytes for buffer in plan.new_shadows)
+    turns = max(tiling.min_turns // period, tiling.shadow_cost * shadows // max(1, plan.outline.unfused_bytes))
+    return max(_MIN_TURNS_WITH_LOANS if plan.loans else _MIN_TURNS, turns // (1 + repeats))
 
 
 def _period(holders: dict[str, str]) -> int:
