@@ -119,7 +119,7 @@ class Device(ABC):
         return sum(size for _, size in spans)
 
     def recycle(self, allocation: Allocation) -> None:  # noqa: B027
-        """Nothing will use this one of its own again, so it may serve a later `allocate`. A GPU's pool needs no telling."""
+        """Nothing will use this one of its own again, so it may serve a later `allocate`."""
 
     def borrow(self, array: NDArray[Any]) -> Allocation | None:
         """A host array as an allocation that starts at its first element, if kernels can use it in place."""

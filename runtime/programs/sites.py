@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -11,13 +11,12 @@ from time import monotonic
 from typing import Any, NoReturn
 from zlib import crc32
 
-from krn.backends.errors import LaunchError
 from krn.compiler.arguments import GATE
+from krn.compiler.boxes import Shape
 from krn.compiler.formula import closure
 from krn.compiler.program import host
-from krn.compiler.program.calls import Calls, extent
-from krn.compiler.program.guards import message_of
-from krn.dsl.layout import pack, size_of
+from krn.compiler.program.calls import Calls
+from krn.dsl.layout import size_of
 from krn.runtime import tracing
 from krn.runtime.devices import host as host_device
 from krn.runtime.devices import is_cuda
@@ -31,11 +30,14 @@ from krn.runtime.memory.store import DATA, Store
 from krn.runtime.programs.frames import Frame, Queue, Step
 from krn.runtime.programs.graphs import Batches
 from krn.runtime.programs.interpreter import Interpreter
-from krn.runtime.programs.linking import Link, Variables, is_integral, packing_of
+from krn.runtime.programs.linking import Link, Variables, packing_of
 from krn.runtime.programs.memories import Blocks, Stores
 from krn.runtime.programs.speculation import Gate
+from krn.runtime.programs.starting import Start
+from krn.runtime.recent import Recent
 
 _FREE_LASTS, _PLENTY = 0.5, 16  # in seconds, and as a factor
+_KEPT_STARTS = 16
 
 
 def program_site_for(arrangement: Arrangement) -> ProgramSite:
@@ -63,33 +65,24 @@ class ProgramSite:
         program = arrangement.specialization.program
         assert program is not None
         self.arrangement, self._program, self._calls = arrangement, program, Calls(program)
-        self._communicator, self._setting, self._accessors = (
-            arrangement.communicator,
-            arrangement.setting,
-            program.signature.accessors,
-        )
-        self._checks = Interpreter(self._calls, {}).block(program.checks)
+        self._communicator, self._setting = arrangement.communicator, arrangement.setting
+        self._accessors = program.signature.accessors
+        self._start = Start(self._calls, arrangement.specialization.title)
+        self._started: Recent[tuple[bytes, Integers], tuple[Mapping[str, Shape], Variables]] = Recent(_KEPT_STARTS)
         self._applies: Callable[[Variables], bool] = closure(program.applies)
         self._room: Callable[[Variables], int] = closure(program.room)
         self._free = 0.0, 0  # when the device was last asked for its free bytes, and its answer
         self._idle: list[Callable[[Variables, Operands, Any], None]] = []  # runners with the memory that they kept
         block = arrangement.specialization.value_block
         self._value_names, self._unpack = [name for name, _ in block.fields], packing_of(block).unpack_from
-        self._constants = {
-            own.name: own.value if is_integral(own.type) else pack(own.value, own.type) for own in program.constants
-        }
 
     def overwritten(self, integers: Integers) -> frozenset[str]:
         return self._program.overwritten
 
     def launch(self, values: bytes, integers: Integers, operands: Operands, checksums: Integers = ()) -> None:
         arrangement, setting = self.arrangement, self._setting
-        shapes = arrangement.launch_shape(integers).shapes
-        variables: Variables = arrangement.named(integers) | self._constants
-        variables.update(zip(self._value_names, self._unpack(values), strict=True))
-        for name, shape in shapes.items():
-            variables.update((extent(name, axis), length) for axis, length in enumerate(shape))
-        self._checks(Frame(dict(variables), None, Queue(), self._refuse))  # type: ignore[arg-type]
+        shapes, start = self._started.get((values, integers)) or self._checked(values, integers)
+        variables = dict(start)
         stores = [operands[number] for number, _ in arrangement.stores]
         agreed = *integers, *(own.number for own in (*stores, *map(operands.__getitem__, arrangement.stacks)))
         key = crc32(values, arrangement.digest), agreed, checksums
@@ -106,6 +99,12 @@ class ProgramSite:
                 site._run_on_stores(variables, shapes, operands, checksums)
             else:
                 site._run_on_blocks(variables, shapes, operands)
+
+    def _checked(self, values: bytes, integers: Integers) -> tuple[Mapping[str, Shape], Variables]:
+        shapes = self.arrangement.launch_shape(integers).shapes
+        given = self.arrangement.named(integers) | dict(zip(self._value_names, self._unpack(values), strict=True))
+        self._start.check(variables := self._start.variables(given, shapes))
+        return self._started.add((values, integers), (shapes, variables))
 
     def _serves(self, variables: Variables, shapes: Any, operands: Operands) -> bool:
         """Of a fused program. All ranks give one answer."""
@@ -164,10 +163,6 @@ class ProgramSite:
             if store.may_have_holes and is_checked and accessor.name not in self._program.overwritten and store.holes():
                 return True
         return False
-
-    def _refuse(self, guard: host.Guard, variables: Variables) -> NoReturn:
-        title = self.arrangement.specialization.title
-        raise LaunchError(f"{title}: {message_of(guard, variables)}, at line {guard.span.line}")
 
     def _settle(self) -> None:
         if not self._setting.is_captured:
