@@ -21,6 +21,7 @@ from krn.backends.cpu.target import CACHE_LINE, Target
 from krn.compiler import build, ir
 from krn.compiler.nest.model import Axis, Stage, with_body
 from krn.compiler.nest.strides import Stride, Strides, crossing_loads
+from krn.compiler.passes.single_stores import with_single_stores
 from krn.compiler.traverse import assigned_in
 
 ONE_LANE = Widths(1, None, 32)
@@ -71,6 +72,9 @@ class Stages:
         """Of a lowered stage with axes."""
         along, output = lane_axis(stage), None
         stage, limits = without_guard(self.kernel, stage, along or stage.axes[-1])
+        if along and not self.target.has_mask_registers and not self.kernel.aliased:
+            fixed = {*self.kernel.scalars, *(axis.var for axis in stage.axes)}
+            stage = with_body(stage, lambda body: with_single_stores(body, fixed, lambda a, b: a.memory is b.memory))
         if along and self.target.has_slow_masked_stores:
             axes = tuple(axis.var for axis in stage.axes)
             stage = with_body(stage, partial(with_unconditional_store, axes=axes, var=along.var))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from math import prod
 
@@ -12,6 +13,7 @@ from krn.compiler import build, ir
 from krn.compiler.formula import Formula
 from krn.compiler.instance import Instance
 from krn.compiler.nest.model import Refused
+from krn.compiler.passes.single_stores import with_single_stores
 from krn.compiler.program import host
 from krn.compiler.program.facts import Facts
 from krn.compiler.program.fusion import costs
@@ -22,7 +24,7 @@ from krn.compiler.program.fusion.merging import obstacle_in
 from krn.compiler.program.fusion.notes import what_is_fused, why_not
 from krn.compiler.program.fusion.parts import Item, Origin, Part
 from krn.compiler.program.fusion.plans import Plan, Surroundings
-from krn.compiler.program.fusion.sharing import shared, with_single_stores
+from krn.compiler.program.fusion.sharing import may_meet, shared
 from krn.compiler.program.fusion.temporaries import needs_more_memory, with_upkeep
 from krn.compiler.program.lifetimes import buffers_of, live_after
 from krn.compiler.traverse import walk
@@ -115,7 +117,8 @@ class _Rewriter:
         part = Part(names, (origin,), bound.axes, bound.domain, bound.body)
         if not any(isinstance(own, ir.For | ir.Loop) for own in walk(part.body)):
             fixed = {*part.axes, *(own for own in names.values if isinstance(own, ir.Var))}
-            part = replace(part, body=shared(with_single_stores(shared(part.body, names), names, fixed), names))
+            body = with_single_stores(shared(part.body, names), fixed, partial(may_meet, names))
+            part = replace(part, body=shared(body, names))
         return replace(part, obstacle=obstacle_in(part, self._context.kernels[bound.launch.kernel]))
 
     def _surroundings(self, run: Sequence[host.Statement]) -> Surroundings:

@@ -25,7 +25,6 @@ from krn.compiler.traverse import (
     map_blocks,
     map_expressions,
     place_expressions,
-    rewrite,
     transform,
     variables_in,
 )
@@ -39,7 +38,7 @@ def shared(body: ir.Block, names: Names) -> ir.Block:
     return simplify_block(_without_overwritten(_Numbering(body, names).block(body, {}), names))
 
 
-def _may_meet(names: Names, first: ir.Place, second: ir.Place) -> bool:
+def may_meet(names: Names, first: ir.Place, second: ir.Place) -> bool:
     one, other = names.views.get(first.memory), names.views.get(second.memory)
     if not one or not other or one.buffer != other.buffer:
         return False
@@ -78,7 +77,7 @@ class _Numbering:
                 continue
             new = map_blocks(new, lambda inner: self.block(inner, known))
             for write in (own.place for own in accesses_in((new,)) if not isinstance(own, ir.Load)):
-                for key in [own for own in known if isinstance(own, ir.Place) and _may_meet(self._names, own, write)]:
+                for key in [own for own in known if isinstance(own, ir.Place) and may_meet(self._names, own, write)]:
                     del known[key]
             if isinstance(new, ir.Store) and self._can_forward(new.place):
                 result.append(ir.Let(value := ir.Var(new.place.memory.name, new.value.type), new.value))
@@ -121,45 +120,6 @@ def _without_overwritten(body: ir.Block, names: Names) -> ir.Block:
             if changing.isdisjoint(variables_in(*place_expressions(statement.place))):
                 later.add(statement.place)
         for load in (own.place for own in accesses_in((statement,)) if isinstance(own, ir.Load)):
-            later = {place for place in later if not _may_meet(names, place, load)}
+            later = {place for place in later if not may_meet(names, place, load)}
         result.append(statement)
     return tuple(reversed(result))
-
-
-def with_single_stores(body: ir.Block, names: Names, fixed: set[ir.Var]) -> ir.Block:
-    """A place that is stored on every path, and never loaded, is stored once at the end. Its value then has a name.
-
-    `fixed` has the variables that the body does not define.
-    """
-    accesses = list(accesses_in(body))
-    stores = {own.place: own.value.type for own in accesses if isinstance(own, ir.Store)}
-    nested = {own.place for own in accesses_in(tuple(s for s in body if not isinstance(s, ir.Store)))}
-    values: dict[ir.Place, ir.Var] = {}
-    for place, type_ in stores.items():
-        if place not in nested or place.memory not in names.views or place.when != ir.TRUE:
-            continue
-        others = (own.place for own in accesses if not isinstance(own, ir.Store) or own.place != place)
-        is_alone = not any(_may_meet(names, place, other) for other in others)
-        if is_alone and variables_in(*place_expressions(place)) <= fixed and _stores(body, place, False, {}):
-            values[place] = ir.Var(place.memory.name, type_, mutable=True)
-
-    def assigned(own: ir.Statement) -> ir.Block:
-        return (ir.Assign(values[own.place], own.value) if isinstance(own, ir.Store) and own.place in values else own,)
-
-    starts = (ir.Let(var, build.const(0, var.type)) for var in values.values())
-    return (*starts, *rewrite(body, assigned), *map(ir.Store, values, values.values()))
-
-
-def _stores(block: ir.Block, place: ir.Place, is_stored: bool, exits: dict[ir.Label, bool]) -> bool:
-    """Whether all paths that reach the block's end have. `exits` gets the same for the paths that leave it."""
-    for own in block:
-        if isinstance(own, ir.Exit):
-            exits[own.label] = exits.get(own.label, True) and is_stored
-            return True
-        if isinstance(own, ir.If):
-            arms = [_stores(arm, place, is_stored, exits) for arm in (own.then, own.otherwise)]
-            is_stored = all(arms)
-        elif isinstance(own, ir.Scope):
-            is_stored = _stores(own.body, place, is_stored, exits) and exits.get(own.label, True)
-        is_stored |= isinstance(own, ir.Store) and own.place == place
-    return is_stored
