@@ -37,6 +37,6 @@ class Tiling:
     min_row: int = 0  # nor one whose last axis is shorter
     min_sides: tuple[int, ...] = ()  # as `min_row`, for the other axes
     min_turns: int = 0  # to pay for two passes
-    shadow_points: int = 0  # as `min_points`, where new shadows would crowd a cache that the launches as written fit in
+    shadow_points: int | None = 0  # as `min_points`, with new shadows, which crowd a cache; None if those never pay
     shadow_cost: int = 0  # the bytes of traffic that tiling must cover to pay for a byte of new shadows
     refusal: str = ""  # why the depth is 0, for `krn explain`

@@ -11,12 +11,13 @@ from benchmarks.fusion import by_slices
 from benchmarks.harness.report import ratios, spread
 from benchmarks.harness.suite import Peer, Suite
 
-TIME_LOOPS = ("jacobi", "heat2", "wave", "fdtd", "heat3", "seismic")
+TIME_LOOPS = ("jacobi", "heat2", "wave", "fdtd", "heat3", "seismic", "survey")
 CHAINS = ("hdiff", "blur", "unsharp", "harris", "edges")
 IMAGING = ("blur", "unsharp", "harris")
 MARGINS = {"hdiff": 4, "blur": 2, "unsharp": 6, "harris": 4, "edges": 0}
 STEPS = 24
 DEPTH, SOURCE, RECEIVER = 5, 9, 14  # of the seismic shot
+SOURCES = 16  # of the survey, along a diagonal; its receivers fill a row
 CORNER = 12  # each peer's result is checked this far along each axis
 
 # A side, by the number of axes: for a trial, in the caches, for the CPU and for the GPU.
@@ -43,6 +44,11 @@ def arguments(case, settings):
     if name == "seismic":
         wavelet, u = np.sin(np.arange(STEPS, dtype=np.float32)), field()
         return u, u.copy(), field() / 4, wavelet, np.zeros_like(wavelet), DEPTH, SOURCE, RECEIVER
+    if name == "survey":
+        at = np.linspace((DEPTH, SOURCE), (side - 1, side - 1), SOURCES).astype(np.int32)
+        ears, u = np.stack([np.full(side, DEPTH), np.arange(side)], 1).astype(np.int32), field()
+        wavelets, heard = random.random((STEPS, SOURCES), np.float32), np.zeros((STEPS, side), np.float32)
+        return u, u.copy(), field() / 4, at, wavelets, ears, heard
     if name in TIME_LOOPS:
         u = field()
         return u, *(u.copy() for _ in range({"wave": 1, "fdtd": 2}.get(name, 0))), STEPS
@@ -65,7 +71,9 @@ def checker(case, given):
         axes = 3 if name == "heat3" else 2
         return array[(..., *(slice(extent - max(0, full - cut)) for extent in array.shape[-axes:]))].copy()
 
-    cropped = [corner(own, side) if np.ndim(own) > 1 else np.copy(own)[()] for own in given]
+    cropped = [
+        corner(own, side) if np.ndim(own) > 1 and min(own.shape[-2:]) >= full else np.copy(own)[()] for own in given
+    ]
     expected = by_slices.run(by_slices.NUMPY, name, cropped)
     expected = expected[(..., *[slice(CORNER)] * (3 if name == "heat3" else 2))]
 
@@ -100,5 +108,5 @@ def suite(gpu):
         devito = {"DEVITO_LANGUAGE": "openmp", "DEVITO_LOGGING": "ERROR", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
         peers += [Peer("halide", "benchmarks.fusion.with_halide", cases=("hdiff", *IMAGING))]
         peers += [Peer("devito", "benchmarks.fusion.with_devito", devito, cases=("heat3", "seismic"))]
-    cold = [f"{name}-cold" for name in ("jacobi", "fdtd", "heat3", "hdiff", "harris")]
+    cold = [f"{name}-cold" for name in ("jacobi", "fdtd", "heat3", "survey", "hdiff", "harris")]
     return Suite((*programs, *(f"{name}-small" for name in programs), *cold), tuple(peers), gpu, conclude)

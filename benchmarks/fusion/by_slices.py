@@ -19,6 +19,13 @@ def run(xp, name, given):
             u, old = function(xp, u, old, c), u
             u[depth, source] += sample
         return u
+    if name == "survey":
+        u, old, c, at, wavelets, *_ = given
+        inside = (at < u.shape).all(1)
+        for samples in wavelets:
+            u, old = function(xp, u, old, c), u
+            u[tuple(at[inside].T)] += samples[inside]
+        return u
     *arrays, last = given
     if getattr(last, "ndim", 0):
         return function(xp, *arrays)
@@ -67,6 +74,10 @@ def heat3(xp, u):
 def seismic(xp, u, old, c):
     padded = xp.zeros_around(u, 2)
     return 2 * u - old + c * ((16 * _cross(padded, 2, 1) - _cross(padded, 2, 2)) / 12 - 5 * u)
+
+
+def survey(xp, u, old, c):
+    return 2 * u - old + c * (_cross(xp.zeros_around(u, 1), 1, 1) - 4 * u)
 
 
 def hdiff(xp, a, k):

@@ -7,6 +7,8 @@ Along the first axis, which needs no room, it is cut only for the threads' sake.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from krn.backends.cpu.lowering.rings import Wavefront
 from krn.backends.cpu.policy.choices import ANY_THREADS, Choices
 from krn.backends.cpu.target import Target
@@ -18,6 +20,7 @@ _OPERATION, _FIELD_ACCESS = 0.75, 0.2  # cycles for a vector of f32: an operatio
 _COPY = 0.2  # cycles for a byte to go into a ring and out again; twice that for planes, which are further away
 _SEGMENT = 50  # cycles to begin a stage's row
 _MIN_LOOP_GAIN, _MIN_CHAIN_GAIN = 1.1, 1.05
+_MIN_GAIN_IN_PLACE = 1.4  # a launch in place stores to lines that it has just read, so it is hard to beat
 _TYPICAL_ROW = 288  # in 3-D
 _MIN_ROW, _MIN_WIDTH, _MAX_WIDTH, _MAX_3D_WIDTH = 64, 256, 8192, 1024
 _FIRST_CACHE, _THIRD_CACHE_SHARE = 32 << 10, 4 << 20
@@ -54,7 +57,10 @@ def tiling(outline: Outline, target: Target, threads: int | None = None) -> Tili
         in_cache = _overlapped(_compute_cycles(outline, target), outline.unfused_bytes / _CACHED_BANDWIDTH)
         cached = cached if in_cache >= fused * _MIN_CACHED_GAIN else large
     points, with_shadows = (size // max(1, held) for size in (cached, large))
-    return Tiling(depth, points, row, min_turns=_MIN_TURNS, shadow_points=with_shadows, shadow_cost=_SHADOW_COST)
+    found = Tiling(depth, points, row, min_turns=_MIN_TURNS, shadow_cost=_SHADOW_COST)
+    return replace(
+        found, shadow_points=None if outline.is_loop and unfused < fused * _MIN_GAIN_IN_PLACE else with_shadows
+    )
 
 
 def _bandwidth(target: Target) -> float:

@@ -206,7 +206,7 @@ class Plan:
 
     @property
     def _min_points(self) -> int:
-        return max(self.tiling.min_points, self.tiling.shadow_points if self.new_shadows else 0)
+        return max(self.tiling.min_points, (self.tiling.shadow_points or 0) if self.new_shadows else 0)
 
     @property
     def is_large(self) -> Formula:

@@ -61,6 +61,8 @@ def tile_loop(loop: host.For, live: Collection[str], context: Context, repeats: 
     is_paired = context.target.backend == "cpu" and context.target.ranks == 1 and not repeats and bool(plan.shadows)
     if is_paired:
         plan.lend_insides()
+    if plan.new_shadows and tiling.shadow_points is None and context.target.ranks == 1:
+        raise Refused("it works in place, and its tiles' margins and second copies would take the gain")
 
     facts = Facts({})
     tiled = exact(facts.form(("add", ("sub", before_end, loop.begin), step)))
