@@ -1,5 +1,6 @@
 """Time loops and chains as pipelines, in tiles so small that they have many edges."""
 
+import mmap
 from copy import deepcopy
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import krn
+from krn.backends.cpu import spares
 from krn.backends.cpu.device import CpuDevice
 from krn.backends.cpu.memory import free_bytes
 from krn.backends.portable import portable_target
@@ -131,10 +133,10 @@ def test_a_launch_that_never_runs_lends_the_pipeline_no_shapes(tmp_path):
 def test_without_room_for_shadows_the_launches_run_as_they_are(monkeypatch, tiled):
     program = krn.load(SOURCE).ghosts
     given = arguments(program, 1100, 1000)
-    monkeypatch.setattr(CpuDevice, "free_bytes", lambda _: 2 * given["u"].nbytes)
+    monkeypatch.setattr(CpuDevice, "free_bytes", lambda _: 3 * given["u"].nbytes)
     short = result(program, given, 9)
     assert not tiled
-    monkeypatch.setattr(CpuDevice, "free_bytes", lambda _: 3 * given["u"].nbytes)  # `u` has its pages already
+    monkeypatch.setattr(CpuDevice, "free_bytes", lambda _: 4 * given["u"].nbytes)  # `u` has its pages already
     assert result(program, given, 9) == short
     assert tiled
 
@@ -161,3 +163,37 @@ def test_free_memory_is_the_least_that_the_system_and_the_control_groups_leave(t
     group = {"memory.max": "5000\n", "memory.current": "4000\n", "memory.stat": "anon 1\ninactive_file 500\n"}
     mount = {"proc/self/cgroup": "0::/job/step\n", "proc/self/mountinfo": "1 0 0:1 / /groups rw - cgroup2 none rw\n"}
     assert write(mount | {f"groups/job/{name}": text for name, text in group.items()}) == 1500
+
+
+def test_an_argument_without_pages_counts_against_the_room(monkeypatch, tiled):
+    program, untouched = (
+        krn.load(SOURCE).ghosts,
+        np.frombuffer(mmap.mmap(-1, 4_400_000), np.float32).reshape(1100, 1000),
+    )
+    monkeypatch.setattr(CpuDevice, "free_bytes", lambda _: 4 * untouched.nbytes)
+    program(untouched, 9)
+    assert not tiled
+
+
+def test_a_later_call_takes_the_temporaries_of_the_last(monkeypatch):
+    program, blocks, allocate = krn.load(SOURCE).ghosts, [], CpuDevice.allocate
+    monkeypatch.setattr(CpuDevice, "allocate", lambda *given: blocks.append(allocate(*given)) or blocks[-1])
+    given = arguments(program, 600, 500)
+    assert result(program, given, 9) == result(program, given, 9)
+    owners = [id(own.owner) for own in blocks if own.size == given["u"].nbytes]
+    assert len(owners) == 2 * len(set(owners)) > 0
+
+
+def test_spare_blocks_are_bounded_in_size_and_in_time(monkeypatch):
+    monkeypatch.setattr(spares, "free_bytes", lambda: 100 << 20)
+    kept, blocks = spares.Spares(), [np.empty(40 << 20, np.uint8) for _ in range(3)]
+    for block in blocks:
+        kept.give(block)
+    assert kept.bytes == 80 << 20
+    assert kept.take(39 << 20) is blocks[1]
+    assert kept.take(20 << 20) is None
+    assert kept.bytes == 0
+    kept.give(blocks[0])
+    monkeypatch.setattr(spares, "_SECONDS", 0)
+    kept._expire()
+    assert kept.bytes == 0

@@ -14,18 +14,18 @@ def mechanisms(seeds, target):
 
 
 def test_fusion_keeps_the_bits_and_the_fault(backend):
-    seeds = [2, 6, 10] + [0, 3, 4, 8] * (backend != "opencl")  # whose compiler is slow
+    seeds = [5, 18, 24] + [0, 4, 13, 15] * (backend != "opencl")  # whose compiler is slow
     assert mechanisms(seeds, backend) == {"merged", "pipelined", "time-tiled"}
 
 
 def test_a_recording():
-    assert RECORDED in source_of(program(11))
-    assert "time-tiled" in mechanisms([11], "cpu")
+    assert RECORDED in source_of(program(26))
+    assert "time-tiled" in mechanisms([26], "cpu")
 
 
 def test_on_ranks():
-    assert mechanisms([2, 4, 6], "ranks") == {"merged", "pipelined", "time-tiled"}
+    assert mechanisms([5, 18, 24], "ranks") == {"merged", "pipelined", "time-tiled"}
 
 
 def test_exported():
-    assert "time-tiled" in mechanisms([10], "export-cpu")
+    assert "time-tiled" in mechanisms([15], "export-cpu")

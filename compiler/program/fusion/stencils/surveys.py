@@ -21,6 +21,7 @@ from krn.compiler.nest.listings import FIRST_WORD, Listing, Table
 from krn.compiler.nest.model import Refused
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.program import host
+from krn.compiler.program.facts import Facts
 from krn.compiler.program.fusion.binding import Bounds, View, buffers_in
 from krn.compiler.program.fusion.kernels import assemble
 from krn.compiler.program.fusion.stencils.region import FAILS, Region, Sweep, blaming
@@ -132,11 +133,18 @@ class Surveys:
         """Whether the entries are few enough."""
         formula, conditions = self._region.names.formula, list[Formula]()
         most = ("div", formula(build.product(self._lengths)), _POSITIONS_FOR_AN_ENTRY)
+        for sweep, listed in self._sweeps.items():
+            # What the host knows of a launch's domain holds only in the turns that make it.
+            count: ir.Expr = build.ONE
+            for begin, end in sweep.domain if listed or sweep.condition != ir.TRUE else ():
+                count = build.mul(count, build.sub(end, begin))
+                conditions += ("ge", formula(begin), -SMALL), ("lt", formula(begin), formula(end))
+                conditions += ("le", formula(end), SMALL), ("le", formula(count), SMALL)
         for own in self._all:
             conditions += [("le", formula(own.entries), most)] * (not self._context.target.forced_tile)
             conditions += [("le", formula(own.entries), _MAX_MOVING)] * self.moves(own.piece)
             conditions += [("le", self._size(own, depth), SMALL)]
-        return conditions
+        return list(map(Facts({}).simplified, conditions))
 
     def bytes_at_a_position(self) -> int:
         """At most, but for a little that moving entries may take."""
