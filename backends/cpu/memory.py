@@ -38,11 +38,11 @@ def resident_bytes(spans: Iterable[tuple[int, int]]) -> int:
         start, length = _whole_pages(address, size)
         flags = np.zeros(length.value // mmap.PAGESIZE, np.uint8)
         if not _LIBC.mincore(start, length, ctypes.c_void_p(flags.ctypes.data)):
-            total += np.count_nonzero(flags & 1) * mmap.PAGESIZE
+            total += int(np.count_nonzero(flags & 1)) * mmap.PAGESIZE
     # A page that was only read, or that a file backs, counts as well. But the process's own total leaves those out.
     with suppress(OSError):
         status = _numbers(Path("/proc/self/status"))
-        return min(int(total), status.get("RssAnon", status.get("VmRSS", 0)))
+        return min(total, status.get("RssAnon", status.get("VmRSS", 0)))
     return 0
 
 

@@ -193,7 +193,7 @@ def launcher(device, example, shape, turns=1, part=None):
     part = part or [(0, size) for size in shape]
     shapes = {own.name: own.dims if own.dims == (64,) else shape for own in example.signature.accessors}
     arrays = {name: random.random(dims, np.float32) - np.float32(0.5) for name, dims in shapes.items()}
-    values = dict(zip("DHW"[-len(shape) :], shape, strict=True)) | {arguments.TICKET: 1, "turns": turns}
+    values = dict(zip("DHW"[-len(shape) :], shape, strict=True)) | {arguments.LAUNCH_ID: 1, "turns": turns}
     for axis, (begin, end) in enumerate(part):
         values |= {arguments.part_begin(axis): begin, arguments.part_end(axis): end}
     block = b"".join(struct.pack("<q", values[name]) for name, _ in kernel.block.fields)
