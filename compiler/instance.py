@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
 from math import nan
@@ -14,6 +14,7 @@ from krn.compiler.analysis.mistakes import certain_faults, certain_races, missed
 from krn.compiler.analysis.proofs import is_affine, is_on_data
 from krn.compiler.analysis.shaping import shaping_scalars, sizing_scalars
 from krn.compiler.arguments import Arguments
+from krn.compiler.boxes import Boxes
 from krn.compiler.checks.full import full_sites
 from krn.compiler.formula import Formula, Ranges, Values, evaluate
 from krn.compiler.inspection.levels import Levels, irregular_axes
@@ -131,6 +132,10 @@ class Instance:
         The reads and writes hold those of each launch's work-items in `part`. Each launch covers all that is covered.
         """
         return self._analysis.footprints_over(values, ranges, part, selection)
+
+    def reads_around(self, values: Values, varying: Collection[str]) -> Callable[[Values, Box], dict[str, Boxes]]:
+        """A quick function from such a launch's values and a part, to boxes around each accessor's reads."""
+        return self._analysis.reads_around(values, varying)
 
     def own_elements(self, values: Values | None, first: str, second: str) -> bool:
         """Whether one array may be passed for both accessors."""

@@ -17,6 +17,7 @@ from krn.compiler.analysis.proving import Case, Prover, Verdict
 from krn.compiler.analysis.sharing import sharing_an_array, updates_follow_data, updates_meeting
 from krn.compiler.analysis.terms import Role, forms_in, is_fixed, reach
 from krn.compiler.analysis.tracing import trace
+from krn.compiler.boxes import Boxes
 from krn.compiler.formula import Formula, Ranges, Values, evaluate
 from krn.compiler.passes.updates import updates_in
 from krn.compiler.signature import SMALL, Box, Conditions, Footprint, Selection, Signature
@@ -188,6 +189,11 @@ class Analysis:
             low, high = varying.get(name, (values[name], values[name]))
             ranges[name] = max(low, least), min(high, greatest)
         return self._with_totals(study.footprints.over(ranges, part, selection))
+
+    def reads_around(self, values: Values, varying: Collection[str]) -> Callable[[Values, Box], dict[str, Boxes]]:
+        if self._for_footprints(values, varying) is self._for_footprints(values):
+            return self._for_footprints(values).footprints.reads_around
+        return lambda own, part: self._for_footprints(own).footprints.reads_around(own, part)
 
     def _with_totals(self, found: dict[Any, Footprint]) -> dict[Any, Footprint]:
         for name in filter(found.__contains__, self._totals):

@@ -93,6 +93,19 @@ class Footprints:
         for key, (name, sites) in (selection or {}).items():
             yield key, self._places[name], partial(_of_sites, self._touches[self._places[name]], sites)
 
+    def reads_around(self, values: Values, part: Box) -> dict[str, Boxes]:
+        """A box around what each access reads. That takes microseconds, where isl may take milliseconds."""
+        fixed, found = self._values(values), {}
+        for memory, touches, (shape, estimates) in zip(
+            self._memories, self._touches, self._estimate(fixed, fixed, part), strict=True
+        ):
+            boxes: list[Box] = []
+            for touch, own in zip(touches, estimates, strict=True):
+                if own is not None and touch.reads:
+                    boxes += (own[0],) if own[2] else _mapped(own[0], shape, memory.borders)
+            found[memory.name] = tuple(boxes)
+        return found
+
     def of_one(self, name: str, values: Values, part: Box) -> Footprint:
         fixed, at = self._values(values), self._places[name]
         shape, estimates = self._estimate(fixed, fixed, part)[at]

@@ -191,11 +191,11 @@ class Specialization:
         """Of a whole launch with work. It needs no `LaunchShape`, so it costs little for new values."""
         if self.is_program:
             return self.launch_shape(values).whole_footprints[accessor]
-        found: Footprint = self.ask("footprint", accessor, values, self._domain(values))
+        found: Footprint = self.ask("footprint", accessor, values, self.domain(values))
         return found
 
     @cached_property
-    def _domain(self) -> Callable[[Values], Box]:
+    def domain(self) -> Callable[[Values], Box]:
         return closure(("tuple", *(("tuple", *bounds) for bounds in self.signature.domain)))
 
     @cached_property

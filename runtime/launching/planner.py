@@ -22,6 +22,7 @@ from krn.runtime.launching.plans import Plan, Private, Shared
 from krn.runtime.launching.runs import Dispatcher, Runs
 from krn.runtime.launching.slots import Integers
 from krn.runtime.launching.steps import Steps, Stretch
+from krn.runtime.launching.stepwise import Stepwise
 from krn.runtime.memory import access
 from krn.runtime.memory.store import DATA, Store
 from krn.runtime.planning.excess import excess_of
@@ -255,7 +256,14 @@ class Planner:
             (begin, begin + size) for (begin, _), size in zip(launch_shape.domain, launch_shape.group, strict=True)
         )
         idle = None if early or late else runs_of(first_group)
-        prepared = Plan(arrangement, split.parts, shared, private, (early, late, idle), addresses)
+        pairs = zip(uses, plan.uses, strict=True)
+        lacking, by_steps = (
+            [(use, own) for use, own in pairs if isinstance(own, SharedPlan) and any(own.stepwise)],
+            None,
+        )
+        if lacking and isinstance(launch_shape, SweptLaunchShape):
+            by_steps = Stepwise(arrangement, launch_shape, split.parts, lacking)
+        prepared = Plan(arrangement, shared, private, (early, late, idle), addresses, by_steps)
         prepared.is_swept = isinstance(launch_shape, SweptLaunchShape)
         return prepared
 

@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-from krn.compiler.boxes import Boxes, clip, disjoint, intersect
 from krn.compiler.formula import evaluate
-from krn.compiler.signature import Box
 from krn.runtime.launching.addresses import Addresses
 from krn.runtime.launching.arrangement import Arrangement, Operands
 from krn.runtime.launching.partials import Partials
 from krn.runtime.launching.reductions import combine
 from krn.runtime.launching.runs import Run, Runs
 from krn.runtime.launching.slots import Integers
+from krn.runtime.launching.stepwise import Stepwise
 from krn.runtime.memory import access
 from krn.runtime.memory.exchange import Exchange, carry_out
 from krn.runtime.memory.ghosts import Ghosts
 from krn.runtime.memory.plane import Plane, mark_written
 from krn.runtime.memory.store import DATA, MARKS, Store
 from krn.runtime.planning.launches import PrivatePlan, SharedPlan
-from krn.runtime.planning.moves import Transfer
-from krn.runtime.planning.placement import Layout
 from krn.runtime.tracing import traced
 
 
@@ -41,11 +37,11 @@ class Plan:
     def __init__(
         self,
         arrangement: Arrangement,
-        parts: Layout,
         shared: Sequence[Shared],
         private: Sequence[Private],
         runs: tuple[Sequence[Runs], Sequence[Runs], Runs | None],
         addresses: Addresses,
+        stepwise: Stepwise | None,
     ) -> None:
         """`runs` has those that can overlap the exchange, the rest, and on an idle rank one that never starts."""
         self._arrangement, self._device, self._communicator = (
@@ -53,13 +49,13 @@ class Plan:
             arrangement.setting.device,
             arrangement.communicator,
         )
-        self._parts, self._shared, self._private = parts, shared, private
+        self._shared, self._private = shared, private
         self.early, self.late, self.idle = runs
         moves = [own.plan.moves for own in shared]
         self.copies = any(own.copies for own in moves)
         self._is_steady = all(own.plan.moves.only_messages and own.plan.handover is None for own in shared)
         self._is_plain = not any(own.during.tracked or own.during.exported for own in moves)
-        self._has_stepwise = any(any(own.plan.stepwise) for own in shared)
+        self.stepwise = stepwise
         self.stores = [own.numbers[0] for own in shared]
         self.targets, self.more_pointers = addresses.targets, addresses.more_pointers
         self.ghostings, self._tables = addresses.ghostings, addresses.tables
@@ -71,7 +67,7 @@ class Plan:
         if any(own.sends or own.receives for own in moves):
             self.start_exchange = self._start_first_exchange
         self.is_swept = False  # it serves a stretch of steps
-        self.may_be_steady = self._is_steady and self._is_plain and not (self._has_stepwise or private)
+        self.may_be_steady = self._is_steady and self._is_plain and not private
         self.times_followed = 0
         self.steady: Callable[..., Any] | None = None  # see `steady`
 
@@ -96,8 +92,8 @@ class Plan:
             self._make_room(stores)
         for place, number, target in self.targets:
             handles[place] = handles[-1] if target is None else operands[number].chunks[target][DATA].handle
-        if self._has_stepwise:
-            self._exchange_stepwise(integers, operands, stores)
+        if self.stepwise is not None:
+            self.stepwise.exchange(integers, operands)
         if self._private:
             self._copies = [self._new_copy(own, operands, handles) for own in self._private]
         return stores
@@ -132,36 +128,6 @@ class Plan:
         self.start_exchange = traced("message", "send halos", exchange.start)
         self.finish_exchange = traced("message", "receive halos", exchange.finish)
         self.start_exchange(stores)
-
-    def _exchange_stepwise(self, integers: Integers, operands: Operands, stores: Sequence[Store]) -> None:
-        """Of what a plan for many steps has left out, moves what this step reads. No directory lists these copies."""
-        arrangement, rank = self._arrangement, self._communicator.rank
-        launch_shape = arrangement.launch_shape(integers)
-        uses = {use.name: use for _, use in arrangement.uses(integers, operands)}
-        footprints: dict[int, Any] = {}
-
-        def reads(name: str, reader: int) -> Boxes:
-            if reader not in footprints:
-                part = intersect(self._parts[reader] or (), launch_shape.domain)
-                footprints[reader] = None if part is None else launch_shape.footprints(part)
-            return uses[name].reads(footprints[reader]) if footprints[reader] else ()
-
-        def narrowed(name: str, peer: int, reader: int, box: Box) -> list[Transfer]:
-            return [Transfer(peer, own) for own in disjoint(clip(reads(name, reader), box))]
-
-        moves = []
-        for numbers, plan in self._shared:
-            name, (sends, receives) = arrangement.signature.accessors[numbers[0]].name, plan.stepwise
-            sent = tuple(own for peer, box in sends for own in narrowed(name, peer, peer, box))
-            received = tuple(own for peer, box in receives for own in narrowed(name, peer, rank, box))
-            moves.append(replace(plan.moves, sends=sent, receives=received) if any(plan.stepwise) else None)
-        if pairs := [
-            (store, own) for store, own in zip(stores, moves, strict=True) if own and (own.sends or own.receives)
-        ]:
-            moved = [store for store, _ in pairs]
-            exchange = Exchange(self._communicator, self._device, moved, [own for _, own in pairs])
-            exchange.start(moved)
-            exchange.finish(moved)
 
     def marks(self, operands: Operands) -> dict[str, Any]:
         """The handles of the accessors that have some."""

@@ -76,6 +76,8 @@ def steady_form(
             "    else: code.launcher(code.pack(0, fields, values), handles, None)",
         )
 
+    if plan.stepwise is not None:
+        script.add(f"{name(plan.stepwise.exchange)}(integers, operands)")
     if plan.start_exchange is not None:
         script.add(f"{name(plan.start_exchange)}(stores)")
         for run in runs[: len(plan.early)]:

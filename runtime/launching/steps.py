@@ -22,7 +22,8 @@ from krn.runtime.planning.sweeps import may_sweep, split_sweep, written_owners
 
 _EXACT_VALUES = 3  # so many, as the colours of a red-black sweep, each get a plan of their own
 _KEPT_STRETCHES = 8
-_REACHES = (SMALL, 1 << 16, 1 << 12, 1 << 9, 1 << 6)  # in steps, to either side
+_REACHES = (SMALL, 1 << 16, 1 << 12, 1 << 9, 1 << 7, 1 << 5)  # in steps; the short ones only lead onward
+_SHORT = 1 << 7
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,7 @@ class Steps:
         self._exact: set[Integers] = set()
         self._last: Integers = ()
         self._moved: set[int] = set()  # which of the free integers have ever changed
+        self._rises: list[bool] = []  # for each: whether it did so last time
         self._versions: list[tuple[int, int, int]] = []
         self._failures = self._skips = 0
 
@@ -66,6 +68,7 @@ class Steps:
         self._moved |= {at for at, (old, new) in enumerate(zip(self._last, free, strict=False)) if old != new}
         versions = [(number, operands[number].number, operands[number].version) for number, _ in arrangement.stores]
         tables = frozenset(own[0] for own in versions if own in self._versions)
+        self._rises = [new >= old for old, new in zip(self._last or free, free, strict=True)]
         self._last, self._versions = free, versions
         if len(self._exact) < _EXACT_VALUES:
             self._exact.add(free)
@@ -108,10 +111,11 @@ class Steps:
             limits[name] = low, high
         tried = None
         for reach in _REACHES:
-            ranges = {
-                name: (max(low, values[name] - reach), min(high, values[name] + reach))
-                for name, (low, high) in limits.items()
-            }
+            ranges = {}
+            for name, (low, high) in limits.items():
+                rises = self._rises[names.index(name)]
+                back, on = (reach * (reach > _SHORT or rises == is_onward) for is_onward in (False, True))
+                ranges[name] = max(low, values[name] - back), min(high, values[name] + on)
             if ranges == tried:
                 continue
             swept, numbered, tried = (

@@ -26,6 +26,7 @@ from krn.runtime.planning.directory import EVERYONE, Directory, Entry
 from krn.runtime.planning.placement import Block, Layout, Placement, cover, encloses, pieces
 
 _TOLERATED_GROWTH = 1.4  # two blocks become one if that is at most this much larger than the larger of them
+_SIDE_FRACTION = 2
 _SPARE_FRACTION, _SPARE_BLOCKS = 32, 4  # so many empty blocks stay, if each is at most this fraction of one that does
 _COPIES_FRACTION, FEW_BYTES = 8, 1 << 18  # a rank may keep old copies up to this fraction of its share, or these bytes
 _LITTLE = 8  # and up to so many times what it fetches
@@ -144,7 +145,12 @@ def make_rooms(
                 axis for axis, extent in enumerate(shape) if max(room[axis][1], block.box[axis][1]) > extent
             )
             merged = cover((*pieces(room, shape), *pieces(block.box, shape)), shape, circular)
-            if block.memory == memory and volume(merged) <= _TOLERATED_GROWTH * max(volume(room), volume(block.box)):
+            is_aside = len(rooms) > 1 and _SIDE_FRACTION * volume(room) < volume(block.box)  # else a block would creep
+            if (
+                block.memory == memory
+                and not is_aside
+                and volume(merged) <= _TOLERATED_GROWTH * max(volume(room), volume(block.box))
+            ):
                 room, absorbed, valid = merged, absorbed + numbers, disjoint([*valid, *block.valid])
             else:
                 rest.append((block, numbers, is_new))

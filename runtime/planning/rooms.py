@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from krn.runtime.compiled.launch_shape import LaunchShape
 
 FEW_BYTES = 1 << 15  # are not worth a second block
-_TOLERATED_WASTE = 1.25
+_TOLERATED_WASTE = 1.1
 _MAX_ROOMS = 8
 
 

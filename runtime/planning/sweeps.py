@@ -26,7 +26,8 @@ from krn.runtime.planning.rooms import held_elements, lodgings
 from krn.runtime.planning.splits import Split, choose_split
 from krn.runtime.planning.uses import Footprints, Use
 
-_FEW_BYTES = 1 << 20  # that a rank may hold or fetch beyond what one step needs
+_FEW_BYTES = 1 << 20  # that a rank may fetch, or hold of a table, beyond what one step needs
+_MORE_ROOM, _FEW_SPARE_BYTES = 1.25, 1 << 17  # and what it may hold of any other buffer
 _FEW_ITEMS = 1 << 14  # whose balance does not matter
 _SMALL_SHARE = 1 << 14  # bytes of a buffer for each rank
 _GROWTH = 1.5
@@ -80,7 +81,8 @@ def split_sweep(
             needed = held_elements(lodgings(first, own, exact, rank, is_full=False))
             fetched = _missing(use, use.writes(wide) + use.reads(wide) * is_table, rank) if wide else 0
             fetched -= _missing(own, own.touched(narrow), rank) if narrow else 0
-            if max(held - _GROWTH * max(share, needed), fetched) * size > _FEW_BYTES:
+            spare = (held - _MORE_ROOM * max(share, needed)) * size
+            if spare > (_FEW_BYTES if is_table else _FEW_SPARE_BYTES) or fetched * size > _FEW_BYTES:
                 return None
     return split
 

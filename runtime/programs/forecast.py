@@ -329,7 +329,7 @@ class Forecast(Stage):
     def _stepwise(
         self, arrangement: Arrangement, integers: Integers, ghosts: Sequence[Any], planned: Planned
     ) -> Effect:
-        """As `Plan._exchange_stepwise`."""
+        """As `Stepwise.exchange`."""
         launch_shape, exchanged = arrangement.launch_shape(integers), Counter[tuple[int, int]]()
         uses = [(first, use) for first, use in arrangement.uses(integers, ghosts) if not use.is_private]
         for rank, wide in enumerate(planned.parts):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from krn.runtime.ranks.all_to_all import MESSAGE_BYTES
 from krn.runtime.ranks.communicator import DATA_TAGS, SPINS, Bytes, Communicator
 
 STAMP_BYTES = 16  # at the start of each message
@@ -18,6 +19,24 @@ def _tag(data: Bytes) -> int:
 
 def _stamp(data: Bytes) -> Any:
     return data[:STAMP_BYTES].data.cast("q")
+
+
+def send_once(
+    communicator: Communicator, sends: Sequence[tuple[int, Bytes]], receives: Sequence[tuple[int, Bytes]]
+) -> None:
+    """As a route that is used once, but for messages of any size. There is at least one."""
+    comm, requests, peers = communicator.comm, [], []
+    for _, data in sends:
+        _stamp(data)[0] = communicator.digest
+    for start, messages in ((comm.Irecv, receives), (comm.Isend, sends)):
+        for peer, data in messages:
+            for begin in range(0, data.size, MESSAGE_BYTES):
+                requests.append(start(data[begin : begin + MESSAGE_BYTES], peer, _tag(data)))
+                peers.append(peer)
+    communicator.wait(requests, peers)
+    for peer, data in receives:
+        if _stamp(data)[0] != communicator.digest:
+            communicator.wait_in_vain(peer)
 
 
 class Route:

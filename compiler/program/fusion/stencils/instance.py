@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from itertools import product
 
 from krn.compiler import build, ir, pipeline
 from krn.compiler.arguments import Arguments
+from krn.compiler.boxes import Boxes
 from krn.compiler.formula import Formula, Ranges, Values
 from krn.compiler.instance import Instance
 from krn.compiler.interval_arithmetic import Interval
@@ -85,6 +86,9 @@ class PipelineInstance(Instance):
                     found[name][kind].append(box)
         unique = {name: [tuple(dict.fromkeys(boxes)) for boxes in own] for name, own in found.items()}
         return {name: Footprint(reads, writes, covered) for name, (reads, writes, covered) in unique.items()}
+
+    def reads_around(self, values: Values, varying: Collection[str]) -> Callable[[Values, Box], dict[str, Boxes]]:
+        return lambda own, part: {name: each.reads for name, each in self.footprints(own, part).items()}
 
     def _positions(self, stage: Stage, known: Known, part: Box, margin: Reach) -> Known | None:
         known = dict(known)
