@@ -7,6 +7,6 @@ from krn.runtime.process import COUNTERS, LOCK
 
 
 def stats() -> dict[str, int]:
-    """`compiles` counts cache misses, and `bytes_allocated` what is held now. Bytes are those of buffers' elements."""
+    """`compiles` counts cache misses, and `bytes_allocated` what is held now: buffers and their ghosts."""
     with LOCK:
         return asdict(COUNTERS) | {"bytes_allocated": bytes_held()}

@@ -18,7 +18,7 @@ from krn.runtime.errors import BadIndexError, UsageError
 from krn.runtime.memory import access
 from krn.runtime.memory.store import Store
 from krn.runtime.process import LOCK, refuse_while_recording
-from krn.runtime.ranks.checksums import checksum
+from krn.runtime.ranks.checksums import digest
 from krn.runtime.ranks.world import SOLO
 
 
@@ -88,7 +88,7 @@ class Collection(Container):
 
     def checksum(self) -> int:
         if self._checksum is None:
-            self._checksum = checksum(np.frombuffer(self._bytes, self.dtype))
+            self._checksum = digest(np.frombuffer(self._bytes, self.dtype))
         return self._checksum
 
     def copy(self) -> Collection:

@@ -16,7 +16,7 @@ from krn.runtime.compiled.launch_shape import LaunchShape
 from krn.runtime.containers.collection import Collection
 from krn.runtime.launching.arrangement import Arrangement
 from krn.runtime.launching.slots import Integers
-from krn.runtime.ranks.checksums import checksum, checksum_for
+from krn.runtime.ranks.checksums import checksum, checksum_for, digest
 
 UNKNOWN = -1  # stands for the checksum of an array on a device
 
@@ -42,6 +42,7 @@ def comparison(
     arrangement: Arrangement, integers: Integers, accessor: AccessorParameter, operand: object
 ) -> Callable[[Any], int]:
     """From such an operand to a checksum of what the launch may load. The rest may differ, as after `numpy.empty`."""
+    has_indices = accessor.name in arrangement.specialization.index_inputs
     if isinstance(operand, Collection):
         return Collection.checksum
     if not isinstance(operand, np.ndarray):
@@ -53,9 +54,9 @@ def comparison(
     if len(loaded) > 1:
         loaded = disjoint(loaded)
     if loaded == (whole(operand.shape),):
-        return checksum_for(operand)
-    return partial(_of_slices, [(*slices(box), ...) for box in loaded])
+        return digest if has_indices else checksum_for(operand)
+    return partial(_of_slices, digest if has_indices else checksum, [(*slices(box), ...) for box in loaded])
 
 
-def _of_slices(indices: list[tuple[Any, ...]], array: Array) -> int:
-    return hash(tuple([checksum(array[index]) for index in indices]))
+def _of_slices(of: Callable[[Array], int], indices: list[tuple[Any, ...]], array: Array) -> int:
+    return hash(tuple([of(array[index]) for index in indices]))

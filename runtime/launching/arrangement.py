@@ -70,8 +70,6 @@ class Arrangement:
                 found[name] = own.obstacle
             elif self.aliased and twice & {name, *own.inputs}:
                 found[name] = "one buffer is passed twice, and is written"
-            elif self.setting.fast_math and own.uses_floats:
-                found[name] = "its index comes from floats, which `fast_math` may round differently in an inspector"
         return found
 
     @cached_property

@@ -79,7 +79,8 @@ class Ghosting:
         store: Store = operands[self._number]
         plane = None if self._target is None else store.chunks[self._target][DATA]
         slicing = self._slicing and self._slicing(integers)
-        store.ghosts[id(ghosts)] = ghosts
+        if id(ghosts) not in store.ghosts:
+            store.ghosts[id(ghosts)] = ghosts
         if not self.scatters:
             ghosts.fetch(self._device, plane, slicing, (store.number, store.version, slicing))
         else:

@@ -65,7 +65,9 @@ class Prospect:
         self._integers = [len(names.fixed) + at for at, name in enumerate(names.free) if name in used]
         places = zip(block.fields, layout_of(block).offsets, strict=True)
         self._values = [slice(at, at + size_of(type_)) for (name, type_), at in places if name in used]
+        setting, uses_floats = arrangement.setting, any(own.uses_floats for own in indirections)
         self._kind = (
+            (setting.device.name, setting.fast_math) if uses_floats else None,  # which may round differently
             split.parts,
             tuple((name, own.axes, own.may_list, own.is_confined) for name, own in subjects.items()),
         )
@@ -289,7 +291,7 @@ class Inspector:
                     slots.append(slot._replace(first=firsts.setdefault(slot.first, number)))
                 else:
                     slots.append(Slot("pointer", number))
-            setting = replace(outer.setting, check="off", finds_unwritten=False, fast_math=False)
+            setting = replace(outer.setting, check="off", finds_unwritten=False)
             self._sites[level, axes] = self._make_site(
                 Arrangement(inspector, setting, outer.communicator, tuple(slots))
             )

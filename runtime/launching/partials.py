@@ -9,7 +9,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from math import nan
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -17,12 +17,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from krn.compiler.binning import INFINITE, TAG_ROUNDING, TAG_SHIFT, Binning
-from krn.compiler.boxes import with_axis
+from krn.compiler.boxes import extents, with_axis
 from krn.compiler.signature import AccessorParameter, Box
 from krn.dsl import arithmetic
 from krn.dsl.layout import dtype_of, pack
 from krn.dsl.types import Number, Scalar
-from krn.runtime.arrays.host import Array
+from krn.runtime.arrays.host import Array, view_of
 from krn.runtime.planning.placement import Layout
 
 if TYPE_CHECKING:
@@ -70,6 +70,18 @@ class Partials:
     def commit(self, merged: Array, buffer: Array) -> None:
         """Adds what `start` gave to the buffer."""
 
+    def combine(self, total: Array, around: Box, boxes: Layout, copies: Sequence[bytes]) -> None:
+        """Adds all ranks' copies of their `boxes` to a box of the buffer."""
+        by_box: dict[Box, dict[int, Array]] = {}
+        for rank, (box, copy) in enumerate(zip(boxes, copies, strict=True)):
+            if box is not None:
+                by_box.setdefault(box, {})[rank] = np.frombuffer(copy, self.dtype(rank)).reshape(extents(box))
+        merged = self.start(total.shape)
+        for box, parts in by_box.items():
+            self.merge(view_of(total if merged is None else merged, box, around), parts)
+        if merged is not None:
+            self.commit(merged, total)
+
 
 class _Wide(Partials):
     is_wide = True
@@ -91,13 +103,21 @@ class _Words(_Wide):
         return self._form.words
 
     def merge(self, merged: Array, copies: Mapping[int, Array]) -> None:
-        words = np.array([merged["all"], *(copy["all"] for copy in copies.values())])
-        tags = _tags(words)
-        highest = tags.max(axis=0)
-        merged["all"] = (highest << TAG_SHIFT) + (words - (tags << TAG_SHIFT)).sum(axis=0, where=tags == highest)
+        merged["all"] = _merged(np.array([merged["all"], *(copy["all"] for copy in copies.values())]))
 
     def commit(self, merged: Array, buffer: Array) -> None:
         _add_bins(self._form, merged["all"], buffer)
+
+    def combine(self, total: Array, around: Box, boxes: Layout, copies: Sequence[bytes]) -> None:
+        """A solver sums into one element in each step, and there arrays would take longer than the message."""
+        if total.size > 1:
+            return super().combine(total, around, boxes, copies)
+        words = _merged(np.frombuffer(b"".join(copies), np.uint64).reshape(-1, self._form.words))
+        with np.errstate(all="ignore"):
+            if value := _value_of(self._form, words.tolist(), total.dtype.type):
+                value += total.flat[0]
+                total[...] = value if value == value else nan  # as `_commit`
+        return None
 
 
 class _Slots(_Wide):
@@ -181,6 +201,13 @@ def _tags(words: Array) -> Array:
     return (words + TAG_ROUNDING) >> TAG_SHIFT  # type: ignore[no-any-return]
 
 
+def _merged(words: Array) -> Array:
+    """Along the first axis."""
+    tags = _tags(words)
+    highest = tags.max(axis=0)
+    return (highest << TAG_SHIFT) + (words - (tags << TAG_SHIFT)).sum(axis=0, where=tags == highest)  # type: ignore[no-any-return]
+
+
 def _add_bins(form: Binning, sums: Array, buffer: Array) -> None:
     """To the bit as `compiler.reductions.bins.value_of`."""
     words = sums.reshape(-1, form.words // form.bins, form.bins)
@@ -190,16 +217,31 @@ def _add_bins(form: Binning, sums: Array, buffer: Array) -> None:
     rows, positions = np.arange(len(words))[:, None], kept % form.bins
     numbers = words.view(np.int64)[rows, :, positions] << 64 - TAG_SHIFT >> 64 - TAG_SHIFT
     numbers[tags[rows, positions] != kept // form.bins] = 0
-    real, above = buffer.dtype.type, form.width - form.low_bits
-    value, carry = np.zeros(len(words), real), np.zeros(len(words), np.int64)
     with np.errstate(all="ignore"):
-        for high, *lows in numbers.transpose(1, 2, 0):
-            low = sum(lows, carry)
-            high = high + (low >> form.low_bits)
-            carry = (high + (1 << above - 1)) >> above
-            digit = ((high - (carry << above)) << form.low_bits) + (low & (1 << form.low_bits) - 1)
-            value = digit.astype(real) + value * real(2.0**-form.width)
-        value = np.ldexp(carry.astype(real) * real(2.0**form.width) + value, top * form.width + form.lowest_exponent)
-        has_high, has_low = (tags[:, :2] == INFINITE).T
-        value[has_high], value[has_low], value[has_high & has_low] = np.inf, -np.inf, np.nan
+        value = _rounded(form, numbers.transpose(1, 2, 0), top, buffer.dtype.type)
+    has_high, has_low = (tags[:, :2] == INFINITE).T
+    value[has_high], value[has_low], value[has_high & has_low] = np.inf, -np.inf, np.nan
     _commit("add", value.reshape(buffer.shape), buffer)
+
+
+def _value_of(form: Binning, words: Sequence[int], real: Any) -> Any:
+    """Of one sum."""
+    parts = [divmod((word + TAG_ROUNDING) % (1 << 64), 1 << TAG_SHIFT) for word in words]
+    tags, numbers = [tag for tag, _ in parts[: form.bins]], [number - TAG_ROUNDING for _, number in parts]
+    if INFINITE in tags[:2]:
+        return real(np.nan if tags[0] == tags[1] else np.inf if tags[0] == INFINITE else -np.inf)
+    top = max([tag * form.bins + position for position, tag in enumerate(tags)])
+    kept = [divmod(number, form.bins) for number in range(top + 1 - form.bins, top + 1)]
+    return _rounded(form, [numbers[at :: form.bins] if tags[at] == tag else [0] for tag, at in kept], top, real)
+
+
+def _rounded(form: Binning, bins: Iterable[Any], top: Any, real: Any) -> Any:
+    """From the numbers of the kept bins, lowest first. Each is an integer, or an array of them."""
+    above, value, carry = form.width - form.low_bits, real(0), 0
+    for high, *lows in bins:
+        low = sum(lows, carry)
+        high = high + (low >> form.low_bits)
+        carry = (high + (1 << above - 1)) >> above
+        digit = ((high - (carry << above)) << form.low_bits) + (low & (1 << form.low_bits) - 1)
+        value = real(digit) + value * real(2.0**-form.width)
+    return np.ldexp(real(carry) * real(2.0**form.width) + value, top * form.width + form.lowest_exponent)

@@ -29,11 +29,10 @@ REPLICATED_BYTES = 1 << 16  # if all copies together are no larger, every rank w
 
 def combine(store: Store, boxes: Layout, copy: Plane | None, partials: Partials, device: Device) -> None:
     """`boxes` are those of the ranks' copies. Collective."""
-    present = [box for box in boxes if box is not None]
-    around = hull(present)
-    size = sum(partials.dtype(rank).itemsize for rank, box in enumerate(boxes) if box is not None)
+    around = hull([box for box in boxes if box is not None]) if store.shape else ()
+    sizes = (partials.dtype(rank).itemsize for rank, box in enumerate(boxes) if box is not None)
     with span("message", "reduce"):
-        if not store.shape or volume(around) * size <= REPLICATED_BYTES:
+        if not store.shape or volume(around) * sum(sizes) <= REPLICATED_BYTES:
             _combine_everywhere(store, boxes, around, copy, partials)
         else:
             _combine_at_home(store, boxes, around, copy, partials, device)
@@ -52,16 +51,8 @@ def _combine_everywhere(store: Store, boxes: Layout, around: Box, copy: Plane | 
     payloads = communicator.share(mine)
     COUNTERS.bytes_sent += len(mine) * (communicator.size - 1)
     COUNTERS.bytes_received += sum(map(len, payloads)) - len(mine)
-    by_box: dict[Box, dict[int, Array]] = {}
-    for rank, (box, payload) in enumerate(zip(boxes, payloads, strict=True)):
-        if box is not None:
-            by_box.setdefault(box, {})[rank] = np.frombuffer(payload, partials.dtype(rank)).reshape(extents(box))
     total = access.read_everywhere(store, around).view(store.dtype)
-    merged = partials.start(total.shape)
-    for box, parts in by_box.items():
-        partials.merge(view_of(total if merged is None else merged, box, around), parts)
-    if merged is not None:
-        partials.commit(merged, total)
+    partials.combine(total, around, boxes, payloads)
     access.write_replicas(store, around, total)
 
 

@@ -27,7 +27,7 @@ from krn.runtime.memory.plane import Plane, mark_written
 from krn.runtime.memory.store import DATA, MARKS, Store
 from krn.runtime.planning.directory import BLANK, EVERYONE, Entry
 from krn.runtime.planning.grids import default_layout
-from krn.runtime.planning.moves import Demand, plan, plan_handover, plan_residence, room_for
+from krn.runtime.planning.moves import Demand, plan, plan_handover, plan_replicas, plan_residence, room_for
 from krn.runtime.planning.placement import Layout, Placement, use_of
 from krn.runtime.process import COUNTERS
 
@@ -61,7 +61,7 @@ def read(store: Store, box: Box, root: int | None = None, plane: int = DATA) -> 
     """A box's raw elements, on every rank or on `root` alone."""
     communicator = store.communicator
     out = read_local(store, box, plane) if root in (None, communicator.rank) else None
-    if communicator.size > 1:
+    if communicator.size > 1 and not store.placement.is_on_all_ranks:
         entries = store.placement.directory.entries_in(box)
         for slab, data in gathered(store, entries, root, plane, partial(store.read_local, plane=plane)):
             assert out is not None
@@ -161,10 +161,8 @@ def write(store: Store, box: Box, data: Array) -> None:
 
 def write_replicas(store: Store, box: Box, data: Array) -> None:
     """Every rank keeps all the data."""
-    placement, device = store.placement, store.device
-    demand = Demand(((),) * placement.ranks, ((box,),) * placement.ranks, device.name, room_for(placement, box))
-    moves = plan(placement, demand, [(box, EVERYONE if placement.ranks > 1 else 0)])
-    carry_out(store, moves, device)
+    moves = plan_replicas(store.placement, box, store.device.name)
+    carry_out(store, moves, store.device)
     _write_chunk(store, store.chunks[moves.target or 0], box, lambda piece: view_of(data, piece, box))
     store.finish(moves)
     note_change(store)

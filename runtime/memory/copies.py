@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise, zip_longest
 from math import prod
 from operator import mul
 
-from krn.compiler.boxes import Boxes, Shape, clip, coalesce, extents, hull, volume, whole, without
+from krn.compiler.boxes import Boxes, Shape, clip, coalesce, extents, flat_range, hull, volume, whole, without
 from krn.compiler.signature import Box
 from krn.runtime.arrays.host import dense_strides
 from krn.runtime.devices import host
@@ -159,19 +159,6 @@ def assign(target: Store, into: Slicing, source: Store, slicing: Slicing) -> Non
     sliced.update(target, into, shares, own, put)
 
 
-def _runs(shape: Shape, begin: int, end: int) -> Iterator[Box]:
-    """The boxes that hold a range of positions in row-major order, one after another."""
-    strides = dense_strides(shape)
-    if not shape and begin < end:
-        yield ()
-    while shape and begin < end:
-        index = [begin // stride % length for stride, length in zip(strides, shape, strict=True)]
-        axis = next(axis for axis, stride in enumerate(strides) if begin % stride == 0 and begin + stride <= end)
-        count = min(shape[axis] - index[axis], (end - begin) // strides[axis])
-        yield (*((at, at + 1) for at in index[:axis]), (index[axis], index[axis] + count), *whole(shape[axis + 1 :]))
-        begin += count * strides[axis]
-
-
 def _position(box: Box, shape: Shape) -> int:
     return sum(begin * stride for (begin, _), stride in zip(box, dense_strides(shape), strict=True))
 
@@ -192,14 +179,14 @@ def reshaped(source: Store, slicing: Slicing, shape: Shape) -> Store:
     counts = accumulate(shape, mul)
     rows = next((n for n in counts if n % ranks == 0 or n >= _ROWS_PER_RANK * ranks), prod(shape))
     ranges = list(pairwise(rank * rows // ranks * (prod(shape) // rows) for rank in range(ranks + 1)))
-    shares = [tuple(_runs(shape, *own)) for own in ranges]
+    shares = [tuple(flat_range(shape, *own)) for own in ranges]
     if all(len(own) == 1 for own in shares):
         made.placement = made.placement.but(home=tuple(box for (box,) in shares))
-    _fetch(source, slicing, [tuple(_runs(slicing.shape, *own)) for own in ranges])
+    _fetch(source, slicing, [tuple(flat_range(slicing.shape, *own)) for own in ranges])
 
     def put(box: Box, places: list[Lattice]) -> None:
         begin = _position(box, shape)
-        for run in _runs(slicing.shape, begin, begin + volume(box)):
+        for run in flat_range(slicing.shape, begin, begin + volume(box)):
             offset, lengths = _position(run, slicing.shape) - begin, extents(run)
             twins = [Lattice(own.plane, own.offset + offset, lengths, dense_strides(lengths)) for own in places]
             _copy_planes(source, slicing.part(run), twins)

@@ -19,7 +19,7 @@ from krn.compiler.boxes import (
     without,
 )
 from krn.compiler.signature import Box
-from krn.runtime.planning.directory import EVERYONE
+from krn.runtime.planning.directory import EVERYONE, Entry
 from krn.runtime.planning.moves import (
     Demand,
     Moves,
@@ -115,7 +115,7 @@ def plan_launch(
 
 
 def plan_private(use: Use, split: Split) -> PrivatePlan | None:
-    if not use.is_reduced or len(split.parts) == 1:
+    if not use.is_reduced or len(split.parts) == 1 or split.is_repeated:
         return None
     writes = [(rank, box) for rank, own in enumerate(split.footprints) if own for box in use.writes(own)]
     grid = grid_of(split.parts)
@@ -160,8 +160,9 @@ def _plan_shared(
         stepwise = sends_of(start.directory, reads, start.rank), lacking[start.rank]
     found, rooms = demand_of(launch_shape, use, split, start.rank, start.home, is_full)
     room, several = (rooms[0].box, ()) if len(rooms) == 1 else (None, rooms)
-    moves = plan(start, Demand(needs, writes, memory, room, several, may_forget=not is_stepwise))
-    writes_all = sum(map(total_volume, writes)) == volume(whole(start.shape))
+    entries: list[Entry] | None = [(box, EVERYONE) for box in writes[0]] if split.is_repeated else None
+    moves = plan(start, Demand(needs, writes, memory, room, several, may_forget=not is_stepwise), entries)
+    writes_all = total_volume(moves.changed) == volume(whole(start.shape))
     pointers = _pointers(use, found, moves)
     return SharedPlan(
         before, handover, moves, pointers, writes[start.rank], use.is_written, writes_all, stepwise, is_stepwise

@@ -262,6 +262,13 @@ def plan_residence(placement: Placement, memory: str, written: bool) -> Moves:
 
 
 @lru_cache(maxsize=256)
+def plan_replicas(placement: Placement, box: Box, memory: str) -> Moves:
+    """Every rank writes all of a box."""
+    demand = Demand(((),) * placement.ranks, ((box,),) * placement.ranks, memory, room_for(placement, box))
+    return plan(placement, demand, [(box, EVERYONE if placement.ranks > 1 else 0)])
+
+
+@lru_cache(maxsize=256)
 def claimed(placement: Placement, memory: str) -> Placement:
     """After all of a one-rank buffer has been written in one memory."""
     box = whole(placement.shape)

@@ -12,7 +12,7 @@ import numpy as np
 
 from krn.compiler.boxes import Boxes, Shape, runs, whole, without
 from krn.compiler.signature import Box
-from krn.runtime.planning.directory import Directory
+from krn.runtime.planning.directory import EVERYONE, Directory
 
 Layout: TypeAlias = tuple[Box | None, ...]  # a box for each rank, or None; together they tile a buffer or a domain
 
@@ -59,6 +59,10 @@ class Placement:
                     if len(self.blocks) == 1 and owners == ((everything, 0),):
                         found[use_of(memory, True)] = index
         return found
+
+    @cached_property
+    def is_on_all_ranks(self) -> bool:
+        return not any(isinstance(holder, int) and holder != EVERYONE for _, holder in self.directory.owners)
 
     @property
     def is_uniform(self) -> bool:

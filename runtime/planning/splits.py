@@ -47,6 +47,11 @@ class Split:
     reaches: Mapping[str, Reach] = field(default_factory=dict)  # of the inspected accessors
     found: tuple[Footprints, ...] = ()  # for each rank: what those have added to its footprints
 
+    @property
+    def is_repeated(self) -> bool:
+        """Whether each of several ranks runs the one work-item that there is."""
+        return self.parts[1:2] == self.parts[:1] == ((),)
+
 
 def grid_of(parts: Layout) -> Shape:
     """How many different ranges the parts have on each axis."""
@@ -84,6 +89,8 @@ def choose_split(
     """`axes` are those that the user named."""
     if ranks == 1 or axes == ():
         return on_one_rank(launch_shape, uses, ranks, None)
+    if _may_repeat(launch_shape, uses) and not find_races:
+        return Split(((),) * ranks, (launch_shape.whole_footprints,) * ranks, (None,) * len(uses))
     chooser = _Chooser(launch_shape, tuple(uses), ranks, axes)
     if prod(chooser.units) > 1 and (reason := _whole_for_atomics(uses)) is not None:
         return on_one_rank(launch_shape, uses, ranks, reason)
@@ -100,6 +107,16 @@ def choose_split(
             return Split(parts, footprints, tuple(chooser.new_home(index, parts) for index in range(len(uses))))
         reason = reason or found
     return on_one_rank(launch_shape, uses, ranks, reason)
+
+
+def _may_repeat(launch_shape: LaunchShape, uses: Sequence[Use]) -> bool:
+    """Arithmetic on single values, as between a solver's sums, takes less time than a message with its results."""
+    signature = launch_shape.signature
+    return (
+        not (launch_shape.domain or launch_shape.may_fault or signature.prints)
+        and sum(len(use.accessors) for use in uses) == len(signature.accessors)
+        and not any(use.placement.shape or use.placement.tracked or use.is_private for use in uses)
+    )
 
 
 def _whole_for_atomics(uses: Sequence[Use]) -> str | None:

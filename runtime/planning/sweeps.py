@@ -31,6 +31,7 @@ _MORE_ROOM, _FEW_SPARE_BYTES = 1.25, 1 << 17  # and what it may hold of any othe
 _FEW_ITEMS = 1 << 14  # whose balance does not matter
 _SMALL_SHARE = 1 << 14  # bytes of a buffer for each rank
 _GROWTH = 1.5
+_STEPS_TAKEN = 130  # whose stores a rank may take from their owners, since another kernel may take them back each time
 
 
 def may_sweep(launch_shape: LaunchShape, names: Collection[str]) -> bool:
@@ -43,12 +44,16 @@ def may_sweep(launch_shape: LaunchShape, names: Collection[str]) -> bool:
     return not signature.group or names_in(*sum(signature.domain, ())).isdisjoint(names)
 
 
+def _is_small(use: Use) -> bool:
+    return prod(use.placement.shape) * use.placement.dtype.itemsize <= _SMALL_SHARE * use.placement.ranks
+
+
 def written_owners(uses: Sequence[Use], footprints: Footprints) -> set[tuple[str, int]]:
     """The ranks that own what may be written of each buffer, but for buffers so small that it does not matter."""
     return {
         (use.name, holder)
         for use in uses
-        if prod(use.placement.shape) * use.placement.dtype.itemsize > _SMALL_SHARE * use.placement.ranks
+        if not _is_small(use)
         for box in use.writes(footprints)
         for _, holder in use.placement.directory.entries_in(box)
         if isinstance(holder, int) and holder != EVERYONE
@@ -84,6 +89,10 @@ def split_sweep(
             spare = (held - _MORE_ROOM * max(share, needed)) * size
             if spare > (_FEW_BYTES if is_table else _FEW_SPARE_BYTES) or fetched * size > _FEW_BYTES:
                 return None
+            if wide and narrow and not _is_small(use):
+                taken, needed = _missing(use, use.writes(wide), rank), _missing(own, own.writes(narrow), rank)
+                if taken > _STEPS_TAKEN * max(needed, 1):
+                    return None
     return split
 
 

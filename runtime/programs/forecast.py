@@ -31,7 +31,17 @@ from krn.runtime.planning.excess import Excess, worst_excesses
 from krn.runtime.planning.grids import default_layout
 from krn.runtime.planning.indirect import without_ghosts
 from krn.runtime.planning.launches import LaunchPlan, SharedPlan, demand_of, plan_launch
-from krn.runtime.planning.moves import Demand, Moves, Room, Transfer, kept_blocks, make_rooms, plan, receives_of
+from krn.runtime.planning.moves import (
+    Demand,
+    Moves,
+    Room,
+    Transfer,
+    kept_blocks,
+    make_rooms,
+    plan,
+    plan_replicas,
+    receives_of,
+)
 from krn.runtime.planning.placement import Block, Layout, Placement
 from krn.runtime.planning.sweeps import choose_sweep
 from krn.runtime.planning.uses import Use
@@ -292,9 +302,7 @@ class Forecast(Stage):
         return self._alone(self._state(placement, state.blocks), moves, home, self._effect())
 
     def _replicated(self, state: _State, box: Box) -> _State:
-        entries: list[Entry] = [(box, EVERYONE)]
-        moves = plan(state.placement, Demand(((),) * self._ranks, ((box,),) * self._ranks, _MEMORY, box), entries)
-        return self._alone(state, moves, [box] * self._ranks, self._effect())
+        return self._alone(state, plan_replicas(state.placement, box, _MEMORY), [box] * self._ranks, self._effect())
 
     def _gather(self, state: _State, box: Box, effect: Effect) -> None:
         """As `access.read_everywhere`."""

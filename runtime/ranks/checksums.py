@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from hashlib import sha1
 from typing import Any
 from zlib import crc32
 
@@ -29,6 +30,16 @@ def checksum(data: Array, dtype: np.dtype[Any] | None = None) -> int:
     for slab in slabs(box, _SLAB_BYTES // dtype.itemsize):
         crc = _continued(crc, np.ascontiguousarray(view_of(data, slab, box), dtype).reshape(-1).view(np.uint8))
     return crc
+
+
+def digest(data: Array) -> int:
+    """Slower than a checksum, but fit to tell whether an array has changed."""
+    if data.dtype.names:
+        return hash(tuple(digest(data[name]) for name in data.dtype.names))
+    state, box, dtype = sha1(usedforsecurity=False), whole(data.shape), data.dtype.newbyteorder("=")
+    for slab in slabs(box, _SLAB_BYTES // dtype.itemsize):
+        state.update(np.ascontiguousarray(view_of(data, slab, box), dtype).data)
+    return int.from_bytes(state.digest()[:8], "little") >> 1
 
 
 def checksum_for(data: Array) -> Callable[[Array], int]:

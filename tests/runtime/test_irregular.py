@@ -1,0 +1,167 @@
+"""With indices from data, ranks give one rank's results. They hold and receive about what they touch."""
+
+import logging
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import krn
+from krn.runtime.ranks.checksums import _ROW_WORDS
+from support.irregular import check_irregular, eagerly, kernel_names
+from support.simulated_ranks import simulate
+
+SEEDS = int(os.environ.get("KRN_TEST_SEEDS", "0"))
+SOURCE = """
+kernel gather(a: read i64[M], at: read i64[N], y: write i64[N]) over (i in 0..N) { y[i] = a[at[i]]; }
+kernel scatter(y: write i64[N], at: read i64[N], a: read i64[N]) over (i in 0..N) { y[at[i]] = a[i]; }
+kernel deposit(y: reduce(+) i64[N], at: read i64[N], a: read i64[N]) over (i in 0..N) { y[at[i]] += a[i]; }
+kernel follow(next: read i64[N], y: write i64[N]) over (i in 0..N) {
+    var j = i;
+    while j > 0 { j = next[j]; }
+    y[i] = j; }
+kernel walls(t: i64, a: readwrite f64[H, W]) over (x in 0..W) { a[0, x] = a[H - 2, x]; a[H - 1, x] = a[1, x]; }
+kernel history(t: i64, a: readwrite f64[H, W]) over (x in 0..W) { a[t + 1, x] = a[t, x] + a[0, x]; }
+kernel eliminate(t: i64, a: readwrite f64[H, W]) over (y in t + 1..H, x in t + 1..W) {
+    a[y, x] -= a[y, t] * a[t, x]; }
+program halve(a: readwrite f64[N], steps: i64) {
+    var last = 1.0;
+    for t in 0..steps {
+        let total = sum(a[i] for i in 0..N);
+        over (i in 0..N) { a[i] *= last / total; }
+        last = 0.5 * total;
+    }
+}
+"""
+N, RANKS = 1 << 16, 4
+
+
+@pytest.fixture(scope="module")
+def mod():
+    return krn.compile(SOURCE, backend="cpu")
+
+
+def grows(ranks, name, prepare):
+    """How a statistic grows in all ranks together, in what `prepare` returns."""
+    seen = []
+
+    def program(communicator):
+        action = prepare(communicator)
+        for act in (lambda: None, action):
+            act()
+            communicator.share(b"")
+            seen.append(krn.stats()[name])
+            communicator.share(b"")
+
+    simulate(ranks, program)
+    return seen[-1] - seen[0]
+
+
+@pytest.mark.parametrize("names", [["two_tables", "structs"], ["csr", "permute_some"], ["push", "periodic"]])
+def test_random_launches(names):
+    with eagerly(lists=True):
+        simulate(3, lambda communicator: check_irregular(5, communicator, ["cpu"], launches=4, names=names))
+
+
+def test_ghosts_on_a_device(backend):
+    names = ["gather", "deposit"]
+    with eagerly(lists=True):
+        simulate(3, lambda communicator: check_irregular(5, communicator, [backend], launches=4, names=names))
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_all_kernels(backend, seed):
+    check, names = ("bounds", "off", "full")[seed % 3], kernel_names()
+    with eagerly(lists=seed % 2):
+        simulate(2 + seed % 5, lambda communicator: check_irregular(seed, communicator, [backend], check, names=names))
+
+
+@pytest.mark.parametrize("name", ["gather", "scatter", "deposit"])
+def test_only_what_crosses_moves(mod, name):
+    at = np.arange(N)
+    at[::1024] = at[::1024][::-1]
+
+    def prepare(communicator):
+        a, y, indices = (krn.buffer(own, comm=communicator) for own in (np.arange(N), np.zeros(N, "i8"), at))
+        return lambda: mod[name](a=a, at=indices, y=y)
+
+    assert grows(RANKS, "bytes_received", prepare) == 8 * N // 1024
+
+
+def test_lists_follow_an_array_whose_changes_cancel_in_a_checksum(mod):
+    def program(communicator):
+        a, at, corner = krn.buffer(np.arange(N), comm=communicator), np.arange(N), 15 * _ROW_WORDS
+        for _ in range(2):
+            assert_array_equal(mod.gather(a, at).numpy(), at)
+            at[[corner, corner + 1, corner + _ROW_WORDS, corner + _ROW_WORDS + 1]] += [9000, -9000, -9000, 9000]
+
+    simulate(RANKS, program)
+
+
+def test_indices_cannot_change_unseen():
+    def program(communicator):
+        with pytest.raises(krn.ExportError):
+            np.from_dlpack(krn.zeros(N, "i64", comm=communicator))
+
+    simulate(2, program)
+
+
+@pytest.mark.parametrize(("name", "most"), [("walls", 1.05), ("history", 1.05), ("eliminate", 1.6)])
+def test_ranks_hold_what_they_touch(mod, name, most):
+    shape = (16, 1 << 14) if name == "history" else (1024, 256)
+
+    def prepare(communicator):
+        kept = []
+
+        def act():
+            kept.append(a := krn.buffer(np.ones(shape), comm=communicator))
+            for t in range(12):
+                mod[name](t, a)
+
+        return act
+
+    assert grows(RANKS, "bytes_allocated", prepare) <= most * 8 * np.prod(shape)
+
+
+def test_scalars_between_sums_take_no_messages(mod):
+    def received(steps):
+        return grows(2, "bytes_received", lambda comm: lambda: mod.halve(krn.full(64, 1.0, "f64", comm=comm), steps))
+
+    assert received(9) - received(1) == 8 * 2 * 48
+
+
+def test_the_log_names_an_access_that_needs_a_whole_buffer(mod, caplog):
+    with caplog.at_level(logging.INFO, "krn"):
+        simulate(RANKS, lambda communicator: mod.follow(krn.buffer(np.zeros(N, "i8"), comm=communicator)))
+    assert "524,288 bytes of next, 4.0 times its share, for `next[j]`" in caplog.text
+    assert "a chain of its own elements" in caplog.text
+
+
+@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux")
+def test_what_is_counted_is_resident(on_ranks):
+    script = '''
+        import resource
+        mod = krn.compile("""
+        kernel make(a: write i64[N], at: write i64[N]) over (i in 0..N) { a[i] = i; at[i] = i % 99 == 0 ? N - 1 - i : i; }
+        kernel gather(a: read i64[N], at: read i64[N], y: write i64[N]) over (i in 0..N) { y[i] = a[at[i]] + a[0]; }
+        """, backend="cpu")
+
+        def resident():
+            with open("/proc/self/statm") as file:
+                return int(file.read().split()[1]) * resource.getpagesize()
+
+        kept = []
+        for n in (1 << 21, 1 << 23):  # the first also compiles
+            before = resident(), krn.stats()["bytes_allocated"]
+            buffers = [krn.empty(n, "i64") for _ in range(3)]
+            mod.make(*buffers[:2])
+            mod.gather(*buffers)
+            counted = krn.stats()["bytes_allocated"] - before[1]
+            grown = resident() - before[0]
+            kept.append(buffers)
+        assert counted <= 1.05 * 3 * 8 * n / 2
+        assert 0.9 * counted <= grown <= 1.1 * counted + (16 << 20), (counted, grown)
+    '''
+    on_ranks(2, script)
