@@ -9,7 +9,7 @@ from itertools import product
 from krn.backends.cfamily.grid import March
 from krn.backends.cfamily.lowering.pipelines.dataflow import Graph
 from krn.backends.cfamily.lowering.pipelines.streams import in_buffer
-from krn.backends.cfamily.lowering.pipelines.visits import has_entries
+from krn.backends.cfamily.lowering.pipelines.visits import layers_with_entries
 from krn.backends.cfamily.lowering.pipelines.windows import Point, Slots
 from krn.backends.cfamily.lowering.tiles import PhaseWriter
 from krn.compiler import build, ir
@@ -76,7 +76,9 @@ class Block:
         sizes = [size + high - low for size, (low, high) in zip(out.grid.tile, halo, strict=True)]
         for listing, var in graph.near.items():
             out.emit(
-                ir.Let(var, has_entries(out, Table.of(out.kernel, listing), firsts, sizes, self.pipeline.periodic))
+                ir.Let(
+                    var, layers_with_entries(out, Table.of(out.kernel, listing), firsts, sizes, self.pipeline.periodic)
+                )
             )
 
     def is_interior(self, graph: Graph) -> ir.Expr:
@@ -108,5 +110,5 @@ class Block:
             else:
                 for corner in (first, last):
                     tests += in_buffer(map_place(work.source, partial(substitute, values=corner)))
-        tests += (*map(misses, graph.avoided), *map(build.negate, graph.near.values()))
+        tests += (*map(misses, graph.avoided), *(build.op("eq", layers, 0) for layers in graph.near.values()))
         return build.all_of(dict.fromkeys(tests))

@@ -24,7 +24,7 @@ from krn.compiler.passes.promote import frozen
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import map_blocks, variables_in, walk
 from krn.dsl.layout import size_of
-from krn.dsl.types import BOOL, I64
+from krn.dsl.types import I64, U32
 
 
 @dataclass(eq=False)
@@ -64,7 +64,7 @@ class Graph:
     nodes: tuple[Node, ...]  # producers first; only those that some sink needs
     is_interior: bool
     avoided: tuple[Box, ...]  # it serves only tiles that meet none of these
-    near: Mapping[Listing, ir.Var]  # whether the tile has entries near it, which none in the interior has
+    near: Mapping[Listing, ir.Var]  # the layers of the tile with entries near them; the interior has none
 
     @cached_property
     def padded(self) -> set[Version]:
@@ -114,7 +114,7 @@ def graphs(kernel: ir.Kernel, pipeline: Pipeline, depth: int) -> tuple[Graph, Gr
     fetches = Fetches(kernel, pipeline, dense.values())
     interior = {stage: fetches.marked(stage, body) for stage, body in dense.items()}
     general = {}
-    near = {visit.listing: ir.Var("near", BOOL) for stage in pipeline.stages for visit in stage.visits}
+    near = {visit.listing: ir.Var("near", U32) for stage in pipeline.stages for visit in stage.visits}
     for stage in pipeline.all_stages:
         body = with_rare_patches(kernel, _with_pure_indices(stage.body))
         body = fetches.marked(stage, with_visits(kernel, stage, body, near))
