@@ -17,8 +17,8 @@ SMALLER = {
     "lattice_boltzmann": {"steps": 60},
     "conjugate_gradients": {"side": 12},
     "multigrid": {"sides": [31]},
-    "lennard_jones": {"side": 6, "sorts": 2},
-    "finite_volumes": {"across": 6},
+    "lennard_jones": {"sorts": 2},
+    "finite_volumes": {"across": 10},
 }
 ALL_IN_ONE_JOB = """
 import runpy, numpy as np, krn
