@@ -11,6 +11,8 @@ from krn.backends.cpu.target import CACHE_LINE
 from krn.compiler.nest.strides import NEAR
 from krn.dsl.types import BOOL, Scalar
 
+_PAGE = 4096  # or more
+
 
 @dataclass(frozen=True)
 class Address:
@@ -74,7 +76,9 @@ class Accesses:
         near = address.is_near
         if (mask is None and near) or (address.padded and address.stride == 1):
             text = self.load_whole(address)
-        elif mask and near and not (address.stride == 1 and self.masks_loads(address)):
+        elif mask and address.stride == 1 and not self.masks_loads(address):
+            text = self.load_within_page(address, mask)
+        elif mask and near and address.stride != 1:
             text = self.load_if_all_active(address, mask, self.load_whole)
         elif not near and not self.lanes.gathers:
             text = self.load_if_all_active(address, mask, self.load_each) if mask else self.load_each(address)
@@ -143,10 +147,28 @@ class Accesses:
         for lane in range(self.lanes.width):
             yield f"{index} {self.out.value(f'load volatile {index}, ptr {self.moved(spilled, lane)}')}"
 
+    def load_within_page(self, address: Address, mask: Mask) -> str:
+        """Without masked loads. A vector that lies in the page of an active lane can be read whole.
+
+        It is volatile, since idle lanes may lie past the end of the memory.
+        """
+        out, type_ = self.out, self.lanes.of(stored_type(address.type))
+        offset = out.value(f"and i64 {out.value(f'ptrtoint ptr {address.base} to i64')}, {_PAGE - 1}")
+        fits = out.value(f"icmp ule i64 {offset}, {_PAGE - self.lanes.width * address.size}")
+
+        def whole(address: Address) -> str:
+            loaded = out.value(f"load volatile {type_}, ptr {address.base}, align {address.size}")
+            return self.lanes.blend(mask, type_, loaded, "zeroinitializer")
+
+        return self.load_if(out.value(f"and i1 {fits}, {self.lanes.any(mask)}"), address, mask, whole)
+
     def load_if_all_active(self, address: Address, mask: Mask, load_all: Callable[[Address], str]) -> str:
+        return self.load_if(self.lanes.all(mask), address, mask, load_all)
+
+    def load_if(self, condition: str, address: Address, mask: Mask, load_all: Callable[[Address], str]) -> str:
         type_ = self.lanes.of(stored_type(address.type))
         slot, some, done = self.out.slot(type_), self.out.name("some"), self.out.name("loaded")
-        self.out.go_on_if(self.lanes.all(mask), some)
+        self.out.go_on_if(condition, some)
         self.out.do(f"store {type_} {load_all(address)}, ptr {slot}")
         self.out.jump(done)
         self.out.start(some)
