@@ -53,7 +53,8 @@ from krn.runtime.launcher import launched
 os.environ.pop("MPI_LOCALNRANKS")
 print(f"<{krn.size()} {launched().told_local_size}>")
 """
-    assert output_of([launcher, "-pmi-port", *ranks, sys.executable, "-c", script]).count("<2 2>") == 2
+    command = [launcher, "-pmi-port", *ranks, sys.executable, "-c", script]
+    assert output_of(command, env={"MPIR_CVAR_NUM_CLIQUES": 1}).count("<2 2>") == 2
 
 
 @pytest.mark.parametrize(("call", "label"), [("b.numpy()", "numpy()"), ("krn.zeros(1, 'u8', comm=own)", "zeros(...)")])
