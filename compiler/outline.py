@@ -36,6 +36,7 @@ class Tiling:
     min_points: int = 0  # on one rank, a domain with fewer positions does not gain
     min_row: int = 0  # nor one whose last axis is shorter
     min_sides: tuple[int, ...] = ()  # as `min_row`, for the other axes
+    min_traffic: int = 0  # the bytes that all of a loop's launches must move, to pay for starting a pipeline
     min_turns: int = 0  # to pay for two passes
     shadow_points: int | None = 0  # as `min_points`, with new shadows, which crowd a cache; None if those never pay
     shadow_cost: int = 0  # the bytes of traffic that tiling must cover to pay for a byte of new shadows

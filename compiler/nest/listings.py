@@ -1,9 +1,10 @@
 """Which work-items of a sparse launch stand at which positions of a pipeline, as sources and receivers do.
 
-A listing is one zeroed array of i32s, which a launch fills before the pipeline's. It has three parts:
+A listing is one zeroed array of i32s, which a launch fills before the pipeline's. It has four parts:
 
 | Part | Has |
 |---|---|
+| A count | Of the cells that have entries |
 | Cells | For each cube of 32 positions a side: whether any entry lies in it |
 | Heads | For each bin, which is a short stretch of a row: the key of its first entry, or 0 |
 | Records | For each key from 1: the next key in its bin, its place along the row, and what else its visit needs |
@@ -14,7 +15,7 @@ Keys fall along a bin's list, so entries are visited in one order, however they 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from krn.compiler import build, ir
 from krn.compiler.writer import Writer
@@ -42,14 +43,14 @@ class Listing:
         return [build.parts(self.lengths[-1], 1 << self.bin_bits), *self.lengths[:-1]]
 
     def cell(self, numbers: Sequence[ir.Expr]) -> ir.Expr:
-        return build.row_major(numbers, self.cells)
+        return build.add(build.row_major(numbers, self.cells), 1)
 
     def head(self, row: Sequence[ir.Expr], bin_: ir.Expr) -> ir.Expr:
-        return build.add(build.product(self.cells), build.row_major([bin_, *row], self._bins))
+        return build.add(build.add(build.product(self.cells), 1), build.row_major([bin_, *row], self._bins))
 
     def word(self, key: ir.Expr, number: int) -> ir.Expr:
         records = build.add(build.product(self.cells), build.product(self._bins))
-        return build.add(records, build.add(build.mul(key, self.words), number - self.words))
+        return build.add(records, build.add(build.mul(key, self.words), 1 + number - self.words))
 
     def size(self, entries: ir.Expr) -> ir.Expr:
         return self.word(build.add(entries, 1), 0)
@@ -71,6 +72,12 @@ class Table:
     def load(self, out: Writer, index: ir.Expr) -> ir.Expr:
         return build.cast(out.load("listed", I32, self._place(index)), I64)
 
+    def occupy(self, out: Writer, position: Sequence[ir.Expr]) -> ir.Expr:
+        """Marks its cell. The first to do so gets how many were marked before, and any other 0."""
+        cell, one = self.listing.cell([build.op("shr", at, CELL_BITS) for at in position]), build.const(1, I32)
+        is_first = build.op("eq", out.atomic("max", I32, self._place(cell), one), 0)
+        return build.cast(out.atomic("add", I32, replace(self._place(build.ZERO), when=is_first), one), I64)
+
     def insert(self, out: Writer, key: ir.Expr, position: Sequence[ir.Expr], words: Sequence[ir.Expr]) -> ir.Var:
         """Work-items may do so at once. Gives how many entries it has passed; none, if keys come in rising order.
 
@@ -79,8 +86,6 @@ class Table:
         listing, (*row, column) = self.listing, position
         for number, value in enumerate((column, *words), _COLUMN):
             out.emit(ir.Store(self._place(listing.word(key, number)), build.cast(value, I32)))
-        cell = listing.cell([build.op("shr", at, CELL_BITS) for at in position])
-        out.emit(ir.Store(self._place(cell), build.const(1, I32)))
         link = out.let("link", listing.head(row, build.op("shr", column, listing.bin_bits)), mutable=True)
         held, passed = out.let("held", build.cast(key, I32), mutable=True), out.let("passed", build.ZERO, mutable=True)
         with out.repeating(always_ends=True) as done:

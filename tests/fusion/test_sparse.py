@@ -9,6 +9,7 @@ import pytest
 
 import krn
 from krn.backends.portable import portable_target
+from krn.compiler.program.fusion.stencils import surveys
 from support.exported import Twins
 from support.machine import as_gpu
 
@@ -71,6 +72,18 @@ def test_a_receiver_that_wraps_out_of_reach_runs_unfused(tiled):
     given["at"][0] = 69, 149
     assert outcome(fused, given) == outcome(plain, given)
     assert not tiled
+
+
+def test_entries_in_too_many_cells_run_unfused(monkeypatch, tiled):
+    """A GPU has this limit. The grid has 15 cells, of which the sources are in 2 at first."""
+    monkeypatch.setattr(surveys, "_limits_of", lambda *_: surveys._Limits(2, cells_for_one=4))
+    fused, plain = (krn.compile(f"{SOURCE.read_text()}// few cells", fuse=fuse).shot for fuse in (True, False))
+    few, many = arguments(plain), arguments(plain)
+    many["at"][:, 1] *= 7
+    assert outcome(fused, many) == outcome(plain, many)
+    assert not tiled
+    assert outcome(fused, few) == outcome(plain, few)
+    assert tiled
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ _DEEPER_GAIN = 1.1  # a greater depth takes more registers, and longer to compil
 _MAX_OPERATIONS = 400  # of a point in all turns, which bounds the code
 _MAX_HALO_ROWS = 16
 _MIN_TRAFFIC = 64 << 20  # of a turn's launches; less stays in the cache
+_MIN_LOOP_TRAFFIC = 1280 << 20
 _MIN_POINTS = 1 << 21, 1 << 22  # at least and at most; with fewer, the tiles do not fill the device
 _MIN_SHALLOW_POINTS = 3 << 24  # two turns in 3-D save little, which the tiles at a smaller box's edges lose again
 _MIN_ROW, _MIN_PLANES, _HALOS_IN_A_SIDE = 96, 3, 4
@@ -43,6 +44,7 @@ _SHORT_STEP = 48  # operations of a point, beside which copying its windows coun
 _MAX_BLOCKS = 16  # that every multiprocessor holds
 _WAVES = 4
 _MAX_ROWS = 128
+_SHORT_WARM_UP, _SHORT_ROWS = 2, 14
 _LARGE = {1: 1 << 26, 2: 1 << 13, 3: 1 << 9}  # stands for an extent that is not known
 
 
@@ -65,7 +67,7 @@ def tiling(outline: Outline, machine: Machine) -> Tiling:
     points = max(least, min(most, _MIN_TRAFFIC // max(1, outline.unfused_bytes)))
     if outline.is_loop and len(outline.reach) == 3 and best <= 2:
         points = _MIN_SHALLOW_POINTS
-    return Tiling(best, points, row, min_sides=tuple(sides))
+    return Tiling(best, points, row, min_sides=tuple(sides), min_traffic=_MIN_LOOP_TRAFFIC)
 
 
 def _min_shape(outline: Outline, depth: int) -> list[int]:
@@ -178,6 +180,10 @@ def _rows(plan: March, halo: Reach, warm_up: int, extents: tuple[int, ...], mach
     if in_one_wave >= 3 * least:
         least *= 2
     rows = max(least, min(in_one_wave // _WAVES, _MAX_ROWS, 12 * max(3, warm_up)))
+    if (
+        len(halo) == 2 and warm_up <= _SHORT_WARM_UP
+    ):  # then short tiles cost little, and keep the blocks close in memory
+        rows = min(rows, _SHORT_ROWS)
     return round_up(rows + warm_up, plan.batch) - warm_up
 
 

@@ -20,15 +20,14 @@ _OPERATION, _FIELD_ACCESS = 0.75, 0.2  # cycles for a vector of f32: an operatio
 _COPY = 0.2  # cycles for a byte to go into a ring and out again; twice that for planes, which are further away
 _SEGMENT = 50  # cycles to begin a stage's row
 _MIN_LOOP_GAIN, _MIN_CHAIN_GAIN = 1.1, 1.05
-_MIN_GAIN_IN_PLACE = 1.4  # a launch in place stores to lines that it has just read, so it is hard to beat
+# A launch in place stores to lines that it has just read, so it is hard to beat. Intel's servers need the second.
+_MIN_GAINS_IN_PLACE = 1.4, 2.2
 _TYPICAL_ROW = 288  # in 3-D
 _MIN_ROW, _MIN_WIDTH, _MAX_WIDTH, _MAX_3D_WIDTH = 64, 256, 8192, 1024
 _FIRST_CACHE, _THIRD_CACHE_SHARE = 32 << 10, 4 << 20
 _MIN_BYTES = 4 << 20
-_THIRD_CACHE_BYTES, _CORES_SHARING = (
-    48 << 20,
-    8,
-)  # where it is fast; in the bytes of fields, which are more than buffers
+# How much a third cache serves, in the bytes of fields: a fast one for so many cores, and a slow one for each thread.
+_THIRD_CACHE_BYTES, _CORES_SHARING, _SLOW_THIRD_CACHE_SHARE = 48 << 20, 8, 16 << 20
 _CACHED_BANDWIDTH, _MIN_CACHED_GAIN = 16, 1.08
 _MIN_TURNS = 12
 _SHADOW_COST = 26  # two passes that fill twice the memory take as long as this many sweeps of it
@@ -56,11 +55,12 @@ def tiling(outline: Outline, target: Target, threads: int | None = None) -> Tili
         large = max(cached, _THIRD_CACHE_BYTES * -(-(threads or 1) // _CORES_SHARING))
         in_cache = _overlapped(_compute_cycles(outline, target), outline.unfused_bytes / _CACHED_BANDWIDTH)
         cached = cached if in_cache >= fused * _MIN_CACHED_GAIN else large
+    elif outline.is_loop:
+        large = max(cached, _SLOW_THIRD_CACHE_SHARE * (threads or ANY_THREADS))
     points, with_shadows = (size // max(1, held) for size in (cached, large))
     found = Tiling(depth, points, row, min_turns=_MIN_TURNS, shadow_cost=_SHADOW_COST)
-    return replace(
-        found, shadow_points=None if outline.is_loop and unfused < fused * _MIN_GAIN_IN_PLACE else with_shadows
-    )
+    gains_little = outline.is_loop and unfused < fused * _MIN_GAINS_IN_PLACE[not target.has_fast_third_cache]
+    return replace(found, shadow_points=None if gains_little else with_shadows)
 
 
 def _bandwidth(target: Target) -> float:

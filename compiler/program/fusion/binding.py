@@ -134,17 +134,18 @@ def with_memories(block: ir.Block, memories: Mapping[ir.Memory, ir.Memory]) -> i
     return rewrite(block, moved)
 
 
-def bind(launch: host.Launch, instance: Instance, names: Names, keeps_checks: bool = False) -> BoundLaunch:
+def bind(launch: host.Launch, instance: Instance, names: Names, kept: frozenset[int] | None = None) -> BoundLaunch:
     """Raises `Refused`, with a reason that follows "it", for a launch that cannot be fused.
 
-    With `keeps_checks`, the body has a `Require` for each check that no formula proves, and shared updates as `Reduce`.
+    With `kept`, the body has a `Require` for those sites and for any that no formula proves, and updates as `Reduce`.
     """
     kernel, signature, given = instance.prepared, instance.signature, dict(launch.scalars)
-    checked = instance.conditions().checked if keeps_checks else frozenset()
-    if keeps_checks and not signature.may_be_apart:
+    found = instance.conditions()
+    checked = frozenset() if kept is None else found.checked | kept
+    if kept is not None and not signature.may_be_apart:
         kernel = replace(kernel, body=rewrite(kernel.body, _as_reduction))
     _require_plain(launch, kernel, signature)
-    if unproved := instance.conditions().checked - checked:
+    if unproved := found.checked - checked:
         raise Refused(f"needs a check at line {signature.sites[min(unproved)].span.line}")
     types: dict[str, Type] = {own.name: own.type for own in signature.parameters if isinstance(own, ValueParameter)}
     values: dict[ir.Var, ir.Expr] = {}
@@ -171,7 +172,8 @@ def bind(launch: host.Launch, instance: Instance, names: Names, keeps_checks: bo
 
     conditions = [(op, own, limit) for own in small for op, limit in (("ge", -SMALL), ("le", SMALL))]
     has_work = [substituted(("lt", *bounds), given) for bounds in signature.domain]
-    proofs = substituted(instance.conditions().all_proofs, given)
+    left = joined("and", [formula for formula, sites in found.proofs if not sites <= checked])
+    proofs = substituted(left if kept else found.all_proofs, given)
     holds = joined("and", [Facts({}).simplified(own) for own in (*conditions, *has_work, proofs)])
     if holds == 0:
         raise Refused("has no work, or may fault")

@@ -31,9 +31,9 @@ class Context:
         variables = (own for own in host.walk(program.body) if isinstance(own, host.Set | host.Fetch | host.For))
         self._taken = self._fixed | set(self.temporaries) | {own.name for own in variables}
 
-    def bind(self, launch: host.Launch, keeps_checks: bool = False) -> BoundLaunch:
+    def bind(self, launch: host.Launch, kept: frozenset[int] | None = None) -> BoundLaunch:
         """Raises `Refused`. Each call gives new variables."""
-        return bind(launch, self.kernels[launch.kernel], self.names, keeps_checks)
+        return bind(launch, self.kernels[launch.kernel], self.names, kept)
 
     def fresh(self, name: str) -> str:
         """For a variable of the host."""

@@ -11,7 +11,7 @@ from krn.compiler.formula import evaluate, names_in
 from krn.dsl.layout import dtype_of
 
 _LONGEST = {1: (900,), 2: (70, 300), 3: (24, 26, 70)}
-_HUGE = {1: (4_200_000,), 2: (1900, 2250), 3: (130, 165, 200)}  # at least; every device fuses these unforced
+_HUGE = {1: (4_200_000,), 2: (1900, 2250), 3: (130, 165, 200)}  # at least; a small CPU or a GPU fuses these unforced
 _MAX_HUGE_BYTES = 48  # at one position
 
 
@@ -61,7 +61,7 @@ def case(signature, seed, turn, is_huge=False):
     if is_huge:
         known = {name: least + random.randrange(40) for name, least in zip(symbols, _HUGE[len(symbols)], strict=True)}
     known["steps"] = random.choice([0, 1, 2, 3, 4, 5, 6, 8, 11, 16]) if is_odd else random.choice([7, 9, 12, 13, 17])
-    known["steps"] += 12 * is_huge
+    known["steps"] += 36 * is_huge
     known["T"] = max(0, known["steps"] - 2) if is_odd and random.random() < 0.1 else max(known["steps"], 5) + 1
     known["shift"] = int(is_odd and random.random() < 0.4)
     for name, variable in zip(symbols, "zyx"[-len(symbols) :], strict=True):

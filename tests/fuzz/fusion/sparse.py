@@ -1,7 +1,7 @@
 """Launches at positions that data or the step decides, and the arrays of those positions.
 
 The order of a float's updates at one position is fixed only on the CPU, and there only for one update in a work-item.
-So `apart` is `weights` with zeros for the sources that meet an earlier one, and takes its place everywhere else.
+So `apart` is `weights` with -0.0 for the sources that meet an earlier one, and takes its place everywhere else.
 """
 
 import numpy as np
@@ -123,4 +123,4 @@ def fill_in(values, random, is_odd):
 def without_meetings(values, name):
     at = values["at"].astype(np.int64)
     meets = np.tril(np.abs(at[:, None] - at[None]).max(2) <= 1, -1).any(1)
-    return np.where(meets, np.float32(0), values[name])
+    return np.where(meets, np.float32(-0.0), values[name])

@@ -51,7 +51,7 @@ class Plan:
         self.read = {slot.buffer for slot in made.entries if self._is_read(slot)}
         if is_loop:
             self._follow_swaps(live)
-        live = {*live, *(self.read if repeats else ())}
+        live = {*live, *((*self.read, *self._passed_around_moving_boxes()) if repeats else ())}
         self.results = [name for name in region.layouts if name in (self.read if is_loop else live)]
         # A loop does not store these, and needs a turn of the launches after it for their sake.
         self.stale = [name for name in region.layouts if name in live and name not in self.results]
@@ -86,6 +86,13 @@ class Plan:
             return True
         box = made.passed.get(entry)
         return box is not None and (self._is_swapped or not all(contains(box, own) for own in made.changed[slot]))
+
+    def _passed_around_moving_boxes(self) -> Iterator[str]:
+        """When an outer loop comes again, what was stored inside the box may lie outside it, and be read."""
+        for entry, box in self._made.passed.items():
+            ends = (self.region.names.formula(end) for bounds in box for end in bounds)
+            if entry in self._slots and not self.context.is_fixed(*ends):
+                yield self._slots[entry].buffer
 
     @property
     def carries_edges(self) -> bool:
@@ -206,7 +213,8 @@ class Plan:
 
     @property
     def _min_points(self) -> int:
-        return max(self.tiling.min_points, (self.tiling.shadow_points or 0) if self.new_shadows else 0)
+        with_shadows = (self.tiling.shadow_points or 0) if self.new_shadows else 0
+        return max(self.tiling.min_points, with_shadows, self.surveys.min_points)
 
     @property
     def is_large(self) -> Formula:
@@ -278,11 +286,12 @@ class Plan:
             blocks.append((replace(launch, operands=operands), *swaps))
         return allocations, blocks
 
-    def note(self, text: str, turns: int = 0) -> None:
+    def note(self, text: str, turns: int = 0, point_turns: int = 0) -> None:
         limits = [f"{self._min_points:,} positions"] * (self._min_points > 1)
         shape = " x ".join(map(str, (*self.tiling.min_sides, self.tiling.min_row)))
         limits += [f"{'a shape' if self.tiling.min_sides else 'rows'} of {shape}"] * (self.tiling.min_row > 1)
         limits += [f"{turns} turns"] * (turns > 1)
+        limits += [f"{point_turns:,} positions times turns"] * (point_turns > 1)
         text += f", from {' and '.join(limits)}" * bool(limits)
         text += self.surveys.note()
         text += f"; {', '.join(self.new_shadows)} must fit in memory twice" * bool(self.new_shadows)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from krn.compiler import build, ir
+from krn.compiler.instance import Instance
 from krn.compiler.linear import Definitions, Linear, linear
 from krn.compiler.traverse import (
     has_more_nodes,
@@ -31,6 +32,14 @@ def from_data(block: ir.Block, seeds: Iterable[ir.Var] = ()) -> set[ir.Var]:
         if isinstance(own, ir.Load) or (isinstance(own, ir.Let | ir.Assign) and found & variables_in(own.value)):
             found.add(own.var)
     return found
+
+
+def proved_by_range(instance: Instance) -> frozenset[int]:
+    """The checks on data that some sizes prove, as 256 rows do for an index that is a u8. Most tables have fewer."""
+    body = instance.prepared.body
+    loose, checks = from_data(body), (own for own in walk(body) if isinstance(own, ir.Require))
+    on_data = {own.site for own in checks if loose & variables_in(own.condition)}
+    return frozenset().union(*(sites for _, sites in instance.conditions().proofs if sites & on_data))
 
 
 class Values:

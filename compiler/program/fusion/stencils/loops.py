@@ -25,12 +25,14 @@ from krn.compiler.program import host
 from krn.compiler.program.facts import Facts, exact, joined
 from krn.compiler.program.fusion.context import Context
 from krn.compiler.program.fusion.stencils.assembly import Plan
+from krn.compiler.program.fusion.stencils.indices import proved_by_range
 from krn.compiler.program.fusion.stencils.region import Region
 from krn.compiler.program.fusion.stencils.turns import Counter
 from krn.compiler.signature import SMALL
 
 _MAX_PERIOD = 3
-_MIN_TURNS, _MIN_TURNS_WITH_LOANS = 4, 6
+_MIN_TURNS, _MIN_TURNS_WITH_LOANS = 4, 8
+_WITH_SURVEYS = 6  # times the least traffic, since the host waits for those
 _HALOS_IN_A_PART = 2  # on ranks: a part is at least as long as this many of its halos
 
 
@@ -47,6 +49,10 @@ def tile_loop(loop: host.For, live: Collection[str], context: Context, repeats: 
             start = build.add(context.names.scalar(first), build.mul(turn, period * step))
             return [build.add(start, number * step) for number in range(period)]
 
+        launches = (own for own in host.walk(loop.body) if isinstance(own, host.Launch))
+        if any(proved_by_range(context.kernels[own.kernel]) for own in launches):
+            with suppress(Refused):
+                return Plan(Region(context, loop.body, counter, values, inspects_more=True), live, is_loop=True)
         return Plan(Region(context, loop.body, counter, values), live, is_loop=True)
 
     plan, period = planned(1), 1
@@ -70,7 +76,12 @@ def tile_loop(loop: host.For, live: Collection[str], context: Context, repeats: 
     tiled = ("sub", tiled, 1) if plan.stale else tiled
     least = max(1 + is_paired, 0 if context.target.forced_depth else _least_turns(plan, period, repeats))
     in_range = [(op, end, limit) for end in (loop.begin, loop.end) for op, limit in (("ge", -SMALL), ("le", SMALL))]
-    pays = joined("and", [joined("or", [plan.is_large, _saves_messages(plan)]), ("ge", tiled, least)])
+    traffic = tiling.min_traffic * context.target.ranks * (_WITH_SURVEYS if plan.surveys else 1)
+    point_turns = traffic // max(1, plan.outline.unfused_bytes)
+    is_long = ("gt", tiled, ("div", point_turns, ("max", 1, ("mul", 1, *plan.lengths)))) if traffic else 1
+    pays = joined(
+        "and", [joined("or", [joined("and", [plan.is_large, is_long]), _saves_messages(plan)]), ("ge", tiled, least)]
+    )
     if is_paired and tiling.depth == 1:
         tiled = ("mul", ("div", tiled, 2), 2)
 
@@ -91,7 +102,7 @@ def tile_loop(loop: host.For, live: Collection[str], context: Context, repeats: 
     )
     start = [host.Set(total, tiled), *[host.Set(first, loop.begin)] * bool(plan.surveys)]
     fused = *start, *plan.surveys.around(all_passes, total, tiling.depth)
-    plan.note(f"this loop takes up to {tiling.depth * period} turns in one pass", least * period)
+    plan.note(f"this loop takes up to {tiling.depth * period} turns in one pass", least * period, point_turns * period)
     holds = joined(
         "and", [*map(facts.simplified, in_range), pays, *plan.region.holds, *plan.surveys.fits(tiling.depth)]
     )

@@ -21,7 +21,7 @@ from krn.compiler.program.facts import Facts, joined, negated
 from krn.compiler.program.fusion.binding import Bounds, View, buffers_in
 from krn.compiler.program.fusion.context import Context
 from krn.compiler.program.fusion.stencils.cells import Cells
-from krn.compiler.program.fusion.stencils.indices import is_sparse, with_choices_outside
+from krn.compiler.program.fusion.stencils.indices import is_sparse, proved_by_range, with_choices_outside
 from krn.compiler.program.fusion.stencils.turns import Counter
 from krn.compiler.signature import SMALL, Site
 from krn.compiler.traverse import (
@@ -133,10 +133,15 @@ class Region:
         block: host.Block,
         counter: Counter | None = None,
         values: Callable[[ir.Var], Sequence[ir.Expr]] = lambda _: (build.ZERO,),
+        inspects_more: bool = False,
     ) -> None:
-        """Raises `Refused`. In a turn of the pipeline, the block runs once for each of the loop variable's `values`."""
+        """Raises `Refused`. In a turn of the pipeline, the block runs once for each of the loop variable's `values`.
+
+        With `inspects_more`, checks on data are made even if some sizes would prove them.
+        """
         self.context, self.names, self._counter, self.turn = context, context.names, counter, ir.Var("turn", I64)
         self._may_survey = counter is not None and context.target.ranks == 1
+        self._inspects_more = inspects_more
         self._all: list[Sweep] = []
         self.events: list[Event] = []
         self.holds: list[Formula] = []
@@ -234,7 +239,8 @@ class Region:
         return self._counter is not None and self._counter.name in names_in(*formulas)
 
     def _sweep(self, launch: host.Launch, value: ir.Expr, branches: tuple[Formula, ...]) -> Sweep:
-        bound, names = self.context.bind(launch, self._may_survey), self.names
+        kept = proved_by_range(self.context.kernels[launch.kernel]) if self._inspects_more else frozenset[int]()
+        bound, names = self.context.bind(launch, kept if self._may_survey else None), self.names
         if len(bound.axes) > MAX_AXES and not self._may_survey:
             raise Refused(f"has more than {MAX_AXES} axes")
         for statement in walk(bound.body):

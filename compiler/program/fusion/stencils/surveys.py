@@ -26,15 +26,29 @@ from krn.compiler.program.fusion.binding import Bounds, View, buffers_in
 from krn.compiler.program.fusion.kernels import assemble
 from krn.compiler.program.fusion.stencils.region import FAILS, Region, Sweep, blaming
 from krn.compiler.program.fusion.stencils.sparse import SparsePiece
+from krn.compiler.program.fusion.target import Target
 from krn.compiler.signature import SMALL
 from krn.compiler.traverse import clone, rewrite, used_in
 from krn.compiler.writer import Writer
 from krn.dsl.types import BOOL, I32, I64
 
-_CPU_BIN_BITS, _GPU_BIN_BITS = 9, 4  # a CPU goes through a row's bins, and each point on a GPU through its own
 _POSITIONS_FOR_AN_ENTRY = 128  # at least; more entries take longer than the stencils
 _MAX_MOVING = 1 << 14  # entries in a turn
 _MAX_PASSED = 2048  # entries that an insertion passes; only very many at one position come to that
+
+
+@dataclass(frozen=True)
+class _Limits:
+    bin_bits: int
+    min_points: int = 0
+    cells_for_one: int = 1  # that has entries, at least
+
+
+def _limits_of(target: Target, axes: int) -> _Limits:
+    """A CPU goes through a row's bins. On a GPU each point goes through its own, so a tile with entries is slow."""
+    if target.forced_tile or target.backend == "cpu":
+        return _Limits(2 if target.forced_tile else 9)
+    return _Limits(4, 20 << 20, 64) if axes < 3 else _Limits(4, 1 << 27, 256)
 
 
 @dataclass(frozen=True)
@@ -59,6 +73,7 @@ class Surveys:
     def __init__(self, region: Region, pieces: Sequence[SparsePiece], lengths: Sequence[ir.Expr]) -> None:
         """Raises `Refused`. The `lengths` are those of the pipeline's domain."""
         self._region, self._context, self._lengths = region, region.context, tuple(lengths)
+        self._limits = _limits_of(region.context.target, len(lengths))
         self._position = [ir.Var("position", I64, mutable=True) for _ in lengths]
         self._sweeps: dict[Sweep, list[_Listed]] = {}
         self._moving: set[Sweep] = set()
@@ -69,6 +84,10 @@ class Surveys:
 
     def __bool__(self) -> bool:
         return bool(self._sweeps)
+
+    @property
+    def min_points(self) -> int:
+        return self._limits.min_points if self._all else 0
 
     def table(self, piece: SparsePiece) -> Table:
         return self._tables[piece]
@@ -100,9 +119,8 @@ class Surveys:
         )
         size = context.fresh(f"{buffer}_size")
         memory = names.memory(View(buffer, (), I32, (names.scalar(size),)))
-        bits = 2 if context.target.forced_tile else _CPU_BIN_BITS if context.target.backend == "cpu" else _GPU_BIN_BITS
         words = FIRST_WORD + len(piece.words(0, self._region.turn if self.moves(piece) else None))
-        self._tables[piece] = Table(Listing(memory.name, self._lengths, bits, words), memory)
+        self._tables[piece] = Table(Listing(memory.name, self._lengths, self._limits.bin_bits, words), memory)
         return _Listed(piece, self._tables[piece], buffer, size, locating)
 
     def uses(self) -> ir.Block:
@@ -117,7 +135,9 @@ class Surveys:
         text = f"; the data for line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))} is inspected first" * bool(
             lines
         )
-        return text + f", and may list one position in {_POSITIONS_FOR_AN_ENTRY}" * bool(self._all)
+        most = f", and may list one position in {_POSITIONS_FOR_AN_ENTRY}"
+        most += f", in at most 1/{self._limits.cells_for_one} of the grid's cells" * self._limits_cells
+        return text + most * bool(self._all)
 
     # The host's part
 
@@ -128,6 +148,13 @@ class Surveys:
     def _size(self, listed: _Listed, depth: int) -> Formula:
         entries = build.mul(listed.entries, depth if self.moves(listed.piece) else 1)
         return self._region.names.formula(listed.table.listing.size(entries))
+
+    @property
+    def _limits_cells(self) -> bool:
+        return self._limits.cells_for_one > 1
+
+    def _max_cells(self, listed: _Listed) -> ir.Expr:
+        return build.op("div", build.product(listed.table.listing.cells), self._limits.cells_for_one)
 
     def fits(self, depth: int) -> list[Formula]:
         """Whether the entries are few enough."""
@@ -142,7 +169,9 @@ class Surveys:
                 conditions += ("le", formula(end), SMALL), ("le", formula(count), SMALL)
         for own in self._all:
             conditions += [("le", formula(own.entries), most)] * (not self._context.target.forced_tile)
-            conditions += [("le", formula(own.entries), _MAX_MOVING)] * self.moves(own.piece)
+            if self.moves(own.piece):
+                conditions += [("le", formula(own.entries), _MAX_MOVING)]
+                conditions += [("le", formula(own.entries), formula(self._max_cells(own)))] * self._limits_cells
             conditions += [("le", self._size(own, depth), SMALL)]
         return list(map(Facts({}).simplified, conditions))
 
@@ -211,7 +240,8 @@ class Surveys:
             out.emit(*_in_bounds(clone(locating, dict(zip(self._position, position, strict=True)))))
             if inserts:
                 passed = listed.table.insert(out, key, position, piece.words(number, turn))
-                out.emit(ir.Assign(FAILS, build.op("or", FAILS, build.op("gt", passed, _MAX_PASSED))))
+                is_crowded = build.op("gt", listed.table.occupy(out, position), self._max_cells(listed))
+                out.emit(ir.Assign(FAILS, build.any_of([FAILS, is_crowded, build.op("gt", passed, _MAX_PASSED)])))
 
 
 def _in_bounds(block: ir.Block) -> ir.Block:
