@@ -137,6 +137,7 @@ class Indirection:
     may_stray: bool = False  # after a fault, a work-item may touch what is not listed
     # The fields that are only updated, each with its operator. Others are only loaded and stored, or this is None.
     updates: tuple[tuple[tuple[str, ...], str], ...] | None = ()
+    by_column: bool = False  # those paths begin with the number of an element among the `whole_axes`
     overwrites: bool = False  # each listed element is stored to, along all of the `whole_axes`, and none is loaded
 
 

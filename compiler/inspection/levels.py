@@ -10,9 +10,10 @@ as the test against a cut-off does, while the lists could stay.
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
+from itertools import product
 from math import prod
 
-from krn.compiler import arguments, ir
+from krn.compiler import arguments, build, ir
 from krn.compiler.analysis.model import Access, Model
 from krn.compiler.analysis.terms import Role
 from krn.compiler.inspection.slicing import Relaxed, sliced, touches_in
@@ -146,6 +147,8 @@ class Levels:
         accesses = [own for own in accesses_with_updates(self.kernel) if _is_to(own, name)]
         axes, may_stray = max(self._irregular[name].values()), _may_stray(body) and not accessor.window_inputs
         is_exact = self._uncertain.isdisjoint(touches) and not (may_stray or accessor.window_inputs)
+        updates = _updates(accesses, [()] * len(accesses)) if name in self._scattered else ()
+        columns = _columns(accessor, accesses) if updates is None else None
         return Indirection(
             irregular,
             listed=frozenset(self._listed[name]),
@@ -156,7 +159,8 @@ class Levels:
             scalars=frozenset(scalars | {own.name for own in loaded if own.space == ir.Space.ARGUMENT}),
             uses_floats=any(var.type.is_float for var in used),
             may_stray=may_stray,
-            updates=_updates(accesses) if name in self._scattered else (),
+            updates=updates if columns is None else _updates(accesses, columns),
+            by_column=columns is not None,
             overwrites=is_exact and _overwrites(self.kernel.body, accessor, accesses),
         )
 
@@ -187,12 +191,23 @@ def _may_stray(body: ir.Block) -> bool:
     return False
 
 
-def _updates(accesses: Sequence[MemoryAccess]) -> tuple[tuple[tuple[str, ...], str], ...] | None:
+def _columns(accessor: AccessorParameter, accesses: Sequence[MemoryAccess]) -> list[tuple[str, ...]] | None:
+    """If constants index the short last axes, their elements are as distinct as a struct's fields."""
+    first = len(accessor.dims) - accessor.whole_axes
+    rows = product(*(map(build.const, range(dim)) for dim in accessor.dims[first:] if isinstance(dim, int)))
+    numbers: dict[tuple[ir.Expr, ...], int] = {indices: number for number, indices in enumerate(rows)}
+    found = [numbers.get(tuple(access.place.indices[first:])) for access in accesses]
+    return None if None in found else [(str(number),) for number in found]
+
+
+def _updates(
+    accesses: Sequence[MemoryAccess], columns: Sequence[tuple[str, ...]]
+) -> tuple[tuple[tuple[str, ...], str], ...] | None:
     """See `Indirection.updates`."""
     kinds: dict[tuple[str, ...], set[str | None]] = {}
-    for access in accesses:
+    for access, column in zip(accesses, columns, strict=True):
         op = access.op if isinstance(access, ir.Atomic | ir.Reduce) else None
-        kinds.setdefault(fields_of(access.place), set()).add(op)
+        kinds.setdefault(column + fields_of(access.place), set()).add(op)
     updated = {path: ops for path, ops in kinds.items() if ops != {None}}
     if any(len(ops) > 1 or not ops <= ir.UPDATE_OPERATORS for ops in updated.values()):
         return None

@@ -11,6 +11,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,11 @@ class Ghosting:
             slicing,
         )
         self.scatters, self._dtype = indirection.scatters, dtype_of(accessor.element)
+        if indirection.by_column:
+            count = prod(
+                dim for dim in accessor.dims[len(accessor.dims) - accessor.whole_axes :] if isinstance(dim, int)
+            )
+            self._dtype = np.dtype([(str(column), self._dtype) for column in range(count)])
         self._operators = dict(indirection.updates or ())
         self._paths, nothing = list(_paths(self._dtype)), np.empty(0, self._dtype)
         types = {path: _field(nothing, path).dtype for path in self._operators}

@@ -72,6 +72,8 @@ kernel permute(order: read i64[N], x: read i64[N], y: write i64[N]) over (i in 0
 kernel permute_rows(order: read i64[N], p: read f32[N, 2], q: write f32[N, 2]) over (i in 0..N) { q[order[i]] = p[i]; }
 kernel permute_some(order: read i64[N], p: read f32[N, 2], q: readwrite f32[N, 2]) over (i in 0..N) {
     if p[i, 1] > 2.0 { q[order[i], 1] = q[order[i], 0] + 1.0; } }
+kernel columns(order: read i64[N], q: readwrite f32[N, 2]) over (i in 0..N) {
+    q[order[i / 2], 1] += q[order[N - 1 - i], 0] % 3.0; }
 kernel colour(t: i64, i1: read i64[N], y: readwrite i64[N]) over (i in 0..N) {
     let j = i1[i] * N / 64 % N;
     if i % 2 == t % 2 && j % 2 != t % 2 { y[i] = (y[i] + y[j]) % 1009; } }
