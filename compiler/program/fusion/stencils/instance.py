@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from itertools import product
 
 from krn.compiler import build, ir, pipeline
 from krn.compiler.arguments import Arguments
+from krn.compiler.boxes import Boxes
 from krn.compiler.formula import Formula, Ranges, Values
 from krn.compiler.instance import Instance
 from krn.compiler.interval_arithmetic import Interval
@@ -15,7 +16,7 @@ from krn.compiler.intervals import interval
 from krn.compiler.linear import Definitions, expression
 from krn.compiler.nest.pipelines import Stage, hull, widened
 from krn.compiler.outline import Reach
-from krn.compiler.signature import Box, Conditions, Footprint, Signature, Site, Variant
+from krn.compiler.signature import Box, Conditions, Footprint, Indirection, Selection, Signature, Site, Variant
 from krn.compiler.traverse import accesses_in, assigned_in, variables_in, walk
 from krn.dsl.limits import deep_recursion
 from krn.dsl.types import I64, Border, Scalar
@@ -32,7 +33,7 @@ class PipelineInstance(Instance):
         used = sizing | variables_in(self.pipeline.turns)
         for stage in self.pipeline.all_stages:
             used |= variables_in(*(end for bounds in stage.box for end in bounds or ()))
-            used |= _indexing(stage.body)
+            used |= _indexing(stage.code)
         shaping = frozenset(var.name for var in kernel.scalars if var in used and var.type == I64)
         self.signature = replace(signature, sites=(), shaping=shaping, sizing=frozenset(var.name for var in sizing))
 
@@ -58,10 +59,18 @@ class PipelineInstance(Instance):
     def explain(self, values: Values | None) -> list[tuple[Site, bool, str]]:
         return []
 
-    def footprints(self, values: Values, part: Box, windows: Mapping[str, Box] | None = None) -> dict[str, Footprint]:
+    def access_sites(self) -> dict[str, frozenset[int]]:
+        return {}
+
+    def indirections(self) -> dict[str, Indirection]:
+        return {}
+
+    def footprints(self, values: Values, part: Box, selection: Selection | None = None) -> dict[str, Footprint]:
         return self.footprints_over(values, {}, part)
 
-    def footprints_over(self, values: Values, ranges: Ranges, part: Box) -> dict[str, Footprint]:
+    def footprints_over(
+        self, values: Values, ranges: Ranges, part: Box, selection: Selection | None = None
+    ) -> dict[str, Footprint]:
         kernel, made = self.prepared, self.pipeline
         given = {name: (value, value) for name, value in values.items()} | dict(ranges)
         known = {var: given[var.name] for var in kernel.scalars if var.name in given}
@@ -78,6 +87,9 @@ class PipelineInstance(Instance):
         unique = {name: [tuple(dict.fromkeys(boxes)) for boxes in own] for name, own in found.items()}
         return {name: Footprint(reads, writes, covered) for name, (reads, writes, covered) in unique.items()}
 
+    def reads_around(self, values: Values, varying: Collection[str]) -> Callable[[Values, Box], dict[str, Boxes]]:
+        return lambda own, part: {name: each.reads for name, each in self.footprints(own, part).items()}
+
     def _positions(self, stage: Stage, known: Known, part: Box, margin: Reach) -> Known | None:
         known = dict(known)
         for axis, (begin, end), (low, high), bounds in zip(self.prepared.axes, part, margin, stage.box, strict=True):
@@ -91,8 +103,8 @@ class PipelineInstance(Instance):
 
     def _touches(self, stage: Stage, known: Known) -> Iterator[tuple[str, int, Box]]:
         """Each with its place in a `Footprint`: it is read, written, or covered."""
-        assigned, definitions = assigned_in(stage.body), Definitions(stage.body, self.prepared.scalars)
-        for statement in walk(stage.body):
+        assigned, definitions = assigned_in(stage.code), Definitions(stage.code, self.prepared.scalars)
+        for statement in walk(stage.code):
             if isinstance(statement, ir.Let) and statement.var not in assigned and statement.var.type.is_integer:
                 known[statement.var] = interval(statement.value, known)
             elif isinstance(statement, ir.For):
