@@ -117,9 +117,7 @@ def factors_of(product: Product, integers: Sequence[Scalar] = INTEGERS) -> tuple
             raise Refused("a bound or a filter depends on both of its sides")
         for mask, is_others in zip(masks, reversed(uses), strict=True):
             mask += [] if is_others else [test]
-    rows, columns = (
-        Factor(_narrowed(*own), build.all_of(mask)) for *own, mask in zip(sides, types, masks, strict=True)
-    )
+    rows, columns = map(Factor, map(_narrowed, sides, types), map(build.all_of, masks))
     return rows, columns
 
 

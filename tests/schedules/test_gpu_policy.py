@@ -122,7 +122,7 @@ def matrices():
     ],
 )
 def test_each_card_gets_its_matrix_instructions(nvrtc, matrices, types, card, architecture, instruction):
-    text = generated(matrices.plain, cuda_machine(*card), CUDA, T=types[0], S=types[1], M=500, N=500, K=500).text
+    text = generated(matrices.plain, cuda_machine(*card), CUDA, T=types[0], S=types[1], M=1000, N=1000, K=500).text
     assert instruction in text and compile_cuda(text, architecture)
 
 

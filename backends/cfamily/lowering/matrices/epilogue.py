@@ -29,7 +29,7 @@ class Epilogue:
         self.stage, self.found, self.rows, self.columns = stage, found, rows, columns
         self.buffers, self.pitch = rows.room.buffers, columns.length + PADDING
 
-    def keep(self, totals: Mapping[tuple[int, int], Sequence[ir.Var]]) -> None:
+    def keep(self, totals: Mapping[tuple[int, ...], Sequence[ir.Var]]) -> None:
         """Stores a thread's sums, in pairs."""
         rows, columns, writer = self.rows, self.columns, self.writer
         first = writer.let("first", build.add(build.mul(rows.own, self.pitch), columns.own))

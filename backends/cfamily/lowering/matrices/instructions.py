@@ -59,8 +59,8 @@ class _Fragments:
             if side.size == 8:
                 for half, step in ((0, 0), (0, 1), (1, 0), (1, 1)):
                     place = side.element(offset(number * FRAGMENT + half * FRAGMENT // 2, step * self.steps // 2))
-                    at = build.const(4 * number + half * upper + step * later)
-                    writer.emit(ir.Store(ir.Place(array, (at,)), writer.load("factor", F64, place)))
+                    register = build.const(4 * number + half * upper + step * later)
+                    writer.emit(ir.Store(ir.Place(array, (register,)), writer.load("factor", F64, place)))
                 continue
             words, address = pointer(writer, array, 4 * number), side.room.buffers.address(offset(number * FRAGMENT, 0))
             writer.emit(Instruction.of("load_fragment", words, address, transposed=side.is_turned))
