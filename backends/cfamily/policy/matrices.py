@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from math import ceil
+from math import ceil, hypot
 
 from krn.backends.cfamily.grid import Machine, MatrixUnits
 from krn.backends.cfamily.lowering.matrices import INTEGERS, Tile
@@ -66,7 +66,8 @@ class Model:
             length * (_ACROSS if is_turned(factor, LINE, counters) != is_turned(factor, length, counters) else 1)
             for factor, length in zip(self.factors, (tile.rows, tile.columns), strict=True)
         )
-        busy = max(points / (speed * (_F64_SUMS if self.factors[0].type == F64 else _SUMS)), lines * LINE / _BYTES)
+        rate = speed * (_F64_SUMS if self.factors[0].type == F64 else _SUMS)
+        busy = hypot(points / rate, lines * LINE / _BYTES)  # arithmetic and fetches overlap, but not wholly
         ends = 2 * _LATENCY + points * size_of(self.product.accumulators[0].type) / _STORED_BYTES
         # Blocks on one multiprocessor hide one another's waits.
         alone = batches * max(busy, _LATENCY / (tile.buffers - 1)) + ends
