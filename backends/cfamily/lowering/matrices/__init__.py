@@ -38,7 +38,6 @@ from krn.dsl.layout import size_of
 from krn.dsl.types import F64, I8, I64, U8, U32
 
 INTEGERS = (I8, U8)
-_STAGGERS = (True, False)
 _REGISTERS, _MAX_SUMS = 1 << 16, 128  # of a multiprocessor; of a thread's, for its sums
 _SPARE_REGISTERS, _FRAGMENT_REGISTERS = 64, 40  # of a thread
 _RESERVED_BYTES = 1 << 10  # of local memory, that the driver takes for each block
@@ -182,29 +181,19 @@ class _Matrices(Accumulation):
                     odometer.next()
             writer.emit(Instruction.of("commit_copies"))
 
-        group = build.op("mod", build.op("div", writer.thread, GROUP_WARPS * WARP), 2)
-        writer.emit(parity := Instruction.of("uniform", group, result=ir.Var("parity", U32)))
         with writer.into() as opening:
             fetch(build.add(first, early := ir.Var("early", I64)))
         writer.emit(Rolled(early, build.ZERO, build.const(ahead), opening.block))
         with writer.into() as each:
             writer.emit(Instruction.of("await_copies", pending=ahead - 1, fenced=self.in_groups))
             writer.barrier()
-            with writer.into() as fetching:
-                fetch(build.add(batch, ahead))
-            with writer.into() as multiplying:
-                self.multiply(units, batch, running)
-            if self.tile.warps > GROUP_WARPS and _STAGGERS[self.in_groups]:
-                # Warps that share their units take turns with them.
-                turn = ir.Var("turn", U32)
-                both = ir.If(build.op("eq", turn, parity.var), fetching.block, multiplying.block)
-                writer.emit(Rolled(turn, build.const(0, U32), build.const(2, U32), (both,)))
-            elif self.in_groups:
-                writer.emit(*multiplying.block, *fetching.block)
-            else:
-                writer.emit(*fetching.block, *multiplying.block)
             if self.in_groups:
+                self.multiply(units, batch, running)
+                fetch(build.add(batch, ahead))
                 writer.emit(Instruction.of("await_group", pending=running))
+            else:
+                fetch(build.add(batch, ahead))
+                self.multiply(units, batch, running)
         with writer.into() as closing:
             if self.in_groups:
                 with self.in_an_array() as sums:

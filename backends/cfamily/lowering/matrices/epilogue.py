@@ -19,7 +19,6 @@ from krn.dsl.layout import size_of
 from krn.dsl.types import BOOL, U32
 
 PADDING = 8  # elements of a row, which spread a warp's rows over the banks
-_VECTORS = True
 _MAX_COST, _MAX_COPIES = 600, 16  # of the points that a thread takes at once
 
 
@@ -68,7 +67,7 @@ class Epilogue:
         copies = 1 if has_loop(body) else min(_MAX_COPIES, 1 << max(1, _MAX_COST // cost(body)).bit_length() - 1)
         last, writer = self.found.columns.axes[-1], self.writer
         lanes = min(copies, left[last], VECTOR_BYTES // size_of(self.buffers.element))
-        lanes = lanes if left[last] <= lanes * writer.threads and _VECTORS else 1
+        lanes = lanes if left[last] <= lanes * writer.threads else 1
         left[last] //= lanes
         counts: dict[Role, int] = {"thread": writer.threads, "unroll": copies // lanes}
         bindings = [Binding(last.name, "vector", lanes)]

@@ -26,7 +26,6 @@ from krn.compiler.traverse import clone, substitute, walk
 from krn.dsl.types import BOOL, I64, U32, U64
 
 _IN_FLIGHT = 32  # loads of a thread
-_WIDE_F64 = True
 Values = Mapping[ir.Var, ir.Expr]
 Walk = Callable[[ir.Expr], Values]  # from the numbers of a thread's steps in a batch, in order, to their counters
 
@@ -73,7 +72,7 @@ class Fetcher:
         if len(ranges) == 1 < len(steps.ranges) and side.factor.mask == ir.TRUE:
             self.own, self.ranges, odometer = replace(self.own, body=body), ranges, None
         along, count = self.last.var if side.is_turned else self.ranges[-1].var, CHUNK // side.size
-        has_chunks = (not side.is_turned or side.sizes[self.last] >= count) and (side.size < 8 or _WIDE_F64)
+        has_chunks = not side.is_turned or side.sizes[self.last] >= count
         counter = self.ranges[0].var if len(self.ranges) == 1 else None
         self.chunks = Copy.of(writer.kernel, self.own, along, count, counter) if has_chunks else None
         self.singles = Copy.of(writer.kernel, self.own, along, 1, None) if side.size == 8 else None
