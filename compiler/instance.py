@@ -35,6 +35,9 @@ from krn.dsl.errors import CompileError
 from krn.dsl.limits import deep_recursion
 from krn.dsl.types import Complex, Scalar
 
+_MAX_IMPORTED = 64
+_IMPORTED: dict[str, Instance] = {}  # the last used come last
+
 
 def _as_reduction(parameter: ValueParameter | AccessorParameter, op: str) -> ValueParameter | AccessorParameter:
     """Lets ranks update copies of their own. What none of them updates keeps its bits, be it -0.0 or NaN."""
@@ -50,12 +53,24 @@ def _stacks(signature: Signature) -> list[str]:
     return [accessor.name for accessor in signature.accessors if accessor.mode == "push"]
 
 
+def shared_instance(kernel: tree.Kernel) -> Instance:
+    """An imported kernel is analysed once, for all programs that launch it."""
+    if not kernel.origin:
+        return Instance(kernel)
+    _IMPORTED[kernel.origin] = instance = _IMPORTED.pop(kernel.origin, None) or Instance(kernel)
+    if len(_IMPORTED) > _MAX_IMPORTED:
+        del _IMPORTED[next(iter(_IMPORTED))]
+    return instance
+
+
 class Instance:
     """`values` has a launch's shape symbols and shaping integers. None stands for all where those are within ±2^30."""
 
+    origin = ""
+
     def __init__(self, kernel: tree.Kernel) -> None:
         """Raises `CompileError`."""
-        self._tree = kernel
+        self._tree, self.origin = kernel, kernel.origin
         with deep_recursion():
             lowered, signature = lower(kernel)
             self._analyse(pipeline.prepare(lowered), signature)

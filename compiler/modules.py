@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING
 
-from krn.compiler.instance import Instance
+from krn.compiler.instance import Instance, shared_instance
 from krn.dsl import tree
 from krn.dsl.errors import CompileError, Diagnostic
 from krn.dsl.limits import MAX_DIAGNOSTICS
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def check_module(module: Module) -> dict[str, Instance | ProgramInstance]:
     """Raises `CompileError` for what the type checker cannot see. Returns all that is not generic."""
     instances, mistakes = {}, list[Diagnostic]()
-    shared_instances = cache(Instance)
+    shared_instances = cache(shared_instance)
     for name, header in module.kernels.items():
         # A generic kernel is wrong if all that are tried of its instances have the same mistake.
         shared: list[Diagnostic] | None = None

@@ -6,7 +6,7 @@ Every name is resolved, every literal has a type, and constants stand as their v
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from krn.dsl.source import Span
@@ -381,6 +381,7 @@ class Region(Node):
 
     base: Accessor | Variable
     subscripts: tuple[Subscript, ...] = ()  # none for all of it, or else one for each axis
+    shape: tuple[Expr, ...] = ()  # i64s: all of it, with these dimensions in the place of its own
 
 
 @dataclass(frozen=True, eq=False)
@@ -465,6 +466,8 @@ class Kernel(Node):
     domain: tuple[Range, ...]
     group: tuple[int, ...] | None  # one size for each axis of the domain
     body: Block
+    # Of an imported one: stands for its sources, types and constants, in any module and process. A copy has none.
+    origin: str = field(default="", init=False)
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ arguments are NumPy arrays, and otherwise buffers, which may still be being comp
 
 from krn.stdlib.blas import axpy, gemm, gemv, spmv, transpose
 from krn.stdlib.convolution import convolve2d
+from krn.stdlib.fourier import fft, ifft, irfft, rfft
 from krn.stdlib.histograms import bincount, histogram
 from krn.stdlib.reductions import argmax, argmin, dot, max, min, sum
 from krn.stdlib.scans import compact, exclusive_scan, inclusive_scan
@@ -21,12 +22,16 @@ __all__ = [
     "convolve2d",
     "dot",
     "exclusive_scan",
+    "fft",
     "gemm",
     "gemv",
     "histogram",
+    "ifft",
     "inclusive_scan",
+    "irfft",
     "max",
     "min",
+    "rfft",
     "sort",
     "sort_by_key",
     "spmv",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from copy import copy
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -42,6 +42,11 @@ def _module(name: str, options: Options) -> Module:
 @cache
 def _templates(axes: int, options: Options) -> Module:
     return compile(source_for(axes), **vars(options))
+
+
+@lru_cache(maxsize=256)
+def _generated(source: str, options: Options) -> Module:
+    return compile(source, **vars(options))
 
 
 class Kernels:
@@ -106,6 +111,9 @@ class Call:
 
     def kernels(self, file: str) -> Kernels:
         return Kernels(_module(file, self.options), self._stream)
+
+    def generated(self, source: str) -> Kernels:
+        return Kernels(_generated(source, self.options), self._stream)
 
     def templates(self, *keys: str) -> Kernels:
         """The kernels for as many axes as these arguments have, which must have one shape."""
@@ -179,9 +187,14 @@ class Call:
             access.fill(made.store, bytes(dtype.itemsize))
         return made
 
-    def output(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
-        """Room for a result that one launch writes."""
-        return np.empty(shape, dtype) if self._on_host else self.temporary(shape, dtype)
+    def output(self, shape: Shape, dtype: np.dtype[Any], is_overwritten: bool = False) -> Array:
+        """Room for a result. If the call vouches to write each element before it reads it, nothing tracks that."""
+        if self._on_host:
+            return np.empty(shape, dtype)
+        made = self.temporary(shape, dtype)
+        if is_overwritten:
+            made.store.set_holes(())
+        return made
 
     def finish(self, result: Buffer) -> Array:
         """A temporary as a result."""

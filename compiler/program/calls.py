@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from krn.compiler.formula import Formula, names_in
+from krn.compiler.formula import Formula, names_in, substituted
 from krn.compiler.program import host
 from krn.compiler.slices import Pattern
 from krn.dsl.layout import pack, size_of
@@ -29,6 +29,26 @@ class Calls:
         self.swapped = frozenset(name for swap in swaps for name in (swap.first, swap.second))
         self.filled = frozenset(own.buffer for own in self.statements if isinstance(own, host.Fill))
         self.lasting = frozenset(own.name for own in program.temporaries) - self.swapped  # whose memory is their own
+
+    @cached_property
+    def reshaped(self) -> frozenset[str]:
+        """The buffers whose elements may come to lie in another shape than their own."""
+        swaps = [own for own in self.statements if isinstance(own, host.Swap)]
+        found = {own.buffer for launch in self.launches for own in launch.operands if own.is_reshaped}
+        found |= {own.first for own in swaps if own.is_reshaped}
+        while linked := [own for own in swaps if (own.first in found) != (own.second in found)]:
+            found |= {name for own in linked for name in (own.first, own.second)}
+        return frozenset(found)
+
+    def shapes(self, launch: host.Launch) -> dict[str, Formula]:
+        """In which a launch takes those."""
+        shapes: dict[str, Formula] = {}
+        for accessor, own in zip(self.program.kernels[launch.kernel].accessors, launch.operands, strict=True):
+            if own.is_reshaped:
+                shapes[own.buffer] = substituted(("tuple", *accessor.dims), dict(launch.scalars))
+            elif own.buffer in self.reshaped:
+                shapes[own.buffer] = ("tuple", *(extent(own.buffer, axis) for axis in range(self.axes[own.buffer])))
+        return shapes
 
     @cached_property
     def loops(self) -> list[host.For | host.Loop]:

@@ -209,8 +209,13 @@ class Emitter:
     def region(self, node: tree.Region) -> Region:
         assert isinstance(node.base, tree.Accessor)
         base = self.regions[node.base]
+        if node.shape:
+            return self.reshaped(base, node)
         if not node.subscripts:
             return base
+        if base.is_reshaped:
+            message = f"`{node.base.name}` is given a reshaped buffer, which cannot be sliced"
+            raise CompileError([Diagnostic(message, node.span, "copy it into a `buffer` of that shape")])
         given = []
         for axis, (own, dim) in enumerate(zip(node.subscripts, base.dims, strict=True)):
             assert own.begin
@@ -227,6 +232,13 @@ class Emitter:
             self.demand(replace(guard, kind="out-of-bounds"))
             given.append(host.Subscript(begin, end))
         return base.sliced(given)
+
+    def reshaped(self, base: Region, node: tree.Region) -> Region:
+        dims, size = tuple(map(self.value, node.shape)), ("mul", 1, *base.dims)
+        fills = ("and", *(("ge", dim, 0) for dim in dims), ("eq", ("mul", 1, *dims), size))
+        text = f"{node.span.text} has the shape (", *[", "] * (len(dims) - 1), "), but there are ", " elements"
+        self.demand(host.Guard(fills, text, (*dims, size), node.span))
+        return replace(base, dims=dims, is_reshaped=True)
 
     def agree(self, callee: str, parameter: str, dims: tuple[Formula, ...], given: Region, span: Span) -> None:
         for axis, (wanted, found) in enumerate(zip(dims, given.dims, strict=True)):
@@ -257,7 +269,9 @@ class Emitter:
                 start = f"cannot swap unlike buffers: axis {axis} of {node.first.name} has the length "
                 text = start, f", and that of {node.second.name} has ", ""
                 self.demand(host.Guard(("eq", *dims), text, dims, node.span), strength="always")
-        self.out += [host.Swap(first.buffer, second.buffer)] * (first.buffer != second.buffer)
+        self.out += [host.Swap(first.buffer, second.buffer, first.is_reshaped or second.is_reshaped)] * (
+            first.buffer != second.buffer
+        )
 
     def launch(self, node: tree.Launch) -> None:
         kernel = node.callee
@@ -286,9 +300,15 @@ class Emitter:
                 self.demand(guard, kernel.name, "always")
         empty, aliased = substituted(is_empty(signature), scalars), False
         for first, second in combinations(signature.accessors, 2):
-            if regions[first.name].buffer == regions[second.name].buffer and not first.mode == second.mode == "read":
+            one, other = regions[first.name], regions[second.name]
+            if one.buffer == other.buffer and (one.is_reshaped or other.is_reshaped) and one != other:
+                message = f"{kernel.name}: {first.name} and {second.name} are one buffer in two shapes"
+                self.mistakes.append(Diagnostic(message, node.span, "pass a copy for one of them"))
+            elif one.buffer == other.buffer and not first.mode == second.mode == "read":
                 aliased |= self.overlap(instance, first, second, regions, empty, node.span)
-        operands = tuple(host.Operand(name, own.buffer, own.subscripts) for name, own in regions.items())
+        operands = tuple(
+            host.Operand(name, own.buffer, own.subscripts, own.is_reshaped) for name, own in regions.items()
+        )
         number = self.kernels.setdefault(instance, len(self.kernels))
         self.out.append(host.Launch(number, tuple(scalars.items()), operands, node.span, self.loops, aliased))
 

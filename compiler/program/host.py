@@ -75,6 +75,7 @@ class Swap:
 
     first: str
     second: str
+    is_reshaped: bool = False  # then they only have as many elements, and each keeps its shape
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class Operand:
     accessor: str  # of the kernel
     buffer: str  # a parameter or a temporary
     subscripts: tuple[Subscript, ...] = ()  # none for all of it, or else one for each of its axes
+    is_reshaped: bool = False  # all of it, but with the kernel's dimensions
 
 
 @dataclass(frozen=True)
@@ -179,6 +181,7 @@ class Program:
     applies: Formula = 1  # of the arguments, once the checks have passed: a fused program serves only such calls
     room: Formula = 0  # likewise: unless this is 0, the device must have so many bytes free, or all ranks together
     notes: tuple[Note, ...] = ()
+    origins: tuple[str, ...] = ()  # of the first kernels; see `tree.Kernel.origin`
 
 
 def blocks_of(statement: Statement) -> tuple[Block, ...]:

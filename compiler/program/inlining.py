@@ -133,7 +133,7 @@ class _Frame:
     def region(self, node: tree.Region, out: list[tree.Statement]) -> tree.Region:
         base = self.unspanned(_accessor(self.copy(node.base)), out)
         if not any(own.begin for own in node.subscripts):
-            return tree.Region(node.span, base)
+            return tree.Region(node.span, base, shape=tuple(_stable(self.copy(n), "length", out) for n in node.shape))
         subscripts = []
         for own, dim in zip(self.copy(node.subscripts), base.dims, strict=True):
             ends = (own.begin, own.end) if own.begin else (number(0, own.span), dim)
@@ -197,7 +197,7 @@ class _Frame:
             out.append(launch)
 
     def call(self, launch: tree.Launch, out: list[tree.Statement]) -> None:
-        """A slice has no memory of its own to trade, so one that is swapped is copied in, and back at the end."""
+        """A slice has no memory of its own, so one that is swapped or reshaped is copied in, and back at the end."""
         program, after = self.program, list[tree.Statement]()
         given = dict(zip((*program.parameters, *program.symbols), (*launch.arguments, *launch.symbols), strict=True))
         for variable, value in given.items():
@@ -206,15 +206,16 @@ class _Frame:
                 out.append(let := tree.Let(launch.span, self.copy(variable), value))
                 (self.names.symbols if variable in program.symbols else self.names.parameters).add(let.variable)
         regions = {own: region for own, region in given.items() if isinstance(region, tree.Region)}
-        copied = [own for own, region in regions.items() if self.is_slice(region) and _is_swapped(program, own)]
+        copied = [own for own, region in regions.items() if self.is_slice(region) and _is_moved(program, own)]
         aliases: dict[Named, tree.Accessor] = {}
         for parameter, region in regions.items():
             apart = tuple(alias for own, alias in aliases.items() if own in copied or parameter in copied)
             aliases[parameter] = self.alias(_accessor(self.copy(parameter)), region, program.name, out, apart)
         for parameter in copied:
-            self.copies[parameter] = temporary = replace(aliases[parameter])
-            out += tree.Buffer(launch.span, temporary), _copying(program, aliases[parameter], temporary)
-            after.append(_copying(program, temporary, aliases[parameter]))
+            self.copies[parameter] = temporary = replace(aliases[parameter], mode="readwrite")
+            out.append(tree.Buffer(launch.span, temporary))
+            out += [_copying(program, aliases[parameter], temporary)] * (aliases[parameter].mode != "write")
+            after += [_copying(program, temporary, aliases[parameter])] * (aliases[parameter].mode != "read")
         out += *without_returns(self.block(program.body), program.span), *after
 
 
@@ -242,7 +243,7 @@ def formula_domain(domain: tuple[tree.Range, ...], out: list[tree.Statement]) ->
 
 def dims_of(region: tree.Region) -> tuple[tree.Expr | None, ...]:
     if not region.subscripts:
-        return _accessor(region.base).dims
+        return region.shape or _accessor(region.base).dims
     return tuple(operation("sub", own.end, own.begin) for own in region.subscripts if own.begin and own.end)
 
 
@@ -257,13 +258,15 @@ def _in_memory(block: tree.Block) -> Iterator[tree.Variable]:
     return (name for name in found if isinstance(name, tree.Variable))
 
 
-def _is_swapped(program: tree.Program, parameter: Named) -> bool:
-    """By the program itself. One that it launches copies what it swaps in its own turn."""
+def _is_moved(program: tree.Program, parameter: Named) -> bool:
+    """Swapped or reshaped, by the program itself. One that it launches makes its own copies."""
     names = {parameter}
     for part in walk(program.body):
         if isinstance(part, tree.LetView) and trees.root_of(part.view) in names:
             names.add(part.accessor)
-        elif isinstance(part, tree.Swap) and names & {part.first, part.second}:
+        elif (isinstance(part, tree.Swap) and names & {part.first, part.second}) or (
+            isinstance(part, tree.Region) and part.shape and part.base in names
+        ):
             return True
     return False
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 
 from krn.compiler.formula import names_in
-from krn.compiler.instance import Instance
+from krn.compiler.instance import shared_instance
 from krn.compiler.lowering.kernel import lower
 from krn.compiler.program import host
 from krn.compiler.program.checks import split_checks
@@ -27,7 +27,7 @@ from krn.dsl.limits import deep_recursion
 class ProgramInstance:
     def __init__(self, program: tree.Program, instance_of: Instances | None = None) -> None:
         """Raises `CompileError`. `instance_of` must give one instance for one kernel."""
-        instance_of = instance_of or cache(Instance)
+        instance_of = instance_of or cache(shared_instance)
         with deep_recursion():
             self.signature = _signature_of(program)
             self._emitted = Emitter(*staged(program, instance_of), self.signature, instance_of)
@@ -49,6 +49,7 @@ class ProgramInstance:
             checks=checks,
             body=body,
             overwritten=overwritten,
+            origins=tuple(kernel.origin for kernel in self.kernels),
         )
 
 

@@ -123,4 +123,4 @@ def _launch(node: host.Launch, program: host.Program) -> str:
 
 def _operand(operand: host.Operand) -> str:
     axes = ("..".join(describe(end) for end in (own.begin, own.end) if end is not None) for own in operand.subscripts)
-    return operand.buffer + f"[{', '.join(axes)}]" * bool(operand.subscripts)
+    return operand.buffer + f"[{', '.join(axes)}]" * bool(operand.subscripts) + " reshaped" * operand.is_reshaped

@@ -17,6 +17,7 @@ class Region:
     dims: tuple[Formula, ...]
     whole: tuple[Formula, ...]  # the buffer's dimensions
     subscripts: tuple[host.Subscript, ...] = ()
+    is_reshaped: bool = False  # all of the buffer, with `dims` in the place of its own
 
     @property
     def axes(self) -> tuple[host.Subscript, ...]:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from hashlib import sha256
 from pathlib import Path
 
 from krn.dsl import syntax
@@ -64,6 +65,9 @@ class Files:
         self._open.append(os.path.realpath(source.name))
         bindings = [(item, self._binding(item, scope, directory, prefix)) for item in parsed.items]
         self._open.pop()
+        if prefix:
+            imports = [own.scope.origin for _, own in bindings if isinstance(own, Namespace)]
+            scope.origin = sha256(ascii((source.name, source.text, prefix, imports)).encode()).hexdigest()
         for item, binding in bindings:
             with self.mistakes:
                 scope.declare(item.name, binding)

@@ -11,6 +11,7 @@ from krn.dsl.checker.kernels import fixed_parameters
 from krn.dsl.checker.parameters import free_sizes
 from krn.dsl.checker.scope import Body, KernelName, Scope
 from krn.dsl.checker.untyped import Operand, Untyped, default_type, element_of, shape_of, shape_of_type, shaped
+from krn.dsl.limits import MAX_AXES
 from krn.dsl.mistakes import counted, did_you_mean, each, mistake
 from krn.dsl.source import Span
 from krn.dsl.types import I64, RANGE, Type, Value
@@ -66,8 +67,13 @@ class Arguments:
                 is_copied = is_read and conversions.is_integer(meaning.type)  # so that the host can keep it
                 return None if is_copied else tree.Region(node.span, meaning.variable)
             return tree.Region(node.span, meaning.accessor) if isinstance(meaning, tree.Whole) else None
+        if isinstance(node, syntax.Call) and isinstance(node.callee, syntax.Member):
+            is_method = node.callee.name.text == "reshaped" and (whole := self._region(node.callee.base, False))
+            return self._reshaped(whole, node) if is_method and whole else None
         if not isinstance(node, syntax.Index) or not (outer := self._region(node.base, is_read)):
             return None
+        if outer.shape:
+            raise mistake("a reshaped buffer cannot be sliced", node.span)
         accessor, subscripts = _as_accessor(outer.base), list(outer.subscripts)
         if accessor.mode == "push":
             raise access.against_mode("slice", accessor, node.span)
@@ -80,6 +86,17 @@ class Arguments:
                 raise mistake("a launch cannot slice one axis twice", written.span, "write one range for it")
             subscripts[axis] = self._subscript(accessor, axis, written)
         return tree.Region(node.span, outer.base, tuple(subscripts))
+
+    def _reshaped(self, whole: tree.Region, node: syntax.Call) -> tree.Region:
+        base = whole.base
+        if not isinstance(base, tree.Accessor) or whole.subscripts or whole.shape or None in base.dims:
+            raise mistake("only a whole buffer can be reshaped", node.span)
+        if base.mode not in ("read", "write", "readwrite"):
+            raise access.against_mode("reshape", base, node.span)
+        if not 1 <= len(node.arguments) <= MAX_AXES:
+            raise mistake(f"`reshaped` takes 1 to {MAX_AXES} lengths", node.span)
+        lengths = each(lambda own: self.checker.extent(own, "a length"), node.arguments)
+        return tree.Region(node.span, base, shape=tuple(lengths))
 
     def _subscript(self, accessor: tree.Accessor, axis: int, node: syntax.Expr) -> tree.Subscript:
         if isinstance(node, syntax.Interval):
@@ -145,7 +162,9 @@ class Arguments:
         if not isinstance(given, tree.Region):
             value = conversions.with_element(given, parameter.element)
             given = tree.Region(given.span, self._let(parameter.name, value))
-        _require_match(parameter, _as_accessor(given.base), given.subscripts, given.span)
+        accessor = _as_accessor(given.base)
+        accessor = replace(accessor, by=(None,) * len(given.shape)) if given.shape else accessor
+        _require_match(parameter, accessor, given.subscripts, given.span)
         return given
 
 

@@ -28,7 +28,10 @@ def instance_of(
 
     def check() -> tuple[tree.Kernel | tree.Program, Body]:
         if node.keyword == "kernel":
-            return check_kernel(node, file, types, constants), Body("kernel")
+            kernel = check_kernel(node, file, types, constants)
+            if file.origin:
+                object.__setattr__(kernel, "origin", f"{file.origin} {kernel.name} {(types, constants)!r}")
+            return kernel, Body("kernel")
         return _check_program(node, file, types, constants)
 
     return definition.instances.get(types, constants, used_at, check)

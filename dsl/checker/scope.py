@@ -113,6 +113,7 @@ class Scope:
         self.parent = parent
         self.bindings: dict[str, Binding] = {}
         self._declared_at: dict[str, Span] = {}
+        self.origin = ""  # of an imported file: a digest of it and all that it imports
 
     def declare(self, name: syntax.Name, binding: Binding) -> None:
         if name.text in self.bindings:
@@ -155,7 +156,7 @@ class Scope:
         hint = did_you_mean(name.text, known[:2000])
         if name.text in _FROM_OTHER_LANGUAGES:
             hint = f"did you mean `{_FROM_OTHER_LANGUAGES[name.text]}`?"
-        elif name.text in ("random", "linalg", "grid"):
+        elif name.text in ("random", "linalg", "grid", "fft"):
             hint = f"add `import std.{name.text};`"
         return mistake(f"unknown {what} `{name.text}`", name.span, hint)
 

@@ -100,7 +100,11 @@ class Specialization:
             return cast("ProgramInstance", self.instance).kernels[number]
 
         signatures = enumerate(self.program.kernels if self.program else ())
-        return [Specialization(self._source, f"{self.identity} {n}", partial(make, n), own) for n, own in signatures]
+        origins = dict(enumerate(self.program.origins if self.program else ()))
+        return [
+            Specialization(self._source, origins.get(n) or f"{self.identity} {n}", partial(make, n), own)
+            for n, own in signatures
+        ]
 
     def fused(self, target: Target) -> Specialization:
         """Of a program. The result shares this one's kernels, and serves the calls for which its program `applies`."""
@@ -191,7 +195,9 @@ class Specialization:
         """The kernel that finds an accessor's window, or that folds with its function."""
         if (kind, accessor) not in self._helpers:
             self._helpers[kind, accessor] = Specialization(
-                self._source, f"{self.identity} {kind} {accessor}", lambda: getattr(self.instance, kind)(accessor)
+                self._source,
+                f"{self._source.identity} {self.identity} {kind} {accessor}",
+                lambda: getattr(self.instance, kind)(accessor),
             )
         return self._helpers[kind, accessor]
 

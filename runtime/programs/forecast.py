@@ -23,7 +23,7 @@ from krn.runtime.compiled.launch_shape import LaunchShape
 from krn.runtime.launching.arrangement import Arrangement
 from krn.runtime.launching.partials import partials_of
 from krn.runtime.launching.reductions import REPLICATED_BYTES
-from krn.runtime.launching.slots import Integers
+from krn.runtime.launching.slots import Integers, SliceNames
 from krn.runtime.launching.steps import Steps, Stretch
 from krn.runtime.memory import plane as planes
 from krn.runtime.planning.directory import EVERYONE, Directory, Entry
@@ -163,10 +163,23 @@ class Forecast(Stage):
             self._gather(state, whole(state.placement.shape), effect)
         return (self._fetches[state],)
 
+    def _reshape(self, link: Link, integers: Integers) -> None:
+        """What a reshape moves is not counted: it is taken to find each rank's elements in place."""
+        shapes, named = link.arrangement.launch_shape(integers).shapes, link.arrangement.named(integers)
+        for own in (own for own in link.launch.operands if own.buffer in self._calls.reshaped):
+            names = SliceNames.of(own.accessor, self._calls.pattern(own) or ()).shape
+            shape = tuple(named[name] for name in names) if own.subscripts else shapes[own.accessor]
+            if self._held[own.buffer].placement.shape != shape:
+                self.allocate(own.buffer, shape)
+                if prod(shape):
+                    self._held[own.buffer].state = self._loaded(self._held[own.buffer].state)
+
     def launch(self, link: Link, integers: Integers) -> Iterable[Hashable]:
         if self._ranks == 1:
             return ()
         arrangement, names = link.arrangement, link.arrangement.names
+        if self._calls.shapes(link.launch):
+            self._reshape(link, integers)
         ghosts = [self._held.get(operand.buffer) for operand in link.launch.operands]
         stores = {number: ghost for number, _ in arrangement.stores if (ghost := ghosts[number])}
         has_windows = any(arrangement.signature.accessors[number].window_inputs for number in stores)

@@ -85,6 +85,15 @@ class Interpreter:
                 arguments = frame.constant[link] = link.arguments(frame.variables, frame.memory.operands)
             frame.queue.launch(link, arguments, link.where(frame.variables))
 
+        shapes = {name: closure(own) for name, own in self._calls.shapes(link.launch).items()}
+
+        def run_reshaped(frame: Frame) -> None:
+            for name, shape_of in shapes.items() if frame.memory.has_shapes else ():
+                frame.memory.reshape(name, shape_of(frame.variables))
+            run(frame)
+
+        if shapes:
+            return run_reshaped
         buffers = {operand.buffer for operand in link.launch.operands}
         is_constant = self._depth and self._calls.varying.isdisjoint(link.names) and self._moving.isdisjoint(buffers)
         return run_again if is_constant else run

@@ -30,6 +30,8 @@ KEPT_BYTES = 1 << 20  # a temporary up to this size keeps its memory for the nex
 class Memory(ABC, Generic[Held]):
     """For one call. Swaps permute `held`, and `operands` with it."""
 
+    has_shapes = False  # else a buffer is only bytes, which serve for any shape
+
     def __init__(self, arrangement: Arrangement, calls: Calls) -> None:
         self._device, self._communicator, self._calls = arrangement.setting.device, arrangement.communicator, calls
         self.held: dict[str, Held] = {}
@@ -45,6 +47,10 @@ class Memory(ABC, Generic[Held]):
     @abstractmethod
     def fetch(self, name: str) -> int:
         """Raises a pending fault."""
+
+    def reshape(self, name: str, shape: Shape) -> None:
+        """Only if it `has_shapes`."""
+        raise NotImplementedError
 
     def must_replace(self, name: str, shape: Shape) -> bool:
         """Whether `allocate` would give up memory that queued work may still use."""
@@ -162,9 +168,12 @@ def _owner(allocation: Allocation) -> Allocation:
 class Stores(Memory[Store]):
     """On several ranks, or where launches must keep track of what is written. Each then moves what it needs."""
 
+    has_shapes = True
+
     def __init__(self, arrangement: Arrangement, calls: Calls) -> None:
         super().__init__(arrangement, calls)
         self._cells = {own.name for own in calls.program.temporaries if own.is_cell}
+        self._written = {own.name for own in calls.program.signature.accessors if own.mode != "read"}
 
     def enter(self, name: str, operand: Any, shape: Shape, kinds: Mapping[str, str]) -> None:
         if kinds[name] == "store" and not isinstance(operand, Store):
@@ -172,7 +181,7 @@ class Stores(Memory[Store]):
         self.operands[name] = operand
         if kinds[name] == "store":
             self.held[name] = operand
-        if name in self._calls.swapped:
+        if name in self._calls.swapped or (name in self._calls.reshaped and name in self._written & {*self.held}):
             self._homes[name] = operand
 
     def _lent(self, handle: Any, shape: Shape, dtype: np.dtype[Any]) -> Store:
@@ -194,6 +203,19 @@ class Stores(Memory[Store]):
             store.set_holes(())
             self.held[name] = self.operands[name] = store
 
+    def reshape(self, name: str, shape: Shape) -> None:
+        """The buffer stays so until a launch needs another shape."""
+        if (old := self.held.get(name)) is None or old.shape == shape:
+            return
+        is_whole = not old.holes() and not old.placement.tracked
+        if is_whole and not old.placement.directory.owners:
+            new = Store(shape, old.dtype, self._communicator)
+        else:
+            new = copies.reshaped(old, Slicing.whole(old.shape), shape)
+        if is_whole:
+            new.set_holes(())
+        self.held[name] = self.operands[name] = new
+
     def fill(self, name: str, shape: Shape, pattern: bytes) -> None:
         access.fill(self.held[name], pattern)
 
@@ -204,6 +226,8 @@ class Stores(Memory[Store]):
         return int(access.read_everywhere(store, whole(store.shape)).view(store.dtype).item())
 
     def leave(self) -> None:
+        for name, home in self._homes.items():
+            self.reshape(name, home.shape)
         away = [name for name, home in self._homes.items() if self.held[name] is not home]
         stores = [store for name in away for store in (self.held[name], self._homes[name])]
         is_free = all(store.exported is None and store.kind == "device" for store in stores)

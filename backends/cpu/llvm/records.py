@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from krn.backends.cpu.llvm.accesses import Accesses, Address
 from krn.backends.cpu.llvm.neighbours import Run, find_runs
@@ -45,13 +46,16 @@ class Records:
             f"bitcast {lanes.type_of(value.type)} {lanes.vector(value)} to {integers}"
         )
         if position == max(run):
-            self._store(run, address, self._mask(access))
+            self._by_mask(address, self._mask(access), partial(self._store, run, address))
         return True
 
     def _address(self, access: ir.Load | ir.Store, offset: int, length: int) -> Address | None:
         address = self._state.storage.address(access.place, self._lanes, self._state.evaluate)
-        is_solid = address.stride == length and self._mask(access) is None
-        is_solid &= isinstance(access, ir.Store) or (length == 2 and address.size > 1)
+        is_pair = length == 2 and address.size > 1
+        is_plain = self._mask(access) is None
+        if is_pair and not self._lanes.target.has_mask_registers:  # a masked one would go lane by lane
+            is_plain = True
+        is_solid = address.stride == length and is_plain and (is_pair or isinstance(access, ir.Store))
         if (address.is_near and not is_solid) or (address.size == 1 and length < 3):
             return None
         return replace(address, base=Accesses(self._lanes).moved(address, -offset))
@@ -79,6 +83,9 @@ class Records:
         accesses = Accesses(self._lanes)
         if mask is None and (stride := address.stride) is not None:
             return lambda lane: accesses.moved(address, lane * stride)
+        if mask is None and address.pitch:
+            offsets = [own.removeprefix("i64 ") for own in accesses.offsets_of_lanes(address)]
+            return lambda lane: accesses.moved(address, offsets[lane])
         return self._each_of(self._all_pointers(address, mask, idle))
 
     def _all_pointers(self, address: Address, mask: Mask | None, idle: str) -> str:
@@ -101,12 +108,35 @@ class Records:
         if address.size == 1:
             self._load_bytes(run, address, mask, zeros)
             return
-        if address.is_near:  # the lanes' pairs lie end to end
+        slots = [out.slot(lanes.of(element)) for _ in run]
+
+        def keep(values: list[str]) -> None:
+            for slot, value in zip(slots, values, strict=True):
+                out.do(f"store {lanes.of(element)} {value}, ptr {slot}")
+
+        self._by_mask(address, mask, lambda own: keep(self._loaded(run, address, own, zeros)))
+        self._bits.update(zip(run, [out.value(f"load {lanes.of(element)}, ptr {slot}") for slot in slots], strict=True))
+
+    def _by_mask(self, address: Address, mask: Mask | None, move: Callable[[Mask | None], None]) -> None:
+        """Evenly spaced lanes that are all active need no pointers of their own."""
+        if mask is None or (address.stride is None and not address.pitch):
+            move(mask)
+            return
+        out, some, done = self._out, self._out.name("some"), self._out.name("moved")
+        out.go_on_if(self._lanes.all(mask), some)
+        move(None)
+        out.jump(done)
+        out.start(some)
+        move(mask)
+        out.enter(done)
+
+    def _loaded(self, run: Run, address: Address, mask: Mask | None, zeros: str) -> list[str]:
+        lanes, out, element = self._lanes, self._out, f"i{address.type.bits}"
+        if address.is_near and mask is None:  # the lanes' pairs lie end to end
             starts = (Accesses(lanes).moved(address, number * lanes.width) for number in range(len(run)))
             rows = [out.value(f"load {lanes.of(element)}, ptr {at}, align {address.size}") for at in starts]
-            self._bits.update(zip(run, lanes.deinterleaved(lanes.of(element), rows), strict=True))
-            return
-        pointer = self._pointers(address, mask, zeros)
+            return lanes.deinterleaved(lanes.of(element), rows)
+        pointer, bits = self._pointers(address, mask, zeros), dict[int, str]()
         for start, piece in self._pieces(run, address):
             places = (
                 out.value(f"getelementptr {element}, ptr {pointer(lane)}, i64 {start}") for lane in range(lanes.width)
@@ -117,7 +147,8 @@ class Records:
                 lanes.joined(element, len(piece), loaded[at : at + share], lanes.width)
                 for at in range(0, lanes.width, share)
             ]
-            self._bits.update(zip(piece, lanes.deinterleaved(lanes.of(element), rows), strict=True))
+            bits.update(zip(piece, lanes.deinterleaved(lanes.of(element), rows), strict=True))
+        return [bits[position] for position in run]
 
     def _load_bytes(self, run: Run, address: Address, mask: Mask | None, zeros: str) -> None:
         """A word for each lane. That of a pixel of three takes in a fourth byte, which is then dropped.
@@ -157,7 +188,7 @@ class Records:
 
     def _store(self, run: Run, address: Address, mask: Mask | None) -> None:
         lanes, out, element = self._lanes, self._out, f"i{address.type.bits}"
-        if address.is_near:
+        if address.is_near and mask is None:
             self._store_solid([self._bits[position] for position in run], address)
             return
         pointer = self._pointers(address, mask, out.slot(f"[{len(run)} x i64]"))

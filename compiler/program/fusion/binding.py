@@ -203,6 +203,7 @@ def _require_plain(launch: host.Launch, instance: Instance) -> None:
         "has a window from data": any(own.window_inputs for own in signature.accessors),
         "reduces with a function": kernel.accumulators,
         "updates shared elements": any(isinstance(own, ir.Atomic | ir.Update) for own in accesses_in(kernel.body)),
+        "is given a reshaped buffer": any(own.is_reshaped for own in launch.operands),
         "is given one array twice": launch.aliased,
     }
     for reason, applies in obstacles.items():

@@ -182,6 +182,8 @@ class Region:
                 pass
             case host.Swap() | host.Allocate() | host.Fill() if branches:
                 raise RefusedAt(statement, "only some turns swap or fill a buffer")
+            case host.Swap(is_reshaped=True):
+                raise RefusedAt(statement, "a buffer is reshaped")
             case host.Swap(first, second):
                 holders[first], holders[second] = holders.get(second, second), holders.get(first, first)
             case host.Allocate(_, dims) if self._varies(*dims):
