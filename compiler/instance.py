@@ -73,7 +73,7 @@ class Instance:
         self._tree, self.origin = kernel, kernel.origin
         with deep_recursion():
             lowered, signature = lower(kernel)
-            self._analyse(pipeline.prepare(lowered), signature)
+            self._analyse(pipeline.prepare(lowered), signature, trusts_locals=kernel.is_standard)
             stacks = _stacks(signature)
             mistakes = [
                 *missed_barriers(lowered),
@@ -92,9 +92,9 @@ class Instance:
             instance._analyse(kernel, signature)
         return instance
 
-    def _analyse(self, kernel: ir.Kernel, signature: Signature) -> None:
+    def _analyse(self, kernel: ir.Kernel, signature: Signature, trusts_locals: bool = False) -> None:
         self.prepared, self._own_sites = kernel, signature.sites
-        self._full_sites = full_sites(kernel, signature.sites, _stacks(signature))
+        self._full_sites = full_sites(kernel, signature.sites, _stacks(signature), trusts_locals)
         self.methods = choose_methods(kernel)
         signature = described(signature, self.methods)
         shaping = shaping_scalars(kernel, signature)

@@ -469,6 +469,10 @@ class Kernel(Node):
     # Of an imported one: stands for its sources, types and constants, in any module and process. A copy has none.
     origin: str = field(default="", init=False)
 
+    @property
+    def is_standard(self) -> bool:
+        return self.origin.startswith("std.")
+
 
 @dataclass(frozen=True, eq=False)
 class Program(Node):

@@ -24,6 +24,7 @@ class FullSites:
     """The sites that `full` may report. They are numbered after the kernel's own, at every check level."""
 
     sites: list[Site]
+    trusts_locals: bool  # then only buffers are watched
     unwritten: dict[_Key, int] = field(default_factory=dict)
     race: dict[_Key, int] = field(default_factory=dict)
     operators: dict[_Key, str] = field(default_factory=dict)  # of the updates
@@ -35,13 +36,14 @@ class FullSites:
             self.sites.append(replace(site, name=key[0].name, axes=axes, evidence=evidence, is_slice=False))
 
 
-def full_sites(kernel: ir.Kernel, sites: Sequence[Site], stacks: Collection[str]) -> FullSites:
-    found = FullSites(list(sites))
+def full_sites(kernel: ir.Kernel, sites: Sequence[Site], stacks: Collection[str], trusts_locals: bool) -> FullSites:
+    found = FullSites(list(sites), trusts_locals)
+    spaces = (ir.Space.BUFFER,) if trusts_locals else (ir.Space.BUFFER, ir.Space.LOCAL)
     uses: dict[ir.Memory, list[MemoryAccess]] = {}
     for access in accesses_in(kernel.body):
         memory = access.place.memory
         is_stack = memory.space == ir.Space.BUFFER and memory.name in stacks
-        if access.place.site is not None and memory.space in (ir.Space.BUFFER, ir.Space.LOCAL) and not is_stack:
+        if access.place.site is not None and memory.space in spaces and not is_stack:
             uses.setdefault(memory, []).append(access)
             if isinstance(access, ir.Update):
                 found.operators[memory, access.place.site] = access.op
@@ -102,7 +104,8 @@ class _Instrumentation:
         self.kernel, self.sites = kernel, sites
         self.phase = ir.Var("phase", U32, mutable=True)  # the barriers passed so far
         self.marks = {m: shadow_of(m, arguments.marks(m.name), U8) for m in kernel.buffers if m.name in tracked}
-        self.marks |= {memory: shadow_of(memory, f"{memory.name}_marks", U8) for memory in kernel.locals}
+        if not sites.trusts_locals:
+            self.marks |= {memory: shadow_of(memory, f"{memory.name}_marks", U8) for memory in kernel.locals}
         self.histories: dict[ir.Memory, races.History] = {}
         uses: dict[ir.Memory, set[int]] = {memory: set() for memory, _ in sites.race}
         for access in accesses_in(kernel.body):

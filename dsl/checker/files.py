@@ -67,7 +67,8 @@ class Files:
         self._open.pop()
         if prefix:
             imports = [own.scope.origin for _, own in bindings if isinstance(own, Namespace)]
-            scope.origin = sha256(ascii((source.name, source.text, prefix, imports)).encode()).hexdigest()
+            digest = sha256(ascii((source.name, source.text, prefix, imports)).encode()).hexdigest()
+            scope.origin = "std." * trusted + digest
         for item, binding in bindings:
             with self.mistakes:
                 scope.declare(item.name, binding)

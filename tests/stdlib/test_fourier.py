@@ -1,5 +1,7 @@
 """Fourier transforms against NumPy's in extended precision."""
 
+import os
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -23,7 +25,7 @@ def check(name, x, axes=None, shape=None):
     found = getattr(stdlib, name)(x, axes, *[shape] * (shape is not None))
     theirs, exact = (reference(own, shape, axes) for own in (x, x.astype(np.result_type(x, np.longdouble))))
     assert (found.shape, found.dtype) == (theirs.shape, theirs.dtype)
-    floor = np.finfo(found.dtype).eps * (1 if getattr(choose(None), "is_gpu", False) else 0.25)
+    floor = np.finfo(found.dtype).eps * (1 if getattr(choose(os.environ["KRN_BACKEND"]), "is_gpu", False) else 0.25)
     assert np.linalg.norm(found - exact) <= 4 * max(np.linalg.norm(theirs - exact), floor * np.linalg.norm(exact))
 
 

@@ -1,0 +1,5 @@
+"""Fourier transforms on the GPU, beside cuFFT."""
+
+from benchmarks.fourier import suite
+
+SUITE = suite("cuda", "torch")
