@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
-from krn.backends.export.text import distinct, members
+from krn.backends.export.text import braced, distinct, members
 from krn.compiler.signature import AccessorParameter, Signature, ValueParameter
+from krn.dsl import halves
 from krn.dsl.layout import layout_of
-from krn.dsl.types import Array, Id, Scalar, Struct, Type
+from krn.dsl.types import I64, Array, Id, Scalar, Struct, Type, Value, is_half
 
 _OWN_NAMES = "context status memory stack create create_stamped destroy sync error queue allocate free upload download"
 
@@ -17,6 +19,22 @@ class Record:
     name: str
     size: int
     members: tuple[tuple[str, str, int], ...]  # each one's name, declaration and offset
+
+
+def _initializer(value: Value, type_: Type, is_flat: bool = False) -> str:
+    if isinstance(value, tuple):
+        assert isinstance(type_, Struct | Array)
+        types = [own for _, own in type_.fields] if isinstance(type_, Struct) else [type_.indexed(1)] * len(value)
+        is_flat = is_flat and isinstance(type_, Array) and len(type_.shape) > 1
+        parts = (_initializer(*pair, is_flat) for pair in zip(value, types, strict=True))
+        return braced(part[1:-1] if is_flat else part for part in parts)
+    if is_half(type_):
+        return hex(halves.to_bits(value, type_))
+    if isinstance(value, float) and not math.isfinite(value):
+        return '__builtin_nan("")' if math.isnan(value) else f"{'-' * (value < 0)}__builtin_inf()"
+    if isinstance(value, bool | float):
+        return repr(value).lower()
+    return f"{value + 1} - 1" if value == I64.lowest else f"{value}{'u' * (value > I64.highest)}"
 
 
 class Interface:
@@ -49,6 +67,15 @@ class Interface:
             else:
                 self.records.append(self._record(name, type_))
         return self._names[type_]
+
+    def default(self, function: str, parameter: ValueParameter, value: Value) -> str:
+        """C has no default arguments, so the header has a constant that the caller can pass."""
+        name = f"default_{function}_{parameter.name}"
+        self._taken.add(spelled := distinct([name], self._taken)[name])
+        type_ = parameter.type
+        shape = "[]" * isinstance(type_, Array)
+        text = _initializer(value, type_, is_flat=True)
+        return f"static const {self.c_type(type_)} {self.prefix}_{spelled}{shape} = {text};"
 
     def _record(self, name: str, struct: Struct) -> Record:
         layout, spelled, found = layout_of(struct), members(field for field, _ in struct.fields), []

@@ -31,7 +31,7 @@ class Definition:
     top_level: bool = False
     type_at: int | None = None  # the token that names its type, or that ends the name its value starts with
     path: str = ""  # of an import's file
-    fields: list[Definition] = field(default_factory=list)  # a struct's, or what a launch may name
+    fields: list[Definition] = field(default_factory=list)  # a struct's, or what a call may name
 
 
 def text_of(span: Span) -> str:
@@ -159,6 +159,10 @@ class Outline:
             self._read_import(at)
         elif self.is_name(at) and self.text(at + 1) == "in":
             self._read_index(at)
+        elif word in ("let", "var") and self.text(at + 1) == "(" and block is not None:
+            end = self._until(at, ";")
+            for name in filter(self.is_name, range(at + 2, self.after(at + 1))):
+                self._add(name, word, self._span(at, end), range(end, self.after(block)))
         elif not self.is_name(at + 1):
             return
         elif self.keyword(at) in (*LAUNCHED, "fn"):
@@ -212,7 +216,7 @@ class Outline:
             self._add(generic, "type parameter", self.tokens[generic].span, visible)
         count = len(self.definitions)
         self._read_list(parameters, "parameter", visible)
-        routine.fields.extend(self.definitions[count:] if routine.kind in LAUNCHED else ())
+        routine.fields.extend(self.definitions[count:])
 
     def _read_list(self, opener: int, kind: str, visible: range) -> None:
         for at in range(opener + 1, self.after(opener) - 1):

@@ -69,13 +69,18 @@ class View:
     accessor: object  # the kernel's, with its borders, window and reduction
     leading: tuple = ()
     begin: int | None = None
+    row: tuple = ()  # the indices that come before those of each access
+
+    @property
+    def lengths(self):
+        return self.shape[len(self.row) :]
 
     def in_buffer(self, index):
         return index if self.begin is None else (*self.leading, self.begin + index[0])
 
 
 def bordered(rule, index, extent):
-    """The index that a border reads, or None for a zero."""
+    """The index that a border reads, or None for a constant."""
     if 0 <= index < extent:
         return index
     index -= (index >= 1 << 63) << 64  # an index counts as an i64
@@ -84,4 +89,4 @@ def bordered(rule, index, extent):
         return min(index, 2 * extent - 2 - index)
     if rule == "wrap":
         return index % extent
-    return None if rule == "zero" else min(max(index, 0), extent - 1)
+    return min(max(index, 0), extent - 1) if rule == "clamp" else None

@@ -20,6 +20,7 @@ _INTEGER = _COMMON | {
     "or": operator.or_,
     "xor": operator.xor,
     "not": operator.invert,
+    "sign": lambda a: (a > 0) - (a < 0),
     "min": min,
     "max": max,
 }
@@ -30,6 +31,8 @@ _FLOAT = _COMMON | {
     "round": np.rint,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": math.erf,
+    "erfc": math.erfc,
+    "lgamma": lambda x: math.inf if x > 2.5e305 or (x <= 0 and x % 1 == 0) else math.lgamma(x),
 }
 
 
@@ -128,6 +131,9 @@ def _float(op, type_, operands):
         return rounded(_COMMON[op](*operands), type_)
     if op in ("isnan", "isinf"):
         return getattr(math, op)(*operands)
+    if op == "mix":
+        a, b, t = operands
+        return _fma(t, b, _fma(-t, a, a, type_), type_)
     if op == "fma":
         return _fma(*operands, type_)
     with np.errstate(all="ignore"):

@@ -1,14 +1,17 @@
 """Fourier transforms against NumPy's in extended precision."""
 
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from fuzz.trial import compile_with_nvrtc
 from numpy.testing import assert_allclose, assert_array_equal
 
 import krn
 from krn import stdlib
 from krn.runtime.devices import choose
+from krn.stdlib.fourier_plans import Plan, tuning_for
 from support.simulated_ranks import Job, simulate
 
 pytestmark = pytest.mark.filterwarnings("error::krn.UnsplitWarning")
@@ -121,6 +124,14 @@ def test_a_rank_takes_about_its_share(shape):
 
     assert job.run(program) == [x.nbytes // 8] * 8
     assert max(sum(size for _, target, size in job.sent if target == rank) for rank in range(8)) <= 4 * x.nbytes // 8
+
+
+@pytest.mark.parametrize("dtype", ["F", "D"])
+def test_a_plan_for_a_gpu_compiles(nvrtc, dtype):
+    gpu, element = SimpleNamespace(is_gpu=True, limits=SimpleNamespace(local_bytes=48 << 10)), np.dtype(dtype)
+    plan = Plan((1 << 14,), element, element, tuning_for(gpu, element), is_split=False)
+    plan.transform(0, is_inverse=False)
+    compile_with_nvrtc(krn.compile(plan.finished().source).run)
 
 
 PROGRAMS = """
