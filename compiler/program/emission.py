@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import reduce
 from itertools import combinations
 
 from krn.compiler import formula
@@ -215,7 +216,8 @@ class Emitter:
             return base
         if base.is_reshaped:
             message = f"`{node.base.name}` is given a reshaped buffer, which cannot be sliced"
-            raise CompileError([Diagnostic(message, node.span, "copy it into a `buffer` of that shape")])
+            self.mistakes.append(Diagnostic(message, node.span, "copy it into a `buffer` of that shape"))
+            base = replace(base, is_reshaped=False)
         given = []
         for axis, (own, dim) in enumerate(zip(node.subscripts, base.dims, strict=True)):
             assert own.begin
@@ -234,8 +236,8 @@ class Emitter:
         return base.sliced(given)
 
     def reshaped(self, base: Region, node: tree.Region) -> Region:
-        dims, size = tuple(map(self.value, node.shape)), ("mul", 1, *base.dims)
-        fills = ("and", *(("ge", dim, 0) for dim in dims), ("eq", ("mul", 1, *dims), size))
+        dims, size = tuple(map(self.value, node.shape)), reduce(_times, base.dims, 1)
+        fills = ("and", *(("ge", dim, 0) for dim in dims), ("eq", reduce(_times, dims, 1), size))
         text = f"{node.span.text} has the shape (", *[", "] * (len(dims) - 1), "), but there are ", " elements"
         self.demand(host.Guard(fills, text, (*dims, size), node.span))
         return replace(base, dims=dims, is_reshaped=True)
@@ -334,3 +336,7 @@ class Emitter:
         else:
             self.keep_apart(("or", apart, ("and", same, empty)), callee, first.name, second.name, span)
         return False
+
+
+def _times(first: Formula, second: Formula) -> Formula:
+    return second if first == 1 else ("mul", first, second)
