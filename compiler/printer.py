@@ -68,6 +68,9 @@ class _Printer:
                 yield from self.block(stage.body, "    ")
                 yield f"  or in {self.box(stage.interior)}"
                 yield from self.block(stage.interior_body, "    ")
+                for visit in stage.visits:
+                    yield f"  then for {self.name(visit.key)} in {visit.listing.name}"
+                    yield from self.block(visit.body, "    ")
             yield from (f"  carry {self.name(carry.field)} = {self.name(carry.next)}" for carry in pipeline.carries)
         for accumulator in kernel.accumulators:
             yield f"merge ({self.listed(accumulator.others)}) into ({self.listed(accumulator.totals)})"
@@ -106,6 +109,7 @@ class _Printer:
                 note = f" {fold.kind} fold of {self.listed(fold.totals)}" if fold else ""
                 if fold and fold.order != ir.Order():
                     note += f" in {fold.order.lanes} lanes" * (fold.order.lanes > 1)
+                    note += f" of {fold.order.adjacent} terms" * (fold.order.adjacent > 1)
                     note += f" by runs of {fold.order.runs[0]}" if fold.order.runs else ""
                 return f"for {self.name(var)} in {self.expr(begin)}..{self.expr(end)}{note}"
             case ir.Loop():

@@ -24,29 +24,30 @@ _C128 = np.dtype(np.complex128)
 @dataclass(frozen=True)
 class Tuning:
     work: np.dtype[Any]  # the type that is computed in
-    threads: int  # of a group; 0 for one worker
+    threads: int  # the most in a group; 0 for one worker
     lanes: tuple[int, ...]  # a pass takes the first whose tile fits
-    tile_bytes: tuple[int, ...]  # for each of those
+    tile_bytes: int
 
     def max_radix(self, choice: int = -1) -> int:
         """A row has a number for each lane, a root and a slot."""
-        return (self.tile_bytes[choice] - 48) // ((self.lanes[choice] + 1) * self.work.itemsize + 2)
+        return (self.tile_bytes - 48) // ((self.lanes[choice] + 1) * self.work.itemsize + 2)
 
     def group(self, radix: int) -> tuple[int, int]:
         """Its lanes and workers."""
         lanes = next(own for choice, own in enumerate(self.lanes) if radix <= self.max_radix(choice))
-        return lanes, max(1, self.threads // lanes)
+        threads = 128 if radix <= 256 else 256 if radix <= 1024 else 512  # more would idle at the barriers
+        return lanes, max(1, min(threads, self.threads) // lanes)
 
 
 def tuning_for(device: Any, element: np.dtype[Any]) -> Tuning:
-    """A processor computes in f64, as NumPy does. A GPU's threads take rows of 128 bytes, or less for a long axis."""
+    """A processor computes in f64, as NumPy does. A GPU's threads take rows of 64 bytes, or 32 for a long axis."""
     if not hasattr(device, "limits"):
-        return Tuning(_C128, 0, (8,), (300 << 10,))
+        return Tuning(_C128, 0, (8,), 300 << 10)
     room = device.limits.local_bytes
     if not device.is_gpu:
-        return Tuning(_C128 if device.machine.has_f64 else element, 0, (8,), (min(room, 150 << 10),))
-    lanes = tuple(size // element.itemsize for size in (128, 64, 32))
-    return Tuning(element, 256, lanes, tuple(min(room, size << 10) for size in (40, 84, 104)))
+        return Tuning(_C128 if device.machine.has_f64 else element, 0, (8,), min(room, 150 << 10))
+    lanes = tuple(size // element.itemsize for size in (64, 32))
+    return Tuning(element, min(device.machine.max_threads, device.limits.threads), lanes, min(room, 170 << 10))
 
 
 def _prime_factors(length: int) -> Iterator[int]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
 from math import prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from krn.compiler.boxes import Shape, describe, disjoint, extents, find_overlap, total_volume, volume, without
 from krn.compiler.signature import Box
@@ -24,16 +24,33 @@ _LOPSIDED = 1.5  # a home whose largest part is this much above the even share i
 _UNEVEN_WORK = 1.1  # nor is one that gives a rank this much of its share of a triangular domain
 
 
+class Reach(NamedTuple):
+    """What the inspector has made of some sites of an accessor; see `indirect`. Boxes are in its coordinates."""
+
+    sites: frozenset[int]
+    boxes: Layout  # around what each rank touches, or else the ranks' homes
+    axes: int = 0  # that number the rows of its lists, if it has any
+    near: Box | None = None  # of this rank: its home, and the ghosts that lie in the same block
+    table: tuple[int, int] | None = None  # if kernels look others up: for how many there is room, and the buckets
+
+    @property
+    def is_listed(self) -> bool:
+        return self.axes > 0
+
+
 @dataclass(frozen=True, eq=False)
 class Split:
     parts: Layout
     footprints: tuple[Footprints | None, ...]  # of each part
     homes: tuple[Layout | None, ...]  # for each use: the home that this launch gives it, if any
     unsplit: str | None = None  # why one rank runs it all
+    reaches: Mapping[str, Reach] = field(default_factory=dict)  # of the inspected accessors
+    found: tuple[Footprints, ...] = ()  # for each rank: what those have added to its footprints
 
-    @cached_property
-    def digest(self) -> int:
-        return hash(tuple(part or () for part in self.parts))
+    @property
+    def is_repeated(self) -> bool:
+        """Whether each of several ranks runs the one work-item that there is."""
+        return self.parts[1:2] == self.parts[:1] == ((),)
 
 
 def grid_of(parts: Layout) -> Shape:
@@ -72,6 +89,8 @@ def choose_split(
     """`axes` are those that the user named."""
     if ranks == 1 or axes == ():
         return on_one_rank(launch_shape, uses, ranks, None)
+    if _may_repeat(launch_shape, uses) and not find_races:
+        return Split(((),) * ranks, (launch_shape.whole_footprints,) * ranks, (None,) * len(uses))
     chooser = _Chooser(launch_shape, tuple(uses), ranks, axes)
     if prod(chooser.units) > 1 and (reason := _whole_for_atomics(uses)) is not None:
         return on_one_rank(launch_shape, uses, ranks, reason)
@@ -79,14 +98,25 @@ def choose_split(
         own == 0 for _, own in launch_shape.signature.quanta
     ):
         return on_one_rank(launch_shape, uses, ranks, "a float `reduce` adds each element's terms in one order")
-    reason = None
+    scattered = {name for name, own in launch_shape.inspected.items() if own.scatters}
+    reason, known = None, [use for use in uses if scattered.isdisjoint(own.name for own in use.accessors)]
     for parts in chooser.candidates():
         footprints = tuple(None if part is None else launch_shape.footprints(part) for part in parts)
-        found = conflict([use for use in uses if not use.has_window], footprints, find_races)
+        found = conflict(known, footprints, find_races)
         if found is None and (reason is None or prod(grid_of(parts)) > 1):
             return Split(parts, footprints, tuple(chooser.new_home(index, parts) for index in range(len(uses))))
         reason = reason or found
     return on_one_rank(launch_shape, uses, ranks, reason)
+
+
+def _may_repeat(launch_shape: LaunchShape, uses: Sequence[Use]) -> bool:
+    """Arithmetic on single values, as between a solver's sums, takes less time than a message with its results."""
+    signature = launch_shape.signature
+    return (
+        not (launch_shape.domain or launch_shape.may_fault or signature.prints)
+        and sum(len(use.accessors) for use in uses) == len(signature.accessors)
+        and not any(use.placement.shape or use.placement.tracked or use.is_private for use in uses)
+    )
 
 
 def _whole_for_atomics(uses: Sequence[Use]) -> str | None:
@@ -122,7 +152,7 @@ class _Chooser:
 
     @cached_property
     def alignments(self) -> tuple[Alignment | None, ...]:
-        return tuple(None if use.has_window else self._align(use) for use in self.uses)
+        return tuple(map(self._align, self.uses))
 
     def _align(self, use: Use) -> Alignment | None:
         launch_shape, touched = self.launch_shape, use.writes if use.is_written else use.reads
@@ -219,8 +249,6 @@ class _Chooser:
         footprints = [(rank, self.launch_shape.footprints(part)) for rank, part in sample]
         cost = Fraction(0)
         for use, touched_volume in zip(self.uses, self.touched_volumes, strict=True):
-            if use.has_window:
-                continue
             home = use.placement.home if use.placement.settled else None
             away = 0
             for rank, own in footprints:

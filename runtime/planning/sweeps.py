@@ -12,22 +12,26 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from math import prod
+from operator import and_
 
 from krn.compiler.boxes import Boxes, intersect, total_volume, volume, without
 from krn.compiler.formula import names_in
 from krn.compiler.signature import SMALL
 from krn.runtime.compiled.launch_shape import LaunchShape, SweptLaunchShape
 from krn.runtime.planning.directory import EVERYONE
-from krn.runtime.planning.launches import LaunchPlan, plan_launch, plan_private
+from krn.runtime.planning.launches import plan_private
 from krn.runtime.planning.moves import receives_of
 from krn.runtime.planning.placement import Layout
+from krn.runtime.planning.rooms import held_elements, lodgings
 from krn.runtime.planning.splits import Split, choose_split
 from krn.runtime.planning.uses import Footprints, Use
 
-_FEW_BYTES = 1 << 20  # that a rank may hold or fetch beyond what one step needs
+_FEW_BYTES = 1 << 20  # that a rank may fetch, or hold of a table, beyond what one step needs
+_MORE_ROOM, _FEW_SPARE_BYTES = 1.25, 1 << 17  # and what it may hold of any other buffer
 _FEW_ITEMS = 1 << 14  # whose balance does not matter
 _SMALL_SHARE = 1 << 14  # bytes of a buffer for each rank
 _GROWTH = 1.5
+_STEPS_TAKEN = 130  # whose stores a rank may take from their owners, since another kernel may take them back each time
 
 
 def may_sweep(launch_shape: LaunchShape, names: Collection[str]) -> bool:
@@ -40,12 +44,16 @@ def may_sweep(launch_shape: LaunchShape, names: Collection[str]) -> bool:
     return not signature.group or names_in(*sum(signature.domain, ())).isdisjoint(names)
 
 
+def _is_small(use: Use) -> bool:
+    return prod(use.placement.shape) * use.placement.dtype.itemsize <= _SMALL_SHARE * use.placement.ranks
+
+
 def written_owners(uses: Sequence[Use], footprints: Footprints) -> set[tuple[str, int]]:
     """The ranks that own what may be written of each buffer, but for buffers so small that it does not matter."""
     return {
         (use.name, holder)
         for use in uses
-        if prod(use.placement.shape) * use.placement.dtype.itemsize > _SMALL_SHARE * use.placement.ranks
+        if not _is_small(use)
         for box in use.writes(footprints)
         for _, holder in use.placement.directory.entries_in(box)
         if isinstance(holder, int) and holder != EVERYONE
@@ -73,30 +81,37 @@ def split_sweep(
         private, own_private = plan_private(use, split), plan_private(own, Split(parts, footprints, split.homes))
         if private is not None and (own_private is None or private.boxes != own_private.boxes):
             return None
-        for rank, (wide, narrow, alone) in enumerate(zip(split.footprints, footprints, exact.footprints, strict=True)):
-            held = volume(room) if wide and (room := use.room(wide)) is not None else 0
-            needed = volume(room) if alone and (room := own.room(alone)) is not None else 0
+        for rank, (wide, narrow) in enumerate(zip(split.footprints, footprints, strict=True)):
+            held = held_elements(lodgings(swept, use, split, rank, is_full=False))
+            needed = held_elements(lodgings(first, own, exact, rank, is_full=False))
             fetched = _missing(use, use.writes(wide) + use.reads(wide) * is_table, rank) if wide else 0
             fetched -= _missing(own, own.touched(narrow), rank) if narrow else 0
-            if max(held - _GROWTH * max(share, needed), fetched) * size > _FEW_BYTES:
+            spare = (held - _MORE_ROOM * max(share, needed)) * size
+            if spare > (_FEW_BYTES if is_table else _FEW_SPARE_BYTES) or fetched * size > _FEW_BYTES:
                 return None
+            if wide and narrow and not _is_small(use):
+                taken, needed = _missing(use, use.writes(wide), rank), _missing(own, own.writes(narrow), rank)
+                if taken > _STEPS_TAKEN * max(needed, 1):
+                    return None
     return split
 
 
-def plan_sweep(
+def choose_sweep(
     swept: SweptLaunchShape,
     uses: Sequence[Use],
     at_first: Sequence[Use],
     tables: Sequence[bool],
     axes: tuple[int, ...] | None,
-    memory: str,
-) -> LaunchPlan | None:
+) -> tuple[Split, list[bool]] | None:
+    """A split, and whether each use is fetched stepwise."""
     for fetched in dict.fromkeys([tuple(tables), (False,) * len(tables)]):
         if (split := split_sweep(swept, uses, at_first, fetched, axes)) is not None:
             footprints = _footprints(swept.first, _parts_at_first(swept, split))
             triples = zip(uses, at_first, fetched, strict=True)
             stepwise = [not is_table and _reads_vary(use, own, split, footprints) for use, own, is_table in triples]
-            return plan_launch(swept, uses, split, uses[0].placement.rank, memory, stepwise)
+            inspected = (any(own.name in swept.inspected for own in use.accessors) for use in uses)
+            if not any(map(and_, stepwise, inspected)):
+                return split, stepwise
     return None
 
 

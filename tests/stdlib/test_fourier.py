@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import krn
 from krn import stdlib
+from krn.backends.cfamily.grid import CUDA_GPU
 from krn.runtime.devices import choose
 from krn.stdlib.fourier_plans import Plan, tuning_for
 from support.simulated_ranks import Job, simulate
@@ -127,7 +128,8 @@ def test_a_rank_takes_about_its_share(shape):
 
 
 def test_a_plan_for_a_gpu_compiles(nvrtc):
-    gpu, element = SimpleNamespace(is_gpu=True, limits=SimpleNamespace(local_bytes=48 << 10)), np.dtype("F")
+    limits, element = SimpleNamespace(local_bytes=48 << 10, threads=1024), np.dtype("F")
+    gpu = SimpleNamespace(is_gpu=True, machine=CUDA_GPU, limits=limits)
     plan = Plan((64,), element, element, tuning_for(gpu, element), is_split=False)
     plan.transform(0, is_inverse=False)
     compile_with_nvrtc(krn.compile(plan.finished().source).run)

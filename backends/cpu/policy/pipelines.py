@@ -7,22 +7,30 @@ Along the first axis, which needs no room, it is cut only for the threads' sake.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from krn.backends.cpu.lowering.rings import Wavefront
 from krn.backends.cpu.policy.choices import ANY_THREADS, Choices
 from krn.backends.cpu.target import Target
 from krn.compiler.nest.layout import bind, split
 from krn.compiler.outline import Outline, Tiling
 
-_MAX_HALOS = {1: 32, 2: 16, 3: 8}  # how far a launch's turns may reach together, by the number of axes
+_MAX_HALOS = {1: 32, 2: 24, 3: 8}  # how far a launch's turns may reach together, by the number of axes
 _OPERATION, _FIELD_ACCESS = 0.75, 0.2  # cycles for a vector of f32: an operation with its loads; each byte of a field
 _COPY = 0.2  # cycles for a byte to go into a ring and out again; twice that for planes, which are further away
 _SEGMENT = 50  # cycles to begin a stage's row
 _MIN_LOOP_GAIN, _MIN_CHAIN_GAIN = 1.1, 1.05
+# A launch in place stores to lines that it has just read, so it is hard to beat. Intel's servers need the second.
+_MIN_GAINS_IN_PLACE = 1.4, 2.2
 _TYPICAL_ROW = 288  # in 3-D
 _MIN_ROW, _MIN_WIDTH, _MAX_WIDTH, _MAX_3D_WIDTH = 64, 256, 8192, 1024
 _FIRST_CACHE, _THIRD_CACHE_SHARE = 32 << 10, 4 << 20
 _MIN_BYTES = 4 << 20
-_FRESH_COST, _FAULTING_THREADS = 26, 6  # more threads sweep faster, but get new pages no sooner
+# How much a third cache serves, in the bytes of fields: a fast one for so many cores, and a slow one for each thread.
+_THIRD_CACHE_BYTES, _CORES_SHARING, _SLOW_THIRD_CACHE_SHARE = 48 << 20, 8, 16 << 20
+_CACHED_BANDWIDTH, _MIN_CACHED_GAIN = 16, 1.08
+_MIN_TURNS = 12
+_SHADOW_COST = 26  # two passes that fill twice the memory take as long as this many sweeps of it
 
 
 def tiling(outline: Outline, target: Target, threads: int | None = None) -> Tiling:
@@ -42,8 +50,17 @@ def tiling(outline: Outline, target: Target, threads: int | None = None) -> Tili
     held = outline.carried_bytes + outline.field_bytes + outline.streamed_bytes
     cached = max(_MIN_BYTES, 2 * (threads or ANY_THREADS) * target.second_cache_bytes)
     row = max(_MIN_ROW, int(_SEGMENT * outline.stages / (unfused - fused)))
-    fresh_cost = _FRESH_COST * max(threads or 1, _FAULTING_THREADS) // _FAULTING_THREADS
-    return Tiling(depth, cached // max(1, held), row, fresh_cost=fresh_cost)
+    large = cached
+    if outline.is_loop and target.has_fast_third_cache:
+        large = max(cached, _THIRD_CACHE_BYTES * -(-(threads or 1) // _CORES_SHARING))
+        in_cache = _overlapped(_compute_cycles(outline, target), outline.unfused_bytes / _CACHED_BANDWIDTH)
+        cached = cached if in_cache >= fused * _MIN_CACHED_GAIN else large
+    elif outline.is_loop:
+        large = max(cached, _SLOW_THIRD_CACHE_SHARE * (threads or ANY_THREADS))
+    points, with_shadows = (size // max(1, held) for size in (cached, large))
+    found = Tiling(depth, points, row, min_turns=_MIN_TURNS, shadow_cost=_SHADOW_COST)
+    gains_little = outline.is_loop and unfused < fused * _MIN_GAINS_IN_PLACE[not target.has_fast_third_cache]
+    return replace(found, shadow_points=None if gains_little else with_shadows)
 
 
 def _bandwidth(target: Target) -> float:
@@ -83,7 +100,7 @@ def _room(target: Target, axes: int, is_loop: bool) -> int:
         return _FIRST_CACHE * 3 // 4
     if axes == 3 and is_loop and target.has_fast_third_cache:
         return _THIRD_CACHE_SHARE
-    return target.second_cache_bytes * (8 if not is_loop else 6 if axes == 3 else 5) // 8
+    return target.second_cache_bytes * (8 if not is_loop or target.has_fast_third_cache else 6 if axes == 3 else 5) // 8
 
 
 def cut_into_tiles(choices: Choices, depth: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from math import prod
 
@@ -12,6 +13,7 @@ from krn.compiler import build, ir
 from krn.compiler.formula import Formula
 from krn.compiler.instance import Instance
 from krn.compiler.nest.model import Refused
+from krn.compiler.passes.single_stores import with_single_stores
 from krn.compiler.program import host
 from krn.compiler.program.facts import Facts
 from krn.compiler.program.fusion import costs
@@ -22,7 +24,7 @@ from krn.compiler.program.fusion.merging import obstacle_in
 from krn.compiler.program.fusion.notes import what_is_fused, why_not
 from krn.compiler.program.fusion.parts import Item, Origin, Part
 from krn.compiler.program.fusion.plans import Plan, Surroundings
-from krn.compiler.program.fusion.sharing import shared, with_single_stores
+from krn.compiler.program.fusion.sharing import may_meet, shared
 from krn.compiler.program.fusion.temporaries import needs_more_memory, with_upkeep
 from krn.compiler.program.lifetimes import buffers_of, live_after
 from krn.compiler.traverse import walk
@@ -79,11 +81,15 @@ class _Rewriter:
         return (*result, *self._run(run, bound))
 
     def _inside(self, statement: host.Statement) -> host.Statement:
-        if not isinstance(statement, host.If) or not self._has_pipeline(statement.then):
-            return host.map_blocks(statement, self.block)
-        then, outer, self._is_fallback = self.block(statement.then), self._is_fallback, True
-        otherwise, self._is_fallback = self.block(statement.otherwise), outer
-        return host.If(statement.condition, then, otherwise)
+        if isinstance(statement, host.If) and self._has_pipeline(statement.then):
+            return host.If(statement.condition, self.block(statement.then), self._fallback(statement.otherwise))
+        is_remainder = isinstance(statement, host.For) and statement.begin in self._context.remainders
+        return host.map_blocks(statement, self._fallback if is_remainder else self.block)
+
+    def _fallback(self, block: host.Block) -> host.Block:
+        outer, self._is_fallback = self._is_fallback, True
+        block, self._is_fallback = self.block(block), outer
+        return block
 
     def _has_pipeline(self, block: host.Block) -> bool:
         kernels = (self._context.kernels[own.kernel] for own in block if isinstance(own, host.Launch))
@@ -95,13 +101,14 @@ class _Rewriter:
 
     def _bind(self, launch: host.Launch) -> BoundLaunch | None:
         self._bound += 1
-        if self._has_pipeline((launch,)) or self._bound > _MAX_BOUND:
+        if self._has_pipeline((launch,)) or launch.kernel in self._context.surveys or self._bound > _MAX_BOUND:
             return None
         try:
             return self._context.bind(launch)
         except Refused as refusal:
             if self._context.kernels[launch.kernel].signature.domain:
-                self._context.note(launch.span.line, f"line {launch.span.line} runs by itself: it {refusal}")
+                line = launch.span.line
+                self._note(host.Note(line, f"line {line} runs by itself: it {refusal}", is_fused=False))
             return None
 
     def _part(self, bound: BoundLaunch) -> Part:
@@ -110,7 +117,8 @@ class _Rewriter:
         part = Part(names, (origin,), bound.axes, bound.domain, bound.body)
         if not any(isinstance(own, ir.For | ir.Loop) for own in walk(part.body)):
             fixed = {*part.axes, *(own for own in names.values if isinstance(own, ir.Var))}
-            part = replace(part, body=shared(with_single_stores(shared(part.body, names), names, fixed), names))
+            body = with_single_stores(shared(part.body, names), fixed, partial(may_meet, names))
+            part = replace(part, body=shared(body, names))
         return replace(part, obstacle=obstacle_in(part, self._context.kernels[bound.launch.kernel]))
 
     def _surroundings(self, run: Sequence[host.Statement]) -> Surroundings:

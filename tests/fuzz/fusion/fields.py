@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fuzz.pieces import Piece, joined
 
 RULES = ("clamp", "wrap", "mirror", "zero", "fill(2)")
-TYPES = ("f32", "f64", "i32", "u8", "i64", "i16")
+TYPES = ("f32", "f64", "i32", "u8", "i64", "i16", "f16", "bf16")
 
 
 def plus(name, offset):
@@ -61,9 +61,9 @@ class Field:
 def converted(value, source, target):
     if source == target:
         return value
-    if source[0] != "f":
-        return f"{target}({value} % 16)" + " * 0.06" * (target[0] == "f")
-    return f"{target}({value}{'' if target[0] == 'f' else ' * 90.0'})"
+    if "f" not in source:
+        return f"{target}({value} % 16)" + " * 0.06" * ("f" in target)
+    return f"{target}({value}{'' if 'f' in target else ' * 90.0'})"
 
 
 class Expressions:
@@ -97,6 +97,13 @@ class Expressions:
             indices[axis] = random.choice(["0", f"{extent} - 1 - ({index})", f"({index}) / 2", f"({index}) + shift"])
         elif not is_centre and self._has("faults", 0.1):
             indices[axis] += " + shift"
+        elif not is_centre and self._has("upwinding", 0.4):
+            test, other = (
+                f"{self.load(field, field.type, True)} > {'0.1' if field.type[0] == 'f' else 40}",
+                self._index(field, axis, True),
+            )
+            steps = [f"{indices[axis]} - i64({test})", f"{indices[axis]} + ({test} ? -1 : 1)"] * field.has_rules
+            indices[axis] = random.choice([f"{test} ? {indices[axis]} : {other}", *steps])
         elif not is_centre and field.has_rules and self._has("folds", 0.3):
             indices[axis] += " + k"
             value = converted(field.at(indices), field.type, type_)
@@ -105,7 +112,7 @@ class Expressions:
 
     def value(self, type_, loads, factors=()):
         """Combines the texts `loads`. Each of `factors` is a text, at most 1 if it is a float, with its type."""
-        random, is_float, terms = self.random, type_[0] == "f", []
+        random, is_float, terms = self.random, "f" in type_, []
         for load in loads:
             other = random.choice(loads)
             forms = [load] * 6 + [f"max({load}, {other})", f"({load} > {other} ? {load} : {other} / 2)"]
