@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import reduce
 from itertools import combinations
 
 from krn.compiler import formula
@@ -236,8 +235,8 @@ class Emitter:
         return base.sliced(given)
 
     def reshaped(self, base: Region, node: tree.Region) -> Region:
-        dims, size = tuple(map(self.value, node.shape)), reduce(_times, base.dims, 1)
-        fills = ("and", *(("ge", dim, 0) for dim in dims), ("eq", reduce(_times, dims, 1), size))
+        dims, size = tuple(map(self.value, node.shape)), _product(base.dims)
+        fills = ("and", *(("ge", dim, 0) for dim in dims), ("eq", _product(dims), size))
         text = f"{node.span.text} has the shape (", *[", "] * (len(dims) - 1), "), but there are ", " elements"
         self.demand(host.Guard(fills, text, (*dims, size), node.span))
         return replace(base, dims=dims, is_reshaped=True)
@@ -338,5 +337,5 @@ class Emitter:
         return False
 
 
-def _times(first: Formula, second: Formula) -> Formula:
-    return second if first == 1 else ("mul", first, second)
+def _product(factors: tuple[Formula, ...]) -> Formula:
+    return ("mul", *factors) if len(factors) > 1 else factors[0] if factors else 1
