@@ -104,6 +104,7 @@ class Scope:
         self.parent = parent
         self.bindings: dict[str, Binding] = {}
         self._declared_at: dict[str, Span] = {}
+        self.origin = ""  # of an imported file: a digest of it and all that it imports
 
     def declare(self, name: syntax.Name, binding: Binding) -> None:
         if name.text in self.bindings:

@@ -111,7 +111,11 @@ class Specialization:
             return cast("ProgramInstance", self.instance).kernels[number]
 
         signatures = enumerate(self.program.kernels if self.program else ())
-        return [Specialization(self._source, f"{self.identity} {n}", partial(make, n), own) for n, own in signatures]
+        origins = dict(enumerate(self.program.origins if self.program else ()))
+        return [
+            Specialization(self._source, origins.get(n) or f"{self.identity} {n}", partial(make, n), own)
+            for n, own in signatures
+        ]
 
     def fused(self, target: Target) -> Specialization:
         """Of a program. The result shares this one's kernels, and serves the calls for which its program `applies`."""
@@ -227,7 +231,9 @@ class Specialization:
         """The kernel that the instance's method of this name gives."""
         if (key := (kind, *arguments)) not in self._helpers:
             self._helpers[key] = Specialization(
-                self._source, f"{self.identity} {key}", lambda: getattr(self.instance, kind)(*arguments)
+                self._source,
+                f"{self._source.identity} {self.identity} {key}",
+                lambda: getattr(self.instance, kind)(*arguments),
             )
         return self._helpers[key]
 

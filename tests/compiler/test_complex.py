@@ -141,7 +141,7 @@ def test_the_standard_library(dtype, backend):
     assert_allclose(stdlib.gemm(a, b, alpha=2j), 2j * a @ b, atol=tolerance)
     assert_allclose(stdlib.gemv(a, b[:, 0]), a @ b[:, 0], atol=tolerance)
     assert_array_equal(stdlib.transpose(big := normal((300, 500), dtype)), big.T)
-    assert_allclose([stdlib.sum(x), stdlib.dot(x, x)], [x.sum(), x @ x], atol=tolerance)
+    assert_allclose([stdlib.sum(x), stdlib.dot(x, x)], [x.sum(dtype=complex), x.astype(complex) @ x], atol=tolerance)
     assert_allclose(stdlib.inclusive_scan(x), np.cumsum(x.astype(complex)), atol=tolerance)
     assert_allclose(stdlib.axpy(1 - 1j, x, x.copy()), (2 - 1j) * x, atol=tolerance)
 

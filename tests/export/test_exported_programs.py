@@ -169,3 +169,12 @@ def test_the_cuda_host_code_compiles(tmp_path):
     build(SOURCE, "values", "--target", "cuda", "--name", "sim", "-o", tmp_path)
     output_of([nvcc(), "-Xcompiler", ",".join(["-O2", *STRICT]), "-c", "sim.c"], cwd=tmp_path)
     assert (tmp_path / "sim.o").exists()
+
+
+def test_a_fourier_transform(tmp_path):
+    source = "import std.fft; program spectrum(u: readwrite c64[H, W]) { fft.forward2(u); }"
+    u = (rng.random((12, 7)) + 1j * rng.random((12, 7))).astype("F")
+    with Twins(source, "cpu", tmp_path) as twins:
+        status, _, found = twins.compare("spectrum", u=u)
+    assert status == OK
+    assert_allclose(found["u"], np.fft.fft2(u), atol=1e-4)
