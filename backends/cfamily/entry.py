@@ -38,7 +38,7 @@ class Wide(ir.Memory):
 
 @dataclass(frozen=True, eq=False)
 class TileArray(ir.Memory):
-    """A local array with an element for each point of a tile. Any of a thread's vectors is aligned in it, and inside."""
+    """A local array with an element for each point of a tile. A thread's vectors lie aligned inside it."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -4,8 +4,8 @@
 
     rows:     x[i, k] = k <= i ? a[i, k] : 0      columns:  y[k, j] = b[k, j]      in their own 8 or 16 bits
 
-No bit changes. Integer sums are exact, matrix units add f64 terms in order with fused multiply-adds, and a sum of halves
-comes here only if `ir.Order.block` already has it rounded as they round.
+No bit changes. Integer sums are exact, matrix units add f64 terms in order with fused multiply-adds, and a sum of
+halves comes here only if `ir.Order.block` already has it rounded as they round.
 """
 
 from __future__ import annotations

@@ -199,7 +199,7 @@ class Levels:
         self._store(self.group, build.op("mod", products.end, len(products.totals)), starts(self.fold))
 
     def _take_in(self, level: Sequence[ir.Memory], exists: ir.Expr) -> None:
-        """Into the accumulators. An empty level is skipped, which only a zero's sign could tell before the last merge."""
+        """Into the accumulators. Skipping an empty level can change only a zero's sign, until the last merge."""
         with self.writer.when(exists):
             for number, own in enumerate(self.products.totals.values()):
                 upper = [self.writer.let("sum", old, True) for old in self.products.loaded(level, build.const(number))]

@@ -101,7 +101,7 @@ class PhaseWriter(Writer):
 
     @contextmanager
     def often_aligned(self, axis: Axis, multiple: int) -> Iterator[None]:
-        """Inside, a stage may take vectors along an axis wherever the tile happens to begin and end at such a multiple."""
+        """Inside, a stage may take vectors along an axis where the tile happens to begin and end at such a multiple."""
         span = self.spans[axis]
         holds = build.op("eq", build.op("mod", build.op("or", span.origin, span.count), multiple), 0)
         with self._current(axis, replace(span, multiple=multiple, is_multiple=holds)):

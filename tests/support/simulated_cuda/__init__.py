@@ -1,4 +1,4 @@
-"""A CUDA device with matrix units, simulated on the host: it runs krn's own CUDA C, with other bodies for what is PTX."""
+"""A CUDA device with matrix units, simulated on the host. It runs krn's own CUDA C, without the PTX."""
 
 import ctypes
 import re

@@ -1,7 +1,7 @@
 """A tensorized product on NVIDIA's matrix units.
 
-A block holds several batches of steps in local memory (`operands`). While it multiplies one (`instructions`), later ones
-are on their way (`fetches`). The same memory then passes the sums to the rest of the stage (`epilogue`).
+A block holds several batches of steps in local memory (`operands`). While it multiplies one (`instructions`), later
+ones are on their way (`fetches`). The same memory then passes the sums to the rest of the stage (`epilogue`).
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ from krn.compiler.nest.operands import Product
 from krn.compiler.nest.order import is_exact
 from krn.compiler.nest.tensorizing import Factor, factors_of
 from krn.dsl.layout import size_of
-from krn.dsl.types import F64, I8, I64, U8, U32
+from krn.dsl.types import F64, I8, I64, U8
 
 INTEGERS = (I8, U8)
 _REGISTERS, _MAX_SUMS = 1 << 16, 128  # of a multiprocessor; of a thread's, for its sums

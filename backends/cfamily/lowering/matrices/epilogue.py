@@ -1,4 +1,4 @@
-"""What follows a product's loop. The sums pass through local memory, so that adjacent threads finish adjacent points."""
+"""What follows a product's loop. The sums pass through local memory, to be finished in the order of memory."""
 
 from __future__ import annotations
 

@@ -86,7 +86,7 @@ class Operand:
         self.offsets: list[Offsets] = []
 
     def share_out(self, first: ir.Expr, count: int, is_rows: bool) -> None:
-        """The warp takes `count` places. Its thread `4 * g + t` has row `g` of each 8, and columns `2 * t` and the next."""
+        """A warp takes `count` places. Of each 8, thread `4 * g + t` has row `g`, and columns `2 * t` and the next."""
         spacing, half = (2, 1) if self.is_interleaved else (1, FRAGMENT // 2)
         among_eight = bits(self.lane, 2, 3) if is_rows else build.mul(bits(self.lane, 0, 2), 2)
         self.first, self.own = first, self.writer.let("place", build.add(first, build.mul(among_eight, spacing)))
