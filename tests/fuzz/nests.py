@@ -6,6 +6,7 @@ from random import Random
 import numpy as np
 
 SIDE = 40  # of every array; loops and axes are shorter
+SHORT_FACTORS = {"f32": [("f16", "f16"), ("bf16", "i8")], "i32": [("i8", "i8"), ("u8", "i8"), ("i16", "u8")]}
 # `mixed` is not associative, so that any change of order shows.
 HEAD = """struct Pair { count: T[1], value: T }
 fn mixed(a: Pair, b: Pair) -> Pair {
@@ -121,6 +122,9 @@ class _Kernel:
             b = re.sub(rf"\b{sides[0]}\b", sides[1], a)
         if self.values and self.chance(0.25):
             a = f"({a} - {self.pick(*self.values)})"
+        if self.type in SHORT_FACTORS and self.chance(0.3):  # which matrix and dot-product instructions take
+            first, second = self.pick(*SHORT_FACTORS[self.type])
+            return f"{self.type}({first}({a})) * {self.type}({second}({b}))"
         return self.pick(a, f"{a} * {b}", f"{a} * {b}", f"{a} * {b}", f"abs({a} - {b})", f"max({a}, {b})")
 
     def range(self, axes):
