@@ -43,7 +43,7 @@ CASES = [
     "in_place M=70 N=67 K=45 T=f64 S=f64",
 ]
 USUAL = {
-    ("H100", "plain M=130 N=272 K=208 T=f16 S=f32"),
+    ("H100", "by_columns M=144 N=80 K=150 T=f16 S=f32"),
     ("H100", "upper M=200 T=f64 S=f64"),
     ("A100", "channels_last B=2 H=5 W=7 C=16 F=144 T=i8 S=i32"),
 }
