@@ -116,6 +116,11 @@ class Pipeline:
     def fields(self) -> tuple[Field, ...]:
         return tuple(written for stage in self.all_stages for written in stage.writes)
 
+    @property
+    def is_in_place(self) -> bool:
+        """Whether `after` may store to the buffers that `before` loads."""
+        return bool(self.carries) and not any(low or high for low, high in self.outline.reach)
+
     @cached_property
     def margins(self) -> dict[Stage | Field, Reach]:
         """How far past a tile each stage runs, and each field is needed, in the last turn.

@@ -197,3 +197,21 @@ def test_spare_blocks_are_bounded_in_size_and_in_time(monkeypatch):
     monkeypatch.setattr(spares, "_SECONDS", 0)
     kept._expire()
     assert kept.bytes == 0
+
+
+def test_a_tile_in_place_stores_nothing_that_another_loads(tiled):
+    """Long rows would begin on cache lines, and these arrays have theirs at different positions."""
+    source = """program swing(p: readwrite f32[N], q: readwrite f32[N], seen: write f32[7, N]) {
+        for t in 0..7 {
+            over (i in 0..N) { p[i] -= 0.1 * q[i]; q[i] += 0.1 * p[i]; }
+            over (i in 0..N / 9) { seen[t, i] = p[9 * i]; }
+        }
+    }"""
+    found = []
+    for fuse in (True, False):
+        both = np.random.default_rng(0).random(2005, np.float32)
+        seen = np.zeros((7, 1000), np.float32)
+        krn.compile(source, fuse=fuse, backend="cpu").swing(both[:1000], both[1005:], seen)
+        found.append((both.tobytes(), seen.tobytes()))
+    assert found[0] == found[1]
+    assert tiled

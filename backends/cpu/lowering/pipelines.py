@@ -74,7 +74,8 @@ class _Tiles:
             for access, _ in buffer_accesses(stage.body)
             if isinstance(access, ir.Store)
         )
-        # A sink moves its segment on to a cache line, so the fields must reach that much further.
+        # A sink moves its segment on to a cache line, so the fields must reach that much further. In place it must
+        # not, since it would store what the next tile has yet to load.
         self.per_line = max(1, CACHE_LINE // min(stored, default=CACHE_LINE))
         self.needed = [index("needed") for _ in self.axes]  # where they end
         self.origins = [index("origin") for _ in self.axes]  # of the rings
@@ -106,7 +107,7 @@ class _Tiles:
             passed = build.mul(strip, height)
             bounds.insert(0, (build.op("max", build.sub(first, passed), 0), build.sub(last, passed)))
         for axis, needed, offsets in zip(self.axes, self.needed, bounds, strict=True):
-            overhang = self.per_line - 1 if axis is self.along else 0
+            overhang = self.per_line - 1 if axis is self.along and not self.pipeline.is_in_place else 0
             block += map(Opaque, axis.tile, (build.add(axis.begin, build.op("min", by, axis.length)) for by in offsets))
             block.append(Opaque(needed, build.op("min", build.add(axis.tile[1], overhang), axis.end)))
         block += (*self._extent_of_rings(), *self.ahead.setup, *sweep)
@@ -202,7 +203,7 @@ class _Tiles:
             interior = model.Interior(bounds, self._in_rings(usual, turn, starts))
         lanes = (model.Binding(self.along.name, "vector", 0),)
         lowered = self.stages.lowered(model.Stage(stage.name, self.axes, body, interior, lanes))
-        segments = self.stages.segments(lowered, may_overhang=stage.is_sink)
+        segments = self.stages.segments(lowered, may_overhang=stage.is_sink and not self.pipeline.is_in_place)
         if self.slides:
             segments.prefetches = self.ahead.in_loop(stage, segments.totals.lane, segments.overlapping_width)
         if segments.output and stage in self.pipeline.after:
