@@ -167,9 +167,10 @@ class Builtin(Typed):
 
 @dataclass(frozen=True, eq=False)
 class Length(Typed):
-    """`len` of a span, or of an accessor's first axis."""
+    """`len` of a span, or of an accessor's axis."""
 
     view: View
+    axis: int = 0
 
 
 @dataclass(frozen=True, eq=False)

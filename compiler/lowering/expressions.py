@@ -138,7 +138,7 @@ class ExpressionLowering(ABC):
             case tree.Logical():
                 return self.logical(node)
             case tree.Length():
-                return self.view(node.view).shape[0]
+                return self.view(node.view).shape[node.axis]
             case tree.Position(kind=kind, axis=axis):
                 return self.axes[axis].local_id if kind == "local_id" else self.axes[axis].group_id
             case tree.Atomic():

@@ -38,8 +38,10 @@ class View:
         return self.extents[len(self.row) :]
 
     def passed_as(self, accessor: tree.Accessor) -> View:
-        """A row keeps its buffer's name, since a report gives all the indices."""
-        return self if self.row else replace(self, name=accessor.name, borders=accessor.borders or self.borders)
+        """A row keeps its buffer's name, since a report gives all the indices. Its borders too are for all of those."""
+        if self.row:
+            return replace(self, borders=accessor.borders) if len(accessor.borders) == len(self.extents) else self
+        return replace(self, name=accessor.name, borders=accessor.borders or self.borders)
 
     @property
     def has_memory_borders(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from krn.compiler import arguments, build, ir
 from krn.compiler.borders import bordered_index
+from krn.compiler.reductions.sites import Indices
 from krn.compiler.signature import Signature, Variant
 from krn.compiler.traverse import MemoryAccess, map_bodies, replace_memories, rewrite
 from krn.compiler.writer import Writer
@@ -37,18 +38,23 @@ def address(kernel: ir.Kernel, signature: Signature, variant: Variant) -> ir.Ker
             extents = (*own_extents, *memory.extents[len(own_extents) :])
             final[memory] = replace(memory, extents=extents, strides=strides, shift=shift, borders=())
 
+    known = Indices(kernel) if variant.circular else None
+
     def addressed(statement: ir.Statement) -> ir.Block:
         if not isinstance(statement, MemoryAccess) or statement.place.memory not in final:
             return (statement,)
-        out = Writer()
-        out.emit(replace(statement, place=_mapped(out, statement.place, origins.get(statement.place.memory, []))))
+        out, place = Writer(), statement.place
+        is_update = isinstance(statement, ir.Reduce) and place.memory.borders
+        fixed = [index for index in place.indices if known.are_fixed(index)] if known and is_update else []
+        out.emit(replace(statement, place=_mapped(out, place, origins.get(place.memory, []), fixed)))
         return out.draft.block
 
     kernel = replace(kernel, block=arguments.block_of(signature, variant), scalars=tuple(scalars), sizes=tuple(sizes))
     return replace_memories(map_bodies(kernel, lambda block: rewrite(block, addressed)), final)
 
 
-def _mapped(out: Writer, place: ir.Place, origins: list[ir.Expr]) -> ir.Place:
+def _mapped(out: Writer, place: ir.Place, origins: list[ir.Expr], fixed: list[ir.Expr]) -> ir.Place:
+    """The `fixed` indices stay formulas of the launch's scalars, as a sum in registers needs."""
     memory, indices, when = place.memory, [], place.when
     for axis, index in enumerate(place.indices):
         origin = origins[axis] if axis < len(origins) else build.ZERO
@@ -56,6 +62,8 @@ def _mapped(out: Writer, place: ir.Place, origins: list[ir.Expr]) -> ir.Place:
         if rule == "wrap":
             # A part may run on past the end, so the origin comes off first.
             index, origin = build.sub(index, origin), build.ZERO
+            if place.indices[axis] in fixed:
+                index, rule = build.op("mod", index, memory.extents[axis]), None
         if rule:
             index, exists = bordered_index(out, rule, out.shared(index), memory.extents[axis])
             when = build.op("and", when, exists)

@@ -59,7 +59,7 @@ class _Frame:
             case tree.Length(view=tree.Whole(accessor=accessor)):
                 if (view := self.spans.get(self.copy(accessor))) and isinstance(view.bounds, tree.Construct):
                     return operation("sub", view.bounds.parts[1][1], view.bounds.parts[0][1])
-                return self.copy(accessor).dims[0]
+                return self.copy(accessor).dims[part.axis]
             case tree.Variable():
                 return self.copies.setdefault(part, replace(part))
             case tree.Accessor():

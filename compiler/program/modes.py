@@ -136,6 +136,17 @@ def _with_bordered_loads(kernel: tree.Kernel, stored: list[tree.Accessor]) -> tr
     """A store has no border, so those buffers' loads go through a view that has it, unless they are surely inside."""
     views = {own: replace(own, mode="read") for own in stored}
 
+    def with_views(block: tree.Block) -> tree.Block:
+        """A row or another name of such a buffer gets a view too."""
+        out = list[tree.Statement]()
+        for node in block:
+            out.append(trees.with_blocks(node, list(map(with_views, trees.blocks_of(node)))))
+            match node:
+                case tree.LetView(span, own, tree.Whole(_, outer) | tree.Row(_, outer)) if outer in views:
+                    views[own] = replace(own, mode="read", borders=views[outer].borders)
+                    out.append(tree.LetView(span, views[own], tree.Whole(span, own)))
+        return tuple(out)
+
     def place(node: tree.Expr | tree.View) -> Part:
         if isinstance(node, tree.Field | tree.Index):
             indices = {"indices": rewrite(node.indices, change)} if isinstance(node, tree.Index) else {}
@@ -144,7 +155,9 @@ def _with_bordered_loads(kernel: tree.Kernel, stored: list[tree.Accessor]) -> tr
 
     def change(part: Part) -> Part | None:
         match part:
-            case tree.Element() if part.accessor in views and not _is_inside(part, kernel):
+            case tree.Element() if part.accessor in views and not (
+                part.accessor in stored and _is_inside(part, kernel)
+            ):
                 return replace(part, accessor=views[part.accessor], indices=rewrite(part.indices, change))
             case tree.Assign() | tree.Atomic():
                 return replace(rewrite_inside(part, change), target=place(part.target))  # type: ignore[arg-type]
@@ -164,8 +177,8 @@ def _with_bordered_loads(kernel: tree.Kernel, stored: list[tree.Accessor]) -> tr
 
     if not views:
         return kernel.body
-    lets = (tree.LetView(own.span, view, tree.Whole(own.span, own)) for own, view in views.items())
-    return (*lets, *rewrite(kernel.body, change))
+    lets = [tree.LetView(own.span, view, tree.Whole(own.span, own)) for own, view in views.items()]
+    return (*lets, *rewrite(with_views(kernel.body), change))
 
 
 def _is_inside(element: tree.Element, kernel: tree.Kernel) -> bool:

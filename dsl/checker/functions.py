@@ -237,13 +237,11 @@ def _result_type(checker: Expressions, node: syntax.Type | syntax.Results) -> Ty
 
 
 def _solved(declared: list[tree.Variable | tree.Accessor], unknown: list[tree.Variable]) -> tuple[tree.Let, ...]:
-    """Defines the symbols that follow from the length of a first axis, as `M` does in `M + 1`."""
-    first_axes = [replace(own, dims=own.dims[:1]) if isinstance(own, tree.Accessor) else own for own in declared]
+    """Defines the symbols that follow from the length of an axis, as `M` does in `M + 1`."""
     lets = []
-    for equation in equations(first_axes, unknown):
-        accessor, span = declared[first_axes.index(equation.accessor)], equation.symbol.span
-        assert isinstance(accessor, tree.Accessor)
-        length = tree.Length(span, I64, tree.Whole(span, accessor))
+    for equation in equations(declared, unknown):
+        span = equation.symbol.span
+        length = tree.Length(span, I64, tree.Whole(span, equation.accessor), equation.axis)
         lets.append(tree.Let(span, equation.symbol, equation.solution(length)))
     return tuple(lets)
 

@@ -14,7 +14,7 @@ from krn.runtime.launching.arrangement import Arrangement
 from krn.runtime.launching.ghosting import Ghosting
 from krn.runtime.launching.runs import Dispatcher
 from krn.runtime.launching.slots import Integers, address_in
-from krn.runtime.planning.launches import SharedPlan
+from krn.runtime.planning.launches import PrivatePlan, SharedPlan
 from krn.runtime.planning.splits import Reach
 from krn.runtime.planning.uses import Use
 
@@ -37,9 +37,14 @@ class Addresses:
         if (box := ((0, 0),) * len(shape) if box is None else box) != whole(shape):
             self._blocks[name] = origin or tuple(begin for begin, _ in box), extents(box)
 
-    def add_private(self, use: Use, box: Box | None, count: int, is_wide: bool) -> None:
+    def add_private(self, use: Use, plan: PrivatePlan, count: int, is_wide: bool) -> None:
         for accessor in use.accessors:
-            self._add_block(accessor.name, use.placement.shape, box)
+            pointer = next(iter(plan.pointers[accessor.name]), None)
+            self._add_block(
+                accessor.name, use.placement.shape, plan.boxes[use.placement.rank], pointer.origin if pointer else None
+            )
+            if pointer and pointer.circular:
+                self._circular.append((accessor.name, tuple(sorted(pointer.circular))))
             self._counts[accessor.name] = count
         self._wide |= {use.name} if is_wide else set()
 

@@ -19,10 +19,10 @@ import numpy as np
 from krn.backends.device import Device
 from krn.compiler.signature import AccessorParameter, Indirection
 from krn.dsl.layout import dtype_of
-from krn.dsl.types import SCALARS
-from krn.runtime.arrays.host import Array, as_raw
+from krn.runtime.arrays.dtypes import type_of
+from krn.runtime.arrays.host import Array, as_raw, converted
 from krn.runtime.launching.arrangement import Operands
-from krn.runtime.launching.partials import OPERATORS, neutral_of
+from krn.runtime.launching.partials import fold_into, neutral_of
 from krn.runtime.launching.slots import Integers
 from krn.runtime.memory.ghosts import Ghosts
 from krn.runtime.memory.store import DATA, Store
@@ -31,15 +31,16 @@ _Path = tuple[str, ...]
 
 
 def _paths(dtype: np.dtype[Any]) -> Iterator[_Path]:
+    """To each scalar or array of scalars, by the language's names."""
     if dtype.names is None:
-        yield ()
+        yield from [("re",), ("im",)] if dtype.kind == "c" else [()]
     for name in dtype.names or ():
         yield from ((name, *rest) for rest in _paths(dtype[name].base))
 
 
 def _field(elements: Array, path: _Path) -> Array:
     for name in path:
-        elements = elements[name]
+        elements = elements[name] if elements.dtype.names else elements.real if name == "re" else elements.imag
     return elements
 
 
@@ -72,9 +73,7 @@ class Ghosting:
         self._paths, nothing = list(_paths(self._dtype)), np.empty(0, self._dtype)
         types = {path: _field(nothing, path).dtype for path in self._operators}
         self._neutrals = {
-            path: neutral_of(
-                self._operators[path], SCALARS["bool" if own.kind == "b" else f"{own.kind}{8 * own.itemsize}"]
-            )
+            path: converted(np.array(neutral_of(self._operators[path], type_of(own))), own)
             for path, own in types.items()
         }
         self._overwrites = indirection.overwrites and axes == len(accessor.dims) - accessor.whole_axes
@@ -108,7 +107,6 @@ class Ghosting:
         for path in self._paths:
             own, new = _field(rows.view(self._dtype), path), _field(returned.view(self._dtype), path)
             if op := self._operators.get(path):
-                with np.errstate(all="ignore"):
-                    own[...] = OPERATORS[op](own, new)
+                fold_into(op, own, [new])
             elif sent is not None:
                 np.copyto(as_raw(own), as_raw(new), where=as_raw(new) != as_raw(_field(sent.view(self._dtype), path)))

@@ -21,7 +21,7 @@ from krn.compiler.boxes import extents, with_axis
 from krn.compiler.signature import AccessorParameter, Box
 from krn.dsl import arithmetic
 from krn.dsl.layout import dtype_of, pack, scalars_in
-from krn.dsl.types import F32, Complex, Number, Scalar, is_half
+from krn.dsl.types import F32, Complex, ElementType, Number, Scalar, is_half
 from krn.runtime.arrays.halves import widened
 from krn.runtime.arrays.host import Array, converted, copy_into, view_of
 from krn.runtime.planning.placement import Layout
@@ -31,14 +31,15 @@ if TYPE_CHECKING:
     from krn.runtime.compiled.launch_shape import LaunchShape
 
 Fold: TypeAlias = Callable[[Array, Sequence[Array]], None]  # folds some arrays, in order, into one of their shape
-OPERATORS: dict[str, Callable[[Array, Array], Array]] = {
+_OPERATORS: dict[str, Callable[[Array, Array], Array]] = {
     "add": np.add, "mul": np.multiply, "min": arithmetic.least, "max": arithmetic.greatest,
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
 }  # fmt: skip
 _NEUTRAL = {"add": -0.0, "mul": 1.0, "min": nan, "max": nan}  # these change no float's bits
 
 
-def neutral_of(op: str, type_: Scalar) -> Number:
+def neutral_of(op: str, type_: ElementType) -> Number:
+    assert isinstance(type_, Scalar)
     return _NEUTRAL[op] if type_.is_float else arithmetic.identity(op, type_)
 
 
@@ -50,7 +51,7 @@ class Partials:
     def __init__(self, accessor: AccessorParameter, with_function: Fold) -> None:
         element, op = accessor.element, str(accessor.reduce_op)
         self.element, self.op = dtype_of(element), op
-        self.fold = with_function if op == "function" else partial(_fold, op)
+        self.fold = with_function if op == "function" else partial(fold_into, op)
         is_float = isinstance(element, Scalar) and element.is_float and op in _NEUTRAL
         neutral = (-0.0, -0.0) if isinstance(element, Complex) and op == "add" else accessor.identity
         self.neutral = pack(_NEUTRAL[op] if is_float else neutral, element)
@@ -155,7 +156,7 @@ class _Slots(_Wide):
         for rank, copy in copies.items():
             slots = (..., self._slots[rank])
             is_plain = self.op == "function"
-            merged["all"][slots] = copy["all"] if is_plain else OPERATORS[self.op](merged["all"][slots], copy["all"])
+            merged["all"][slots] = copy["all"] if is_plain else _OPERATORS[self.op](merged["all"][slots], copy["all"])
 
     def commit(self, merged: Array, buffer: Array) -> None:
         from krn.compiler.nest.order import GROUP
@@ -203,15 +204,15 @@ def _parts(array: Array) -> tuple[Array, ...]:
     return (array.real, array.imag) if array.dtype.kind == "c" else (array,)
 
 
-def _fold(op: str, total: Array, parts: Sequence[Array]) -> None:
+def fold_into(op: str, total: Array, parts: Sequence[Array]) -> None:
     with np.errstate(all="ignore"):
-        copy_into(total, reduce(OPERATORS[op], map(widened, parts), widened(total)))
+        copy_into(total, reduce(_OPERATORS[op], map(widened, parts), widened(total)))
 
 
 def _commit(op: str, total: Array, buffer: Array) -> None:
     """To the bit as a kernel does; see `compiler.reductions.commits`."""
     with np.errstate(all="ignore"):
-        new = OPERATORS[op](widened(buffer), total)
+        new = _OPERATORS[op](widened(buffer), total)
         new = converted(np.where(np.isnan(new), nan, new), buffer.dtype)
     np.copyto(buffer, new, where=total != _NEUTRAL[op])
 

@@ -243,7 +243,7 @@ class Planner:
                     use.accessors[0], merge, launch_shape, arrangement.aliased, split.parts, self._device
                 )
                 private.append(Private(numbers, own, partials))
-                addresses.add_private(use, own.boxes[rank], partials.count(rank), partials.is_wide)
+                addresses.add_private(use, own, partials.count(rank), partials.is_wide)
         if (key := addresses.kind) not in self._dispatchers:
             self._dispatchers[key] = addresses.dispatcher()
         dispatcher, constants = self._dispatchers[key], addresses.constants

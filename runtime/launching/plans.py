@@ -151,7 +151,10 @@ class Plan:
         while self._copies:
             numbers, plan, partials = self._private[-len(self._copies)]
             copy, self._copies = self._copies[0], self._copies[1:]
-            combine(operands[numbers[0]], plan.boxes, copy, partials, self._device)
+            store = operands[numbers[0]]
+            if plan.home is not None:
+                store.placement = store.placement.but(home=plan.home, settled=True)
+            combine(store, plan.boxes, copy, partials, self._device)
 
     def _finish(self, store: Store, plan: SharedPlan) -> None:
         is_full = self._arrangement.setting.is_full

@@ -9,7 +9,7 @@ from itertools import zip_longest
 import numpy as np
 
 from krn.backends.device import Device
-from krn.compiler.boxes import extents, hull, intersect, slabs, volume
+from krn.compiler.boxes import clip, extents, hull, intersect, slabs, volume
 from krn.compiler.signature import Box
 from krn.runtime.arrays.host import Array, as_raw, raw_dtype, view_of
 from krn.runtime.launching.partials import Partials
@@ -19,7 +19,7 @@ from krn.runtime.memory.exchange import carry_out
 from krn.runtime.memory.plane import Plane, mark_written
 from krn.runtime.memory.store import DATA, MARKS, Store
 from krn.runtime.planning.moves import Demand, plan
-from krn.runtime.planning.placement import Layout
+from krn.runtime.planning.placement import Layout, pieces
 from krn.runtime.process import COUNTERS
 from krn.runtime.ranks.route import STAMP_BYTES, Route
 from krn.runtime.tracing import span
@@ -29,10 +29,12 @@ REPLICATED_BYTES = 1 << 16  # if all copies together are no larger, every rank w
 
 def combine(store: Store, boxes: Layout, copy: Plane | None, partials: Partials, device: Device) -> None:
     """`boxes` are those of the ranks' copies. Collective."""
-    around = hull([box for box in boxes if box is not None]) if store.shape else ()
+    present = [box for box in boxes if box is not None]
+    inside = [piece for box in present for piece in pieces(box, store.shape)]
+    around = hull(inside) if store.shape else ()
     sizes = (partials.dtype(rank).itemsize for rank, box in enumerate(boxes) if box is not None)
     with span("message", "reduce"):
-        if not store.shape or volume(around) * sum(sizes) <= REPLICATED_BYTES:
+        if not store.shape or (inside == present and volume(around) * sum(sizes) <= REPLICATED_BYTES):
             _combine_everywhere(store, boxes, around, copy, partials)
         else:
             _combine_at_home(store, boxes, around, copy, partials, device)
@@ -71,10 +73,10 @@ def _combine_at_home(
     chunk = [] if moves.target is None else store.chunks[moves.target]
     per_slab = max(1, planes.SLAB_BYTES // partials.dtype(None).itemsize)
 
-    def pieces(source: int, target: int) -> list[Box]:
+    def shared(source: int, target: int) -> list[Box]:
         sent, kept = boxes[source], owned[target]
-        common = None if sent is None or kept is None else intersect(sent, kept)
-        return [] if common is None else list(slabs(common, per_slab))
+        common = () if sent is None or kept is None else clip(pieces(sent, store.shape), kept)
+        return [slab for box in common for slab in slabs(box, per_slab)]
 
     def message_for(box: Box, source: int) -> Array:
         return np.empty(STAMP_BYTES + volume(box) * partials.dtype(source).itemsize, np.uint8)
@@ -96,14 +98,14 @@ def _combine_at_home(
         else:
             update(box, lambda total: partials.merge(total, copies))
 
-    for box in pieces(communicator.rank, communicator.rank):
+    for box in shared(communicator.rank, communicator.rank):
         fold_in(box, _read(copy, box), communicator.rank)
     for distance in range(1, communicator.size):
         target, source = (
             (communicator.rank + distance) % communicator.size,
             (communicator.rank - distance) % communicator.size,
         )
-        for outgoing, incoming in zip_longest(pieces(communicator.rank, target), pieces(source, communicator.rank)):
+        for outgoing, incoming in zip_longest(shared(communicator.rank, target), shared(source, communicator.rank)):
             sends = [] if outgoing is None else [(target, message_for(outgoing, communicator.rank))]
             receives = [] if incoming is None else [(source, message_for(incoming, source))]
             if copy and outgoing is not None:

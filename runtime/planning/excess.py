@@ -44,7 +44,7 @@ def excess_of(
 ) -> Excess | None:
     """`obstacles` say why accessors with indices from data cannot be inspected."""
     part, size = split.parts[rank], use.placement.dtype.itemsize
-    if (private := plan_private(use, split)) is not None:
+    if (private := plan_private(use, split, is_full)) is not None:
         held = 0 if (box := private.boxes[rank]) is None else volume(box)
     else:
         held = held_elements(lodgings(launch_shape, use, split, rank, is_full))

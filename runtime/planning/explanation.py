@@ -18,7 +18,7 @@ from krn.runtime.planning.grids import default_layout
 from krn.runtime.planning.indirect import regular_split, without_ghosts
 from krn.runtime.planning.launches import SharedPlan, plan_launch, plan_private
 from krn.runtime.planning.moves import receives_of
-from krn.runtime.planning.placement import Layout, Placement
+from krn.runtime.planning.placement import Layout, Placement, pieces
 from krn.runtime.planning.rooms import lodgings
 from krn.runtime.planning.splits import Split, grid_of
 from krn.runtime.planning.uses import Use
@@ -119,7 +119,7 @@ def _all_messages(launch_shape: LaunchShape, use: Use, split: Split) -> list[Mes
             for source, (copy, part) in enumerate(zip(private.boxes, split.parts, strict=True))
             for target, home in enumerate(use.placement.home or ())
             if source != target and copy is not None and part is not None and home is not None
-            for common in clip([copy], home)
+            for common in clip(pieces(copy, use.placement.shape), home)
         ]
     return [
         _message(use, source, target, box)

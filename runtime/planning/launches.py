@@ -32,7 +32,7 @@ from krn.runtime.planning.moves import (
     sends_of,
 )
 from krn.runtime.planning.placement import Layout, Placement
-from krn.runtime.planning.rooms import Lodging, lodgings
+from krn.runtime.planning.rooms import Lodging, lodgings, private_lodging
 from krn.runtime.planning.splits import Split, grid_of
 from krn.runtime.planning.uses import Use
 
@@ -72,7 +72,9 @@ class SharedPlan:
 class PrivatePlan:
     """Each rank reduces into a copy of the box that it touches, and the copies are combined afterwards."""
 
-    boxes: tuple[Box | None, ...]
+    boxes: tuple[Box | None, ...]  # as a block's, one may run round the end of an axis
+    pointers: Mapping[str, tuple[Pointer, ...]]  # this rank's: one for each accessor that touches anything
+    home: Layout | None = None  # a new one for the buffer, where they are combined
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +95,8 @@ def plan_launch(
     is_full: bool = False,
 ) -> LaunchPlan:
     plans = tuple(
-        plan_private(use, split) or _plan_shared(launch_shape, use, split, home, memory, is_stepwise, is_full)
+        plan_private(use, split, is_full, home)
+        or _plan_shared(launch_shape, use, split, home, memory, is_stepwise, is_full)
         for use, home, is_stepwise in zip(uses, split.homes, stepwise or [False] * len(uses), strict=True)
     )
     part = split.parts[rank]
@@ -114,7 +117,7 @@ def plan_launch(
     return LaunchPlan(split, plans, early, without([part], early))
 
 
-def plan_private(use: Use, split: Split) -> PrivatePlan | None:
+def plan_private(use: Use, split: Split, is_full: bool = False, home: Layout | None = None) -> PrivatePlan | None:
     if not use.is_reduced or len(split.parts) == 1 or split.is_repeated:
         return None
     writes = [(rank, box) for rank, own in enumerate(split.footprints) if own for box in use.writes(own)]
@@ -122,7 +125,12 @@ def plan_private(use: Use, split: Split) -> PrivatePlan | None:
     is_cut = any(axis is not None and grid[axis] > 1 for axis in use.accessors[0].cuts)
     if find_overlap(writes) is None and not is_cut and not use.is_private:
         return None
-    return PrivatePlan(tuple(use.room(own) if own else None for own in split.footprints))
+    found = [private_lodging(use, own, is_full) if own else None for own in split.footprints]
+    mine = [own] if (own := found[use.placement.rank]) else []
+    pointers = _pointers(use, mine, [(0, own.room.box) for own in mine])
+    return PrivatePlan(
+        tuple(own.room.box if own else None for own in found), pointers, None if use.is_private else home
+    )
 
 
 def demand_of(
@@ -163,21 +171,20 @@ def _plan_shared(
     entries: list[Entry] | None = [(box, EVERYONE) for box in writes[0]] if split.is_repeated else None
     moves = plan(start, Demand(needs, writes, memory, room, several, may_forget=not is_stepwise), entries)
     writes_all = total_volume(moves.changed) == volume(whole(start.shape))
-    pointers = _pointers(use, found, moves)
+    pointers = _pointers(use, found, [(target, moves.during.blocks[target].box) for target in moves.targets])
     return SharedPlan(
         before, handover, moves, pointers, writes[start.rank], use.is_written, writes_all, stepwise, is_stepwise
     )
 
 
-def _pointers(use: Use, found: Sequence[Lodging], moves: Moves) -> dict[str, tuple[Pointer, ...]]:
+def _pointers(use: Use, found: Sequence[Lodging], blocks: Sequence[tuple[int, Box]]) -> dict[str, tuple[Pointer, ...]]:
     """An accessor that does not wrap sees one end of a circular block. For the far end, the block starts below 0.
 
     One that wraps reaches both ends, but is fastest in the one that it sees directly, so that is the longer one.
     """
     shape = use.placement.shape
     sites: dict[str, dict[Pointer, frozenset[int]]] = {accessor.name: {} for accessor in use.accessors}
-    for lodging, target in zip(found, moves.targets, strict=True):
-        block = moves.during.blocks[target].box
+    for lodging, (target, block) in zip(found, blocks, strict=True):
         for member in lodging.members:
             accessor, whole_axes = member.accessor, use.whole_axes(member.accessor)
             room = use.room_of(accessor, member.footprint, member.circular) or block

@@ -15,7 +15,7 @@ from krn.compiler.signature import AccessorParameter, Box, Footprint
 from krn.runtime.planning.moves import Room
 from krn.runtime.planning.placement import cover, encloses, pieces
 from krn.runtime.planning.splits import Split
-from krn.runtime.planning.uses import Use, joined
+from krn.runtime.planning.uses import Footprints, Use, joined
 
 if TYPE_CHECKING:
     from krn.runtime.compiled.launch_shape import LaunchShape
@@ -64,7 +64,7 @@ def lodgings(launch_shape: LaunchShape, use: Use, split: Split, rank: int, is_fu
         accessor, name = member.accessor, member.accessor.name
         sites = launch_shape.specialization.access_sites.get(name)
         if not sites or accessor.reduce_op or accessor.mode == "atomic" or part is None:
-            apart.append(member)
+            apart.append(_circular(use, member) if accessor.reduce_op and name not in split.reaches else member)
             continue
         found = split.reaches[name].sites if name in split.reaches else frozenset()
         selection = {site: (name, frozenset({site})) for site in sorted(sites - found)}
@@ -75,6 +75,15 @@ def lodgings(launch_shape: LaunchShape, use: Use, split: Split, rank: int, is_fu
         if found:
             apart.append(Member(accessor, found, joined(split.found[rank][name], near.get(name, Footprint()))))
     return _clustered(use, [own for member in apart if (own := _lodging(use, [member]))])
+
+
+def private_lodging(use: Use, footprints: Footprints, is_full: bool) -> Lodging | None:
+    """The one block of a rank's private copy."""
+    members = [Member(own, frozenset(), footprints[own.name]) for own in use.accessors]
+    together = _lodging(use, members)
+    if together is None or is_full or _is_compact(use, together.room.box, together.room.touched):
+        return together
+    return _lodging(use, [_circular(use, member) for member in members])
 
 
 def _is_compact(use: Use, box: Box, touched: Boxes) -> bool:

@@ -300,7 +300,7 @@ class Item:
         return do(node.name, *operands)
 
     def Length(self, node):
-        return self.value(node.view).lengths[0]
+        return self.value(node.view).lengths[node.axis]
 
     def Position(self, node):
         return getattr(self, node.kind)[node.axis]

@@ -8,6 +8,7 @@ from itertools import pairwise
 from unittest import mock
 
 import numpy as np
+from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
 
 import krn
@@ -16,6 +17,7 @@ from krn.runtime.planning import indirect, moves, rooms
 # A parameter's name says what it is given; see `Irregular`. All values are whole, so no sum rounds.
 SOURCE = """
 struct Body { at: i32, flag: u8, load: f32[2], mass: f64 }
+struct Wave { phase: c64, gain: bf16, parts: c128[2], tone: f16 }
 
 kernel gather(a: read i64[M], i1: read i64[N], y: write i64[N]) over (i in 0..N) { y[i] = a[i1[i]]; }
 kernel both(a: read i64[M], b: read i64[M], i1: read i64[N], i2: read i64[N], y: write i64[N]) over (i in 0..N) {
@@ -98,6 +100,46 @@ kernel eliminate(t: i64, v: readwrite i64[H, W]) over (r in t % H + 1..H, d in 1
 kernel mirror(x: read i64[N], y: write i64[N]) over (i in 0..N) { y[i] = (x[i] + x[N - 1 - i]) % 1009; }
 kernel advance(t: i64, M: i64, i1: readwrite i64[N]) over (i in 0..N) { i1[i] = (i1[i] + t) % M; }
 
+kernel halves(e: read bf16[N], f: read f16[M] border fill(3), g: readwrite bf16[M], y: write i64[N]) over (i in 0..N) {
+    y[i] = i64(f[i64(e[i]) - 1]); g[i64(e[i]) % M] = max(g[i64(e[i]) % M], bf16(i % 9)); }
+kernel add_halves(i1: read i64[N], f: reduce(+) f16[M], g: reduce(min) bf16[M] border mirror) over (i in 0..N) {
+    f[i1[i]] += f16(i % 3 - 1); g[i1[i] + 2] = min(g[i1[i] + 2], bf16(i % 9)); }
+kernel count_halves(order: read i64[N], e: readwrite bf16[N]) over (i in 0..N) {
+    e[order[i / 2]] += bf16(i % 2 * 2 - 1); }
+kernel turn(w: c64, z: read c64[N], c: read c128[M] border fill(2.0j), y: write i64[N]) over (i in 0..N) {
+    let own = c[i64((z[i] * w).re)];
+    y[i] = i64(own.re + 3.0 * own.im); }
+kernel add_complex(z: read c64[N], c: reduce(+) c128[M] border wrap) over (i in 0..N) {
+    c[i64(z[i].re) - 1] += c128(z[i]); c[i64(z[i].re) + 1] -= 1.0j; }
+kernel count_complex(i1: read i64[N], c: readwrite c128[M]) over (i in 0..N) { c[i1[i]] += c128(1.0, f64(i)); }
+kernel atomic_parts(i1: read i64[N], c: atomic c128[M]) over (i in 0..N) { atomic_add(c[i1[i]].im, 2.0); }
+kernel atomic_greatest(i1: read i64[N], c: atomic c128[M]) over (i in 0..N) { atomic_max(c[i1[i]].im, f64(i)); }
+kernel store_parts(order: read i64[N], z: readwrite c64[N]) over (i in 0..N) {
+    z[order[i]].re = f32(i); z[order[N - 1 - i]].im = f32(i % 7); }
+kernel mixed_parts(i1: read i64[N], c: readwrite c128[M]) over (i in 0..N) { c[i1[i]].im += c[M - 1 - i1[i]].re; }
+kernel permute_complex(order: read i64[N], x: read i64[N], z: write c64[N]) over (i in 0..N) {
+    z[order[i]] = c64(f32(i), f32(x[i])); }
+kernel mix_waves(order: read i64[N], waves: readwrite Wave[N]) over (i in 0..N) {
+    let j = order[i / 2];
+    waves[j].parts[i % 2] += c128(f64(waves[j].tone), 1.0);
+    waves[j].gain = max(waves[j].gain, bf16(i % 200));
+    waves[order[N - 1 - i]].phase = c64(f32(i), 1.0); }
+kernel cloud(p: read f32[N, 2], u: read i64[H, W] border (fill(5), wrap), v: reduce(+) i64[H, W] border (wrap, clamp))
+    over (i in 0..N) {
+    let (r, d) = (i64(p[i, 0] * 0.25), i64(p[i, 1]));
+    for down in -1..1 { for right in 0..2 { v[r + down, d + right] += u[r - down, d - right] % 7; } } }
+kernel spill(i1: read i64[N], a: reduce(+) i64[M] border zero, b: reduce(max) i64[M] border clamp) over (i in 0..N) {
+    a[i1[i] + 2] += 1; a[i1[i] - 2] -= 1; b[i1[i] - 3] = max(b[i1[i] - 3], 990 + i); }
+kernel scatter_round(t: i64, u: read i64[H, W], v: reduce(+) i64[H, W] border wrap) over (r in 0..H, d in 0..W) {
+    v[r - 1, d] += u[r, d]; v[r + t % 3, d + 1] -= u[r, d]; v[r, d - 1] += 1; }
+kernel round_complex(c: reduce(+) c128[M] border wrap, f: reduce(+) f16[M] border wrap) over (j in 0..M) {
+    c[j - 1] += c128(f64(j), 1.0); c[j] -= 2.0; c[j + 2] += 1.0j; f[j - 1] += f16(j % 2); f[j + 1] -= f16(j % 2); }
+kernel shift_round(x: read i64[N], y: reduce(+) i64[N] border wrap) over (i in 0..N) { y[i + 1] += x[i]; }
+kernel both_ends(t: i64, c: reduce(+) c128[M] border wrap, b: reduce(+) i64[M]) over (j in 0..M) {
+    c[-1] += 1.0j; c[0] += f64(j); b[0] += t; b[M - 1] += j; }
+kernel far_rows(t: i64, u: read i64[H, W] border fill(7), v: write i64[H, W]) over (r in 0..H, d in 0..W) {
+    v[r, d] = (u[r - 1, d + 1] + u[t % H - 1, d] + u[H - 1, d - 1]) % 1009; }
+
 program alternate(t: i64, a: readwrite i64[M], i1: readwrite i64[N], i2: readwrite i64[N], y: readwrite i64[N]) {
     for step in 0..t % 6 {
         gather(a, i1, y);
@@ -111,6 +153,7 @@ program history(a: read i64[M], i1: read i64[N], order: read i64[N], h: readwrit
     for t in 1..T { gather(h[t - 1], order, h[t]); }
 }
 """
+_VALUES = "t", "w"
 
 
 @contextmanager
@@ -162,6 +205,15 @@ class Irregular:
             bodies = np.zeros(n, self.model.Body)
             bodies["at"], bodies["mass"] = self.indices(n, n), values(1, 5, n)
             return bodies
+        if name == "waves":
+            waves = np.zeros(n, self.model.Wave)
+            waves["tone"], waves["parts"] = values(0, 9, n), values(0, 9, (n, 2)) * 1j
+            return waves
+        if name in ("e", "f", "g"):
+            return self.indices(n if name == "e" else m, m).astype("f2" if name == "f" else bfloat16)
+        if name in ("z", "c"):
+            count, dtype = (n, "c8") if name == "z" else (m, "c16")
+            return (self.indices(count, m) + 1j * values(0, 3, count)).astype(dtype)
         return values(0, 1009, {"a": m, "b": m, "x": n, "y": n, "u": self.grid, "v": self.grid, "h": (6, n)}[name])
 
     def replace(self, name):
@@ -205,12 +257,16 @@ class Irregular:
         else:
             buffer[...] = array[...] = new
 
+    def given(self, parameters, operands):
+        values = {"t": self.t, "w": 1 + self.t % 3 * 1j}
+        return {own: values[own] if own in values else operands[own] for own in parameters}
+
     def launch(self):
         name = self.random.choice(self.names)
         kernel, model = self.random.choice(self.modules)[name], self.model[name]
-        header = SOURCE.partition(f" {name}(")[2].partition(") ")[0]
+        header = SOURCE.partition(f" {name}(")[2].partition("{")[0]
         parameters = [word.rstrip(":") for word in header.split() if word.endswith(":")]
-        used = [own for own in parameters if own != "t"]
+        used = [own for own in parameters if own not in _VALUES]
         for own in [own for own in used if own not in self.arrays]:
             self.replace(own)
         if not kernel.header.is_program and name != "one_point" and self.random.randrange(8) == 0:
@@ -219,10 +275,7 @@ class Irregular:
         is_recorded, is_stepping = not on_host and self.random.randrange(6) == 0, self.random.randrange(2)
         for _ in range(self.random.choice([1, 2, 7])):
             self.t += is_stepping
-            given = {
-                own: self.t if own == "t" else (self.arrays if own in on_host else self.buffers)[own]
-                for own in parameters
-            }
+            given = self.given(parameters, self.buffers | {own: self.arrays[own] for own in on_host})
             if is_recorded:
                 with krn.record() as steps:
                     kernel(**given)
@@ -230,7 +283,7 @@ class Irregular:
             else:
                 kernel(**given)
             for _ in range(1 + is_recorded):
-                model(**{own: self.t if own == "t" else self.arrays[own] for own in parameters})
+                model(**self.given(parameters, self.arrays))
             if self.random.randrange(4) == 0:
                 self.change(self.random.choice(used))
         for own in used:
@@ -248,12 +301,12 @@ class Irregular:
         self.buffers["i1"][at] = self.arrays["i1"][at] = self.random.choice([-1, self.m, 1 << 40, -(1 << 63)])
         for launch, operands in ((kernel, self.buffers), (model, self.arrays)):
             try:
-                launch(**{own: self.t if own == "t" else operands[own] for own in parameters})
+                launch(**self.given(parameters, operands))
                 self.buffers["i1"].numpy()
             except krn.KernelFault as fault:
                 faults.append((fault.kind, fault.name, fault.index, fault.item, fault.count, fault.line))
         assert len(faults) in (0, 2) and faults[:1] == faults[1:], faults
-        for own in (own for own in parameters if own != "t"):
+        for own in (own for own in parameters if own not in _VALUES):
             assert_array_equal(self.buffers[own].numpy(), self.arrays[own], f"{own} after a wild index")
         self.replace("i1")
 
