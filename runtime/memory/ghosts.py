@@ -20,7 +20,7 @@ from krn.dsl.layout import round_up, size_of
 from krn.runtime.arrays.host import Array, raw_dtype
 from krn.runtime.memory import plane as planes
 from krn.runtime.memory.plane import Plane
-from krn.runtime.memory.rows import Rows, compact, on_device
+from krn.runtime.memory.rows import Index, Rows, compact, on_device
 from krn.runtime.planning import lists
 from krn.runtime.planning.indirect import Subject, listed
 from krn.runtime.planning.slicing import Slicing
@@ -30,7 +30,6 @@ from krn.runtime.ranks.communicator import Communicator
 from krn.runtime.ranks.route import STAMP_BYTES, Route
 from krn.runtime.recent import Recent
 
-Index = slice | Array
 # Changes a home's rows by what a rank sends back, given the rows as they were sent to it, if they were.
 Merge = Callable[[Array, Array, Array | None], None]
 _KEPT_BLOCKS = 4
@@ -108,10 +107,15 @@ class Ghosts:
                 subject.shape[subject.axes :]
             )
         is_near = lists.are_inside(indices, near) if near else np.zeros(rows.size, bool)
-        self._near_rows, self._near_places = compact(rows[is_near], limit), _as_index(np.flatnonzero(is_near))
+        self._near_rows, self._near_places = (
+            compact(rows[is_near], limit),
+            _as_index(compact(np.flatnonzero(is_near), limit)),
+        )
         self._table = lists.table_of(rows, ~is_near) if subject.is_confined or not is_near.all() else None
         room = max(round_up(rows.size, 1 << max(rows.size.bit_length() - 3, 0)), 1)  # so that plans serve again
-        self.values = np.zeros(room, self._row)  # of all ghosts, in the order of their numbers
+        self.values = np.zeros(
+            rows.size if self._table is None else room, self._row
+        )  # of all ghosts, in the order of their numbers
         sizes = None if self._table is None else (room, self._table.size // (1 + ENTRIES_PER_BUCKET))
         self.reach = listed(subject, near, sizes)
         self._memories: dict[Device, tuple[Allocation, Allocation]] = {}

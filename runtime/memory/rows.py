@@ -16,7 +16,9 @@ from krn.runtime.memory.plane import Plane
 from krn.runtime.planning.slicing import Slicing
 from krn.runtime.process import COUNTERS
 
-_SHORT_FROM = 1 << 14  # numbers; NumPy is a little faster with 64-bit ones
+_SHORT_FROM = 1 << 10  # numbers; NumPy is a little faster with 64-bit ones
+_LONG_RUN = 1 << 9  # items in a row, which are then copied as a slice
+Index = slice | Array
 
 
 def compact(numbers: Array, limit: int) -> Array:
@@ -30,6 +32,20 @@ def on_device(device: Device, data: Array) -> Allocation:
         allocation = device.allocate(data.nbytes)
         device.upload(whole_region(allocation, data.nbytes), data)
     return allocation
+
+
+def _pieces(numbers: Array, limit: int) -> list[tuple[Index, Index]]:
+    """Pairs of places among the numbers, and the numbers there."""
+    ends = np.flatnonzero(np.diff(numbers, append=-1) != 1) + 1 if numbers.size >= _LONG_RUN else numbers[:0]
+    lengths = np.diff(ends, prepend=0)
+    if 2 * lengths[is_long := lengths >= _LONG_RUN].sum() <= numbers.size:
+        return [(slice(None), compact(numbers, limit))]
+    runs = zip(
+        ends[is_long].tolist(), lengths[is_long].tolist(), (numbers[ends[is_long] - 1] + 1).tolist(), strict=True
+    )
+    rest = np.flatnonzero(np.repeat(~is_long, lengths))
+    pieces: list[tuple[Index, Index]] = [(slice(end - n, end), slice(past - n, past)) for end, n, past in runs]
+    return pieces + [(compact(rest, numbers.size), compact(numbers[rest], limit))] * bool(rest.size)
 
 
 class Rows:
@@ -49,21 +65,28 @@ class Rows:
         else:
             within = np.tensordot(strides, np.indices(shape), 1).reshape(-1)
             self._item, offsets = plane.dtype, (offsets[:, None] + within).reshape(-1)
-        self._numbers = compact(offsets, self._count)
+        self._size, self._pieces = offsets.size, _pieces(offsets, self._count) if plane.array is not None else []
         self._listed = None if plane.array is not None else on_device(plane.device, offsets)
-        self.nbytes = self._numbers.nbytes
+        lists = [offsets] if self._listed is not None else [own for piece in self._pieces for own in piece]
+        self.nbytes = sum(getattr(own, "nbytes", 0) for own in lists)
 
     def take(self, plane: Plane) -> Array:
+        data = np.empty(self._size, self._item)
         if self._listed is None:
-            return np.frombuffer(plane.bytes, self._item, self._count).take(self._numbers).view(self._row)
-        data = np.empty(self._numbers.size, self._item)
-        plane.device.gather(plane.allocation, self._listed, data)  # type: ignore[attr-defined]
-        COUNTERS.bytes_from_device += data.nbytes * plane.counted
+            block = np.frombuffer(plane.bytes, self._item, self._count)
+            for places, numbers in self._pieces:
+                data[places] = block[numbers] if isinstance(numbers, slice) else block.take(numbers)
+        else:
+            plane.device.gather(plane.allocation, self._listed, data)  # type: ignore[attr-defined]
+            COUNTERS.bytes_from_device += data.nbytes * plane.counted
         return data.view(self._row)
 
     def put(self, plane: Plane, data: Array) -> None:
+        items = data.view(self._item)
         if self._listed is None:
-            np.frombuffer(plane.bytes, self._item, self._count)[self._numbers] = data.view(self._item)
+            block = np.frombuffer(plane.bytes, self._item, self._count)
+            for places, numbers in self._pieces:
+                block[numbers] = items[places]
         else:
-            plane.device.scatter(plane.allocation, self._listed, data.view(self._item))  # type: ignore[attr-defined]
+            plane.device.scatter(plane.allocation, self._listed, items)  # type: ignore[attr-defined]
             COUNTERS.bytes_to_device += data.nbytes * plane.counted

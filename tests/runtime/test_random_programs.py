@@ -5,6 +5,7 @@ import os
 import pytest
 
 from krn.runtime.memory import plane
+from support.irregular import eagerly
 from support.processes import importing_support
 from support.random_programs import check_program
 from support.simulated_ranks import simulate
@@ -36,7 +37,8 @@ def test_transfers_that_take_many_messages(monkeypatch):
     monkeypatch.setattr(plane, "SLAB_BYTES", 40)
     monkeypatch.setattr("krn.runtime.launching.reductions.REPLICATED_BYTES", 0)
     for seed in range(SEEDS):
-        simulate(4, lambda communicator, seed=seed: check_program(1000 + seed, communicator, ["cpu"]))
+        with eagerly(lists=seed % 2):
+            simulate(4, lambda communicator, seed=seed: check_program(1000 + seed, communicator, ["cpu"]))
 
 
 def test_under_a_real_launcher(on_ranks):

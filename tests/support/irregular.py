@@ -11,6 +11,7 @@ import numpy as np
 from numpy.testing import assert_array_equal
 
 import krn
+from krn.runtime.memory import rows
 from krn.runtime.planning import indirect, moves, rooms
 
 # A parameter's name says what it is given; see `Irregular`. All values are whole, so no sum rounds.
@@ -119,6 +120,7 @@ def eagerly(lists=False):
     with ExitStack() as stack:
         for planning in (indirect, moves, rooms):
             stack.enter_context(mock.patch.object(planning, "FEW_BYTES", 0))
+        stack.enter_context(mock.patch.multiple(rows, _LONG_RUN=3, _SHORT_FROM=8))
         if lists:
             stack.enter_context(mock.patch.multiple(indirect, _MOST=2, _MOST_OF_A_BOX=0.99, _EXCESS=0))
         yield
