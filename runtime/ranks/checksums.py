@@ -38,7 +38,7 @@ def digest(data: Array) -> int:
         return hash(tuple(digest(data[name]) for name in data.dtype.names))
     state, box, dtype = sha1(usedforsecurity=False), whole(data.shape), data.dtype.newbyteorder("=")
     for slab in slabs(box, _SLAB_BYTES // dtype.itemsize):
-        state.update(np.ascontiguousarray(view_of(data, slab, box), dtype).data)
+        state.update(np.ascontiguousarray(view_of(data, slab, box), dtype).view(np.uint8).data)
     return int.from_bytes(state.digest()[:8], "little") >> 1
 
 
