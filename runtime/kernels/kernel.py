@@ -25,7 +25,6 @@ from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.operands import DeviceArray
 from krn.runtime.containers.stack import Stack
 from krn.runtime.devices import backend_of, choose, is_cuda
-from krn.runtime.kernels.emitting import TARGETS, sources_of
 from krn.runtime.launching.arrangement import Arrangement
 from krn.runtime.launching.calls import AnySite, SiteFor, launch
 from krn.runtime.launching.capture import launch_into_graph
@@ -202,6 +201,8 @@ class Kernel:
 
         A program gives its host's steps as a comment, and then the source of each of its kernels.
         """
+        from krn.runtime.kernels.emitting import TARGETS, sources_of
+
         if target not in TARGETS:
             raise LaunchError(f"emit: the target must be one of {', '.join(TARGETS)}, not {target!r}")
         with LOCK:

@@ -158,3 +158,11 @@ def test_a_repeated_push_reaches_whichever_stack_is_given(backend):
     assert stacks[3].dropped == 8
     with pytest.raises(krn.LaunchError, match="same array"):
         both(0, stacks[0], stacks[0])
+
+
+def test_a_launch_from_the_cache_does_not_load_the_compiler():
+    script = """import sys, numpy, krn
+krn.compile("kernel k(a: write f32[N]) over (i in 0..N) { a[i] = 3.5; }", backend="cpu").k(numpy.ones(9, "f4"))
+print(*(name for name in ("lark", "krn.compiler.ir", "krn.dsl.tree") if name in sys.modules))"""
+    output_of([sys.executable, "-c", script])
+    assert output_of([sys.executable, "-c", script]).strip() == ""
