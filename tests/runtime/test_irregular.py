@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
 
 import krn
@@ -18,6 +19,9 @@ SOURCE = """
 kernel gather(a: read i64[M], at: read i64[N], y: write i64[N]) over (i in 0..N) { y[i] = a[at[i]]; }
 kernel scatter(y: write i64[N], at: read i64[N], a: read i64[N]) over (i in 0..N) { y[at[i]] = a[i]; }
 kernel deposit(y: reduce(+) i64[N], at: read i64[N], a: read i64[N]) over (i in 0..N) { y[at[i]] += a[i]; }
+kernel cloud(y: reduce(+) c64[N] border wrap, at: read i64[N]) over (i in 0..N) { y[at[i] - 1] += 1.0j; }
+kernel diffuse(s: reduce(+) i32[H, W] border wrap) over (i in 0..H, j in 0..W) {
+    s[i - 1, j] += 1; s[i + 1, j] += 1; s[i, j - 1] += 1; s[i, j + 1] += 1; }
 kernel follow(next: read i64[N], y: write i64[N]) over (i in 0..N) {
     var j = i;
     while j > 0 { j = next[j]; }
@@ -59,7 +63,7 @@ def grows(ranks, name, prepare):
     return seen[-1] - seen[0]
 
 
-@pytest.mark.parametrize("names", [["permute_some"], ["push", "periodic"]])
+@pytest.mark.parametrize("names", [["permute_some"], ["push", "periodic"], ["mix_waves"], ["both_ends"]])
 def test_random_launches(names):
     with eagerly(lists=True):
         simulate(3, lambda communicator: check_irregular(5, communicator, ["cpu"], launches=4, names=names))
@@ -88,6 +92,35 @@ def test_only_what_crosses_moves(mod, name):
         return lambda: mod[name](a=a, at=indices, y=y)
 
     assert grows(RANKS, "bytes_received", prepare) == 8 * N // 1024
+
+
+def test_a_deposit_that_wraps_moves_what_crosses(mod):
+    def prepare(communicator):
+        y, at = krn.zeros(N, "c64", comm=communicator), krn.buffer(np.arange(N), comm=communicator)
+        return lambda: mod.cloud(y, at)
+
+    assert grows(RANKS, "bytes_received", prepare) == 8 * RANKS
+
+
+@pytest.mark.parametrize("split", [(0,), (0, 1)])
+def test_a_scattered_stencil_that_wraps_moves_its_rim(mod, split):
+    def prepare(communicator):
+        s = krn.zeros((256, 256), "i32", comm=communicator)
+        mod.diffuse.on(split=split)(s)
+        assert (s.numpy() == 4).all()
+        return lambda: mod.diffuse.on(split=split)(s)
+
+    assert 0 < grows(RANKS, "bytes_received", prepare) <= RANKS * 4 * (4 * 128 + 4)
+
+
+def test_indices_from_an_array_of_halves():
+    source = "kernel k(a: read i64[M], at: read bf16[N], y: write i64[N]) over (i in 0..N) { y[i] = a[i64(at[i])]; }"
+    gather, at = krn.compile(source, backend="cpu").k, np.arange(0, N, 1024)[::-1]
+
+    def program(communicator):
+        assert_array_equal(gather(krn.buffer(np.arange(N), comm=communicator), at.astype(bfloat16)).numpy(), at)
+
+    simulate(2, program)
 
 
 def test_lists_follow_an_array_whose_changes_cancel_in_a_checksum(mod):
