@@ -124,6 +124,8 @@ class Ghosts:
         self._layers: tuple[Array, list[tuple[Index, Index]]] | None = None
         self._fetched: Hashable = None  # what `values` have, alike on all ranks
         self._uploaded: Device | None = None
+        # Alike on all ranks. While each launch has needed new `values`, those that lie in a block are not kept twice.
+        self._is_reused = self._is_fleeting = False
 
     def _trade(self, rows: Array, owners: Array, limit: int) -> None:
         order = None if (owners[1:] >= owners[:-1]).all() else np.argsort(owners, kind="stable")
@@ -184,8 +186,13 @@ class Ghosts:
 
     def fetch(self, device: Device, plane: Plane | None, slicing: Slicing | None, contents: Hashable) -> Array | None:
         """Collective. Returns the rows that it has sent, unless the ghosts already have these `contents`."""
-        if contents == self._fetched and contents is not None:
+        is_repeated = contents == self._fetched and contents is not None
+        self._is_reused |= is_repeated
+        if is_repeated and not self._is_fleeting:
             return None
+        is_fleeting = contents is not None and self._fetched is not None and not self._is_reused
+        self.spoil()
+        self._is_fleeting = is_fleeting
         rows = self._places_in(plane, slicing).offered
         sent = self.values[:0] if rows is None or plane is None else rows.take(plane)
         self._travel(device, sent, self.values, is_back=False)
@@ -195,6 +202,9 @@ class Ghosts:
     def spoil(self) -> None:
         """`values` are about to change."""
         self._fetched = self._uploaded = None
+        self._is_fleeting = False
+        if self.values.size < self.count:
+            self.values = np.empty(self.count, self._row)
 
     def place(self, device: Device, plane: Plane | None, slicing: Slicing | None) -> None:
         """Puts `values` where a kernel looks for them."""
@@ -204,6 +214,8 @@ class Ghosts:
             device.upload(region, self.values)
             COUNTERS.bytes_to_device += self.values.nbytes
         self._uploaded = device
+        if self._is_fleeting and self._table is None:
+            self.values = np.empty(0, self._row)
 
     def _region(self, device: Device) -> Any:
         """The device's copy of `values`, if it has one."""

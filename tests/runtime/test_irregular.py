@@ -90,6 +90,19 @@ def test_only_what_crosses_moves(mod, name):
     assert grows(RANKS, "bytes_received", prepare) == 8 * N // 1024
 
 
+def test_ghosts_follow_a_buffer_that_changes_and_then_rests(mod):
+    at = np.minimum(np.arange(N) // 2 * 2 + 300, N - 1)
+
+    def program(communicator):
+        a, indices = krn.buffer(np.arange(N), comm=communicator), krn.buffer(at, comm=communicator)
+        for step in range(7):
+            if step in (1, 2, 5):
+                a[...] = np.arange(N) + (offset := step)
+            assert_array_equal(mod.gather(a, indices).numpy(), at + (step and offset))
+
+    simulate(RANKS, program)
+
+
 def test_lists_follow_an_array_whose_changes_cancel_in_a_checksum(mod):
     def program(communicator):
         a, at, corner = krn.buffer(np.arange(N), comm=communicator), np.arange(N), 15 * _ROW_WORDS
