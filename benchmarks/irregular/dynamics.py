@@ -23,6 +23,9 @@ def with_krn(comm, small):
     if comm.size == 1:
         return Work(run, steps)
 
+    for _ in range(3):  # the sort compiles anew as more atoms come to change rank
+        run()
+    position = atoms.position.numpy()
     order, was_mine = np.argsort(atoms.mod.locate(atoms.cube, position), kind="stable"), owned(atoms.cell)
     received, held = bytes_of(run)
     cell, mine = atoms.cell.numpy(), owned(atoms.cell)
