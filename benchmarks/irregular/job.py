@@ -3,6 +3,7 @@
 That function takes a communicator and whether to be small. It runs the work once, checks it, and returns a `Work`.
 """
 
+import gc
 import importlib
 import os
 from dataclasses import replace
@@ -23,6 +24,7 @@ def prepare(case, settings):
     if comm == MPI.COMM_NULL:
         return lambda: None
     krn.configure(comm=comm)
+    gc.collect()  # else the last case's buffers could count as held
     module = importlib.import_module(f"{__package__}.{name}")
     work = getattr(module, os.environ["BENCHMARK_PEER"])(comm, settings.small)
     slowest, note = partial(comm.allreduce, op=MPI.MAX), ""
