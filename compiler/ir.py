@@ -205,6 +205,17 @@ class If:
 
 
 @dataclass(frozen=True)
+class BlockSum:
+    """How a matrix unit adds products of halves: `terms` of them and the accumulator at once.
+
+    Each is cut off `fraction_bits` below the greatest exponent, and their sum is rounded toward zero.
+    """
+
+    terms: int
+    fraction_bits: int
+
+
+@dataclass(frozen=True)
 class Order:
     """How a float fold combines its terms. Every accumulator starts from the identity.
 
@@ -216,6 +227,7 @@ class Order:
     lanes: int = 1  # a power of two
     runs: tuple[int, ...] = ()  # empty if all terms are one run
     adjacent: int = 1  # a power of two
+    block: BlockSum | None = None  # a run's terms are added by blocks, in order
 
 
 @dataclass(frozen=True)
@@ -249,6 +261,7 @@ class Fold:
     ragged: bool = False  # its bounds come from data
     of_halves: bool = False  # it is a row that is not ragged, and loads halves that lie side by side
     aligned: bool = False  # runs begin at multiples of their length, so that work-items with other bounds share them
+    factors: Scalar | None = None  # a half that holds both factors of each term, where matrix units may take the sum
     order: Order = Order()
     combiner: Combiner | None = None  # for "function"
 

@@ -111,6 +111,7 @@ class _Printer:
                     note += f" in {fold.order.lanes} lanes" * (fold.order.lanes > 1)
                     note += f" of {fold.order.adjacent} terms" * (fold.order.adjacent > 1)
                     note += f" by runs of {fold.order.runs[0]}" if fold.order.runs else ""
+                    note += f" in blocks of {fold.order.block.terms}" if fold.order.block else ""
                 return f"for {self.name(var)} in {self.expr(begin)}..{self.expr(end)}{note}"
             case ir.Loop():
                 return "loop"
