@@ -34,6 +34,7 @@ from krn.runtime.formats.writing import Layout
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _VERSIONS = ("v108", "v110")  # the oldest format that takes large attributes, and none that HDF5 1.10 cannot read
+_NOT_COMPLEX = "krn_structs"  # marks a dataset whose structs of `r` and `i` h5py would take for complex numbers
 _NAMES_LISTED = 1000
 _FAILURES = (OSError, ValueError, TypeError, KeyError, RuntimeError, OverflowError)  # all that h5py raises
 
@@ -139,7 +140,25 @@ def _allocate(file: Any, name: str, shape: Shape, dtype: np.dtype[Any]) -> int:
     group = reduce(library.Group.require_group, groups, file)
     element, space = _stored_type(dtype), library.h5s.create_simple(shape)
     made = library.h5d.create(group.id, last.encode(), element, space, dcpl=properties, lcpl=link)
+    if not _holds_complex(dtype) and _holds_complex(made.dtype):
+        library.Dataset(made).attrs[_NOT_COMPLEX] = True
     return made.get_offset() if prod(shape) else 0
+
+
+def _holds_complex(dtype: np.dtype[Any]) -> bool:
+    return dtype.base.kind == "c" or any(_holds_complex(dtype.base[name]) for name in dtype.base.names or ())
+
+
+def _with_structs(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """In the place of its complex numbers."""
+    if dtype.subdtype:
+        return np.dtype((_with_structs(dtype.base), dtype.shape))
+    if dtype.kind == "c":
+        return np.dtype([(name, f"{dtype.byteorder}f{dtype.itemsize // 2}") for name in "ri"])
+    if not dtype.fields:
+        return dtype
+    formats, offsets = zip(*((_with_structs(own[0]), own[1]) for own in dtype.fields.values()), strict=True)
+    return np.dtype({"names": list(dtype.fields), "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize})
 
 
 def _stored_type(dtype: np.dtype[Any]) -> Any:
@@ -288,13 +307,15 @@ def opened(path: Path, name: str) -> Iterator[Dataset]:
         if node.shape is None:
             raise ValueError("the dataset has no shape and no elements")
         with _about("krn has no type for its elements"):
-            stored = node.dtype
+            has_structs = _NOT_COMPLEX in node.attrs
+            stored = _with_structs(node.dtype) if has_structs else node.dtype
         axes, missing = len(node.shape), _missing_filter(node)  # an array type adds axes
         cause = f"it needs the filter {missing}; try `pip install hdf5plugin`" if missing else "its data is damaged"
 
         def read(box: Box) -> Array:
             with _about(cause):
                 data = np.asarray(node[(*slices(box[:axes]), ...)])
+            data = data.view(stored.base) if has_structs else data
             index: tuple[Any, ...] = (..., *slices(box[axes:]))
             return np.asarray(data[index])
 

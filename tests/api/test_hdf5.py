@@ -43,6 +43,7 @@ def test_all_that_can_be_written(tmp_path, backend, ranks):
         "columns": np.asfortranarray(DATA),
         "mask": DATA[:3] % 3 == 0,
         "records": RECORDS,
+        "complex": DATA[:2] * (1 + 2j),
         "none": np.zeros((3, 0), "i2"),
         "one": np.array(7, "u8"),
     }
@@ -71,6 +72,14 @@ def test_all_that_can_be_written(tmp_path, backend, ranks):
         file["added"] = DATA + 1
         assert_same(file["launched"][...], launched)
     assert os.listdir(tmp_path) == [path.name]
+
+
+def test_a_struct_that_looks_complex_stays_a_struct(tmp_path):
+    pairs = np.array([(1, 2), (3, 4)], [("r", "f4"), ("i", "f4")])
+    arrays = {"pairs": pairs, "nested": pairs.view([("both", pairs.dtype, 2)]), "numbers": pairs.view("F")}
+    krn.write_hdf5(tmp_path / "a.h5", arrays)
+    for name, array in arrays.items():
+        assert_same(krn.read_hdf5(tmp_path / "a.h5", name).numpy(), array)
 
 
 def test_a_pipe_gets_the_files_bytes(tmp_path):

@@ -77,6 +77,18 @@ def test_every_kind_of_value(cli):
     assert outputs["top"]["value"] == "-inf"
 
 
+def test_complex_numbers(cli):
+    source = """kernel k(z: c64, a: read c64[N], b: write c64[N], total: reduce(+) c64) over (i in 0..N) {
+        b[i] = z * a[i];
+        total += a[i];
+    }"""
+    np.save("a.npy", np.complex64([1j, 2]))
+    cli("run k.krn z=1+2j a=a.npy -o out", source=source)
+    assert np.load("out/b.npy").tolist() == [-2 + 1j, 2 + 4j]
+    for given in ("random", "fill:2j", "[1j,2]"):
+        assert cli(f"run k.krn z=-1j a={given} N=2 --format json").json["outputs"]["total"]["type"] == "c64"
+
+
 def test_a_stack_is_saved_and_its_overflow_is_told(cli):
     source = "kernel k(n: i64, s: push i64[]) over (i in 0..n) { let fitted = s.push(7); }"
     assert "refused 2 slots" in cli("run k.krn n=5 s=3 -o out", source=source).err
