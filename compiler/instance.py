@@ -36,6 +36,7 @@ from krn.compiler.signature import (
     ValueParameter,
     Variant,
 )
+from krn.compiler.traverse import accesses_in
 from krn.dsl import tree
 from krn.dsl.arithmetic import identity
 from krn.dsl.errors import CompileError
@@ -185,6 +186,11 @@ class Instance:
                 yield site, False, f"can fail for {'some' if values is None else 'these'} sizes"
             else:
                 yield site, False, "is not affine, or its guard is not"
+
+    def trusted_sites(self) -> frozenset[int]:
+        """A standard kernel's indices into local arrays: no size of a buffer bears on them."""
+        places = (own.place for own in accesses_in(self.prepared.body) if self._full_sites.trusts_locals)
+        return frozenset(own.site for own in places if own.site is not None and own.memory.space != ir.Space.BUFFER)
 
     def access_sites(self) -> dict[str, frozenset[int]]:
         """For each accessor, the sites that a `Selection` can name."""

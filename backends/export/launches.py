@@ -31,7 +31,8 @@ def launch_lines(
     """
     signature, kernel = instance.signature, tables.kernel(instance)
     form = LaunchForm(signature, kernel.conditions, tables.base, addresses, tables.is_checked)
-    built = [(formula, *tables.variant(kernel, variant)) for formula, variant in variants_of(form, scope.ranges)]
+    variants = variants_of(form, scope.ranges, instance.trusted_sites())
+    built = [(formula, *tables.variant(kernel, variant)) for formula, variant in variants]
     choices = [f"    {scope.test(formula)} ? &{symbol} :" for formula, symbol, _ in built[:-1]]
     local_bytes = ("max", *dict.fromkeys(layout.dynamic_local_bytes for _, _, layout in built))
     slopes = (own.slopes[axis] for number, own in enumerate(signature.bounds) for axis in range(number))

@@ -25,7 +25,7 @@ def may_be_same(instance: Instance) -> frozenset[tuple[int, int]]:
     )
 
 
-def variants_of(form: LaunchForm, ranges: Ranges) -> list[tuple[Formula, Variant]]:
+def variants_of(form: LaunchForm, ranges: Ranges, trusted: frozenset[int]) -> list[tuple[Formula, Variant]]:
     """The first whose formula holds is run. The last one's always holds."""
     conditions, (surely_aliased, maybe_aliased) = form.conditions, map(bool, ranges[IS_ALIASED])
     # One variant has all that the formulas can give, and the others have only what is certain.
@@ -42,7 +42,7 @@ def variants_of(form: LaunchForm, ranges: Ranges) -> list[tuple[Formula, Variant
         memories = frozenset(memory for _, memory, surely, maybe in apart if (maybe if is_proved else surely))
         return replace(form.addressed, checked=checked, apart=memories, aliased=aliased, small=True)
 
-    every_site = frozenset(range(len(form.signature.sites)) if form.is_checked else ())
+    every_site = frozenset(range(len(form.signature.sites)) if form.is_checked else ()) - trusted
     is_small = ("and", form.in_range, form.is_small)
     is_usual = ("and", is_small, ("eq", IS_ALIASED, int(surely_aliased)))
     found: list[tuple[Formula, Variant]] = []
