@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -36,6 +36,11 @@ class Wide(ir.Memory):
     lanes: int
 
 
+@dataclass(frozen=True, eq=False)
+class TileArray(ir.Memory):
+    """A local array with an element for each point of a tile. A thread's vectors lie aligned inside it."""
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Slice(Workspace):
     """An array in scratch memory."""
@@ -60,15 +65,23 @@ class Shuffle(ir.Collective):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MatrixStep(ir.Collective):
-    """One result of a warp's matrix instruction; see `lowering.matrices`. Four of these in a row stand for it."""
+class Instruction(ir.Collective):
+    """Calls a function of `templates/matrices.j2`, which whole warps run."""
 
-    number: int
+    macro: str
+    options: tuple[tuple[str, object], ...]
+    has_result: bool
 
     @staticmethod
-    def of(results: Sequence[ir.Var], operands: Sequence[ir.Expr]) -> ir.Block:
-        value = ir.Op("operands", tuple(operands), results[0].type)
-        return tuple(MatrixStep(var, "add", value, number=number) for number, var in enumerate(results))
+    def of(macro: str, *operands: ir.Expr, result: ir.Var | None = None, **options: object) -> Instruction:
+        value = ir.Op("operands", operands, BOOL) if operands else ir.TRUE
+        var = result or ir.Var("nothing", U32)
+        return Instruction(var, "add", value, macro=macro, options=tuple(options.items()), has_result=bool(result))
+
+
+@dataclass(frozen=True)
+class AddressOf(ir.Load):
+    """For an `Instruction`: a u64 in a buffer, a u32 in local memory, and a pointer of C's into a private array."""
 
 
 @dataclass(frozen=True, kw_only=True)
