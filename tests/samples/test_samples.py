@@ -17,6 +17,7 @@ SMALLER = {
     "lattice_boltzmann": {"steps": 60},
     "conjugate_gradients": {"side": 12},
     "multigrid": {"sides": [31]},
+    "schrodinger": {"steps": 20},
     "lennard_jones": {"sorts": 2},
     "finite_volumes": {"across": 10},
 }
