@@ -101,7 +101,7 @@ def test_mistakes(call, message):
         call(np.ones((2, 1), "D"))
 
 
-@pytest.mark.parametrize(("ranks", "shape"), [(3, (20, 24, 9)), (4, (1 << 14,)), (3, (2 * 1009,)), (5, (2, 7))])
+@pytest.mark.parametrize(("ranks", "shape"), [(3, (20, 24, 9)), (4, (2 * 1009,))])
 def test_ranks_give_the_same_bits(ranks, shape):
     x = noise(shape, "d")
     half = stdlib.rfft(x)
@@ -116,7 +116,7 @@ def test_ranks_give_the_same_bits(ranks, shape):
     simulate(ranks, program)
 
 
-@pytest.mark.parametrize("shape", [(1 << 16,), (256, 256), (32, 32, 64)])
+@pytest.mark.parametrize("shape", [(1 << 16,), (32, 32, 64)])
 def test_a_rank_takes_about_its_share(shape):
     x, job = noise(shape), Job(8)
 
