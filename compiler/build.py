@@ -38,6 +38,9 @@ def op(name: str, *args: ir.Expr | int | float, type_: Scalar | None = None) -> 
 
 
 def _through_f32(name: str, operands: tuple[ir.Expr, ...], type_: Scalar) -> ir.Expr:
+    if name == "copysign":  # NVIDIA's conversion drops the sign of a NaN
+        (size, sign), mask = (bitcast(own, type_.word) for own in operands), type_.format.sign_mask
+        return bitcast(op("or", op("and", size, mask - 1), op("and", sign, mask)), type_)
     if name != "cast":
         return cast(op(name, *map(widened, operands)), type_)
     (value,) = operands

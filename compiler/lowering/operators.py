@@ -83,7 +83,7 @@ def converted(out: Writer, value: Ref, element: Scalar) -> Ref:
 
 def builtin(out: Writer, name: str, operands: Sequence[Ref], type_: Type, span: Span) -> Ref:
     """On halves it is one operation, however many steps it takes: only its result is rounded."""
-    if not is_half(half := element_of(type_)) or name in ("bitcast", "rounded", "spread", "select"):
+    if not is_half(half := element_of(type_)) or name in ("bitcast", "copysign", "rounded", "spread", "select"):
         return _builtin(out, name, operands, type_, span)
     operands = [converted(out, own, F32) if is_half(element_of(own.type)) else own for own in operands]
     wide = Array(F32, type_.shape) if isinstance(type_, Array) else F32
