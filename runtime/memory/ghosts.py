@@ -20,7 +20,7 @@ from krn.dsl.layout import round_up, size_of
 from krn.runtime.arrays.host import Array, raw_dtype
 from krn.runtime.memory import plane as planes
 from krn.runtime.memory.plane import Plane
-from krn.runtime.memory.rows import Rows, compact, on_device
+from krn.runtime.memory.rows import Index, Rows, compact, on_device
 from krn.runtime.planning import lists
 from krn.runtime.planning.indirect import Subject, listed
 from krn.runtime.planning.slicing import Slicing
@@ -30,7 +30,6 @@ from krn.runtime.ranks.communicator import Communicator
 from krn.runtime.ranks.route import STAMP_BYTES, Route
 from krn.runtime.recent import Recent
 
-Index = slice | Array
 # Changes a home's rows by what a rank sends back, given the rows as they were sent to it, if they were.
 Merge = Callable[[Array, Array, Array | None], None]
 _KEPT_BLOCKS = 4
@@ -108,10 +107,15 @@ class Ghosts:
                 subject.shape[subject.axes :]
             )
         is_near = lists.are_inside(indices, near) if near else np.zeros(rows.size, bool)
-        self._near_rows, self._near_places = compact(rows[is_near], limit), _as_index(np.flatnonzero(is_near))
+        self._near_rows, self._near_places = (
+            compact(rows[is_near], limit),
+            _as_index(compact(np.flatnonzero(is_near), limit)),
+        )
         self._table = lists.table_of(rows, ~is_near) if subject.is_confined or not is_near.all() else None
         room = max(round_up(rows.size, 1 << max(rows.size.bit_length() - 3, 0)), 1)  # so that plans serve again
-        self.values = np.zeros(room, self._row)  # of all ghosts, in the order of their numbers
+        self.values = np.zeros(
+            rows.size if self._table is None else room, self._row
+        )  # of all ghosts, in the order of their numbers
         sizes = None if self._table is None else (room, self._table.size // (1 + ENTRIES_PER_BUCKET))
         self.reach = listed(subject, near, sizes)
         self._memories: dict[Device, tuple[Allocation, Allocation]] = {}
@@ -120,6 +124,8 @@ class Ghosts:
         self._layers: tuple[Array, list[tuple[Index, Index]]] | None = None
         self._fetched: Hashable = None  # what `values` have, alike on all ranks
         self._uploaded: Device | None = None
+        # Alike on all ranks. While each launch has needed new `values`, those that lie in a block are not kept twice.
+        self._is_reused = self._is_fleeting = False
 
     def _trade(self, rows: Array, owners: Array, limit: int) -> None:
         order = None if (owners[1:] >= owners[:-1]).all() else np.argsort(owners, kind="stable")
@@ -180,8 +186,13 @@ class Ghosts:
 
     def fetch(self, device: Device, plane: Plane | None, slicing: Slicing | None, contents: Hashable) -> Array | None:
         """Collective. Returns the rows that it has sent, unless the ghosts already have these `contents`."""
-        if contents == self._fetched and contents is not None:
+        is_repeated = contents == self._fetched and contents is not None
+        self._is_reused |= is_repeated
+        if is_repeated and not self._is_fleeting:
             return None
+        is_fleeting = contents is not None and self._fetched is not None and not self._is_reused
+        self.spoil()
+        self._is_fleeting = is_fleeting
         rows = self._places_in(plane, slicing).offered
         sent = self.values[:0] if rows is None or plane is None else rows.take(plane)
         self._travel(device, sent, self.values, is_back=False)
@@ -191,6 +202,9 @@ class Ghosts:
     def spoil(self) -> None:
         """`values` are about to change."""
         self._fetched = self._uploaded = None
+        self._is_fleeting = False
+        if self.values.size < self.count:
+            self.values = np.empty(self.count, self._row)
 
     def place(self, device: Device, plane: Plane | None, slicing: Slicing | None) -> None:
         """Puts `values` where a kernel looks for them."""
@@ -200,6 +214,8 @@ class Ghosts:
             device.upload(region, self.values)
             COUNTERS.bytes_to_device += self.values.nbytes
         self._uploaded = device
+        if self._is_fleeting and self._table is None:
+            self.values = np.empty(0, self._row)
 
     def _region(self, device: Device) -> Any:
         """The device's copy of `values`, if it has one."""
