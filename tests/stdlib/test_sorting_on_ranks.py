@@ -36,6 +36,10 @@ def test_floats_keep_their_bits_on_any_ranks(backend, ranks, length):
     check_sorts(ranks, awkward("f4", length, ranks))
 
 
+def test_halves_keep_their_bits():
+    check_sorts(3, awkward("f4", 400, 0).clip(-6e4, 6e4).astype("f2"))
+
+
 def test_splitters_at_the_ends_of_the_widest_keys():
     check_sorts(12, awkward("i8", 4000, 0))
     check_sorts(3, np.int64([2**63 - 1, -(2**63)] * 9))
