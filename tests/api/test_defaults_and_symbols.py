@@ -22,7 +22,7 @@ def test_defaults_on_the_first_call_and_on_the_fast_path(backend):
         x = np.ones(length)
         assert scale(x).tolist() == [0] + [0.2] * (length - 1)
         assert scale(x, skip=0, times=3, gain=length).tolist() == [3 * length] * length
-    assert len(scale._fast_paths) == 2
+    assert backend != "cpu" or len(scale._fast_paths) == 2  # a GPU copies NumPy's arrays, and takes no fast path
 
 
 def test_defaults_in_a_recording():

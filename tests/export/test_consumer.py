@@ -98,9 +98,9 @@ def test_the_output_is_deterministic_and_names_its_source(project, target):
     assert first["sim.h"] == files("c", "off", 3)["sim.h"]
     if target == "cpu":
         table = output_of([require_program("readelf"), "--debug-dump=decodedline", project / "a" / "sim_kernels.o"])
-        assert ["sim.krn", "19"] in [line.split()[:2] for line in table.splitlines()]
+        assert ["sim.krn", "20"] in [line.split()[:2] for line in table.splitlines()]
     else:
-        assert b"#line 19" in next(text for name, text in first.items() if "kernels" in name)
+        assert b"#line 20" in next(text for name, text in first.items() if "kernels" in name)
 
 
 @pytest.mark.parametrize("target", ["cpu", "opencl"])

@@ -117,7 +117,9 @@ def _by_value(value, type_):
 
 
 def _as_in_c(dtype):
-    """A half is its bits."""
+    """A half is its bits, and a complex number a pair."""
+    if dtype.kind == "c":
+        return np.dtype([(part, f"f{dtype.itemsize // 2}") for part in ("re", "im")], align=True)
     if dtype.names:
         return np.dtype([(name, _as_in_c(dtype[name].base), dtype[name].shape) for name in dtype.names], align=True)
     return np.dtype("u2") if is_half(dtype) else dtype

@@ -108,8 +108,12 @@ class Vectors:
             values = [each.value for each in sorted(members, key=lambda each: each.offset)]
             whole = build.all_of(dict.fromkeys(c for each in members for c in build.conjuncts(self.any_of(each.masks))))
             is_all_or_none = len({self.any_of(each.masks) for each in members}) == 1
-            result.append(ir.If(whole, tuple(map(ir.Store, places, _packed(values))), () if is_all_or_none else single))
+            result.append(self.chosen(whole, tuple(map(ir.Store, places, _packed(values))), single, is_all_or_none))
         return tuple(result)
+
+    def chosen(self, whole: ir.Expr, wide: ir.Block, single: ir.Block, is_all_or_none: bool) -> ir.If:
+        """Between a wide store and its single ones. `whole` says that all its elements are to be stored."""
+        return ir.If(whole, wide, () if is_all_or_none else single)
 
 
 def adjacent_places(first: ir.Place, type_: Scalar, count: int) -> list[ir.Place]:

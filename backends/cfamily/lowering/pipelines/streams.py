@@ -48,14 +48,8 @@ class WideStores(Vectors):
     def loads(self, line: Sequence[Access]) -> dict[Access, ir.Block]:
         return Vectors({}, (), self.any_of).loads(line)
 
-    def stores(self, line: Sequence[Access]) -> ir.Block:
-        result = []
-        for store in super().stores(line):
-            if isinstance(store, ir.If):
-                aligned = build.all_of([ALIGNED, *self.conditions])
-                if all(each.masks == line[0].masks for each in line):
-                    store = ir.If(store.condition, (replace(store, condition=aligned),))
-                else:
-                    store = replace(store, condition=build.op("and", aligned, store.condition))
-            result.append(store)
-        return tuple(result)
+    def chosen(self, whole: ir.Expr, wide: ir.Block, single: ir.Block, is_all_or_none: bool) -> ir.If:
+        aligned = build.all_of([ALIGNED, *self.conditions])
+        if is_all_or_none:
+            return ir.If(whole, (ir.If(aligned, wide, single),))
+        return ir.If(build.op("and", aligned, whole), wide, single)
