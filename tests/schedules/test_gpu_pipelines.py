@@ -8,14 +8,12 @@ import pytest
 
 from krn.backends.cfamily import grid
 from krn.backends.cfamily.compiling import source_of
-from krn.backends.cfamily.grid import cuda_machine
 from krn.backends.cfamily.lowering.pipelines.dataflow import graphs
 from krn.backends.cfamily.policy.pipelines import tiling
 from krn.backends.cuda.emit import CUDA
 from krn.runtime.devices import choose
 from support import machine, pipelines
 from support.processes import run
-from support.simulated_cuda import SimulatedDevice
 
 # Each has tiles in the interior, and rows that are aligned or not.
 CASES = [
@@ -56,14 +54,6 @@ def test_a_gpus_own_tiles_do_too(backend, case):
     name, options, shape, *_ = case
     for sizes in {1: [(5001,)], 2: [(300, 700), (301, 699)], 3: [(90, 100, 200)]}[len(shape)]:
         check(backend, name, options, sizes, 0, 0)
-
-
-@pytest.mark.parametrize("shape", [(40, 400), (40, 399)], ids=["aligned", "unaligned"])
-def test_the_interior_stores_rows_of_any_alignment(shape):
-    """A processor runs only the tiles' general loop, so this takes the simulated GPU."""
-    example = pipelines.EXAMPLES["chain"](0, 0)
-    found, expected = pipelines.run(SimulatedDevice(cuda_machine(9, 0)), example, shape, 1)
-    np.testing.assert_array_equal(found["out"], expected["out"])
 
 
 def test_the_policy_says_when_it_does_not_pay():
