@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks.harness.report import ratios, spread
-from benchmarks.harness.suite import Peer, Suite
+from benchmarks.harness.beside_torch import beside_torch
 
 SOURCE = Path(__file__).with_name("broad.krn")
 
@@ -49,13 +48,4 @@ SIZES = {
 
 
 def suite(gpu):
-    module = "benchmarks.broad.peers"
-    return Suite(
-        cases=tuple(SIZES),
-        peers=tuple(
-            Peer(name, module, {"BENCHMARK_PEER": name}, opt_in=name == "torch.compile")
-            for name in ("krn", "torch", "torch.compile")
-        ),
-        gpu=gpu,
-        conclude=lambda table: spread("speed over the faster peer", ratios(table, ["torch", "torch.compile"], "krn")),
-    )
+    return beside_torch("benchmarks.broad.peers", SIZES, gpu)

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks.harness.report import ratios, spread
-from benchmarks.harness.suite import Peer, Suite
+from benchmarks.harness.beside_torch import beside_torch
 
 SOURCE = Path(__file__).with_name("halves.krn")
 
@@ -21,13 +20,4 @@ ELEMENTS = (1 << 16, 1 << 23, 1 << 27)  # for a trial, for the CPU and for the G
 
 
 def suite(gpu):
-    module = "benchmarks.halves.peers"
-    return Suite(
-        cases=tuple(CASES),
-        peers=tuple(
-            Peer(name, module, {"BENCHMARK_PEER": name}, opt_in=name == "torch.compile")
-            for name in ("krn", "torch", "torch.compile")
-        ),
-        gpu=gpu,
-        conclude=lambda table: spread("speed over the faster peer", ratios(table, ["torch", "torch.compile"], "krn")),
-    )
+    return beside_torch("benchmarks.halves.peers", CASES, gpu)

@@ -13,15 +13,14 @@ from mpi4py import MPI
 
 import krn
 from benchmarks.harness.timing import timed
-from benchmarks.ranks.job import SPEAKS, WORLD, listen, start
+from benchmarks.ranks.job import SPEAKS, first_ranks, listen, start
 
 __all__ = ["SPEAKS", "listen", "prepare", "start"]
 
 
 def prepare(case, settings):
     name, ranks = case.split("-on-")
-    comm = WORLD.Split(0 if WORLD.rank < int(ranks) else MPI.UNDEFINED)
-    if comm == MPI.COMM_NULL:
+    if (comm := first_ranks(int(ranks))) is None:
         return lambda: None
     krn.configure(comm=comm)
     gc.collect()  # else the last case's buffers could count as held

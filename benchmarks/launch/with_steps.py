@@ -10,15 +10,14 @@ from mpi4py import MPI
 
 import krn
 from benchmarks.harness.timing import LEAST_BATCHES, summarize
-from benchmarks.ranks.job import SPEAKS, WORLD, listen, start
+from benchmarks.ranks.job import SPEAKS, first_ranks, listen, start
 
 __all__ = ["SPEAKS", "listen", "prepare", "start"]
 
 
 def prepare(case, settings):
     kernel, ranks = case.split("-on-")
-    comm = WORLD.Split(0 if WORLD.rank < int(ranks) else MPI.UNDEFINED)
-    if comm == MPI.COMM_NULL:
+    if (comm := first_ranks(int(ranks))) is None:
         return lambda: None
     krn.configure(comm=comm)
     steps = 100 if settings.small else 5000  # more than krn remembers

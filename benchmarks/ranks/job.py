@@ -41,6 +41,12 @@ def listen():
     return WORLD.bcast(line)
 
 
+def first_ranks(count):
+    """Their communicator, or None on a spare rank. Collective."""
+    comm = WORLD.Split(0 if WORLD.rank < count else MPI.UNDEFINED)
+    return None if comm == MPI.COMM_NULL else comm
+
+
 def initial(first, last, width):
     """These rows of the starting state."""
     return np.outer(np.sin(np.arange(first, last) * 0.7), np.cos(np.arange(width) * 0.3)).astype(np.float32)
@@ -62,8 +68,7 @@ def prepare_with(simulation, case, settings):
     size, ranks = case.split("-on-")
     ranks, scale = int(ranks), 16 if settings.small and size != "128" else 1
     shape = (WEAK_ROWS * ranks // scale, 4096 // scale) if size == "weak" else (int(size) // scale,) * 2
-    comm = WORLD.Split(0 if WORLD.rank < ranks else MPI.UNDEFINED)
-    if comm == MPI.COMM_NULL:
+    if (comm := first_ranks(ranks)) is None:
         return lambda: None
     rows = range(shape[0] * comm.rank // ranks, shape[0] * (comm.rank + 1) // ranks)
     advance, wait, parts = simulation(comm, shape, rows)
