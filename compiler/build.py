@@ -13,6 +13,8 @@ from krn.dsl.types import BOOL, F16, F32, I64, U32, U64, Number, Scalar
 
 PREDICATES = frozenset({*arithmetic.COMPARISONS, "isnan", "isinf", "inside"})
 _COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor"})
+# The operands of a statement that takes several in the place of one, and a value with slopes; see `gradients.kernels`.
+_OPAQUE = ("operands", "linearised")
 _OPPOSITE = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
 
 
@@ -32,7 +34,7 @@ def op(name: str, *args: ir.Expr | int | float, type_: Scalar | None = None) -> 
     result_type = type_ or (BOOL if name in PREDICATES else operand_type)
     if folded := _folded(name, operands, result_type):
         return folded
-    if (operand_type.is_half or result_type.is_half) and name not in ("select", "bitcast", "operands"):
+    if (operand_type.is_half or result_type.is_half) and name not in ("select", "bitcast", *_OPAQUE):
         return _through_f32(name, operands, result_type)
     return ir.Op(name, operands, result_type)
 
@@ -197,7 +199,7 @@ def holds_all_of(wide: Scalar, narrow: Scalar) -> bool:
 def _folded(name: str, args: tuple[ir.Expr, ...], type_: Scalar) -> ir.Expr | None:
     if name == "select":
         return _folded_select(*args)
-    if name == "operands":  # of a statement that takes several in the place of one
+    if name in _OPAQUE:
         return None
     values = [arg.value for arg in args if isinstance(arg, ir.Const)]
     if len(values) == len(args):

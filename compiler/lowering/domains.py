@@ -8,7 +8,7 @@ The second is skewed, because both of its bounds move alike: the box around a ba
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import TypeAlias
@@ -19,6 +19,7 @@ from krn.compiler.traverse import variables_in
 
 # A coefficient for each axis, and the rest under None. They may use the kernel's scalars.
 _Affine: TypeAlias = dict[ir.Var | None, Linear[ir.Expr]]
+Bounded: TypeAlias = tuple[ir.Var, ir.Expr, ir.Expr]  # a variable, its begin and its end
 _ZERO: Linear[ir.Expr] = Linear({})
 
 
@@ -37,7 +38,7 @@ class Fit:
 
 
 def fit(earlier: Sequence[ir.Axis], begin: ir.Expr, end: ir.Expr) -> Fit:
-    box = _Box(earlier)
+    box = _Box((axis.var, axis.begin, axis.end) for axis in earlier)
     if box.is_fixed(begin) and box.is_fixed(end):
         return Fit(begin, end, (build.ZERO,) * len(earlier), build.ZERO, (), ())
     lowers, uppers = list(_operands("max", begin)), list(_operands("min", end))
@@ -56,6 +57,13 @@ def fit(earlier: Sequence[ir.Axis], begin: ir.Expr, end: ir.Expr) -> Fit:
     return Fit(tightest("max", lowers), tightest("min", uppers), factors, shift, moving(lowers), moving(uppers))
 
 
+def around(earlier: Iterable[Bounded], begin: ir.Expr, end: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
+    """The bounds of a box that is not skewed, from those of its earlier axes."""
+    box = _Box(earlier)
+    low, high = (own if box.is_fixed(own) else box.extremes(own)[side] for side, own in enumerate((begin, end)))
+    return expression(linear(low)), expression(linear(high))
+
+
 def _operands(op: str, bound: ir.Expr) -> Iterator[ir.Expr]:
     """Values whose `min` or `max` is the bound."""
     match bound:
@@ -70,8 +78,8 @@ def _operands(op: str, bound: ir.Expr) -> Iterator[ir.Expr]:
 
 
 class _Box:
-    def __init__(self, axes: Sequence[ir.Axis]) -> None:
-        self._ends = {axis.var: (axis.begin, build.sub(axis.end, 1)) for axis in axes}
+    def __init__(self, axes: Iterable[Bounded]) -> None:
+        self._ends = {var: (begin, build.sub(end, 1)) for var, begin, end in axes}
 
     def is_fixed(self, expr: ir.Expr) -> bool:
         return variables_in(expr).isdisjoint(self._ends)

@@ -25,7 +25,7 @@ def lower(kernel: tree.Kernel, *, touches_windows: bool = False) -> tuple[ir.Ker
     For an inspector, a work-item first `touches_windows`: it stores to each element of those that come from data, in a
     memory whose name ends in `WINDOW`.
     """
-    return _KernelLowering(kernel).lower(touches_windows)
+    return KernelLowering(kernel).lower(touches_windows)
 
 
 def formula_of(expr: ir.Expr) -> Formula:
@@ -42,7 +42,7 @@ def formula_of(expr: ir.Expr) -> Formula:
     return ("typed", expr.name, expr.args[0].type.name, *operands)
 
 
-class _KernelLowering(StatementLowering):
+class KernelLowering(StatementLowering):
     def __init__(self, kernel: tree.Kernel) -> None:
         super().__init__(ir.Var(arguments.LAUNCH_ID, U64))
         self.kernel = kernel

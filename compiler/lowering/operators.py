@@ -83,6 +83,8 @@ def converted(out: Writer, value: Ref, element: Scalar) -> Ref:
 
 def builtin(out: Writer, name: str, operands: Sequence[Ref], type_: Type, span: Span) -> Ref:
     """On halves it is one operation, however many steps it takes: only its result is rounded."""
+    if name == "stop_gradient":
+        return operands[0]
     if not is_half(half := element_of(type_)) or name in ("bitcast", "copysign", "rounded", "spread", "select"):
         return _builtin(out, name, operands, type_, span)
     operands = [converted(out, own, F32) if is_half(element_of(own.type)) else own for own in operands]

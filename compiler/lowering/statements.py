@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from krn.compiler import build, ir
 from krn.compiler.lowering import complexes, operators, services, values
 from krn.compiler.lowering.expressions import ExpressionLowering, Located, place_of
+from krn.compiler.lowering.lowered import Lowered, splice
 from krn.compiler.lowering.values import Path, Ref, Registers, Stored
 from krn.compiler.lowering.views import View
 from krn.compiler.signature import Site
@@ -54,7 +55,7 @@ class StatementLowering(ExpressionLowering):
         self.out.emit(ir.Scope(label, self.nested(block)))
         self.targets = outer
 
-    def statement(self, node: tree.Statement) -> None:
+    def statement(self, node: tree.Statement | Lowered) -> None:
         out = self.out
         match node:
             case tree.Let():
@@ -88,6 +89,8 @@ class StatementLowering(ExpressionLowering):
                 self.prints.append(tuple(item if isinstance(item, str) else item.type for item in node.items))
             case tree.Barrier():
                 out.emit(ir.Barrier(node.span))
+            case Lowered():
+                splice(self, node)
 
     def result(self, node: tree.Expr, is_discarded: bool) -> Ref:
         """A `push` must fit if its result is discarded, be it by the caller of a function that returns it."""

@@ -85,13 +85,13 @@ def _indices(path: Path) -> tuple[ir.Expr, ...]:
     return tuple(step for step in path if not isinstance(step, str))
 
 
-def _columns(type_: Type) -> Iterator[tuple[tuple[str, ...], tuple[int, ...], Scalar]]:
+def columns(type_: Type) -> Iterator[tuple[tuple[str, ...], tuple[int, ...], Scalar]]:
     """A value as one array for each chain of fields: that chain, all the axes along it, and the scalar at its end."""
     if isinstance(type_, Struct):
         for name, field in type_.fields:
-            yield from (((name, *fields), shape, scalar) for fields, shape, scalar in _columns(field))
+            yield from (((name, *fields), shape, scalar) for fields, shape, scalar in columns(field))
     elif isinstance(type_, Array):
-        yield from ((fields, type_.shape + shape, scalar) for fields, shape, scalar in _columns(type_.element))
+        yield from ((fields, type_.shape + shape, scalar) for fields, shape, scalar in columns(type_.element))
     else:
         yield (), (), stored_as(type_)
 
@@ -153,7 +153,7 @@ class Expressions(Holder):
         return self.out.load(part_name(self.name, path), scalar_at(self.type, path), place)
 
     def _in_memory(self, fields: tuple[str, ...]) -> ir.Memory:
-        _, shape, scalar = next(column for column in _columns(self.type) if column[0] == fields)
+        _, shape, scalar = next(column for column in columns(self.type) if column[0] == fields)
         array = private_array(part_name(self.name, fields), scalar, shape)
         entries = {_indices(path): value for path, value in self.scalars.items() if _fields(path) == fields}
         constants = tuple(value.value for value in entries.values() if isinstance(value, ir.Const))
@@ -170,7 +170,7 @@ class Variables(Holder):
     def __init__(self, out: Writer, name: str, type_: Type, initial: Callable[[Path], ir.Expr] | None) -> None:
         self.out, self.type = out, type_
         self.cells: dict[tuple[str, ...], ir.Var | ir.Memory] = {}
-        for fields, shape, scalar in _columns(type_):
+        for fields, shape, scalar in columns(type_):
             if shape:
                 self.cells[fields] = array = private_array(part_name(name, fields), scalar, shape)
                 out.emit(ir.Allocate(array))

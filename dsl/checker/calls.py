@@ -249,6 +249,13 @@ def _bitcast(checker: Expressions, name: str, node: syntax.Call) -> Operand:
     return tree.Builtin(node.span, type_, "bitcast", (value,))
 
 
+def _stop_gradient(checker: Expressions, name: str, node: syntax.Call) -> Operand:
+    (value,) = checker.values(arguments(node, 1))
+    if isinstance(value, Untyped | tree.Constant):  # no float flows into these
+        return value
+    return tree.Builtin(node.span, value.type, name, (value,))
+
+
 def _atomic(checker: Expressions, name: str, node: syntax.Call) -> Operand:
     op = name.removeprefix("atomic_")
     place_node, *rest = arguments(node, {"load": 1, "cas": 3}.get(op, 2))
@@ -335,6 +342,7 @@ SPECIAL_FORMS: dict[str, Callable[[Expressions, str, syntax.Call], Outcome]] = {
     "max": _extreme,
     "len": _len,
     "bitcast": _bitcast,
+    "stop_gradient": _stop_gradient,
     "local_id": _position,
     "group_id": _position,
     "barrier": _barrier,

@@ -1,0 +1,22 @@
+"""The tangent and the adjoint of one kernel, from its scalar IR. `derivatives` has the interface.
+
+| Towards a form that is easy to differentiate | |
+|---|---|
+| `lowering`, `primal` | Lower the kernel with rules for what its code would hide, and order the passes below |
+| `exits` | Turns `break`, `continue` and `return` into flags |
+| `aliasing`, `tapes` | Keep an element in a variable, or else record the loads that follow stores |
+| `folds`, `reductions` | Make sums of minima, maxima and products |
+
+| Differentiating | |
+|---|---|
+| `slopes` | The partial derivatives |
+| `activity` | What a derivative flows through, and what is refused |
+| `forward` | Tangents |
+| `scatters`, `reverse`, `checkpoints` | The adjoint of any stage |
+| `plans`, `steps` | Drop what is dead, and declare the kernels |
+"""
+
+from krn.compiler.gradients.kernels.derivatives import Derivatives
+from krn.compiler.gradients.kernels.steps import Steps
+
+__all__ = ["Derivatives", "Steps"]

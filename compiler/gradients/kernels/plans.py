@@ -1,0 +1,121 @@
+"""A list of stages with its temporaries, while it is being written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from krn.compiler import build, ir
+from krn.compiler.gradients.kernels.model import Range, Stage, Storage, is_private, over_elements, storage
+from krn.compiler.gradients.kernels.slopes import plain
+from krn.compiler.lowering.values import each_scalar, scalar_at
+from krn.compiler.passes.dead_code import remove_dead_code
+from krn.compiler.program.trees import unused_name
+from krn.compiler.traverse import MemoryAccess, accesses_in, rewrite, rewrite_expressions, used_in, variables_in
+from krn.compiler.writer import Writer
+from krn.dsl.types import ElementType, Scalar
+
+
+class Measure(NamedTuple):
+    """The host waits for a temporary without axes, which gives a size."""
+
+    size: ir.Var
+    cell: ir.Memory
+
+
+@dataclass
+class Plan:
+    name: str  # of the user's kernel
+    taken: set[str]
+    steps: list[Stage | Measure] = field(default_factory=list)
+    temporaries: dict[str, ir.Memory] = field(default_factory=dict)  # each starts as zeros
+
+    def copy(self) -> Plan:
+        return Plan(self.name, set(self.taken), list(self.steps), dict(self.temporaries))
+
+    def fresh(self, name: str) -> str:
+        self.taken.add(name := unused_name(name, self.taken))
+        return name
+
+    def buffer(self, name: str, element: ElementType, extents: Sequence[ir.Expr]) -> ir.Memory:
+        return ir.Memory(self.fresh(name), ir.Space.BUFFER, element, tuple(extents), build.dense_strides(extents))
+
+    def temporary(self, name: str, element: ElementType, extents: Sequence[ir.Expr]) -> ir.Memory:
+        memory = self.buffer(name, element, extents)
+        self.temporaries[memory.name] = memory
+        return memory
+
+    def launch(self, domain: Sequence[Range], body: ir.Block) -> None:
+        self.steps.append(Stage(self.name, tuple(domain), body))
+
+    def for_each_scalar(self, memory: ir.Memory, action: Callable[[Writer, ir.Place, Scalar], object]) -> None:
+        self.steps.append(elementwise(self.name, memory, action))
+
+    def fill(self, memory: ir.Memory) -> None:
+        self.for_each_scalar(memory, lambda out, place, type_: out.emit(ir.Store(place, build.const(0, type_))))
+
+    def copy_of(self, memory: ir.Memory) -> ir.Memory:
+        copy = self.temporary(memory.name, memory.element, memory.extents)
+
+        def copied(out: Writer, place: ir.Place, type_: Scalar) -> None:
+            out.emit(ir.Store(replace(place, memory=copy), out.load(memory.name, type_, place)))
+
+        self.for_each_scalar(memory, copied)
+        return copy
+
+    def live_steps(self) -> list[Stage | Measure]:
+        """Without `linearised`, and without all that only leads to a temporary which nothing loads."""
+        live, sizes, steps = set[Storage](), set[ir.Var](), list[Stage | Measure]()
+        for step in reversed(self.steps):
+            if isinstance(step, Measure):
+                live |= {step.cell.name} if step.size in sizes else set()
+                steps += [step] * (step.size in sizes)
+            elif body := self._live_part(rewrite_expressions(step.body, plain), live):
+                extents = (extent for own in accesses_in(body) for extent in own.place.memory.extents)
+                sizes |= used_in(body) | variables_in(*extents)
+                steps.append(replace(step, body=body))
+        return steps[::-1]
+
+    def _live_part(self, body: ir.Block, live: set[Storage]) -> ir.Block:
+        def is_dead(statement: ir.Statement) -> bool:
+            if not isinstance(statement, MemoryAccess) or isinstance(statement, ir.Load):
+                return False
+            memory = statement.place.memory
+            is_own = memory.space == ir.Space.LOCAL or (
+                memory.space == ir.Space.BUFFER and memory.name in self.temporaries
+            )
+            return is_own and storage(memory) not in live
+
+        if all(isinstance(own, ir.Load) or is_private(own.place.memory) or is_dead(own) for own in accesses_in(body)):
+            return ()
+        while True:
+            kept = remove_dead_code(rewrite(body, lambda statement: () if is_dead(statement) else (statement,)))
+            loaded = {storage(own.place.memory) for own in accesses_in(kept) if isinstance(own, ir.Load)}
+            is_complete = not any(is_dead(own) and storage(own.place.memory) in loaded for own in accesses_in(body))
+            live |= loaded
+            if is_complete:
+                return kept
+
+
+def elementwise(name: str, memory: ir.Memory, action: Callable[[Writer, ir.Place, Scalar], object]) -> Stage:
+    out, (domain, indices) = Writer(), over_elements(memory)
+    each_scalar(
+        out, memory.element, lambda path: action(out, ir.Place(memory, indices, path), scalar_at(memory.element, path))
+    )
+    return Stage(name, domain, out.draft.block)
+
+
+def replayed(body: ir.Block, change: Callable[[MemoryAccess], ir.Block] = lambda _: ()) -> ir.Block:
+    """What a work-item computes, with no barrier. `change` says what to do in the place of a write to a buffer."""
+
+    def quiet(statement: ir.Statement) -> ir.Block:
+        if isinstance(statement, ir.Barrier | ir.Collective):
+            return ()
+        if not isinstance(statement, MemoryAccess) or is_private(statement.place.memory):
+            return (statement,)
+        if statement.place.memory.space == ir.Space.LOCAL or isinstance(statement, ir.Atomic):
+            return ()
+        return (statement,) if isinstance(statement, ir.Load) else change(statement)
+
+    return rewrite(body, quiet)
