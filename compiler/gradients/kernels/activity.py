@@ -1,4 +1,4 @@
-"""Activity analysis: what an input's change can reach, and what can reach an output. It does not follow the order of statements.
+"""Activity analysis: what an input's change can reach, and what can reach an output, in any order of the statements.
 
 It also finds what cannot be differentiated. That is an error only where it is active.
 """

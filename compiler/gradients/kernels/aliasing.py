@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from krn.compiler import build, ir
 from krn.compiler.linear import Definitions, Linear, expression
@@ -195,14 +196,15 @@ class _Registers:
         for statement in block:
             if isinstance(statement, ir.If):
                 sets = set(stored), set(stored)
-                result.append(ir.If(statement.condition, *map(self.replaced, blocks_of(statement), sets)))
+                then, otherwise = map(self.replaced, blocks_of(statement), sets)
+                result.append(ir.If(statement.condition, then, otherwise))
                 stored |= sets[0] & sets[1]
             elif not any(own.place.memory.name == self.name for own in accesses_in((statement,))):
                 result.append(statement)
             elif isinstance(statement, ir.Load | ir.Store) and statement.place.memory.space == ir.Space.BUFFER:
                 result += self.access(statement, stored)
             else:
-                result.append(map_blocks(statement, lambda inner: self.replaced(inner, set(stored))))
+                result.append(map_blocks(statement, partial(self.replaced, stored=set(stored))))
         return tuple(result)
 
     def access(self, access: ir.Load | ir.Store, stored: set[ir.Var]) -> ir.Block:

@@ -1,7 +1,7 @@
 """Runs a loop's turns from the last to the first, with each turn's state recomputed from checkpoints in private memory.
 
-The schedule is binomial (Griewank's): with `s` slots, `C(s + r, r)` turns need no turn repeated more than `r` times. With 32
-slots that is 2 for 561 turns, and 5 for 435,897. No number of turns is too many.
+The schedule is binomial (Griewank's): with `s` slots, `C(s + r, r)` turns need no turn repeated more than `r` times.
+With 32 slots that is 2 for 561 turns, and 5 for 435,897. No number of turns is too many.
 """
 
 from __future__ import annotations

@@ -56,7 +56,7 @@ class Derivatives:
         return bool(self._instance.unproved(None))
 
     def adjoint(self, inputs: Set[str], outputs: Set[str], fresh: Set[str] = frozenset()) -> Steps:
-        """From the cotangents of the `outputs`' new contents to those of the `inputs`' old ones. Raises `CompileError`.
+        """From the cotangents of the outputs' new contents to those of the inputs' old ones. Raises `CompileError`.
 
         An input that is only read is added to. One that is also an output is transformed in place. A `fresh` one holds
         anything, which means zero, and is overwritten. So is a changed input that is no output.

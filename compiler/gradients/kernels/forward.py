@@ -1,4 +1,4 @@
-"""Forward mode for a stage: the same control flow, with a tangent beside each active value, and no store but to tangents."""
+"""Forward mode for a stage: a tangent beside each active value, and no store but to tangents."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """A kernel in the form that both modes start from.
 
-It is a chain of stages, after launches that find what those cannot compute again. In them, every fold and `reduce` that a
-derivative flows through is a sum, and every value follows from the old contents of buffers.
+It is a chain of stages, after launches that find what those cannot compute again. In them, every fold and `reduce` that
+a derivative flows through is a sum, and every value follows from the old contents of buffers.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from krn.compiler.passes.promote import freeze_variables, frozen, promote_arrays
 from krn.compiler.passes.simplify import simplify, simplify_block
 from krn.compiler.passes.unroll import unroll
 from krn.compiler.passes.updates import only_operators, reducing_atomics, updates_in
-from krn.compiler.traverse import accesses_in, map_blocks, rewrite, walk
+from krn.compiler.traverse import MemoryAccess, accesses_in, map_blocks, rewrite, walk
 from krn.dsl import tree
 from krn.dsl.checker.untyped import element_of, shape_of_type
 from krn.dsl.source import Span
@@ -135,14 +135,16 @@ class Primal:
 
     def span_of(self, wanted: ir.Statement) -> Span:
         """Of a statement of the main stage."""
-        if (site := getattr(getattr(wanted, "place", None), "site", None)) is not None:
-            return self.spans[site]
+        if isinstance(wanted, MemoryAccess) and wanted.place.site is not None:
+            return self.spans[wanted.place.site]
+        if isinstance(wanted, ir.Collective) and wanted.span:
+            return wanted.span
         span = self.kernel.span
         for statement in walk(self.main.body):
             if statement is wanted:
                 break
             span = statement.span if isinstance(statement, ir.Line) else span
-        return getattr(wanted, "span", None) or span
+        return span
 
 
 def _tidied(body: ir.Block) -> ir.Block:

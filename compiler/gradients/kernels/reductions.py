@@ -4,7 +4,7 @@
 |---|---|---|
 | `min`, `max` | The result, and the first update that equals it | That update alone is added, or the old value stays |
 | `*` | The product of the factors that are not zero, and a count of zeros | Each factor is weighted with the others |
-| A function | Each work-item's value, and those of ever longer runs | The runs are stages, and are differentiated as any are |
+| A function | Each work-item's value, and those of ever longer runs | The runs are stages like any other |
 """
 
 from __future__ import annotations
@@ -100,7 +100,7 @@ class _Reduction:
         )
 
     def of_extreme(self, op: str) -> tuple[Stage, Stage]:
-        """Updates have keys from 1 up, in the order of the work-items and then of their statements. The old value has 0."""
+        """Updates have keys from 1 up, by work-item and then in their own order. The old value has 0."""
         best, first = self.temporary("best", self.type), self.temporary("first", I64)
         (item, items), key = _item(self.stage.domain), ir.Var("key", I64, mutable=True)
         updates = [own for own in accesses_in(self.stage.body) if own.place.memory.name == self.memory.name]
@@ -181,8 +181,12 @@ class Runs:
             domain = (Range(run, build.ZERO, counts[level + 1]),)
             stages.append(Stage(self.plan.name, domain, clone(self.around((loop,), level + 1, run))))
         old = [replace(total, mutable=False) for total in own.totals]
-        starts = (*map(ir.Load, old, own.places), *map(ir.Let, own.totals, old), ir.Let(self.has_value, ir.TRUE))
-        body = (*starts, self.loop(_LEVELS, build.ZERO, counts[-1]), *map(ir.Store, own.places, own.totals))
+        starts: ir.Block = (
+            *map(ir.Load, old, own.places),
+            *map(ir.Let, own.totals, old),
+            ir.Let(self.has_value, ir.TRUE),
+        )
+        body: ir.Block = (*starts, self.loop(_LEVELS, build.ZERO, counts[-1]), *map(ir.Store, own.places, own.totals))
         return [*stages, Stage(self.plan.name, (), clone(body))]
 
     def values_of(self, stage: Stage) -> Stage:

@@ -1,7 +1,8 @@
 """Reverse mode for one work-item's statements, whatever their control flow.
 
-A block runs forward with a name for every value, and then backward. A branch or a loop in it first runs whole, and on the way
-back is run again from the values that it started with. So nothing is taped, and what no slope needs is dead code.
+A block runs forward with a name for every value, and then backward. A branch or a loop in it first runs whole, and on
+the way back is run again from the values that it started with. So nothing is taped, and what no slope needs is dead
+code.
 
 | A loop | Goes back |
 |---|---|

@@ -10,13 +10,13 @@ from dataclasses import replace
 
 from krn.compiler import build, ir
 from krn.compiler.gradients.kernels.activity import Activity
-from krn.compiler.gradients.kernels.model import MAX_AXES, columns, moved, over_elements
+from krn.compiler.gradients.kernels.model import MAX_AXES, columns, moved
 from krn.compiler.gradients.kernels.plans import Plan
 from krn.compiler.gradients.kernels.reverse import transposed
-from krn.compiler.lowering.values import each_scalar, scalar_at
+from krn.compiler.lowering.values import scalar_at
 from krn.compiler.traverse import MemoryAccess
 from krn.compiler.writer import Writer
-from krn.dsl.types import Complex, Struct
+from krn.dsl.types import Complex, Scalar, Struct
 
 
 def scatter(plan: Plan, activity: Activity, cotangents: Mapping[str, ir.Memory], fresh: Collection[str]) -> None:
@@ -30,7 +30,7 @@ def scatter(plan: Plan, activity: Activity, cotangents: Mapping[str, ir.Memory],
 
 
 class Sums:
-    """Temporaries that take the updates of a cotangent, and are added to it afterwards. A struct has one for each field.
+    """Temporaries that take a cotangent's updates, and are added to it afterwards. Each field has its own.
 
     They are for what cannot be a `reduce`: a struct, or a buffer that the stage also loads.
     """
@@ -45,47 +45,26 @@ class Sums:
         fields = tuple(step for step in place.path if isinstance(step, str))
         steps = tuple(step for step in place.path if not isinstance(step, str))
         _, shape, scalar = next(column for column in columns(memory.element) if column[0] == fields)
-        lengths = tuple(map(build.const, shape))
+        extents, indices, borders = memory.extents, place.indices, place.memory.borders
+        if shape and len(extents) == MAX_AXES:
+            return place
+        if shape:
+            lengths = tuple(map(build.const, shape))
+            extents, indices = (*extents, build.product(lengths)), (*indices, build.row_major(steps, lengths))
+            borders = borders and (*borders, "zero")
         if fields not in own:
-            extents = (*memory.extents, build.product(lengths)) if shape else memory.extents
-            if len(extents) > MAX_AXES:
-                extents = (*extents[:-2], build.mul(*extents[-2:]))
             own[fields] = self._plan.temporary("_".join((memory.name, *fields)), scalar.computed_in, extents)
-        indices, borders = place.indices, place.memory.borders
-        if shape and len(indices) < MAX_AXES:
-            indices, borders = (*indices, build.row_major(steps, lengths)), borders and (*borders, "zero")
-        elif shape:
-            return (
-                place
-                if borders
-                else self._merged(place, own[fields], build.row_major((indices[-1], *steps), (build.ONE, *lengths)))
-            )
         return ir.Place(replace(own[fields], borders=borders), indices, (), place.when, place.site)
 
-    def _merged(self, place: ir.Place, memory: ir.Memory, last: ir.Expr) -> ir.Place:
-        return ir.Place(memory, (*place.indices[:-1], last), (), place.when, place.site)
-
     def commit(self) -> None:
-        for memory, own in self._found.values():
-            out, (domain, indices) = Writer(), over_elements(memory)
+        for memory, _ in self._found.values():
+            self._plan.for_each_scalar(memory, self._add)
 
-            def add(
-                path: tuple[str | ir.Expr, ...],
-                out: Writer = out,
-                place: ir.Place = ir.Place(memory, indices),
-                own: Collection[object] = own,
-            ) -> None:
-                if tuple(step for step in path if isinstance(step, str)) in own:
-                    place, type_ = replace(place, path=path), scalar_at(place.memory.element, path)
-                    term = out.load("term", type_.computed_in, self.place(place))
-                    out.emit(
-                        ir.Store(
-                            place, build.cast(build.add(build.widened(out.load("old", type_, place)), term), type_)
-                        )
-                    )
-
-            each_scalar(out, memory.element, add)
-            self._plan.launch(domain, out.draft.block)
+    def _add(self, out: Writer, place: ir.Place, type_: Scalar) -> None:
+        if tuple(step for step in place.path if isinstance(step, str)) in self._found[place.memory.name][1]:
+            term = out.load("term", type_.computed_in, self.place(place))
+            total = build.add(build.widened(out.load("old", type_, place)), term)
+            out.emit(ir.Store(place, build.cast(total, type_)))
 
 
 def is_struct(memory: ir.Memory) -> bool:
