@@ -87,7 +87,6 @@ pause:
 ; Whether the launch must stop. The caller's thread asks `interrupted` about every 65 ms.
 define i1 @krn_poll(ptr %worker) {
 entry:
-  %time = alloca { i64, i32 }, align 16
   %job = load ptr, ptr %worker
   %cancelled.at = getelementptr %job, ptr %job, i64 0, i32 6
   %number.at = getelementptr %worker, ptr %worker, i64 0, i32 1
@@ -99,13 +98,7 @@ entry:
   %watches = and i1 %is.caller, %can.ask
   br i1 %watches, label %clock, label %answer
 clock:
-  call i32 @gettimeofday(ptr %time, ptr null)
-  %seconds = load i64, ptr %time
-  %micros.at = getelementptr { i64, i32 }, ptr %time, i64 0, i32 1
-  %micros.narrow = load i32, ptr %micros.at
-  %micros = zext i32 %micros.narrow to i64
-  %whole = mul i64 %seconds, 1000000
-  %now = add i64 %whole, %micros
+  %now = call i64 @microseconds()
   %tick = lshr i64 %now, 16
   %tick.at = getelementptr %job, ptr %job, i64 0, i32 10
   %last.tick = load i64, ptr %tick.at
@@ -430,7 +423,7 @@ done:
   ret void
 }
 
-; A launch gets a thread for each 20,000 cycles. While another launch has the pool, it runs on its caller's alone.
+; A launch is offered a thread for each 20,000 cycles. While another launch has the pool, it runs on its caller's alone.
 define internal i64 @take_threads(i64 %tasks, double %cost) {
 entry:
   %wanted = load atomic i64, ptr @wanted monotonic, align 8
@@ -498,6 +491,9 @@ entry:
   %job = alloca %job, align 64
   %worker = alloca %worker, align 64
   %only.share = alloca %share, align 64
+  %work = extractvalue %job %shared, 0
+  %address = ptrtoint ptr %work to i64
+  %key = add i64 %address, %phase
   %is.small = fcmp olt double %cost, 40000.0
   br i1 %is.small, label %small, label %large
 small: ; one claim, and none of the divisions
@@ -506,15 +502,29 @@ small: ; one claim, and none of the divisions
   store i64 %tasks, ptr %only.end.at
   br label %dealt
 large:
-  %team = call i64 @take_threads(i64 %tasks, double %cost)
+  %offered = call i64 @take_threads(i64 %tasks, double %cost)
+  %has.pool = icmp sgt i64 %offered, 1
+  %is.short = fcmp olt double %cost, 1.0e6
+  %may.limit = and i1 %has.pool, %is.short
+  br i1 %may.limit, label %short, label %deal
+short:
+  %short.limit = call i64 @limit_of(i64 %key)
+  %now = call i64 @microseconds()
+  br label %deal
+deal:
+  %limit = phi i64 [ %offered, %large ], [ %short.limit, %short ]
+  %start.time = phi i64 [ 0, %large ], [ %now, %short ]
+  %team = call i64 @llvm.smin.i64(i64 %offered, i64 %limit)
   %claim = call i64 @claim_size(i64 %tasks, double %cost, i64 %team)
   %team.shares = alloca %share, i64 %team, align 128
   call void @deal(ptr %team.shares, i64 %tasks, i64 %team)
   br label %dealt
 dealt:
-  %threads = phi i64 [ 1, %small ], [ %team, %large ]
-  %size = phi i64 [ %tasks, %small ], [ %claim, %large ]
-  %shares = phi ptr [ %only.share, %small ], [ %team.shares, %large ]
+  %threads = phi i64 [ 1, %small ], [ %team, %deal ]
+  %most = phi i64 [ 1, %small ], [ %offered, %deal ]
+  %started = phi i64 [ 0, %small ], [ %start.time, %deal ]
+  %size = phi i64 [ %tasks, %small ], [ %claim, %deal ]
+  %shares = phi ptr [ %only.share, %small ], [ %team.shares, %deal ]
   %words = alloca i64, i64 %count, align 64
   %has.words = icmp ne i64 %count, 0
   br i1 %has.words, label %clear, label %start
@@ -533,11 +543,25 @@ start:
   br i1 %several, label %pooled, label %alone
 alone:
   call void @take_part(ptr %job, ptr %worker, i64 0)
-  br label %report
+  br label %ran
 pooled:
   call void @open_gate(ptr %job)
   call void @take_part(ptr %job, ptr %worker, i64 0)
   call void @close_gate(ptr %worker)
+  br label %ran
+ran:
+  %is.timed = icmp ne i64 %started, 0
+  br i1 %is.timed, label %note, label %noted
+note:
+  %ended = call i64 @microseconds()
+  %micros = sub i64 %ended, %started
+  %is.cut = icmp slt i64 %threads, %most
+  call void @note_phase(i64 %key, i64 %threads, i1 %is.cut, double %cost, i64 %micros)
+  br label %noted
+noted:
+  %holds.pool = icmp sgt i64 %most, 1
+  br i1 %holds.pool, label %give, label %report
+give:
   store atomic i64 0, ptr @taken release, align 8
   br label %report
 report:

@@ -1,4 +1,4 @@
-"""The process's native threads, which pool.ll implements."""
+"""The process's native threads, which pool.ll and teams.ll implement."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _FOR_KERNELS = ("krn_claim", "krn_poll", "krn_lock", "krn_unlock", "krn_trade_pa
 
 
 def pool_text(target: Target) -> str:
-    text = Path(__file__).with_name("pool.ll").read_text("utf-8")
+    text = "".join(Path(__file__).with_name(name).read_text("utf-8") for name in ("pool.ll", "teams.ll"))
     return text.replace("$PAUSE", "@llvm.x86.sse2.pause()" if target.is_x86 else "@llvm.aarch64.isb(i32 15)")
 
 

@@ -119,6 +119,19 @@ def test_fork_after_a_launch():
     assert python(script, env={"KRN_THREADS": 3}) == "2 6\n"
 
 
+def test_short_launches_do_all_their_work_while_their_teams_change():
+    """The pool tries fewer threads now and then."""
+    script = """
+        x, long = np.zeros(1 << 18, "i8"), np.zeros(1 << 23, "i8")
+        for step in range(3000):
+            mod.add(x[: len(x) >> step // 500 % 2], 1)
+            if step % 1000 == 999:
+                mod.add(long, 1)
+        print(*np.unique(x), *np.unique(long))
+    """
+    assert python(script, env={"KRN_THREADS": 4}) == "1500 3000 3\n"
+
+
 def test_a_forked_child_refuses_its_parents_driver(backend):
     script = """
         import gc, sys
