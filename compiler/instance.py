@@ -139,8 +139,9 @@ class Instance:
         """Without a selection, by the accessors' names."""
         return self._analysis.footprints(values, part, selection)
 
-    def footprint(self, accessor: str, values: Values, part: Box) -> Footprint:
-        return self._analysis.footprint(accessor, values, part)
+    def touched(self, accessor: str, with_writes: bool, values: Values, part: Box) -> Boxes:
+        """One accessor's reads, or also its writes, as boxes that do not overlap."""
+        return self._analysis.touched(accessor, with_writes, values, part)
 
     def footprints_over(
         self, values: Values, ranges: Ranges, part: Box, selection: Selection | None = None

@@ -170,10 +170,10 @@ class Analysis:
     def footprints(self, values: Values, part: Box, selection: Selection | None) -> dict[Any, Footprint]:
         return self._with_totals(self._for_footprints(values).footprints.of(values, part, selection))
 
-    def footprint(self, accessor: str, values: Values, part: Box) -> Footprint:
+    def touched(self, accessor: str, with_writes: bool, values: Values, part: Box) -> Boxes:
         if accessor in self._totals:
-            return self.footprints(values, part, None)[accessor]
-        return self._for_footprints(values).footprints.of_one(accessor, values, part)
+            return ((),)
+        return self._for_footprints(values).footprints.touched(accessor, with_writes, values, part)
 
     def footprints_over(
         self, values: Values, ranges: Ranges, part: Box, selection: Selection | None

@@ -17,7 +17,7 @@ from krn.compiler.analysis.periodic import with_wrapped_updates
 from krn.compiler.analysis.ranges import Region, Span, Spans, result_bounds, span_of
 from krn.compiler.analysis.sets import System
 from krn.compiler.analysis.terms import Form, Role, Variable, bounds_of, is_exact, number, terms_of
-from krn.compiler.boxes import Boxes, Shape, coalesce, is_empty
+from krn.compiler.boxes import Boxes, Shape, coalesce, disjoint, is_empty
 from krn.compiler.formula import Ranges, Values, bounds, closure, names_in
 from krn.compiler.interval_arithmetic import Interval, whole
 from krn.compiler.signature import Box, Footprint, Selection
@@ -107,10 +107,15 @@ class Footprints:
             found[memory.name] = tuple(boxes)
         return found
 
-    def of_one(self, name: str, values: Values, part: Box) -> Footprint:
+    def touched(self, name: str, with_writes: bool, values: Values, part: Box) -> Boxes:
+        """One accessor's reads, or also its writes. A launch with new values asks this, so one plain box is quick."""
         fixed, at = self._values(values), self._places[name]
         shape, estimates = self._estimate(fixed, fixed, part)[at]
-        return _footprint(self._touches[at], estimates, shape, self._memories[at].borders)
+        match self._touches[at], estimates:
+            case [touch], [(box, _, True, None)] if with_writes or touch.reads:
+                return (box,)
+        found = _footprint(self._touches[at], estimates, shape, self._memories[at].borders)
+        return disjoint(found.reads + found.writes if with_writes else found.reads)
 
     def over(self, ranges: Ranges, part: Box, selection: Selection | None) -> dict[Any, Footprint]:
         """See `Instance.footprints_over`. `ranges` has every scalar of the model."""

@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 from krn.backends.device import Artifact, Device, Executable
 from krn.compiler.arguments import Arguments, block_of
+from krn.compiler.boxes import Boxes, disjoint
 from krn.compiler.formula import Values, closure
 from krn.compiler.program import host
 from krn.compiler.program.fusion.target import Target
 from krn.compiler.program.guards import guards_of
 from krn.compiler.program.host import Guard
 from krn.compiler.signature import (
+    AccessorParameter,
     Box,
     Conditions,
-    Footprint,
     Indirection,
     Schedule,
     Signature,
@@ -157,14 +158,11 @@ class Specialization:
 
     def ask(self, question: str, *arguments: object) -> Any:
         """Call a method of the instance. The first answers go through the disk cache, so a rerun needs no analysis."""
-
-        def answer() -> object:
-            return getattr(self.instance, question)(*arguments)
-
         self._questions += 1
         if self._questions > _REMEMBERED_ANSWERS:
-            return answer()
-        return self._source.remembered((self.identity, question, arguments), answer)
+            return getattr(self.instance, question)(*arguments)
+        key = self.identity, question, arguments
+        return self._source.remembered(key, lambda: getattr(self.instance, question)(*arguments))
 
     @cached_property
     def value_block(self) -> Struct:
@@ -191,11 +189,13 @@ class Specialization:
             return known
         return self._launch_shapes.add(key, LaunchShape(self, dict(zip(self.scalars, key, strict=True))))
 
-    def footprint(self, accessor: str, values: Values) -> Footprint:
-        """Of a whole launch with work. It needs no `LaunchShape`, so it costs little for new values."""
+    def loaded(self, accessor: AccessorParameter, values: Values) -> Boxes:
+        """What a whole launch with work may load. It needs no `LaunchShape`, so it costs little for new values."""
+        is_updated = accessor.mode in ("reduce", "atomic")
         if self.is_program:
-            return self.launch_shape(values).whole_footprints[accessor]
-        found: Footprint = self.ask("footprint", accessor, values, self.domain(values))
+            footprint = self.launch_shape(values).whole_footprints[accessor.name]
+            return disjoint(footprint.reads + footprint.writes if is_updated else footprint.reads)
+        found: Boxes = self.ask("touched", accessor.name, is_updated, values, self.domain(values))
         return found
 
     @cached_property

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 
-from krn.compiler.boxes import Boxes, disjoint, slices, whole
+from krn.compiler.boxes import slices
 from krn.compiler.signature import AccessorParameter
 from krn.dsl.layout import dtype_of
 from krn.runtime.arrays.host import Array
@@ -19,6 +20,7 @@ from krn.runtime.launching.slots import Integers
 from krn.runtime.ranks.checksums import checksum, checksum_for, digest
 
 UNKNOWN = -1  # stands for the checksum of an array on a device
+_KEPT_LAUNCHES = 1024
 
 
 def describe_launch(detail: tuple[Arrangement, bytes, Integers]) -> str:
@@ -38,24 +40,33 @@ def is_compared(launch_shape: LaunchShape, accessor: AccessorParameter, check: s
     return check != "off" or accessor.name in launch_shape.specialization.index_inputs
 
 
-def comparison(
-    arrangement: Arrangement, integers: Integers, accessor: AccessorParameter, operand: object
-) -> Callable[[Any], int]:
-    """From such an operand to a checksum of what the launch may load. The rest may differ, as after `numpy.empty`."""
-    has_indices = accessor.name in arrangement.specialization.index_inputs
-    if isinstance(operand, Collection):
-        return Collection.checksum
-    if not isinstance(operand, np.ndarray):
-        return lambda _: UNKNOWN
-    loaded: Boxes = ()
-    if arrangement.specialization.is_program or arrangement.has_work(integers):
-        footprint = arrangement.specialization.footprint(accessor.name, arrangement.named(integers))
-        loaded = footprint.reads + (footprint.writes if accessor.mode in ("reduce", "atomic") else ())
-    if len(loaded) > 1:
-        loaded = disjoint(loaded)
-    if loaded == (whole(operand.shape),):
-        return digest if has_indices else checksum_for(operand)
-    return partial(_of_slices, digest if has_indices else checksum, [(*slices(box), ...) for box in loaded])
+class Comparison:
+    """From an operand to a checksum of what the launch may load. The rest may differ, as after `numpy.empty`."""
+
+    def __init__(self, arrangement: Arrangement, accessor: AccessorParameter) -> None:
+        self._arrangement, self._accessor = arrangement, accessor
+        self._has_indices = accessor.name in arrangement.specialization.index_inputs
+        self._known: dict[Integers, Callable[[Any], int]] = {}
+
+    def of(self, integers: Integers, operand: object) -> int:
+        if (of := self._known.get(integers)) is None:
+            if len(self._known) == _KEPT_LAUNCHES:
+                self._known.clear()
+            of = self._known[integers] = self._function(integers, operand)
+        return of(operand)
+
+    def _function(self, integers: Integers, operand: object) -> Callable[[Any], int]:
+        if not isinstance(operand, np.ndarray):
+            return Collection.checksum if isinstance(operand, Collection) else lambda _: UNKNOWN
+        arrangement, specialization = self._arrangement, self._arrangement.specialization
+        has_work = specialization.is_program or arrangement.has_work(integers)
+        loaded = specialization.loaded(self._accessor, arrangement.named(integers)) if has_work else ()
+        of: Callable[[Array], int] = digest if self._has_indices else checksum
+        if len(loaded) != 1:
+            return partial(_of_slices, of, [(*slices(box), ...) for box in loaded])
+        part = operand[index := (*starmap(slice, loaded[0]), ...)]
+        of = of if self._has_indices else checksum_for(part)
+        return of if part.size == operand.size else lambda array: of(array[index])
 
 
 def _of_slices(of: Callable[[Array], int], indices: list[tuple[Any, ...]], array: Array) -> int:

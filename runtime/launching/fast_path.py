@@ -25,7 +25,7 @@ from krn.runtime.arrays.values import MismatchError, to_value
 from krn.runtime.binding.binder import Call
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.devices import host, is_cuda
-from krn.runtime.launching.agreement import UNKNOWN, comparison, is_compared
+from krn.runtime.launching.agreement import UNKNOWN, Comparison, is_compared
 from krn.runtime.launching.calls import AnySite
 from krn.runtime.launching.outputs import initial_bytes, new_array, new_buffer
 from krn.runtime.launching.readers import MEMORY, Argument, Readers, peek
@@ -33,11 +33,9 @@ from krn.runtime.launching.script import Script, as_tuple
 from krn.runtime.launching.slots import Integers
 from krn.runtime.launching.streams import WATCHED, arrays_on, keeper
 from krn.runtime.ranks.world import SOLO
-from krn.runtime.recent import Recent
 
 LIBRARIES = "torch", "cupy"  # a fast path on CUDA holds only until one of these is imported
 _EXACT_IN_F64 = 1 << 53
-_KEPT_COMPARISONS = 1024
 
 
 def _packed(type_: Type, given: Any) -> bytes:
@@ -208,21 +206,12 @@ class _Writer:
             ):
                 items.append("0")
             elif kind in ("numpy", "collection"):
-                items.append(f"{self.script.name(self._checksum(accessor))}(integers, {self.variables[accessor.name]})")
+                comparison = self.script.name(Comparison(self.arrangement, accessor).of)
+                items.append(f"{comparison}(integers, {self.variables[accessor.name]})")
             else:
                 items.append(str(UNKNOWN))
         self.script.add(f"checksums = {as_tuple(items)}")
         return ", checksums"
-
-    def _checksum(self, accessor: AccessorParameter) -> Callable[[Integers, Any], int]:
-        known: Recent[Integers, Callable[[Any], int]] = Recent(_KEPT_COMPARISONS)
-        arrangement = self.arrangement
-
-        def checksum(integers: Integers, operand: Any) -> int:
-            of = known.get(integers) or known.add(integers, comparison(arrangement, integers, accessor, operand))
-            return of(operand)
-
-        return checksum
 
     def _allocate(self, accessor: AccessorParameter) -> str:
         """Returns what the caller gets."""

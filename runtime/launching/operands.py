@@ -18,7 +18,7 @@ from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.collection import Collection
 from krn.runtime.containers.operands import DeviceArray, Operand
 from krn.runtime.containers.stack import Stack
-from krn.runtime.launching.agreement import comparison, is_compared
+from krn.runtime.launching.agreement import Comparison, is_compared
 from krn.runtime.launching.arrangement import Arrangement
 from krn.runtime.launching.setting import Setting
 from krn.runtime.launching.slots import SliceNames, Slot, stride_names
@@ -94,8 +94,9 @@ class Given:
             is_own = not isinstance(operand, Buffer | Stack) and is_compared(
                 launch_shape, accessor, self._setting.check
             )
-            of = comparison(self.arrangement, self.integers(self.arrangement), accessor, operand) if is_own else None
-            found.append(of(operand) if of else 0)
+            found.append(
+                Comparison(self.arrangement, accessor).of(self.integers(self.arrangement), operand) if is_own else 0
+            )
         return tuple(found)
 
     def _put(self, accessors: Accessors, operand: Any, kind: Any, **slot: Any) -> None:
