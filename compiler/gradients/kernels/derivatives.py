@@ -65,7 +65,7 @@ class Derivatives:
             return self._adjoints(frozenset(inputs), frozenset(outputs), frozenset(fresh))
 
     def tangent(self, inputs: Set[str], outputs: Set[str]) -> Steps:
-        """With the launch itself. An output that is no input holds anything, which means zero. Raises `CompileError`."""
+        """With the launch itself. An output that is no input counts as zero before it. Raises `CompileError`."""
         with deep_recursion():
             return self._tangents(frozenset(inputs), frozenset(outputs))
 
