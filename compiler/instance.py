@@ -78,7 +78,7 @@ class Instance:
 
     def __init__(self, kernel: tree.Kernel) -> None:
         """Raises `CompileError`."""
-        self._tree, self.origin = kernel, kernel.origin
+        self.tree, self.origin = kernel, kernel.origin
         with deep_recursion():
             lowered, signature = lower(kernel)
             self._analyse(pipeline.prepare(lowered), signature, trusts_locals=kernel.is_standard)
@@ -208,7 +208,7 @@ class Instance:
     def _levels(self) -> Levels:
         kernel = self.prepared
         if any(accessor.window_inputs for accessor in self.signature.accessors):
-            kernel = pipeline.prepare(lower(self._tree, touches_windows=True)[0])
+            kernel = pipeline.prepare(lower(self.tree, touches_windows=True)[0])
         return Levels(kernel, self.signature, self._analysis.model, self.methods)
 
     def inspector(self, level: int, axes: tuple[tuple[str, int], ...]) -> Instance:
@@ -219,10 +219,10 @@ class Instance:
             return Instance.of_prepared(*inspector(self._levels.kernel, signature, body, dict(axes)))
 
     def merger(self, accessor: str) -> Instance:
-        return Instance(companions.merger(self._tree, self._accessor(accessor)))
+        return Instance(companions.merger(self.tree, self._accessor(accessor)))
 
     def _accessor(self, name: str) -> tree.Accessor:
-        return next(each for each in self._tree.parameters if isinstance(each, tree.Accessor) and each.name == name)
+        return next(each for each in self.tree.parameters if isinstance(each, tree.Accessor) and each.name == name)
 
     def build(self, variant: Variant) -> tuple[ir.Kernel, Arguments]:
         with deep_recursion():

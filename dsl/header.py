@@ -16,6 +16,7 @@ class ParameterHeader:
     # The type, or the element's for an accessor or a fixed array. A string names a type parameter.
     base: Type | str
     declaration: str  # as written, up to any default
+    type_text: str = ""  # likewise, with any dimensions
     default: Any = None  # as Python would pass it; as wide as it can be, where the type is a parameter
     default_text: str = ""
 
@@ -34,6 +35,7 @@ class KernelHeader:
     span: Span
     is_program: bool = False
     calls: tuple[str, ...] = ()  # the unqualified names that a program's statements call
+    is_of_kernel: bool = False  # a kernel's derivative, which is a program that speaks as the kernel does
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -41,4 +43,4 @@ class KernelHeader:
 
     @property
     def keyword(self) -> str:
-        return "program" if self.is_program else "kernel"
+        return "program" if self.is_program and not self.is_of_kernel else "kernel"

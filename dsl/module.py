@@ -132,6 +132,7 @@ def _header(node: syntax.Routine, scope: Scope, lines: list[str], comments: Mapp
                 "const" if name in fixed else cast(Mode, kind),
                 element or base,
                 _text_of(parameter.span, lines),
+                _text_of(parameter.type.span, lines),
                 default_value(node, scope, parameter, element) if parameter.default else None,
                 _text_of(parameter.default.span, lines) if parameter.default else "",
             )

@@ -183,6 +183,7 @@ class Program:
     room: Formula = 0
     notes: tuple[Note, ...] = ()
     origins: tuple[str, ...] = ()  # of the first kernels; see `tree.Kernel.origin`
+    keyword: str = "program"  # in messages; a kernel's derivative speaks as the kernel does
 
 
 def blocks_of(statement: Statement) -> tuple[Block, ...]:

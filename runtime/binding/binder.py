@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unicodedata import normalize
 
 import numpy as np
@@ -31,6 +31,9 @@ from krn.runtime.containers.operands import DeviceArray, Operand, as_operand
 from krn.runtime.containers.stack import Stack
 from krn.runtime.errors import suggestion
 
+if TYPE_CHECKING:
+    from krn.compiler.gradients.request import Request
+
 _VALUE_KINDS = ("value", "const")
 _ALLOCATED_MODES = ("write", "reduce")
 
@@ -53,6 +56,8 @@ class Call:
 
 
 class Binder:
+    request: Request | None = None  # of a derivative
+
     def __init__(self, source: CheckedSource, header: KernelHeader) -> None:
         self.source, self.header = source, header
         self._parameters = {parameter.name: parameter for parameter in header.parameters}
@@ -120,10 +125,12 @@ class Binder:
                 constants[name] = self._checked(name, generics.constant_from, parameter, value, types)
         key = repr((types, constants))  # as text, so that -0.0 is not 0.0 and a NaN is itself
         if key not in self._specializations:
-            make = partial(self.source.instance, self.header.name, types, constants)
             identity = f"{self.source.identity} {self.header.name} {key}"
-            self._specializations[key] = Specialization(self.source, identity, make)
+            self._specializations[key] = self._specialization_for(identity, types, constants)
         return self._specializations[key]
+
+    def _specialization_for(self, identity: str, types: dict[str, Type], constants: dict[str, Value]) -> Specialization:
+        return Specialization(self.source, identity, partial(self.source.instance, self.header.name, types, constants))
 
     def _type(self, name: str, given: Mapping[str, Any]) -> Type:
         declared = self.source.types

@@ -17,6 +17,7 @@ from krn.runtime.compiled.encoding import decode, encode
 from krn.runtime.process import LOCK
 
 if TYPE_CHECKING:
+    from krn.compiler.gradients.request import Request
     from krn.compiler.instance import Instance
     from krn.compiler.program.instance import ProgramInstance
     from krn.dsl.module import Module
@@ -30,6 +31,7 @@ class CheckedSource:
         """Raises `CompileError`. `imports` stand for the files of their names."""
         self._source, self._directory, self._imports = source, directory, imports
         self._instances: dict[str, Instance | ProgramInstance] = {}
+        self.derivatives: dict[tuple[str, Request], Any] = {}  # the runtime's binders for them
         # Only the parser knows which files are imported, and they must be read now, before they can change.
         self.sources = self._module.sources if "import" in source.text else (source,)
         self.identity = hashlib.sha256(ascii([(own.name, own.text) for own in self.sources]).encode()).hexdigest()
@@ -56,6 +58,13 @@ class CheckedSource:
         from krn.compiler.modules import instance_of
 
         return self._instances.get(kernel) or instance_of(self._module.kernel(kernel, types, constants))
+
+    def derivative(
+        self, kernel: str, request: Request, types: Mapping[str, Type], constants: Mapping[str, Value]
+    ) -> ProgramInstance:
+        from krn.compiler.gradients.instance import DerivativeInstance
+
+        return DerivativeInstance(self._module.kernel(kernel, types, constants), self.kernels[kernel], request)
 
     def remembered(self, question: tuple[object, ...], answer: Callable[[], object]) -> Any:
         """From the disk cache, or else put there. The question's repr must name all that the answer depends on."""

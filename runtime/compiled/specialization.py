@@ -83,7 +83,7 @@ class Specialization:
         self.program = facts if isinstance(facts, host.Program) else None
         self.signature: Signature = facts.signature if isinstance(facts, host.Program) else facts
         self.is_program = self.program is not None
-        self.title = f"{'program' if self.is_program else 'kernel'} {self.signature.name}"
+        self.title = f"{self.program.keyword if self.program else 'kernel'} {self.signature.name}"
         self.sites: Recent[Any, Any] = Recent(_KEPT_SITES)  # what the runtime has prepared for its launches
         self.stepping: dict[str, int] = {}  # the integers that count the steps of a loop, and how far they may go
         self._questions = 0

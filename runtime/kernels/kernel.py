@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from functools import lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -39,6 +39,10 @@ from krn.runtime.options import Options
 from krn.runtime.process import CAPTURING, LOCK, RECORDING, Step, is_capturing, recorded_steps
 from krn.runtime.ranks.world import SOLO
 from krn.runtime.recent import Recent
+
+if TYPE_CHECKING:
+    from krn.compiler.gradients.request import Request
+    from krn.runtime.kernels.derivative import Derivative
 
 _KEPT_PATHS = 16
 _KEPT_VARIATIONS = 64
@@ -172,15 +176,38 @@ class Kernel:
         ) | kernel._stream_owners
         return kernel
 
+    def vjp(self, *names: str, value: bool = False) -> Derivative:
+        """The gradient by these inputs. It takes the inputs, and `d_NAME=` for outputs; `value` adds the outputs."""
+        from krn.runtime.kernels.derivative import Derivative
+
+        return Derivative(self, "vjp", names, value)
+
+    def jvp(self, *names: str, value: bool = False) -> Derivative:
+        """The tangents of the float outputs. It takes the inputs, and `d_NAME=` for each of these."""
+        from krn.runtime.kernels.derivative import Derivative
+
+        return Derivative(self, "jvp", names, value)
+
+    def with_binder(self, binder: Binder) -> Kernel:
+        """A program with the same options and stream. Each of its launches chooses its own split, if there is one."""
+        kernel = Kernel(binder, self.options, self._stream, None if self._axes else self._axes)
+        kernel._stream_owners = self._stream_owners
+        return kernel
+
     def __reduce__(self) -> tuple[object, ...]:
         """A stream belongs to its process, so it stays behind."""
-        return _unpickled, (self.source, self.name, self.options, self._axes)
+        return _unpickled, (self.source, self.name, self.options, self._axes, self._binder.request)
 
     def __copy__(self) -> Kernel:
         return self
 
     def __deepcopy__(self, memo: object) -> Kernel:
         return self
+
+    @property
+    def request(self) -> Request | None:
+        """If it computes a derivative."""
+        return self._binder.request
 
     @property
     def source(self) -> CheckedSource:
@@ -235,9 +262,15 @@ class Kernel:
 
 
 @lru_cache(maxsize=_KEPT_VARIATIONS)
-def _unpickled(source: CheckedSource, name: str, options: Options, axes: tuple[int, ...] | None) -> Kernel:
+def _unpickled(
+    source: CheckedSource, name: str, options: Options, axes: tuple[int, ...] | None, request: Request | None
+) -> Kernel:
     """A worker that is sent a kernel with each task prepares it only once."""
-    return Kernel(Binder(source, source.kernels[name]), options, axes=axes)
+    if request is None:
+        return Kernel(Binder(source, source.kernels[name]), options, axes=axes)
+    from krn.runtime.binding.derivatives import binder_for
+
+    return Kernel(binder_for(source, name, request), options, axes=axes)
 
 
 def _program_site_for(arrangement: Arrangement) -> AnySite:

@@ -40,7 +40,7 @@ class Link:
         self, outer: Arrangement, calls: Calls, launch: host.Launch, kinds: Mapping[str, Any], gated: bool = False
     ) -> None:
         """`kinds` has the kind of slot that each of the program's buffers takes."""
-        self.launch, self._name = launch, outer.signature.name
+        self.launch, self._name = launch, outer.signature.name if calls.program.keyword == "program" else ""
         self.kernel = outer.specialization.kernels[launch.kernel]
         self.stepping = calls.stepping(launch)
         slots, formulas = [], dict(launch.scalars)
@@ -87,7 +87,7 @@ class Link:
     def where(self) -> Callable[[Variables], Any]:
         script = Script()
         counters = as_tuple(f"variables[{script.name(name)}]" for _, name in self.launch.loops)
-        # A recording has no name, and its launches are reported as they would be by themselves.
+        # The launches of a recording, or of a kernel's derivative, are reported as they would be by themselves.
         script.add(
             f"return {script.name(self._name)}, {script.name(self.launch)}, {counters}" if self._name else "pass"
         )

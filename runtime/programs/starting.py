@@ -19,6 +19,7 @@ from krn.runtime.programs.linking import Variables, is_integral
 class Start:
     def __init__(self, calls: Calls, title: str) -> None:
         self._title, self._checks = title, Interpreter(calls, {}).block(calls.program.checks)
+        self._has_lines = calls.program.keyword == "program"
         self._constants = {
             own.name: own.value if is_integral(own.type) else pack(own.value, own.type)
             for own in calls.program.constants
@@ -33,4 +34,5 @@ class Start:
         self._checks(Frame(dict(variables), None, Queue(), self._refuse))  # type: ignore[arg-type]
 
     def _refuse(self, guard: host.Guard, variables: Variables) -> NoReturn:
-        raise LaunchError(f"{self._title}: {message_of(guard, variables)}, at line {guard.span.line}")
+        where = f", at line {guard.span.line}" * self._has_lines
+        raise LaunchError(f"{self._title}: {message_of(guard, variables)}{where}")

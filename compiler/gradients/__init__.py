@@ -1,0 +1,20 @@
+"""Automatic differentiation. A derivative is an ordinary program in the host IR, and a kernel is a program of one launch.
+
+| | |
+|---|---|
+| `request` | Which derivative is wanted, and its parameters |
+| `instance` | Puts that program together |
+| `kernels` | The tangent and the adjoint of one launch |
+| `stages`, `rules` | What the passes know of a kernel; the standard programs that have a rule instead |
+| `draft` | The kernels, buffers and names of the program that is being written |
+| `routines`, `moves` | Write a small program into it; copies and sums of buffers |
+| `aliases`, `jumps` | Normalise the primal: no two operands are the same elements, and only `break` jumps |
+| `turns` | Counts a loop's turns, and finds its induction variables |
+| `activity` | Which buffers depend on the named inputs, and which reach the outputs |
+| `forward` | Forward mode |
+| `reverse` | Reverse mode: the forward sweep that saves, and the reverse sweep |
+| `cotangents`, `tape` | Where the reverse sweep has each cotangent, and each old value |
+| `checkpoints`, `rows` | Loops in reverse, and the arrays of which a turn writes one row |
+| `pruning`, `slicing` | Remove dead statements, and a kernel's dead stores |
+| `scopes` | Gives each temporary one short life |
+"""
