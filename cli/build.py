@@ -13,6 +13,7 @@ import typer
 import krn
 from krn.cli import flags
 from krn.cli.assignments import load_kernels, select
+from krn.cli.gradients import gradient_of
 from krn.cli.inputs import Inputs
 from krn.cli.output import remark
 from krn.cli.targets import protect
@@ -45,6 +46,9 @@ def command(
         list[str] | None, typer.Argument(metavar="[KERNEL]", help="By default, every kernel and program.")
     ] = None,
     fixed: flags.With = None,
+    vjp: Annotated[
+        list[str] | None, typer.Option(metavar="NAME:INPUT,...", help="Also export that gradient, as NAME_vjp.")
+    ] = None,
     check: flags.Check = None,
     fast_math: flags.FastMath = False,
     no_fuse: flags.NoFuse = False,
@@ -56,7 +60,15 @@ def command(
     from krn.backends.export.library import Library, files_of
 
     name = _library_name(file, name)
-    chosen = select(file, load_kernels(file, fast_math, no_fuse, check=check), [*(words or []), *(fixed or [])])
+    kernels, words = load_kernels(file, fast_math, no_fuse, check=check), [*(words or []), *(fixed or [])]
+    chosen = select(file, kernels, words)
+    for text in vjp or ():
+        gradient = gradient_of(file, kernels, text, words)
+        if any(_c_name(own) == _c_name(gradient) for own, _ in chosen):
+            raise UsageError(f"{_c_name(gradient)} would be exported twice; name all inputs in one --vjp, with commas")
+        if not (texts := [own for kernel, own in chosen if kernel.name == gradient.name]):
+            raise UsageError(f"--vjp names {gradient.name}, which is not exported")
+        chosen.append((gradient, texts[0]))
     source, options = chosen[0][0].source, chosen[0][0].options
     functions = tuple(_exported(kernel, texts, str(target)) for kernel, texts in chosen)
     types = tuple(source.types.values())
@@ -84,8 +96,12 @@ def _library_name(file: Path, given: str | None) -> str:
     return name
 
 
+def _c_name(kernel: krn.Kernel) -> str:
+    return kernel.name + "_vjp" * (kernel.request is not None)
+
+
 def _title(kernel: krn.Kernel) -> str:
-    return f"{'program' if kernel.header.is_program else 'kernel'} {kernel.name}"
+    return f"{kernel.header.keyword} {_c_name(kernel)}"
 
 
 def _fixed_names(kernel: krn.Kernel) -> list[str]:
@@ -107,7 +123,9 @@ def _exported(kernel: krn.Kernel, texts: dict[str, str], backend: str) -> "Expor
     instance = kernel.specialize(**_fixed_inputs(kernel, texts).given).instance
     fuses = kernel.options.fuse and kernel.options.check != "full"
     fusion = portable_target(backend, on_processors=True) if fuses else None
-    return Exported(_declaration(kernel, texts), header.doc, instance, fusion, _defaults(kernel, instance.signature))
+    doc = f"The gradient of {kernel.name} by {', '.join(kernel.request.names)}." if kernel.request else header.doc
+    defaults = _defaults(kernel, instance.signature)
+    return Exported(_declaration(kernel, texts), doc, instance, fusion, defaults, _c_name(kernel))
 
 
 def _defaults(kernel: krn.Kernel, signature: Signature) -> dict[str, Value]:

@@ -6,6 +6,7 @@ Every name is resolved, every literal has a type, and constants stand as their v
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -494,3 +495,5 @@ class Program(Node):
     parameters: tuple[Variable | Accessor, ...]
     symbols: tuple[Variable, ...]
     body: Block
+    # Of a standard one that is linear: gives its sibling `NAME_adjoint`. A copy has none.
+    adjoint: Callable[[], Kernel | Program] | None = field(default=None, init=False)

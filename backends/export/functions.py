@@ -39,10 +39,11 @@ class Exported:
     instance: Instance | ProgramInstance
     fusion: Target | None = None  # None if a program's launches run one at a time
     defaults: Mapping[str, Value] = field(default_factory=dict)
+    name: str = ""  # in C, if not its own
 
     @property
     def signature(self) -> Signature:
-        return self.instance.signature
+        return replace(self.instance.signature, name=self.name or self.instance.signature.name)
 
 
 def _function(head: str, body: Sequence[str]) -> list[str]:
@@ -53,7 +54,8 @@ class FunctionPrinter:
     def __init__(self, exported: Exported, interface: Interface, tables: Tables) -> None:
         self._exported, self._interface, self._tables = exported, interface, tables
         self._signature = signature = exported.signature
-        self._title = f"{'kernel' if isinstance(exported.instance, Instance) else 'program'} {signature.name}"
+        keyword = "kernel" if isinstance(exported.instance, Instance) else exported.instance.program.keyword
+        self._title = f"{keyword} {exported.instance.signature.name}"
         self._types: Mapping[str, str] = interface.parameters[signature.name]
         self._scope = scope = Scope(Names())
         self._names = {name: scope.fresh(name) for name in self._types}

@@ -38,14 +38,14 @@ class ProgramPrinter:
 
     def __init__(self, program: host.Program, kernels: Sequence[Instance], tables: Tables, scope: Scope) -> None:
         self._program, self._kernels, self._tables, self._scope = program, kernels, tables, scope
-        self._title = f"program {program.signature.name}"
+        self._title = f"{program.keyword} {program.signature.name}"
         self._calls = Calls(program)
         self._elements = self._calls.elements
         self._numbers = {name: number for number, name in enumerate(self._elements)}
         self._dims: dict[str, tuple[Formula, ...]] = {own.name: own.dims for own in program.signature.accessors}
         for own in program.temporaries:
             self._dims[own.name] = tuple(extent(own.name, axis) for axis in range(own.axes))
-        self._has_started = False
+        self._has_started, self._is_program = False, program.keyword == "program"
 
     def checks(self) -> list[str]:
         self._has_started = False
@@ -91,7 +91,7 @@ class ProgramPrinter:
             case host.Guard() if self._has_started:
                 yield from self._fault(statement)
             case host.Guard(text=text, span=span):
-                placed = replace(statement, text=_joined(text, [f", at line {span.line}"]))
+                placed = replace(statement, text=_joined(text, [f", at line {span.line}" * self._is_program]))
                 yield from scope.refusal(placed, self._title)
             case host.Allocate(buffer, dims):
                 for axis, length in enumerate(dims):
@@ -143,7 +143,7 @@ class ProgramPrinter:
         for accessor, operand in zip(instance.signature.accessors, launch.operands, strict=True):
             addresses[accessor.name] = self._address(accessor, operand, integers)
         lines = [scope.let(name, formula, outer) for name, formula in (integers | loops).items()]
-        note = program_note(self._program.signature.name, launch.span, launch.loops)
+        note = program_note(self._program.signature.name, launch.span, launch.loops) if self._is_program else ()
         operands = [self._buffer(operand.buffer) for operand in launch.operands]
         return [*lines, *launch_lines(self._tables, instance, scope, operands, addresses, note, list(loops))]
 

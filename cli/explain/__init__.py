@@ -8,6 +8,7 @@ import typer
 from krn.cli import flags
 from krn.cli.assignments import load_kernels, select, with_default
 from krn.cli.explain import drawing, facts, text
+from krn.cli.gradients import gradient_of
 from krn.cli.inputs import Inputs
 from krn.cli.output import say, say_json, working
 from krn.cli.targets import protect
@@ -23,6 +24,7 @@ def command(
     ranks: Annotated[int, typer.Option(metavar="N", min=1, help="Show the split over this many ranks.")] = 1,
     split: flags.Split = None,
     svg: Annotated[Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Draw the parts and halos.")] = None,
+    vjp: Annotated[str | None, typer.Option(metavar="INPUT,...", help="Explain the gradient by these.")] = None,
     backend: flags.Backend = None,
     check: flags.Check = None,
     fast_math: flags.FastMath = False,
@@ -37,6 +39,9 @@ def command(
     form = flags.Form.json if as_json else form
     with working(form):
         kernels = load_kernels(file, fast_math, no_fuse, backend=backend, check=check)
+        if vjp is not None:
+            gradient = gradient_of(file, kernels, vjp, words or [])
+            kernels = {gradient.name: gradient}
         chosen = select(file, kernels, with_default(kernels, words or []))
         if all(kernel.header.is_program for kernel, _ in chosen) and (split is not None or svg):
             raise UsageError(f"{'--svg' if svg else '--split'} is for one launch; name a kernel, not a program")

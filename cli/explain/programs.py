@@ -34,7 +34,7 @@ def explain(inputs: Inputs, ranks: int, assumed: dict[str, str]) -> dict[str, An
     missing = rehearsal.missing if rehearsal else missing
     steps = steps_of(program, fusion_conditions(plain, known))
     found: dict[str, Any] = {
-        "kernel": kernel.name,
+        "kernel": kernel.name + "_vjp" * (kernel.request is not None),
         "is_program": True,
         "file": kernel.header.span.source.name,
         "missing": missing,

@@ -1,4 +1,4 @@
-"""Automatic differentiation. A derivative is an ordinary program in the host IR, and a kernel is a program of one launch.
+"""Automatic differentiation. A derivative is an ordinary program in the host IR. A kernel is a program of one launch.
 
 | | |
 |---|---|

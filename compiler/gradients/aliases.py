@@ -12,12 +12,16 @@ from krn.compiler.program.fusion.context import either
 from krn.compiler.program.regions import are_same
 from krn.compiler.program.trees import unused_name
 from krn.dsl import tree
+from krn.dsl.mistakes import mistake
 
 
 def without_aliases(draft: Draft, block: host.Block) -> host.Block:
     out: list[host.Statement] = []
     for node in block:
         if isinstance(node, host.Launch) and node.aliased:
+            if program := draft.stages[node.kernel].ruled:
+                message = f"`{program.name}` has no derivative where two of its arguments may be the same elements"
+                raise mistake(message, node.span, "pass a second buffer")
             out += _cases(draft, node, frozenset())
         else:
             out.append(host.map_blocks(node, lambda inner: without_aliases(draft, inner)))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from krn.compiler.formula import Formula, names_in, substituted
+from krn.compiler.gradients.rules import Rules
 from krn.compiler.gradients.stages import Stage
 from krn.compiler.program import host
 from krn.compiler.program.instance import ProgramInstance
@@ -92,9 +93,10 @@ def variables_set(block: host.Block) -> list[str]:
 class Draft:
     """Its blocks have no `Free`, and do not allocate cells. Buffers and variables share one space of names."""
 
-    def __init__(self, primal: ProgramInstance, instance_of: Instances, reserved: Iterable[str]) -> None:
+    def __init__(self, primal: ProgramInstance, rules: Rules, instance_of: Instances, reserved: Iterable[str]) -> None:
         program = primal.program
         self.instance_of, self.span = instance_of, program.signature.span
+        self._rules = rules
         self.stages: list[Stage] = []  # by `host.Launch.kernel`
         self._numbers: dict[tree.Kernel, int] = {}
         self.elements: dict[str, ElementType] = {own.name: own.element for own in program.signature.accessors}
@@ -106,7 +108,7 @@ class Draft:
         self.constants: list[host.Constant] = []
         self.taken = {*(own.name for own in program.signature.parameters), *program.signature.symbols, *reserved}
         self.made: dict[object, tree.Kernel] = {}  # the passes' own kernels, by what they were made from
-        self.body = self.adopted(primal, {}, {}, is_primal=True)
+        self.body = self.adopted(primal, {}, {}, program.body, is_primal=True)
         self.waits = any(isinstance(own, host.Fetch) for own in host.walk(self.body))
 
     def fresh(self, name: str) -> str:
@@ -128,7 +130,7 @@ class Draft:
     def number(self, kernel: tree.Kernel, is_primal: bool = False) -> int:
         if kernel not in self._numbers:
             self._numbers[kernel] = len(self.stages)
-            self.stages.append(Stage(kernel, self.instance_of, is_primal))
+            self.stages.append(Stage(kernel, self.instance_of, is_primal, self._rules.get(kernel)))
         return self._numbers[kernel]
 
     def adopted(
@@ -136,12 +138,12 @@ class Draft:
         instance: ProgramInstance,
         scalars: Mapping[str, Formula],
         accessors: Mapping[str, str],
-        checks: host.Block = (),
+        block: host.Block,
         is_primal: bool = False,
     ) -> host.Block:
-        """Its body, with these in the place of its parameters, and with new names for all else."""
+        """Its body or its checks, with these in the place of its parameters, and with new names for all else."""
         program = instance.program
-        body, temporaries = (*checks, *program.body), {own.name: own for own in program.temporaries}
+        body, temporaries = block, {own.name: own for own in program.temporaries}
         own_names = (*temporaries, *(own.name for own in program.constants), *variables_set(body))
         names = {name: self.fresh(name) for name in dict.fromkeys(own_names)}
         self.constants += [replace(own, name=names[own.name]) for own in program.constants]

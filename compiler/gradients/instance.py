@@ -14,6 +14,8 @@ from krn.compiler.gradients.jumps import normalised
 from krn.compiler.gradients.moves import moved, stored, whole
 from krn.compiler.gradients.pruning import Pruner
 from krn.compiler.gradients.request import INPUTS, OUTPUTS, Request, has_floats, names_for
+from krn.compiler.gradients.routines import without_stand_ins
+from krn.compiler.gradients.rules import with_stand_ins
 from krn.compiler.gradients.scopes import finished
 from krn.compiler.gradients.stages import as_program
 from krn.compiler.gradients.tape import Frame, Tape
@@ -48,7 +50,7 @@ class _Builder:
         if isinstance(primal, tree.Kernel):
             program, launch = as_program(primal)
             primal = replace(program, body=(launch,))
-        instance_of = cache(shared_instance)
+        instance_of, (primal, rules) = cache(shared_instance), with_stand_ins(primal)
         self.request, self.names = request, names_for(header, request)
         self.primal = ProgramInstance(primal, instance_of)
         self.parameters = {own.name: own for own in self.primal.signature.parameters}
@@ -58,7 +60,7 @@ class _Builder:
                 raise mistake(message, own.span, "fill the stack in a kernel of its own")
         self.outputs = [own for own in self.primal.signature.accessors if own.mode in OUTPUTS]
         tables = self.names.seeds, self.names.values, self.names.results
-        self.draft = Draft(self.primal, instance_of, (name for own in tables for name in own.values()))
+        self.draft = Draft(self.primal, rules, instance_of, (name for own in tables for name in own.values()))
         self.signature = self._signature()
         for own in (*self.signature.accessors, *(replace(it, name=self.inner(it.name)) for it in self.outputs)):
             self.draft.buffer(own.name, own.element, own.dims, name=own.name)
@@ -101,7 +103,8 @@ class _Builder:
         # A variable that one branch sets for its reverse looks as if it might be read before that.
         unset = (host.Set(name, 0) for name in sorted(needed.intersection(variables_set((*first, *again)))))
         shapes = (guard for own in self.outputs for guard in shape_guards(own.name, own.dims, own.span))
-        return finished(draft, (*unset, *first, *again), self.signature, (*shapes, *self.primal.program.checks))
+        body = without_stand_ins(draft, (*unset, *first, *again))
+        return finished(draft, body, self.signature, (*shapes, *self.primal.program.checks))
 
     def _start(self) -> host.Block:
         """Gives the primal's outputs their first contents."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from krn.compiler.formula import Formula, substituted
 from krn.compiler.gradients.draft import Draft
+from krn.compiler.gradients.jumps import normalised
 from krn.compiler.gradients.moves import moved, whole
 from krn.compiler.program import host
 from krn.compiler.program.instance import ProgramInstance
@@ -18,11 +19,10 @@ def inlined(
     scalars: Mapping[str, Formula],
     operands: Mapping[str, host.Operand],
     loops: host.Loops = (),
-    checks: host.Block = (),
 ) -> host.Block:
-    """`operands` has at least the accessors that it uses. Of its own checks only those that are given run."""
+    """`operands` has at least the accessors that it uses. Its checks do not run."""
     names = {own.name: f"{own.name}.given" for own in routine.signature.accessors}  # unlike this program's
-    body = draft.adopted(routine, scalars, names, checks)
+    body = normalised(draft, draft.adopted(routine, scalars, names, routine.program.body))
     given = {names[name]: own for name, own in operands.items() if name in names}
     before, after = list[host.Statement](), list[host.Statement]()
     for accessor in routine.signature.accessors:
@@ -54,6 +54,18 @@ def inlined(
         return host.map_blocks(node, lambda inner: tuple(map(statement, inner)))
 
     return *before, *map(statement, body), *after
+
+
+def without_stand_ins(draft: Draft, block: host.Block) -> host.Block:
+    out: list[host.Statement] = []
+    for node in block:
+        if isinstance(node, host.Launch) and (stage := draft.stages[node.kernel]).ruled:
+            scalars, operands = dict(node.scalars), {own.accessor: own for own in node.operands}
+            out += normalised(draft, draft.adopted(stage.original, scalars, {}, stage.original.program.checks))
+            out += inlined(draft, stage.original, scalars, operands, node.loops)
+        else:
+            out.append(host.map_blocks(node, lambda inner: without_stand_ins(draft, inner)))
+    return tuple(out)
 
 
 def _can_take(body: host.Block, name: str, given: host.Operand) -> bool:

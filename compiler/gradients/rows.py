@@ -88,7 +88,7 @@ def _touches(draft: Draft, launch: host.Launch, buffer: str) -> Iterator[_Touch]
     scalars = dict(launch.scalars)
     for operand in (own for own in launch.operands if own.buffer == buffer):
         for touch in _touches_of(
-            draft.stages[launch.kernel].instance, operand.accessor, draft.stages[launch.kernel].is_opaque
+            draft.stages[launch.kernel].instance, operand.accessor, bool(draft.stages[launch.kernel].ruled)
         ):
             inner, reaches = iter(touch.reaches), list["Reach"]()
             for own in draft.region(operand).axes:

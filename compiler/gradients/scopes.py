@@ -1,4 +1,4 @@
-"""Turns a draft into a program: each temporary has one allocation, just before its first use, and is freed after its last."""
+"""Turns a draft into a program: each temporary has one allocation, and lives from its first use to its last."""
 
 from __future__ import annotations
 

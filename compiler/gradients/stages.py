@@ -9,6 +9,7 @@ from typing import Protocol
 
 from krn.compiler.formula import Formula
 from krn.compiler.gradients.kernels import Derivatives
+from krn.compiler.gradients.rules import LinearRule
 from krn.compiler.instance import Instance
 from krn.compiler.program import trees
 from krn.compiler.program.facts import joined, negated
@@ -69,10 +70,12 @@ class _Key:
 
 
 class Stage:
-    is_opaque = False  # its kernel only stands for a program
-
-    def __init__(self, kernel: tree.Kernel, instance_of: Instances, is_primal: bool) -> None:
-        self.kernel, self._instance_of, self.is_primal = kernel, instance_of, is_primal
+    def __init__(
+        self, kernel: tree.Kernel, instance_of: Instances, is_primal: bool, ruled: tree.Program | None
+    ) -> None:
+        """Its kernel may only stand in for a program that is `ruled`."""
+        self.kernel, self._instance_of, self.ruled = kernel, instance_of, ruled
+        self.is_primal = is_primal and not ruled  # then its stores can be sliced away
         self.parameters = {own.name: own for own in kernel.parameters}
         self.modes = {own.name: own.mode for own in kernel.parameters if isinstance(own, tree.Accessor)}
         self._routines: dict[_Key, ProgramInstance] = {}
@@ -83,22 +86,31 @@ class Stage:
 
     @cached_property
     def derivatives(self) -> Differentiable:
-        return Derivatives(self.kernel, self.instance)
+        return LinearRule(self.ruled) if self.ruled else Derivatives(self.kernel, self.instance)
 
     @cached_property
     def overwritten(self) -> frozenset[str]:
         """The accessors whose old contents never matter, bar a fault."""
+        if self.ruled:
+            return frozenset(name for name, mode in self.modes.items() if mode == "write")
         return frozenset(name for formula, name in self.instance.conditions().overwritten if formula == 1)
 
     @cached_property
     def is_noticed(self) -> Formula:
         """Of a launch's scalars: whether it may fault or print, and so must run even if its results are not needed."""
         conditions, signature = self.instance.conditions(), self.instance.signature
-        if conditions.checked or signature.prints:
+        if conditions.checked or signature.prints or self.ruled:
             return 1
         limits = (("ge", -SMALL), ("le", SMALL))
         small: list[Formula] = [(op, name, limit) for name in sorted(signature.shaping) for op, limit in limits]
         return negated(joined("and", [*small, conditions.all_proofs])) if conditions.proofs else 0
+
+    @cached_property
+    def original(self) -> ProgramInstance:
+        """What a stand-in stands for."""
+        assert self.ruled
+        program, launch = as_program(self.ruled)
+        return ProgramInstance(replace(program, body=(launch,)), self._instance_of)
 
     def adjoint(self, inputs: frozenset[str], outputs: frozenset[str], fresh: frozenset[str]) -> ProgramInstance:
         return self._routine(_Key(True, inputs, outputs, fresh), self.derivatives.adjoint(inputs, outputs, fresh))

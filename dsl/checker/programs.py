@@ -34,7 +34,11 @@ def instance_of(
             if file.origin:
                 object.__setattr__(kernel, "origin", f"{file.origin} {kernel.name} {(types, constants)!r}")
             return kernel, Body("kernel")
-        return with_inferred_variables(partial(_check_program, node, file, types, constants))
+        found = with_inferred_variables(partial(_check_program, node, file, types, constants))
+        sibling = file.bindings.get(f"{node.name.text}_adjoint")
+        if file.origin.startswith("std.") and isinstance(sibling, KernelName):
+            object.__setattr__(found[0], "adjoint", lambda: instance_of(sibling, types, constants, used_at)[0])
+        return found
 
     return definition.instances.get(types, constants, used_at, check)
 

@@ -1,4 +1,4 @@
-"""What `vjp` and `jvp` return. It has a kernel for each set of `d_` arguments, so one that is left out costs nothing."""
+"""What `vjp` and `jvp` return. It has a kernel for each set of `d_` arguments: one left out costs nothing."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from krn.backends.errors import LaunchError
 from krn.compiler.gradients.request import INPUTS, OUTPUTS, Names, Request, has_floats, names_for
+from krn.dsl.types import Scalar
 from krn.runtime.binding.derivatives import binder_for
 from krn.runtime.errors import UsageError, suggestion
 from krn.runtime.kernels.kernel import Kernel
@@ -64,7 +65,8 @@ class Derivative:
         if own.kind in ("write", "reduce", "push"):
             why = "is an output, and derivatives are taken by inputs"
         elif not has_floats(own.base):
-            why = f"has no derivative, since {own.base} is {'an integer' if getattr(own.base, 'is_integer', 0) else 'no float'}"
+            kind = "an integer" if isinstance(own.base, Scalar) and own.base.is_integer else "not a float"
+            why = f"has no derivative, since {own.base} is {kind}"
         elif own.kind == "const":
             why = "is compiled in, so it has no derivative; leave out `const`"
         else:

@@ -1,5 +1,5 @@
 # krn_add_kernels(target SOURCES file.krn... BACKEND cpu|cuda|opencl
-#                 [CHECK off|bounds|full] [CPU name] [WITH name=value...] [FAST_MATH])
+#                 [CHECK off|bounds|full] [CPU name] [WITH name=value...] [VJP name:input...] [FAST_MATH])
 # Builds each file as `krn build` does, and links it to the target, which is made if there is none.
 
 include("${CMAKE_CURRENT_LIST_DIR}/linking.cmake")
@@ -8,11 +8,13 @@ find_program(KRN_EXECUTABLE krn HINTS "${CMAKE_CURRENT_LIST_DIR}/../../../../../
 cmake_policy(SET CMP0116 NEW)
 
 macro(krn_add_kernels target)
-  cmake_parse_arguments(_krn "FAST_MATH" "BACKEND;CHECK;CPU" "SOURCES;WITH" ${ARGN})
+  cmake_parse_arguments(_krn "FAST_MATH" "BACKEND;CHECK;CPU" "SOURCES;WITH;VJP" ${ARGN})
   if(_krn_UNPARSED_ARGUMENTS OR NOT _krn_SOURCES OR NOT _krn_BACKEND)
     message(FATAL_ERROR "usage: krn_add_kernels(target SOURCES file.krn... BACKEND cpu|cuda|opencl)")
   endif()
   list(TRANSFORM _krn_WITH PREPEND "--with=" OUTPUT_VARIABLE _krn_flags)
+  list(TRANSFORM _krn_VJP PREPEND "--vjp=")
+  list(APPEND _krn_flags ${_krn_VJP})
   if(NOT DEFINED _krn_CHECK)
     set(_krn_CHECK bounds)
   endif()
