@@ -1,4 +1,4 @@
-"""The wave's adjoint as two kernels of krn's, in loops of Python's. No field is copied, and the last segment runs once."""
+"""The wave's adjoint as kernels of krn's in Python's loops. No field is copied, and the last segment runs once."""
 
 from pathlib import Path
 
