@@ -21,9 +21,9 @@ def gradient_of(file: Path, kernels: Mapping[str, krn.Kernel], text: str, words:
         raise UsageError(f"--vjp takes a kernel or a program and its inputs, as in misfit:speed, not {text!r}")
     primal, _ = select_one(file, kernels, [name] if name else [word for word in words[:1] if "=" not in word])
     derivative = primal.vjp(*inputs.split(","))
-    first, *others = [own for own in primal.header.parameters if own.name in derivative.names.seeds] or [None]
-    if first is None:
+    if not (outputs := [own for own in primal.header.parameters if own.name in derivative.names.seeds]):
         raise UsageError(f"{primal.header.keyword} {primal.name} has no float output, and so no gradient")
+    first, *others = outputs
     is_scalar = "[" not in first.type_text and type(first.base) is not Struct
     is_loss = not others and is_scalar and first.kind in ("write", "reduce")
     return derivative.kernel(() if is_loss else derivative.names.seeds)

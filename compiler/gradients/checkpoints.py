@@ -120,7 +120,8 @@ class Checkpointing(Sweeps):
             if state := sorted(needed & (changing | draft.writes(loop.body) & self.logged.keys())):
                 break
 
-        checkpoints, copies, saves, restores = Tape(draft, "checkpoints", segment), Tape(draft, "first"), [], []
+        checkpoints, copies = Tape(draft, "checkpoints", segment), Tape(draft, "first")
+        saves, restores = list[host.Statement](), list[host.Statement]()
         before: host.Block = ()
         for name in state:
             if name in rows and rows[name].direction:
@@ -161,7 +162,7 @@ class Checkpointing(Sweeps):
         low, high = (substituted(row.index, {part.name: value_at(part, own)}) for own in turns[:: row.direction])
         begin = ("min", ("max", low, 0), length)
         band = host.Subscript(begin, ("min", ("max", ("add", high, 1), begin), length))
-        return moved(draft, "copy", *(rows_of(draft, own, row.axis, band) for own in (source, buffer)))
+        return moved(draft, "copy", rows_of(draft, source, row.axis, band), rows_of(draft, buffer, row.axis, band))
 
 
 def _first_loop(block: host.Block) -> int:

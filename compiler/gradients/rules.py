@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, reduce
+from functools import cache
 
 from krn.compiler.gradients.request import has_floats
 from krn.compiler.program import trees
@@ -42,8 +42,9 @@ def with_stand_ins(program: tree.Program) -> tuple[tree.Program, Rules]:
 def _stand_in(program: tree.Program) -> tree.Kernel:
     """Its empty domain names all of its values, so that the host has those."""
     span, zero = program.span, trees.number(0, program.span)
-    values = (cast_node(trees.name_of(own), I64) for own in program.parameters if isinstance(own, tree.Variable))
-    end = reduce(lambda a, b: tree.Builtin(span, I64, "min", (a, b)), values, zero)
+    end: tree.Expr = zero
+    for value in (own for own in program.parameters if isinstance(own, tree.Variable)):
+        end = tree.Builtin(span, I64, "min", (end, cast_node(trees.name_of(value), I64)))
     parameters = (replace(own, borders=()) if isinstance(own, tree.Accessor) else own for own in program.parameters)
     domain = (tree.Range(tree.Variable(span, "nothing.here", I64), zero, end),)
     return tree.Kernel(span, program.name, tuple(parameters), program.symbols, domain, None, ())
