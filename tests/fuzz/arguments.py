@@ -4,6 +4,7 @@ import zlib
 
 import numpy as np
 
+from fuzz.context import DEFAULT
 from fuzz.interpreter import evaluate
 from krn.dsl import tree
 from krn.dsl.layout import dtype_of
@@ -45,7 +46,9 @@ def arguments(kernel, seed):
     symbols = {symbol: given[symbol.name] for symbol in kernel.symbols}
     for parameter in kernel.parameters:
         name = parameter.name
-        if isinstance(parameter, tree.Variable):
+        if "default" in name:
+            given[name] = dtype_of(parameter.type).type(DEFAULT)
+        elif isinstance(parameter, tree.Variable):
             given[name] = _filled(generator(name), name, (), dtype_of(parameter.type), given)[()]
         elif parameter.mode == "push":
             given[name] = STACK_CAPACITY

@@ -73,7 +73,9 @@ def check_outputs(outputs, launch):
         if not name.startswith("loose"):
             for index, expected in memory.cells.items():
                 found = values.from_numpy(outputs[name][index])
-                require(repr(found) == repr(expected), "wrong value", f"{name}{list(index)} is {found}, not {expected}")
+                # The sign of a complex product's zero part depends on the order.
+                same = found == expected if name.startswith("small_product") else repr(found) == repr(expected)
+                require(same, "wrong value", f"{name}{list(index)} is {found}, not {expected}")
     for name, stack in launch.stacks.items():
         found, expected = (
             sorted(map(repr, each)) for each in (values.from_numpy(outputs[name]), stack.memory.cells.values())

@@ -12,6 +12,7 @@ INTEGERS = (I8, I16, I32, I64, U8, U16, U32, U64)
 HALVES = (F16, BF16)
 FLOATS = (F32, F64, *HALVES)
 COMPLEXES = (C64, C128)
+DEFAULT = 3  # of each value parameter with `default` in its name
 FEATURES = {  # Each program has some of them, with these odds. Those that lack many reach the special-case passes.
     "arrays": 0.35, "structs": 0.3, "functions": 0.4, "branches": 0.7, "loops": 0.55, "exits": 0.5, "folds": 0.5,
     "borders": 0.5, "windows": 0.25, "spans": 0.2, "reductions": 0.4, "atomics": 0.15, "stacks": 0.1, "groups": 0.15,
@@ -136,8 +137,9 @@ class Context:
     def value_parameter(self, type_, stem="p"):
         known = [value for value in self.values if value.type == type_ and value.name.startswith(stem)]
         if not (value := self.reuse(known)):
-            self.values.append(value := Variable(self.name(stem), type_))
-            self.parameters.append(optional(f"{value.name}: {type_},\n"))
+            has_default = type_ in INTEGERS + FLOATS + COMPLEXES and self.chance(0.2)
+            self.values.append(value := Variable(self.name(stem + "_default" * has_default), type_))
+            self.parameters.append(optional(f"{value.name}: {type_}{f' = {DEFAULT}' * has_default},\n"))
         return value.name
 
 

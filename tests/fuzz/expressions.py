@@ -10,9 +10,25 @@ from fuzz.context import COMPLEXES, FLOATS, HALVES, INTEGERS, Accessor, Variable
 from fuzz.indices import Indices
 from fuzz.pieces import Piece, joined, text
 from fuzz.values import element_of
-from krn.dsl.types import BOOL, F16, I8, I64, U8, U32, Array, Struct
+from krn.dsl.types import BOOL, F16, F32, I8, I64, U8, U32, Array, Struct
 
-_FLOATS = ("0.0", "-0.0", "1.0", "-1.0", "0.5", "2.0", "2.5", "0.1", "-3.0", "1e10", "1e-40", "3e38", "inf", "-inf")
+_FLOATS = (
+    "0.0",
+    "-0.0",
+    "1.0",
+    "-1.0",
+    "0.5",
+    "2.0",
+    "2.5",
+    "0.1",
+    "-3.0",
+    "1e10",
+    "1e-40",
+    "3e38",
+    "inf",
+    "-inf",
+    "pi",
+)
 _MATH = (
     "exp",
     "exp2",
@@ -127,7 +143,8 @@ class Expressions(Indices):
         return place if mutable else typed(type_, "$", place)
 
     def loaded(self, scope, type_, depth):
-        wholes = [struct for struct in self.c.structs if holds(struct, type_)]
+        structs = *self.c.structs, *COMPLEXES * ("complex" in self.c.features)
+        wholes = [struct for struct in structs if holds(struct, type_)]
         whole = self.c.pick(*wholes) if wholes and self.c.chance(0.4) else type_
         load = self.load(scope, element_of(whole), min(depth, 2), row=getattr(whole, "shape", ()))
         return load and typed(type_, "$", self.part(scope, load, whole, type_, min(depth, 1)))
@@ -227,6 +244,10 @@ class Expressions(Indices):
                 return typed(type_, f"($ * $ {c.pick('+', '-')} $)", *factors, addend)
             return typed(type_, f"($ {c.pick('+', '-')} $ * $)", addend, *factors)
 
+        def dot():
+            rows = [text("[$, $]", *[self.whole(scope, type_, depth) for _ in "ab"]) for _ in "ab"]
+            return typed(type_, "(dot($, $) + 0)", *rows)
+
         def signed():
             return typed(
                 type_, "copysign($, $)", self.value(scope, type_, depth), self.tame(self.value(scope, type_, 0))
@@ -242,6 +263,7 @@ class Expressions(Indices):
             (2, form("abs($)", "floor($)", "ceil($)", "round($)", "trunc($)", "sqrt($)", "fma($, #, #)"), "builtins"),
             (2, form("min($, #)", "max($, #)", "clamp($, -1.0, 2.5)", "sign($)", "mix($, #, #)"), "builtins"),
             (type_ in FLOATS and 0.3, signed, "builtins"),
+            (type_ in FLOATS and 0.5, dot, "arrays"),
         )
 
     def complex_operation(self, scope, type_, depth):
@@ -251,7 +273,8 @@ class Expressions(Indices):
             return self.value(scope, Array(other, type_.shape) if type_ != element else other, depth)
 
         def fused():
-            template = c.pick("($ * $ + $)", "($ * $ - $)", "($ - $ * $)", "($ * $ - $ * $)", "($ ** 2 + $)")
+            sums = "($ * $ + $)", "($ * $ - $)", "($ - $ * $)", "($ * $ - $ * $)", "($ ** 2 + $)"
+            template = c.pick(*sums, "($ / 2.0j + 0)", "($ / (1.0 - 1.0j) + 0)", "(dot([$, $], [$, $]) + 0)")
             return typed(type_, template, *[self.whole(scope, element, depth) for _ in range(template.count("$"))])
 
         mixed = c.pick("($ + $)", "($ - $)", "conj($ * $)")
@@ -272,6 +295,9 @@ class Expressions(Indices):
 
     def term(self, scope, type_, op, depth):
         """What may be combined with others in any order."""
+        if op in ("prod", "*") and type_ in FLOATS + COMPLEXES:
+            units = self.c.pick("1.0j : -1.0", "1.0 : -1.0j") if type_ in COMPLEXES else "-1.0 : 1.0"
+            return text(f"{type_}($ ? {units})", self.value(scope, BOOL, depth))
         if type_ in COMPLEXES:
             template = self.c.pick("$", "$ * $", "conj($) * $", "$ * $.re", "$ - $")
             return text(template, *[self.whole(scope, type_, depth) for _ in range(template.count("$"))])
@@ -279,8 +305,17 @@ class Expressions(Indices):
             return self.value(scope, type_, depth)
         if op in ("min", "max"):
             return self.tame(self.value(scope, type_, depth))
+        if type_ == F32 and self.c.chance(0.3, "halves"):
+            half = self.c.pick(*HALVES)
+            return text("f32($) * f32($)", *[self.whole(scope, half, depth) for _ in "ab"])
         template = self.c.pick("$", "$ * $", "$ * $", "$ - $", "abs($ - $)")
         return text(template, *[self.whole(scope, type_, depth) for _ in range(template.count("$"))])
+
+    def terms(self, scope, type_, depth):
+        """As `term`, for a sum of fixed arrays."""
+        if not isinstance(type_, Array):
+            return self.term(scope, type_, "sum", depth)
+        return self.construct(type_, lambda part: self.terms(scope, part, depth - 1))
 
     def test(self, scope, depth):
         c = self.c
@@ -321,15 +356,21 @@ class Expressions(Indices):
 
     def fold(self, scope, type_, depth):
         c, element = self.c, element_of(type_)
-        if type_ in COMPLEXES:
+        if type_ in COMPLEXES:  # the sign of a product's zero part depends on the order
             ranges, inner = self.filtered_ranges(scope, c.pick(1, 1, 1, 2), depth)
-            return typed(type_, "sum($ for $)", self.term(inner, type_, "sum", depth), ranges)
-        if isinstance(element, Struct) or (element.is_float and element != type_):
+            template = c.pick(*["sum($ for $)"] * 3, "(prod($ for $) + 0)", f"fold(plus, {type_}(0), $ for $)")
+            return typed(
+                type_, template, self.term(inner, type_, "prod" if "prod" in template else "sum", depth), ranges
+            )
+        if element in FLOATS + COMPLEXES and element != type_:
+            ranges, inner = self.filtered_ranges(scope, 1, depth)
+            return typed(type_, "sum($ for $)", self.terms(inner, type_, depth), ranges)
+        if isinstance(element, Struct):
             return None
         if type_ == element and c.chance(0.5 if type_ == I64 else 0.1):
             return self.search(scope, depth) if type_ == I64 else self.fold_of_array(scope, type_, depth)
         by_function = ["fold"] * (element not in HALVES)  # which would round each sum
-        ops = ("sum", "sum", "sum", "min", "max", *by_function, *["prod"] * element.is_integer)
+        ops = ("sum", "sum", "sum", "min", "max", *by_function, "prod")
         op = c.pick("any", "all") if element == BOOL else c.pick(*ops)
         ranges, inner = self.filtered_ranges(scope, c.pick(1, 1, 1, 2), depth)
         term = self.term(inner, type_, op, depth)

@@ -8,15 +8,19 @@ import numpy as np
 SIDE = 40  # of every array; loops and axes are shorter
 SHORT_FACTORS = {"f32": [("f16", "f16"), ("bf16", "i8")], "i32": [("i8", "i8"), ("u8", "i8"), ("i16", "u8")]}
 # `mixed` is not associative, so that any change of order shows.
-HEAD = """struct Pair { count: T[1], value: T }
+_HEAD = """struct Pair { count: T[1], value: T }
 fn mixed(a: Pair, b: Pair) -> Pair {
-    if a.count[0] > b.count[0] { return Pair(a.count + b.count, a.value - b.value); }
+    if a.count[0]RE > b.count[0]RE { return Pair(a.count + b.count, a.value - b.value); }
     return Pair(a.count + b.count, b.value + a.value);
 }
 kernel k(a: read T[S, S], b: read T[S, S] border zero, c: read T[S, S, 3], v: read T[S], at: read i32[S],
     n: read u8[N], m: read u8[M], l: read u8[L], p: read u8[P], y: readwrite T[S, S, P], z: readwrite T[S, S, P, S],
     found: readwrite i64[S, S, P], count: reduce(+) i64, bins: reduce(+) i64[S], sums: reduce(+) T[S, S],
     total: reduce(+) T)"""
+
+
+def head_for(type_):
+    return re.sub(r"\bT\b", type_, _HEAD).replace("RE", ".re" * (type_[0] == "c"))
 
 
 def source(seed):
@@ -29,6 +33,7 @@ def arguments(seed, dtype):
 
     def values(*shape):
         drawn = rng.normal(size=shape) * 3
+        drawn = drawn + 2j * rng.normal(size=shape) if np.dtype(dtype).kind == "c" else drawn
         data = drawn.astype(dtype)
         return np.asfortranarray(data) if random.random() < 0.1 else data
 
@@ -54,7 +59,12 @@ def arguments(seed, dtype):
 class _Kernel:
     def __init__(self, random):
         self.random, self.names, self.values = random, 0, []
-        self.type = random.choice(["f32", "f32", "f32", "f64", "f64", "i32", "i32", "f16", "bf16"])
+        self.type = random.choice(["f32", "f32", "f32", "f64", "f64", "i32", "i32", "f16", "bf16", "c64", "c128"])
+        self.is_complex = self.type[0] == "c"
+
+    def real(self, value):
+        """What has an order."""
+        return f"({value}).re" if self.is_complex else value
 
     def pick(self, *choices):
         return self.random.choice(choices)
@@ -83,7 +93,7 @@ class _Kernel:
             ("f in 0..N * M", "let i = f / M; let j = f % M;", "ij"),
         )
         body = self.block(list(axes), 2)
-        head = re.sub(r"\bT\b", self.type, HEAD) + (f" over ({domain})" if domain else "")
+        head = head_for(self.type) + (f" over ({domain})" if domain else "")
         return f"{head} {{\n{opening}\n{body}\n}}\n"
 
     def own(self, axes):
@@ -100,7 +110,9 @@ class _Kernel:
 
     def guard(self, variables):
         a, b = self.pick(*variables), self.pick(*variables, "L", "3")
-        return self.pick(f"{a} <= {b}", f"{a} > {b} + 2", f"{a} != {b}", f"v[{a}] > {self.type}(0)", f"{a} + {b} < 20")
+        return self.pick(
+            f"{a} <= {b}", f"{a} > {b} + 2", f"{a} != {b}", f"{self.real(f'v[{a}]')} > 0", f"{a} + {b} < 20"
+        )
 
     def index(self, variables):
         var = self.pick(*variables) if variables else "1"
@@ -125,7 +137,10 @@ class _Kernel:
         if self.type in SHORT_FACTORS and self.chance(0.3):  # which matrix and dot-product instructions take
             first, second = self.pick(*SHORT_FACTORS[self.type])
             return f"{self.type}({first}({a})) * {self.type}({second}({b}))"
-        return self.pick(a, f"{a} * {b}", f"{a} * {b}", f"{a} * {b}", f"abs({a} - {b})", f"max({a}, {b})")
+        others = f"abs({a} - {b})", f"max({a}, {b})"
+        if self.is_complex:
+            others = f"conj({a}) * {b}", f"{a} * {b}.im", f"{a} / {b}", f"{self.type}(abs({a}), arg({b}))"
+        return self.pick(a, f"{a} * {b}", f"{a} * {b}", f"{a} * {b}", *others)
 
     def range(self, axes):
         counter, axis = self.name("k"), self.pick(*axes or ["2"])
@@ -142,10 +157,11 @@ class _Kernel:
         if self.chance(0.1):
             term = self.fold([*axes, counter])
         condition = f" if {self.guard([*axes, counter, counter])}" if self.chance(0.2) else ""
-        forms = [f"{op}({term} for {ranges}{condition})" for op in ("sum", "sum", "sum", "max", "min")]
+        forms = [f"sum({term} for {ranges}{condition})"] * 3
+        forms += [f"{self.type}({op}({self.real(term)} for {ranges}{condition}))" for op in ("max", "min")]
         rare = (
             f"prod({term} for {ranges}{condition})",
-            f"{self.type}({self.pick('any', 'all')}({term} > 1 for {ranges}{condition}))",
+            f"{self.type}({self.pick('any', 'all')}({self.real(term)} > 1 for {ranges}{condition}))",
             f"fold(mixed, Pair([0], v[6]), Pair([1], {term}) for {ranges}{condition}).value",
         )
         return self.pick(*forms, self.pick(*rare))
@@ -159,7 +175,7 @@ class _Kernel:
         if kind == "axis" and depth and (free := [axis for axis in "ij" if axis not in axes]):
             return f"for {free[0]} in 0..{self.pick('M', 'N')} {{\n{self.block([*axes, free[0]], depth - 1)}\n}}"
         term = self.term(axes, [counter])
-        costly = term if self.type == "i32" else f"sin({term})"
+        costly = term if self.type == "i32" else f"{'sqrt' if self.is_complex else 'sin'}({term})"
         fixed = [*axes, "1"] if "at[" in bounds else inner  # a float sum's order is free at an index from data
         text = {
             "history": f"for {bounds} {{ z[{own}, {counter} + 2] = {term} - z[{own}, {counter} + {self.pick(0, 1)}]; }}"
@@ -174,11 +190,13 @@ class _Kernel:
             "recurrence": f"var {name} = {zero}; for {bounds} {{ {name} = {term} - {name};"
             f" z[{own}, {counter}] = {name}; }}",
             "best": f"var {name} = v[0]; var w{name} = -1; for {bounds} {{ let d = {self.fold(inner)};"
-            f" if d < {name} {{ {name} = d; w{name} = {counter}; }} }} found[{own}] = w{name};",
+            f" if {self.real('d')} < {self.real(name)} {{ {name} = d; w{name} = {counter}; }} }}"
+            f" found[{own}] = w{name};",
             "row": f"for {bounds} {{ z[{own}, {counter}] += {self.pick(term, self.fold(inner))}; }} let {name} = v[3];",
             "position": f"found[{own}] += {self.pick('argmin', 'argmax')}("
-            f"{self.pick(term, self.fold(inner))} for {bounds}); let {name} = v[4];",
-            "reduce": f"for {bounds} {{ count += i64({term}); bins[{self.index(inner)}] += 1; }} let {name} = v[5];",
+            f"{self.real(self.pick(term, self.fold(inner)))} for {bounds}); let {name} = v[4];",
+            "reduce": f"for {bounds} {{ count += i64({self.real(term)}); bins[{self.index(inner)}] += 1; }}"
+            f" let {name} = v[5];",
             "sums": f"for {bounds} {{ total += {term};"
             f" sums[{self.pick(*fixed)}, {self.pick('0', *fixed)}] += {term}; }} let {name} = v[5];",
         }.get(kind, f"let {name} = {self.fold(axes)};")

@@ -21,7 +21,7 @@ from krn.compiler.nest.scheduler import STEPS, Scheduler
 from krn.compiler.traverse import walk
 from krn.dsl.layout import dtype_of
 from krn.dsl.limits import deep_recursion
-from krn.dsl.types import SCALARS
+from krn.dsl.types import NUMERICS
 from krn.runtime.compiled.checked import CheckedSource
 from krn.runtime.compiled.specialization import Specialization
 
@@ -162,7 +162,7 @@ def launched(source, given, backend, choose):
 def try_nest(source, seed, backend):
     """Under the device's own policy, and under random ones. Raises `FindingError`."""
     source = f"{source}// short runs\n" if seed % 4 else source
-    dtype = next(dtype_of(type_) for name, type_ in SCALARS.items() if f"read {name}[S, S]" in source)
+    dtype = next(dtype_of(type_) for name, type_ in NUMERICS.items() if f"read {name}[S, S]" in source)
     given, policy = nests.arguments(seed, dtype), RandomPolicy(seed)
 
     def own_policy(device, kernel, sizes):

@@ -214,9 +214,12 @@ class Statements(Expressions):
         c, type_ = self.c, self.c.scalar()
         if c.chance(0.1):
             return self.contribute_by_function(scope)
-        op = c.pick(*"&|^") if type_ == BOOL else c.pick("+", "+", "+", "min", "max", *"*&|^" * type_.is_integer)
+        op = c.pick(*"&|^") if type_ == BOOL else c.pick("+", "+", "+", "min", "max", "*", *"&|^" * type_.is_integer)
         if (type_ := c.or_complex(type_)) in COMPLEXES:
             op = "+"
+            if c.chance(0.2):
+                product = c.add_accessor(Accessor(c.name("small_product"), type_, (), "reduce(*)"))
+                return statement(f"{product.name} *= $;", self.term(scope, type_, "*", 2))
         rounds = type_ in HALVES and op == "+"  # at each update of a `readwrite` element
         place = self.scattered_target(scope, type_, op) if c.chance(0.35) and not rounds else None
         place, term = (

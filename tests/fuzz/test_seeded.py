@@ -1,6 +1,5 @@
 """A short, fixed run of the fuzzer. `python -m fuzz`, in tests/, makes long ones."""
 
-import re
 import sys
 
 import pytest
@@ -46,7 +45,7 @@ def test_random_schedules_keep_the_bits_and_the_fault_on_the_cpu():
     ],
 )
 def test_what_the_fuzzer_has_found(body, steps):
-    source = re.sub(r"\bT\b", "f32", nests.HEAD) + f" over (i in 0..N) {{ {body} }}"
+    source = nests.head_for("f32") + f" over (i in 0..N) {{ {body} }}"
     plain, found = (
         schedules.launched(source, nests.arguments(5, "f4"), "cpu", lambda *_, own=own: own)[1]
         for own in ((), tuple(steps))

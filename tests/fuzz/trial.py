@@ -128,6 +128,8 @@ def _try_backend(source, given, launch, backend, levels, seed, comm=None):
     in_buffers, views = seed % 2 or comm or krn.size() > 1, Random(seed) if seed % 4 == 3 else None
     defined, first = comparison.levels_for(launch), None
     levels = [level for level in defined if level in levels]
+    implied = ("M", "K") * ("shape" in given)
+    given = {name: own for name, own in given.items() if name not in implied and "_default" not in name}
     for level in levels:
         with blaming(backend, f"check={level}: "):
             kernel = krn.compile(source, backend="cpu" if comm else backend, check=level).k

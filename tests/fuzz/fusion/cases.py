@@ -71,12 +71,11 @@ def case(signature, seed, turn, is_huge=False):
     values = {own.name: known.get(own.name, 0.37) for own in signature.parameters}
     for own in signature.accessors:
         dtype, shape = dtype_of(own.element), [evaluate(dim, known) for dim in own.dims]
-        values[own.name] = np.array(
-            data.uniform(-1, 1, shape) if dtype.kind in "fV" else data.integers(0, 99, shape), dtype
-        )
+        drawn = data.uniform(-1, 1, shape) if dtype.kind in "fVc" else data.integers(0, 99, shape)
+        values[own.name] = np.array(drawn + 1j * data.uniform(-1, 1, shape) if dtype.kind == "c" else drawn, dtype)
     sparse.fill_in(values, random, is_odd)
     fields = (own for name, own in values.items() if name != "apart")
-    for array in (own for own in fields if np.ndim(own) and own.dtype.kind in "fV" and turn == 1):
+    for array in (own for own in fields if np.ndim(own) and own.dtype.kind in "fVc" and turn == 1):
         special = random.choice([(), (), (0.0, -0.0), (np.inf, np.nan, 1e-41)])
         for value in special:  # Zeros may be many, but a NaN spreads.
             array[data.random(array.shape) < (0.7 if value == 0 else 0.001)] = value

@@ -58,12 +58,21 @@ class Field:
         return f"{self.name}: {mode} {self.shape(grid)}{border}"
 
 
+def is_integer(type_):
+    return type_[0] in "iu"
+
+
+def real(value, type_):
+    """What has an order."""
+    return f"({value}).re" if type_[0] == "c" else value
+
+
 def converted(value, source, target):
     if source == target:
         return value
-    if "f" not in source:
-        return f"{target}({value} % 16)" + " * 0.06" * ("f" in target)
-    return f"{target}({value}{'' if 'f' in target else ' * 90.0'})"
+    if is_integer(source):
+        return f"{target}({value} % 16)" + " * 0.06" * (not is_integer(target))
+    return f"{target}({real(value, source)}{' * 90.0' * is_integer(target)})"
 
 
 class Expressions:
@@ -99,7 +108,7 @@ class Expressions:
             indices[axis] += " + shift"
         elif not is_centre and self._has("upwinding", 0.4):
             test, other = (
-                f"{self.load(field, field.type, True)} > {'0.1' if field.type[0] == 'f' else 40}",
+                f"{real(self.load(field, field.type, True), field.type)} > {40 if is_integer(field.type) else 0.1}",
                 self._index(field, axis, True),
             )
             steps = [f"{indices[axis]} - i64({test})", f"{indices[axis]} + ({test} ? -1 : 1)"] * field.has_rules
@@ -107,16 +116,21 @@ class Expressions:
         elif not is_centre and field.has_rules and self._has("folds", 0.3):
             indices[axis] += " + k"
             value = converted(field.at(indices), field.type, type_)
-            return random.choice([f"sum({value} for k in -1..2)", f"max({value} for k in 0..2)"])
+            return random.choice(
+                [f"sum({value} for k in -1..2)", f"{'prod' if type_[0] == 'c' else 'max'}({value} for k in 0..2)"]
+            )
         return converted(field.at(indices, random.choice("01")), field.type, type_)
 
     def value(self, type_, loads, factors=()):
         """Combines the texts `loads`. Each of `factors` is a text, at most 1 if it is a float, with its type."""
-        random, is_float, terms = self.random, "f" in type_, []
+        random, is_float, terms = self.random, not is_integer(type_), []
         for load in loads:
             other = random.choice(loads)
             forms = [load] * 6 + [f"max({load}, {other})", f"({load} > {other} ? {load} : {other} / 2)"]
-            if is_float:
+            if type_[0] == "c":
+                forms = [load] * 4 + [f"(0.6 + 0.8j) * {load}", f"conj({load})", f"{load} / (1.5 + abs({other}))"]
+                forms += [f"exp(1.0j * ({other}).im) * {load}", f"sqrt({load})"] * ("functions" in self.features)
+            elif is_float:
                 forms += [f"({load} - {other})", f"sqrt(abs({load}))", f"{load} / (1.5 + abs({other}))"]
                 if "functions" in self.features:
                     forms += [f"sin({load})", f"exp(-abs({load}))", f"pow(abs({load}) + 0.5, tanh({other}))"] * 2

@@ -7,7 +7,7 @@ thing in the way. Programs are short, since the time to compile them limits a ca
 from dataclasses import replace
 from random import Random
 
-from fuzz.fusion.fields import RULES, TYPES, Expressions, Field, Grid, converted, plus
+from fuzz.fusion.fields import RULES, TYPES, Expressions, Field, Grid, converted, is_integer, plus, real
 from fuzz.fusion.sparse import Sparse
 from fuzz.pieces import STATEMENT, Piece, joined, optional, statement, text
 
@@ -62,11 +62,11 @@ _RECORDABLE = {"types", "insets", "borders", "mixed borders", "% N", "in place",
 
 
 def program(seed):
-    return _Writer(Random(seed)).program()
+    return _Writer(Random(seed), is_complex=seed % 10 == 7).program()
 
 
 class _Writer:
-    def __init__(self, random):
+    def __init__(self, random, is_complex):
         self.random, self.features = random, {name for name, share in FEATURES.items() if random.random() < share}
         self.is_recorded = "recorded" in self.features
         self.is_loop = self.is_recorded or random.random() < 0.6
@@ -77,6 +77,7 @@ class _Writer:
         self.grid = Grid.of(random.choice([1, 1, 2, 2, 2, 2, 2, 3, 3]))
         self.axes = range(len(self.grid.symbols))
         self.type = random.choice(["f32"] * 5 + list(TYPES))
+        self.type = random.choice(["c64", "c128"]) if is_complex else self.type
         self.rule = random.choice(RULES)
         self.reach = random.choice([1, 1, 1, 2, 3] if self.is_loop else [0, 0, 1, 1, 1, 2, 3])
         self.fields, self.kernels, self.scalars, self.parameters = [], [], [], {}
@@ -255,16 +256,17 @@ class _Writer:
                 loads, is_updated = [*loads, element], True
             store = text(f"{element} = $;", loads[0] if is_copy else make.value(target.type, loads, factors))
             if self.has("constants", 0.3):
-                constant = random.choice(["0.0", "-0.0", "1.0", "0.7", "3.0"] if "f" in target.type else "013")
+                constant = random.choice(["0.0", "-0.0", "1.0", "0.7", "3.0"] if not is_integer(target.type) else "013")
                 store = text(f"{element} = {constant};")
+            one, other = (real(own, target.type) for own in (loads[0], loads[-1]))
             if self.has("conditional stores"):
-                test = random.choice([f"({' + '.join(grid.variables)}) % 2 == 0", f"{loads[0]} > {loads[-1]} / 2"])
+                test = random.choice([f"({' + '.join(grid.variables)}) % 2 == 0", f"{one} > {other} / 2"])
                 store = text(f"if {test} {{ $ }}", store)
             if self.has("inner control", 0.4):
-                store = self.controlled(element, loads, store)
+                store = self.controlled(element, loads, f"{one} > {other}", store)
             lines.append(statement("$", store))
         if self.has("faults", 0.5):
-            lines.append(statement(self.fault(loads[0])))
+            lines.append(statement(self.fault(one)))
         if not is_kernel and self.has("reductions", 0.3):
             lines.append(statement(self.update(loads[0], targets[-1].type)))
         block = text(f"over {self.domain(box, is_kernel)}\n$}}", joined("", lines))
@@ -282,9 +284,9 @@ class _Writer:
         other = next((self.source(own) for own in self.fields if own.mode == "readwrite"), "")
         return statement(f"if {test} {{\n$}} else {{\n$}}", launch, other)
 
-    def controlled(self, element, loads, store):
+    def controlled(self, element, loads, test, store):
         forms = [
-            f"if {loads[0]} > {loads[-1]} {{ return; }}\n$",
+            f"if {test} {{ return; }}\n$",
             f"if {self.grid.variables[0]} < 3 {{ {element} = {loads[0]}; }} else {{ $ }}",
             f"for n in 0..{self.random.choice(['2', 'shift + 1'])} {{ $ }}",
             f"{element} = {loads[-1]};\n$",
@@ -345,7 +347,7 @@ class _Writer:
 
     def update(self, value, type_):
         total = self.parameter(f"total_{type_}", f"readwrite {type_}")
-        return f"{total} += {value};" if type_ in ("f32", "i32") else f"{total} = max({total}, {value});"
+        return f"{total} += {value};" if type_ in ("f32", "i32", "c64", "c128") else f"{total} = max({total}, {value});"
 
     def extras(self, fields):
         """Stages other than sweeps over the grid."""
@@ -409,12 +411,12 @@ class _Writer:
             first, rest = ranges.split(", ", 1)
             sums = self.parameter(f"sums_{field.name}", f"write {field.type}[{grid.symbols[0]} + 3]")
             return statement(f"over ({first}) {{ {sums}[{grid.variables[0]}] = sum({value} for {rest}); }}")
-        fold = f"{self.random.choice(['sum', 'sum', 'max'])}({value} for {ranges})"
+        fold = f"{self.random.choice(['sum', 'sum', 'sum' if field.type[0] == 'c' else 'max'])}({value} for {ranges})"
         if kind == 2:
             return statement(
                 f"{self.parameter(f'folds_{field.name}', f'write {field.type}[T]')}[{self.step}] = {fold};"
             )
-        return self.named(f"clamp(f32({fold}) * 0.01, -1.0, 1.0)")
+        return self.named(f"clamp(f32({real(fold, field.type)}) * 0.01, -1.0, 1.0)")
 
     def scalar(self, field):
         wavelet = self.parameter("w", "read f32[T]")

@@ -6,7 +6,7 @@ So `apart` is `weights` with -0.0 for the sources that meet an earlier one, and 
 
 import numpy as np
 
-from fuzz.fusion.fields import converted, plus
+from fuzz.fusion.fields import converted, is_integer, plus, real
 from fuzz.pieces import statement
 
 NAMES = {"at", "ears", "far", "path", "spots", "kinds", "weights", "apart"}
@@ -34,7 +34,7 @@ class Sparse:
         return [at if own == axis else index for own, index in enumerate(point)]
 
     def _weight(self, name, field):
-        if field.type[0] != "f":
+        if is_integer(field.type):
             return f"{field.type}(s + {self.writer.step})"
         return converted(f"{self.writer.parameter(name, 'read f32[T, S]')}[{self.writer.step}, s]", "f32", field.type)
 
@@ -52,7 +52,7 @@ class Sparse:
         if kind == 2:
             weight = self._weight("apart", field)
             body = f"{field.at(point)} += {weight}; {field.at(self._beside(point, True))} -= {weight} * {weight};"
-        elif kind == 3:
+        elif kind == 3 and field.type[0] != "c":
             body = f"{field.at(point)} = max({field.at(point)}, {self._weight('apart', field)});"
         elif kind == 4 and field.planes:
             body = " ".join(f"{field.at(point, plane)} += {self._weight('weights', field)};" for plane in "01")
@@ -87,7 +87,7 @@ class Sparse:
             value = field.at(self._moved(point))
         store = f"{heard}[{row}, r] = {value};"
         if random.random() < 0.15:
-            store = f"if {random.choice(['r % 3 != 1', f'{field.at(point)} > 0'])} {{ {store} }}"
+            store = f"if {random.choice(['r % 3 != 1', f'{real(field.at(point), field.type)} > 0'])} {{ {store} }}"
         return statement(f"over (r in 0..R) {{ {store} }}")
 
 

@@ -94,12 +94,17 @@ def _quick_machine(target):
     return family.create_target_machine(target.cpu, target.features, opt=0, reloc="pic", codemodel="small")
 
 
+def _in_parts(array):
+    return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
+
+
 def _compare(found, expected, where):
     faults = f"{found.get('fault')} for {expected.get('fault')}, {where}"
     require(found.keys() == expected.keys(), "fault missed" if "fault" in expected else "false fault", faults)
     if "fault" in expected:
         require(found["fault"] in (None, expected["fault"]), "wrong fault", faults)
         return
+    found, expected = ({name: _in_parts(own) for name, own in each.items()} for each in (found, expected))
     for name, wanted in expected.items():
         bits = [
             np.where(own != own, 0, own).astype(own.dtype).view(f"u{own.itemsize}") for own in (found[name], wanted)

@@ -10,6 +10,8 @@ kernel mix(a: read i64[N] border wrap, b: write i64[N], k: i64) over (i in 0..N)
 kernel bump(a: readwrite i64[N], k: i64, n: i64) over (i in 0..min(n, N)) { a[i] += k; }
 kernel add(a: read i64[N], total: reduce(+) i64) over (i in 0..N) { total += a[i]; }
 kernel put(from: read i64, to: write i64) { to = from + 1; }
+kernel flip(a: read i64[R, C], b: write i64[C, R], k: i64 = 2) over (r in 0..R, c in 0..C) { b[c, r] = a[r, c] + k; }
+program turn(a: readwrite i64[N], k: i64) { buffer b: i64[N]; mix(a, b, k); swap(a, b); }
 fn larger(a: i64, b: i64) -> i64 { return a > b ? a : b; }
 fn step(x: inout i64) -> i64 { x += 1; return x; }
 """
@@ -144,6 +146,14 @@ class _Writer:
             f"put({value}, {self.place()});",
             f"swap({first}, {second});",
         ]
+        rows = self.pick(["1", "N", "2 - N % 2", "2"])  # the last does not always divide N
+        launches += self.random.sample([
+            f"bump(h.reshaped(3 * N), {value}, {self.value(1)});",
+            f"flip({first}.reshaped({rows}, N / ({rows})), {second}.reshaped(N / ({rows}), {rows}));",
+            f"{{ buffer g: i64[N, 3]; flip(h, g, {value}); flip(g.reshaped(3, N), h.reshaped(N, 3)); }}",
+            f"turn({self.pick(['h.reshaped(3 * N)', f'{first}.reshaped(N)'])}, {value});",
+            f"add(h.reshaped(3 * N), {scalar});",
+        ], 3)  # fmt: skip
         if self.may_call:
             launches += [f"inner({first}, {second}, h, {value}, {scalar});"] * 2
             launches += [f"{{ buffer g: i64[3, N]; inner(h[0], h[1 + {self.value(0)} % 2], g, {value}, {scalar}); }}"]

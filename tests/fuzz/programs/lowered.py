@@ -5,7 +5,7 @@ from functools import cache
 from fuzz import interpreter, values
 from fuzz.findings import require
 from fuzz.memory import Memory, View
-from fuzz.programs.source import RefusedError, indices, sliced
+from fuzz.programs.source import RefusedError, indices, reshaped, sliced
 from krn.compiler.formula import evaluate
 from krn.compiler.instance import Instance
 from krn.compiler.program import host
@@ -66,8 +66,15 @@ class Lowered:
 
     def Swap(self, node):
         first, second = self.memories[node.first], self.memories[node.second]
-        require(first.shape == second.shape, "unguarded swap")
+        require(first.shape == second.shape or node.is_reshaped, "unguarded swap")
+        first, second = self.reshaped(first, second.shape), self.reshaped(second, first.shape)
         self.memories |= {node.first: second, node.second: first}
+
+    def reshaped(self, memory, shape):
+        try:
+            return memory if shape == memory.shape else reshaped(memory, shape)
+        except RefusedError:
+            return require(False, "unguarded reshape")
 
     def operand(self, node):
         axes = [
@@ -86,7 +93,12 @@ class Lowered:
             own.accessor: self.operand(own) for own in node.operands
         }
         launch = interpreter.Launch(kernel, {})
+        in_other_shapes = {own.accessor for own in node.operands if own.is_reshaped}
+        known = {own: given[own.name] for own in (*kernel.symbols, *kernel.parameters)}
         for own in (*kernel.symbols, *kernel.parameters):
+            if own.name in in_other_shapes:
+                shape = tuple(interpreter.evaluate(dim, known) for dim in own.dims)
+                given[own.name] = self.reshaped(given[own.name], shape)
             value = given[own.name]
             launch.bindings[own] = View(value, value.shape, own) if isinstance(own, tree.Accessor) else value
         for own in filter(lambda own: isinstance(own, tree.Accessor), kernel.parameters):

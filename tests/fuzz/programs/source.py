@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import MutableMapping
 from itertools import product
+from math import prod
 
 from fuzz import interpreter, values
 from fuzz.memory import Memory, View
@@ -41,6 +42,17 @@ class Sliced(MutableMapping):
         return len(list(iter(self)))
 
 
+class Reshaped(Sliced):
+    """The same cells in row-major order, under another shape."""
+
+    def __init__(self, memory, shape):
+        self.cells, self.shape = memory.cells, shape
+        self.places = dict(zip(indices(shape), indices(memory.shape), strict=True))
+
+    def at(self, index):
+        return self.places[index]
+
+
 def indices(shape):
     return product(*map(range, shape))
 
@@ -51,6 +63,12 @@ def sliced(memory, axes):
             raise RefusedError("slice")
     cells = Sliced(memory.cells, axes)
     return Memory(memory.name, cells.shape, cells, defaultdict(list))
+
+
+def reshaped(memory, shape):
+    if min(shape) < 0 or prod(shape) != prod(memory.shape):
+        raise RefusedError("shape")
+    return Memory(memory.name, shape, Reshaped(memory, shape))
 
 
 def run_source(program, given):
@@ -99,6 +117,8 @@ class _Host(interpreter.Item):
             memory = view.memory
             if view.begin is not None:
                 memory = sliced(memory, [*view.leading, range(view.begin, view.begin + view.shape[0])])
+        if node.shape:
+            return reshaped(memory, tuple(map(self.value, node.shape)))
         axes = [
             range(*map(self.value, (own.begin, own.end)))
             if own.end

@@ -4,6 +4,7 @@ import tempfile
 import warnings
 from collections import Counter
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,8 @@ def source(seed):
 def try_program(text, seed, targets, levels=()):
     """As `fuzz.trial.try_program`."""
     family = twins if seed % 2 else integers
-    cases, counts = [family.arguments(2 * seed + turn) for turn in range(2)], Counter(programs=1)
+    arguments = partial(twins.arguments, type_=twins.Pair(seed).type) if seed % 2 else integers.arguments
+    cases, counts = [arguments(2 * seed + turn) for turn in range(2)], Counter(programs=1)
     with blaming("compiler"):
         try:
             krn.compile(text)

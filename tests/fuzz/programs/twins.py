@@ -1,5 +1,7 @@
 """Writes a program of floats together with its twin: Python that makes the same launches one at a time.
 
+It is written for f32, and then given its type. `real` takes the part of a number that has an order.
+
 Each `over` block and fold has a twin too, a kernel with the modes that a user would declare.
 """
 
@@ -11,10 +13,21 @@ from textwrap import indent
 import numpy as np
 
 import krn
+from krn.dsl.layout import dtype_of
+from krn.dsl.types import NUMERICS
 
 KERNELS = """\
+fn parts(row: read f32[K], by: f32 = 0.5) -> (f32, f32) {
+var total = 0.0;
+for k in 0..K { total += by * row[k]; }
+let ends = [real(row[0]), real(row[K - 1])];
+return (0.01 * total, f32(sum(ends > 0.0 ? ends : sign(ends))));
+}
+kernel spread(a: read f32[N + 1], c: reduce(+) f32[M] border wrap, s: f32 = 0.125) over (i in 0..N) {
+c[i - 3] += s * a[i + 1];
+}
 kernel smooth(a: read f32[H, W] border RULE, b: write f32[H, W], s: f32) over (y in 0..H, x in 0..W) {
-b[y, x] = 0.5 * a[y, x] + sin(s) * 0.1 * (a[y - 1, x] + a[y + 1, x] + a[y, x - 1] + a[y, x + 2]);
+b[y, x] = 0.5 * a[y, x] + sin(real(s)) * 0.1 * (a[y - 1, x] + a[y + 1, x] + a[y, x - 1] + a[y, x + 2]);
 }
 kernel blend(a: read f32[H, W], b: readwrite f32[H, W], s: f32) over (y in 0..H, x in 0..W) {
 b[y, x] = (s - 0.3 * b[y, x]) * 0.1 + 0.7 * a[y, x];
@@ -37,20 +50,26 @@ _BLOCKS = [
     (_GRID, "A[y, x] = S * 0.1 + 0.5 * (B[y - 1, x] - B[y, x + 1]);", "write"),
     (_GRID, "A[y, x] = 0.5 * A[y, x] - 0.1 * B[y + 1, x] + w[x] * 0.01;", "readwrite"),
     ("y in K + 1..H, x in 0..W", "A[y, x] -= 0.1 * A[K, x];", "readwrite"),
-    ("y in K..H, x in 0..min(y + 1, W)", "A[y, x] += 0.1 * B[y, x] * cos(S);", "readwrite"),
+    ("y in K..H, x in 0..min(y + 1, W)", "A[y, x] += 0.1 * B[y, x] * cos(real(S));", "readwrite"),
     ("y in 0..H", "A[y, 0] = 0.01 * sum(B[y, j] * w[j] for j in 0..W);", "write"),
     (_GRID, "A[y, x] = 0.5 * B[y, x]; T += 0.01 * B[y, x] * w[x];", "write"),
     (_GRID, "T = max(T, A[y, x]);", "read"),
+    ("y in 0..H", "let (first, second) = parts(B[y]); A[y, 1] = first - second;", "write"),
     ("y in 0..H", "A[y + K / 2, 0] = f32(at[y]);", "write"),
 ]
 
 
-def arguments(seed):
+def arguments(seed, type_):
+    def filled(shape):
+        parts = random.random((2, *shape)) - 0.4
+        return (parts[0] + 1j * parts[1] if dtype.kind == "c" else parts[0]).astype(dtype)
+
+    dtype = dtype_of(NUMERICS[type_])
     random = np.random.default_rng(seed)
     rows, columns = random.integers(2, random.choice([6, 40, 300]), 2)
-    shapes = {"u": (rows, columns), "v": (rows, columns), "w": columns, "h": (3, rows, columns)}
-    given = {name: random.random(shape, "f4") - np.float32(0.4) for name, shape in shapes.items()}
-    return given | {"at": random.integers(0, rows, rows), "rate": np.float32(0.3), "steps": int(random.integers(5))}
+    shapes = {"u": (rows, columns), "v": (rows, columns), "w": (columns,), "h": (3, rows, columns)}
+    given = {name: filled(shape) for name, shape in shapes.items()}
+    return given | {"at": random.integers(0, rows, rows), "rate": dtype.type(0.3), "steps": int(random.integers(5))}
 
 
 class Pair:
@@ -59,6 +78,8 @@ class Pair:
     def __init__(self, seed):
         self.random = Random(seed)
         self.pick, self.count, self.depth = self.random.choice, 0, 0
+        self.type = self.pick(["f32"] * 3 + ["f64", "f16", "bf16", "c64", "c128"])
+        self.is_complex = self.type[0] == "c"
         self.source, self.python = (
             KERNELS.replace("RULE", self.pick(["clamp", "wrap", "mirror", "zero", "fill(2)"])),
             "",
@@ -68,6 +89,9 @@ class Pair:
             text, python = self.block(self.random.randint(*(1, 3) if self.program == "inner" else (3, 6)))
             self.source += f"program {self.program}({HEADER}) {text}\n"
             self.python += f"def {self.program}({_PARAMETERS}):\n    H, W = u.shape\n{python}"
+        part = getattr(NUMERICS[self.type], "part", self.type)
+        self.source = self.source.replace("f32", self.type)
+        self.source += f"fn real(x: {self.type}) -> {part} {{ return x{'.re' * self.is_complex}; }}\n"
 
     def run_twin(self, module, given):
         """Raises the `KernelFault` of a launch, with the variables of the loops around it."""
@@ -87,7 +111,13 @@ class Pair:
             except krn.KernelFault as fault:
                 raise krn.KernelFault(**fault.to_dict() | {"loops": dict(loops)}) from None
 
-        names = {"np": np, "f32": np.float32, "counted": counted, "launch": launch}
+        names = {
+            "np": np,
+            "f32": dtype_of(NUMERICS[self.type]).type,
+            "real": np.real,
+            "counted": counted,
+            "launch": launch,
+        }
         exec(self.python, names)
         with np.errstate(all="ignore"):
             names["p"](**given)
@@ -110,7 +140,11 @@ class Pair:
 
     def float(self, depth=1):
         if depth and self.random.random() < 0.6:
-            (a, x), (b, y), op = self.float(0), self.float(0), self.pick("+-*")
+            (a, x), (b, y), op = (
+                self.float(0),
+                self.float(0),
+                self.pick("+-" if self.is_complex else "+-*"),
+            )  # NumPy may fuse
             return f"{a} {op} {b}", f"{x} {op} {y}"
         element = f"{self.pick(list(self.grids))}[{self.integer('H')}, 0]"
         own = self.pick([*self.floats, *self.vars, *self.vars, element, f"f32({self.integer(3)})", "f32(0.7)"])
@@ -119,7 +153,7 @@ class Pair:
     def condition(self):
         if self.random.random() < 0.3:
             return (f"{self.integer(2)} == 0",) * 2
-        return tuple(f"{own} < {limit}" for own, limit in zip(self.float(), ("0.3", "f32(0.3)"), strict=True))
+        return tuple(f"real({own}) < 0.25" for own in self.float())
 
     def block(self, count):
         self.depth += 1
@@ -151,6 +185,11 @@ class Pair:
             f"columns(a = {self.pick([a, layer])}, c = w)",
             f"shift(a = {row}, b = w, d = {self.integer(5)} - 2)",
             f"shift(a = {a}[.., 0], b = {column}, d = 1)",
+            f"spread(a = {row}, c = w)",
+            f"shift(a = {a}.reshaped(H * W), b = {b}.reshaped(H * W), d = {self.integer(5)} - 2)",
+            f"smooth(a = {a}.reshaped(W, H), b = {b}.reshaped(W, H), s = $)",
+            f"blend(a = {self.pick([a, layer])}, b = {b}.reshaped(H, W), s = $)",
+            "columns(a = h.reshaped(3 * H, W), c = w)",
             *(f"dot(a = {row}, b = w, total = {total})" for total in self.vars),
         ]
         if self.program == "p" and self.random.random() < 0.25:
@@ -160,7 +199,7 @@ class Pair:
             twin = f"g = np.zeros_like(h); {text.replace('$', twin)}"
             return f"{{ buffer g: f32[3, H, W]; {text.replace('$', value)}; }}", twin
         call = self.pick(calls)
-        name, _, rest = call.replace("..", ":").replace("$", twin).partition("(")
+        name, _, rest = call.replace("..", ":").replace("reshaped", "reshape").replace("$", twin).partition("(")
         return f"{call.replace('$', value)};", f"launch({name!r}, {rest}"
 
     def twin_kernel(self, domain, body, modes):
@@ -176,7 +215,9 @@ class Pair:
         return f"launch({name!r}, {', '.join(passed)})"
 
     def over(self):
-        domain, body, mode = self.pick([own for own in _BLOCKS if self.vars or "T" not in own[1]])
+        blocks = [own for own in _BLOCKS if self.vars or "T" not in own[1]]
+        blocks = [own for own in blocks if not (self.is_complex and "max(T" in own[1])]
+        domain, body, mode = self.pick(blocks)
         (a, b), row, total = self.random.sample(list(self.grids), 2), self.name("k"), self.pick(self.vars or [""])
         words = {"A": a, "B": b, "K": row, "T": total, "S": self.pick(self.floats + self.vars)}
         modes = {a: f"{mode} f32[H, W]" + f" border {self.grids[a]}" * (mode == "read"), row: "i64"}
@@ -190,12 +231,12 @@ class Pair:
         term = self.pick([f"0.01 * {a}[y, x] * {b}[y, x]", f"0.01 * ({a}[y + 1, x] - {self.pick(self.floats)})"])
         fold, update, op, start = self.pick([
             ("sum", f"{name} += {term};", "+", 0), ("min", f"{name} = min({name}, {term});", "min", "np.inf"),
-        ])  # fmt: skip
+        ][: 2 - self.is_complex])  # fmt: skip
         launch = self.twin_kernel(_GRID, update, {name: f"reduce({op}) f32"})
         self.floats.append(name)
         return (
             f"let {name} = {fold}({term} for {_GRID});",
-            f"{name} = np.array({start}, 'f4'); {launch}; {name} = {name}[()]",
+            f"{name} = np.array(f32({start})); {launch}; {name} = {name}[()]",
         )
 
     def scalar(self):
