@@ -5,6 +5,18 @@ import numpy as np
 from krn.dsl.types import Array, Complex, Struct, stored_as
 
 
+class _Parts(complex):
+    """Keeps its parts as they are, where `complex` would make plain floats of them."""
+
+    __slots__ = ("imag", "real")
+
+
+def complex_of(real, imag):
+    number = _Parts(real, imag)
+    number.real, number.imag = real, imag
+    return number
+
+
 def element_of(type_):
     return type_.element if isinstance(type_, Array) else type_
 
@@ -71,7 +83,7 @@ def with_part(value, path, new):
         return new
     at = path[0]
     if isinstance(value, complex):
-        return complex(value.real, new) if at else complex(new, value.imag)
+        return complex_of(value.real, new) if at else complex_of(new, value.imag)
     return (*value[:at], with_part(value[at], path[1:], new), *value[at + 1 :])
 
 

@@ -4,8 +4,8 @@ from functools import cache
 
 from fuzz import interpreter, values
 from fuzz.findings import require
-from fuzz.memory import Memory, View
-from fuzz.programs.source import RefusedError, indices, reshaped, sliced
+from fuzz.interpreter.memory import Memory, View
+from fuzz.interpreter.programs import RefusedError, indices, reshaped, sliced
 from krn.compiler.formula import evaluate
 from krn.compiler.instance import Instance
 from krn.compiler.program import host

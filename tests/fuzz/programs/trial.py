@@ -11,10 +11,10 @@ import numpy as np
 
 import krn
 from fuzz.findings import require
-from fuzz.memory import Memory
+from fuzz.interpreter.memory import Memory
+from fuzz.interpreter.programs import RefusedError, run_source
 from fuzz.programs import integers, twins
 from fuzz.programs.lowered import Lowered
-from fuzz.programs.source import RefusedError, run_source
 from fuzz.trial import blaming
 from krn.dsl.limits import deep_recursion
 from krn.dsl.loading import source_from_text

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fuzz import values
-from fuzz.memory import Touch, bordered
+from fuzz.interpreter.memory import Touch, bordered
 from krn.dsl.types import Array, Filled
 
 

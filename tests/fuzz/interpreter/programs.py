@@ -5,8 +5,11 @@ from collections.abc import MutableMapping
 from itertools import product
 from math import prod
 
-from fuzz import interpreter, values
-from fuzz.memory import Memory, View
+from fuzz import values
+from fuzz.interpreter import scalars
+from fuzz.interpreter.memory import Memory, View
+from fuzz.interpreter.state import Launch
+from fuzz.interpreter.statements import Item
 from krn.dsl import tree
 from krn.dsl.checker.launches import cell_for
 
@@ -71,12 +74,12 @@ def reshaped(memory, shape):
     return Memory(memory.name, shape, Reshaped(memory, shape))
 
 
-def run_source(program, given):
+def run_source(program, given, arithmetic=scalars):
     """`given` has a `Memory` for each accessor, and each value and shape symbol."""
-    _Host(interpreter.Launch(None, {}), ()).start(program, given)
+    _Host(Launch(None, {}, arithmetic=arithmetic), ()).start(program, given)
 
 
-class _Host(interpreter.Item):
+class _Host(Item):
     def fault(self, kind, *_):
         raise RefusedError(kind)
 
