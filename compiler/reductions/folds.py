@@ -159,6 +159,8 @@ class _Builder:
         """`body` is a work-item's, and assigns the fold's totals."""
         changes = {axis: self._change(axis) for axis in self._in_memory_order(body)}
         body = self._with_counters(body)
+        if not changes:  # the only work-item is the only step
+            body = self._opened(body)
         for axis, change in changes.items():
             body = _defined(axis.var, axis.begin, axis.end, change, body)
         for change in reversed(changes.values()):
@@ -206,14 +208,16 @@ class _Builder:
     def _folded(self, change: Change, body: ir.Block) -> ir.Block:
         if not change.counter:
             return body
-        match without_lines(body):
-            case [ir.For(fold=ir.Fold(totals=totals))] if totals == self.fold.totals:
-                pass
-            case _:
-                body = (*self.opening, *body)
+        body = self._opened(body)
         assigned = assigned_in(body)
         fold = replace(self.fold, totals=tuple(total for total in self.fold.totals if total in assigned))
         return (ir.For(change.counter, *change.bounds, body, fold),)
+
+    def _opened(self, step: ir.Block) -> ir.Block:
+        match without_lines(step):
+            case [ir.For(fold=ir.Fold(totals=totals))] if totals == self.fold.totals:
+                return step
+        return (*self.opening, *step)
 
     def _is_own(self, loop: ir.Statement) -> bool:
         return isinstance(loop, ir.For) and not assigned_in(loop.body).isdisjoint(self.fold.totals)
