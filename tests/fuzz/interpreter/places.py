@@ -59,7 +59,7 @@ class Cell:
             return tuple(self.load(type_.indexed(1), (*done, k)) for k in range(type_.shape[0]))
         at = self._reach(index, "read", path)
         if isinstance(at, Filled):
-            return values.part(at.value, path)
+            return values.part(values.from_tree(at.value, self.view.accessor.element), path)
         if at is not None and at not in self.view.memory.cells:
             self.item.launch.read_unwritten = True
         cell = self.view.memory.cells.get(at)
