@@ -26,12 +26,14 @@ _RELEASED_AT_ONCE = 1 << 20
 
 @cache
 def marks_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """A byte for each scalar of an element."""
+    """A byte for each scalar of an element. A complex number has two."""
 
     def scalars(part: np.dtype[Any]) -> int:
         if part.subdtype is not None:
             return scalars(part.base) * prod(part.shape)
-        return 1 if part.names is None else sum(scalars(part[name]) for name in part.names)
+        if part.names is None:
+            return 2 if part.kind == "c" else 1
+        return sum(scalars(part[name]) for name in part.names)
 
     return raw_dtype(scalars(dtype))
 

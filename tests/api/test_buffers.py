@@ -180,6 +180,19 @@ def litter(mod, size):
         mod.put(-1, used)
 
 
+def test_each_part_of_a_complex_element_is_marked_as_written():
+    source = """
+    kernel real(at: read i64[M], z: write c64[N]) over (i in 0..M) { z[at[i]].re = 1.0; }
+    kernel load(z: read c64[N], at: i64, both: bool, out: write f32) { out = both ? z[at].im : z[at].re; }"""
+    module, z = krn.compile(source, backend="cpu", check="full"), krn.empty(8, "c64")
+    z[3] = 2j
+    module.real(np.array([1, 7]), z)
+    assert [float(module.load(z, at, at == 3)) for at in (1, 3, 7)] == [1, 2, 1]
+    for at, both in ((2, False), (7, True)):
+        with pytest.raises(krn.KernelFault, match="z"):
+            float(module.load(z, at, both))
+
+
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_unwritten_elements_read_as_zero(mod, ranks, tmp_path):
     def program(communicator):
