@@ -3,9 +3,13 @@
 from collections import defaultdict
 from collections.abc import MutableMapping
 from itertools import product
+from math import prod
 
-from fuzz import interpreter, values
-from fuzz.memory import Memory, View
+from fuzz import values
+from fuzz.interpreter import scalars
+from fuzz.interpreter.memory import Memory, View
+from fuzz.interpreter.state import Launch
+from fuzz.interpreter.statements import Item
 from krn.dsl import tree
 from krn.dsl.checker.launches import cell_for
 
@@ -41,6 +45,17 @@ class Sliced(MutableMapping):
         return len(list(iter(self)))
 
 
+class Reshaped(Sliced):
+    """The same cells in row-major order, under another shape."""
+
+    def __init__(self, memory, shape):
+        self.cells, self.shape = memory.cells, shape
+        self.places = dict(zip(indices(shape), indices(memory.shape), strict=True))
+
+    def at(self, index):
+        return self.places[index]
+
+
 def indices(shape):
     return product(*map(range, shape))
 
@@ -53,12 +68,18 @@ def sliced(memory, axes):
     return Memory(memory.name, cells.shape, cells, defaultdict(list))
 
 
-def run_source(program, given):
+def reshaped(memory, shape):
+    if min(shape) < 0 or prod(shape) != prod(memory.shape):
+        raise RefusedError("shape")
+    return Memory(memory.name, shape, Reshaped(memory, shape))
+
+
+def run_source(program, given, arithmetic=scalars):
     """`given` has a `Memory` for each accessor, and each value and shape symbol."""
-    _Host(interpreter.Launch(None, {}), ()).start(program, given)
+    _Host(Launch(None, {}, arithmetic=arithmetic), ()).start(program, given)
 
 
-class _Host(interpreter.Item):
+class _Host(Item):
     def fault(self, kind, *_):
         raise RefusedError(kind)
 
@@ -99,6 +120,8 @@ class _Host(interpreter.Item):
             memory = view.memory
             if view.begin is not None:
                 memory = sliced(memory, [*view.leading, range(view.begin, view.begin + view.shape[0])])
+        if node.shape:
+            return reshaped(memory, tuple(map(self.value, node.shape)))
         axes = [
             range(*map(self.value, (own.begin, own.end)))
             if own.end
