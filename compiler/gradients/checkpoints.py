@@ -18,6 +18,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from fractions import Fraction
 
 from krn.compiler.formula import Formula, names_in, substituted
 from krn.compiler.gradients.activity import Active
@@ -178,6 +179,8 @@ def _segment_length(turns: Formula, checkpoint: dict[int, int], turn: dict[int, 
     axes = max((*checkpoint, *turn), default=0)
     sizes = [own.get(axes) for own in (checkpoint, turn)]
     above, below = (own or max(1, (sizes[0] or sizes[1] or 1) // 4) for own in sizes)
-    square = turns if above == below else ("div", ("mul", turns, above), below)
+    above, below = Fraction(above, below).as_integer_ratio()
+    square = turns if above == 1 else ("mul", above, turns)
+    square = square if below == 1 else ("div", square, below)
     guess = ("typed", "shl", "i64", 1, ("div", ("bit_length", square), 2))
     return ("max", ("min", ("div", ("add", guess, ("div", square, guess)), 2), turns), 1)

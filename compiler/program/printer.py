@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
-from krn.compiler.formula import Formula, Values, describe, names_in, substituted
+from krn.compiler.formula import Formula, Values, describe, names_in, operands_of, substituted
 from krn.compiler.program import host
 from krn.compiler.program.facts import Facts
 from krn.compiler.signature import SMALL
@@ -38,9 +40,25 @@ def steps_of(
     `shown` gives what is left of a branch's condition. Where that is 1 or 0, only one side is listed.
     """
     names, cells = kernel_names(program), {own.name for own in program.temporaries if own.is_cell}
+    sets = [own for own in host.walk(program.body) if isinstance(own, host.Set)]
+    counts, defined = Counter(own.name for own in sets), dict[Formula, str]()
+
+    def short(formula: Formula) -> Formula:
+        """With a variable in the place of the formula that has defined it."""
+        if not isinstance(formula, tuple):
+            return formula
+        operands = operands_of(formula)
+        formula = (*formula[: len(formula) - len(operands)], *map(short, operands))
+        return defined.get(formula, formula)
 
     def steps(block: host.Block, indent: str) -> Iterator[tuple[host.Statement, str]]:
         for own in block:
+            if (
+                isinstance(own, host.Set)
+                and counts[own.name] == 1
+                and all(counts[it] < 2 for it in names_in(own.value))
+            ):
+                defined.setdefault(own.value, own.name)
             if isinstance(own, host.If):
                 if isinstance(condition := shown(own.condition), int):
                     yield from steps(own.then if condition else own.otherwise, indent)
@@ -53,7 +71,8 @@ def steps_of(
                 over = f" over ({', '.join(texts)})" * bool(bounds)
                 yield own, f"{indent}launch {call}{over}, line {own.span.line}"
             elif not isinstance(own, host.Guard) and getattr(own, "buffer", None) not in cells:
-                yield own, indent + statement_text(own, program)
+                shortened = replace(own, dims=tuple(map(short, own.dims))) if isinstance(own, host.Allocate) else own
+                yield own, indent + statement_text(shortened, program)
             for number, inner in enumerate(host.blocks_of(own)):
                 yield from [(own, f"{indent}else:")] * bool(number and inner)
                 yield from steps(inner, indent + "  ")

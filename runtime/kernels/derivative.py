@@ -160,7 +160,8 @@ class Derivative:
         inputs: list[inspect.Parameter] = []
         for name, own in zip(reversed(self._inputs), reversed(parameters[:count]), strict=True):
             is_optional = name in defaults and all(later.default is not kinds.empty for later in inputs)
-            inputs.insert(0, own.replace(default=defaults[name]) if is_optional else own)
+            annotation = own.annotation.partition(" = ")[0]
+            inputs.insert(0, own.replace(default=defaults[name], annotation=annotation) if is_optional else own)
         default = None if self.request.mode == "vjp" else kinds.empty
         seeds = [
             own.replace(kind=kinds.KEYWORD_ONLY, default=default) for own in parameters[count:][: len(self.names.seeds)]
