@@ -14,7 +14,8 @@
 | `forward` | Forward mode |
 | `reverse` | Reverse mode: the forward sweep that saves, and the reverse sweep |
 | `cotangents`, `tape` | Where the reverse sweep has each cotangent, and each old value |
-| `checkpoints`, `rows` | Loops in reverse, and the arrays of which a turn writes one row |
+| `checkpoints` | Loops in reverse |
+| `histories`, `rows` | Save less in them: a field that two turns need, and an array of which a turn writes one row |
 | `pruning`, `slicing` | Remove dead statements, and a kernel's dead stores |
 | `scopes` | Gives each temporary one short life |
 """

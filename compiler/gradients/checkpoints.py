@@ -23,6 +23,7 @@ from fractions import Fraction
 from krn.compiler.formula import Formula, names_in, substituted
 from krn.compiler.gradients.activity import Active
 from krn.compiler.gradients.cotangents import State, is_counted
+from krn.compiler.gradients.histories import shared
 from krn.compiler.gradients.jumps import as_counted
 from krn.compiler.gradients.moves import moved, whole
 from krn.compiler.gradients.pruning import Live
@@ -117,7 +118,8 @@ class Checkpointing(Sweeps):
             history.slots = {name: dims for name, dims in history.slots.items() if name in needed}
             if not history.slots and needed.isdisjoint(rows.keys() - self.frozen):
                 return (loop,), (backward(loop, turns_of(loop), back),)
-            record, needed = self.pruned((replace(part, body=forth),), needed)
+            firsts, forth, reverse = shared(history, forth, reverse)
+            record, needed = self.pruned((*firsts, replace(part, body=forth)), needed)
             if state := sorted(needed & (changing | draft.writes(loop.body) & self.logged.keys())):
                 break
 

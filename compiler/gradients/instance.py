@@ -10,7 +10,7 @@ from krn.compiler.gradients.checkpoints import Checkpointing
 from krn.compiler.gradients.cotangents import Cotangents
 from krn.compiler.gradients.draft import Draft, renamed, variables_set
 from krn.compiler.gradients.forward import Tangents
-from krn.compiler.gradients.jumps import normalised
+from krn.compiler.gradients.jumps import normalised, unrolled
 from krn.compiler.gradients.moves import moved, stored, whole
 from krn.compiler.gradients.pruning import Pruner
 from krn.compiler.gradients.request import INPUTS, OUTPUTS, Request, has_floats, names_for
@@ -96,7 +96,7 @@ class _Builder:
     def built(self) -> tuple[host.Program, tuple[Instance, ...]]:
         draft = self.draft
         body = normalised(draft, without_aliases(draft, renamed(draft.body, self.names.values)))
-        first, again = self._reverse(body) if self.request.mode == "vjp" else (self._forward(body), ())
+        first, again = self._reverse(unrolled(body)) if self.request.mode == "vjp" else (self._forward(body), ())
         results = frozenset(own.name for own in self.signature.accessors if own.mode == "write")
         again, needed = Pruner(draft).block(again, results)
         first, needed = Pruner(draft, is_first=True).block(first, needed, later=again)

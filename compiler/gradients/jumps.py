@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Literal
 
-from krn.compiler.formula import names_in
-from krn.compiler.gradients.draft import Draft
+from krn.compiler.formula import evaluate, names_in
+from krn.compiler.gradients.draft import Draft, renamed, variables_set
 from krn.compiler.gradients.turns import turns_of, value_at, with_closed_forms
 from krn.compiler.program import host
 
 _Kind = Literal["break", "continue", "return"]
+_MAX_UNROLLED_TURNS, _MAX_UNROLLED_STATEMENTS = 4, 32
 _BREAK, _RETURN = host.Jump("break"), host.Jump("return")
 
 
@@ -50,6 +51,27 @@ def _simplified(draft: Draft, loop: host.For | host.Loop) -> host.Block:
     if isinstance(loop, host.Loop):
         return once
     return (host.If(("gt", turns_of(loop), 0), (host.Set(loop.name, loop.begin), *once)),)
+
+
+def unrolled(block: host.Block) -> host.Block:
+    """A few turns, as the stages of a Runge-Kutta step are, need no checkpoints."""
+    out: list[host.Statement] = []
+    for node in (host.map_blocks(own, unrolled) for own in block):
+        if isinstance(node, host.For) and _is_short(node):
+            for value in range(*(evaluate(own, {}) for own in (node.begin, node.end, node.step))):
+                out += host.Set(node.name, value), *renamed(node.body, {}, {node.name: value})
+        else:
+            out.append(node)
+    return tuple(out)
+
+
+def _is_short(loop: host.For) -> bool:
+    if names_in(loop.begin, loop.end, loop.step) or may_jump(loop.body, "break"):
+        return False
+    inside, turns = list(host.walk(loop.body)), evaluate(turns_of(loop), {})
+    shaping = names_in(*(dim for own in inside if isinstance(own, host.Allocate) for dim in own.dims))
+    is_short = turns <= _MAX_UNROLLED_TURNS and turns * len(inside) <= _MAX_UNROLLED_STATEMENTS
+    return is_short and shaping.isdisjoint(variables_set((loop,)))
 
 
 def as_counted(draft: Draft, loop: host.For | host.Loop, turns: str) -> host.Block:

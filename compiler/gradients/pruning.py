@@ -87,6 +87,7 @@ class Pruner:
         is_noticed = Facts({}).simplified(substituted(stage.is_noticed, dict(launch.scalars))) if self.is_first else 0
         if dead == changed and is_noticed == 0:
             return (), live
+        launch = launch if self.is_first else replace(launch, loops=())  # which only a fault's report needs
         if is_noticed == 0 and stage.is_primal:
             launch = without_stores(self.draft, launch, frozenset(own.accessor for own in dead))
         modes = self.draft.stages[launch.kernel].modes

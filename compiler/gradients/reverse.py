@@ -145,7 +145,7 @@ class Sweeps(ABC):
             saves += save
             loads += load
         routine = stage.adjoint(plan.inputs, plan.outputs, plan.fresh)
-        back = *plan.before, *inlined(draft, routine, dict(launch.scalars), operands, launch.loops), *plan.after
+        back = *plan.before, *inlined(draft, routine, dict(launch.scalars), operands), *plan.after
         back, needed = self.pruned(back)
         more, restores = frame.restored(needed - draft.dims.keys())
         return (*saves, *more, launch), (*loads, *restores, *back)

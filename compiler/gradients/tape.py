@@ -22,6 +22,7 @@ class Tape:
     def __init__(self, draft: Draft, label: str = "old", turn: Formula | None = None) -> None:
         self.draft, self._label, self.turn = draft, label, turn
         self.slots: dict[str, Dims] = {}  # those that are not yet allocated, with the shape of one
+        self.margins: dict[str, int] = {}  # how many more than the turns some arrays have
 
     def slot(self, name: str, element: ElementType, dims: Dims) -> host.Operand:
         leading: Dims = () if self.turn is None else (0,)  # its length is known later
@@ -31,9 +32,10 @@ class Tape:
             return whole(slot)
         return host.Operand("", slot, (host.Subscript(self.turn), *(host.Subscript(0, dim) for dim in dims)))
 
-    def allocations(self, *turns: Formula) -> host.Block:
+    def allocations(self, turns: Formula | None = None) -> host.Block:
         slots, self.slots = self.slots, {}
-        self.draft.dims |= {name: (*turns, *dims) for name, dims in slots.items()}
+        for name, dims in slots.items() if turns is not None else ():
+            self.draft.dims[name] = ("add", turns, self.margins[name]) if name in self.margins else turns, *dims
         return tuple(host.Allocate(name, self.draft.dims[name]) for name in slots)
 
     def kept(self, name: str, row: Row | None = None) -> Pair:
