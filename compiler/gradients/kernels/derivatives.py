@@ -9,6 +9,7 @@ from functools import cache, cached_property
 from krn.compiler import ir
 from krn.compiler.gradients.kernels.activity import Activity, Flow
 from krn.compiler.gradients.kernels.forward import tangents
+from krn.compiler.gradients.kernels.gathers import UnsuitedError, gather
 from krn.compiler.gradients.kernels.model import Stage, has_floats, moved
 from krn.compiler.gradients.kernels.plans import Plan
 from krn.compiler.gradients.kernels.primal import Primal
@@ -100,7 +101,11 @@ class Derivatives:
         for activity in reversed(activities):
             if any(map(activity.uses, activity.inputs)) or activity.inputs & activity.outputs:
                 own = [name for name in unset if activity.uses(name) or name in activity.tracked]
-                scatter(plan, activity, cotangents, own)
+                try:
+                    gather(attempt := plan.copy(), activity, cotangents, own)
+                    plan = attempt
+                except UnsuitedError:
+                    scatter(plan, activity, cotangents, own)
                 unset = [name for name in unset if name not in own]
         for name in unset:
             plan.fill(cotangents[name])

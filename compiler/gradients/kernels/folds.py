@@ -17,7 +17,7 @@ from math import inf, nan
 
 from krn.compiler import build, ir
 from krn.compiler.gradients.kernels.model import carried_by, is_private, outer_arrays
-from krn.compiler.gradients.kernels.slopes import linearised
+from krn.compiler.gradients.kernels.slopes import is_flat, linearised
 from krn.compiler.traverse import (
     accesses_in,
     clone,
@@ -50,6 +50,8 @@ def _totals(loop: ir.For) -> dict[ir.Var, str]:
     updates = [each for each in walk(loop.body) if isinstance(each, ir.Assign) and each.var in carried]
     found = {own.var: own.value.name for own in updates if isinstance(own.value, ir.Op) and own.var.type.is_float}
     wanted = {var: op for var, op in found.items() if op in ("min", "max") or (op == "mul" and loop.fold)}
+    terms = {own.var for own in updates if isinstance(own.value, ir.Op) and not is_flat(own.value.args[-1])}
+    wanted = {var: op for var, op in wanted.items() if var in terms}
     if not wanted or (loop.fold and loop.fold.op not in ("min", "max", "mul")) or has_barrier(loop.body):
         return {}
     writes = (own for own in accesses_in(loop.body) if not isinstance(own, ir.Load))

@@ -80,6 +80,11 @@ def linearised(value: ir.Expr, terms: Iterable[tuple[ir.Expr | float, ir.Expr]] 
     return ir.Op(LINEARISED, (value, *(own for pair in pairs for own in pair)), value.type)
 
 
+def is_flat(expr: ir.Expr) -> bool:
+    """Whether it is plainly without a derivative."""
+    return isinstance(expr, ir.Const) or (isinstance(expr, ir.Op) and expr.name == LINEARISED and len(expr.args) == 1)
+
+
 def plain(expr: ir.Expr) -> ir.Expr:
     """Without `linearised`."""
     return transform(expr, lambda node: node.args[0] if isinstance(node, ir.Op) and node.name == LINEARISED else node)

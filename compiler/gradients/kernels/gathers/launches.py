@@ -1,0 +1,114 @@
+"""Puts the results into as few launches as their order allows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+from krn.compiler import build, ir
+from krn.compiler.gradients.kernels.gathers.emission import Emitter, with_early_folds
+from krn.compiler.gradients.kernels.gathers.graph import Graph, Index, Node, as_tree, free, nodes_in
+from krn.compiler.gradients.kernels.model import Range
+from krn.compiler.gradients.kernels.plans import Plan
+from krn.compiler.gradients.kernels.scatters import Sums, is_struct
+from krn.dsl.types import I64
+
+
+@dataclass(frozen=True)
+class Result:
+    """Each point of the axes sets an element, or adds to it. Or its value has `update`s of the place."""
+
+    axes: tuple[Index, ...]
+    place: Node  # a load of it
+    value: ir.Expr
+    kind: Literal["set", "add", "update"]
+    when: ir.Expr = ir.TRUE
+
+    @property
+    def name(self) -> str:
+        return str(self.place.data.memory.name)
+
+    @cached_property
+    def loads(self) -> list[Node]:
+        nodes = nodes_in((self.value, self.when, *self.place.args))
+        return [own for own in nodes if own.name == "load" and not (self.kind == "update" and own.data.memory.name == self.name)]
+
+
+def _moving(place: Node) -> list[ir.Expr | None]:
+    return [own if free(own) else None for own in place.args]
+
+
+@dataclass
+class _Launch:
+    """All its values are computed before it stores any."""
+
+    axes: tuple[Index, ...]
+    results: list[Result] = field(default_factory=list)
+
+    def conflicts(self, new: Result) -> Iterator[bool]:
+        """For each pair of accesses that must keep their order: whether this launch can."""
+        for old in self.results:
+            if old.name == new.name:
+                are_updates = [own.kind == "update" for own in (old, new)]
+                yield all(are_updates) or (not any(are_updates) and _moving(old.place) == _moving(new.place))
+            for load in (own for own in new.loads if own.data.memory.name == old.name):
+                yield load is old.place and old.kind == "set" and old.when == ir.TRUE and not old.place.type.is_half
+            for load in (own for own in old.loads if own.data.memory.name == new.name):
+                yield new.kind != "update" and _moving(load) == _moving(new.place)
+
+
+class Launches:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self._launches = graph, list[_Launch]()
+
+    def add(self, result: Result, joins: bool = True) -> None:
+        """It goes to the first launch over its axes that is late enough."""
+        start = 0
+        for at, launch in enumerate(self._launches):
+            if found := list(launch.conflicts(result)):
+                start = at + (not all(found))
+        fitting = (own for own in self._launches[start:] if own.axes == result.axes and joins)
+        if (launch := next(fitting, None)) is None:
+            self._launches.append(launch := _Launch(result.axes))
+        self._put(launch, result)
+
+    def add_together(self, results: list[Result]) -> None:
+        """They may load what the others change."""
+        last = self._launches[-1] if self._launches else None
+        if results and not (last and all(own.axes == last.axes and all(last.conflicts(own)) for own in results)):
+            self._launches.append(_Launch(results[0].axes))
+        earlier = list(self._launches[-1].results) if results else []
+        for result in results:
+            self._put(self._launches[-1], result, earlier)
+
+    def _put(self, launch: _Launch, result: Result, earlier: list[Result] | None = None) -> None:
+        stored = {own.place: own.value for own in (launch.results if earlier is None else earlier) if own.kind == "set"}
+        forwarded = self.graph.rewriter(stored.get)
+        if stored and not stored.keys().isdisjoint(result.loads):
+            result = replace(result, value=forwarded(result.value), when=forwarded(result.when))
+        launch.results.append(result)
+
+    def write(self, plan: Plan, sites: Mapping[str, int]) -> None:
+        """Raises `UnsuitedError`."""
+        sums = Sums(plan)
+        for launch in self._launches:
+            axes = {own: ir.Var(own.name, I64) for own in launch.axes}
+            emitter = Emitter(axes, sites, lambda place: sums.place(place) if is_struct(place.memory) else place)
+            self._write(launch, emitter)
+            boxes = ([as_tree(edge) for edge in own.box if edge is not None] for own in launch.axes)
+            plan.launch([Range(var, *box) for var, box in zip(axes.values(), boxes, strict=True)], emitter.out.draft.block)
+        sums.commit()
+
+    def _write(self, launch: _Launch, emitter: Emitter) -> None:
+        graph, out = self.graph, emitter.out
+        roots = [root for own in launch.results for root in (own.when, graph.when([own.when], own.value))]
+        emitter.note_borders(roots := with_early_folds(graph, roots, launch.axes))
+        values = emitter.values(roots)
+        for result, when, value in zip(launch.results, values[::2], values[1::2], strict=True):
+            if result.kind != "update":
+                with out.when(when), emitter.nested():
+                    place, type_ = emitter.place(result.place), result.place.type
+                    total = build.add(build.widened(out.load("old", type_, place)), value) if result.kind == "add" else value
+                    out.emit(ir.Store(place, build.cast(total, type_)))
