@@ -40,7 +40,7 @@ bench: $(call extra,bench)
 tree:
 	@mkdir -p $(TREE)/krn
 	@find $(TREE)/krn -maxdepth 1 -type l -exec rm {} +
-	@cd $(TREE)/krn && ln -s ../../../api/*.py ../../../api/py.typed $(addprefix ../../../,$(LAYERS)) .
+	@cd $(TREE)/krn && ln -s ../../../api/*.py ../../../api/py.typed ../../../api/torch $(addprefix ../../../,$(LAYERS)) .
 
 clean:
 	rm -rf .venv build dist out krn.egg-info

@@ -20,12 +20,12 @@ __all__ = [  # noqa: F405
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "stdlib"]
+    return [*__all__, "stdlib"]  # not `torch`, which tools that list attributes would then import
 
 
 def __getattr__(name: str) -> Any:
-    if name == "stdlib":
-        return import_module("krn.stdlib")
+    if name in ("stdlib", "torch"):
+        return import_module(f"krn.{name}")
     if name == "__version__":
         return import_module("importlib.metadata").version("krn")
     if name not in __all__:

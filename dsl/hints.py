@@ -27,7 +27,7 @@ _CALLED_ELSEWHERE = {
 # The nearest built-in to many of these is another function.
 _NAMES = {
     **{other: f"did you mean `{own}`?" for own, others in _CALLED_ELSEWHERE.items() for other in others.split()},
-    **{name: f"add `import std.{name};`" for name in ("random", "linalg", "grid", "fft")},
+    **{name: f"add `import std.{name};`" for name in ("random", "linalg", "grid", "fft", "scan", "blas")},
     **_each("rand randn uniform", "random numbers come from `import std.random;`"),
     **_each("np numpy math torch std", "built-ins need no prefix: write `sin(x)` or `pi`"),
     **_each("threadIdx blockIdx blockDim gridDim get_global_id", "a work-item's position is `i` in `over (i in 0..N)`"),

@@ -41,7 +41,7 @@ def _scan(call: Call, x: Array, asked_type: Any, out: Array | None, inclusive: b
     if call.overlap("x", "out"):
         x, given = call.temporary((length,), own), x
         call.templates("x").copy(given, x)
-    call.kernels("scan").scan(x, out, inclusive, A=computed_in(dtype))
+    call.kernels("scan").scan(x, out, inclusive, 0, A=computed_in(dtype))
     return out
 
 

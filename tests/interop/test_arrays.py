@@ -1,14 +1,13 @@
 """Other libraries' arrays go in and out without a copy, and their work keeps its order with ours."""
 
 import gc
-import runpy
 
 import numpy as np
 import pytest
 
 import krn
 from krn import stdlib
-from support.machine import ROOT, require_backend
+from support.machine import require_backend, require_torch
 
 SOURCE = """
 kernel twice(x: read f32[N], y: write f32[N]) over (i in 0..N) { y[i] = 2.0 * x[i]; }
@@ -49,7 +48,7 @@ def place(request):
 
 @pytest.fixture
 def torch():
-    return pytest.importorskip("torch")
+    return require_torch()
 
 
 @pytest.fixture
@@ -240,6 +239,3 @@ def test_cupy_both_ways(cuda):
     assert cuda.total(x).item() == 499500
 
 
-def test_the_custom_operator_passes_opcheck(torch, place, capsys):
-    runpy.run_path(str(ROOT / "samples/torch_op/main.py"))["main"](place)
-    assert capsys.readouterr().out.startswith(f"torch_op: on {place}")

@@ -63,6 +63,13 @@ def require_nvrtc():
         missing(f"no NVRTC (pip install cuda-bindings nvidia-cuda-nvrtc): {error}")
 
 
+def require_torch():
+    try:
+        return importlib.import_module("torch")
+    except ImportError:
+        missing("no PyTorch (pip install torch)")
+
+
 def find_program(name):
     """A program's path or None. The virtual environment comes first, whether or not it is activated."""
     return shutil.which(name, path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}")
