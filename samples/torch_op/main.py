@@ -7,7 +7,7 @@ import torch
 import krn
 
 
-def main(device="cuda" if torch.cuda.is_available() else "cpu"):
+def main(device):
     swish = krn.torch.op(krn.load(Path(__file__).with_name("swish.krn")).swish)
 
     x, hidden = torch.randn(256, 4, device=device), torch.tensor([0.5, 1.0, 1.5, 2.0], device=device)
@@ -21,4 +21,4 @@ def main(device="cuda" if torch.cuda.is_available() else "cpu"):
 
 
 if __name__ == "__main__":
-    main()
+    main("cuda" if torch.cuda.is_available() else "cpu")

@@ -237,5 +237,3 @@ def test_cupy_both_ways(cuda):
     assert bool((shared == 4 * x).all())
     assert cuda.twice(y[::-1]).numpy().tolist() == (4 * x[::-1]).tolist()
     assert cuda.total(x).item() == 499500
-
-

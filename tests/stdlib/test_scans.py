@@ -71,3 +71,16 @@ def test_the_sums_of_more_tiles_than_two_levels_hold(backend):
     sums = ordinary("i4", TILE**2 + 1, 0)
     scan_sums = krn.load(ROOT / "stdlib/kernels/scan.krn").scan_sums
     assert_array_equal(scan_sums(sums), sums.cumsum(dtype="i4") - sums)
+
+
+def test_a_program_scans_in_the_type_of_its_output(backend):
+    scans = krn.compile("""import std.scan;
+        program scans(x: read f32[N], keep: read bool[N], sums: write f32[N], places: write i32[N]) {
+            scan.inclusive(x, sums);
+            scan.exclusive(keep, places);
+        }""").scans
+    x = ordinary("f4", 2 * TILE + 5, 0)
+    keep = x > np.median(x)
+    sums, places = scans(x, keep)
+    assert_array_equal(sums, stdlib.inclusive_scan(x))
+    assert_array_equal(places, np.cumsum(keep) - keep)

@@ -1,0 +1,86 @@
+"""Programs that launch the standard library's, beside PyTorch's derivatives of the same."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import krn
+from krn.stdlib.tiles import TILE
+from support.machine import require_torch
+
+SOURCE = """
+import std.blas;
+import std.fft;
+import std.scan;
+
+program spectral(x: read c128[H, W], y: write c128[H, W]) {
+    buffer u: c128[H, W];
+    over (i in 0..H, j in 0..W) { u[i, j] = x[i, j]; }
+    fft.forward2(u);
+    over (i in 0..H, j in 0..W) { u[i, j] *= x[i, j]; }
+    fft.inverse_along(u.reshaped(1, H, W));
+    over (i in 0..H, j in 0..W) { y[i, j] = u[i, j]; }
+}
+program to_frequencies(x: read f64[A, N, B], y: write c128[A, N / 2 + 1, B]) { fft.forward_real(x, y); }
+program to_reals(x: read c128[A, N / 2 + 1, B], y: write f64[A, N, B]) { fft.inverse_real(x, y); }
+
+program scans(x: read f64[N], y: write f64[N]) {
+    buffer sums: f64[N];
+    scan.exclusive(x, sums);
+    over (i in 0..N) { sums[i] = sin(sums[i]) * x[i]; }
+    scan.inclusive(sums, y);
+}
+
+program products(x: read f64[N, N], y: write f64) {
+    buffer square: f64[N, N];
+    buffer v: f64[N];
+    buffer w: f64[N];
+    buffer columns: i32[N];
+    buffer starts: i32[N + 1];
+    over (i in 0..N) { columns[i] = i32(N - 1 - i); starts[i + 1] = i32(i + 1); }
+    blas.gemm(x, x, square);
+    blas.gemv(square, x[0], v);
+    blas.spmv(x[1], columns, starts, v, w);
+    blas.dot(v, w, y);
+}
+"""
+
+
+def _products(torch, x):
+    v = x @ x @ x[0]
+    return v @ (x[1] * v.flip(0))
+
+
+# The same function in PyTorch, the input's type, and its shapes, each with any symbols to name.
+CASES = {
+    "spectral": (lambda torch, x: torch.fft.ifft(torch.fft.fft2(x) * x, dim=0), complex, [((6, 8), {})]),
+    "to_frequencies": (lambda torch, x: torch.fft.rfft(x, dim=1), float, [((2, 6, 3), {}), ((2, 5, 3), {})]),
+    "to_reals": (lambda torch, x, N: torch.fft.irfft(x, N, 1), complex, [((2, 4, 3), {"N": 6}), ((2, 4, 3), {"N": 7})]),
+    "scans": (lambda torch, x: ((x.cumsum(0) - x).sin() * x).cumsum(0), float, [((5,), {}), ((TILE + 7,), {})]),
+    "products": (_products, float, [((5, 5), {})]),
+}
+
+
+@pytest.fixture(scope="module")
+def mod(backend):
+    return krn.compile(SOURCE, backend=backend)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_both_modes(mod, name):
+    torch, rng = require_torch(), np.random.default_rng(0)
+    function, dtype, shapes = CASES[name]
+
+    def random(shape, is_complex):
+        return np.asarray(rng.normal(size=shape) + (1j * rng.normal(size=shape) if is_complex else 0))
+
+    for shape, symbols in shapes:
+        x, d_x = (random(shape, dtype is complex) for _ in range(2))
+        peer = lambda x: function(torch, x, **symbols)  # noqa: B023, E731
+        y, tangent = torch.func.jvp(peer, (torch.tensor(x),), (torch.tensor(d_x),))
+        d_y = random(y.shape, y.is_complex())
+        (gradient,) = torch.func.vjp(peer, torch.tensor(x))[1](torch.tensor(d_y))
+        value, found = mod[name].vjp("x", value=True)(x, d_y=d_y, **symbols)
+        assert_allclose(value, y.numpy(), rtol=1e-9, atol=1e-9)
+        assert_allclose(found, gradient.resolve_conj().numpy(), rtol=1e-9, atol=1e-9)
+        assert_allclose(mod[name].jvp("x")(x, d_x=d_x, **symbols), tangent.numpy(), rtol=1e-9, atol=1e-9)
