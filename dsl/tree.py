@@ -6,6 +6,7 @@ Every name is resolved, every literal has a type, and constants stand as their v
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -158,7 +159,7 @@ class Builtin(Typed):
     with no trace of how that was computed, as if it were a parameter. `re` and `im` take complex arrays.
 
     `spread` repeats one value, of any type, into an array. `select` is a `?:` whose condition is an array: it has that
-    and two values of any type, which are both evaluated.
+    and two values of any type, which are both evaluated. `stop_gradient` is its operand, of any type.
     """
 
     name: str
@@ -494,3 +495,5 @@ class Program(Node):
     parameters: tuple[Variable | Accessor, ...]
     symbols: tuple[Variable, ...]
     body: Block
+    # Of a standard one that is linear: gives its sibling `NAME_adjoint`. A copy has none.
+    adjoint: Callable[[], Kernel | Program] | None = field(default=None, init=False)
