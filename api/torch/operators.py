@@ -103,7 +103,7 @@ class Operator(CustomOpDef):
             derivative = getattr(self._kernel(is_on_host), mode)(*names)
             known = self._runners[key] = (
                 Runner(derivative.kernel(seeds=tuple(seeds))),
-                derivative.names_for(tuple(seeds)),
+                derivative.names,
             )
         runner, spelled = known
         for name, seed in seeds.items():
