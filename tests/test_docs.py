@@ -3,12 +3,13 @@
 import re
 import shlex
 import sys
+from importlib.util import find_spec
 
 import pytest
 
 import krn
 from support.exported import STRICT, build
-from support.machine import ROOT, require_program
+from support.machine import ROOT, missing, require_program
 from support.processes import output_of
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -24,7 +25,10 @@ def pages_with(language):
 
 @pages_with("python")
 def test_python_examples(page, backend, tmp_path):
-    output_of([sys.executable, "-c", "\n".join(blocks(page, "python"))], cwd=tmp_path)
+    script = "\n".join(blocks(page, "python"))
+    if "import torch" in script and not find_spec("torch"):
+        missing("no PyTorch (pip install torch)")
+    output_of([sys.executable, "-c", script], cwd=tmp_path)
 
 
 @pages_with("krn")

@@ -73,8 +73,8 @@ def plain_tensor(tensor: Any) -> Any:
     if tensor.requires_grad:
         if sys.modules["torch"].is_grad_enabled():
             raise MismatchError(
-                "the tensor requires a gradient, and autograd cannot follow a kernel; launch under torch.no_grad() or "
-                "in an operator, or pass its .detach()"
+                "the tensor requires a gradient, and autograd cannot follow a kernel; use krn.torch.op, launch "
+                "under torch.no_grad(), or pass its .detach()"
             )
         tensor = tensor.detach()
     return tensor.resolve_conj().resolve_neg()

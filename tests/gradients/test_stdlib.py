@@ -1,5 +1,7 @@
 """Programs that launch the standard library's, beside PyTorch's derivatives of the same."""
 
+import os
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -24,6 +26,13 @@ program spectral(x: read c128[H, W], y: write c128[H, W]) {
 program to_frequencies(x: read f64[A, N, B], y: write c128[A, N / 2 + 1, B]) { fft.forward_real(x, y); }
 program to_reals(x: read c128[A, N / 2 + 1, B], y: write f64[A, N, B]) { fft.inverse_real(x, y); }
 
+program filter(x: read f64[1, N, 2], y: write f64[1, N, 2]) {
+    buffer u: c128[1, N / 2 + 1, 2];
+    fft.forward_real(x, u);
+    over (k in 0..N / 2 + 1, b in 0..2) { u[0, k, b] *= (0.5 + 1j) * u[0, k, b]; }
+    fft.inverse_real(u, y);
+}
+
 program scans(x: read f64[N], y: write f64[N]) {
     buffer sums: f64[N];
     scan.exclusive(x, sums);
@@ -46,6 +55,10 @@ program products(x: read f64[N, N], y: write f64) {
 """
 
 
+def _filter(torch, x):
+    return torch.fft.irfft((0.5 + 1j) * torch.fft.rfft(x, dim=1) ** 2, x.shape[1], 1)
+
+
 def _products(torch, x):
     v = x @ x @ x[0]
     return v @ (x[1] * v.flip(0))
@@ -56,9 +69,13 @@ CASES = {
     "spectral": (lambda torch, x: torch.fft.ifft(torch.fft.fft2(x) * x, dim=0), complex, [((6, 8), {})]),
     "to_frequencies": (lambda torch, x: torch.fft.rfft(x, dim=1), float, [((2, 6, 3), {}), ((2, 5, 3), {})]),
     "to_reals": (lambda torch, x, N: torch.fft.irfft(x, N, 1), complex, [((2, 4, 3), {"N": 6}), ((2, 4, 3), {"N": 7})]),
+    "filter": (_filter, float, [((1, 6, 2), {}), ((1, 5, 2), {})]),
     "scans": (lambda torch, x: ((x.cumsum(0) - x).sin() * x).cumsum(0), float, [((5,), {}), ((TILE + 7,), {})]),
     "products": (_products, float, [((5, 5), {})]),
 }
+# A program with transforms takes seconds to compile.
+IS_ALL = bool(os.environ.get("KRN_TEST_ALL"))
+USUAL = {"cpu": ["filter", "scans", "products"], "opencl": ["scans"]}
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +84,9 @@ def mod(backend):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_both_modes(mod, name):
+def test_both_modes(mod, backend, name):
+    if not IS_ALL and name not in USUAL.get(backend, CASES):
+        pytest.skip("only with KRN_TEST_ALL=1")
     torch, rng = require_torch(), np.random.default_rng(0)
     function, dtype, shapes = CASES[name]
 
@@ -83,4 +102,5 @@ def test_both_modes(mod, name):
         value, found = mod[name].vjp("x", value=True)(x, d_y=d_y, **symbols)
         assert_allclose(value, y.numpy(), rtol=1e-9, atol=1e-9)
         assert_allclose(found, gradient.resolve_conj().numpy(), rtol=1e-9, atol=1e-9)
-        assert_allclose(mod[name].jvp("x")(x, d_x=d_x, **symbols), tangent.numpy(), rtol=1e-9, atol=1e-9)
+        if IS_ALL or name == "scans":
+            assert_allclose(mod[name].jvp("x")(x, d_x=d_x, **symbols), tangent.numpy(), rtol=1e-9, atol=1e-9)
