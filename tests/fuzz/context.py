@@ -121,8 +121,11 @@ class Context:
     def or_complex(self, type_):
         return self.pick(*COMPLEXES) if self.chance(0.5, "complex") else type_
 
+    def struct_field(self):
+        return self.type()
+
     def add_struct(self):
-        struct = Struct(self.name("S"), tuple((f"m{k}", self.type()) for k in range(self.random.randint(1, 4))))
+        struct = Struct(self.name("S"), tuple((f"m{k}", self.struct_field()) for k in range(self.random.randint(1, 4))))
         fields = ", ".join(f"{name}: {type_}" for name, type_ in struct.fields)
         self.definitions.append(optional(f"struct {struct} {{ {fields} }}\n"))
         self.structs.append(struct)

@@ -10,7 +10,7 @@ from fuzz.statements import Statements
 from fuzz.values import element_of
 from krn.dsl.types import I64
 
-_PRELUDE = {
+PRELUDE = {
     "tame(": "fn tame<T>(x: T) -> T { return isnan(x) ? 2.0 : x; }\n",
     "plus": "fn plus<T>(a: T, b: T = 1) -> T { return a + b; }\n",
     "traded(": "fn traded<A, B>(a: A, b: B) -> (B, A) { return (b, a); }\n",
@@ -27,12 +27,26 @@ _SLANTED = (
 
 
 def program(seed):
-    c = new_context(Random(seed))
-    writer = Statements(c)
+    return with_prelude(kernel(Statements(new_context(Random(seed))), (0, 0, 1, 2, 4, 6, 9, 14)), PRELUDE)
+
+
+def with_prelude(source, prelude):
+    """`prelude` has each definition under a text that shows its use."""
+    return text("$$", joined("", [optional(code) for use, code in prelude.items() if use in str(source)]), source)
+
+
+def add_definitions(writer):
+    c = writer.c
     for _ in range(c.pick(1, 2) if "structs" in c.features else 0):
         c.add_struct()
     for _ in range(c.pick(1, 2, 3) if "functions" in c.features else 0):
         _add_function(c, writer)
+
+
+def kernel(writer, lengths):
+    """With one of these numbers of statements, and the definitions that it uses."""
+    c = writer.c
+    add_definitions(writer)
     header = _domain(c)
     positions = [
         Variable(f"{kind}_id({axis})", I64, affine=True, below=str(size) if kind == "local" else None)
@@ -41,13 +55,12 @@ def program(seed):
     ]
     sizes = (*[axis.below for axis in c.axes], "M", "K")
     scope = Scope((*positions, *c.axes), sizes=sizes)
-    block, after = writer.block(scope, c.pick(0, 0, 1, 2, 4, 6, 9, 14))
+    block, after = writer.block(scope, c.pick(*lengths))
     stores = writer.observed(after, after.variables[len(scope.variables) :][-4:]), writer.store(after)
     dims = *"DHW"[3 - len(c.axes) :], c.pick("M", "M", "M + 1"), c.pick("K", "K", "2 * K + 1")
     symbols = optional(f"shape: read u8[{', '.join(dims)}],\n")
-    kernel = text("kernel k(\n$$)$ {\n$$$}\n", joined("", c.parameters), symbols, header, block, *stores)
-    rest = text("$$", joined("", c.definitions), kernel)
-    return text("$$", joined("", [optional(code) for use, code in _PRELUDE.items() if use in str(rest)]), rest)
+    itself = text("kernel k(\n$$)$ {\n$$$}\n", joined("", c.parameters), symbols, header, block, *stores)
+    return text("$$", joined("", c.definitions), itself)
 
 
 def _domain(c):

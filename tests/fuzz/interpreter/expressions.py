@@ -129,6 +129,8 @@ class Expressions(ItemState):
 
         if node.name == "rounded":
             return operands[0]
+        if node.name == "stop_gradient":
+            return values.each(self.arithmetic.stop_gradient, operands[0])
         if node.name == "spread":
             return reduce(lambda item, length: (item,) * length, reversed(node.type.shape), operands[0])
         if node.name == "select":

@@ -91,6 +91,10 @@ def bitcast(value, source, target):
     return np.array(value, dtype_of(source)).view(dtype_of(target)).item()
 
 
+def stop_gradient(value):
+    return value
+
+
 def identity(op, type_):
     return cast({"add": 0, "mul": 1, "or": 0, "and": 1, "min": math.inf, "max": -math.inf}[op], type_)
 
