@@ -7,22 +7,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from fuzz.campaign import Campaign
-from fuzz.fusion.trial import TARGETS as FUSION_TARGETS
-from fuzz.programs.trial import TARGETS as PROGRAM_TARGETS
-from fuzz.trial import LEVELS, TARGETS
+from fuzz.campaign import FAMILIES, Campaign
+from fuzz.trial import LEVELS
 
 parser = argparse.ArgumentParser("python -m fuzz", description=__doc__)
-parser.add_argument(
-    "--targets", nargs="+", choices=sorted({*TARGETS, *PROGRAM_TARGETS}), help="by default analysis and cpu"
-)
+families = parser.add_mutually_exclusive_group()
+for name, family in FAMILIES.items():
+    families.add_argument(f"--{name}", action="store_const", const=name, dest="family", help=f"try {family.help}")
+parser.set_defaults(family="kernels")
+targets = sorted({target for family in FAMILIES.values() for target in family.targets})
+parser.add_argument("--targets", nargs="+", choices=targets, help="by default cpu, and the analysis where it applies")
 parser.add_argument("--levels", nargs="+", choices=LEVELS, default=(), help="by default, one or two for each program")
-parser.add_argument("--nests", action="store_true", help="try kernels of loops under random schedules, on back ends")
-parser.add_argument(
-    "--steps", action="store_true", help="try the analysis on many launches of kernels with step numbers"
-)
-parser.add_argument("--programs", action="store_true", help="try programs of launches, also on ranks and exported")
-parser.add_argument("--fusion", action="store_true", help="try stencil programs with and without fusion")
 parser.add_argument("--seed", type=int, default=0, help="the first one")
 parser.add_argument("--count", type=int, default=1000)
 parser.add_argument(
@@ -33,8 +28,8 @@ parser.add_argument("--shown", type=int, default=1, help="how many programs to p
 parser.add_argument("--shrink", action=argparse.BooleanOptionalAction, default=True)
 parser.add_argument("--file", type=Path, help="try this program alone, with the arguments of --seed")
 options = parser.parse_args()
-options.targets = options.targets or ["analysis", "cpu"][options.nests or options.fusion :]
-known = FUSION_TARGETS if options.fusion else PROGRAM_TARGETS if options.programs else TARGETS
+known = FAMILIES[options.family].targets
+options.targets = options.targets or FAMILIES[options.family].default_targets
 if wrong := set(options.targets) - set(known):
     parser.error(f"{min(wrong)} is no target for these programs; there are: {', '.join(known)}")
 
@@ -42,7 +37,5 @@ campaign = Campaign(options)
 with tempfile.TemporaryDirectory(prefix="krn-fuzz-") as cache:
     os.environ.update(KRN_CACHE_DIR=cache, POCL_KERNEL_CACHE="0")
     campaign.run()
-print(", ".join(f"{name}: {count}" for name, count in sorted(campaign.counts.items())))
-for kind, seeds in campaign.findings.items():
-    print(f"{len(seeds)} x {kind}, with the seeds {seeds[:10]}")
+campaign.report()
 sys.exit(bool(campaign.findings))

@@ -2,19 +2,63 @@
 
 import faulthandler
 import multiprocessing
+import os
+import signal
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
 
 from fuzz import generator, nests, pieces, steps, trial
 from fuzz.findings import FindingError
 from fuzz.fusion import generator as stencils
 from fuzz.fusion import trial as fusion
+from fuzz.gradients import generator as differentiable
+from fuzz.gradients import trial as gradients
 from fuzz.programs import trial as programs
 
 _HANG_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Family:
+    help: str
+    write: Callable  # a seed's text, or its `Piece` if it can shrink
+    attempt: Callable
+    targets: tuple
+    default_targets: tuple = ("cpu",)
+
+
+_BOTH = ("analysis", "cpu")
+FAMILIES = {
+    "kernels": Family(
+        "kernels against the interpreter (the default)", generator.program, trial.try_program, trial.TARGETS, _BOTH
+    ),
+    "nests": Family(
+        "kernels of loops under random schedules, on back ends", nests.source, trial.try_nest, trial.TARGETS
+    ),
+    "steps": Family(
+        "the analysis on many launches of kernels with step numbers",
+        steps.source,
+        trial.try_steps,
+        trial.TARGETS,
+        _BOTH,
+    ),
+    "programs": Family(
+        "programs of launches, also on ranks and exported",
+        programs.source,
+        programs.try_program,
+        programs.TARGETS,
+        _BOTH,
+    ),
+    "fusion": Family("stencil programs with and without fusion", stencils.program, fusion.try_program, fusion.TARGETS),
+    "gradients": Family(
+        "vjp and jvp against dual numbers", differentiable.program, gradients.try_program, gradients.TARGETS
+    ),
+}
 
 
 def _guarded(attempt, *job):
@@ -30,7 +74,8 @@ class Worker:
         self.pool, self.attempt = None, attempt
 
     def try_program(self, source, seed, targets, levels):
-        self.pool = self.pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        context, deaf = multiprocessing.get_context("spawn"), (signal.SIGINT, signal.SIG_IGN)
+        self.pool = self.pool or ProcessPoolExecutor(1, context, signal.signal, deaf)
         try:
             return self.pool.submit(_guarded, self.attempt, source, seed, targets, levels).result()
         except BrokenProcessPool:
@@ -40,32 +85,41 @@ class Worker:
 
 class Campaign:
     def __init__(self, options):
-        self.options = options
+        self.options, self.family = options, FAMILIES[options.family]
         self.seeds = iter(range(options.seed, options.seed + (1 if options.file else options.count)))
         self.deadline = time.monotonic() + options.seconds
-        self.counts, self.findings = Counter(), {}
+        self.counts, self.findings, self.running = Counter(), {}, set()
         self.lock = threading.Lock()
 
     def run(self):
-        attempt = trial.try_nest if self.options.nests else trial.try_program
-        attempt = programs.try_program if self.options.programs else attempt
-        attempt = fusion.try_program if self.options.fusion else attempt
-        attempt = trial.try_steps if self.options.steps else attempt
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self.stop)
         if not self.options.jobs:
-            self.work(attempt)
+            self.work(self.family.attempt)
             return
         with ThreadPoolExecutor(self.options.jobs) as threads:
-            list(threads.map(self.work, [Worker(attempt).try_program for _ in range(self.options.jobs)]))
+            list(threads.map(self.work, [Worker(self.family.attempt).try_program for _ in range(self.options.jobs)]))
+
+    def report(self):
+        print(", ".join(f"{name}: {count}" for name, count in sorted(self.counts.items())), flush=True)
+        for kind, seeds in list(self.findings.items()):
+            print(f"{len(seeds)} x {kind}, with the seeds {seeds[:10]}", flush=True)
+
+    def stop(self, number, _):
+        self.report()
+        print(f"stopped while trying the seeds {sorted(self.running)}", flush=True)
+        for worker in multiprocessing.active_children():
+            worker.kill()
+        os._exit(128 + number)
 
     def work(self, attempt):
         options = self.options
         for seed in self.seeds:
             if time.monotonic() > self.deadline:
                 return
-            write = nests.source if options.nests else programs.source if options.programs else None
-            write = steps.source if options.steps else write
-            text = options.file.read_text("utf-8") if options.file else write and write(seed)
-            program = pieces.text("$", text) if text else (stencils if options.fusion else generator).program(seed)
+            self.running.add(seed)
+            written = options.file.read_text("utf-8") if options.file else self.family.write(seed)
+            program = pieces.text("$", written) if isinstance(written, str) else written
             try:
                 counts = attempt(pieces.source_of(program), seed, options.targets, options.levels)
             except FindingError as finding:
@@ -73,10 +127,12 @@ class Campaign:
                 seeds = self.findings.setdefault(finding.kind, [])
                 seeds.append(seed)
                 if len(seeds) <= options.shown:
-                    finding = self.shrink(attempt, program, seed, finding) if options.shrink and not text else finding
+                    if options.shrink and program is written:
+                        finding = self.shrink(attempt, program, seed, finding)
                     print(f"== seed {seed}: {finding}\n{pieces.source_of(program)}", flush=True)
             with self.lock:
                 self.counts += counts
+                self.running.remove(seed)
 
     def shrink(self, attempt, program, seed, finding):
         targets = [each for each in self.options.targets if finding.kind.startswith(f"{each}:")]

@@ -4,13 +4,11 @@ import re
 import tempfile
 import warnings
 from collections import Counter
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
-import llvmlite.binding as llvm
 import numpy as np
 
 import krn
@@ -18,8 +16,8 @@ from fuzz.findings import require
 from fuzz.fusion.cases import case, may_be_huge
 from fuzz.fusion.forcing import forced, tiles_for
 from fuzz.fusion.generator import RECORDED
+from fuzz.quick import unoptimised
 from fuzz.trial import OPENCL_GPU, blaming
-from krn.backends.cpu import native
 from support.exported import Twins
 from support.machine import as_gpu
 from support.simulated_ranks import simulate
@@ -62,11 +60,11 @@ def _try_target(text, seed, cases, target, backend, level):
     is_recorded = RECORDED in text and not is_exported
     # Without checks, a program that faults has no meaning.
     options = {"backend": backend, "check": "bounds" if level == "off" else level}
-    with _unoptimised() if cases[0].values["sizes"].size < 1 << 20 else nullcontext():
+    with unoptimised() if cases[0].values["sizes"].size < 1 << 20 else nullcontext():
         expected = _outcomes(text, cases, is_recorded, **options, fuse=False)
     pairs = [pair for pair in zip(cases, expected, strict=True) if level != "off" or "fault" not in pair[1]]
     cases, run = [own for own, _ in pairs], partial(_outcomes, backend=backend, check=level, fuse=True)
-    with forced(*tiles_for(seed)) as mechanisms, _unoptimised() if seed % 3 else nullcontext():
+    with forced(*tiles_for(seed)) as mechanisms, unoptimised() if seed % 3 else nullcontext():
         if is_exported:
             by_rank = [_exported(text, cases, backend, level.replace("full", "bounds"))]
         elif target == "ranks":
@@ -78,20 +76,6 @@ def _try_target(text, seed, cases, target, backend, level):
             _compare(found, wanted, f"with {sorted(mechanisms)} in tiles {tiles_for(seed)} on {own}")
     counts = Counter([target, *(f"{target} {name}" for name in mechanisms), *[f"{target} fused"] * bool(mechanisms)])
     return counts + Counter({"runs": len(pairs), "faulting runs": sum("fault" in wanted for _, wanted in pairs)})
-
-
-@contextmanager
-def _unoptimised():
-    """LLVM's optimiser takes half of the time. Only the fused code of each third seed gets it."""
-    with patch.object(native, "_optimise", lambda *_: None), patch.object(native, "_machine", _quick_machine):
-        yield
-
-
-@cache
-def _quick_machine(target):
-    native._new_machine(target)  # which sets LLVM up
-    family = llvm.Target.from_triple(target.triple)
-    return family.create_target_machine(target.cpu, target.features, opt=0, reloc="pic", codemodel="small")
 
 
 def _in_parts(array):

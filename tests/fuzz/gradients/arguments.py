@@ -1,4 +1,4 @@
-"""Random inputs and directions. Each depends only on the seed and its own name, so a source keeps them as it shrinks."""
+"""Random inputs and directions. Each follows from the seed and its name, so a source keeps them as it shrinks."""
 
 import zlib
 
@@ -66,6 +66,11 @@ class Arguments:
             else:
                 array = self.filled(own.name, tuple(evaluate(dim, known) for dim in own.dims), dtype_of(own.element))
             self.arrays[own.name] = array
+
+    def __str__(self):
+        return f"{self.seeds[1]} with {self.symbols}" + f" and {self.arrays.get('steps')} steps" * (
+            "steps" in self.arrays
+        )
 
     def direction(self, name):
         array = self.arrays[name]

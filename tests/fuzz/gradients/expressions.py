@@ -24,10 +24,10 @@ _WITHIN = {
 _ARITHMETIC = ("($ + #)", "($ - #)", "(# - $)", "(-$)", "($ * $)", "($ * #)", "($ * # + #)", "($ * $ - $ * #)")
 _POWERS = ("(# / P)", "($ / 3.0)", "($ ** 2)", "($ ** 3)", "(P ** -2)", "($ ** 0)", "(P ** -1.5)", "(P ** 0.5)")
 _FUNCTIONS = (
-    "sqrt(P)", "rsqrt(P)", "cbrt(P)", "cbrt(-P)", "pow(P, U)", "pow(2.0, U)", "pow($, 3.0)", "hypot($, P)", "hypot(P, #)",
+    "sqrt(P)", "rsqrt(P)", "cbrt(P)", "cbrt(-P)", "pow(P, U)", "pow(2.0, U)", "pow($, 3.0)", "hypot($, P)",
     "exp(U)", "exp(-P)", "exp2(U)", "expm1(U)", "log(P)", "log2(P)", "log10(P)", "log1p(U)", "erf($)", "erfc($)",
     "lgamma(P)", "lgamma(0.4 * U - 1.5)", "sin($)", "cos($)", "tan(U)", "asin(U)", "acos(U)", "atan($)", "atan2($, P)",
-    "atan2(P, #)", "sinh(U)", "cosh(U)", "tanh($)", "fma($, #, #)", "mix($, #, #)",
+    "atan2(P, #)", "sinh(U)", "cosh(U)", "tanh($)", "fma($, #, #)", "mix($, #, #)", "hypot(P, #)",
 )  # fmt: skip
 _KINKS = ("abs($)", "min($, #)", "max($, #)", "max(#, $)", "max($, 0.0)", "clamp($, -0.5, 1.0)", "clamp($, #, P)")
 _JUMPS = ("floor($)", "ceil($)", "round($)", "trunc($)", "sign($)", "($ % 0.7)", "($ % P)", "copysign(P, $ + 0.1)")

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 from fuzz import generator
 from fuzz.context import COMPLEXES, Accessor, Scope, Variable
@@ -50,7 +51,8 @@ class ProgramWriter(Writer):
         body = joined("", [before, self.time_loop(scope) if c.chance(0.6) else self.stages(scope, c.pick(1, 2))[0]])
         body = joined("", [body, optional("$", self.stages(scope, c.pick(0, 0, 1))[0])])
         others = {
-            "h": "readwrite T[3, H, W]", "wave": "read T[steps + 1]", "trace": "write T[steps + 1, W]",
+            "h": "readwrite T[3, H, W]", "past": "readwrite T[steps + 2, H, W]",
+            "wave": "read T[steps + 1]", "trace": "write T[steps + 1, W]",
             "out": "write T[H, W]", "loss": "reduce(+) T", "result": "write T", "at": "read i32[W]", "rate": "T",
         }  # fmt: skip
         declared = {own.name: line for own, line in fields if "buffer" not in line}
@@ -144,6 +146,8 @@ class ProgramWriter(Writer):
     def step(self, scope):
         """What carries the state from one turn to the next."""
         u, v = (own for own in scope.accessors if own.name in ("u", "v"))
+        if self.c.chance(0.4, "rows"):
+            return self.remembered(scope)
         if self.c.chance(0.3):
             return self.over(scope, u)
         return joined("", [self.over(scope, v, u), statement("swap(u, v);")])
@@ -159,6 +163,11 @@ class ProgramWriter(Writer):
         return statement("swap($, $);", *[own.name for own in self.c.random.sample(self.changing(scope, _GRID), 2)])
 
     def temporary(self, scope):
+        if self.c.chance(0.25):  # whose shape may change from turn to turn
+            name, length = self.c.name("g"), f"1 + {self.below(scope, 'W')}"
+            value = self.bounded(self.value(self.item_scope(scope, _ROW), self.element, 1), self.element)
+            fill = f"buffer {name}: {self.element}[{length}];\nover (x in 0..{length}) {{ {name}[x] = $; }}"
+            return statement(f"{fill}\nw[1] += 0.1 * sum({name}[x] * {name}[0] for x in 0..{length});", value)
         accessor, line = self.field(self.c.name("g"), self.c.pick(_GRID, _GRID, _ROW), "buffer")
         after = scope.having(accessors=(*scope.accessors, accessor))
         user = self.over(after, self.c.pick(*self.changing(scope, accessor.dims)), accessor)
@@ -180,14 +189,29 @@ class ProgramWriter(Writer):
 
     def observe(self, scope):
         c, step = self.c, self.steps or "0"
-        row, point = (self.item_scope(scope, dims) for dims in (_ROW, _GRID))
-        return c.choose(
-            (2, lambda: statement(f"over (x in 0..W) {{ trace[{step}, x] = $; }}", self.value(row, self.element, 1))),
-            (1, lambda: statement(f"u[H / 2, W / 2] += wave[{step}];")),
-            (1, lambda: statement(f"over ({_DOMAINS[_GRID][0]}) {{ out[y, x] = $; }}", self.value(point, self.element, 1))),
-            (2, lambda: statement(f"over ({_DOMAINS[_GRID][0]}) {{ loss += $ ** 2; }}", self.value(point, self.element, 0))),
-            (1, lambda: statement("result = $;", self.value(scope, self.element, 1))),
-        )  # fmt: skip
+        dims, store = c.pick(
+            *[(_ROW, f"trace[{step}, x] = $;"), (_GRID, "loss += $ ** 2;")] * 2,
+            (_GRID, "out[y, x] = $;"),
+            ((), "result = $;"),
+            ((), f"u[H / 2, W / 2] += wave[{step}] * (1.0 + 0.1 * $);"),
+        )
+        value = self.value(self.item_scope(scope, dims), self.element, c.pick(0, 1))
+        return statement(f"over ({self.domain(dims)}) {{ {store} }}" if dims else store, value)
+
+    def remembered(self, scope):
+        """Fills a row of an array from its other rows, and uses some row."""
+        c, t = self.c, self.steps
+        name, new, rows = c.pick(
+            *[("past", f"{t} + 1", (t, t, t, f"max({t} - 1, 0)", f"{t} / 2", "0"))] * 3,
+            ("past", t, (f"{t} + 1", "steps + 1")),
+            ("h", f"({t} + 1) % 3", (f"{t} % 3", f"({t} + 2) % 3")),
+        )
+        old = [Variable(f"{name}[{c.pick(*rows)}, y, {c.pick('x', '(x + 1) % W')}]", self.element) for _ in "ab"]
+        inner = self.item_scope(scope, _GRID).having(*old)
+        body = self.stencil(inner, f"{name}[{new}, y, x]", c.chance(0.3), lambda: text(old[0].name))
+        fill = statement(f"over ({self.domain(_GRID)}) {{\n$}}", body)
+        use = f"u[y, x] = 0.7 * u[y, x] + 0.3 * soft({name}[{c.pick(new, new, *rows)}, y, x]);"
+        return joined("", c.random.sample([fill, statement(f"over (y in 0..H, x in 0..W) {{ {use} }}")], 2))
 
     def called(self, scope):
         c, name = self.c, self.c.name("inner")
@@ -210,15 +234,12 @@ class ProgramWriter(Writer):
         accessors = tuple(own for own in scope.accessors if own.name != without)
         return Scope((*variables, *_axes(dims)), accessors, _GRID, in_function=True, loops=int(scope.loops > 0))
 
-    def stencil(self, scope, element, may_read, source=None):
+    def stencil(self, scope, element, may_read, load):
         """Statements that end in a store to a work-item's own element."""
         c, type_ = self.c, self.element
         if may_read and c.chance(0.5):
             scope = scope.having(Variable(element, type_))
         block, scope = self.block(scope, c.pick(0, 0, 0, 0, 1, 2, 3))
-
-        def load():
-            return self.subscript(scope, source, 1) if source else self.value(scope, type_, 0)
 
         def rest():
             if c.chance(0.25):  # a linear stage needs no values kept
@@ -238,7 +259,9 @@ class ProgramWriter(Writer):
     def over(self, scope, target=None, source=None):
         target = target or self.c.pick(*self.changing(scope))
         element = f"{target.name}[{', '.join(map(_AXES.get, target.dims))}]"
-        body = self.stencil(self.item_scope(scope, target.dims, target.name), element, True, source)
+        inner = self.item_scope(scope, target.dims, target.name)
+        load = partial(self.subscript, inner, source, 1) if source else partial(self.value, inner, self.element, 0)
+        body = self.stencil(inner, element, True, load)
         return statement(f"over ({self.domain(target.dims)}) {{\n$}}", body)
 
     def launch(self, scope):
@@ -255,13 +278,14 @@ class ProgramWriter(Writer):
 
         target, mode = c.pick(*operands(self.changing(scope))), c.pick("write", "readwrite")
         sources = [c.pick(*[own for own in operands(scope.accessors) if root(own) != root(target)]) for _ in "ab"]
-        (first, a), (second, b), (_, out) = (self.field(*own) for own in (("a", dims, "read"), ("b", dims, "read"), ("to", dims, mode)))  # fmt: skip
+        (first, a), (second, b) = (self.field(own, dims, "read") for own in "ab")
         index, variables = ", ".join(map(_AXES.get, dims)), (Variable("s", self.element), *_axes(dims))
         inner = Scope(variables, (first, second), dims, in_function=True, loops=1)
         if "@" not in target and c.chance(0.2):  # one array twice, so each work-item keeps to its own element
             sources[1], inner = target, inner.having(Variable(f"b[{index}]", self.element), accessors=(first,))
-        body = self.stencil(inner, f"to[{index}]", mode == "readwrite", first)
-        head = f"kernel {name}({a}, {b}, {out.partition(' border')[0]}, s: {self.element}) over ({self.domain(dims)})"
+        body = self.stencil(inner, f"to[{index}]", mode == "readwrite", partial(self.subscript, inner, first, 1))
+        parameters = f"{a}, {b}, to: {mode} {self.element}[{', '.join(dims)}], s: {self.element}"
+        head = f"kernel {name}({parameters}) over ({self.domain(dims)})"
         c.definitions.append(optional(head + " {\n$}\n", body))
         given = re.sub(r"@(\w)", lambda found: self.below(scope, found[1]), ", ".join([*sources, target]))
         return statement(f"{name}({given}, $);", self.value(scope, self.element, 0))
@@ -294,7 +318,7 @@ class ProgramWriter(Writer):
         is_row = c.chance(0.4) and not (op == "*" and type_ in COMPLEXES)
         inner, place = self.item_scope(scope, _GRID, "w" * is_row), "w[x]" if is_row else total.name
         term = self.value(inner, type_, 1)
-        term = text("1.0 + 0.1 * $", self.bounded(term, type_)) if op == "*" else text("0.125 * $", term) if op == "+" else term  # fmt: skip
+        term = text("1.0 + 0.1 * $", self.bounded(term, type_)) if op == "*" else text("0.125 * $", term)
         update = f"{place} {op}= $;" if op in "+*" else f"{place} = {op}({place}, $);"
         block = statement(f"over ({self.domain(_GRID)}) {{ {update} }}", term)
         if is_row:
