@@ -20,7 +20,7 @@ SMALLER = {
     "schrodinger": {"steps": 20},
     "lennard_jones": {"sorts": 2},
     "finite_volumes": {"across": 10},
-    "inversion": {"side": 14, "shots": 2, "iterations": 1, "tolerance": 0.9},
+    "inversion": {"side": 14, "shots": 2, "iterations": 2, "tolerance": 0.8},
 }
 ALL_IN_ONE_JOB = """
 import runpy, numpy as np, krn
