@@ -160,6 +160,7 @@ class Builtin(Typed):
 
     `spread` repeats one value, of any type, into an array. `select` is a `?:` whose condition is an array: it has that
     and two values of any type, which are both evaluated. `stop_gradient` is its operand, of any type.
+    `recalled` is its first operand, and has the derivative of its second.
     """
 
     name: str

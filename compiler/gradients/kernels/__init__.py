@@ -12,11 +12,14 @@
 | `slopes` | The partial derivatives |
 | `activity` | What a derivative flows through, and what is refused |
 | `forward` | Tangents |
+| `gathers` | The adjoint of a stage whose loops only add up and write |
 | `scatters`, `reverse`, `checkpoints` | The adjoint of any stage |
+| `residuals` | Has a kernel keep its sums for its adjoint |
 | `plans`, `steps` | Drop what is dead, and declare the kernels |
 """
 
 from krn.compiler.gradients.kernels.derivatives import Derivatives
+from krn.compiler.gradients.kernels.residuals import Split, split
 from krn.compiler.gradients.kernels.steps import Steps
 
-__all__ = ["Derivatives", "Steps"]
+__all__ = ["Derivatives", "Split", "Steps", "split"]

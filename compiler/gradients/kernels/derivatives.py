@@ -17,7 +17,7 @@ from krn.compiler.gradients.kernels.scatters import scatter
 from krn.compiler.gradients.kernels.steps import Steps, finished
 from krn.compiler.instance import Instance
 from krn.compiler.program.trees import may_change
-from krn.compiler.traverse import rewrite
+from krn.compiler.traverse import accesses_in, rewrite
 from krn.dsl import tree
 from krn.dsl.limits import deep_recursion
 
@@ -51,10 +51,11 @@ class Derivatives:
                 }
         return {name: frozenset(found[name]) for name in self._changed}
 
-    @property
-    def may_fault(self) -> bool:
-        """A derivative is memory-safe, but only the launch itself makes all of its checks."""
-        return bool(self._instance.unproved(None))
+    def _may_fail_otherwise(self) -> bool:
+        """A derivative reports an index outside a buffer as the launch would, and makes no other checks."""
+        sites, accesses = self._instance.signature.sites, accesses_in(self._instance.prepared.body)
+        renewed = {own.place.site for own in accesses}
+        return any(own not in renewed or sites[own].kind != "out-of-bounds" for own in self._primal.unproved)
 
     def adjoint(self, inputs: Set[str], outputs: Set[str], fresh: Set[str] = frozenset()) -> Steps:
         """From the cotangents of the outputs' new contents to those of the inputs' old ones. Raises `CompileError`.
@@ -131,7 +132,7 @@ class Derivatives:
         steps = finished(primal, plan, names, launch_at=0)
         if not (overwrites := [name for name in self._changed if name in steps.needs]):
             return steps
-        if not self.may_fault:
+        if not self._may_fail_otherwise():
             return finished(primal, plan, names, launch_at=len(plan.steps))
         # The launch goes first, so that the fault is its own.
         later, plan.steps = plan.steps, []

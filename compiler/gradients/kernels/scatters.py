@@ -7,16 +7,22 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import cache, partial
+from itertools import compress
+from operator import not_
+from typing import TypeAlias
 
 from krn.compiler import build, ir
 from krn.compiler.gradients.kernels.activity import Activity
-from krn.compiler.gradients.kernels.model import MAX_AXES, columns, moved
+from krn.compiler.gradients.kernels.model import MAX_AXES, columns, is_formula, moved, over_elements
 from krn.compiler.gradients.kernels.plans import Plan
 from krn.compiler.gradients.kernels.reverse import transposed
-from krn.compiler.lowering.values import scalar_at
+from krn.compiler.lowering.values import Path, each_scalar, scalar_at
 from krn.compiler.traverse import MemoryAccess
 from krn.compiler.writer import Writer
-from krn.dsl.types import Complex, Scalar, Struct
+from krn.dsl.types import Complex, Struct
+
+_Part: TypeAlias = tuple[str, tuple[ir.Expr | None, ...]]  # a buffer, and its fixed indices
 
 
 def scatter(plan: Plan, activity: Activity, cotangents: Mapping[str, ir.Memory], fresh: Collection[str]) -> None:
@@ -32,39 +38,58 @@ def scatter(plan: Plan, activity: Activity, cotangents: Mapping[str, ir.Memory],
 class Sums:
     """Temporaries that take a cotangent's updates, and are added to it afterwards. Each field has its own.
 
-    They are for what cannot be a `reduce`: a struct, or a buffer that the stage also loads.
+    They are for what cannot be a `reduce`: a struct, or a buffer that the stage also loads. They leave out an axis on
+    which the launch's scalars give the index, as in `history[t - 1, i]`.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._found = plan, dict[str, tuple[ir.Memory, dict[tuple[str, ...], ir.Memory]]]()
+    def __init__(self, plan: Plan, scalars: Collection[ir.Var]) -> None:
+        self._plan, self._scalars = plan, set(scalars)
+        self._found: dict[_Part, tuple[ir.Memory, dict[tuple[str, ...], ir.Memory]]] = {}
 
     def place(self, place: ir.Place) -> ir.Place:
         """In the stead of one in a cotangent."""
-        memory = replace(place.memory, borders=())
-        _, own = self._found.setdefault(memory.name, (memory, {}))
+        memory = place.memory
+        is_fixed = [
+            not memory.borders and not isinstance(own, ir.Const) and is_formula(own, self._scalars)
+            for own in place.indices
+        ]
+        part = memory.name, tuple(own if flag else None for own, flag in zip(place.indices, is_fixed, strict=True))
+        _, temporaries = self._found.setdefault(part, (replace(memory, borders=()), {}))
         fields = tuple(step for step in place.path if isinstance(step, str))
-        steps = tuple(step for step in place.path if not isinstance(step, str))
         _, shape, scalar = next(column for column in columns(memory.element) if column[0] == fields)
-        extents, indices, borders = memory.extents, place.indices, place.memory.borders
+        extents, indices = (tuple(compress(own, map(not_, is_fixed))) for own in (memory.extents, place.indices))
+        borders = memory.borders
         if shape and len(extents) == MAX_AXES:
             return place
         if shape:
-            lengths = tuple(map(build.const, shape))
+            lengths, steps = tuple(map(build.const, shape)), [own for own in place.path if not isinstance(own, str)]
             extents, indices = (*extents, build.product(lengths)), (*indices, build.row_major(steps, lengths))
             borders = borders and (*borders, "zero")
-        if fields not in own:
-            own[fields] = self._plan.temporary("_".join((memory.name, *fields)), scalar.computed_in, extents)
-        return ir.Place(replace(own[fields], borders=borders), indices, (), place.when, place.site)
+        if fields not in temporaries:
+            temporaries[fields] = self._plan.temporary("_".join((memory.name, *fields)), scalar.computed_in, extents)
+        return ir.Place(replace(temporaries[fields], borders=borders), indices, (), place.when, place.site)
 
     def commit(self) -> None:
-        for memory, _ in self._found.values():
-            self._plan.for_each_scalar(memory, self._add)
+        for part in self._found:
+            self._commit(part)
 
-    def _add(self, out: Writer, place: ir.Place, type_: Scalar) -> None:
-        if tuple(step for step in place.path if isinstance(step, str)) in self._found[place.memory.name][1]:
-            term = out.load("term", type_.computed_in, self.place(place))
-            total = build.add(build.widened(out.load("old", type_, place)), term)
-            out.emit(ir.Store(place, build.cast(total, type_)))
+    def _commit(self, part: _Part) -> None:
+        out, (memory, temporaries), fixed = Writer(), self._found[part], part[1]
+        domain, indices = over_elements(memory)
+        indices = tuple(own if index is None else index for own, index in zip(indices, fixed, strict=True))
+
+        def add(path: Path) -> None:
+            if tuple(step for step in path if isinstance(step, str)) in temporaries:
+                place, type_ = ir.Place(memory, indices, path), scalar_at(memory.element, path)
+                term = out.load("term", type_.computed_in, self.place(place))
+                out.emit(
+                    ir.Store(place, build.cast(build.add(build.widened(out.load("old", type_, place)), term), type_))
+                )
+
+        pairs = zip(fixed, memory.extents, strict=True)
+        with out.when(build.all_of(build.op("inside", index, n) for index, n in pairs if index is not None)):
+            each_scalar(out, memory.element, add)
+        self._plan.launch([own for own, index in zip(domain, fixed, strict=True) if index is None], out.draft.block)
 
 
 def is_struct(memory: ir.Memory) -> bool:
@@ -74,8 +99,8 @@ def is_struct(memory: ir.Memory) -> bool:
 class _Buffers:
     def __init__(self, plan: Plan, activity: Activity, cotangents: Mapping[str, ir.Memory]) -> None:
         self.activity, self.aliasing, self.cotangents = activity, activity.flow.aliasing, cotangents
-        self.tracked, self.sums = activity.tracked, Sums(plan)
-        self.apart: dict[str, bool] = {}
+        self.tracked, self.sums = activity.tracked, Sums(plan, activity.flow.primal.scalars)
+        self.are_apart = cache(partial(activity.flow.primal.are_apart, activity.flow.stage))
 
     def is_tracked(self, write: MemoryAccess) -> bool:
         memory = write.place.memory
@@ -89,7 +114,8 @@ class _Buffers:
         """The others see only old contents, so their cotangents can wait until the stores have taken theirs."""
         if load.place.memory.name not in self.tracked:
             return False
-        return self.aliasing.follows_a_write(load) or self.aliasing.is_beside_a_store(load)
+        is_own = self.are_apart(load.place.memory.name) or self.aliasing.is_beside_a_store(load)
+        return is_own or self.aliasing.follows_a_write(load)
 
     def is_ordered(self, access: MemoryAccess) -> bool:
         if access.place.memory.space != ir.Space.BUFFER:
@@ -106,10 +132,10 @@ class _Buffers:
         return cotangent
 
     def give(self, out: Writer, load: ir.Load, place: ir.Place, cotangent: ir.Expr) -> None:
-        name, flow = place.memory.name, self.activity.flow
+        name = place.memory.name
         place = moved(place, self.cotangents[name])
-        if name not in self.apart:
-            self.apart[name] = flow.primal.are_apart(flow.stage, name)
-        if not self.is_in_place(load) and (name in self.tracked or (is_struct(place.memory) and not self.apart[name])):
+        if not self.is_in_place(load) and (
+            name in self.tracked or (is_struct(place.memory) and not self.are_apart(name))
+        ):
             place = self.sums.place(place)
         out.emit(ir.Reduce("add", place, cotangent))

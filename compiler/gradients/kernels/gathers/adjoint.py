@@ -68,8 +68,12 @@ class _Adjoint:
         self.changed = [own for own in self.writes if own.place.data.memory.name in activity.inputs]
         self.saved_stores = list[Write]()
         self.in_place, saved = self._ways_to_change()
-        seeds = [(own.value, Term(own.context, self._seed(own, own.place.data.memory.name in saved))) for own in self.writes]
-        self.cleared = [own for own in self.changed if own.replaces and own.place.data.memory.name not in (*self.in_place, *saved)]
+        seeds = [
+            (own.value, Term(own.context, self._seed(own, own.place.data.memory.name in saved))) for own in self.writes
+        ]
+        self.cleared = [
+            own for own in self.changed if own.replaces and own.place.data.memory.name not in (*self.in_place, *saved)
+        ]
         self.pullback = Pullback(graph, self.builder, seeds)
         self.pieces, self.scatters, self.own = list[_Piece](), list[tuple[Node, Term]](), list[tuple[Node, Term]]()
         self.padded = list[tuple[Node, Padded]]()
@@ -84,7 +88,9 @@ class _Adjoint:
     def _plainly(self, context: Context) -> Context:
         return Context(context.variables).under(*map(self.plain, context.guards))
 
-    def _load(self, memory: ir.Memory, indices: Sequence[ir.Expr], type_: Scalar, path: Sequence[str | None] = ()) -> Node:
+    def _load(
+        self, memory: ir.Memory, indices: Sequence[ir.Expr], type_: Scalar, path: Sequence[str | None] = ()
+    ) -> Node:
         """Exactly at those indices."""
         return self.graph.make("load", indices, type_, Source(memory, (None,) * len(memory.extents), tuple(path)))
 
@@ -93,7 +99,9 @@ class _Adjoint:
             return self._load(self.cotangents[target.name], (), target.type)
         target = self.plain(target)
         assert isinstance(target, Node)
-        return self.graph.make("load", target.args, target.type, target.data._replace(memory=self.cotangents[target.data.memory.name]))
+        return self.graph.make(
+            "load", target.args, target.type, target.data._replace(memory=self.cotangents[target.data.memory.name])
+        )
 
     def _temporary(self, name: str, variables: Sequence[Index], type_: Scalar) -> Node:
         """A load of its element for those variables."""
@@ -102,7 +110,9 @@ class _Adjoint:
             raise UnsuitedError
         lengths = (graph.op("sub", end, begin) for _, begin, end in boxes)  # type: ignore[arg-type]
         extents = [as_tree(graph.trust(chosen(Facts(graph), "max", [own, build.ZERO]))) for own in lengths]
-        return self._load(self.plan.temporary(name, type_, extents), [graph.op("sub", *box[:2]) for box in boxes], type_)  # type: ignore[arg-type]
+        return self._load(
+            self.plan.temporary(name, type_, extents), [graph.op("sub", *box[:2]) for box in boxes], type_
+        )  # type: ignore[arg-type]
 
     def _result(self, context: Context, place: Node, value: ir.Expr, when: ir.Expr = ir.TRUE) -> Result:
         """Sets an element for each point of the context's box."""
@@ -111,7 +121,9 @@ class _Adjoint:
             raise UnsuitedError
         axes = axes_for(graph, context.variables)
         moved = graph.make("load", [graph.substitute(own, axes) for own in place.args], place.type, place.data)
-        return Result(_indices(axes.values()), moved, graph.substitute(value, axes), "set", graph.substitute(when, axes))
+        return Result(
+            _indices(axes.values()), moved, graph.substitute(value, axes), "set", graph.substitute(when, axes)
+        )
 
     # The cotangents of what the stage changes
 
@@ -119,16 +131,30 @@ class _Adjoint:
         """Of the buffers that it both loads and changes: those whose cotangents one last launch can transform in place,
         and those whose stores' cotangents must first be saved.
         """
-        varied = (own for own in nodes_in((own.value for own in self.writes), self.builder.is_varied) if own.name == "load")
+        varied = (
+            own for own in nodes_in((own.value for own in self.writes), self.builder.is_varied) if own.name == "load"
+        )
         loads = [own for own in varied if self.builder.is_varied(own)]
-        names = list({own.place.data.memory.name: None for own in self.changed}.keys() & {own.data.memory.name for own in loads})
+        names = list(
+            {own.place.data.memory.name: None for own in self.changed}.keys() & {own.data.memory.name for own in loads}
+        )
         names.sort()
         writes = [own for own in self.changed if own.place.data.memory.name in names]
         places = [*(own.place for own in writes), *(own for own in loads if own.data.memory.name in names)]
         variables, flow = {own.context.variables for own in writes}, self.activity.flow
-        is_simple = len(variables) == 1 and all(own.replaces for own in writes) and all(own.free == {*min(variables)} for own in places)
-        is_simple = is_simple and all(self._are_side_by_side(a, b) for a in places for b in places if a.data.memory.name == b.data.memory.name)
-        is_simple = is_simple and not any(any(own.data.rules) for own in places) and all(flow.primal.are_apart(flow.stage, name) for name in names)
+        is_simple = (
+            len(variables) == 1
+            and all(own.replaces for own in writes)
+            and all(own.free == {*min(variables)} for own in places)
+        )
+        is_simple = is_simple and all(
+            self._are_side_by_side(a, b) for a in places for b in places if a.data.memory.name == b.data.memory.name
+        )
+        is_simple = (
+            is_simple
+            and not any(any(own.data.rules) for own in places)
+            and all(flow.primal.are_apart(flow.stage, name) for name in names)
+        )
         return (names, []) if is_simple else ([], names)
 
     def _are_side_by_side(self, a: Node, b: Node) -> bool:
@@ -148,7 +174,9 @@ class _Adjoint:
 
     def _clearing(self, write: Write) -> Result:
         place = self._of_cotangent(write.place)
-        return self._result(write.context, place, build.const(0, place.type), self.graph.when(write.context.guards, ir.TRUE))
+        return self._result(
+            write.context, place, build.const(0, place.type), self.graph.when(write.context.guards, ir.TRUE)
+        )
 
     def _in_place_values(self) -> list[tuple[Context, Node, ir.Expr, ir.Expr]]:
         """For each scalar of an element: its new cotangent, and where it has one."""
@@ -213,12 +241,33 @@ class _Adjoint:
                 low, last = (chosen(Facts(graph), op, own) for op, own in zip(("min", "max"), ends, strict=True))  # type: ignore[arg-type]
                 if not Facts(graph).hold(graph.op("and", graph.op("ge", low, 0), graph.op("lt", last, extents[axis]))):
                     margins[axis] = rule, low, graph.op("add", last, 1)
-        lengths = [chosen(Facts(graph), "max", [graph.op("sub", margins[at][2], margins[at][1]), build.ZERO]) if at in margins else own for at, own in enumerate(extents)]
+        lengths = [
+            chosen(Facts(graph), "max", [graph.op("sub", margins[at][2], margins[at][1]), build.ZERO])
+            if at in margins
+            else own
+            for at, own in enumerate(extents)
+        ]
         type_ = first.type.computed_in
-        padded = Padded(self.plan.temporary(f"{memory.name}_padded", type_, [as_tree(graph.trust(own)) for own in lengths]), type_, extents, margins)
+        padded = Padded(
+            self.plan.temporary(f"{memory.name}_padded", type_, [as_tree(graph.trust(own)) for own in lengths]),
+            type_,
+            extents,
+            margins,
+        )
         source = Source(padded.memory, tuple("zero" if rule == "zero" else None for rule in rules), ())
         moved = [
-            (graph.make("load", [graph.op("sub", own, margins[at][1]) if at in margins else own for at, own in enumerate(load.args)], type_, source), term)
+            (
+                graph.make(
+                    "load",
+                    [
+                        graph.op("sub", own, margins[at][1]) if at in margins else own
+                        for at, own in enumerate(load.args)
+                    ],
+                    type_,
+                    source,
+                ),
+                term,
+            )
             for load, term in sites
         ]
         self._invert(moved, may_pad=False)
@@ -257,7 +306,11 @@ class _Adjoint:
         if inner and not load.free and can_sum(graph, inner, guards):
             outside, total = summed(graph, inner, guards, term.value)
             term = Term(Context(tuple(var for var in variables if var not in inner), tuple(outside)), total)
-            term = term if all(map(Facts(graph).hold, demands(graph, load))) else replace(term, context=term.context.under(graph.op("ne", total, 0)))
+            term = (
+                term
+                if all(map(Facts(graph).hold, demands(graph, load)))
+                else replace(term, context=term.context.under(graph.op("ne", total, 0)))
+            )
         variables, axes = term.context.variables, list[Index]()
         ties = [free(own) for own in term.context.guards if is_a(own, "bound")]
         for var in variables[:MAX_AXES]:
@@ -276,14 +329,20 @@ class _Adjoint:
         pieces, in_place = self._with_domains(unset), self._in_place_values()
         scatters = [(load, *self._scattering(load, term)) for load, term in self.scatters]
         changing = [self.cotangents[name].name for name in self.in_place]
-        uses = [Use(own.solution.axes, own.solution.values, own.solution.sums(own.term), *_as_one(graph, own)) for own in pieces]
+        uses = [
+            Use(own.solution.axes, own.solution.values, own.solution.sums(own.term), *_as_one(graph, own))
+            for own in pieces
+        ]
         for load, axes, loops, term in scatters:
             moved = axes_for(graph, axes)
             roots = graph.make("update", (load, term.value), term.value.type, len(uses))
             uses.append(Use(_indices(moved.values()), moved, loops, term.context.guards, roots))
         for context, _, value, when in in_place:
             moved = axes_for(graph, context.variables)
-            uses += [Use(_indices(moved.values()), moved, (), guards, own, changing) for guards, own in (((), when), ((when,), value))]
+            uses += [
+                Use(_indices(moved.values()), moved, (), guards, own, changing)
+                for guards, own in (((), when), ((when,), value))
+            ]
         stored = self._store_cuts(uses)
 
         for write in self.saved_stores:
@@ -297,11 +356,16 @@ class _Adjoint:
                 self.plan.fill(next(own for own in self.cotangents.values() if own.name == name))
         for use in uses[len(pieces) :][: len(scatters)]:
             self.launches.add(self._scatter(use, stored))
-        self.launches.add_together([self._result(context, place, stored(value), stored(when)) for context, place, value, when in in_place])
+        self.launches.add_together(
+            [self._result(context, place, stored(value), stored(when)) for context, place, value, when in in_place]
+        )
         for write in self.cleared:
             self.launches.add(self._clearing(write))
         sites = self.builder.sites
-        self.launches.write(self.plan, sites | {self.cotangents[name].name: site for name, site in sites.items() if name in self.cotangents})
+        self.launches.write(
+            self.plan,
+            sites | {self.cotangents[name].name: site for name, site in sites.items() if name in self.cotangents},
+        )
 
     def _store_cuts(self, uses: Sequence[Use]) -> Rewrite:
         """Gives the function that puts loads in their place."""
@@ -324,8 +388,12 @@ class _Adjoint:
             place = self._load(piece.load.data.memory, piece.solution.indices, piece.load.type, piece.load.data.path)
             terms.setdefault((use.axes, place), []).append(value)
         for load, padded in self.padded:
-            axes = _indices(axes_for(graph, [Index("i", build.ZERO.type, box=(build.ZERO, own)) for own in padded.extents]).values())
-            terms.setdefault((axes, self._load(load.data.memory, axes, load.type, load.data.path)), []).append(padded.gathered(graph, axes))
+            axes = _indices(
+                axes_for(graph, [Index("i", build.ZERO.type, box=(build.ZERO, own)) for own in padded.extents]).values()
+            )
+            terms.setdefault((axes, self._load(load.data.memory, axes, load.type, load.data.path)), []).append(
+                padded.gathered(graph, axes)
+            )
         results = []
         for (axes, place), values in terms.items():
             when = graph.when(Facts(graph, variables=axes).needed(demands(graph, place)), ir.TRUE)
@@ -346,22 +414,39 @@ class _Adjoint:
                 found = {own.place: own for own in results if own.axes == first.axes and own.when == ir.TRUE}
                 unset.remove(first.name)
                 setting = [found.get(own) or Result(first.axes, own, build.const(0, own.type), "add") for own in places]
-                return [*(replace(own, kind="set") for own in setting), *(own for own in results if not any(own is new for new in setting))]
+                return [
+                    *(replace(own, kind="set") for own in setting),
+                    *(own for own in results if not any(own is new for new in setting)),
+                ]
         return results
 
     def _whole_element(self, result: Result) -> list[Node] | None:
         """All scalars that belong to a point of its axes, if the other axes are short and constant."""
         memory, count = result.place.data.memory, len(result.place.data.rules)
         options = [
-            [index] if index in result.axes else [build.const(at) for at in range(min(n, _MAX_SCALARS + 1))] if (n := build.integer_value(extent)) is not None else None
+            [index]
+            if index in result.axes
+            else [build.const(at) for at in range(min(n, _MAX_SCALARS + 1))]
+            if (n := build.integer_value(extent)) is not None
+            else None
             for index, extent in zip(result.place.args, memory.extents, strict=False)
         ]
-        if None in options or free(*result.place.args[count:]) or len({*result.place.args[:count]} & {*result.axes}) != sum(own in result.axes for own in result.place.args):
+        if (
+            None in options
+            or free(*result.place.args[count:])
+            or len({*result.place.args[:count]} & {*result.axes})
+            != sum(own in result.axes for own in result.place.args)
+        ):
             return None
         if scalars_in(memory.element) * prod(len(own or ()) for own in options) > _MAX_SCALARS:
             return None
         return [
-            self._load(memory, (*indices, *(own for own in path if not isinstance(own, str))), scalar_at(memory.element, path), [own if isinstance(own, str) else None for own in path])
+            self._load(
+                memory,
+                (*indices, *(own for own in path if not isinstance(own, str))),
+                scalar_at(memory.element, path),
+                [own if isinstance(own, str) else None for own in path],
+            )
             for indices in product(*options)  # type: ignore[arg-type]
             for path in scalar_paths(memory.element)
         ]
@@ -371,7 +456,9 @@ class _Adjoint:
         update = graph.substitute(stored(use.value), use.values)
         place = update.args[0] if isinstance(update, Node) else None
         assert isinstance(place, Node)
-        guards = Facts(graph, variables=use.axes).needed(graph.substitute(stored(own), use.values) for own in use.guards)
+        guards = Facts(graph, variables=use.axes).needed(
+            graph.substitute(stored(own), use.values) for own in use.guards
+        )
         (_, outside), *loops = levels(graph, use.sums, guards)
         value: ir.Expr = update
         for var, (bounds, tests) in zip(reversed(use.sums), reversed(loops), strict=True):

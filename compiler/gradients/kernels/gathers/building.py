@@ -94,7 +94,9 @@ class Builder:
             return args[0]
         return self.graph.op(expr.name, *args, type_=expr.type)
 
-    def enter(self, name: str, begin: ir.Expr, end: ir.Expr, context: Context, may_shift: bool) -> tuple[Context, ir.Expr, tuple[ir.Expr, ir.Expr]]:
+    def enter(
+        self, name: str, begin: ir.Expr, end: ir.Expr, context: Context, may_shift: bool
+    ) -> tuple[Context, ir.Expr, tuple[ir.Expr, ir.Expr]]:
         """The context in a range, the value of its variable, and the bounds of the new one. A band counts from its begin."""
         graph = self.graph
         lowers, uppers = list(operands(graph, "max", begin)), list(operands(graph, "min", end))
@@ -165,7 +167,9 @@ class Builder:
     def branch(self, branch: ir.If, values: _Values, context: Context) -> None:
         graph, condition = self.graph, self.value(branch.condition, values)
         arms = ChainMap({}, values), ChainMap({}, values)
-        for block, own, holds in zip((branch.then, branch.otherwise), arms, (condition, graph.op("not", condition)), strict=True):
+        for block, own, holds in zip(
+            (branch.then, branch.otherwise), arms, (condition, graph.op("not", condition)), strict=True
+        ):
             if holds != ir.FALSE:
                 self.block(block, own, context.under(holds))
         for var in carried_by((branch,)):
@@ -195,11 +199,19 @@ class Builder:
                 results[where] = graph.usual_fold(op, counter, *bounds, term)
                 results[best] = graph.usual_fold(op[3:], counter, *bounds, term)
         for var, mark in () if ends_early or op.startswith("arg") else marks.items():
-            for name in _ACCUMULATING if var.type.is_integer else _ACCUMULATING[:4] if var.type.is_float else ("and", "or"):
+            for name in (
+                _ACCUMULATING if var.type.is_integer else _ACCUMULATING[:4] if var.type.is_float else ("and", "or")
+            ):
                 term = self.term(turn[var], mark, name)
-                if term is not None and own_marks.isdisjoint(free(term)) and not (name != "add" and self.is_varied(term)):
+                if (
+                    term is not None
+                    and own_marks.isdisjoint(free(term))
+                    and not (name != "add" and self.is_varied(term))
+                ):
                     total = graph.usual_fold(name, counter, *bounds, graph.when(tests, term, identity(name, var.type)))
-                    results[var] = total if values[var] == identity(name, var.type) else graph.op(name, values[var], total)
+                    results[var] = (
+                        total if values[var] == identity(name, var.type) else graph.op(name, values[var], total)
+                    )
                     break
         values.update(results)
 

@@ -15,7 +15,16 @@ from heapq import heappop, heappush
 
 from krn.compiler import ir
 from krn.compiler.gradients.kernels.gathers.facts import in_range
-from krn.compiler.gradients.kernels.gathers.graph import Graph, Index, Node, conjuncts, free, has_fold, nodes_in, operands_of
+from krn.compiler.gradients.kernels.gathers.graph import (
+    Graph,
+    Index,
+    Node,
+    conjuncts,
+    free,
+    has_fold,
+    nodes_in,
+    operands_of,
+)
 from krn.compiler.gradients.kernels.model import MAX_AXES
 
 _COSTLY = ir.APPROXIMATE | {"div", "sqrt"}
@@ -58,12 +67,20 @@ def choose_cuts(graph: Graph, uses: Sequence[Use], shared: Collection[ir.Expr]) 
 
 
 def _can_cut(node: Node) -> bool:
-    return node.name != "update" and len(node.free) <= MAX_AXES and all(isinstance(var, Index) and None not in var.box for var in node.free)
+    return (
+        node.name != "update"
+        and len(node.free) <= MAX_AXES
+        and all(isinstance(var, Index) and None not in var.box for var in node.free)
+    )
 
 
 def _core(value: ir.Expr) -> ir.Expr:
     """Without the factors that are the same everywhere."""
-    while isinstance(value, Node) and value.name in ("mul", "neg", "cast") and len(moving := [own for own in value.args if free(own)]) == 1:
+    while (
+        isinstance(value, Node)
+        and value.name in ("mul", "neg", "cast")
+        and len(moving := [own for own in value.args if free(own)]) == 1
+    ):
         value = moving[0]
     return value
 
@@ -93,7 +110,7 @@ class _Survey:
     def __init__(self, graph: Graph, uses: Sequence[Use], shared: Collection[ir.Expr], chosen: set[Node]) -> None:
         self.graph, self.chosen, self.cuts = graph, chosen, dict[Node, Cut]()
         self._repeated, self._places = set[Node](), dict[Node, set[Hashable]]()
-        self._costly = {own for own in shared if isinstance(own, Node) and _cost([_core(own)]) > 1}
+        self._costly = {core for core in map(_core, shared) if _cost([core]) > 1}
         for node in nodes_in(root for use in uses for root in (*use.guards, use.value)):
             if node.name == "fold" or any(arg in self._costly for arg in node.args):
                 self._costly.add(node)
@@ -103,18 +120,33 @@ class _Survey:
         while pending := [node for node in self.cuts if node not in done]:
             done.add(node := max(pending, key=lambda own: own.number))
             axes = axes_for(graph, self.cuts[node].variables)
-            self._visit(Use(tuple(own for own in axes.values() if isinstance(own, Index)), axes, (), self.cuts[node].guards, node), node)
+            self._visit(
+                Use(
+                    tuple(own for own in axes.values() if isinstance(own, Index)),
+                    axes,
+                    (),
+                    self.cuts[node].guards,
+                    node,
+                ),
+                node,
+            )
 
     def more(self) -> set[Node]:
         """What lies inside a new cut is judged in the next round."""
         if self._repeated:
             return self._repeated
-        found = {fold for fold, places in self._places.items() if len(places) > 1 and fold not in self.chosen and _can_cut(fold)}
+        found = {
+            fold
+            for fold, places in self._places.items()
+            if len(places) > 1 and fold not in self.chosen and _can_cut(fold)
+        }
         return found - set(nodes_in(arg for fold in found for arg in fold.args))
 
     def _visit(self, use: Use, own: Node | None = None) -> None:
         levels = {var: at + 1 for at, var in enumerate(use.sums)}
-        levels |= {var: max((levels.get(each, 0) for each in free(value)), default=0) for var, value in use.values.items()}  # type: ignore[call-overload]
+        levels |= {
+            var: max((levels.get(each, 0) for each in free(value)), default=0) for var, value in use.values.items()
+        }  # type: ignore[call-overload]
         # A cut's guards are computed in full, so that it needs no later one.
         roots = [(guard, use.guards[:at]) for at, guard in enumerate(use.guards) if own is None]
         self._use, self._own, self._seen = use, own, set[Hashable]()
@@ -134,7 +166,10 @@ class _Survey:
             reach(*root)
         while pending:
             _, node = heappop(pending)
-            level, given = max((levels.get(var, 0) for var in node.free if isinstance(var, Index)), default=0), guards[node]
+            level, given = (
+                max((levels.get(var, 0) for var in node.free if isinstance(var, Index)), default=0),
+                guards[node],
+            )
             if node is not self._own and node in self.chosen:
                 self._note(node, given)
             elif node is not self._own and self._must_cut(node, level and len(node.free) < outer + level):
@@ -144,12 +179,18 @@ class _Survey:
                     reach(bound, given)
                 self._fold(node, given)
             else:
-                holds = [(), (), ()] if node.name != "branch" else [(), *(tuple(conjuncts(own)) for own in (node.args[0], self.graph.op("not", node.args[0])))]
+                holds = (
+                    [(), (), ()]
+                    if node.name != "branch"
+                    else [(), *(tuple(conjuncts(own)) for own in (node.args[0], self.graph.op("not", node.args[0])))]
+                )
                 for at, arg in enumerate(operands_of(node)):
                     reach(arg, (*given, *holds[at]) if node.name == "branch" else given)
 
     def _must_cut(self, node: Node, is_repeated: bool | int) -> bool:
-        loads = (own for own in nodes_in([node] * bool(node.name == "fold" and self._use.changing)) if own.name == "load")
+        loads = (
+            own for own in nodes_in([node] * bool(node.name == "fold" and self._use.changing)) if own.name == "load"
+        )
         if any(own.data.memory.name in self._use.changing for own in loads):
             return True
         is_widened = node.name == "cast" and node.args[0].type.is_half
@@ -157,7 +198,9 @@ class _Survey:
 
     def _fold(self, fold: Node, given: _Guards) -> None:
         use, var = self._use, fold.data[1]
-        self._places.setdefault(fold, set()).add((use.axes, frozenset((own, use.values.get(own, own)) for own in fold.free)))  # type: ignore[call-overload]
+        self._places.setdefault(fold, set()).add(
+            (use.axes, frozenset((own, use.values.get(own, own)) for own in fold.free))
+        )  # type: ignore[call-overload]
         given = tuple(own for own in given if free(own) <= fold.free)
         if (fold, given) not in self._seen:
             self._seen.add((fold, given))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMappin
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 from krn.compiler import build, ir
 from krn.compiler.gradients.kernels.gathers.facts import Facts
@@ -37,40 +38,53 @@ _MAX_EVALUATIONS = 60_000
 _Total = tuple[ir.Var, ir.Expr]  # with its term
 
 
+class _Loop(NamedTuple):
+    var: Index
+    begin: ir.Expr
+    end: ir.Expr
+
+
 def with_early_folds(graph: Graph, roots: Sequence[ir.Expr], axes: Sequence[Index]) -> list[ir.Expr]:
     """Marks the folds that lie under a loop or a test of a variable which they do not have."""
 
     @cache
-    def marked(node: ir.Expr, path: tuple[ir.Expr, ...], scope: frozenset[ir.Var]) -> ir.Expr:
-        """`path` has the conditions and the folds around it, and `scope` the variables that are defined outside those."""
+    def marked(node: ir.Expr, path: tuple[ir.Expr | _Loop, ...]) -> ir.Expr:
+        """`path` has the conditions and the loops around it."""
         if not isinstance(node, Node) or not node.has_fold:
             return node
+        paths = [path] * len(node.args)
         if node.name == "branch":
-            ways = (), tuple(conjuncts(node.args[0])), (graph.op("not", node.args[0]),)
-            return graph.rebuilt(node, [marked(arg, (*path, *way), scope) for arg, way in zip(node.args, ways, strict=True)])
-        if node.name != "fold":
-            return graph.rebuilt(node, [marked(arg, path, scope) for arg in node.args])
-        inner = (marked(arg, (node,) * (at == 2), scope | node.free) for at, arg in enumerate(node.args))
-        new, start = graph.rebuilt(node, list(inner)), 0
-        for at, step in enumerate(path):
-            start = at + 1 if isinstance(step, Node) and step.name == "fold" and step.data[1] in node.free else start
-        loops = [own for own in path[start:] if is_a(own, "fold")]
-        tests = [own for own in path[start:] if own not in loops]
-        own = [test for test in tests if free(test) <= node.free]
-        if node.data[0] == EACH or (not loops and len(own) == len(tests)):
-            return new
-        facts = Facts(graph, variables=sorted(scope | node.free, key=graph.rank))
-        is_sure = len(own) == len(tests) and all(isinstance(loop, Node) and facts.hold(graph.op("lt", *loop.args[:2])) for loop in loops)
-        new = graph.when([marked(test, (), scope) for test in own], new)
-        return graph.make("early", (new if is_sure else safe(graph, new, facts),), node.type)
+            paths[1:] = ((*path, *conjuncts(own)) for own in (node.args[0], graph.op("not", node.args[0])))
+        elif node.name == "fold":
+            loop = _Loop(node.data[1], *node.args[:2])
+            paths[2] = (*(own for own in path if own != loop), loop)
+        new = graph.rebuilt(node, list(map(marked, node.args, paths)))
+        return early(new, node, path) if node.name == "fold" and node.data[0] != EACH else new
 
-    return [marked(root, (), frozenset(axes)) for root in roots]
+    def early(new: ir.Expr, fold: Node, path: tuple[ir.Expr | _Loop, ...]) -> ir.Expr:
+        """It takes along the tests of its own variables."""
+        start = max(
+            (at + 1 for at, own in enumerate(path) if isinstance(own, _Loop) and own.var in fold.free), default=0
+        )
+        loops = [own for own in path[start:] if isinstance(own, _Loop)]
+        tests = [own for own in path[start:] if not isinstance(own, _Loop)]
+        taken = [own for own in tests if free(own) <= fold.free]
+        if not loops and len(taken) == len(tests):
+            return new
+        facts = Facts(graph, variables=(*axes, *graph.in_order(fold)))
+        is_sure = len(taken) == len(tests) and all(facts.hold(graph.op("lt", own.begin, own.end)) for own in loops)
+        new = graph.when([marked(own, ()) for own in taken], new)
+        return graph.make("early", (new if is_sure else safe(graph, new, facts),), fold.type)
+
+    return [marked(root, ()) for root in roots]
 
 
 class Emitter:
     """An `update` node has a load of its place and a value, and is a `Reduce`."""
 
-    def __init__(self, axes: Mapping[Index, ir.Var], sites: Mapping[str, int], updated: Callable[[ir.Place], ir.Place]) -> None:
+    def __init__(
+        self, axes: Mapping[Index, ir.Var], sites: Mapping[str, int], updated: Callable[[ir.Place], ir.Place]
+    ) -> None:
         self.out, self.sites, self.updated = Writer(), sites, updated
         self.known: MutableMapping[ir.Expr, ir.Expr] = dict(axes.items())
         self.rules: dict[str, list[dict[Border, None]]] = {}
@@ -153,10 +167,15 @@ class Emitter:
                     inner[node] = None
                     looped |= {node} if hidden else set()
                 args = operands_of(node)
-                pending += [(arg, hidden | {node.data[1]} if node.name == "fold" and at == 2 else hidden) for at, arg in enumerate(args)]
+                pending += [
+                    (arg, hidden | {node.data[1]} if node.name == "fold" and at == 2 else hidden)
+                    for at, arg in enumerate(args)
+                ]
         wanted |= self._surely([node for node in inner if node.name == "early"])
         for node in sorted(inner, key=lambda own: own.number):
-            is_free = node.name not in (*_LAZY, "load", "update", "unknown") and (node.name not in _COSTLY or node in looped)
+            is_free = node.name not in (*_LAZY, "load", "update", "unknown") and (
+                node.name not in _COSTLY or node in looped
+            )
             if is_free and all(arg in wanted or self.is_known(arg) for arg in node.args):
                 wanted.add(node)
         return wanted
@@ -209,7 +228,13 @@ class Emitter:
             with out.into() as arm, self.nested():
                 self.known[group[0].args[0]] = holds
                 found = self.values([node.args[side] for node in group])
-                out.emit(*(ir.Assign(var, own) for var, own in zip(results, found, strict=True) if own != build.const(0, own.type)))
+                out.emit(
+                    *(
+                        ir.Assign(var, own)
+                        for var, own in zip(results, found, strict=True)
+                        if own != build.const(0, own.type)
+                    )
+                )
             arms.append(arm.block)
         out.emit(ir.If(condition, arms[0], arms[1]))
         return [out.let("chosen", own) for own in results]
@@ -242,16 +267,26 @@ class Emitter:
             key: Hashable = None
             if isinstance(term, Node) and is_filter and not self.is_known(term):
                 key = term.args[0], term.args[2] == identity(op, term.type)
-            elif isinstance(term, Node) and term.name == "fold" and term.data[0] == op and len(totals) == len(fold.totals):
+            elif (
+                isinstance(term, Node)
+                and term.name == "fold"
+                and term.data[0] == op
+                and len(totals) == len(fold.totals)
+            ):
                 key = _key(term) if len({_key(own) if is_a(own, "fold") else None for _, own in totals}) == 1 else None  # type: ignore[arg-type]
             parts.setdefault(None if self.is_known(term) else key, []).append((total, term))
         plain = [_factors(term, op) for _, term in parts.get(None, ())]
         lazy = [own[0][1] for key, own in parts.items() if key is not None]
         needed = [arg for node in lazy if isinstance(node, Node) for arg in self._needs(node)]
-        self.values([*(own for factors in plain for own in factors), *needed], [term for _, term in totals if lazy and not is_a(term, "mul")])
+        self.values(
+            [*(own for factors in plain for own in factors), *needed],
+            [term for _, term in totals if lazy and not is_a(term, "mul")],
+        )
         for (total, _), factors in zip(parts.pop(None, ()), plain, strict=True):
             values = list(map(self.of, factors))
-            out.emit(ir.Assign(total, build.op("fma", *values, total) if len(values) == 2 else build.op(op, total, *values)))
+            out.emit(
+                ir.Assign(total, build.op("fma", *values, total) if len(values) == 2 else build.op(op, total, *values))
+            )
         for own in parts.values():
             first = own[0][1]
             assert isinstance(first, Node)
@@ -284,4 +319,6 @@ def _key(node: Node) -> Hashable:
 
 
 def _factors(term: ir.Expr, op: str) -> Sequence[ir.Expr]:
-    return term.args if isinstance(term, Node) and op == "add" and term.name == "mul" and term.type.is_float else (term,)
+    return (
+        term.args if isinstance(term, Node) and op == "add" and term.name == "mul" and term.type.is_float else (term,)
+    )

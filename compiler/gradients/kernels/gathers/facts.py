@@ -25,7 +25,10 @@ class Facts:
         """The boxes of the `variables` are not empty."""
         boxes = (var.box for var in variables if isinstance(var, Index))
         lengths = [graph.gap(end, begin) - 1 for begin, end in boxes if begin is not None and end is not None]
-        self.graph, self.known = graph, tuple(dict.fromkeys(own for own in (*known, *lengths) if own.terms))[-_MAX_KNOWN:]
+        self.graph, self.known = (
+            graph,
+            tuple(dict.fromkeys(own for own in (*known, *lengths) if own.terms))[-_MAX_KNOWN:],
+        )
 
     def given(self, *conditions: ir.Expr, variables: Iterable[ir.Var] = ()) -> Facts:
         parts = (own for condition in conditions for own in conjuncts(condition))

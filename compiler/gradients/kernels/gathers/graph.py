@@ -125,7 +125,9 @@ class Graph:
             used = free(*args[:2]) | (free(args[2]) - {data[1]}) if name == "fold" else free(*args)  # type: ignore[index]
             has_load = name in ("load", "unknown") or any(arg.has_load for arg in own)
             has_fold = name == "fold" or any(arg.has_fold for arg in own)
-            node = self._nodes[key] = Node(name, tuple(args), type_, data, next(self._numbers), used, has_load, has_fold)
+            node = self._nodes[key] = Node(
+                name, tuple(args), type_, data, next(self._numbers), used, has_load, has_fold
+            )
         return node
 
     def node(self, expr: ir.Expr) -> ir.Expr:
@@ -195,7 +197,9 @@ class Graph:
                     form = form.without(term) + self.form(term.args[0]) * factor
             if rule is None and form == self.form(index):
                 return None, index
-            turns = (form - extent * number for number in ((0, 1, -1, 2) if extent.terms and self._is_near(index) else (0,)))
+            turns = (
+                form - extent * number for number in ((0, 1, -1, 2) if extent.terms and self._is_near(index) else (0,))
+            )
             return "wrap", self.of_form(min(turns, key=lambda own: len(own.terms)))
         while rule in (None, "clamp") and isinstance(index, Node) and index.name in ("min", "max"):
             edge = extent - 1 if index.name == "min" else Form({})
@@ -207,7 +211,9 @@ class Graph:
     def _is_near(self, index: ir.Expr) -> bool:
         """Whether it is far from the ends of an i64."""
         terms = self.form(index).terms
-        return all(isinstance(own, Index) or own in self.sizes or is_a(own, "mod") or self.is_fixed(own) for own in terms)
+        return all(
+            isinstance(own, Index) or own in self.sizes or is_a(own, "mod") or self.is_fixed(own) for own in terms
+        )
 
     def unknown(self, type_: Scalar, variables: Iterable[ir.Var], is_varied: bool) -> Node:
         return self.make("unknown", tuple(variables), type_, (next(self._numbers), is_varied))
@@ -265,7 +271,9 @@ class Graph:
         for term, factor in sorted(form.terms.items(), key=lambda item: (item[1] < 0, self.rank(item[0]))):
             scaled = term
             if abs(factor) != 1:
-                self._forms[scaled := self.make("mul", (term, build.const(abs(factor))), I64)] = Form({term: abs(factor)})
+                self._forms[scaled := self.make("mul", (term, build.const(abs(factor))), I64)] = Form(
+                    {term: abs(factor)}
+                )
             if result is None:
                 result = scaled if factor > 0 else self.make("neg", (scaled,), I64)
             else:
@@ -331,7 +339,9 @@ class Graph:
 
 def conjuncts(condition: ir.Expr) -> Iterator[ir.Expr]:
     """In the order in which they may be tested."""
-    if isinstance(condition, Node) and (condition.name == "and" or (condition.name == "branch" and condition.args[2] == ir.FALSE)):
+    if isinstance(condition, Node) and (
+        condition.name == "and" or (condition.name == "branch" and condition.args[2] == ir.FALSE)
+    ):
         for arg in condition.args[:2]:
             yield from conjuncts(arg)
     elif condition != ir.TRUE:

@@ -98,7 +98,9 @@ class _Solver:
 
     def quotient_in(self, form: Form) -> Node | None:
         match [own for own in form.terms if not free(own).isdisjoint(self.variables)]:
-            case [Node("div", (_, ir.Const(divisor))) as term] if 1 < divisor <= _MAX_STRIDE and abs(form.terms[term]) == 1:
+            case [Node("div", (_, ir.Const(divisor))) as term] if (
+                1 < divisor <= _MAX_STRIDE and abs(form.terms[term]) == 1
+            ):
                 return term
         return None
 
@@ -172,7 +174,9 @@ class _Solver:
             axes[own] = graph.variable(name, own.box, [var for var in axes.values() if isinstance(var, Index)], "axis")
         tests = list(found.tests)
         for var, value in found.values.items():
-            tests += [graph.op(op, value, edge) for op, edge in zip(("ge", "lt"), var.box, strict=True) if edge is not None]
+            tests += [
+                graph.op(op, value, edge) for op, edge in zip(("ge", "lt"), var.box, strict=True) if edge is not None
+            ]
         indices = tuple(graph.substitute(own, axes) for own in found.indices)
         if not free(*indices).isdisjoint(self.variables):
             raise NoInverseError

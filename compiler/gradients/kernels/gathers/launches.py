@@ -33,7 +33,11 @@ class Result:
     @cached_property
     def loads(self) -> list[Node]:
         nodes = nodes_in((self.value, self.when, *self.place.args))
-        return [own for own in nodes if own.name == "load" and not (self.kind == "update" and own.data.memory.name == self.name)]
+        return [
+            own
+            for own in nodes
+            if own.name == "load" and not (self.kind == "update" and own.data.memory.name == self.name)
+        ]
 
 
 def _moving(place: Node) -> list[ir.Expr | None]:
@@ -92,23 +96,30 @@ class Launches:
 
     def write(self, plan: Plan, sites: Mapping[str, int]) -> None:
         """Raises `UnsuitedError`."""
-        sums = Sums(plan)
+        sums = Sums(plan, self.graph.scalars)
         for launch in self._launches:
             axes = {own: ir.Var(own.name, I64) for own in launch.axes}
             emitter = Emitter(axes, sites, lambda place: sums.place(place) if is_struct(place.memory) else place)
             self._write(launch, emitter)
             boxes = ([as_tree(edge) for edge in own.box if edge is not None] for own in launch.axes)
-            plan.launch([Range(var, *box) for var, box in zip(axes.values(), boxes, strict=True)], emitter.out.draft.block)
+            plan.launch(
+                [Range(var, *box) for var, box in zip(axes.values(), boxes, strict=True)], emitter.out.draft.block
+            )
         sums.commit()
 
     def _write(self, launch: _Launch, emitter: Emitter) -> None:
         graph, out = self.graph, emitter.out
         roots = [root for own in launch.results for root in (own.when, graph.when([own.when], own.value))]
-        emitter.note_borders(roots := with_early_folds(graph, roots, launch.axes))
+        roots = with_early_folds(graph, roots, launch.axes)
+        emitter.note_borders([*roots, *(own.place for own in launch.results)])
         values = emitter.values(roots)
         for result, when, value in zip(launch.results, values[::2], values[1::2], strict=True):
             if result.kind != "update":
                 with out.when(when), emitter.nested():
                     place, type_ = emitter.place(result.place), result.place.type
-                    total = build.add(build.widened(out.load("old", type_, place)), value) if result.kind == "add" else value
+                    total = (
+                        build.add(build.widened(out.load("old", type_, place)), value)
+                        if result.kind == "add"
+                        else value
+                    )
                     out.emit(ir.Store(place, build.cast(total, type_)))

@@ -20,7 +20,10 @@ class Padded:
     def gathered(self, graph: Graph, indices: Sequence[ir.Expr], axis: int = 0) -> ir.Expr:
         """The sum over all indices that the borders take to these."""
         if axis == len(indices):
-            shifted = [graph.op("sub", own, self.margins[at][1]) if at in self.margins else own for at, own in enumerate(indices)]
+            shifted = [
+                graph.op("sub", own, self.margins[at][1]) if at in self.margins else own
+                for at, own in enumerate(indices)
+            ]
             return graph.load(Source(self.memory, ("zero",) * len(indices), ()), shifted, self.type)
         own = self.gathered(graph, indices, axis + 1)
         if axis not in self.margins:
@@ -35,12 +38,16 @@ class Padded:
 
         if rule == "clamp":
             before = graph.when([graph.op("eq", element, 0)], total(low, build.op("min", high, 0), var))
-            after = graph.when([graph.op("eq", element, last)], total(build.op("max", low, self.extents[axis]), high, var))
+            after = graph.when(
+                [graph.op("eq", element, last)], total(build.op("max", low, self.extents[axis]), high, var)
+            )
             return graph.op("add", graph.op("add", own, before), after)
         period = self.extents[axis] if rule == "wrap" else graph.op("max", graph.op("mul", last, 2), 1)
 
         def copies(first: ir.Expr) -> ir.Expr:
-            begin, end = (build.op("div", build.sub(build.add(edge, period), build.add(first, 1)), period) for edge in (low, high))
+            begin, end = (
+                build.op("div", build.sub(build.add(edge, period), build.add(first, 1)), period) for edge in (low, high)
+            )
             return total(begin, end, graph.op("add", first, graph.op("mul", var, period)))
 
         at_rim = copies(element)

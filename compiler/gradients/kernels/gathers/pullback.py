@@ -9,7 +9,7 @@ A value without variables is the exception. Its terms go on unsummed, so that a 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from heapq import heappop, heappush
 from typing import NamedTuple, TypeAlias
@@ -23,7 +23,6 @@ from krn.compiler.gradients.kernels.gathers.graph import (
     Node,
     UnsuitedError,
     free,
-    has_fold,
     is_a,
     is_pure,
 )
@@ -119,7 +118,9 @@ class Pullback:
         """A variable that stays must keep the bounds that data gives it."""
         unbounded = {var for var in context.variables if var not in others and None in var.box}
         ties = (free(own) for own in context.guards if is_a(own, "bound"))
-        return can_sum(self.graph, others, context.guards) and not any(own & unbounded and own & {*others} for own in ties)
+        return can_sum(self.graph, others, context.guards) and not any(
+            own & unbounded and own & {*others} for own in ties
+        )
 
     def _merged(self, terms: list[Term]) -> list[Term]:
         """Those with the same ranges become one."""
@@ -127,7 +128,9 @@ class Pullback:
         for term in terms:
             bounds = frozenset(own for own in term.context.guards if is_a(own, "bound"))
             is_ordered = all(map(is_pure, bounds))  # else a guard before one may protect it
-            groups.setdefault((frozenset(term.context.variables), bounds if is_ordered else term.context.guards), []).append(term)
+            groups.setdefault(
+                (frozenset(term.context.variables), bounds if is_ordered else term.context.guards), []
+            ).append(term)
         return [self._one(own) for own in groups.values()]
 
     def _one(self, terms: list[Term]) -> Term:
@@ -137,7 +140,9 @@ class Pullback:
             if all(guard in rest if is_pure(guard) else rest[:1] == [guard] for rest in rests):
                 common.append(guard)
                 rests = [[own for own in rest if own is not guard] for rest in rests]
-        reach, total = self._combined([(rest, Derivative(own.value, own.is_gated)) for rest, own in zip(rests, terms, strict=True)])
+        reach, total = self._combined(
+            [(rest, Derivative(own.value, own.is_gated)) for rest, own in zip(rests, terms, strict=True)]
+        )
         return Term(Context(first.variables, tuple(common)).under(reach), total.value, total.is_gated)
 
     def _combined(self, terms: _Guarded) -> tuple[ir.Expr, Derivative]:
@@ -155,7 +160,10 @@ class Pullback:
             zero = ir.FALSE, Derivative(build.const(0, terms[0][1].value.type), is_gated=True)
             (a, then), (b, otherwise) = (self._combined(own) if own else zero for own in sides)
             reach.append(graph.branch(guard, a, b))
-            total = self._plus(total, Derivative(graph.branch(guard, then.value, otherwise.value), then.is_gated and otherwise.is_gated))
+            total = self._plus(
+                total,
+                Derivative(graph.branch(guard, then.value, otherwise.value), then.is_gated and otherwise.is_gated),
+            )
         assert total
         return graph.node(build.any_of(reach)), total
 
@@ -182,20 +190,32 @@ class Pullback:
                 raise UnsuitedError
             case _:
                 for at in (at for at in flowing(node) if self.is_varied(node.args[at])):
-                    own = self._slope(node, at, term).of(Derivative(term.value, term.is_gated), node.args[at].type, graph.node)
+                    own = self._slope(node, at, term).of(
+                        Derivative(term.value, term.is_gated), node.args[at].type, graph.node
+                    )
                     self._add(node.args[at], Term(term.context, graph.node(own.value), own.is_gated))
 
     def _slope(self, node: Node, at: int, term: Term) -> Slope:
         """A divisor that many terms share is inverted once."""
         graph, args, result = self.graph, tuple(map(self.plain, node.args)), self.plain(node)
-        is_shared: Callable[[ir.Expr], bool] = lambda own: free(own) < {*term.context.variables}  # noqa: E731
-        if node.name == "div" and is_shared(args[1]):
-            result = graph.op("mul", args[0], graph.op("div", 1, args[1]))
+
+        def is_shared(divisor: ir.Expr) -> bool:
+            return free(divisor) < {*term.context.variables}
+
+        def inverted(own: ir.Expr) -> ir.Expr:
+            if isinstance(own, Node) and own.name == "div" and is_shared(own.args[1]):
+                return graph.op("mul", own.args[0], graph.op("div", 1, own.args[1]))
+            return own
+
+        if node.name in ("mul", "fma", "div"):
+            args, result = (args if node.name == "div" else tuple(map(inverted, args))), inverted(result)
         found = slope(ir.Op(node.name, args, node.type), at, result, graph.node)
         if found.divisor is None or not is_shared(divisor := graph.node(found.divisor)):
             return found
         inverse = graph.op("div", 1, divisor)
-        return replace(found, factor=inverse if found.factor is None else build.mul(found.factor, inverse), divisor=None)
+        return replace(
+            found, factor=inverse if found.factor is None else build.mul(found.factor, inverse), divisor=None
+        )
 
     def _is_a_product(self, node: Node) -> bool:
         return node.name == "fold" and factors_of(node.args[2]) is not None
@@ -206,10 +226,15 @@ class Pullback:
         Beside halves it is rounded to their type, since matrix units take nothing else.
         """
         graph, guards, value = self.graph, term.context.guards, self.plain(fold)
-        first = next((at for at, own in enumerate(guards) if has_fold(own)), len(guards))
+        results = {value, *self._recalled.get(fold, ())}
+        first = next((at for at, own in enumerate(guards) if not results.isdisjoint(nodes_in([own]))), len(guards))
         facts = Facts(graph, variables=term.context.variables).given(*guards[:first])
         is_reach = any(isinstance(own, Node) and own.args[:1] == (term.value,) for own in guards)
-        if is_reach or any(is_a(own, "bound") for own in guards[first:]) or (guards[first:] and safe(graph, value, facts) is not value):
+        if (
+            is_reach
+            or any(is_a(own, "bound") for own in guards[first:])
+            or (guards[first:] and safe(graph, value, facts) is not value)
+        ):
             first = len(guards)
         cotangent = whole = graph.when(guards[first:], term.value)
         if half := _half_of(factors_of(fold.args[2]) or ()):

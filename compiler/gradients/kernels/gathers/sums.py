@@ -55,29 +55,39 @@ def loop_bounds(graph: Graph, var: Index, guards: Sequence[ir.Expr]) -> tuple[ir
     return chosen(Facts(graph), "max", sides[0]), chosen(Facts(graph), "min", sides[1])
 
 
-def levels(graph: Graph, variables: Sequence[Index], guards: Sequence[ir.Expr]) -> list[tuple[list[ir.Expr], list[ir.Expr]]]:
+def levels(
+    graph: Graph, variables: Sequence[Index], guards: Sequence[ir.Expr]
+) -> list[tuple[list[ir.Expr], list[ir.Expr]]]:
     """The bounds and the tests outside all loops over the variables, and then those of each loop.
 
-    A test of positions alone stays innermost, so that the loops remain one nest. One that loads keeps its place in the order.
+    A test of positions alone stays innermost, so that the loops remain one nest. One that loads keeps its place in the
+    order.
     """
     found, floor = [(list[ir.Expr](), list[ir.Expr]()) for _ in range(len(variables) + 1)], 0
+    tested = 0  # the deepest level with a test so far
     for at, guard in enumerate(guards):
         level = max((number + 1 for number, var in enumerate(variables) if var in free(guard)), default=0)
-        if level and can_bound(graph, guard, variables[level - 1]) and (is_pure(guard) or level > floor):
+        if level and can_bound(graph, guard, variables[level - 1]) and (is_pure(guard) or level > tested):
             found[level][0].append(guard)
             floor = max(floor, level)
             continue
         if not is_pure(guard):
             level = max(level, floor)
-            guard = guard if level == len(variables) else safe(graph, guard, Facts(graph).given(*(own for _, tests in found[: level + 1] for own in tests)))
+            guard = (
+                guard
+                if level == len(variables)
+                else safe(graph, guard, Facts(graph).given(*(own for _, tests in found[: level + 1] for own in tests)))
+            )
         elif level and all(map(is_pure, guards[at:])):
             level = len(variables)
         found[level][1].append(guard)
-        floor = max(floor, level)
+        floor, tested = max(floor, level), max(tested, level)
     return found
 
 
-def summed(graph: Graph, variables: Sequence[Index], guards: Sequence[ir.Expr], value: ir.Expr) -> tuple[list[ir.Expr], ir.Expr]:
+def summed(
+    graph: Graph, variables: Sequence[Index], guards: Sequence[ir.Expr], value: ir.Expr
+) -> tuple[list[ir.Expr], ir.Expr]:
     """The guards that stay outside, and the sum."""
     (_, outside), *loops = levels(graph, variables, guards)
     for var, (bounds, tests) in zip(reversed(variables), reversed(loops), strict=True):
