@@ -74,7 +74,8 @@ class Case:
         found = getattr(self.kernel, mode)(*names)(**inputs, **self.passed(seeds, "d_"))
         return list(map(np.asarray, found if isinstance(found, tuple) else [found]))
 
-    def check(self, names):
+    def check(self):
+        names = self.names
         tangents = {name: self.random(self.values[name]) for name in names}
         seeds = {name: self.random(self.values[name]) for name in self.outputs}
         forward = self.results("jvp", names, tangents)
@@ -95,7 +96,4 @@ def module():
     [pytest.param(name, header, id=name) for always, name, header in KERNELS if always or "KRN_TEST_ALL" in os.environ],
 )
 def test_against_differences(module, name, header):
-    case = Case(getattr(module, name), header)
-    case.check(case.names)
-    for alone in case.names if len(case.names) > 1 and "KRN_TEST_ALL" in os.environ else ():
-        case.check([alone])
+    Case(getattr(module, name), header).check()

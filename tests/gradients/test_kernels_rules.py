@@ -82,8 +82,8 @@ def test_a_fault_is_the_kernels_own():
 
 
 HEADER = """fn blend(a: f32, b: f32) -> f32 { return a + b + a * b; }
-kernel k(x: read f32[N], w: read f32[N], at: read i32[N], y: readwrite f32[N], z: write f32[N], n: atomic i32, s: atomic f32)
-    over (i in 0..N) group (4) { z[i] = w[i] * w[i];\n"""
+kernel k(x: read f32[N], w: read f32[N], at: read i32[N], y: readwrite f32[N], z: write f32[N],
+    n: atomic i32, s: atomic f32) over (i in 0..N) group (4) { z[i] = w[i] * w[i];\n"""
 
 
 @pytest.mark.parametrize(

@@ -32,11 +32,11 @@ class Split(NamedTuple):
 
     forward: tree.Kernel  # with its bits and its faults; the residuals are `write`
     backward: tree.Kernel  # to be differentiated in its place; they are `read`
-    residuals: tuple[str, ...]
+    residuals: tuple[str, ...]  # with none, both are that kernel
 
 
 def split(kernel: tree.Kernel, inputs: Set[str], outputs: Set[str]) -> Split:
-    """For the adjoint from those outputs to those inputs. Without residuals, both are the kernel. Raises `CompileError`."""
+    """For the adjoint from those outputs to those inputs. Raises `CompileError`."""
     with deep_recursion():
         if sums := _sums_in(kernel):
             whole = _split(kernel, sums)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from itertools import product
 from math import prod
 
@@ -105,19 +104,20 @@ class _Adjoint:
 
     def _temporary(self, name: str, variables: Sequence[Index], type_: Scalar) -> Node:
         """A load of its element for those variables."""
-        graph, boxes = self.graph, [(var, var.box[0], var.box[1]) for var in variables]
-        if len(boxes) > MAX_AXES or any(None in box for box in boxes):
+        graph = self.graph
+        if len(variables) > MAX_AXES:
             raise UnsuitedError
-        lengths = (graph.op("sub", end, begin) for _, begin, end in boxes)  # type: ignore[arg-type]
-        extents = [as_tree(graph.trust(chosen(Facts(graph), "max", [own, build.ZERO]))) for own in lengths]
-        return self._load(
-            self.plan.temporary(name, type_, extents), [graph.op("sub", *box[:2]) for box in boxes], type_
-        )  # type: ignore[arg-type]
+        memory = self.plan.temporary(name, type_, [self._length(*var.edges) for var in variables])
+        return self._load(memory, [graph.op("sub", var, var.edges[0]) for var in variables], type_)
+
+    def _length(self, begin: ir.Expr, end: ir.Expr) -> ir.Expr:
+        graph = self.graph
+        return as_tree(graph.trust(chosen(Facts(graph), "max", [graph.op("sub", end, begin), build.ZERO])))
 
     def _result(self, context: Context, place: Node, value: ir.Expr, when: ir.Expr = ir.TRUE) -> Result:
         """Sets an element for each point of the context's box."""
         graph = self.graph
-        if len(context.variables) > MAX_AXES or any(None in var.box for var in context.variables):
+        if len(context.variables) > MAX_AXES or not all(var.is_boxed for var in context.variables):
             raise UnsuitedError
         axes = axes_for(graph, context.variables)
         moved = graph.make("load", [graph.substitute(own, axes) for own in place.args], place.type, place.data)
@@ -199,7 +199,7 @@ class _Adjoint:
         tests = [self.graph.when(own.guards, ir.TRUE) for own in contexts]
         if any(self.graph.op("not", own) in tests for own in tests):
             return ir.TRUE
-        return reduce(lambda a, b: self.graph.op("or", a, b), tests, ir.FALSE)
+        return self.graph.node(build.any_of(tests))
 
     def _total(self, values: Sequence[ir.Expr]) -> ir.Expr:
         total = None
@@ -275,12 +275,12 @@ class _Adjoint:
 
     def _with_domains(self, fresh: Collection[str]) -> list[_Piece]:
         """A cotangent that is added to is visited only around what the stage loads."""
-        graph, groups = self.graph, dict[Hashable, list[_Piece]]()
+        graph, groups = self.graph, dict[tuple[str, tuple[int, ...]], list[_Piece]]()
         for piece in self.pieces:
             positions = tuple(piece.solution.indices.index(axis) for axis in piece.solution.axes)
             groups.setdefault((piece.load.data.memory.name, positions), []).append(piece)
         pieces = []
-        for (name, positions), group in groups.items():  # type: ignore[misc]
+        for (name, positions), group in groups.items():
             axes = list[Index]()
             for position, whole in zip(positions, group[0].solution.axes, strict=True):
                 box = whole.box if name in fresh else self._box(group, position, whole)
@@ -314,7 +314,7 @@ class _Adjoint:
         variables, axes = term.context.variables, list[Index]()
         ties = [free(own) for own in term.context.guards if is_a(own, "bound")]
         for var in variables[:MAX_AXES]:
-            if None in var.box or any(var in own and own & {*axes} for own in ties):
+            if not var.is_boxed or any(var in own and own & {*axes} for own in ties):
                 break
             axes.append(var)
         if not can_sum(graph, variables[len(axes) :], term.context.guards):

@@ -1,11 +1,10 @@
-"""Executes a stage symbolically. A loop that only accumulates becomes folds, and one that writes becomes more variables."""
+"""Executes a stage symbolically. What a loop accumulates becomes a fold, and what it writes gets one more variable."""
 
 from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import MutableMapping
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import TypeAlias
 
 from krn.compiler import build, ir
@@ -63,8 +62,8 @@ class Builder:
         self._varied: dict[Node, bool] = {}
         stage, context, values = activity.flow.stage, Context(), dict[ir.Var, ir.Expr]()
         for var, begin, end in stage.domain:
-            bounds = (graph.trust(self.value(own, values)) for own in (begin, end))
-            context, values[var], _ = self.enter(var.name, *bounds, context, may_shift=True)
+            first, last = (graph.trust(self.value(own, values)) for own in (begin, end))
+            context, values[var], _ = self.enter(var.name, first, last, context, may_shift=True)
         if group := stage.group:
             for (var, begin, _), size, local, number in zip(stage.domain, *group, strict=True):
                 offset = self.value(build.sub(var, begin), values)
@@ -97,7 +96,7 @@ class Builder:
     def enter(
         self, name: str, begin: ir.Expr, end: ir.Expr, context: Context, may_shift: bool
     ) -> tuple[Context, ir.Expr, tuple[ir.Expr, ir.Expr]]:
-        """The context in a range, the value of its variable, and the bounds of the new one. A band counts from its begin."""
+        """The context in a range, its counter's value, and the new variable's bounds. A band counts from its begin."""
         graph = self.graph
         lowers, uppers = list(operands(graph, "max", begin)), list(operands(graph, "min", end))
         widths = ((low, graph.op("sub", high, low)) for low in lowers for high in uppers if not graph.is_fixed(low))
@@ -147,10 +146,10 @@ class Builder:
         source = Source(self._memories[key], memory.borders or (None,) * len(place.indices), path)
         node = graph.load(source, [self.value(own, values) for own in indices], scalar_at(memory.element, place.path))
         assert isinstance(node, Node)
-        others = [var.box for var in context.variables if var not in node.free]
-        if all(free(own) <= node.free for own in context.guards) and not any(None in box for box in others):
-            tests = (*context.guards, *(graph.op("lt", *box) for box in others))  # type: ignore[arg-type]
-            graph.valid.setdefault(node, reduce(lambda a, b: graph.op("and", a, b), tests, ir.TRUE))
+        others = [var for var in context.variables if var not in node.free]
+        if all(free(own) <= node.free for own in context.guards) and all(var.is_boxed for var in others):
+            tests = (*context.guards, *(graph.op("lt", *var.edges) for var in others))
+            graph.valid.setdefault(node, graph.node(build.all_of(tests)))
         return node
 
     def write(self, write: ir.Store | ir.Reduce, values: _Values, context: Context) -> None:

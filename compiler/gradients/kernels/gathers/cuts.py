@@ -2,7 +2,7 @@
 
 | A value is stored if | As in |
 |---|---|
-| It holds a fold, and a sum would compute it more than once | The cotangent of a product; a row's mean, in a column sum |
+| It holds a fold, and a sum would compute it again and again | A product's cotangent; a row's mean in a column sum |
 | It is a fold that several launches or positions need | A row's variance; a stencil of sums |
 | It is costly, and a stencil would compute it for many neighbours | A flux limiter; a wide Laplacian |
 """
@@ -67,11 +67,7 @@ def choose_cuts(graph: Graph, uses: Sequence[Use], shared: Collection[ir.Expr]) 
 
 
 def _can_cut(node: Node) -> bool:
-    return (
-        node.name != "update"
-        and len(node.free) <= MAX_AXES
-        and all(isinstance(var, Index) and None not in var.box for var in node.free)
-    )
+    return node.name != "update" and len(node.free) <= MAX_AXES and all(var.is_boxed for var in node.free)
 
 
 def _core(value: ir.Expr) -> ir.Expr:
@@ -146,7 +142,7 @@ class _Survey:
         levels = {var: at + 1 for at, var in enumerate(use.sums)}
         levels |= {
             var: max((levels.get(each, 0) for each in free(value)), default=0) for var, value in use.values.items()
-        }  # type: ignore[call-overload]
+        }
         # A cut's guards are computed in full, so that it needs no later one.
         roots = [(guard, use.guards[:at]) for at, guard in enumerate(use.guards) if own is None]
         self._use, self._own, self._seen = use, own, set[Hashable]()
@@ -167,7 +163,7 @@ class _Survey:
         while pending:
             _, node = heappop(pending)
             level, given = (
-                max((levels.get(var, 0) for var in node.free if isinstance(var, Index)), default=0),
+                max((levels.get(var, 0) for var in node.free), default=0),
                 guards[node],
             )
             if node is not self._own and node in self.chosen:
@@ -200,7 +196,7 @@ class _Survey:
         use, var = self._use, fold.data[1]
         self._places.setdefault(fold, set()).add(
             (use.axes, frozenset((own, use.values.get(own, own)) for own in fold.free))
-        )  # type: ignore[call-overload]
+        )
         given = tuple(own for own in given if free(own) <= fold.free)
         if (fold, given) not in self._seen:
             self._seen.add((fold, given))

@@ -92,7 +92,7 @@ class Emitter:
         self._evaluations = 0
 
     def note_borders(self, roots: Sequence[ir.Expr]) -> None:
-        """A load without a border on some axis takes the one that its buffer has elsewhere, so that one can be declared."""
+        """An axis without a border takes the one that other loads give it, so that the buffer can declare it."""
         for load in (own for own in nodes_in(roots) if own.name == "load" and any(own.data.rules)):
             axes = self.rules.setdefault(load.data.memory.name, [{} for _ in load.data.rules])
             for found, rule in zip(axes, load.data.rules, strict=True):
@@ -158,7 +158,7 @@ class Emitter:
     def _wanted(self, roots: Sequence[ir.Expr], later: Sequence[ir.Expr]) -> set[Node]:
         """Beside what is surely needed: early folds, and what is cheap or lies in a loop and has all its operands."""
         wanted, inner, looped = self._surely(roots), dict[Node, None](), set[Node]()
-        seen, pending = set[Hashable](), [(own, frozenset[ir.Var]()) for own in (*roots, *later)]
+        seen, pending = set[Hashable](), [(own, frozenset[Index]()) for own in (*roots, *later)]
         while pending:
             node, hidden = item = pending.pop()
             if isinstance(node, Node) and item not in seen and (node not in self.known or node.free & hidden):

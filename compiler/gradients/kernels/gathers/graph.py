@@ -34,7 +34,7 @@ Form: TypeAlias = Linear[ir.Expr]
 Box: TypeAlias = tuple[ir.Expr | None, ir.Expr | None]  # a begin and an end; None where only data tells
 Rules: TypeAlias = tuple[Border | None, ...]
 _MAX_NODES = 40_000
-_NOTHING = frozenset[ir.Var]()
+_NOTHING: frozenset[Index] = frozenset()
 
 
 class UnsuitedError(Exception):
@@ -45,7 +45,7 @@ class UnsuitedError(Exception):
 class Node(ir.Op):
     data: Any  # a load's `Source`, or a fold's operator and variable
     number: int  # above those of its operands
-    free: frozenset[ir.Var]
+    free: frozenset[Index]
     has_load: bool
     has_fold: bool
 
@@ -58,7 +58,7 @@ class Source(NamedTuple):
     path: tuple[str | None, ...]  # None stands for an index, after those of the axes
 
 
-def free(*exprs: ir.Expr) -> frozenset[ir.Var]:
+def free(*exprs: ir.Expr) -> frozenset[Index]:
     own = (e.free if isinstance(e, Node) else {e} if isinstance(e, Index) else _NOTHING for e in exprs)
     return _NOTHING.union(*own)
 
@@ -100,6 +100,18 @@ class Index(ir.Var):
     """A variable that a node can be free in."""
 
     box: Box = (None, None)
+
+    @property
+    def is_boxed(self) -> bool:
+        return None not in self.box
+
+    @property
+    def edges(self) -> tuple[ir.Expr, ir.Expr]:
+        """Raises `UnsuitedError` unless it is boxed."""
+        begin, end = self.box
+        if begin is None or end is None:
+            raise UnsuitedError
+        return begin, end
 
 
 class Graph:

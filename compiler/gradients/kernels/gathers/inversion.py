@@ -68,7 +68,8 @@ def solutions(graph: Graph, load: Node, term: Term) -> list[Solution]:
 class _Solver:
     def __init__(self, graph: Graph, load: Node, term: Term) -> None:
         self.graph, self.load, self.variables = graph, load, term.context.variables
-        self.extents, self.split_axis = extents_of(graph, load), None
+        self.extents = extents_of(graph, load)
+        self.split_axis: int | None = None  # the last whose border gave several cases
         self.facts = Facts(graph, variables=self.variables).given(*term.context.guards)
         self.positions = [Index("e", build.ZERO.type, box=(build.ZERO, own)) for own in self.extents]
 
@@ -111,11 +112,11 @@ class _Solver:
         return found
 
     def best(self, form: Form, position: int) -> Index:
-        """The variable to solve for: that with the widest step, then one that runs along the array, then the outermost."""
+        """The variable to solve for: by the widest step, then by running along the array, then the outermost."""
         graph, sizes = self.graph, set(self.graph.form(self.extents[position]).terms)
 
         def merit(var: Index) -> tuple[int, bool, bool]:
-            length = graph.gap(var.box[1], var.box[0]) if var.box[0] and var.box[1] else Form({})
+            length = graph.gap(*var.edges[::-1]) if var.is_boxed else Form({})
             return abs(form.terms[var]), any(length.coefficient(own) > 0 for own in sizes), bool(length.terms)
 
         return max(self.unknowns(form), key=merit)

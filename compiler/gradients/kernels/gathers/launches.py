@@ -67,16 +67,16 @@ class Launches:
     def __init__(self, graph: Graph) -> None:
         self.graph, self._launches = graph, list[_Launch]()
 
-    def add(self, result: Result, joins: bool = True) -> None:
+    def add(self, result: Result) -> None:
         """It goes to the first launch over its axes that is late enough."""
         start = 0
         for at, launch in enumerate(self._launches):
             if found := list(launch.conflicts(result)):
                 start = at + (not all(found))
-        fitting = (own for own in self._launches[start:] if own.axes == result.axes and joins)
-        if (launch := next(fitting, None)) is None:
-            self._launches.append(launch := _Launch(result.axes))
-        self._put(launch, result)
+        fitting = (own for own in self._launches[start:] if own.axes == result.axes)
+        if (chosen := next(fitting, None)) is None:
+            self._launches.append(chosen := _Launch(result.axes))
+        self._put(chosen, result)
 
     def add_together(self, results: list[Result]) -> None:
         """They may load what the others change."""
@@ -101,10 +101,7 @@ class Launches:
             axes = {own: ir.Var(own.name, I64) for own in launch.axes}
             emitter = Emitter(axes, sites, lambda place: sums.place(place) if is_struct(place.memory) else place)
             self._write(launch, emitter)
-            boxes = ([as_tree(edge) for edge in own.box if edge is not None] for own in launch.axes)
-            plan.launch(
-                [Range(var, *box) for var, box in zip(axes.values(), boxes, strict=True)], emitter.out.draft.block
-            )
+            plan.launch([Range(var, *map(as_tree, own.edges)) for own, var in axes.items()], emitter.out.draft.block)
         sums.commit()
 
     def _write(self, launch: _Launch, emitter: Emitter) -> None:

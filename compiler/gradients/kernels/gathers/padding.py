@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from krn.compiler import build, ir
-from krn.compiler.gradients.kernels.gathers.graph import Graph, Index, Source, free
+from krn.compiler.gradients.kernels.gathers.graph import Graph, Rules, Source, free
 from krn.dsl.types import Border, Scalar
 
 
@@ -24,13 +24,13 @@ class Padded:
                 graph.op("sub", own, self.margins[at][1]) if at in self.margins else own
                 for at, own in enumerate(indices)
             ]
-            return graph.load(Source(self.memory, ("zero",) * len(indices), ()), shifted, self.type)
+            zero: Rules = ("zero",)
+            return graph.load(Source(self.memory, zero * len(indices), ()), shifted, self.type)
         own = self.gathered(graph, indices, axis + 1)
         if axis not in self.margins:
             return own
         (rule, low, high), element, last = self.margins[axis], indices[axis], graph.op("sub", self.extents[axis], 1)
         var = graph.variable("margin", (None, None), free(*indices))
-        assert isinstance(var, Index)
 
         def total(begin: ir.Expr, end: ir.Expr, index: ir.Expr) -> ir.Expr:
             term = self.gathered(graph, (*indices[:axis], index, *indices[axis + 1 :]), axis + 1)

@@ -25,9 +25,10 @@ from krn.compiler.gradients.kernels.gathers.graph import (
     free,
     is_a,
     is_pure,
+    nodes_in,
 )
 from krn.compiler.gradients.kernels.gathers.sums import can_sum, safe, summed
-from krn.compiler.gradients.kernels.slopes import Derivative, Slope, flowing, plus, slope
+from krn.compiler.gradients.kernels.slopes import LINEARISED, Derivative, Slope, flowing, plus, slope
 from krn.dsl.types import Scalar
 
 _Guarded: TypeAlias = list[tuple[list[ir.Expr], Derivative]]
@@ -66,6 +67,7 @@ class Pullback:
         self.graph, self.is_varied, self.plain = graph, builder.is_varied, graph.plain()
         self.shared = list[ir.Expr]()  # the cotangents of products, which all their terms use
         self._rounded: dict[ir.Expr, ir.Expr] = {}
+        self._recalled: dict[ir.Expr, list[ir.Expr]] = {}  # the values that stand for a node
         self._terms: dict[ir.Expr, list[Term]] = {}
         self._pending = list[tuple[int, Node]]()
         self._sites = list[Site]()
@@ -108,7 +110,9 @@ class Pullback:
         # Where the sum has no terms, the kernel may never have computed the node. It must then not fault, nor give NaN.
         is_filtered = any(own not in outside and not is_a(own, "bound") for own in guards)
         facts = Facts(graph, variables=context.variables).given(*outside)
-        may_be_empty = len(outside) < len(guards) or not all(facts.hold(graph.op("lt", *var.box)) for var in others)  # type: ignore[arg-type]
+        may_be_empty = len(outside) < len(guards) or not all(
+            var.is_boxed and facts.hold(graph.op("lt", *var.edges)) for var in others
+        )
         value = self.plain(node)
         if may_be_empty and ((is_filtered and self._is_a_product(node)) or safe(graph, value, facts) is not value):
             context = context.under(graph.op("ne", total, 0))
@@ -116,7 +120,7 @@ class Pullback:
 
     def _can_drop(self, others: list[Index], context: Context) -> bool:
         """A variable that stays must keep the bounds that data gives it."""
-        unbounded = {var for var in context.variables if var not in others and None in var.box}
+        unbounded = {var for var in context.variables if var not in others and not var.is_boxed}
         ties = (free(own) for own in context.guards if is_a(own, "bound"))
         return can_sum(self.graph, others, context.guards) and not any(
             own & unbounded and own & {*others} for own in ties
@@ -189,6 +193,8 @@ class Pullback:
             case "fold" | "unknown":
                 raise UnsuitedError
             case _:
+                if node.name == LINEARISED:
+                    self._recalled.setdefault(node.args[-1], []).append(self.plain(node))
                 for at in (at for at in flowing(node) if self.is_varied(node.args[at])):
                     own = self._slope(node, at, term).of(
                         Derivative(term.value, term.is_gated), node.args[at].type, graph.node
@@ -221,7 +227,7 @@ class Pullback:
         return node.name == "fold" and factors_of(node.args[2]) is not None
 
     def _into_product(self, fold: Node, term: Term) -> Term:
-        """Its cotangent must be a plain factor. A test of results, as in a ReLU, becomes a zero in that.
+        """Its cotangent must be a plain factor. A test of its result, as in a ReLU, becomes a zero in that.
 
         Beside halves it is rounded to their type, since matrix units take nothing else.
         """
