@@ -78,7 +78,7 @@ def _is_heeded(owner: threading.Thread | None) -> bool:
 class Watch:
     def __init__(self, rank: int) -> None:
         self._rank = rank
-        self._by_thread: Recent[tuple[Device, Stream], ThreadRecord] = Recent(_KEPT_STREAMS)
+        self._by_thread: Recent[tuple[Device, Stream, bool], ThreadRecord] = Recent(_KEPT_STREAMS)
         self._common: dict[tuple[Device, bool], Record] = {}
         self._logs: dict[Device, Allocation] = {}
         self._unused: dict[Device, Allocation] = {}
@@ -86,9 +86,12 @@ class Watch:
         self._unread: list[Record] = []  # those with pending launches
         self._faulted: list[Record] = []
 
-    def by_thread(self, device: Device, stream: Stream) -> ThreadRecord:
-        self._devices.add(device)
-        return self._by_thread.get((device, stream)) or self._by_thread.add((device, stream), ThreadRecord(device))
+    def by_thread(self, device: Device, stream: Stream, is_postponed: bool = False) -> ThreadRecord:
+        """Postponed launches run after later ones, so they have a record of their own."""
+        if (found := self._by_thread.get(key := (device, stream, is_postponed))) is None:
+            self._devices.add(device)
+            found = self._by_thread.add(key, ThreadRecord(device))
+        return found
 
     def for_all(self, device: Device) -> Record:
         """For launches that raise their fault before they return."""

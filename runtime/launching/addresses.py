@@ -46,6 +46,7 @@ class Addresses:
             if pointer and pointer.circular:
                 self._circular.append((accessor.name, tuple(sorted(pointer.circular))))
             self._counts[accessor.name] = count
+            self._tracked |= {accessor.name} if use.placement.tracked and self._arrangement.setting.is_full else set()
         self._wide |= {use.name} if is_wide else set()
 
     def add_shared(self, launch_shape: LaunchShape, use: Use, plan: SharedPlan, reaches: Mapping[str, Reach]) -> None:

@@ -80,22 +80,25 @@ class Ghosting:
         self._fetches = not self._overwrites and len(self._operators) < len(self._paths)
         self._sent: Array | None = None
 
-    def bring(self, ghosts: Ghosts, integers: Integers, operands: Operands) -> None:
+    def bring(self, ghosts: Ghosts, integers: Integers, operands: Operands) -> bool:
+        """Returns whether they are still under way; see `Ghosts.fetch`."""
+        if ghosts.is_idle:
+            return False
         store: Store = operands[self._number]
         plane = None if self._target is None else store.chunks[self._target][DATA]
         slicing = self._slicing and self._slicing(integers)
-        if id(ghosts) not in store.ghosts:
-            store.ghosts[id(ghosts)] = ghosts
         if not self.scatters:
-            ghosts.fetch(self._device, plane, slicing, (store.number, store.version, slicing))
-        else:
-            self._sent = ghosts.fetch(self._device, plane, slicing, None) if self._fetches else None
-            ghosts.spoil()
-            for path, neutral in self._neutrals.items():
-                _field(ghosts.values.view(self._dtype), path)[...] = neutral
-        ghosts.place(self._device, plane, slicing)
+            return ghosts.fetch(self._device, store, plane, slicing)
+        self._sent = ghosts.lend(self._device, store, plane, slicing, self._fetches, self._reset)
+        return False
+
+    def _reset(self, rows: Array) -> None:
+        for path, neutral in self._neutrals.items():
+            _field(rows.view(self._dtype), path)[...] = neutral
 
     def send_back(self, ghosts: Ghosts, integers: Integers, operands: Operands) -> None:
+        if ghosts.is_idle:
+            return
         plane = None if self._target is None else operands[self._number].chunks[self._target][DATA]
         sent, self._sent = self._sent, None
         ghosts.send_back(self._device, plane, self._slicing and self._slicing(integers), self._merge, sent)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from hashlib import blake2b
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from krn.runtime.launching.arrangement import Arrangement, Operands
 from krn.runtime.launching.slots import Integers, SliceNames, Slot
 from krn.runtime.launching.staging import stage
 from krn.runtime.memory.ghosts import Ghosts
+from krn.runtime.memory.store import Store
 from krn.runtime.planning import indirect, lists
 from krn.runtime.planning.indirect import Subject, Survey
 from krn.runtime.planning.placement import Layout
@@ -108,6 +110,9 @@ class Findings:
     )  # for the placements that the prospect was made for
     watched: list[Any] = field(default_factory=list)
 
+    def is_outdated_by(self, versions: Mapping[int, int]) -> bool:
+        return any(versions.get(number, old) != old for number, old in self.versions.items())
+
 
 @dataclass
 class History:
@@ -154,11 +159,8 @@ class Inspector:
             return Findings(unnarrowed)
         stores = prospect.inputs(operands)
         versions = {store.number: store.version for store in stores}
-        history.findings = [
-            own
-            for own in history.findings
-            if all(versions.get(number, old) == old for number, old in own.versions.items())
-        ]
+        for each in histories.values():  # also of kernels that may never run again
+            each.findings = [own for own in each.findings if not own.is_outdated_by(versions)]
         with span("message", "inspect"):
             findings = self._run(prospect, history, values, integers, operands) or Findings(unnarrowed)
         history.count += 1
@@ -204,11 +206,29 @@ class Inspector:
                 findings.ghosts.pop(name, None)
                 reach, weights[name] = indirect.boxes_for(subject, surveys, history.count > 0), 0
                 if reach is None:
-                    reach = findings.ghosts.setdefault(name, Ghosts(self._communicator, subject, pages[name])).reach
+                    store = operands[self._numbers[name]]
+                    ghosts = findings.ghosts[name] = self._ghosts(subject, pages[name], store, findings)
+                    reach = indirect.listed(subject, ghosts.near, ghosts.table_sizes)
                     weights[name] = max(survey.ghosts for survey in surveys) * size_of(subject.accessor.element)
                 findings.reaches[name] = reach
         findings.weight = sum(weights.values())
         return findings
+
+    def _ghosts(self, subject: Subject, pages: Array, store: Store, findings: Findings) -> Ghosts:
+        """Kernels that load the same rows of a store on every rank share their ghosts, and so fetch them once."""
+        communicator = self._communicator
+        if subject.indirection.scatters:
+            return Ghosts(communicator, subject, pages)
+        slot = self._arrangement.slots[self._numbers[subject.accessor.name]]
+        form = store.number, slot.pattern, subject.shape, subject.axes, subject.homes, subject.is_confined
+        mine = blake2b(ascii((form, subject.written)).encode() + pages.tobytes()).digest()
+        key = blake2b(b"".join(communicator.share(mine))).digest()
+        # A rank may have let go of them. Two accessors of one launch may have different stores in the next.
+        ghosts: Ghosts | None = communicator.ghosts.get(key)
+        is_free = ghosts is not None and ghosts not in findings.ghosts.values()
+        if not all(communicator.share(b"1" * is_free)) or ghosts is None:
+            ghosts = communicator.ghosts[key] = Ghosts(communicator, subject, pages)
+        return ghosts
 
     def _is_constant_table(self, history: History, name: str, operands: Operands) -> bool:
         store = operands[self._numbers[name]]

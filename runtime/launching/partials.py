@@ -9,9 +9,10 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
-from math import nan
+from math import copysign, inf, ldexp, nan
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -21,7 +22,7 @@ from krn.compiler.boxes import extents, with_axis
 from krn.compiler.signature import AccessorParameter, Box
 from krn.dsl import arithmetic
 from krn.dsl.layout import dtype_of, pack, scalars_in
-from krn.dsl.types import F32, Complex, ElementType, Number, Scalar, is_half
+from krn.dsl.types import F32, F64, Complex, ElementType, Number, Scalar, is_half
 from krn.runtime.arrays.halves import widened
 from krn.runtime.arrays.host import Array, converted, copy_into, view_of
 from krn.runtime.planning.placement import Layout
@@ -50,7 +51,7 @@ class Partials:
 
     def __init__(self, accessor: AccessorParameter, with_function: Fold) -> None:
         element, op = accessor.element, str(accessor.reduce_op)
-        self.element, self.op = dtype_of(element), op
+        self.stored, self.element, self.op = dtype_of(element), dtype_of(element), op  # the buffer's, and a copy's
         self.fold = with_function if op == "function" else partial(fold_into, op)
         is_float = isinstance(element, Scalar) and element.is_float and op in _NEUTRAL
         neutral = (-0.0, -0.0) if isinstance(element, Complex) and op == "add" else accessor.identity
@@ -85,6 +86,11 @@ class Partials:
         if merged is not None:
             self.commit(merged, total)
 
+    def combined_scalar(self, old: bytes, boxes: Layout, copies: Sequence[bytes]) -> bytes:
+        total = np.frombuffer(old, self.stored).reshape(()).copy()
+        self.combine(total, (), boxes, copies)
+        return total.tobytes()
+
 
 class _Wide(Partials):
     is_wide = True
@@ -99,8 +105,11 @@ class _Wide(Partials):
 
 
 class _Words(_Wide):
-    def __init__(self, form: Binning, scalars: int) -> None:
-        self._form, self._scalars, self.element, self.neutral = form, scalars, np.dtype(np.uint64), bytes(8)
+    def __init__(self, form: Binning, element: ElementType) -> None:
+        self._form, self._scalars, self.stored = form, scalars_in(element), dtype_of(element)
+        self.element, self.neutral = np.dtype(np.uint64), bytes(8)
+        self._words = struct.Struct(f"={form.words}Q")
+        self._real = struct.Struct("=d" if form.type == F64 else "=f") if element == form.type else None
 
     def count(self, rank: int | None) -> int:
         return self._form.words * self._scalars
@@ -112,16 +121,15 @@ class _Words(_Wide):
         for words, part in zip(np.split(merged["all"], self._scalars, axis=-1), _parts(buffer), strict=True):
             _add_bins(self._form, words, part)
 
-    def combine(self, total: Array, around: Box, boxes: Layout, copies: Sequence[bytes]) -> None:
-        """A solver sums into one element in each step, and there arrays would take longer than the message."""
-        if total.size > 1 or total.dtype != dtype_of(self._form.type):
-            return super().combine(total, around, boxes, copies)
-        words = _merged(np.frombuffer(b"".join(copies), np.uint64).reshape(-1, self._form.words))
-        with np.errstate(all="ignore"):
-            if value := _value_of(self._form, words.tolist(), total.dtype.type):
-                value += total.flat[0]
-                total[...] = value if value == value else nan  # as `_commit`
-        return None
+    def combined_scalar(self, old: bytes, boxes: Layout, copies: Sequence[bytes]) -> bytes:
+        """To the bit as `combine`. The f64 sum of two f32s rounds to their f32 sum."""
+        if (real := self._real) is None:
+            return super().combined_scalar(old, boxes, copies)
+        value = _value_of(self._form, zip(*self._words.iter_unpack(b"".join(copies)), strict=True))
+        if not (value := _narrowed(real, value)):
+            return old
+        value += real.unpack(old)[0]
+        return real.pack(_narrowed(real, value) if value == value else nan)
 
 
 class _Slots(_Wide):
@@ -193,11 +201,7 @@ def partials_of(
 ) -> Partials:
     if accessor.cuts and (not aliased or launch_shape.signature.folds_survive_aliasing):
         return _Slots(accessor, with_function, launch_shape, parts, device)
-    return (
-        _Words(accessor.binning, scalars_in(accessor.element))
-        if accessor.binning
-        else Partials(accessor, with_function)
-    )
+    return _Words(accessor.binning, accessor.element) if accessor.binning else Partials(accessor, with_function)
 
 
 def _parts(array: Array) -> tuple[Array, ...]:
@@ -206,6 +210,9 @@ def _parts(array: Array) -> tuple[Array, ...]:
 
 def fold_into(op: str, total: Array, parts: Sequence[Array]) -> None:
     with np.errstate(all="ignore"):
+        if op == "add" and len(parts) == 1 and total.dtype.char in "fdiIlL":  # as of ghosts, in each step
+            np.add(total, parts[0], out=total)
+            return
         copy_into(total, reduce(_OPERATORS[op], map(widened, parts), widened(total)))
 
 
@@ -238,25 +245,40 @@ def _add_bins(form: Binning, sums: Array, buffer: Array) -> None:
     numbers = words.view(np.int64)[rows, :, positions] << 64 - TAG_SHIFT >> 64 - TAG_SHIFT
     numbers[tags[rows, positions] != kept // form.bins] = 0
     with np.errstate(all="ignore"):
-        value = _rounded(form, numbers.transpose(1, 2, 0), top, dtype_of(form.type).type)
+        value = np.ldexp(*_rounded(form, numbers.transpose(1, 2, 0), top, dtype_of(form.type).type))
     has_high, has_low = (tags[:, :2] == INFINITE).T
     value[has_high], value[has_low], value[has_high & has_low] = np.inf, -np.inf, np.nan
     _commit("add", value.reshape(buffer.shape), buffer)
 
 
-def _value_of(form: Binning, words: Sequence[int], real: Any) -> Any:
-    """Of one sum."""
-    parts = [divmod((word + TAG_ROUNDING) % (1 << 64), 1 << TAG_SHIFT) for word in words]
-    tags, numbers = [tag for tag, _ in parts[: form.bins]], [number - TAG_ROUNDING for _, number in parts]
+def _narrowed(real: struct.Struct, value: float) -> float:
+    try:
+        return real.unpack(real.pack(value))[0]  # type: ignore[no-any-return]
+    except OverflowError:
+        return copysign(inf, value)
+
+
+def _value_of(form: Binning, columns: Iterable[Sequence[int]]) -> float:
+    """Of one sum, from each word of all copies. An f32 is left to be rounded, if it is denormal or too large."""
+    tags, numbers = [], []
+    for words in columns:
+        parts = [divmod((word + TAG_ROUNDING) % (1 << 64), 1 << TAG_SHIFT) for word in words]
+        tags.append(highest := max(parts)[0])
+        numbers.append(sum([number - TAG_ROUNDING for tag, number in parts if tag == highest]))
     if INFINITE in tags[:2]:
-        return real(np.nan if tags[0] == tags[1] else np.inf if tags[0] == INFINITE else -np.inf)
-    top = max([tag * form.bins + position for position, tag in enumerate(tags)])
+        return nan if tags[0] == tags[1] else inf if tags[0] == INFINITE else -inf
+    top = max([tag * form.bins + position for position, tag in enumerate(tags[: form.bins])])
     kept = [divmod(number, form.bins) for number in range(top + 1 - form.bins, top + 1)]
-    return _rounded(form, [numbers[at :: form.bins] if tags[at] == tag else [0] for tag, at in kept], top, real)
+    bins = [numbers[at :: form.bins] if tags[at] == tag else [0] for tag, at in kept]
+    value, exponent = _rounded(form, bins, top, float if form.type == F64 else np.float32)
+    try:
+        return ldexp(value, exponent)
+    except OverflowError:
+        return copysign(inf, value)
 
 
-def _rounded(form: Binning, bins: Iterable[Any], top: Any, real: Any) -> Any:
-    """From the numbers of the kept bins, lowest first. Each is an integer, or an array of them."""
+def _rounded(form: Binning, bins: Iterable[Any], top: Any, real: Any) -> tuple[Any, Any]:
+    """A value and its exponent, from the numbers of the kept bins, lowest first: integers, or arrays of them."""
     above, value, carry = form.width - form.low_bits, real(0), 0
     for high, *lows in bins:
         low = sum(lows, carry)
@@ -264,4 +286,4 @@ def _rounded(form: Binning, bins: Iterable[Any], top: Any, real: Any) -> Any:
         carry = (high + (1 << above - 1)) >> above
         digit = ((high - (carry << above)) << form.low_bits) + (low & (1 << form.low_bits) - 1)
         value = real(digit) + value * real(2.0**-form.width)
-    return np.ldexp(real(carry) * real(2.0**form.width) + value, top * form.width + form.lowest_exponent)
+    return real(carry) * real(2.0**form.width) + value, top * form.width + form.lowest_exponent

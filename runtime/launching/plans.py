@@ -9,7 +9,7 @@ from krn.compiler.formula import evaluate
 from krn.runtime.launching.addresses import Addresses
 from krn.runtime.launching.arrangement import Arrangement, Operands
 from krn.runtime.launching.partials import Partials
-from krn.runtime.launching.reductions import combine
+from krn.runtime.launching.reductions import combine, marks_of_copy
 from krn.runtime.launching.runs import Run, Runs
 from krn.runtime.launching.slots import Integers
 from krn.runtime.launching.stepwise import Stepwise
@@ -20,6 +20,8 @@ from krn.runtime.memory.plane import Plane, mark_written
 from krn.runtime.memory.store import DATA, MARKS, Store
 from krn.runtime.planning.launches import PrivatePlan, SharedPlan
 from krn.runtime.tracing import traced
+
+_KEPT_COPY_BYTES = 1 << 12
 
 
 class Shared(NamedTuple):
@@ -61,13 +63,15 @@ class Plan:
         self.ghostings, self._tables = addresses.ghostings, addresses.tables
         self.scatters = [own for own in self.ghostings if own.scatters]
         self.afters = [(own.plan.moves.after, own.plan.is_written) for own in shared]
-        self._copies: list[Plane | None] = []  # the private ones of the launch under way
+        self._copies: list[Plane | None] = [None] * len(private)  # small ones stay for the next launch
+        self._marks: dict[int, Plane] = {}  # of the copies, by their accessors' numbers
         self.start_exchange: Callable[[Sequence[Store]], None] | None = None
         self.finish_exchange: Callable[[Sequence[Store]], None]
         if any(own.sends or own.receives for own in moves):
             self.start_exchange = self._start_first_exchange
         self.is_swept = False  # it serves a stretch of steps
-        self.may_be_steady = self._is_steady and self._is_plain and not private
+        self.may_be_steady = self._is_steady and self._is_plain
+        self.has_copies = bool(private)
         self.times_followed = 0
         self.steady: Callable[..., Any] | None = None  # see `steady`
 
@@ -88,6 +92,9 @@ class Plan:
     def begin(self, integers: Integers, operands: Operands, handles: list[Any]) -> list[Store]:
         """Does all but the exchange, and puts the stores' handles in. Returns the stores that kernels work on."""
         stores = list(map(operands.__getitem__, self.stores))
+        for own in self._private if self._arrangement.setting.is_full else ():
+            if operands[own.numbers[0]].placement.tracked and (marks := self._marks_of(own, operands)):
+                self._marks |= dict.fromkeys(own.numbers, marks)
         if not self._is_steady:
             self._make_room(stores)
         for place, number, target in self.targets:
@@ -95,7 +102,7 @@ class Plan:
         if self.stepwise is not None:
             self.stepwise.exchange(integers, operands)
         if self._private:
-            self._copies = [self._new_copy(own, operands, handles) for own in self._private]
+            self.make_copies(operands, handles)
         return stores
 
     def point_to_ghosts(self, ghosts: Mapping[str, Ghosts], handles: list[Any]) -> None:
@@ -113,15 +120,36 @@ class Plan:
         for store, plan in zip(stores, plans, strict=True):
             store.begin(plan.moves, new.pop(0))
 
-    def _new_copy(self, own: Private, operands: Operands, handles: list[Any]) -> Plane | None:
-        rank, copy = self._communicator.rank, None
-        if (box := own.plan.boxes[rank]) is not None:
-            identity = own.partials.neutral * own.partials.count(rank)
-            copy = Plane.allocate(self._device, operands[own.numbers[0]].shape, box, len(identity))
-            copy.fill(box, identity)
-        for number in own.numbers:
-            handles[number] = handles[-1] if copy is None else copy.handle
-        return copy
+    def make_copies(self, operands: Operands, handles: list[Any]) -> None:
+        """The private ones."""
+        rank = self._communicator.rank
+        for at, (numbers, plan, partials) in enumerate(self._private):
+            copy = self._copies[at]
+            if (box := plan.boxes[rank]) is not None:
+                identity = partials.neutral * partials.count(rank)
+                if copy is None:
+                    copy = Plane.allocate(self._device, operands[numbers[0]].shape, box, len(identity))
+                if box or copy.bytes is None:
+                    copy.fill(box, identity)
+                else:
+                    copy.bytes[:] = identity
+            self._copies[at] = copy
+            for number in numbers:
+                handles[number] = handles[-1] if copy is None else copy.handle
+
+    def _marks_of(self, own: Private, operands: Operands) -> Plane | None:
+        return marks_of_copy(operands[own.numbers[0]], own.plan.boxes, self._device)
+
+    def combine_copies(self, operands: Operands) -> None:
+        for at, (numbers, plan, partials) in enumerate(self._private):
+            copy, store = self._copies[at], operands[numbers[0]]
+            if copy is not None and copy.allocation.size > _KEPT_COPY_BYTES:
+                self._copies[at] = None
+            if plan.home is not None:
+                store.placement = store.placement.but(home=plan.home, settled=True)
+            combine(store, plan.boxes, copy, partials, self._device)
+            if store.placement.tracked and not self._arrangement.setting.is_full:
+                store.mark(plan.writes)
 
     def _start_first_exchange(self, stores: Sequence[Store]) -> None:
         exchange = Exchange(self._communicator, self._device, stores, [own.plan.moves for own in self._shared])
@@ -133,7 +161,8 @@ class Plan:
         """The handles of the accessors that have some."""
         accessors = self._arrangement.signature.accessors
         chunks = ((number, operands[number].chunks[at]) for _, number, at in self.targets if at is not None)
-        return {accessors[number].name: chunk[MARKS].handle for number, chunk in chunks if len(chunk) > MARKS}
+        planes = {number: chunk[MARKS] for number, chunk in chunks if len(chunk) > MARKS} | self._marks
+        return {accessors[number].name: plane.handle for number, plane in planes.items()}
 
     def elements(self, accessor: str, integers: Integers) -> int:
         """How many the accessor's pointer reaches."""
@@ -148,13 +177,8 @@ class Plan:
         else:
             for store, own in zip(stores, self._shared, strict=True):
                 self._finish(store, own.plan)
-        while self._copies:
-            numbers, plan, partials = self._private[-len(self._copies)]
-            copy, self._copies = self._copies[0], self._copies[1:]
-            store = operands[numbers[0]]
-            if plan.home is not None:
-                store.placement = store.placement.but(home=plan.home, settled=True)
-            combine(store, plan.boxes, copy, partials, self._device)
+        self._marks.clear()
+        self.combine_copies(operands)
 
     def _finish(self, store: Store, plan: SharedPlan) -> None:
         is_full = self._arrangement.setting.is_full

@@ -16,28 +16,45 @@ from krn.runtime.launching.partials import Partials
 from krn.runtime.memory import access
 from krn.runtime.memory import plane as planes
 from krn.runtime.memory.exchange import carry_out
-from krn.runtime.memory.plane import Plane, mark_written
+from krn.runtime.memory.plane import Plane
 from krn.runtime.memory.store import DATA, MARKS, Store
-from krn.runtime.planning.moves import Demand, plan
+from krn.runtime.planning.moves import Demand, plan, plan_replicas
 from krn.runtime.planning.placement import Layout, pieces
 from krn.runtime.process import COUNTERS
+from krn.runtime.ranks.communicator import Communicator
 from krn.runtime.ranks.route import STAMP_BYTES, Route
 from krn.runtime.tracing import span
 
 REPLICATED_BYTES = 1 << 16  # if all copies together are no larger, every rank works out the whole result
 
 
+def marks_of_copy(store: Store, boxes: Layout, device: Device) -> Plane | None:
+    """Which elements under this rank's copy have been written, as full checks need to know. Collective."""
+    communicator, marks = store.communicator, None
+    if (mine := boxes[communicator.rank]) is not None:
+        marks = Plane.allocate(device, store.shape, mine, store.plane_dtypes[MARKS].itemsize, counted=False)
+    communicator.share(b"")
+    for rank, box in enumerate(boxes):
+        for piece in () if box is None else pieces(box, store.shape):
+            if (data := access.read(store, piece, rank, MARKS)) is not None and marks is not None:
+                marks.write(piece, data)
+    return marks
+
+
 def combine(store: Store, boxes: Layout, copy: Plane | None, partials: Partials, device: Device) -> None:
-    """`boxes` are those of the ranks' copies. Collective."""
-    present = [box for box in boxes if box is not None]
-    inside = [piece for box in present for piece in pieces(box, store.shape)]
-    around = hull(inside) if store.shape else ()
-    sizes = (partials.dtype(rank).itemsize for rank, box in enumerate(boxes) if box is not None)
+    """`boxes` are those of the ranks' copies. Collective. It is left to the caller to note what counts as written."""
+    placement = store.placement
     with span("message", "reduce"):
-        if not store.shape or (inside == present and volume(around) * sum(sizes) <= REPLICATED_BYTES):
-            _combine_everywhere(store, boxes, around, copy, partials)
-        else:
-            _combine_at_home(store, boxes, around, copy, partials, device)
+        if not placement.shape and placement.is_on_all_ranks and not placement.tracked and not store.may_have_holes:
+            return _combine_scalar(store, boxes, copy, partials)
+        present = [box for box in boxes if box is not None]
+        inside = [piece for box in present for piece in pieces(box, store.shape)]
+        around = hull(inside) if store.shape else ()
+        sizes = (partials.dtype(rank).itemsize for rank, box in enumerate(boxes) if box is not None)
+        is_small = inside == present and volume(around) * sum(sizes) <= REPLICATED_BYTES
+        if not store.shape or (is_small and not store.holes() and not store.placement.tracked):
+            return _combine_everywhere(store, boxes, around, copy, partials)
+        return _combine_at_home(store, boxes, around, copy, partials, device)
 
 
 def _read(plane: Plane | None, box: Box) -> Array:
@@ -47,12 +64,35 @@ def _read(plane: Plane | None, box: Box) -> Array:
     return data
 
 
-def _combine_everywhere(store: Store, boxes: Layout, around: Box, copy: Plane | None, partials: Partials) -> None:
-    communicator = store.communicator
-    mine = b"" if copy is None else _read(copy, copy.box).tobytes()
+def _shared(communicator: Communicator, copy: Plane | None) -> list[bytes]:
+    mine = b"" if copy is None else _read(copy, copy.box).tobytes() if copy.bytes is None else bytes(copy.bytes)
     payloads = communicator.share(mine)
     COUNTERS.bytes_sent += len(mine) * (communicator.size - 1)
     COUNTERS.bytes_received += sum(map(len, payloads)) - len(mine)
+    return payloads
+
+
+def _combine_scalar(store: Store, boxes: Layout, copy: Plane | None, partials: Partials) -> None:
+    """A solver does this in each step, with cold caches. Arrays would then take far longer than the message."""
+    payloads, placement = _shared(store.communicator, copy), store.placement
+    moves = plan_replicas(placement, (), store.device.name)
+    if not moves.only_messages or (plane := store.chunks[moves.targets[0]][DATA]).bytes is None or store.exported:
+        total = partials.combined_scalar(access.read_local(store, ()).tobytes(), boxes, payloads)
+        return access.write_replicas(store, (), np.frombuffer(total, store.dtype).reshape(()))
+    if placement.blocks[moves.targets[0]].valid:
+        old = bytes(plane.bytes)
+    elif (owners := placement.directory.owners) and isinstance(filling := owners[0][1], bytes) and filling:
+        old = filling
+    else:
+        old = access.read_local(store, ()).tobytes()
+    plane.bytes[:] = partials.combined_scalar(old, boxes, payloads)
+    store.placement = moves.after
+    store.version += 1
+    return None
+
+
+def _combine_everywhere(store: Store, boxes: Layout, around: Box, copy: Plane | None, partials: Partials) -> None:
+    payloads = _shared(store.communicator, copy)
     total = access.read_everywhere(store, around).view(store.dtype)
     partials.combine(total, around, boxes, payloads)
     access.write_replicas(store, around, total)
@@ -120,7 +160,5 @@ def _combine_at_home(
     if merged is not None and mine is not None:
         for box in slabs(mine, per_slab):
             update(box, partial(partials.commit, view_of(merged, box, mine)))
-    if mine is not None and store.placement.tracked:
-        mark_written(chunk[MARKS], mine)
-    store.finish(moves)
+    store.finish(moves, is_write=False)
     access.note_change(store)

@@ -87,8 +87,10 @@ class Site:
     ) -> None:
         """On ranks, `checksums` has one for each accessor. A `LaunchError` means that nothing has changed."""
         if not self.is_direct:
-            if self._steady is None or self._steady(values, integers, operands, checksums, where) is MISS:
+            if self._steady is None or (rest := self._steady(values, integers, operands, checksums, where)) is MISS:
                 self._launch_with_moves(values, integers, operands, checksums, where)
+            elif rest is not None:
+                rest[0]()
             return None
         handles = [*operands, self._nowhere]
         for number, use in self._stores:
@@ -107,6 +109,20 @@ class Site:
         elif self._start(run, values, handles, integers, operands, where):
             self._communicator.settle()
         return None
+
+    def launch_or_postpone(
+        self, values: bytes, integers: Integers, operands: Operands, checksums: Integers, where: Where
+    ) -> None:
+        """The caller finishes the communicator's postponed launches before it does anything else with its stores."""
+        postponed, stores = self._communicator.postponed, self.arrangement.stores
+        for number, is_written in stores if postponed else ():
+            postponed.finish_before(operands[number], is_written)
+        if self._steady is None or (rest := self._steady(values, integers, operands, checksums, where)) is MISS:
+            postponed.finish()  # any plan may move the blocks that they point to
+            self.launch(values, integers, operands, checksums, where)
+        elif rest is not None:
+            written = [operands[number] for number, is_written in stores if is_written]
+            postponed.add(rest[0], (*operands, *rest[1]), written)
 
     def _launch_with_moves(
         self, values: bytes, integers: Integers, operands: Operands, checksums: Integers, where: Where
@@ -204,7 +220,8 @@ class Site:
                 self._start(run, values, handles, integers, operands, where)
             plan.finish_exchange(stores)
         for own in plan.ghostings:
-            own.bring(ghosts[own.name], integers, operands)
+            if own.bring(ghosts[own.name], integers, operands):
+                ghosts[own.name].receive()
         for run in late:
             has_faulted = self._start(run, values, handles, integers, operands, where)
         for own in plan.scatters:
@@ -215,15 +232,22 @@ class Site:
         return has_faulted
 
     def _start(
-        self, run: Run, values: bytes, handles: list[Any], integers: Integers, operands: Operands, where: Where
+        self,
+        run: Run,
+        values: bytes,
+        handles: list[Any],
+        integers: Integers,
+        operands: Operands,
+        where: Where,
+        postponed_id: int = 0,
     ) -> bool:
         """Returns whether it has made a fault that is to be raised now. The last handle is for the fault record."""
         code, fields = run
-        launch_id = self._communicator.calls
+        launch_id = postponed_id or self._communicator.calls
         if not code.may_fault:
             code.launcher(code.pack(launch_id, fields, values), handles, self._stream)
             return False
-        record = self.record
+        record = self._watch.by_thread(self.arrangement.setting.device, None, True).own if postponed_id else self.record
         handles[-1] = record.allocation.handle
         if not self._raises_at_once:
             self._watch.expect(record, launch_id, (self.launch_shape, integers, where))

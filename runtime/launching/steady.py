@@ -1,11 +1,13 @@
-"""On ranks: a launch whose plan only exchanges halos and ghosts and runs its code, as straight-line Python.
+"""On ranks: a launch whose plan only trades messages and runs its code, as straight-line Python.
 
-It does what `Site` and `Plan` would, with their loops over buffers and their tests unrolled.
+It does what `Site` and `Plan` would, with their loops over buffers and their tests unrolled. If ghosts are still under
+way, it returns the rest of the launch as a function, and all its ghosts; see `ranks.postponed`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 from zlib import crc32
 
@@ -14,6 +16,7 @@ from krn.runtime.launching.arrangement import Arrangement
 from krn.runtime.launching.inspection import Inspector, Prospect
 from krn.runtime.launching.planner import Planner
 from krn.runtime.launching.plans import Plan
+from krn.runtime.launching.runs import Run
 from krn.runtime.launching.script import MISS, Script, as_tuple
 from krn.runtime.memory.store import DATA
 from krn.runtime.process import COUNTERS
@@ -67,6 +70,10 @@ def steady_form(
     for place, number, target in plan.targets:
         handles[place] = handles[-1] if target is None else f"s{number}.chunks[{target}][{DATA}].handle"
     script.add(f"handles = [{', '.join(handles)}]", f"stores = {as_tuple(f's{number}' for number in plan.stores)}")
+    script.add(*[f"{name(plan.make_copies)}(operands, handles)"] * plan.has_copies)
+    updates: list[str] = []
+    for number, (after, is_written) in zip(plan.stores, plan.afters, strict=True):
+        updates += f"s{number}.placement = {name(after)}", *[f"s{number}.version += 1"] * is_written
 
     def launch(run: str) -> None:
         script.add(
@@ -85,10 +92,28 @@ def steady_form(
         script.add(f"{name(plan.finish_exchange)}(stores)")
     if plan.ghostings:
         script.add(f"{name(plan.point_to_ghosts)}(ghosts, handles)")
-    script.add(*(f"{name(own.bring)}(ghosts[{name(own.name)}], integers, operands)" for own in plan.ghostings))
-    for run in runs[len(plan.early) :]:
+    awaited, late = [f"ghosts{number}" for number in range(len(plan.ghostings))], runs[len(plan.early) :]
+    for each, own in zip(awaited, plan.ghostings, strict=True):
+        found = f"ghosts[{name(own.name)}]"
+        script.add(f"{each} = {name(own.bring)}({found}, integers, operands) and {found}")
+    if awaited and not plan.scatters and not plan.has_copies:
+        rest = f"{name(start)}, {as_tuple(awaited)}, {as_tuple(late)}, values, handles, integers, operands, where"
+        script.add(f"if {' or '.join(awaited)}:", *(f"    {line}" for line in updates))
+        rest = f"{name(partial)}({name(_finish)}, {rest}, {name(arrangement.communicator)}.calls)"
+        script.add(f"    return {rest}, ghosts.values()")
+    else:
+        script.add(*(f"if {each}: {each}.receive()" for each in awaited))
+    for run in late:
         launch(run)
     script.add(*(f"{name(own.send_back)}(ghosts[{name(own.name)}], integers, operands)" for own in plan.scatters))
-    for number, (after, is_written) in zip(plan.stores, plan.afters, strict=True):
-        script.add(f"s{number}.placement = {name(after)}", *[f"s{number}.version += 1"] * is_written)
+    script.add(*updates, *[f"{name(plan.combine_copies)}(operands)"] * plan.has_copies)
     return script.function(*_PARAMETERS, *stores, "ghosts=None")
+
+
+def _finish(start: Callable[..., bool], awaited: Sequence[Any], runs: Sequence[Run | None], *launch: Any) -> None:
+    for ghosts in awaited:
+        if ghosts:
+            ghosts.receive()
+    for run in runs:
+        if run:
+            start(run, *launch)

@@ -37,7 +37,8 @@ def take_out(store: Store, shape: Shape, dtype: np.dtype[Any], device: Device) -
         data = Plane.allocate(device, store.shape, home, store.dtype.itemsize, store.kind)
         for index, piece in sources(store.placement.blocks, home, device.name):
             data.copy_from(store.chunks[index][DATA], piece)
-    store.chunks, store.placement = [], store.placement.but(blocks=())
+    store.keep_only([])
+    store.placement = store.placement.but(blocks=())
     part = Store(shape, dtype, SOLO, store.kind)
     part.chunks = [[Plane(device, data.allocation, shape, whole(shape), dtype.itemsize)]]
     part.placement = claimed(part.placement, device.name)

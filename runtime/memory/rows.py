@@ -26,6 +26,25 @@ def compact(numbers: Array, limit: int) -> Array:
     return numbers.astype(np.int32 if numbers.size >= _SHORT_FROM and limit < 1 << 31 else np.int64, copy=False)
 
 
+def as_index(places: Array, limit: int) -> Index:
+    if places.size and (np.diff(places) == 1).all():
+        return slice(int(places[0]), int(places[-1]) + 1)
+    return compact(places, limit).copy()
+
+
+class Numbers:
+    """A list that is kept as its runs, if that takes less room."""
+
+    def __init__(self, numbers: Array, limit: int) -> None:
+        starts, self.size = np.flatnonzero(np.diff(numbers, prepend=-2) != 1), numbers.size
+        self._lengths = compact(np.diff(starts, append=self.size), self.size) if 4 * starts.size < self.size else None
+        self._firsts = compact(numbers if self._lengths is None else numbers[starts] - starts, limit)
+        self.nbytes = self._firsts.nbytes + getattr(self._lengths, "nbytes", 0)
+
+    def expanded(self) -> Array:
+        return self._firsts if self._lengths is None else np.repeat(self._firsts, self._lengths) + np.arange(self.size)
+
+
 def on_device(device: Device, data: Array) -> Allocation:
     """The CPU takes the array itself."""
     if (allocation := device.borrow(data)) is None:
@@ -34,25 +53,29 @@ def on_device(device: Device, data: Array) -> Allocation:
     return allocation
 
 
-def _pieces(numbers: Array, limit: int) -> list[tuple[Index, Index]]:
-    """Pairs of places among the numbers, and the numbers there."""
+def _pieces(numbers: Array, limit: int, first: int) -> list[tuple[Index, Index]]:
+    """Pairs of places among the numbers, which count from `first`, and the numbers there."""
     ends = np.flatnonzero(np.diff(numbers, append=-1) != 1) + 1 if numbers.size >= _LONG_RUN else numbers[:0]
     lengths = np.diff(ends, prepend=0)
     if 2 * lengths[is_long := lengths >= _LONG_RUN].sum() <= numbers.size:
-        return [(slice(None), compact(numbers, limit))]
-    runs = zip(
-        ends[is_long].tolist(), lengths[is_long].tolist(), (numbers[ends[is_long] - 1] + 1).tolist(), strict=True
-    )
+        return [(slice(first, first + numbers.size), compact(numbers, limit).copy())]
+    ends, pasts = ends[is_long] + first, numbers[ends[is_long] - 1] + 1
+    runs = zip(ends.tolist(), lengths[is_long].tolist(), pasts.tolist(), strict=True)
     rest = np.flatnonzero(np.repeat(~is_long, lengths))
     pieces: list[tuple[Index, Index]] = [(slice(end - n, end), slice(past - n, past)) for end, n, past in runs]
-    return pieces + [(compact(rest, numbers.size), compact(numbers[rest], limit))] * bool(rest.size)
+    return pieces + [(compact(rest + first, first + numbers.size), compact(numbers[rest], limit))] * bool(rest.size)
 
 
 class Rows:
     """Serves all planes with one box in one memory. The vectors that go in and out have a row in each item."""
 
-    def __init__(self, plane: Plane, slicing: Slicing, box: Box, indices: Sequence[Array]) -> None:
-        """`indices` has the rows' on each of the first axes. They lie in a box of the view that the plane holds."""
+    def __init__(
+        self, plane: Plane, slicing: Slicing, box: Box, indices: Sequence[Array], spans: Sequence[slice]
+    ) -> None:
+        """`indices` has the rows' on each of the first axes. They lie in a box of the view that the plane holds.
+
+        In a vector they fill the `spans`, in order.
+        """
         lattice, axes = Lattice.of(plane, slicing.part(box)), len(indices)
         offsets: Any = lattice.offset
         for own, (begin, _), stride in zip(indices, box, lattice.strides, strict=False):
@@ -65,28 +88,34 @@ class Rows:
         else:
             within = np.tensordot(strides, np.indices(shape), 1).reshape(-1)
             self._item, offsets = plane.dtype, (offsets[:, None] + within).reshape(-1)
-        self._size, self._pieces = offsets.size, _pieces(offsets, self._count) if plane.array is not None else []
+        self._size, self._pieces, end = offsets.size, list[tuple[Index, Index]](), 0
         self._listed = None if plane.array is not None else on_device(plane.device, offsets)
+        items = self._row.itemsize // self._item.itemsize
+        for span in spans:
+            own, first = slice(end, end := end + items * (span.stop - span.start)), items * span.start
+            if self._listed is None:
+                self._pieces += _pieces(offsets[own], self._count, first)
+            else:  # with places among the packed items
+                self._pieces.append((slice(first, items * span.stop), own))
         lists = [offsets] if self._listed is not None else [own for piece in self._pieces for own in piece]
         self.nbytes = sum(getattr(own, "nbytes", 0) for own in lists)
 
-    def take(self, plane: Plane) -> Array:
-        data = np.empty(self._size, self._item)
+    def take(self, plane: Plane, vector: Array) -> None:
+        items = vector if self._item is self._row else vector.view(self._item)
         if self._listed is None:
             block = np.frombuffer(plane.bytes, self._item, self._count)
-            for places, numbers in self._pieces:
-                data[places] = block[numbers] if isinstance(numbers, slice) else block.take(numbers)
         else:
-            plane.device.gather(plane.allocation, self._listed, data)  # type: ignore[attr-defined]
-            COUNTERS.bytes_from_device += data.nbytes * plane.counted
-        return data.view(self._row)
+            block = np.empty(self._size, self._item)
+            plane.device.gather(plane.allocation, self._listed, block)  # type: ignore[attr-defined]
+            COUNTERS.bytes_from_device += block.nbytes * plane.counted
+        for places, numbers in self._pieces:
+            items[places] = block[numbers] if isinstance(numbers, slice) else block.take(numbers)
 
-    def put(self, plane: Plane, data: Array) -> None:
-        items = data.view(self._item)
-        if self._listed is None:
-            block = np.frombuffer(plane.bytes, self._item, self._count)
-            for places, numbers in self._pieces:
-                block[numbers] = items[places]
-        else:
-            plane.device.scatter(plane.allocation, self._listed, items)  # type: ignore[attr-defined]
-            COUNTERS.bytes_to_device += data.nbytes * plane.counted
+    def put(self, plane: Plane, vector: Array) -> None:
+        items, is_host = vector if self._item is self._row else vector.view(self._item), self._listed is None
+        block = np.frombuffer(plane.bytes, self._item, self._count) if is_host else np.empty(self._size, self._item)
+        for places, numbers in self._pieces:
+            block[numbers] = items[places]
+        if not is_host:
+            plane.device.scatter(plane.allocation, self._listed, block)  # type: ignore[attr-defined]
+            COUNTERS.bytes_to_device += block.nbytes * plane.counted

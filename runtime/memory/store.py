@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
 from math import prod
-from typing import Any, cast
-from weakref import WeakSet, WeakValueDictionary
+from typing import TYPE_CHECKING, Any, cast
+from weakref import WeakSet, ref
 
 import numpy as np
 
@@ -21,6 +20,9 @@ from krn.runtime.planning.directory import BLANK
 from krn.runtime.planning.moves import Moves, claimed, filled, sources
 from krn.runtime.planning.placement import Placement, pieces
 from krn.runtime.ranks.communicator import Communicator
+
+if TYPE_CHECKING:
+    from krn.runtime.memory.ghosts import Ghosts
 
 DATA, MARKS = 0, 1
 _MAX_HOLES = 64  # boxes
@@ -42,6 +44,7 @@ class Store:
         self.number = communicator.next_store_number()  # the same on all ranks
         self.placement = Placement.unwritten(shape, dtype, communicator.rank, communicator.size)
         self.chunks: list[list[Plane]] = []  # for each block: its data and, if tracked, its marks
+        self.ghosts: dict[ref[Ghosts], Plane | None] = {}  # that launches keep of it, and where the near ones lie
         self.version = 0  # counts changes of the contents
         self.suspect: Suspect | None = None  # the last launch that wrote it and may fault
         self.exported: Device | None = None  # where another library sees the elements, and may change them
@@ -55,10 +58,19 @@ class Store:
         if communicator.size > 1:
             communicator.users.add(self)
 
-    @cached_property
-    def ghosts(self) -> WeakValueDictionary[int, Any]:
-        """Those that launches have kept of it, by their `id`s."""
-        return WeakValueDictionary()
+    def lodge(self, ghosts: ref[Ghosts], plane: Plane | None) -> None:
+        if ghosts not in self.ghosts:
+            self.ghosts = {own: held for own, held in self.ghosts.items() if own() is not None}
+        self.ghosts[ghosts] = plane
+
+    def keep_only(self, chunks: list[list[Plane]]) -> None:
+        """These take the place of its chunks."""
+        for reference, plane in self.ghosts.items():
+            if plane is not None and all(chunk[DATA] is not plane for chunk in chunks):
+                self.ghosts[reference] = None
+                if (ghosts := reference()) is not None:
+                    ghosts.evict(self, plane)
+        self.chunks = chunks
 
     @property
     def shape(self) -> Shape:
@@ -94,12 +106,16 @@ class Store:
         if self._holes:
             self.set_holes(coalesce(without(self._holes, boxes)))
         else:
-            for (_, marks), block in zip(self.chunks, self.placement.blocks, strict=True):
-                for box in (piece for own in block.valid for piece in clip(boxes, own)):
-                    mark_written(marks, box)
+            self.mark(boxes)
         if len(self._holes) > _MAX_HOLES:  # each write would take longer than the last
             self.track()
             self.set_holes(())
+
+    def mark(self, boxes: Boxes) -> None:
+        """What this rank has of some boxes of a tracked store counts as written."""
+        for (_, marks), block in zip(self.chunks, self.placement.blocks, strict=True):
+            for box in (piece for own in block.valid for piece in clip(boxes, own)):
+                mark_written(marks, box)
 
     @property
     def plane_dtypes(self) -> tuple[np.dtype[Any], ...]:
@@ -113,7 +129,7 @@ class Store:
 
     def release(self) -> None:
         self.placement = Placement.unwritten(self.shape, self.dtype, self.communicator.rank, self.communicator.size)
-        self.chunks, self.exported = [], None
+        self.chunks, self.exported, self.ghosts = [], None, {}
         _live.discard(self)
         self.communicator.users.discard(self)
 
@@ -161,12 +177,13 @@ class Store:
 
     def begin(self, moves: Moves, new: list[list[Plane]]) -> None:
         """Do the part of a plan that needs no other rank."""
+        chunks = self.chunks
+        if new:
+            self.keep_only([own for at, own in enumerate(chunks) if all(at not in each for each in moves.new)] + new)
         for chunk, absorbed in zip(new, moves.new, strict=True):
             for index in absorbed:
-                for plane, old in zip(chunk, self.chunks[index], strict=True):
+                for plane, old in zip(chunk, chunks[index], strict=True):
                     plane.absorb(old, self.placement.blocks[index].valid, release=not self.lent)
-        if new:
-            self.chunks = [own for at, own in enumerate(self.chunks) if all(at not in each for each in moves.new)] + new
         self.placement = moves.during
         for index, target, box in moves.copies:
             for plane, source in zip(self.chunks[target], self.chunks[index], strict=True):
@@ -178,7 +195,7 @@ class Store:
 
     def finish(self, moves: Moves, is_write: bool = True) -> None:
         """Without `is_write`, what the moves say has changed may still have holes."""
-        self.chunks = [self.chunks[index] for index in moves.kept]
+        self.keep_only([self.chunks[index] for index in moves.kept])
         self.placement = moves.after
         if is_write and moves.changed:
             self.note_written(moves.changed)
@@ -214,7 +231,7 @@ class Store:
 
 def bytes_held() -> int:
     stores = [store for store in list(_live) if store.counted and not store.lent]
-    ghosts = {own for store in stores for own in vars(store).get("ghosts", {}).values()}
+    ghosts = {own for store in stores for reference in store.ghosts if (own := reference()) is not None}
     return sum(_elements_held(store) * store.dtype.itemsize for store in stores) + sum(own.nbytes for own in ghosts)
 
 

@@ -216,10 +216,10 @@ def boxes_for(subject: Subject, surveys: Sequence[Survey], is_changing: bool) ->
 
 
 def with_margins(box: Box | None, home: Box | None, shape: Shape) -> Box | None:
-    """A box that meets a home takes in all of that, and how far it reaches past that is rounded up to three bits."""
+    """A box that meets a home takes in all of that, and how far it reaches past that is rounded up to four bits."""
 
     def rounded(distance: int) -> int:
-        unit = 1 << max(distance.bit_length() - 3, 0)
+        unit = 1 << max(distance.bit_length() - 4, 0)
         return max(-(-distance // unit) * unit, 0)
 
     if box is None or home is None or intersect(box, home) is None:

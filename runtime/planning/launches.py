@@ -74,6 +74,7 @@ class PrivatePlan:
 
     boxes: tuple[Box | None, ...]  # as a block's, one may run round the end of an axis
     pointers: Mapping[str, tuple[Pointer, ...]]  # this rank's: one for each accessor that touches anything
+    writes: Boxes  # of all ranks
     home: Layout | None = None  # a new one for the buffer, where they are combined
 
 
@@ -128,9 +129,8 @@ def plan_private(use: Use, split: Split, is_full: bool = False, home: Layout | N
     found = [private_lodging(use, own, is_full) if own else None for own in split.footprints]
     mine = [own] if (own := found[use.placement.rank]) else []
     pointers = _pointers(use, mine, [(0, own.room.box) for own in mine])
-    return PrivatePlan(
-        tuple(own.room.box if own else None for own in found), pointers, None if use.is_private else home
-    )
+    boxes, written = tuple(own.room.box if own else None for own in found), tuple({box for _, box in writes})
+    return PrivatePlan(boxes, pointers, written, None if use.is_private else home)
 
 
 def demand_of(

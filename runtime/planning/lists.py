@@ -18,8 +18,8 @@ from krn.runtime.planning.indirect import with_margins
 from krn.runtime.planning.placement import Layout
 
 _HALF = np.uint64(32)
-_DENSE = 2  # a box may grow by so many rows for each ghost that it takes in
-_THIN, _SPARSE = 8, 64  # or by the second, if that is at most this fraction of it
+_THIN = 10  # the rows that a near box takes in for nothing are at most this fraction of it
+_SPARSE = 64  # and at most so many for each ghost
 
 
 def merged_pages(*sets: Array) -> Array:
@@ -96,21 +96,20 @@ def near_box(indices: Sequence[Array], home: Box | None, shape: Shape) -> Box | 
             (min(int(low), begin), max(int(high) + 1, end))
             for (low, high), (begin, end) in zip(ends, home, strict=False)
         )
-        if volume(box) - rows <= max(_DENSE * count, min(rows // _THIN, _SPARSE * count)):
+        if volume(box) - rows - count <= min((rows + count) // _THIN, _SPARSE * count):
             return with_margins(box + home[axes:], home, shape)
         reached = (max(begin - low, high - end) for (low, high), (begin, end) in zip(box, home, strict=False))
-        margins = tuple(min(margin, own) // 2 for margin, own in zip(margins, reached, strict=True))
+        margins = tuple(3 * min(margin, own) // 4 for margin, own in zip(margins, reached, strict=True))
     return home
 
 
-def table_of(rows: Array, is_wanted: Array) -> Array:
-    """For the pages that have a wanted row. A ghost's place is that in `rows`, which are in order."""
+def table_of(rows: Array) -> Array:
+    """A ghost's place is that in `rows`, which are in order."""
     if not rows.size:
         return np.zeros(1 + ENTRIES_PER_BUCKET, np.uint64)
     starts = _starts(rows >> PAGE_SHIFT)
     bits = np.bitwise_or.reduceat(np.left_shift(1, rows & PAGE_ROWS - 1), starts)
-    kept = np.logical_or.reduceat(is_wanted, starts)
-    pages, entries = (rows[starts[kept]] >> PAGE_SHIFT).astype(np.uint32), (starts << 32 | bits)[kept].astype(np.uint64)
+    pages, entries = (rows[starts] >> PAGE_SHIFT).astype(np.uint32), (starts << 32 | bits).astype(np.uint64)
     count = 1 << pages.size.bit_length()
     table = np.zeros((1 + ENTRIES_PER_BUCKET) * count, np.uint64)
     seeds, slots = table[:count], table[count:]

@@ -219,6 +219,7 @@ class Stores(Memory[Store]):
         """The buffer stays so until a launch needs another shape."""
         if (old := self.held.get(name)) is None or old.shape == shape:
             return
+        self._communicator.postponed.finish()
         is_whole = not old.holes() and not old.placement.tracked
         if is_whole and not old.placement.directory.owners:
             new = Store(shape, old.dtype, self._communicator)
@@ -256,5 +257,6 @@ def _assign(source: Store, target: Store) -> None:
 def _move(source: Store, target: Store) -> None:
     """The source is not used again."""
     target.set_holes(source.holes())
-    target.placement, target.chunks, target.suspect = source.placement, source.chunks, source.suspect
     target.version += 1
+    target.keep_only(source.chunks)
+    target.placement, target.suspect = source.placement, source.suspect

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from math import prod
@@ -31,9 +31,10 @@ from krn.runtime.programs.frames import Frame, Queue, Step
 from krn.runtime.programs.graphs import Batches
 from krn.runtime.programs.interpreter import Interpreter
 from krn.runtime.programs.linking import Link, Variables, packing_of
-from krn.runtime.programs.memories import Blocks, Stores
+from krn.runtime.programs.memories import Blocks, Memory, Stores
 from krn.runtime.programs.speculation import Gate
 from krn.runtime.programs.starting import Start
+from krn.runtime.ranks.postponed import Postponed
 from krn.runtime.recent import Recent
 
 _FREE_LASTS, _PLENTY = 0.5, 16  # in seconds, and as a factor
@@ -46,18 +47,27 @@ def program_site_for(arrangement: Arrangement) -> ProgramSite:
     return site
 
 
-class _Compared(Queue):
-    """On ranks. The program's call has compared its arrays, and their checksums tell inspectors when they change."""
+class _OnStores(Queue):
+    """On ranks the program's call has compared its arrays, and their checksums tell inspectors when they change."""
 
-    def __init__(self, checksums: dict[str, int], settle: Callable[[], None]) -> None:
+    def __init__(self, checksums: dict[str, int], settle: Callable[[], None], postponed: Postponed) -> None:
         super().__init__(settle)
-        self._checksums = checksums
+        self._checksums, self._postponed = checksums, postponed
+        self._by_link: dict[Link, Integers] = {}
 
     def launch(self, link: Link | None, arguments: tuple[Any, ...], where: Any) -> None:
         assert link is not None
         site, values, integers, operands = arguments
-        checksums = tuple([self._checksums.get(operand.buffer, 0) for operand in link.launch.operands])
-        site.launch(values, integers, operands, checksums, where)
+        if (checksums := self._by_link.get(link)) is None:
+            checksums = self._by_link[link] = tuple(self._checksums.get(own.buffer, 0) for own in link.launch.operands)
+        site.launch_or_postpone(values, integers, operands, checksums, where)
+
+    def fill(self, memory: Memory[Any], name: str, shape: tuple[int, ...], pattern: bytes) -> None:
+        self._postponed.finish_before(memory.held[name], is_written=True)
+        memory.fill(name, shape, pattern)
+
+    def flush(self) -> None:
+        self._postponed.finish()
 
 
 class ProgramSite:
@@ -166,6 +176,7 @@ class ProgramSite:
 
     def _settle(self) -> None:
         if not self._setting.is_captured:
+            self._communicator.postponed.finish()
             self._communicator.note("a program waits")
             self._communicator.settle()
 
@@ -199,11 +210,12 @@ class ProgramSite:
         for accessor, operand in zip(self._accessors, operands, strict=True):
             memory.enter(accessor.name, operand, shapes.get(accessor.name), kinds)
         pairs = zip(self._accessors, checksums, strict=False)
-        queue = _Compared({own.name: checksum for own, checksum in pairs if kinds[own.name] == "pointer"}, self._settle)
-        try:
+        compared = {own.name: checksum for own, checksum in pairs if kinds[own.name] == "pointer"}
+        queue = _OnStores(compared, self._settle, self._communicator.postponed)
+        with ExitStack() as afterwards:
+            afterwards.callback(memory.leave)
+            afterwards.callback(queue.flush)
             self._on_stores(Frame(variables, memory, queue, self._fail))
-        finally:
-            memory.leave()
 
     # On blocks
 

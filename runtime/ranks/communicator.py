@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import accumulate, count
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 from zlib import crc32
 
 import numpy as np
@@ -29,6 +29,7 @@ from krn.runtime.faults.fault import KernelFault
 from krn.runtime.faults.watch import Suspect, Watch
 from krn.runtime.ranks import stalls
 from krn.runtime.ranks.history import REMEMBERED_CALLS, Call, Status, first_difference, positions
+from krn.runtime.ranks.postponed import Postponed
 from krn.runtime.recent import Recent
 from krn.runtime.tracing import span
 
@@ -67,6 +68,8 @@ class Communicator:
         self.deadline: tuple[float, Callable[[], object]] | None = None  # what to do if a wait lasts until then
         self.inspections: Recent[object, Any] = Recent(_KEPT_INSPECTIONS)  # all ranks keep those of the same launches
         self.steps: Recent[object, Any] = Recent(_KEPT_STEPS)  # how kernels' integers have changed, likewise
+        self.ghosts: WeakValueDictionary[bytes, Any] = WeakValueDictionary()  # that loads share, by their lists' hash
+        self.postponed = Postponed()
         self.routes: WeakSet[Route] = WeakSet()
         self.users: WeakSet[object] = WeakSet()  # the stores, stacks and writes that need `comm`
         self.digest = 0

@@ -64,8 +64,9 @@ class Route:
         retire(self._requests)
 
     def start(self) -> None:
+        self._digest = digest = self._communicator.digest
         for stamp in self._outgoing:
-            stamp[0] = self._communicator.digest
+            stamp[0] = digest
         self._start(self._requests)
 
     def wait(self) -> None:
@@ -76,5 +77,5 @@ class Route:
         else:
             self._communicator.wait(requests, self._peers)
         for peer, stamp in self._incoming:
-            if stamp[0] != self._communicator.digest:
+            if stamp[0] != self._digest:
                 self._communicator.wait_in_vain(peer)

@@ -51,6 +51,7 @@ class Comm:
 
     def __init__(self, job, rank):
         self.job, self.rank, self.collectives = job, rank, count()
+        self.posted = defaultdict(deque)
 
     def Get_rank(self):
         return self.rank
@@ -66,14 +67,16 @@ class Comm:
         return Request(self, lambda: not letter)
 
     def Irecv(self, data, peer, tag):
+        posted, letters, box = self.posted[peer, tag], self.job.mail[peer, self.rank, tag], [data]
+        posted.append(box)
+
         def finish():
-            if not (letters := self.job.mail[peer, self.rank, tag]):
-                return False
-            sent = letters.popleft().pop()
-            assert sent.size == data.size
-            data[:] = sent
-            self.job.idle_turns = 0
-            return True
+            while box and letters:  # in the order of posting
+                sent, target = letters.popleft().pop(), posted.popleft().pop()
+                assert sent.size == target.size
+                target[:] = sent
+                self.job.idle_turns = 0
+            return not box
 
         return Request(self, finish)
 

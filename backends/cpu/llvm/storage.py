@@ -10,7 +10,7 @@ from krn.backends.cpu.llvm.operations import operate
 from krn.backends.cpu.llvm.vectors import Value, Vectors, literal, stored_type
 from krn.backends.cpu.llvm.writer import Writer
 from krn.backends.cpu.lowering.plan import View
-from krn.compiler import build, ir
+from krn.compiler import arguments, build, ir
 from krn.compiler.nest.allocation import Workspace
 from krn.dsl.layout import offset_of, size_of
 from krn.dsl.types import I32, I64, U8, Array, Id, Scalar, Struct, Type, stored_as
@@ -88,6 +88,11 @@ class Storage:
         stride, scattered = int(copies > 1), []
         for index, factor in terms:
             position, scale = evaluate(index), evaluate(build.mul(factor, copies))
+            if position.is_uniform and scale.is_uniform and (origin := _origin_in(index, memory)):
+                # The origin comes off the pointer, outside all loops, and not off each index from data.
+                back = operate(lanes, "mul", evaluate(build.op("neg", origin)), scale)
+                base = self.out.value(f"getelementptr {stored_type(type_)}, ptr {base}, i64 {back.text}")
+                position = evaluate(index.args[0])  # type: ignore[union-attr]
             step = operate(lanes, "mul", position, scale) if position.stride is not None else None
             if step is not None and step.stride is not None:
                 base = self.out.value(f"getelementptr {stored_type(type_)}, ptr {base}, i64 {step.text}")
@@ -120,6 +125,14 @@ class Storage:
             first = value(f"add i64 {first}, " + value(f"mul i64 {position.text}, {scale.text}"))
             step = value(f"add i64 {step}, " + value(f"mul i64 {position.stride}, {scale.text}"))
         return first, step
+
+
+def _origin_in(index: ir.Expr, memory: ir.Memory) -> ir.Var | None:
+    """That of a block's first axis, if the index is a variable less that."""
+    match index:
+        case ir.Op("sub", (ir.Var(), ir.Var(name) as origin)) if name == arguments.origin(memory.name, 0):
+            return origin
+    return None
 
 
 def _as_vector(lanes: Vectors, value: Value) -> Value:
