@@ -10,6 +10,7 @@ from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
 
 import krn
+from krn.runtime.launching.sites import Site
 from krn.runtime.ranks.checksums import _ROW_WORDS
 from support.irregular import check_irregular, eagerly, kernel_names
 from support.simulated_ranks import simulate
@@ -30,6 +31,18 @@ kernel walls(t: i64, a: readwrite f64[H, W]) over (x in 0..W) { a[0, x] = a[H - 
 kernel history(t: i64, a: readwrite f64[H, W]) over (x in 0..W) { a[t + 1, x] = a[t, x] + a[0, x]; }
 kernel eliminate(t: i64, a: readwrite f64[H, W]) over (y in t + 1..H, x in t + 1..W) {
     a[y, x] -= a[y, t] * a[t, x]; }
+kernel twice(a: read i64[M], at: read i64[N], y: write i64[N]) over (i in 0..N) { y[i] = 2 * a[at[i]]; }
+kernel ends(s: reduce(+) i64[N]) over (i in 0..N) { s[0] += 1; s[N - 1] += 1; }
+kernel middle(a: read i64[N], y: write i64) { y = a[N / 2]; }
+kernel add_up(x: read f32[H, N], s: reduce(+) f32[N]) over (i in 0..H, j in 0..N) { s[j] += x[i, j]; }
+program listen(a: readwrite i64[N], at: read i64[R], heard: write i64[T, R], stop: i64) {
+    buffer b: i64[N];
+    for t in 0..T {
+        over (r in 0..R) { heard[t, r] = 1 / (stop - t) + a[at[r]]; }
+        over (i in 0..N) { assert(t != stop); b[i] = a[i] + 1; }
+        swap(a, b);
+    }
+}
 program halve(a: readwrite f64[N], steps: i64) {
     var last: f64 = 1.0;
     for t in 0..steps {
@@ -134,6 +147,79 @@ def test_ghosts_follow_a_buffer_that_changes_and_then_rests(mod):
             assert_array_equal(mod.gather(a, indices).numpy(), at + (step and offset))
 
     simulate(RANKS, program)
+
+
+def test_kernels_share_their_ghosts(mod):
+    at = (np.arange(N) + N // 16) % N
+
+    def prepare(communicator):
+        a, indices, y = (krn.buffer(own, comm=communicator) for own in (np.arange(N), at, at))
+        return lambda: (mod.gather(a, indices, y), mod.twice(a, indices, y))
+
+    assert grows(RANKS, "bytes_received", prepare) == 8 * RANKS * N // 16
+    assert grows(RANKS, "bytes_allocated", prepare) <= 1.15 * 8 * RANKS * N // 16
+
+
+def test_ghosts_outlast_the_block_that_they_lay_in(mod):
+    def program(communicator):
+        a, lists = krn.buffer(np.arange(N), comm=communicator), []
+        for shift in (100, 1500):
+            at = np.minimum(np.arange(N) // 2 * 2 + shift, N - 1)
+            lists.append((at, krn.buffer(at, comm=communicator)))
+        for at, indices in 2 * lists:
+            assert_array_equal(mod.gather(a, indices).numpy(), at)
+
+    simulate(RANKS, program)
+
+
+def test_a_program_goes_on_while_a_gather_waits(mod, monkeypatch):
+    at, waiting, start = np.arange(64)[::-1] * (N // 64), [], Site._start
+
+    def noting(site, *arguments):
+        waiting.append(len(site.arrangement.communicator.postponed))
+        return start(site, *arguments)
+
+    def program(communicator):
+        a, indices, heard = (krn.buffer(own, comm=communicator) for own in (np.arange(N), at, np.zeros((24, 64), "i8")))
+        mod.listen(a, indices, heard, 99)
+        assert_array_equal(heard.numpy(), at + np.arange(24)[:, None])
+        with pytest.raises(krn.KernelFault, match="divided an integer by zero"):  # and not the assert after it
+            mod.listen(a, indices, heard, 20)
+            heard.numpy()
+
+    monkeypatch.setattr(Site, "_start", noting)
+    simulate(3, program)
+    assert sum(waiting) > 24
+
+
+@pytest.mark.parametrize("check", ["bounds", "full"])
+def test_a_reduce_into_unwritten_elements_is_one_fault_on_any_ranks(check):
+    mod = krn.compile(SOURCE, backend="cpu", check=check)
+
+    def program(communicator):
+        def fault_of(kernel, *arguments):
+            try:
+                kernel(*arguments)
+                ones.numpy()
+            except krn.KernelFault as fault:
+                return fault.kind, fault.name, fault.index, fault.item, fault.count
+            return None
+
+        ones, at = krn.full(60, 1, "i64", comm=communicator), krn.buffer(np.arange(60) % 2 * 59, comm=communicator)
+        new, rims = (krn.empty(60, "i64", comm=communicator) for _ in range(2))
+        rims[0] = rims[59] = 0
+        sums = krn.empty(3, "f32", comm=communicator)
+        return [
+            fault_of(mod.deposit, new, at, ones),
+            fault_of(mod.add_up.on(split=(0,)), krn.zeros((2048, 3), "f32", comm=communicator), sums),
+            fault_of(mod.ends, rims),
+            fault_of(mod.middle, rims),
+            fault_of(mod.deposit, rims, at, ones),
+        ]
+
+    [alone] = simulate(1, program)
+    assert [own and own[0] for own in alone] == ["uninitialized"] * 2 + [None, "uninitialized", None]
+    assert simulate(3, program) == [alone] * 3
 
 
 def test_lists_follow_an_array_whose_changes_cancel_in_a_checksum(mod):

@@ -12,7 +12,7 @@ from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
 
 import krn
-from krn.runtime.memory import rows
+from krn.runtime.memory import ghosts, rows
 from krn.runtime.planning import indirect, moves, rooms
 
 # A parameter's name says what it is given; see `Irregular`. All values are whole, so no sum rounds.
@@ -149,6 +149,18 @@ program alternate(t: i64, a: readwrite i64[M], i1: readwrite i64[N], i2: readwri
         if step == 3 { advance(1, M, i1); }
     }
 }
+program listen(t: i64, a: readwrite i64[M], b: readwrite i64[M], i1: read i64[N], i2: read i64[N], x: readwrite i64[N],
+    h: readwrite i64[T, N]) {
+    buffer seen: i64[N];
+    for step in 0..8 + t % 3 {
+        over (i in 0..N) { h[step % T, i] = a[i1[i]] - b[i2[i]]; }
+        over (i in 0..N) { seen[i] = b[i2[i]]; }
+        over (i in 0..N) { x[i] = (x[i] + a[i2[i]]) % 1009; }
+        if step % 4 != 3 { over (j in 0..M) { b[j] = (a[j] + a[(j + 1) % M] + step) % 1009; } }
+        if step % 5 == 4 { over (i in 0..N) { b[i2[i]] += seen[i] % 3; } }
+        if step % 3 != 1 { swap(a, b); }
+    }
+}
 program history(a: read i64[M], i1: read i64[N], order: read i64[N], h: readwrite i64[T, N]) {
     gather(a, i1, h[0]);
     for t in 1..T { gather(h[t - 1], order, h[t]); }
@@ -163,6 +175,7 @@ def eagerly(lists=False):
     with ExitStack() as stack:
         for planning in (indirect, moves, rooms):
             stack.enter_context(mock.patch.object(planning, "FEW_BYTES", 0))
+        stack.enter_context(mock.patch.object(ghosts, "FEW_BYTES", 256))  # so that some trips have more
         stack.enter_context(mock.patch.multiple(rows, _LONG_RUN=3, _SHORT_FROM=8))
         if lists:
             stack.enter_context(mock.patch.multiple(indirect, _MOST=2, _MOST_OF_A_BOX=0.99, _EXCESS=0))

@@ -24,6 +24,7 @@ class Request:
         self.comm, self.finish, self.is_done = comm, finish, False
 
     def Test(self):
+        self.comm.progress()
         self.is_done = self.is_done or self.finish()
         return self.is_done
 
@@ -67,18 +68,17 @@ class Comm:
         return Request(self, lambda: not letter)
 
     def Irecv(self, data, peer, tag):
-        posted, letters, box = self.posted[peer, tag], self.job.mail[peer, self.rank, tag], [data]
-        posted.append(box)
+        self.posted[peer, tag].append(box := [data])
+        return Request(self, lambda: not box)
 
-        def finish():
-            while box and letters:  # in the order of posting
+    def progress(self):
+        """As in MPI, any test serves all receives, in the order of their posting."""
+        for (peer, tag), posted in self.posted.items():
+            while posted and (letters := self.job.mail[peer, self.rank, tag]):
                 sent, target = letters.popleft().pop(), posted.popleft().pop()
                 assert sent.size == target.size
                 target[:] = sent
                 self.job.idle_turns = 0
-            return not box
-
-        return Request(self, finish)
 
     def Send_init(self, *arguments):
         return Persistent(self, partial(self.Isend, *arguments))

@@ -130,8 +130,8 @@ class Storage:
 def _origin_in(index: ir.Expr, memory: ir.Memory) -> ir.Var | None:
     """That of a block's first axis, if the index is a variable less that."""
     match index:
-        case ir.Op("sub", (ir.Var(), ir.Var(name) as origin)) if name == arguments.origin(memory.name, 0):
-            return origin
+        case ir.Op("sub", (ir.Var() | ir.Op("cast"), ir.Var(name) as origin)):
+            return origin if name == arguments.origin(memory.name, 0) else None
     return None
 
 
