@@ -56,13 +56,8 @@ class Ghosting:
         slicing: Callable[[Integers], Any] | None,
     ) -> None:
         """Of the accessor with this number, whose near box is in the block `target`. `slicing` gives its view."""
-        self.name, self._number, self._target, self._device, self._slicing = (
-            accessor.name,
-            number,
-            target,
-            device,
-            slicing,
-        )
+        self.name, self.number, self.target, self._device = accessor.name, number, target, device
+        self.slicing = slicing
         self.scatters, self._dtype = indirection.scatters, dtype_of(accessor.element)
         if indirection.by_column:
             count = prod(
@@ -84,9 +79,9 @@ class Ghosting:
         """Returns whether they are still under way; see `Ghosts.fetch`."""
         if ghosts.is_idle:
             return False
-        store: Store = operands[self._number]
-        plane = None if self._target is None else store.chunks[self._target][DATA]
-        slicing = self._slicing and self._slicing(integers)
+        store: Store = operands[self.number]
+        plane = None if self.target is None else store.chunks[self.target][DATA]
+        slicing = self.slicing and self.slicing(integers)
         if not self.scatters:
             return ghosts.fetch(self._device, store, plane, slicing)
         self._sent = ghosts.lend(self._device, store, plane, slicing, self._fetches, self._reset)
@@ -99,9 +94,9 @@ class Ghosting:
     def send_back(self, ghosts: Ghosts, integers: Integers, operands: Operands) -> None:
         if ghosts.is_idle:
             return
-        plane = None if self._target is None else operands[self._number].chunks[self._target][DATA]
+        plane = None if self.target is None else operands[self.number].chunks[self.target][DATA]
         sent, self._sent = self._sent, None
-        ghosts.send_back(self._device, plane, self._slicing and self._slicing(integers), self._merge, sent)
+        ghosts.send_back(self._device, plane, self.slicing and self.slicing(integers), self._merge, sent)
 
     def _merge(self, rows: Array, returned: Array, sent: Array | None) -> None:
         if self._overwrites:

@@ -59,14 +59,14 @@ class Prospect:
         signature, names, block = arrangement.signature, arrangement.names, arrangement.specialization.value_block
         indirections = [subject.indirection for subject in subjects.values()]
         used = names_in(*sum(signature.domain, ())).union(*(own.scalars for own in indirections))
-        self._stores, self._pointers = list[int](), list[int]()
+        self.stores, self.pointers = list[int](), list[int]()
         for number, (accessor, slot) in enumerate(zip(signature.accessors, arrangement.slots, strict=True)):
             if any(accessor.name in own.inputs for own in indirections):
-                (self._stores if slot.kind == "store" else self._pointers).append(number)
+                (self.stores if slot.kind == "store" else self.pointers).append(number)
                 used |= {*SliceNames.of(accessor.name, slot.pattern or ()).begins}
-        self._integers = [len(names.fixed) + at for at, name in enumerate(names.free) if name in used]
+        self.integers = [len(names.fixed) + at for at, name in enumerate(names.free) if name in used]
         places = zip(block.fields, layout_of(block).offsets, strict=True)
-        self._values = [slice(at, at + size_of(type_)) for (name, type_), at in places if name in used]
+        self.values = [slice(at, at + size_of(type_)) for (name, type_), at in places if name in used]
         setting, uses_floats = arrangement.setting, any(own.uses_floats for own in indirections)
         self._kind = (
             (setting.device.name, setting.fast_math) if uses_floats else None,  # which may round differently
@@ -75,20 +75,20 @@ class Prospect:
         )
 
     def inputs(self, operands: Operands) -> list[Any]:
-        return [operands[number] for number in self._stores]
+        return [operands[number] for number in self.stores]
 
     def key(self, values: bytes, integers: Integers, operands: Operands, checksums: Integers) -> list[Any] | None:
         """All that the lists depend on, but for the homes. None if some array has no checksum."""
         key: list[Any] = [self._kind]
-        for number in self._stores:
+        for number in self.stores:
             key += operands[number].number, operands[number].version
-        for number in self._pointers:
+        for number in self.pointers:
             if checksums[number] == UNKNOWN:
                 return None
             key.append(checksums[number])
-        for at in self._integers:
+        for at in self.integers:
             key.append(integers[at])
-        for place in self._values:
+        for place in self.values:
             key.append(values[place])
         return key
 
@@ -125,6 +125,10 @@ class History:
     tables: dict[str, tuple[tuple[int, int], int]] = field(default_factory=dict)  # each one's contents, and since when
     slots: dict[Hashable, int] = field(default_factory=dict)  # that this rank's sets will need
 
+    def drop(self, findings: Findings) -> None:
+        self.findings.remove(findings)
+        findings.ghosts.clear()  # a steady form may still have the dict
+
 
 class Inspector:
     def __init__(self, arrangement: Arrangement, make_site: Callable[[Arrangement], Any]) -> None:
@@ -152,6 +156,7 @@ class Inspector:
             (self._digest, integers[: self._fixed]),
             prospect.subjects,
         )
+        self._communicator.epoch += 1
         history: History = histories.get(key) or histories.add(key, History())
         unnarrowed = {name: indirect.all_allowed(subject) for name, subject in subjects.items()}
         if history.skips:
@@ -160,7 +165,8 @@ class Inspector:
         stores = prospect.inputs(operands)
         versions = {store.number: store.version for store in stores}
         for each in histories.values():  # also of kernels that may never run again
-            each.findings = [own for own in each.findings if not own.is_outdated_by(versions)]
+            for outdated in [own for own in each.findings if own.is_outdated_by(versions)]:
+                each.drop(outdated)
         with span("message", "inspect"):
             findings = self._run(prospect, history, values, integers, operands) or Findings(unnarrowed)
         history.count += 1
@@ -170,9 +176,10 @@ class Inspector:
         # No later launch can name a store that has gone, so each rank may let go of the lists when it sees that.
         findings.watched = [weakref.ref(store, lambda _, own=findings.ghosts: own.clear()) for store in stores]  # type: ignore[misc]
         share = sum(operands[self._numbers[name]].nbytes for name in subjects) // self._communicator.size
-        history.findings = [findings, *history.findings[: _KEPT_FINDINGS - 1]]
-        while sum(own.weight for own in history.findings[2:]) > max(_KEPT_BYTES, share // 8):
-            history.findings.pop()
+        kept, most = history.findings, max(_KEPT_BYTES, share // 8)
+        kept.insert(0, findings)
+        while len(kept) > _KEPT_FINDINGS or sum(own.weight for own in kept[2:]) > most:
+            history.drop(kept[-1])
         return findings
 
     def _run(

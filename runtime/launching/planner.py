@@ -54,6 +54,7 @@ class Planner:
         self.plans: Recent[Hashable, Plan | Prospect | None] = Recent(_KEPT_PLANS)
         self._inspected: Recent[Hashable, Plan] = Recent(_KEPT_PLANS)  # the plans for what inspectors have found
         self._dispatchers: dict[Hashable, Dispatcher] = {}
+        self.last_stretch: list[Any] = [-1, (), (), None]  # the epoch, and the integers between which it is known
         self._last: Integers | None = None  # of the last launch that had to be planned
         names, accessors = arrangement.names, arrangement.signature.accessors
         self.may_step = bool(self._communicator.size > 1 and names.free and not arrangement.setting.is_full)
@@ -117,6 +118,10 @@ class Planner:
         """What `find` would look for a plan by, if it need not note anything."""
         steps = self._communicator.steps.get((self._arrangement.digest, integers[: self._fixed]))
         found = steps and steps.known(integers[self._fixed : self._agreed])
+        if steps and isinstance(found, Stretch) and len(integers) == self._agreed and not steps.is_covered(found):
+            # Tuples compare in order, so only the last integer can be given a range.
+            lows, highs = (integers[:-1] + ends[-1:] for ends in (found.lows, found.highs))
+            self.last_stretch[:] = self._communicator.epoch, lows, highs, found
         return integers if found is True else found or None
 
     def _new_plan(self, integers: Integers, operands: Operands, stretch: Stretch | None) -> Plan | Prospect:

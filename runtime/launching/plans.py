@@ -60,7 +60,7 @@ class Plan:
         self.stepwise = stepwise
         self.stores = [own.numbers[0] for own in shared]
         self.targets, self.more_pointers = addresses.targets, addresses.more_pointers
-        self.ghostings, self._tables = addresses.ghostings, addresses.tables
+        self.ghostings, self.tables = addresses.ghostings, addresses.tables
         self.scatters = [own for own in self.ghostings if own.scatters]
         self.afters = [(own.plan.moves.after, own.plan.is_written) for own in shared]
         self._copies: list[Plane | None] = [None] * len(private)  # small ones stay for the next launch
@@ -106,8 +106,8 @@ class Plan:
         return stores
 
     def point_to_ghosts(self, ghosts: Mapping[str, Ghosts], handles: list[Any]) -> None:
-        for name, place in self._tables:
-            handles[place : place + 2] = ghosts[name].handles(self._device)
+        for name, place in self.tables:
+            handles[place : place + 2] = ghosts[name].handles_on(self._device)
 
     def _make_room(self, stores: Sequence[Store]) -> None:
         plans = [own.plan for own in self._shared]

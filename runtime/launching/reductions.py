@@ -150,12 +150,11 @@ def _combine_at_home(
             receives = [] if incoming is None else [(source, message_for(incoming, source))]
             if copy and outgoing is not None:
                 copy.read(outgoing, contents(sends[0][1], outgoing, communicator.rank))
-                COUNTERS.bytes_sent += sends[0][1].size - STAMP_BYTES
-            route = Route(communicator, sends, receives)
+            sent, received = (sum(own.size - STAMP_BYTES for _, own in side) for side in (sends, receives))
+            route = Route(communicator, sends, receives, (sent, received))
             route.start()
             route.wait()
             if incoming is not None:
-                COUNTERS.bytes_received += receives[0][1].size - STAMP_BYTES
                 fold_in(incoming, contents(receives[0][1], incoming, source), source)
     if merged is not None and mine is not None:
         for box in slabs(mine, per_slab):

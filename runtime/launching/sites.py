@@ -17,7 +17,7 @@ from krn.compiler.records import FAULT_OWNER
 from krn.compiler.signature import Indirection
 from krn.runtime.devices import host
 from krn.runtime.faults.reports import Where
-from krn.runtime.faults.watch import Record
+from krn.runtime.faults.watch import Record, ThreadRecord
 from krn.runtime.launching import companions
 from krn.runtime.launching.agreement import describe_launch
 from krn.runtime.launching.arrangement import Arrangement, Operands
@@ -29,7 +29,7 @@ from krn.runtime.launching.runs import Dispatcher, Run, Runs
 from krn.runtime.launching.scratch import with_scratch
 from krn.runtime.launching.script import MISS
 from krn.runtime.launching.slots import Integers, address_in
-from krn.runtime.launching.steady import steady_finder, steady_form, steady_lookup
+from krn.runtime.launching.steady import POSTPONED, steady_finder, steady_form, steady_lookup
 from krn.runtime.memory.ghosts import Ghosts
 from krn.runtime.memory.store import DATA
 from krn.runtime.planning.placement import Layout, use_of
@@ -82,15 +82,19 @@ class Site:
             return self._watch.for_graphs(device)
         return self._watch.by_thread(device, self._stream).own
 
+    @cached_property
+    def _postponed_record(self) -> ThreadRecord:
+        return self._watch.by_thread(self.arrangement.setting.device, None, is_postponed=True)
+
     def launch(
         self, values: bytes, integers: Integers, operands: Operands, checksums: Integers = (), where: Where = None
     ) -> None:
         """On ranks, `checksums` has one for each accessor. A `LaunchError` means that nothing has changed."""
         if not self.is_direct:
-            if self._steady is None or (rest := self._steady(values, integers, operands, checksums, where)) is MISS:
+            if self._steady is None or (outcome := self._steady(values, integers, operands, checksums, where)) is MISS:
                 self._launch_with_moves(values, integers, operands, checksums, where)
-            elif rest is not None:
-                rest[0]()
+            elif outcome is POSTPONED:
+                self._communicator.postponed.finish()
             return None
         handles = [*operands, self._nowhere]
         for number, use in self._stores:
@@ -114,15 +118,15 @@ class Site:
         self, values: bytes, integers: Integers, operands: Operands, checksums: Integers, where: Where
     ) -> None:
         """The caller finishes the communicator's postponed launches before it does anything else with its stores."""
-        postponed, stores = self._communicator.postponed, self.arrangement.stores
-        for number, is_written in stores if postponed else ():
-            postponed.finish_before(operands[number], is_written)
-        if self._steady is None or (rest := self._steady(values, integers, operands, checksums, where)) is MISS:
+        postponed = self._communicator.postponed
+        if uses := postponed.uses:
+            for number, is_written in self.arrangement.stores:
+                if (store := operands[number]) in uses and (is_written or uses[store]):
+                    postponed.finish()
+                    break
+        if self._steady is None or self._steady(values, integers, operands, checksums, where) is MISS:
             postponed.finish()  # any plan may move the blocks that they point to
             self.launch(values, integers, operands, checksums, where)
-        elif rest is not None:
-            written = [operands[number] for number, is_written in stores if is_written]
-            postponed.add(rest[0], (*operands, *rest[1]), written)
 
     def _launch_with_moves(
         self, values: bytes, integers: Integers, operands: Operands, checksums: Integers, where: Where
@@ -164,7 +168,7 @@ class Site:
         plan, ghosts = self._planner.find(integers, operands), {}
         if isinstance(plan, Prospect):
             if self._steady is not None and plan.steady is None:
-                plan.steady = steady_lookup(self._planner.inspector, plan)
+                plan.steady = steady_lookup(self.arrangement, self._planner.inspector, plan)
             plan, findings = self._planner.inspected(plan, values, integers, operands, checksums)
             ghosts = findings.ghosts
         has_faulted = self._follow(plan, ghosts, values, integers, operands, where)
@@ -247,7 +251,7 @@ class Site:
         if not code.may_fault:
             code.launcher(code.pack(launch_id, fields, values), handles, self._stream)
             return False
-        record = self._watch.by_thread(self.arrangement.setting.device, None, True).own if postponed_id else self.record
+        record = self._postponed_record.own if postponed_id else self.record
         handles[-1] = record.allocation.handle
         if not self._raises_at_once:
             self._watch.expect(record, launch_id, (self.launch_shape, integers, where))

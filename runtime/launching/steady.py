@@ -1,13 +1,12 @@
 """On ranks: a launch whose plan only trades messages and runs its code, as straight-line Python.
 
 It does what `Site` and `Plan` would, with their loops over buffers and their tests unrolled. If ghosts are still under
-way, it returns the rest of the launch as a function, and all its ghosts; see `ranks.postponed`.
+way, it leaves the rest of the launch to `ranks.postponed`, and returns `POSTPONED`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 from zlib import crc32
 
@@ -17,11 +16,13 @@ from krn.runtime.launching.inspection import Inspector, Prospect
 from krn.runtime.launching.planner import Planner
 from krn.runtime.launching.plans import Plan
 from krn.runtime.launching.runs import Run
-from krn.runtime.launching.script import MISS, Script, as_tuple
+from krn.runtime.launching.script import Script, as_tuple
 from krn.runtime.memory.store import DATA
 from krn.runtime.process import COUNTERS
 
+POSTPONED = object()
 _PARAMETERS = "values", "integers", "operands", "checksums", "where"
+_MOST_POSTPONED = 8
 
 
 def steady_finder(arrangement: Arrangement, planner: Planner) -> Callable[..., Any]:
@@ -29,23 +30,44 @@ def steady_finder(arrangement: Arrangement, planner: Planner) -> Callable[..., A
     script, numbers = Script(), [number for number, _ in arrangement.stores]
     script.add(*(f"s{number} = operands[{number}]" for number in numbers))
     script.miss_if(*(f"s{number}.may_have_holes" for number in numbers))
-    steps = f"{script.name(planner.known_steps)}(integers)" if planner.may_step else "integers"
-    script.add(f"plan = {script.name(planner.plans.get)}({as_tuple([steps, *(f's{n}.placement' for n in numbers)])})")
+    if planner.may_step:
+        script.add(
+            f"epoch, first, last, steps = {script.name(planner.last_stretch)}",
+            f"if epoch != {script.name(arrangement.communicator)}.epoch or not first <= integers <= last:",
+            f"    steps = {script.name(planner.known_steps)}(integers)",
+        )
+    key = as_tuple(["steps" if planner.may_step else "integers", *(f"s{number}.placement" for number in numbers)])
+    script.add(f"plan = {script.name(planner.plans.get)}({key})")
     script.miss_if("plan is None", "plan.steady is None")
     script.add(f"return plan.steady({', '.join([*_PARAMETERS, *(f's{number}' for number in numbers)])})")
     return script.function(*_PARAMETERS)
 
 
-def steady_lookup(inspector: Inspector, prospect: Prospect) -> Callable[..., Any]:
+def steady_lookup(arrangement: Arrangement, inspector: Inspector, prospect: Prospect) -> Callable[..., Any]:
     """Stands for the steady form of the plan for what is known of a launch's indices."""
+    script, stores = Script(), [f"s{number}" for number, _ in arrangement.stores]
+    last: list[Any] = [None] * 3
 
-    def launch(values: bytes, integers: Any, operands: Any, checksums: Any, where: Any, *stores: Any) -> Any:
-        findings = inspector.known(prospect, values, integers, operands, checksums)
+    def look_up(key: object, *launch: Any) -> Any:
+        findings = inspector.known(prospect, *launch)
         if findings is None or (plan := findings.plans.get(prospect)) is None or plan.steady is None:
-            return MISS
-        return plan.steady(values, integers, operands, checksums, where, *stores, findings.ghosts)
+            return None
+        last[:] = key, plan.steady, findings.ghosts
+        return last[1:]
 
-    return launch
+    parts = [f"{script.name(arrangement.communicator)}.epoch"]
+    parts += [f"operands[{number}].{own}" for number in prospect.stores for own in ("number", "version")]
+    parts += [f"checksums[{number}]" for number in prospect.pointers]
+    parts += [f"integers[{at}]" for at in prospect.integers]
+    parts += [f"values[{place.start}:{place.stop}]" for place in prospect.values]
+    script.add(
+        f"known, steady, ghosts = {script.name(last)}",
+        f"if known != (key := {as_tuple(parts)}):",
+        f"    if not (found := {script.name(look_up)}(key, values, integers, operands, checksums)): return MISS",
+        "    steady, ghosts = found",
+        f"return steady({', '.join([*_PARAMETERS, *stores])}, ghosts)",
+    )
+    return script.function(*_PARAMETERS, *stores)
 
 
 def steady_form(
@@ -54,10 +76,10 @@ def steady_form(
     """Of a plan that has been followed. `start` takes the runs that may fault."""
     script, stores = Script(), [f"s{number}" for number, _ in arrangement.stores]
     name, runs = script.name, [f"run{number}" for number in range(len(plan.early) + len(plan.late))]
-    if plan.is_swept:
-        script.miss_if(f"not {name(arrangement.has_work)}(integers)")
     script.add(*(f"{run} = {name(own)}[integers]" for run, own in zip(runs, (*plan.early, *plan.late), strict=True)))
-    script.add(*[f"{name(plan.idle)}[integers]"] * (plan.idle is not None))
+    script.add(*[f"idle = {name(plan.idle)}[integers]"] * (plan.idle is not None))
+    if plan.is_swept:
+        script.miss_if(f"not ({' or '.join(runs or ['idle'])} or {name(arrangement.has_work)}(integers))")
     count = len(arrangement.names.fixed + arrangement.names.free)
     script.add(
         f"agreed = integers[:{count}] + {as_tuple(f'{store}.number' for store in stores)}",
@@ -90,22 +112,34 @@ def steady_form(
         for run in runs[: len(plan.early)]:
             launch(run)
         script.add(f"{name(plan.finish_exchange)}(stores)")
-    if plan.ghostings:
-        script.add(f"{name(plan.point_to_ghosts)}(ghosts, handles)")
-    awaited, late = [f"ghosts{number}" for number in range(len(plan.ghostings))], runs[len(plan.early) :]
-    for each, own in zip(awaited, plan.ghostings, strict=True):
-        found = f"ghosts[{name(own.name)}]"
-        script.add(f"{each} = {name(own.bring)}({found}, integers, operands) and {found}")
+    device, late = name(arrangement.setting.device), runs[len(plan.early) :]
+    ghosts = {own.name: f"ghosts{at}" for at, own in enumerate(plan.ghostings)}
+    script.add(*(f"{each} = ghosts[{name(accessor)}]" for accessor, each in ghosts.items()))
+    for accessor, place in plan.tables:
+        each = ghosts[accessor]
+        script.add(f"handles[{place}:{place + 2}] = {each}.handles.get({device}) or {each}.handles_on({device})")
+    awaited = [f"awaited{at}" for at in range(len(ghosts))]
+    for own, each, result in zip(plan.ghostings, ghosts.values(), awaited, strict=True):
+        bring, store = f"{name(own.bring)}({each}, integers, operands)", f"s{own.number}"
+        if not own.scatters and own.slicing is None and own.target is not None:
+            bring = f"{each}.fetch({device}, {store}, {store}.chunks[{own.target}][{DATA}], None)"
+        script.add(f"{result} = not {each}.is_idle and {bring} and {each}")
     if awaited and not plan.scatters and not plan.has_copies:
+        postponed = f"{name(arrangement.communicator.postponed)}"
         rest = f"{name(start)}, {as_tuple(awaited)}, {as_tuple(late)}, values, handles, integers, operands, where"
-        script.add(f"if {' or '.join(awaited)}:", *(f"    {line}" for line in updates))
-        rest = f"{name(partial)}({name(_finish)}, {rest}, {name(arrangement.communicator)}.calls)"
-        script.add(f"    return {rest}, ghosts.values()")
+        lines = [*updates, f"uses = {postponed}.uses"]
+        lines += [f"uses[s{number}] = {is_written}" for number, is_written in arrangement.stores]
+        lines += [f"uses[{each}] = False" for each in ghosts.values()]
+        lines += [f"{postponed}.rests.append(({name(_finish)}, ({rest}, {name(arrangement.communicator)}.calls)))"]
+        lines += [f"if len({postponed}.rests) > {_MOST_POSTPONED}: {postponed}.finish()", f"return {name(POSTPONED)}"]
+        script.add(f"if {' or '.join(awaited)}:", *(f"    {line}" for line in lines))
     else:
         script.add(*(f"if {each}: {each}.receive()" for each in awaited))
     for run in late:
         launch(run)
-    script.add(*(f"{name(own.send_back)}(ghosts[{name(own.name)}], integers, operands)" for own in plan.scatters))
+    for own in plan.scatters:
+        each = ghosts[own.name]
+        script.add(f"if not {each}.is_idle: {name(own.send_back)}({each}, integers, operands)")
     script.add(*updates, *[f"{name(plan.combine_copies)}(operands)"] * plan.has_copies)
     return script.function(*_PARAMETERS, *stores, "ghosts=None")
 

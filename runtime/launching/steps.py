@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from operator import le
 
 from krn.compiler.formula import Formula, evaluate
@@ -60,11 +61,17 @@ class Steps:
                     return stretch
         return free in self._exact
 
+    def is_covered(self, stretch: Stretch) -> bool:
+        """Whether `known` gives a later stretch for some of its values."""
+        later = takewhile(lambda own: own is not stretch, self._stretches)
+        return any(all(map(le, own.lows + stretch.lows, stretch.highs + own.highs)) for own in later)
+
     def stretch_of(
         self, arrangement: Arrangement, integers: Integers, free: Integers, operands: Operands
     ) -> Stretch | None:
         if known := self.known(free):
             return None if known is True else known
+        arrangement.communicator.epoch += 1
         self._moved |= {at for at, (old, new) in enumerate(zip(self._last, free, strict=False)) if old != new}
         versions = [(number, operands[number].number, operands[number].version) for number, _ in arrangement.stores]
         tables = frozenset(own[0] for own in versions if own in self._versions)

@@ -16,7 +16,6 @@ from krn.runtime.arrays.host import Array, view_of
 from krn.runtime.memory import plane as planes
 from krn.runtime.memory.store import DATA, Store
 from krn.runtime.planning.moves import Moves, sources
-from krn.runtime.process import COUNTERS
 from krn.runtime.ranks.communicator import Communicator
 from krn.runtime.ranks.route import STAMP_BYTES, Route
 
@@ -117,7 +116,8 @@ class Exchange:
             for sent, received in rounds
         )
         *self._earlier, self._last = [
-            _Round(out, in_, Route(communicator, out.messages, in_.messages)) for out, in_ in sides
+            _Round(out, in_, Route(communicator, out.messages, in_.messages, (out.counted, in_.counted)))
+            for out, in_ in sides
         ]
 
     def _lay_out(
@@ -148,7 +148,7 @@ class Exchange:
             for earlier in self._earlier:
                 self.start(stores, earlier)
                 self.finish(stores, earlier)
-        (_, copies, counted), _, route = round_ or self._last
+        (_, copies, _), _, route = round_ or self._last
         for store, block, plane, box, staged, span, view in copies:
             held: Any = stores[store].chunks[block][plane]
             if span:
@@ -157,11 +157,10 @@ class Exchange:
                 staged[...] = held.array[view]
             else:
                 held.read(box, staged)
-        COUNTERS.bytes_sent += counted
         route.start()
 
     def finish(self, stores: Sequence[Store], round_: _Round | None = None) -> None:
-        _, (_, copies, counted), route = round_ or self._last
+        _, (_, copies, _), route = round_ or self._last
         route.wait()
         for store, block, plane, box, staged, span, view in copies:
             held: Any = stores[store].chunks[block][plane]
@@ -171,7 +170,6 @@ class Exchange:
                 held.array[view] = staged
             else:
                 held.write(box, staged)
-        COUNTERS.bytes_received += counted
 
 
 def carry_out(store: Store, moves: Moves, device: Device) -> None:

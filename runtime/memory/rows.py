@@ -70,11 +70,11 @@ class Rows:
     """Serves all planes with one box in one memory. The vectors that go in and out have a row in each item."""
 
     def __init__(
-        self, plane: Plane, slicing: Slicing, box: Box, indices: Sequence[Array], spans: Sequence[slice]
+        self, plane: Plane, slicing: Slicing, box: Box, indices: Sequence[Array], spans: Sequence[slice], fills: bool
     ) -> None:
         """`indices` has the rows' on each of the first axes. They lie in a box of the view that the plane holds.
 
-        In a vector they fill the `spans`, in order.
+        In a vector they lie in the `spans`, in order. With `fills`, it ends there, and has nothing else of use.
         """
         lattice, axes = Lattice.of(plane, slicing.part(box)), len(indices)
         offsets: Any = lattice.offset
@@ -97,11 +97,18 @@ class Rows:
                 self._pieces += _pieces(offsets[own], self._count, first)
             else:  # with places among the packed items
                 self._pieces.append((slice(first, items * span.stop), own))
+        self._all: Array | None = None  # for each item of the vector, which then takes one call to fill
+        if fills and self._listed is None and self._item == plane.dtype and offsets.size < _SHORT_FROM:
+            self._all = np.zeros(items * spans[-1].stop, np.intp)
+            self._all[np.concatenate([np.arange(items * own.start, items * own.stop) for own in spans])] = offsets
         lists = [offsets] if self._listed is not None else [own for piece in self._pieces for own in piece]
-        self.nbytes = sum(getattr(own, "nbytes", 0) for own in lists)
+        self.nbytes = sum(getattr(own, "nbytes", 0) for own in (*lists, self._all))
 
     def take(self, plane: Plane, vector: Array) -> None:
         items = vector if self._item is self._row else vector.view(self._item)
+        if self._all is not None:
+            plane.array.take(self._all, None, items, "clip")  # type: ignore[union-attr]
+            return
         if self._listed is None:
             block = np.frombuffer(plane.bytes, self._item, self._count)
         else:

@@ -63,7 +63,8 @@ class _OnStores(Queue):
         site.launch_or_postpone(values, integers, operands, checksums, where)
 
     def fill(self, memory: Memory[Any], name: str, shape: tuple[int, ...], pattern: bytes) -> None:
-        self._postponed.finish_before(memory.held[name], is_written=True)
+        if memory.held[name] in self._postponed.uses:
+            self._postponed.finish()
         memory.fill(name, shape, pattern)
 
     def flush(self) -> None:

@@ -68,6 +68,7 @@ class Communicator:
         self.deadline: tuple[float, Callable[[], object]] | None = None  # what to do if a wait lasts until then
         self.inspections: Recent[object, Any] = Recent(_KEPT_INSPECTIONS)  # all ranks keep those of the same launches
         self.steps: Recent[object, Any] = Recent(_KEPT_STEPS)  # how kernels' integers have changed, likewise
+        self.epoch = 0  # counts the changes of those two, so that an answer from them can be kept
         self.ghosts: WeakValueDictionary[bytes, Any] = WeakValueDictionary()  # that loads share, by their lists' hash
         self.postponed = Postponed()
         self.routes: WeakSet[Route] = WeakSet()

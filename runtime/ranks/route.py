@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from krn.runtime.process import COUNTERS
 from krn.runtime.ranks.all_to_all import MESSAGE_BYTES
 from krn.runtime.ranks.communicator import DATA_TAGS, SPINS, Bytes, Communicator
 
@@ -41,10 +42,14 @@ def send_once(
 
 class Route:
     def __init__(
-        self, communicator: Communicator, sends: Sequence[tuple[int, Bytes]], receives: Sequence[tuple[int, Bytes]]
+        self,
+        communicator: Communicator,
+        sends: Sequence[tuple[int, Bytes]],
+        receives: Sequence[tuple[int, Bytes]],
+        counted: tuple[int, int],
     ) -> None:
-        """There is at least one message."""
-        self._communicator, self._requests = communicator, list[Any]()
+        """There is at least one message. `counted` has the bytes of elements that go and come, for `krn.stats`."""
+        self._communicator, self._requests, (self._sent, self._received) = communicator, list[Any](), counted
         communicator.routes.add(self)
         while _retired:
             _retired.pop().Free()
@@ -68,6 +73,8 @@ class Route:
         for stamp in self._outgoing:
             stamp[0] = digest
         self._start(self._requests)
+        COUNTERS.bytes_sent += self._sent
+        COUNTERS.bytes_received += self._received
 
     def wait(self) -> None:
         is_done, requests = self._is_done, self._requests

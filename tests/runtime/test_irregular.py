@@ -176,7 +176,7 @@ def test_a_program_goes_on_while_a_gather_waits(mod, monkeypatch):
     at, waiting, start = np.arange(64)[::-1] * (N // 64), [], Site._start
 
     def noting(site, *arguments):
-        waiting.append(len(site.arrangement.communicator.postponed))
+        waiting.append(len(site.arrangement.communicator.postponed.rests))
         return start(site, *arguments)
 
     def program(communicator):
@@ -189,7 +189,7 @@ def test_a_program_goes_on_while_a_gather_waits(mod, monkeypatch):
 
     monkeypatch.setattr(Site, "_start", noting)
     simulate(3, program)
-    assert sum(waiting) > 24
+    assert sum(waiting) > 12
 
 
 @pytest.mark.parametrize("check", ["bounds", "full"])
