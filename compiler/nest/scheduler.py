@@ -81,6 +81,8 @@ class Scheduler:
             yield
         except Refused as refusal:
             self.nest, self.steps, self.refusal = nest, steps, str(refusal)
+            # From Python 3.12 on it is in a cycle with its frames, which would keep the caller's buffers.
+            refusal.__traceback__ = None
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -1,7 +1,10 @@
 """With indices from data, ranks give one rank's results. They hold and receive about what they touch."""
 
+import gc
 import logging
 import os
+import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -255,6 +258,19 @@ def test_ranks_hold_what_they_touch(mod, name, most):
         return act
 
     assert grows(RANKS, "bytes_allocated", prepare) <= most * 8 * np.prod(shape)
+
+
+def test_compiling_keeps_no_buffer_for_the_garbage_collector():
+    source = f"""program p(a: readwrite f64[H, W]) {{
+        for t in 0..4 {{ over (y in 0..H) {{ for x in 1..W {{ a[y, x] += a[y, x - 1] * {time.time()}; }} }} }} }}"""
+    gc.disable()
+    try:
+        krn.compile(source, backend="cpu").p(a := krn.zeros((64, 64), "f64"))
+        store = weakref.ref(a.store)
+        del a
+        assert store() is None
+    finally:
+        gc.enable()
 
 
 def test_scalars_between_sums_take_no_messages(mod):

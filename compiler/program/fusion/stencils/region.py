@@ -58,6 +58,7 @@ def blaming(launch: host.Launch) -> Iterator[None]:
     try:
         yield
     except Refused as refusal:
+        refusal.__traceback__ = None  # as in `Scheduler.together`
         raise RefusedAt(launch, f"the launch at line {launch.span.line} {refusal}") from None
 
 
