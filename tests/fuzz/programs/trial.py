@@ -4,16 +4,17 @@ import tempfile
 import warnings
 from collections import Counter
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import krn
 from fuzz.findings import require
-from fuzz.memory import Memory
+from fuzz.interpreter.memory import Memory
+from fuzz.interpreter.programs import RefusedError, run_source
 from fuzz.programs import integers, twins
 from fuzz.programs.lowered import Lowered
-from fuzz.programs.source import RefusedError, run_source
 from fuzz.trial import blaming
 from krn.dsl.limits import deep_recursion
 from krn.dsl.loading import source_from_text
@@ -32,7 +33,8 @@ def source(seed):
 def try_program(text, seed, targets, levels=()):
     """As `fuzz.trial.try_program`."""
     family = twins if seed % 2 else integers
-    cases, counts = [family.arguments(2 * seed + turn) for turn in range(2)], Counter(programs=1)
+    arguments = partial(twins.arguments, type_=twins.Pair(seed).type) if seed % 2 else integers.arguments
+    cases, counts = [arguments(2 * seed + turn) for turn in range(2)], Counter(programs=1)
     with blaming("compiler"):
         try:
             krn.compile(text)
