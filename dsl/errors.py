@@ -71,5 +71,9 @@ class CompileError(KrnError):
         first = self.diagnostics[0]
         self.file, self.line, self.column = first.file, first.line, first.column
 
+    def detached(self) -> CompileError:
+        """To be kept. A traceback would keep its frames alive, and so all their callers' buffers."""
+        return CompileError(self.diagnostics)
+
     def __str__(self) -> str:
         return "\n\n".join(map(str, self.diagnostics))

@@ -99,7 +99,7 @@ class Files:
                 try:
                     return Namespace(item.name.text, self._import(item, directory))
                 except CompileError as error:
-                    return error
+                    return error.detached()
 
     def _struct(
         self, checker: Expressions, name: syntax.Name, fields: tuple[syntax.Parameter, ...], prefix: str
@@ -139,7 +139,7 @@ class Files:
                 source = self._known.get(os.fspath(path)) or read_source(path, item.span)
                 self._imported[key] = self.check(source, path.parent, self._prefix(item), item.standard).scope
             except CompileError as error:
-                self._imported[key] = error
+                self._imported[key] = error.detached()
         scope = self._imported[key]
         if isinstance(scope, CompileError):
             raise CompileError(scope.diagnostics)

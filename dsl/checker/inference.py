@@ -156,7 +156,7 @@ def with_inferred_variables(check: Callable[[Typing], Checked]) -> Checked:
     except CompileError as error:
         if not typing.has_defaults:
             raise
-        search = _Search(check, error)
+        search = _Search(check, error.detached())
     return search.run()
 
 
@@ -169,7 +169,7 @@ class _Search(Generic[Checked]):
         try:
             return self._check(typing)
         except CompileError as error:
-            return error
+            return error.detached()
 
     def run(self) -> Checked:
         left = self._widen()

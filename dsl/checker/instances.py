@@ -35,7 +35,7 @@ class Instances(Generic[Instance]):
             try:
                 self._found[key] = check()
             except CompileError as error:
-                self._found[key] = error
+                self._found[key] = error.detached()
             except RecursionError:
                 self._found[key] = too_deep(self._verb, used_at)
             finally:

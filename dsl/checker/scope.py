@@ -86,7 +86,7 @@ class Lazy:
             try:
                 self._result = self._compute()
             except CompileError as error:
-                self._result = error
+                self._result = error.detached()
             except RecursionError:
                 message = f"the definitions that `{self.name.text}` depends on are nested too deeply"
                 self._result = mistake(message, self.name.span, "put each definition after those that it uses")
@@ -118,7 +118,7 @@ class Scope:
         try:
             meaning = check()
         except CompileError as error:
-            self.declare(name, error)
+            self.declare(name, error.detached())
             raise
         self.declare(name, meaning)
 

@@ -180,7 +180,7 @@ class Statements:
             values = self.several(node.value, len(node.names))
         except CompileError as error:
             for name in named:
-                scope.declare(name, error)
+                scope.declare(name, error.detached())
             raise
         for name, value in zip(node.names, values, strict=True):
             bind = partial(self.bind, syntax.Declare(node.span, node.keyword, name, None, None), value, effects)

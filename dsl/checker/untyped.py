@@ -155,7 +155,7 @@ def resolve(value: Untyped, type_: Numeric) -> Literal | tree.Expr:
         try:
             value.built[type_] = value.build(type_)
         except CompileError as error:
-            value.built[type_] = error
+            value.built[type_] = error.detached()
     result = value.built[type_]
     if isinstance(result, CompileError):
         raise CompileError(result.diagnostics)
