@@ -74,6 +74,8 @@ class Ghosting:
         self._overwrites = indirection.overwrites and axes == len(accessor.dims) - accessor.whole_axes
         self._fetches = not self._overwrites and len(self._operators) < len(self._paths)
         self._sent: Array | None = None
+        is_sum = self._operators == {(): "add"} and self._dtype.char in "fdiIlL" and not self._overwrites
+        self._merging = self._add if is_sum else self._merge
 
     def bring(self, ghosts: Ghosts, integers: Integers, operands: Operands) -> bool:
         """Returns whether they are still under way; see `Ghosts.fetch`."""
@@ -96,7 +98,12 @@ class Ghosting:
             return
         plane = None if self.target is None else operands[self.number].chunks[self.target][DATA]
         sent, self._sent = self._sent, None
-        ghosts.send_back(self._device, plane, self.slicing and self.slicing(integers), self._merge, sent)
+        ghosts.send_back(self._device, plane, self.slicing and self.slicing(integers), self._merging, sent)
+
+    @np.errstate(all="ignore")
+    def _add(self, rows: Array, returned: Array, sent: Array | None) -> None:
+        """The usual `_merge`, in few calls."""
+        np.add(own := rows.view(self._dtype), returned.view(self._dtype), own)
 
     def _merge(self, rows: Array, returned: Array, sent: Array | None) -> None:
         if self._overwrites:

@@ -210,9 +210,6 @@ def _parts(array: Array) -> tuple[Array, ...]:
 
 def fold_into(op: str, total: Array, parts: Sequence[Array]) -> None:
     with np.errstate(all="ignore"):
-        if op == "add" and len(parts) == 1 and total.dtype.char in "fdiIlL":  # as of ghosts, in each step
-            np.add(total, parts[0], out=total)
-            return
         copy_into(total, reduce(_OPERATORS[op], map(widened, parts), widened(total)))
 
 
