@@ -92,17 +92,17 @@ class Rows:
         self._listed = None if plane.array is not None else on_device(plane.device, offsets)
         items = self._row.itemsize // self._item.itemsize
         for span in spans:
-            own, first = slice(end, end := end + items * (span.stop - span.start)), items * span.start
+            part, first = slice(end, end := end + items * (span.stop - span.start)), items * span.start
             if self._listed is None:
-                self._pieces += _pieces(offsets[own], self._count, first)
+                self._pieces += _pieces(offsets[part], self._count, first)
             else:  # with places among the packed items
-                self._pieces.append((slice(first, items * span.stop), own))
+                self._pieces.append((slice(first, items * span.stop), part))
         self._all: Array | None = None  # for each item of the vector, which then takes one call to fill
         if fills and self._listed is None and self._item == plane.dtype and offsets.size < _SHORT_FROM:
             self._all = np.zeros(items * spans[-1].stop, np.intp)
-            self._all[np.concatenate([np.arange(items * own.start, items * own.stop) for own in spans])] = offsets
+            self._all[np.concatenate([np.arange(items * span.start, items * span.stop) for span in spans])] = offsets
         lists = [offsets] if self._listed is not None else [own for piece in self._pieces for own in piece]
-        self.nbytes = sum(getattr(own, "nbytes", 0) for own in (*lists, self._all))
+        self.nbytes = sum(getattr(own, "nbytes", 0) for own in [*lists, self._all])
 
     def take(self, plane: Plane, vector: Array) -> None:
         items = vector if self._item is self._row else vector.view(self._item)
