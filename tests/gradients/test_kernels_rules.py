@@ -8,7 +8,7 @@ import pytest
 
 import krn
 from krn.compiler import ir
-from krn.compiler.gradients.kernels import Derivatives, split
+from krn.compiler.gradients.kernels import Derivatives
 from krn.compiler.instance import Instance
 from krn.compiler.traverse import walk
 from krn.dsl.loading import source_from_text
@@ -19,8 +19,8 @@ def typed(source):
     return check_source(source_from_text(source), Path()).kernel("k", {}, {})
 
 
-def adjoint(kernel, inputs, outputs):
-    kernel = typed(kernel) if isinstance(kernel, str) else kernel
+def adjoint(source, inputs, outputs):
+    kernel = typed(source)
     inputs, outputs = set(inputs.split()), set(outputs.split())
     return Derivatives(kernel, Instance(kernel)).adjoint(inputs, outputs, inputs - outputs)
 
@@ -127,13 +127,8 @@ DENSE = """kernel k(x: read f16[M, K], w: read f16[K, N], y: write f16[M, N]) ov
 
 
 def test_a_product_gives_two_products_for_matrix_units():
-    def products(kernel):
-        return [(fold.kind, str(fold.factors)) for own in adjoint(kernel, "x w", "y").kernels for fold in folds(own)]
-
-    assert products(DENSE) == [("product", "f16")] * 3
-    parts = split(typed(DENSE), {"x", "w"}, {"y"})
-    assert products(parts.backward) == [("product", "f16")] * 2
-    assert modes(parts.forward)[parts.residuals[0]] == "write"
+    found = [(fold.kind, str(fold.factors)) for own in adjoint(DENSE, "x w", "y").kernels for fold in folds(own)]
+    assert found == [("product", "f16")] * 3  # the first computes the sums again
 
 
 def test_softmax_gives_one_kernel_of_row_folds():

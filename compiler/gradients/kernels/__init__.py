@@ -14,12 +14,10 @@
 | `forward` | Tangents |
 | `gathers` | The adjoint of a stage whose loops only add up and write |
 | `scatters`, `reverse`, `checkpoints` | The adjoint of any stage |
-| `residuals` | Has a kernel keep its sums for its adjoint |
 | `plans`, `steps` | Drop what is dead, and declare the kernels |
 """
 
 from krn.compiler.gradients.kernels.derivatives import Derivatives
-from krn.compiler.gradients.kernels.residuals import Split, split
 from krn.compiler.gradients.kernels.steps import Steps
 
-__all__ = ["Derivatives", "Split", "Steps", "split"]
+__all__ = ["Derivatives", "Steps"]
