@@ -50,12 +50,14 @@ def has_floats(parameter):
 class Arguments:
     """The turns of one seed have the same sizes and integer values, and so share their compiled code."""
 
-    def __init__(self, typed, seed, turn, steps):
+    def __init__(self, typed, seed, turn, steps, long=None):
+        """`long` may name a symbol, which is then longer than a kernel has checkpoints, or a fold's run has terms."""
         self.seeds, self.has_ties = (seed, turn), turn == 1
         axes = len(typed.domain) if isinstance(typed, tree.Kernel) else 2
         self.symbols = {
             own.name: int(_generator(own.name, seed).choice(_LENGTHS[own.name][axes])) for own in typed.symbols
         }
+        self.symbols |= {long: int(_generator(long, seed).choice([35, 70, 131, 260]))} if long else {}
         known = {own: self.symbols[own.name] for own in typed.symbols}
         self.arrays = {}  # for each parameter; a value's has no axes of its own
         for own in typed.parameters:

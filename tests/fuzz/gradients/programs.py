@@ -42,7 +42,8 @@ class ProgramWriter(Writer):
         self.element = c.or_complex(c.number())
         self.steps = None  # the variable of the loop over them, inside it
         self.is_called = False
-        c.features -= {"structs"} if c.chance(0.6) else set()
+        body = f"struct Body {{ place: {self.element}[2], kind: i32, mass: {self.element} }}\n"
+        c.definitions += [optional(body)] * ("structs" in c.features)
         generator.add_definitions(self)
         modes = {"u": "readwrite", "v": c.pick("readwrite", "buffer"), "c": "read", "w": "readwrite"}
         fields = [self.field(name, _ROW if name == "w" else _GRID, mode) for name, mode in modes.items()]
@@ -54,6 +55,7 @@ class ProgramWriter(Writer):
             "h": "readwrite T[3, H, W]", "past": "readwrite T[steps + 2, H, W]",
             "wave": "read T[steps + 1]", "trace": "write T[steps + 1, W]",
             "out": "write T[H, W]", "loss": "reduce(+) T", "result": "write T", "at": "read i32[W]", "rate": "T",
+            "bodies": "readwrite Body[W]",
         }  # fmt: skip
         declared = {own.name: line for own, line in fields if "buffer" not in line}
         declared |= {name: f"{name}: {own.replace('T', str(self.element))}" for name, own in others.items()}
@@ -105,6 +107,9 @@ class ProgramWriter(Writer):
             (2, lambda: self.indirect(scope), "gathers"),
             (3, lambda: self.reduction(scope), "reductions"),
             (2, lambda: self.scalar(scope)),
+            (2, lambda: self.integer(scope), "gathers"),
+            (2, lambda: self.small_operands(scope), "values"),
+            (not self.is_called and 4, lambda: self.particles(scope), "structs"),
             (1, lambda: self.swap(scope)),
             (1, lambda: self.temporary(scope)),
             (not self.is_called and 2, lambda: self.observe(scope)),
@@ -186,6 +191,40 @@ class ProgramWriter(Writer):
             return statement(f"$ {c.pick('=', '+=', '*=')} $;", place, value)
         variable = Variable(c.name("s"), self.element, mutable=c.chance(0.6))
         return statement(f"{'var' if variable.mutable else 'let'} {variable.name} = $;", value), scope.having(variable)
+
+    def integer(self, scope):
+        """One that data decides, and a stage that may use it."""
+        c, name = self.c, self.c.name("j")
+        real = text(f"($){'.re' * (self.element in COMPLEXES)}", self.value(scope, self.element, 0))
+        forms = "let # = i64(2.3 * tanh($));", "let # = argmax(abs(w[x]) * $ for x in 0..W);"
+        declared = text(c.pick(*forms, "var # = 0;\nif $ > 0.2 { # += 1; }").replace("#", name), real)
+        after = scope.having(Variable(name, I64, affine=True))
+        return statement("$\n$", declared, c.pick(self.launch, self.over, self.short_loop)(after)), after
+
+    def small_operands(self, scope):
+        """Launches on variables, elements and `reduce` accessors."""
+        c, name, type_ = self.c, self.c.name("stage"), self.element
+        grid, row, column = c.pick(*self.changing(scope, _GRID)).name, self.below(scope, "H"), self.below(scope, "W")
+        cells = [own.name for own in scope.variables if own.mutable and own.type == type_] + [
+            f"{grid}[{row}, {column}]"
+        ]
+        op, cell = c.pick("+", "+", *["max"] * (type_ not in COMPLEXES)), c.pick(*cells)
+        shape, place, target = c.pick(("", "to", cell), (f"[M]{self.border(1)}", "to[x - 1]", f"{grid}[.., {column}]"))
+        first, declaration = self.field("a", _ROW, "read")
+        inner = Scope((Variable("s", type_), *_axes(_ROW)), (first,), _ROW, in_function=True, loops=1)
+        update = f"{place} += 0.1 * $;" if op == "+" else f"{place} = max({place}, $);"
+        head = f"kernel {name}({declaration}, s: read {type_}, to: reduce({op}) {type_}{shape}) over (x in 0..W)"
+        term = self.bounded(text("s * a[x] + $", self.value(inner, type_, 1)), type_)
+        c.definitions.append(optional(f"{head} {{\n{update}\n}}\n", term))
+        return statement(f"{name}(w, {c.pick('rate', '0.5 * rate', f'w[{column}]')}, {target});")
+
+    def particles(self, scope):
+        """Updates one part of each struct."""
+        c, parts = self.c, ["bodies[x].mass", "bodies[x].place[0]", "bodies[x].place[1]"]
+        inner = self.item_scope(scope, _ROW).having(*(Variable(own, self.element) for own in parts))
+        body = self.stencil(inner, c.pick(*parts), True, lambda: text(c.pick(*parts)))
+        use = c.pick("bodies[(x + 1) % W].mass * bodies[x].place[1]", "sum(bodies[x].place) * bodies[x].mass")
+        return statement(f"over (x in 0..W) {{\n$}}\nover (x in 0..W) {{ u[0, x] += 0.1 * soft({use}); }}", body)
 
     def observe(self, scope):
         c, step = self.c, self.steps or "0"

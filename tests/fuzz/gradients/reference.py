@@ -6,7 +6,7 @@ import numpy as np
 
 from fuzz import values
 from fuzz.gradients.arguments import has_floats, is_input, is_output
-from fuzz.interpreter import Launch
+from fuzz.interpreter import Launch, TooLongError
 from fuzz.interpreter.duals import Dual, Duals, error_of, parts_of, rows_of
 from fuzz.interpreter.kernels import run_bound
 from fuzz.interpreter.memory import Memory, View
@@ -32,8 +32,11 @@ class Reference:
     """
 
     @np.errstate(all="ignore")
-    def __init__(self, typed, arguments, names):
-        self.arguments, duals = arguments, Duals()
+    def __init__(self, typed, arguments, names, limit):
+        """Raises `TooLongError` if it would take more than about `limit` operations."""
+        self.arguments, duals = arguments, Duals(limit)
+        if sum(own.size for own in arguments.arrays.values()) > limit / 8:
+            raise TooLongError
         given = self._given(typed, names)
         self.faults, self.has_race = _run(typed, given, duals)
         self.outputs = {}  # with the rows of each

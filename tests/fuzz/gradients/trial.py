@@ -1,5 +1,6 @@
 """Holds a source's `vjp` and `jvp` to the interpreter's Jacobian and to each other, at several inputs."""
 
+import math
 import re
 import tempfile
 import warnings
@@ -19,6 +20,7 @@ from fuzz.fusion.forcing import forced, tiles_for
 from fuzz.gradients.arguments import Arguments, has_floats, is_input, is_output, some_of
 from fuzz.gradients.comparison import Comparison
 from fuzz.gradients.reference import Reference
+from fuzz.interpreter import TooLongError
 from fuzz.quick import unoptimised
 from fuzz.trial import OPENCL_GPU, blaming
 from krn.dsl import tree
@@ -96,10 +98,17 @@ def _case(source, seed):
     if not (names and seeded):
         return None
 
-    def at(turn, steps):
-        return Reference(typed, Arguments(typed, seed, turn, steps), names)
+    def at(turn, steps, limit=math.inf):
+        return Reference(typed, Arguments(typed, seed, turn, steps, long), names, limit)
 
-    random, references = Random(seed), [at(0, 2)]
+    random, long = Random(seed), None
+    references = [at(0, 2)]
+    if random.random() < 0.3 and typed.symbols and references[0].operations < _OPERATIONS / 6:
+        try:
+            long = random.choice(typed.symbols).name
+            references = [at(0, 2, 2 * _OPERATIONS)]
+        except TooLongError:
+            long = None
     if (share := _OPERATIONS / (references[0].operations + 1)) > 0.5:
         references.append(at(1, random.choice([0, 1, 3, 4])))
     if isinstance(typed, tree.Program) and "steps" in source.partition("program k(")[2].partition(") {")[2]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from fuzz.interpreter import scalars
 from fuzz.interpreter.slopes import slope
+from fuzz.interpreter.state import TooLongError
 from fuzz.values import complex_of
 from krn.dsl.types import F64, Complex
 
@@ -58,8 +59,8 @@ def _nearby(operands):
 
 
 class Duals:
-    def __init__(self):
-        self.operations = 0
+    def __init__(self, limit):
+        self.operations, self.limit = 0, limit
         self.is_sure = True  # Else rounding may decide a branch, or there is no derivative to be had.
 
     def stop_gradient(self, number):
@@ -85,6 +86,8 @@ class Duals:
 
     def apply(self, op, type_, *operands):
         self.operations += 1
+        if self.operations > self.limit:
+            raise TooLongError
         if isinstance(type_, Complex):
             return self.complex(op, type_.part, *map(parts_of, operands))
         if not type_.is_float:
