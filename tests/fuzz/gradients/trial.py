@@ -5,7 +5,7 @@ import re
 import tempfile
 import warnings
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +15,7 @@ from random import Random
 import numpy as np
 
 import krn
+from fuzz import schedules
 from fuzz.findings import FindingError, require
 from fuzz.fusion.forcing import forced, tiles_for
 from fuzz.gradients.arguments import Arguments, has_floats, is_input, is_output, some_of
@@ -73,8 +74,7 @@ def try_program(source, seed, targets, levels=()):
             blaming(target, f"by {case.names}, from {case.seeded}: "),
             warnings.catch_warnings(action="ignore", category=krn.UnsplitWarning),
             as_gpu("opencl") if target == OPENCL_GPU else nullcontext(),
-            forced(*tiles_for(seed)) if seed % 5 == 0 else nullcontext(),
-            unoptimised() if seed % 8 else nullcontext(),
+            _compiling(seed, target),
         ):
             try:
                 by_rank = _run(case, target, level)
@@ -88,6 +88,18 @@ def try_program(source, seed, targets, levels=()):
                     comparison.check(reference, outcome)
         counts[target] += 1
     return counts + comparison.counts(case.references, case.seeded) + Counter([type(case.typed).__name__.lower() + "s"])
+
+
+@contextmanager
+def _compiling(seed, target):
+    """Schedules and LLVM's optimiser take most of the time, and are fuzzed elsewhere. So only some seeds get them."""
+    effort = Random(f"effort {seed}").randrange(8)
+    with (
+        schedules.forced(lambda *_: ()) if effort < 4 and target in ("cpu", "ranks") else nullcontext(),
+        forced(*tiles_for(seed)) if effort in (4, 5) else nullcontext(),
+        unoptimised() if effort < 7 else nullcontext(),
+    ):
+        yield
 
 
 def _case(source, seed):
