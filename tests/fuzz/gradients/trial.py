@@ -37,6 +37,7 @@ from support.simulated_ranks import simulate
 # `ranks` is the CPU on 2 to 5 simulated ranks. An export has only the `vjp`.
 TARGETS = ("cpu", "opencl", OPENCL_GPU, "cuda", "ranks", "export-cpu", "export-opencl", "export-cuda")
 _OPERATIONS = 6000  # that the interpreter may spend on one input, about
+# So may a product in place at an index from data, where the kernel also loads: krn cannot know of the permutation.
 _MAY_BE_REFUSED = r"\b(atomic_\w+|group_(sum|min|max|scan)|barrier|bitcast)\("
 
 
@@ -80,7 +81,7 @@ def try_program(source, seed, targets, levels=()):
                 by_rank = _run(case, target, level)
             except krn.CompileError as error:
                 reason = re.sub(r"`[^`]*`", "...", error.diagnostics[0].message)
-                if not re.search(_MAY_BE_REFUSED, source):
+                if not re.search(_MAY_BE_REFUSED, source) and not ("order" in source and "may share" in reason):
                     raise FindingError(f"refused: {reason}", str(error)) from None
                 return Counter({f"refused ({reason})": 1})
             for outcomes in by_rank:
