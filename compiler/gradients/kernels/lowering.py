@@ -129,6 +129,9 @@ class _Lowering(KernelLowering):
 
         def of_power(path: Path) -> ir.Expr:
             base, exponent = (own.broadcast(path) for own in wide)
+            if isinstance(exponent, ir.Const) and exponent.value < 0 and exponent.value % 1 == 0.5:
+                root = out.named("root", build.op("rsqrt", base))  # which the power has too
+                return build.mul(build.mul(build.widened(result.read(path)), exponent), build.mul(root, root))
             if isinstance(exponent, ir.Const) and isfinite(exponent.value) and exponent.value:
                 return build.mul(powers.power(out, base, build.sub(exponent, 1)), exponent)
             general = build.mul(build.op("pow", base, build.sub(exponent, 1)), exponent)

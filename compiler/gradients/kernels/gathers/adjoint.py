@@ -21,21 +21,31 @@ from krn.compiler.gradients.kernels.gathers.graph import (
     UnsuitedError,
     as_tree,
     free,
+    has_fold,
     is_a,
     is_pure,
     nodes_in,
 )
-from krn.compiler.gradients.kernels.gathers.inversion import NoInverseError, Solution, moved_to, solutions
+from krn.compiler.gradients.kernels.gathers.inversion import Axis, NoInverseError, Solution, moved_to, solutions
 from krn.compiler.gradients.kernels.gathers.launches import Launches, Result
 from krn.compiler.gradients.kernels.gathers.padding import Padded
 from krn.compiler.gradients.kernels.gathers.pullback import Pullback, Term
-from krn.compiler.gradients.kernels.gathers.sums import can_sum, demands, extents_of, levels, loop_bounds, safe, summed
+from krn.compiler.gradients.kernels.gathers.sums import (
+    can_sum,
+    demands,
+    extents_of,
+    levels,
+    loop_bounds,
+    safe,
+    summed,
+    with_zeros,
+)
 from krn.compiler.gradients.kernels.model import MAX_AXES
 from krn.compiler.gradients.kernels.plans import Plan
 from krn.compiler.gradients.kernels.slopes import Derivative, plus
 from krn.compiler.lowering.values import scalar_at, scalar_paths
 from krn.dsl.layout import scalars_in
-from krn.dsl.types import Scalar
+from krn.dsl.types import Border, Scalar
 
 Rewrite = Callable[[ir.Expr], ir.Expr]
 _EDGE = 64  # a gather that misses no more of an axis runs over all of it, as its neighbours do
@@ -50,6 +60,7 @@ class _Piece:
     load: Node  # of the cotangent, in the term's variables
     term: Term
     solution: Solution
+    is_alone: bool  # else other solutions have the rest of the term
 
 
 def gather(plan: Plan, activity: Activity, cotangents: Mapping[str, ir.Memory], fresh: Collection[str]) -> None:
@@ -221,7 +232,7 @@ class _Adjoint:
             is_bordered = [len(found) > 1 and any(load.data.rules) for load, _, found in solved]
             blocked += [own[:2] for own, flag in zip(solved, is_bordered, strict=True) if flag]
             solved = [own for own, flag in zip(solved, is_bordered, strict=True) if not flag]
-        self.pieces += [_Piece(load, term, own) for load, term, found in solved for own in found]
+        self.pieces += [_Piece(load, term, own, len(found) == 1) for load, term, found in solved for own in found]
         groups: dict[Hashable, list[tuple[Node, Term]]] = {}
         for load, term in blocked:
             groups.setdefault(load.data, []).append((load, term))
@@ -231,29 +242,16 @@ class _Adjoint:
     def _pad(self, sites: Sequence[tuple[Node, Term]]) -> None:
         graph, first = self.graph, sites[0][0]
         memory, rules, path = first.data
-        extents, margins = extents_of(graph, first), {}
-        for axis, rule in enumerate(rules):
-            ends = [[extreme(graph, load.args[axis], side) for load, _ in sites] for side in (False, True)]
-            if None in path or (rule not in (None, "zero") and (None in ends[0] or None in ends[1])):
+        extents, margins = extents_of(graph, first), dict[int, tuple[Border, ir.Expr, ir.Expr]]()
+        for axis, rule in ((at, own) for at, own in enumerate(rules) if own not in (None, "zero")):
+            if None in path or not (ends := self._ends([load for load, _ in sites], axis)):
                 self.scatters += sites
                 return
-            if rule not in (None, "zero"):
-                low, last = (chosen(Facts(graph), op, own) for op, own in zip(("min", "max"), ends, strict=True))  # type: ignore[arg-type]
-                if not Facts(graph).hold(graph.op("and", graph.op("ge", low, 0), graph.op("lt", last, extents[axis]))):
-                    margins[axis] = rule, low, graph.op("add", last, 1)
-        lengths = [
-            chosen(Facts(graph), "max", [graph.op("sub", margins[at][2], margins[at][1]), build.ZERO])
-            if at in margins
-            else own
-            for at, own in enumerate(extents)
-        ]
+            if not all(Facts(graph).hold(graph.op("inside", own, extents[axis])) for own in ends):
+                margins[axis] = rule, ends[0], graph.op("add", ends[1], 1)
+        lengths = [self._length(*margins[at][1:]) if at in margins else as_tree(own) for at, own in enumerate(extents)]
         type_ = first.type.computed_in
-        padded = Padded(
-            self.plan.temporary(f"{memory.name}_padded", type_, [as_tree(graph.trust(own)) for own in lengths]),
-            type_,
-            extents,
-            margins,
-        )
+        padded = Padded(self.plan.temporary(f"{memory.name}_padded", type_, lengths), type_, extents, margins)
         source = Source(padded.memory, tuple("zero" if rule == "zero" else None for rule in rules), ())
         moved = [
             (
@@ -275,29 +273,39 @@ class _Adjoint:
 
     def _with_domains(self, fresh: Collection[str]) -> list[_Piece]:
         """A cotangent that is added to is visited only around what the stage loads."""
-        graph, groups = self.graph, dict[tuple[str, tuple[int, ...]], list[_Piece]]()
+        groups: dict[tuple[str, Hashable], list[_Piece]] = {}
         for piece in self.pieces:
-            positions = tuple(piece.solution.indices.index(axis) for axis in piece.solution.axes)
-            groups.setdefault((piece.load.data.memory.name, positions), []).append(piece)
+            groups.setdefault((piece.load.data.memory.name, tuple(own[:2] for own in piece.solution.axes)), []).append(
+                piece
+            )
         pieces = []
-        for (name, positions), group in groups.items():
+        for (name, _), group in groups.items():
             axes = list[Index]()
-            for position, whole in zip(positions, group[0].solution.axes, strict=True):
-                box = whole.box if name in fresh else self._box(group, position, whole)
-                axes.append(graph.variable(whole.name, box, axes, "axis"))
-            pieces += [replace(own, solution=moved_to(graph, own.solution, axes)) for own in group]
+            for axis in group[0].solution.axes:
+                box = axis.var.box if name in fresh else self._box([own.load for own in group], axis)
+                axes.append(self.graph.variable(axis.var.name, box, axes, "axis"))
+            pieces += [replace(own, solution=moved_to(self.graph, own.solution, axes)) for own in group]
         return pieces
 
-    def _box(self, group: Sequence[_Piece], position: int, whole: Index) -> tuple[ir.Expr | None, ir.Expr | None]:
-        graph, facts, (_, extent) = self.graph, Facts(self.graph), whole.box
-        ends = [[extreme(graph, own.load.args[position], side) for own in group] for side in (False, True)]
-        rules = {(*own.load.data.rules, *[None] * len(own.load.args))[position] for own in group}
-        if None in ends[0] or None in ends[1] or rules - {None, "zero"} or extent is None:
-            return whole.box
-        low, last = (chosen(facts, op, own) for op, own in zip(("min", "max"), ends, strict=True))  # type: ignore[arg-type]
+    def _box(self, loads: Sequence[Node], axis: Axis) -> tuple[ir.Expr, ir.Expr]:
+        graph, facts, (_, extent) = self.graph, Facts(self.graph), axis.var.edges
+        rules = {rule for own in loads for rule in own.data.rules[axis.position :][:1]}
+        if rules - {None, "zero"} or not (ends := self._ends(loads, axis.position)):
+            return axis.var.edges
+        low, last = (graph.op("div", own, axis.stride) for own in ends)
         begin = build.ZERO if facts.show(graph.form(low) * -1 + _EDGE) else chosen(facts, "max", [low, build.ZERO])
         end = graph.op("add", last, 1)
         return begin, extent if facts.show(graph.gap(end, extent) + _EDGE) else chosen(facts, "min", [end, extent])
+
+    def _ends(self, loads: Sequence[Node], position: int) -> list[ir.Expr] | None:
+        """The least and the greatest index."""
+        ends = []
+        for op in ("min", "max"):
+            found = [end for own in loads if (end := extreme(self.graph, own.args[position], op == "max")) is not None]
+            if len(found) < len(loads):
+                return None
+            ends.append(chosen(Facts(self.graph), op, found))
+        return ends
 
     def _scattering(self, load: Node, term: Term) -> tuple[list[Index], list[Index], Term]:
         """The axes and the loops of a scatter. A scalar's terms are first added up within a work-item."""
@@ -329,10 +337,7 @@ class _Adjoint:
         pieces, in_place = self._with_domains(unset), self._in_place_values()
         scatters = [(load, *self._scattering(load, term)) for load, term in self.scatters]
         changing = [self.cotangents[name].name for name in self.in_place]
-        uses = [
-            Use(own.solution.axes, own.solution.values, own.solution.sums(own.term), *_as_one(graph, own))
-            for own in pieces
-        ]
+        uses = [_use_of(graph, own) for own in pieces]
         for load, axes, loops, term in scatters:
             moved = axes_for(graph, axes)
             roots = graph.make("update", (load, term.value), term.value.type, len(uses))
@@ -382,23 +387,29 @@ class _Adjoint:
     def _gathers(self, pieces: Sequence[tuple[_Piece, Use]], stored: Rewrite) -> list[Result]:
         graph, terms = self.graph, dict[tuple[tuple[Index, ...], Node], list[ir.Expr]]()
         for piece, use in pieces:
-            guards = [*piece.solution.tests, *(graph.substitute(stored(own), use.values) for own in use.guards)]
-            guards = Facts(graph, variables=use.axes).needed(guards)
-            value = graph.when(*summed(graph, use.sums, guards, graph.substitute(stored(use.value), use.values)))
+            facts = Facts(graph, variables=use.axes)
+            value, *guards = (graph.substitute(stored(own), use.values) for own in (use.value, *use.guards))
+            tests = facts.needed(piece.solution.tests)
+            if (
+                tests
+                and (use.sums or has_fold(value))
+                and not guards
+                and (padded := with_zeros(graph, tests, value, facts))
+            ):
+                tests, value = [], padded
+            value = graph.when(*summed(graph, use.sums, facts.needed((*tests, *guards)), value))
             place = self._load(piece.load.data.memory, piece.solution.indices, piece.load.type, piece.load.data.path)
             terms.setdefault((use.axes, place), []).append(value)
-        for load, padded in self.padded:
+        for load, margins in self.padded:
             axes = _indices(
-                axes_for(graph, [Index("i", build.ZERO.type, box=(build.ZERO, own)) for own in padded.extents]).values()
+                axes_for(
+                    graph, [Index("i", build.ZERO.type, box=(build.ZERO, own)) for own in margins.extents]
+                ).values()
             )
             terms.setdefault((axes, self._load(load.data.memory, axes, load.type, load.data.path)), []).append(
-                padded.gathered(graph, axes)
+                margins.gathered(graph, axes)
             )
-        results = []
-        for (axes, place), values in terms.items():
-            when = graph.when(Facts(graph, variables=axes).needed(demands(graph, place)), ir.TRUE)
-            results.append(Result(axes, place, self._total(values), "add", when))
-        return results
+        return [self._adding(axes, place, self._total(values)) for (axes, place), values in terms.items()]
 
     def _by_buffer(self, results: Sequence[Result]) -> dict[str, list[Result]]:
         """The padded temporaries come first."""
@@ -407,49 +418,48 @@ class _Adjoint:
             found.setdefault(result.name, []).append(result)
         return found
 
+    def _adding(self, axes: tuple[Index, ...], place: Node, value: ir.Expr) -> Result:
+        inside = Facts(self.graph, variables=axes).needed(demands(self.graph, place))
+        return Result(axes, place, value, "add", self.graph.when(inside, ir.TRUE))
+
     def _initialised(self, results: list[Result], unset: list[str]) -> list[Result]:
         """Those of one buffer. If it is unset, and some can set all of it, they do."""
         for first in results if results and results[0].name in unset else ():
-            if (places := self._whole_element(first)) is not None:
-                found = {own.place: own for own in results if own.axes == first.axes and own.when == ir.TRUE}
+            if places := self._share(first):
                 unset.remove(first.name)
-                setting = [found.get(own) or Result(first.axes, own, build.const(0, own.type), "add") for own in places]
+                found = {own.place: own for own in results if own.axes == first.axes and own.place in places}
+                setting = (found.get(own) or self._adding(first.axes, own, build.const(0, own.type)) for own in places)
                 return [
                     *(replace(own, kind="set") for own in setting),
-                    *(own for own in results if not any(own is new for new in setting)),
+                    *(own for own in results if own not in found.values()),
                 ]
         return results
 
-    def _whole_element(self, result: Result) -> list[Node] | None:
-        """All scalars that belong to a point of its axes, if the other axes are short and constant."""
-        memory, count = result.place.data.memory, len(result.place.data.rules)
-        options = [
-            [index]
-            if index in result.axes
-            else [build.const(at) for at in range(min(n, _MAX_SCALARS + 1))]
-            if (n := build.integer_value(extent)) is not None
-            else None
-            for index, extent in zip(result.place.args, memory.extents, strict=False)
-        ]
-        if (
-            None in options
-            or free(*result.place.args[count:])
-            or len({*result.place.args[:count]} & {*result.axes})
-            != sum(own in result.axes for own in result.place.args)
-        ):
-            return None
-        if scalars_in(memory.element) * prod(len(own or ()) for own in options) > _MAX_SCALARS:
-            return None
-        return [
-            self._load(
-                memory,
-                (*indices, *(own for own in path if not isinstance(own, str))),
-                scalar_at(memory.element, path),
-                [own if isinstance(own, str) else None for own in path],
-            )
-            for indices in product(*options)  # type: ignore[arg-type]
-            for path in scalar_paths(memory.element)
-        ]
+    def _share(self, result: Result) -> list[Node]:
+        """All scalars that belong to a point of its axes, if those cover the buffer but for short constant axes."""
+        graph, memory, options, axes = self.graph, result.place.data.memory, list[list[ir.Expr]](), list(result.axes)
+        for index, extent in zip(result.place.args, memory.extents, strict=False):
+            form, count = graph.form(index), build.integer_value(extent)
+            if (
+                axes
+                and (stride := form.coefficient(axes[0])) > 0
+                and form.terms == {axes[0]: stride}
+                and form.constant in range(stride)
+            ):
+                options.append([graph.of_form(form + (own - form.constant)) for own in range(stride)])
+                axes.pop(0)
+            elif count is not None and count <= _MAX_SCALARS and not free(index):
+                options.append([build.const(own) for own in range(count)])
+            else:
+                return []
+        if axes or scalars_in(memory.element) * prod(map(len, options)) > _MAX_SCALARS:
+            return []
+        places = []
+        for indices, path in product(product(*options), scalar_paths(memory.element)):
+            steps = [own for own in path if not isinstance(own, str)]
+            fields = [own if isinstance(own, str) else None for own in path]
+            places.append(self._load(memory, (*indices, *steps), scalar_at(memory.element, path), fields))
+        return places
 
     def _scatter(self, use: Use, stored: Rewrite) -> Result:
         graph = self.graph
@@ -470,9 +480,9 @@ def _indices(exprs: Iterable[ir.Expr]) -> tuple[Index, ...]:
     return tuple(own for own in exprs if isinstance(own, Index))
 
 
-def _as_one(graph: Graph, piece: _Piece) -> tuple[tuple[ir.Expr, ...], ir.Expr]:
-    """The guards and the value. Without a sum, tests of data are part of the value, and are stored with it if it is."""
-    guards = piece.term.context.guards
-    first = next((at for at, own in enumerate(guards) if not is_pure(own)), len(guards))
-    first = len(guards) if piece.solution.sums(piece.term) else first
-    return guards[:first], graph.when(guards[first:], piece.term.value)
+def _use_of(graph: Graph, piece: _Piece) -> Use:
+    """Without a sum, tests of data are part of the value, and are stored with it if it is."""
+    guards, solution = piece.term.context.guards, piece.solution
+    first = next((at for at, own in enumerate(guards) if not is_pure(own) and not solution.sums), len(guards))
+    value, whole = graph.when(guards[first:], piece.term.value), None if piece.is_alone else piece.load
+    return Use(solution.variables, solution.values, solution.sums, guards[:first], value, whole=whole)

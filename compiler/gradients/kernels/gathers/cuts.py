@@ -42,6 +42,7 @@ class Use:
     guards: _Guards
     value: ir.Expr
     changing: Collection[str] = ()  # the buffers that the launch changes, and that none of its folds may load
+    whole: Hashable = None  # equal for the uses that share out one load's work-items
 
 
 @dataclass(frozen=True)
@@ -194,9 +195,9 @@ class _Survey:
 
     def _fold(self, fold: Node, given: _Guards) -> None:
         use, var = self._use, fold.data[1]
-        self._places.setdefault(fold, set()).add(
-            (use.axes, frozenset((own, use.values.get(own, own)) for own in fold.free))
-        )
+        is_share = use.whole is not None and fold.free >= use.values.keys()
+        position = use.whole if is_share else frozenset((own, use.values.get(own, own)) for own in fold.free)
+        self._places.setdefault(fold, set()).add((use.axes, position))
         given = tuple(own for own in given if free(own) <= fold.free)
         if (fold, given) not in self._seen:
             self._seen.add((fold, given))

@@ -26,8 +26,7 @@ from krn.compiler.gradients.kernels.gathers.graph import (
     nodes_in,
     operands_of,
 )
-from krn.compiler.gradients.kernels.gathers.pullback import factors_of
-from krn.compiler.gradients.kernels.gathers.sums import safe
+from krn.compiler.gradients.kernels.gathers.sums import factors_of, safe
 from krn.compiler.writer import Writer
 from krn.dsl.types import I64, Border
 
@@ -280,7 +279,7 @@ class Emitter:
         needed = [arg for node in lazy if isinstance(node, Node) for arg in self._needs(node)]
         self.values(
             [*(own for factors in plain for own in factors), *needed],
-            [term for _, term in totals if lazy and not is_a(term, "mul")],
+            [term for _, term in totals if lazy and not is_a(term, "mul") and not factors_of(term)],
         )
         for (total, _), factors in zip(parts.pop(None, ()), plain, strict=True):
             values = list(map(self.of, factors))

@@ -327,8 +327,16 @@ class Graph:
                 old = expr.data[1]
                 var = self.variable(old.name, old.box, (expr.free - {*own}) | free(*own.values()))
                 args.append(self.substitute(expr.args[2], {**own, old: var}))
+            if expr.name in ("mul", "fma") and args[0] is args[1]:
+                args[:2] = [self._up_to_its_sign(args[0])] * 2
             self._substituted[key] = self.rebuilt(expr, args, var)
         return self._substituted[key]
+
+    def _up_to_its_sign(self, value: ir.Expr) -> ir.Expr:
+        """So that both ends of a pair share the square of their distance."""
+        if isinstance(value, Node) and value.name == "sub" and value.type.is_float:
+            return self.make("sub", sorted(value.args, key=self.rank), value.type)
+        return value
 
     def rewriter(self, change: Callable[[Node], ir.Expr | None]) -> Callable[[ir.Expr], ir.Expr]:
         """From the top down: a node for which `change` gives None is rebuilt from its operands."""

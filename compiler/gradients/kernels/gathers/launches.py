@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from math import gcd
 from typing import Literal
 
 from krn.compiler import build, ir
 from krn.compiler.gradients.kernels.gathers.emission import Emitter, with_early_folds
-from krn.compiler.gradients.kernels.gathers.graph import Graph, Index, Node, as_tree, free, nodes_in
+from krn.compiler.gradients.kernels.gathers.graph import Form, Graph, Index, Node, as_tree, free, nodes_in
 from krn.compiler.gradients.kernels.model import Range
 from krn.compiler.gradients.kernels.plans import Plan
 from krn.compiler.gradients.kernels.scatters import Sums, is_struct
 from krn.dsl.types import I64
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Result:
     """Each point of the axes sets an element, or adds to it. Or its value has `update`s of the place."""
 
@@ -40,8 +41,10 @@ class Result:
         ]
 
 
-def _moving(place: Node) -> list[ir.Expr | None]:
-    return [own if free(own) else None for own in place.args]
+def _moving(graph: Graph, place: Node) -> list[Form | None]:
+    """Equal for the elements that only one point of a launch touches, as `2 * i` and `2 * i + 1`."""
+    forms = [graph.form(own) if free(own) else None for own in place.args]
+    return [own and own - own.constant % gcd(*own.terms.values()) for own in forms]
 
 
 @dataclass
@@ -51,16 +54,17 @@ class _Launch:
     axes: tuple[Index, ...]
     results: list[Result] = field(default_factory=list)
 
-    def conflicts(self, new: Result) -> Iterator[bool]:
+    def conflicts(self, graph: Graph, new: Result) -> Iterator[bool]:
         """For each pair of accesses that must keep their order: whether this launch can."""
+        own_place = _moving(graph, new.place)
         for old in self.results:
             if old.name == new.name:
                 are_updates = [own.kind == "update" for own in (old, new)]
-                yield all(are_updates) or (not any(are_updates) and _moving(old.place) == _moving(new.place))
+                yield all(are_updates) or (not any(are_updates) and _moving(graph, old.place) == own_place)
             for load in (own for own in new.loads if own.data.memory.name == old.name):
                 yield load is old.place and old.kind == "set" and old.when == ir.TRUE and not old.place.type.is_half
             for load in (own for own in old.loads if own.data.memory.name == new.name):
-                yield new.kind != "update" and _moving(load) == _moving(new.place)
+                yield new.kind != "update" and _moving(graph, load) == own_place
 
 
 class Launches:
@@ -71,7 +75,7 @@ class Launches:
         """It goes to the first launch over its axes that is late enough."""
         start = 0
         for at, launch in enumerate(self._launches):
-            if found := list(launch.conflicts(result)):
+            if found := list(launch.conflicts(self.graph, result)):
                 start = at + (not all(found))
         fitting = (own for own in self._launches[start:] if own.axes == result.axes)
         if (chosen := next(fitting, None)) is None:
@@ -81,7 +85,9 @@ class Launches:
     def add_together(self, results: list[Result]) -> None:
         """They may load what the others change."""
         last = self._launches[-1] if self._launches else None
-        if results and not (last and all(own.axes == last.axes and all(last.conflicts(own)) for own in results)):
+        if results and not (
+            last and all(own.axes == last.axes and all(last.conflicts(self.graph, own)) for own in results)
+        ):
             self._launches.append(_Launch(results[0].axes))
         earlier = list(self._launches[-1].results) if results else []
         for result in results:

@@ -27,7 +27,7 @@ from krn.compiler.gradients.kernels.gathers.graph import (
     is_pure,
     nodes_in,
 )
-from krn.compiler.gradients.kernels.gathers.sums import can_sum, safe, summed
+from krn.compiler.gradients.kernels.gathers.sums import can_sum, factors_of, safe, summed
 from krn.compiler.gradients.kernels.slopes import LINEARISED, Derivative, Slope, flowing, plus, slope
 from krn.dsl.types import Scalar
 
@@ -46,19 +46,6 @@ class Term:
 class Site(NamedTuple):
     target: Node | ir.Var  # a load, or one of the kernel's scalars
     term: Term
-
-
-def factors_of(term: ir.Expr) -> tuple[ir.Expr, ir.Expr] | None:
-    """Those of a fold's term, if each has a variable that the other lacks, as in a product of matrices."""
-    while isinstance(term, Node) and term.name in ("branch", "fold", "neg"):
-        arms = [own for own in term.args[term.name != "neg" :] if not isinstance(own, ir.Const)]
-        if not arms:
-            return None
-        term = arms[-1]
-    if isinstance(term, Node) and term.name == "mul":
-        a, b = term.args
-        return (a, b) if free(a) - free(b) and free(b) - free(a) else None
-    return None
 
 
 class Pullback:
@@ -195,10 +182,12 @@ class Pullback:
             case _:
                 if node.name == LINEARISED:
                     self._recalled.setdefault(node.args[-1], []).append(self.plain(node))
-                for at in (at for at in flowing(node) if self.is_varied(node.args[at])):
-                    own = self._slope(node, at, term).of(
-                        Derivative(term.value, term.is_gated), node.args[at].type, graph.node
+                is_square = node.name in ("mul", "fma") and node.args[0] is node.args[1]
+                for at in (at for at in flowing(node) if self.is_varied(node.args[at]) and not (is_square and at == 1)):
+                    given = Derivative(
+                        graph.op("add", term.value, term.value) if is_square and not at else term.value, term.is_gated
                     )
+                    own = self._slope(node, at, term).of(given, node.args[at].type, graph.node)
                     self._add(node.args[at], Term(term.context, graph.node(own.value), own.is_gated))
 
     def _slope(self, node: Node, at: int, term: Term) -> Slope:

@@ -9,6 +9,19 @@ from krn.compiler.gradients.kernels.gathers.facts import Facts, chosen
 from krn.compiler.gradients.kernels.gathers.graph import Graph, Index, Node, UnsuitedError, free, is_a, is_pure
 
 
+def factors_of(term: ir.Expr) -> tuple[ir.Expr, ir.Expr] | None:
+    """Those of a fold's term, if each has a variable that the other lacks, as in a product of matrices."""
+    while isinstance(term, Node) and term.name in ("branch", "fold", "neg"):
+        arms = [own for own in term.args[term.name != "neg" :] if not isinstance(own, ir.Const)]
+        if not arms:
+            return None
+        term = arms[-1]
+    if isinstance(term, Node) and term.name == "mul":
+        a, b = term.args
+        return (a, b) if free(a) - free(b) and free(b) - free(a) else None
+    return None
+
+
 def can_bound(graph: Graph, guard: ir.Expr, var: Index) -> bool:
     """Whether a `bound` can be solved for the variable."""
     if not isinstance(guard, Node) or guard.name != "bound":
@@ -91,8 +104,55 @@ def summed(
     """The guards that stay outside, and the sum."""
     (_, outside), *loops = levels(graph, variables, guards)
     for var, (bounds, tests) in zip(reversed(variables), reversed(loops), strict=True):
-        value = graph.fold("add", var, *loop_bounds(graph, var, bounds), graph.when(tests, value))
+        value = graph.fold("add", var, *loop_bounds(graph, var, bounds), _filtered(graph, tests, value))
     return outside, value
+
+
+def _filtered(graph: Graph, tests: Sequence[ir.Expr], value: ir.Expr) -> ir.Expr:
+    """Tests of positions go inside a product, which must stay one nest."""
+    if tests and isinstance(value, Node) and value.name == "fold" and all(map(is_pure, (*tests, *value.args[:2]))):
+        (op, var), (begin, end, term) = value.data, value.args
+        if op == "add" and factors_of(term) and var not in free(*tests):
+            return graph.fold(op, var, begin, end, _filtered(graph, tests, term))
+    return graph.when(tests, value)
+
+
+def with_zeros(graph: Graph, tests: Sequence[ir.Expr], term: ir.Expr, facts: Facts) -> ir.Expr | None:
+    """A product's term that is zero where the tests fail, because one factor is then loaded past its edge.
+
+    That leaves the product plain, as `border zero` does in a convolution.
+    """
+    if not isinstance(term, Node):
+        return None
+    if (
+        term.name == "load"
+        and term.data.memory.space == ir.Space.BUFFER
+        and not any(term.data.rules)
+        and not term.data.path
+    ):
+        is_zero = all(map(facts.given(*demands(graph, term)).hold, tests))
+        return (
+            graph.load(term.data._replace(rules=("zero",) * len(term.args)), term.args, term.type) if is_zero else None
+        )
+    is_sum = (
+        term.name == "fold"
+        and term.data[0] == "add"
+        and term.data[1] not in free(*tests)
+        and all(map(is_pure, term.args[:2]))
+    )
+    for at in (2,) if is_sum else range(len(term.args)) if term.name in ("mul", "neg", "cast") else ():
+        others = term.args[:at] + term.args[at + 1 :]
+        is_plain = all(_is_data(own) and safe(graph, own, facts) is own for own in others)
+        if (is_sum or is_plain) and (new := with_zeros(graph, tests, term.args[at], facts)):
+            return graph.rebuilt(term, (*term.args[:at], new, *term.args[at + 1 :]))
+    return None
+
+
+def _is_data(value: ir.Expr) -> bool:
+    """Whether it is finite if the arguments are."""
+    if isinstance(value, Node) and value.name in ("cast", "neg"):
+        return _is_data(value.args[0])
+    return not isinstance(value, Node) or value.name == "load"
 
 
 def safe(graph: Graph, expr: ir.Expr, facts: Facts) -> ir.Expr:
