@@ -42,7 +42,8 @@ def irfft(x: Array, axes: Axes = None, shape: int | Sequence[int] | None = None,
 def _transform(name: Name, x: Array, axes: Axes, shape: Any, options: dict[str, Any]) -> Array:
     call = Call(name, options, x=x)
     given = _integers(name, "axes", axes), _integers(name, "shape", shape)
-    plan = _plan(name, call.shape("x"), call.dtype("x"), *given, call.device, call.communicator.size > 1)
+    place = call.device, call.options.fast_math, call.communicator.size > 1
+    plan = _plan(name, call.shape("x"), call.dtype("x"), *given, *place)
     y = call.output(plan.shape, plan.dtype, is_overwritten=True)
     if 0 not in plan.shape:
         call.generated(plan.source).run(x, y, *plan.values)
@@ -66,6 +67,7 @@ def _plan(
     axes: Shape | None,
     lengths: Shape | None,
     device: Any,
+    fast_math: bool,
     is_split: bool,
 ) -> Plan:
     if kind_of(dtype) not in "biuf" + "c" * (name != "rfft"):
@@ -73,7 +75,7 @@ def _plan(
     is_single = kind_of(dtype) in "fc" and dtype.itemsize < (16 if dtype.kind == "c" else 8)
     element = np.dtype(np.complex64 if is_single else np.complex128)
     axes, lengths = _axes_and_lengths(name, shape, axes, lengths)
-    plan = Plan(shape, dtype, element, tuning_for(device, element), is_split)
+    plan = Plan(shape, dtype, element, tuning_for(device, element, fast_math), is_split)
     if name == "rfft":
         plan.real_forward(axes[-1])
     elif name == "irfft":

@@ -1,6 +1,7 @@
 """Writes a transform as a program of launches, for one device. fft.krn says what they do.
 
-Lengths are the program's arguments, so all transforms with the same kinds of pass share it.
+Lengths are the program's arguments, so all transforms with the same kinds of pass share it. Only a large transform on a
+GPU has kernels for its own lengths.
 """
 
 from __future__ import annotations
@@ -8,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from itertools import count
+from itertools import count, product
 from math import prod
 from typing import Any, Self
 
@@ -19,6 +20,10 @@ from krn.stdlib.call import Shape
 
 MAX_PRIME, MAX_CONVOLVED = 97, 3_000_000_000  # as in fft.krn
 _C128 = np.dtype(np.complex128)
+_BUTTERFLIES = (2, 3, 4, 5, 6, 8, 9, 10, 12, 15, 16)  # that a thread's registers hold
+_MIN_FIXED = 1 << 18  # elements; for fewer, the host takes longer than any kernel
+_MIN_THREADS, _MAX_THREADS = 128, 512  # of a fixed pass, whose threads have up to 128 registers
+_SHARED_TILE_BYTES = 72 << 10  # that leaves room for other groups
 
 
 @dataclass(frozen=True)
@@ -38,16 +43,40 @@ class Tuning:
         threads = 128 if radix <= 256 else 256 if radix <= 1024 else 512  # more would idle at the barriers
         return lanes, max(1, min(threads, self.threads) // lanes)
 
+    def fixed_group(self, stages: Shape, a: int, q: int, p: int) -> Shape:
+        """Its extents: the workers are the second. Lanes go to the axes that lie closest in memory."""
+        length, most = prod(stages), min(self.threads, _MAX_THREADS)
+        workers = length // max(stages)
+        lanes = self.group(length)[0] if q * p > 1 else 1
+        while lanes > 2 and lanes * length * self.work.itemsize > _SHARED_TILE_BYTES:
+            lanes //= 2
+        while lanes * workers < min(most, _MIN_THREADS) and 2 * lanes * (length + 16) * self.work.itemsize <= self.tile_bytes:
+            lanes *= 2
+        p_lanes = min(lanes, _power_above(p))
+        q_lanes = min(lanes // p_lanes, _power_above(q))
+        return min(lanes // (p_lanes * q_lanes), _power_above(a)), min(workers, most // lanes), q_lanes, p_lanes
 
-def tuning_for(device: Any, element: np.dtype[Any]) -> Tuning:
-    """A processor computes in f64, as NumPy does. A GPU's threads take rows of 64 bytes, or 32 for a long axis."""
+
+def _power_above(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+@cache
+def _stages(length: int) -> Shape | None:
+    """The butterflies of a fixed pass: two if they suffice, and else three. The smallest is as large as can be."""
+    found = [own for own in product(_BUTTERFLIES, (1, *_BUTTERFLIES), _BUTTERFLIES) if prod(own) == length]
+    return max(found, key=lambda own: (own[1] == 1, min(own[0], own[2], own[1] if own[1] > 1 else 16), own), default=None)
+
+
+def tuning_for(device: Any, element: np.dtype[Any], fast_math: bool) -> Tuning:
+    """With `fast_math`, a GPU computes in the elements' own precision, since most have few units for f64."""
     if not hasattr(device, "limits"):
         return Tuning(_C128, 0, (8,), 300 << 10)
-    room = device.limits.local_bytes
+    room, work = device.limits.local_bytes, _C128 if device.machine.has_f64 else element
     if not device.is_gpu:
-        return Tuning(_C128 if device.machine.has_f64 else element, 0, (8,), min(room, 150 << 10))
-    lanes = tuple(size // element.itemsize for size in (64, 32))
-    return Tuning(element, min(device.machine.max_threads, device.limits.threads), lanes, min(room, 170 << 10))
+        return Tuning(work, 0, (8,), min(room, 150 << 10))
+    threads = min(device.machine.max_threads, device.limits.threads)
+    return Tuning(element if fast_math else work, threads, (8, 4, 2), min(room, 210 << 10))
 
 
 def _prime_factors(length: int) -> Iterator[int]:
@@ -144,13 +173,13 @@ class Plan:
             self.resize(axis, length)
             self._array = self._passes(self._array, self._around(axis), is_inverse)
             return
-        padded, work = _padded(2 * length - 1), self._tuning.work
-        self._launch("chirps", _Shaped(chirps := _Array(padded, work), (padded,)), _Value(length), inverse)
+        chirps = _Array(padded := _padded(2 * length - 1), self._element)
+        self._launch("chirps", _Shaped(chirps, (padded,)), _Value(length), inverse, self._work)
         filter_ = _Shaped(self._passes(chirps, (1, padded, 1), is_inverse=False), (padded,))
-        self._map("modulate", axis, padded, work, _Value(length), inverse, _Value(1), self._work)
+        self._map("modulate", axis, padded, self._element, _Value(length), inverse, _Value(1), self._work)
         shape = self._around(axis)
         spectrum = self._passes(self._array, shape, is_inverse=False)
-        self._launch("multiply", _Shaped(spectrum, shape), filter_)
+        self._launch("multiply", _Shaped(spectrum, shape), filter_, self._work)
         self._array = self._passes(spectrum, shape, is_inverse=True)
         divisor = _Value(length if is_inverse else 1)
         self._map("modulate", axis, length, self._element, _Value(length), inverse, divisor, self._work)
@@ -162,13 +191,18 @@ class Plan:
         for n in (*_radices(length // prod(primes), tuning.max_radix()), *primes):
             q //= n
             before, array = array, _Array(array.size, array.dtype)
-            kernel = "direct" if n in primes else "columns" if p > 1 else "turn" if q > 1 else "rows"
+            stages = _stages(n) if tuning.threads and array.size >= _MIN_FIXED else None
+            if stages:
+                kernel, constants = "fixed", (*stages, *tuning.fixed_group(stages, a, q, p))
+            elif n in primes:
+                kernel, constants = "direct", ()
+            else:
+                kernel, constants = "columns" if p > 1 else "turn" if q > 1 else "rows", tuning.group(n)
             axes = {"turn": 3, "rows": 2}.get(kernel, 4)
             shapes = ((a, n),) * 2 if kernel == "rows" else ((a, n, q, p)[:axes], (a, q, n, p)[:axes])
             divisor = [_Value(length if is_inverse and q == 1 else 1)] * (kernel != "turn")
-            group = () if kernel == "direct" else tuning.group(n)
             arrays = map(_Shaped, (before, array), shapes)
-            self._launch(kernel, *arrays, _Value(is_inverse), *divisor, self._work, *group)
+            self._launch(kernel, *arrays, _Value(is_inverse), *divisor, self._work, *constants)
             p *= n
         return array
 
