@@ -11,6 +11,7 @@ from krn.backends.cfamily.lowering.phases import lower, lower_pipeline
 from krn.backends.cfamily.source import Generated, generate
 from krn.compiler import ir
 from krn.compiler.nest.effects import has_loop
+from krn.compiler.nest.model import Nest
 from krn.compiler.nest.scheduler import scheduled
 from krn.compiler.signature import Schedule, Sizes
 from krn.compiler.traverse import variables_in
@@ -25,10 +26,14 @@ def source_of(kernel: ir.Kernel, machine: Machine, dialect: Dialect, schedule: S
         ((_, *plan),) = schedule or policy.schedule(kernel, Sizes(), machine).steps
         return generate(lower_pipeline(kernel, March(*plan), machine), dialect)
     if schedule is None:
-        nest = policy.schedule(kernel, _large(kernel), machine).nest
+        nest = large_nest(kernel, machine)
     else:
         nest = scheduled(kernel, partial(policy.fold_order, machine), schedule)
     return generate(lower(nest, machine), dialect)
+
+
+def large_nest(kernel: ir.Kernel, machine: Machine) -> Nest:
+    return policy.schedule(kernel, _large(kernel), machine).nest
 
 
 def _large(kernel: ir.Kernel) -> Sizes:

@@ -68,7 +68,7 @@ def joined_ranges(
     return joined_ranges(kernel, [*before, both], joined, values)
 
 
-def _alone(nest: Nest, name: str) -> tuple[Loop, Stage]:
+def alone(nest: Nest, name: str) -> tuple[Loop, Stage]:
     stage, phase = nest.stage(name), nest.around(name)[0]
     unannotated(replace(stage, interior=None))
     if nest.kernel.group or len(phase.children) > 1 or phase.children[0] is not stage or phase.tiles:
@@ -85,7 +85,7 @@ def is_whole(nest: Nest, axis: Axis) -> bool:
 
 def collapse(nest: Nest, name: str, fits: bool) -> Nest:
     """Joins the last two axes. With `fits`, the joined one is known to stay within ±2^30."""
-    phase, stage = _alone(nest, name)
+    phase, stage = alone(nest, name)
     if len(stage.axes) < 2 or not nest.kernel.small or (stage.interior and stage.interior.along):
         raise Refused("it has only one axis, or is huge")
     (*others, outer, inner), interior = stage.axes, stage.interior
@@ -126,7 +126,7 @@ def collapse(nest: Nest, name: str, fits: bool) -> Nest:
 
 def unflatten(nest: Nest, name: str, axis_name: str, whole: bool) -> Nest:
     """Makes axes of `n / W` and `n % W`. With `whole`, the launch is known to run all of the axis."""
-    phase, stage = _alone(nest, name)
+    phase, stage = alone(nest, name)
     axis = unannotated(stage).axis(axis_name)
     found = unflattened(stage.body, axis.var, set(nest.kernel.scalars))
     if found is None or stage.temporaries(ir.Load) or stage.temporaries(ir.Store):

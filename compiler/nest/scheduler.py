@@ -24,6 +24,7 @@ from krn.compiler.nest.normal_form import FoldOrder, unscheduled
 from krn.compiler.nest.operands import stage_operands
 from krn.compiler.nest.peeling import peel
 from krn.compiler.nest.privatizing import bound, privatize
+from krn.compiler.nest.serializing import serialize
 from krn.compiler.nest.strip_mining import fission, strip_mine
 from krn.compiler.nest.symmetry import mirror
 from krn.compiler.nest.tensorizing import tensorize
@@ -34,9 +35,9 @@ Step = Callable[..., Nest]
 STEPS: dict[str, Step] = {
     step.__name__: step
     for step in (
-        widen, unflatten, reorder, deferred, interchange, distribute, extract, parallelize, compute_root, mirror,
-        privatize, strip_mine, fission, fuse_rows, bound, peel, collapse, split, stage_operands, tensorize, transpose,
-        broadcast, limit, bind,
+        widen, unflatten, reorder, deferred, interchange, distribute, extract, parallelize, serialize, compute_root,
+        mirror, privatize, strip_mine, fission, fuse_rows, bound, peel, collapse, split, stage_operands, tensorize,
+        transpose, broadcast, limit, bind,
     )
 }  # fmt: skip
 

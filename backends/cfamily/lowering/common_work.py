@@ -47,20 +47,34 @@ def _with_functions_once(kernel: ir.Kernel, block: ir.Block) -> ir.Block:
             return (replace(access, place=replace(access.place, memory=underlying(access.place.memory))),)
         return (access,)
 
-    numbering, numbers = Numbering(kernel, {}, {}), list[dict[ir.Expr, int]]()
-    for statement in block:
+    numbering, numbers = Numbering(kernel, {}, {}), dict[int, dict[ir.Expr, int]]()
+    for statement in _straight(block):
         exprs = () if blocks_of(statement) else expressions_of(statement)
-        numbers.append({own: numbering.of(own) for expr in exprs for own in subexpressions(expr) if is_function(own)})
+        found = {own: numbering.of(own) for expr in exprs for own in subexpressions(expr) if is_function(own)}
+        numbers[id(statement)] = found
         numbering.passes(*rewrite((statement,), on_buffers))
-    uses = Counter(number for own in numbers for number in set(own.values()))
-    out, known = Writer(), dict[int, ir.Var]()
-    for statement, own in zip(block, numbers, strict=True):
-        common = {}
-        for node, number in own.items():
-            if uses[number] > 1:
-                common[node] = known[number] = known.get(number) or out.let("common", node)
-        out.emit(_replaced(statement, common))
-    return out.draft.block
+    uses, known = Counter(number for own in numbers.values() for number in set(own.values())), dict[int, ir.Var]()
+
+    def shared(block: ir.Block) -> ir.Block:
+        out, last = Writer(), _last_branch(block)
+        for statement in block[:-1] if last else block:
+            common = {}
+            for node, number in numbers[id(statement)].items():
+                if uses[number] > 1:
+                    common[node] = known[number] = known.get(number) or out.let("common", node)
+            out.emit(_replaced(statement, common))
+        return (*out.draft.block, replace(last, then=shared(last.then))) if last else out.draft.block
+
+    return shared(block)
+
+
+def _last_branch(block: ir.Block) -> ir.If | None:
+    return block[-1] if block and isinstance(block[-1], ir.If) and not block[-1].otherwise else None
+
+
+def _straight(block: ir.Block) -> ir.Block:
+    """Nothing follows a last branch, so its statements can count as the block's own."""
+    return (*block[:-1], *_straight(last.then)) if (last := _last_branch(block)) else block
 
 
 def _replaced(statement: ir.Statement, values: dict[ir.Expr, ir.Var]) -> ir.Statement:

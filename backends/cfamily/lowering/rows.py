@@ -16,7 +16,7 @@ from krn.backends.cfamily.lowering.addresses import cost
 from krn.backends.cfamily.lowering.common_work import without_common_work
 from krn.backends.cfamily.lowering.layout import Layout, loop_counts
 from krn.backends.cfamily.lowering.loops import in_one_thread
-from krn.backends.cfamily.lowering.teams import Team, limits_in, max_width, short_length
+from krn.backends.cfamily.lowering.teams import Team, has_halves, limits_in, max_width, short_length
 from krn.backends.cfamily.lowering.tiles import PhaseWriter
 from krn.compiler import build, ir
 from krn.compiler.interval_arithmetic import whole, within
@@ -49,6 +49,8 @@ from krn.compiler.traverse import (
 )
 from krn.dsl.types import I32
 
+import os
+RESIDENT = int(os.environ.get("X_RES", 1024))
 _RESIDENT_THREADS = 1024  # without a stated aim, the compiler saves registers and has few loads in flight
 _LIGHT_COST = 40  # such a body mostly waits for its gathers, so more threads are worth fewer registers
 _SHORT_TURNS = 4  # a ragged row that would take a few threads more turns than this gets a thread for each lane
@@ -78,7 +80,9 @@ def lower_rows(writer: PhaseWriter, stage: Stage, size: int) -> None:
         size = writer.threads  # it meets at the block's barriers, so the block runs one point at a time
     length = _ragged_length(writer, stage) if size <= width < writer.threads else None
     if length is None:
-        if size > WARP:
+        if has_halves(stage) and RESIDENT:
+            writer.min_blocks = max(writer.min_blocks, RESIDENT // writer.threads)
+        elif size > WARP:
             writer.min_blocks = max(writer.min_blocks, _RESIDENT_THREADS // writer.threads)
         _pass(writer, stage, size, Layout.of(stage, writer.threads // size))
         return

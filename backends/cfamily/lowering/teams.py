@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import pairwise, product
 
 from krn.backends.cfamily.entry import WARP, Shuffle, Unrolled, WarpBarrier
 from krn.backends.cfamily.lowering.addresses import buffer_accesses, cost
@@ -45,6 +45,8 @@ from krn.compiler.traverse import (
 from krn.compiler.uniformity import variation
 from krn.dsl.types import BOOL, I32, I64, U32
 
+import os
+SKIP = tuple(map(int, os.environ.get("X_SKIP", "123")))
 _MAX_IN_FLIGHT = 16  # iterations that a thread loads for before it uses the first
 _MAX_REGISTERS = 64  # that those loads take together
 _FEW_REGISTERS = 32  # where they would take more: the row cannot be held anyway, and the rest would be spilled
@@ -67,6 +69,7 @@ class _Spread:
     adjacent: int = 1  # that a thread takes at a time
     is_aligned: bool = False  # it begins at a multiple of that
     is_whole: bool = False  # and ends at one
+    may_skip: bool = False  # a thread's last items need not be jammed with the others
 
 
 # Gives the statements for some of a thread's iterations.
@@ -123,8 +126,8 @@ class Team:
     def loop(self, loop: ir.For) -> ir.Block:
         """One whose iterations are independent."""
         kernel, body = self.writer.kernel, in_one_thread(self.stage, loop.body)
-        together = partial(jammed, kernel, body)
-        return self._in_turns(replace(loop, body=body), self._max_length(loop), self._spread(loop), together)
+        together, spread = partial(jammed, kernel, body), replace(self._spread(loop), may_skip=True)
+        return self._in_turns(replace(loop, body=body), self._max_length(loop), spread, together)
 
     def fold(self, loop: ir.For) -> ir.Block:
         """A check of data that need not come in order only raises its thread's flag."""
@@ -213,7 +216,14 @@ class Team:
         return self._rounds(loop, longest, self.run, lambda own, _: share(own, _count(own), min(longest, self.run)))
 
     def _share(
-        self, loop: ir.For, count: ir.Expr, longest: int, *, spread: _Spread, min_shares: int, together: _Together
+        self,
+        loop: ir.For,
+        count: ir.Expr,
+        longest: int,
+        *,
+        spread: _Spread,
+        min_shares: int,
+        together: _Together,
     ) -> ir.Block:
         """One thread's shares of adjacent iterations. It takes a multiple of `min_shares` at once, or all."""
         adjacent, stride = spread.adjacent, spread.adjacent * self.width
@@ -236,18 +246,29 @@ class Team:
             tested = start if spread.is_whole else start + near
             is_due = build.op("gt", left, tested) if tested or shares >= needed else ir.TRUE
             items.append(Item({loop.var: build.add(first, start + near)}, is_due))
-        kernel = self.writer.kernel
-        jam = Jam(items, kernel.aliased, multiples={first: adjacent} if spread.is_aligned else {}, outer=kernel.scalars)
-        jam.vectors.only, jam.names_values = kernel.buffers, self.has_halves
-        block = (*opening, *together(jam))
-        if self.conditions is not None:
-            self.conditions |= jam.vectors.conditions
+        multiples = {first: adjacent} if spread.is_aligned else {}
+        # Idle items compute too, so a warp skips the quarters that the row does not reach.
+        may_skip = spread.may_skip and spread.is_whole and shares == needed and shares % 4 == 0
+        cuts = [0, *(len(items) * quarter // 4 for quarter in SKIP if may_skip), len(items)]
+        block: ir.Block = ()
+        for begin, end in reversed(list(pairwise(cuts))):
+            block = (*self._jammed(items[begin:end], multiples, together), *block)
+            block = (ir.If(items[begin].active, block),) if begin else (*opening, *block)
         if shares >= needed:  # without a branch around them, later loops can reuse these loads
             return block
         rest = build.sub(count, build.mul(self.lane, adjacent))
         return (
             ir.For(turn, build.ZERO, build.op("div", build.add(rest, shares * stride - 1), shares * stride), block),
         )
+
+    def _jammed(self, items: Sequence[Item], multiples: dict[ir.Var, int], together: _Together) -> ir.Block:
+        kernel = self.writer.kernel
+        jam = Jam(items, kernel.aliased, multiples=multiples, outer=kernel.scalars)
+        jam.vectors.only, jam.names_values = kernel.buffers, self.has_halves
+        block = together(jam)
+        if self.conditions is not None:
+            self.conditions |= jam.vectors.conditions
+        return block
 
     def _terms(self, loop: ir.For, lanes: Sequence[Sequence[ir.Var]], adjacent: int, jam: Jam) -> ir.Block:
         """The items go to the lanes in turn. The first lane has the loop's own accumulators."""

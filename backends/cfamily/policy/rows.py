@@ -9,14 +9,26 @@ from krn.backends.cfamily.entry import WARP
 from krn.backends.cfamily.grid import Machine
 from krn.backends.cfamily.lowering.rows import why_unshared
 from krn.backends.cfamily.lowering.teams import has_halves, max_width
-from krn.backends.cfamily.policy.facts import enough_threads, innermost_loops, power_above, suits_a_team, team_for
+from krn.backends.cfamily.policy.facts import (
+    enough_threads,
+    innermost_loops,
+    power_above,
+    suits_a_team,
+    team_for,
+    walks_a_row,
+)
 from krn.compiler import ir
+from krn.compiler.nest.effects import has_loop, loops_in
 from krn.compiler.nest.layout import bind, limit
-from krn.compiler.nest.model import Stage
+from krn.compiler.nest.model import Refused, Stage
 from krn.compiler.nest.order import RUN
 from krn.compiler.nest.scheduler import Scheduler
+from krn.compiler.nest.serializing import serialize
 from krn.compiler.nest.strides import Dependence, buffer_accesses
 
+import os
+HOLD = int(os.environ.get("X_HOLD", 1))
+LONG = int(os.environ.get("X_LONG", 256))
 _PASSES = 8  # of a block over short ragged rows, in a large launch: what one pass gathers is still cached for the next
 _RAGGED_TERMS = 4  # for each thread, in a row of the mean length
 _MIN_RAGGED_TEAM = 4  # fewer would each hold too many lanes
@@ -30,6 +42,29 @@ def _reread(stage: Stage, rows: Sequence[ir.For]) -> bool:
     places = ([access.place for access, _ in buffer_accesses(loop.body)] for loop in rows)
     touched = [{place.memory for place in own if dependence.of_place(place) or not stage.axes} for own in places]
     return any(a & b for a, b in combinations(touched, 2))
+
+
+def hold_rows(scheduler: Scheduler, name: str, machine: Machine, *, min_rows: int) -> None:
+    """Folds along a row, and then an axis along it, become one stage. The row then stays in its team's registers."""
+    stage, extents = scheduler.nest.stage(name), scheduler.extents
+    if len(stage.axes) < 2 or not (folds := loops_in(stage.body)) or not machine.shuffles or not HOLD:
+        return
+    *others, last = stage.axes
+    if extents.points(tuple(others)) < min_rows or not all(loop.fold and not loop.fold.ragged for loop in folds):
+        return
+    with scheduler.together():
+        scheduler.apply(serialize, name, last.name)
+        stage = scheduler.nest.stage(name)
+        loops, dependence = loops_in(stage.body), Dependence(stage.body, (axis.var for axis in others))
+        for loop in loops:
+            accesses = [access for access, _ in buffer_accesses(loop.body)]
+            is_plain = not has_loop(loop.body) and all(isinstance(own, ir.Load | ir.Store) for own in accesses)
+            is_own = any(len(dependence.of_place(own.place)) == len(others) for own in accesses)
+            is_row = (loop.begin, loop.end) == last.domain and walks_a_row(stage, loop)
+            if not (is_plain and is_own and is_row) or why_unshared(scheduler.nest.kernel, stage, loop):
+                raise Refused("not all its loops walk along the point's own row")
+        if extents.max_trips(stage.body, loops[-1]) > machine.max_threads * _MAX_HELD or not _reread(stage, loops):
+            raise Refused("the row is too long to be held, or is loaded only once")
 
 
 def share_rows(scheduler: Scheduler, name: str, machine: Machine, *, is_reread: bool, max_team: int) -> tuple[int, int]:
@@ -52,6 +87,8 @@ def share_rows(scheduler: Scheduler, name: str, machine: Machine, *, is_reread: 
         passes = _PASSES if team < max_width(stage) and points * team >= _PASSES * enough_threads(machine) else 1
     else:
         team = team_for(length, points, is_reread, machine, has_halves(stage))
+        if length > machine.max_threads * _MAX_HELD and points * LONG >= 2 * enough_threads(machine):
+            team = min(team, LONG)
     others = (loop for loop in innermost_loops(stage.body) if loop not in rows)
     repeated, shared = (sum(extents.work(stage, (loop,)) for loop in loops) for loops in (others, rows))
     if points >= enough_threads(machine) // WARP and repeated * team > _MAX_REPEATED * shared and repeated > shared:

@@ -17,6 +17,7 @@ from krn.backends.cfamily.policy.facts import (
     walks_a_row,
 )
 from krn.backends.cfamily.policy.products import has_short_operands, lacks_tiles
+from krn.backends.cfamily.policy.rows import hold_rows
 from krn.compiler import ir
 from krn.compiler.checks.faults import FAULTED
 from krn.compiler.nest.distribution import compute_root, distribute, parallelize
@@ -45,6 +46,8 @@ _MIN_STREAMED_TRIPS = 128
 
 
 def restructure(scheduler: Scheduler, machine: Machine) -> None:
+    for name in [stage.name for stage in scheduler.nest.stages]:
+        hold_rows(scheduler, name, machine, min_rows=_MIN_ROWS)
     normalise(scheduler, strip=_STRIP)
     _defer_checks(scheduler)
     root_hoisted_stages(scheduler, min_rows=_MIN_ROWS)

@@ -22,8 +22,15 @@ macro(_krn_add_library library stem backend fast_math)
     if(NOT CMAKE_CUDA_COMPILER)
       set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}")
     endif()
+    # nvcc's default has no matrix units. CMake caches that default, so only a first run can tell that none was chosen.
+    if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+      set(KRN_CUDA_ARCHITECTURES "75-real;80;90a-real" CACHE STRING "For krn's kernels, in place of CMAKE_CUDA_ARCHITECTURES")
+    endif()
     enable_language(CUDA)
     add_library(${library} STATIC "${stem}.c" "${stem}_kernels.cu")
+    if(KRN_CUDA_ARCHITECTURES)
+      set_target_properties(${library} PROPERTIES CUDA_ARCHITECTURES "${KRN_CUDA_ARCHITECTURES}")
+    endif()
     # Fusing a multiply and an add that krn did not fuse would change the bits.
     target_compile_options(${library} PRIVATE
       "$<$<COMPILE_LANGUAGE:CUDA>:$<$<BOOL:${fast_math}>:--use_fast_math>;--fmad=false;-lineinfo>")

@@ -2,11 +2,17 @@
 
 #include <cuda_runtime_api.h>
 
-extern const void *const KRN_LINKED(krn_functions)[];
+extern const void *const KRN_LINKED(krn_functions)[], *const KRN_LINKED(krn_build_symbol);
+
+/* The compute capabilities that each further code of a variant is for, and the builds that hold it. See cards.py. */
+static const struct {
+    int first, last, first_build, last_build;
+} krn_cards[] = {KRN_CARDS};
 
 struct krn_device {
     cudaStream_t stream;
     int threads, local_bytes, processors;
+    int code, missed_capability; /* the latter if the card has matrix units that the build cannot use */
     struct {
         int resident_blocks; /* 0 until loaded */
         int64_t dynamic_bytes;
@@ -20,6 +26,22 @@ static int krn_cuda(krn_context *ctx, cudaError_t error) {
 }
 #define KRN_CUDA(call) KRN_TRY(krn_cuda(ctx, call))
 
+static int krn_choose_code(krn_context *ctx, int ordinal) {
+    int major, minor, build;
+    KRN_CUDA(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ordinal));
+    KRN_CUDA(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, ordinal));
+    KRN_CUDA(cudaMemcpyFromSymbolAsync(&build, KRN_LINKED(krn_build_symbol), sizeof build, 0, cudaMemcpyDeviceToHost,
+                                       ctx->device->stream));
+    KRN_TRY(krn_wait(ctx));
+    const int capability = 100 * major + 10 * minor;
+    for (int k = 0; k < KRN_COUNT(krn_cards); k++) {
+        if (capability < krn_cards[k].first || capability > krn_cards[k].last) continue;
+        if (krn_cards[k].first_build <= build && build <= krn_cards[k].last_build) ctx->device->code = 1 + k;
+        ctx->device->missed_capability = ctx->device->code ? 0 : capability;
+    }
+    return KRN_OK;
+}
+
 static int krn_open(krn_context *ctx, void *queue) {
     int ordinal;
     strcpy(ctx->device_name, "cuda");
@@ -30,7 +52,8 @@ static int krn_open(krn_context *ctx, void *queue) {
     device->stream = queue;
     KRN_CUDA(cudaDeviceGetAttribute(&device->threads, cudaDevAttrMaxThreadsPerBlock, ordinal));
     KRN_CUDA(cudaDeviceGetAttribute(&device->local_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal));
-    return krn_cuda(ctx, cudaDeviceGetAttribute(&device->processors, cudaDevAttrMultiProcessorCount, ordinal));
+    KRN_CUDA(cudaDeviceGetAttribute(&device->processors, cudaDevAttrMultiProcessorCount, ordinal));
+    return krn_choose_code(ctx, ordinal);
 }
 
 static void krn_close(krn_context *ctx) { free(ctx->device); }
@@ -87,13 +110,18 @@ static int krn_zero(krn_context *ctx, void *memory, size_t bytes) {
 static int krn_wait(krn_context *ctx) { return krn_cuda(ctx, cudaStreamSynchronize(ctx->device->stream)); }
 
 static krn_limits krn_limits_of(krn_context *ctx) {
-    return (krn_limits){ctx->device->threads, ctx->device->local_bytes, 4096, 0};
+    return (krn_limits){ctx->device->threads, ctx->device->local_bytes, 4096, ctx->device->code};
 }
 
 static int krn_prepare(krn_context *ctx, const krn_dispatch *dispatch, int number, int64_t *resident) {
     const krn_entry *entry = &dispatch->code->entries[number];
     const void *function = KRN_LINKED(krn_functions)[entry->number];
     struct krn_device *device = ctx->device;
+    if (dispatch->code->needs_units && device->missed_capability)
+        return krn_fail(ctx, KRN_MISMATCH, "kernel %s multiplies halves on the matrix units of %s, but the library was "
+                        "compiled for an older card; give nvcc -arch=sm_%d%s, or set KRN_CUDA_ARCHITECTURES in CMake",
+                        dispatch->call->origin->kernel->name, ctx->device_name, device->missed_capability / 10,
+                        device->missed_capability == 900 ? "a" : "");
     int *blocks = &device->entries[entry->number].resident_blocks;
     if (!*blocks && entry->has_dynamic_memory) {
         struct cudaFuncAttributes attributes;

@@ -56,7 +56,7 @@ static inline int krn_add_scratch(krn_context *ctx, krn_dispatch *dispatch, krn_
 static int krn_run(krn_context *ctx, const krn_call *call, void **pointers) {
     const krn_kernel *kernel = call->origin->kernel;
     const krn_limits limits = krn_limits_of(ctx);
-    const krn_code *code = &call->variant->code[limits.code];
+    const krn_code *code = &call->variant->code[call->variant->code[limits.code].dispatch ? limits.code : 0];
     krn_dispatch dispatch = {call, code, pointers, call->variant->pointer_count};
     for (const krn_entry *entry = code->entries; entry < code->entries + code->entry_count; entry++) {
         const krn_wide local_bytes = krn_add(entry->local_bytes, krn_dynamic_bytes(&dispatch, entry));

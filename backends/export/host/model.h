@@ -81,13 +81,14 @@ typedef struct {
     bool is_indirect;          /* the argument block is too large to pass by value */
     const char *const *source; /* opencl: its lines, then NULL */
     bool needs_f64, needs_atomics64, needs_denormals, needs_division;
+    bool needs_units; /* cuda: a card that has matrix units rounds in another way */
 } krn_code;
 
 typedef struct {
     bool may_fault;
     int pointer_count;
     const krn_pointer *pointers;
-    krn_code code[2]; /* opencl: for a GPU, and for a processor */
+    krn_code code[KRN_KINDS]; /* for each kind of device; the first serves those that have none */
 } krn_variant;
 
 typedef struct {
