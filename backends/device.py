@@ -26,7 +26,7 @@ Stream: TypeAlias = int | None  # a CUDA stream's handle; None is the device's o
 Launcher: TypeAlias = Callable[[bytes, list[Any], Stream], None]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Allocation:
     """Memory that kernels can reach. It is released with the last reference, once the work given so far has ended."""
 

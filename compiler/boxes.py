@@ -22,7 +22,7 @@ def extents(box: Box) -> Shape:
 
 
 def volume(box: Box) -> int:
-    return prod(end - begin for begin, end in box)
+    return prod([end - begin for begin, end in box])
 
 
 def total_volume(boxes: Iterable[Box]) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from krn.backends.errors import BackendError
@@ -50,16 +51,24 @@ def _validate(name: str, value: object, spelled: str) -> None:
 
 def resolve(**arguments: Any) -> Options:
     """The options in force. An argument of None is as good as none."""
-    chosen = _configured | {name: value for name, value in arguments.items() if value is not None}
-    for name, value in chosen.items():
-        _validate(name, value, name)
-    for name, variable in _VARIABLES.items():
-        if name not in chosen and (value := os.environ.get(variable, "").strip()):
-            if name == "fuse" and value not in _SWITCHES:
-                raise UsageError(f"{variable} must be 0 or 1, not {value!r}")
-            value = _SWITCHES[value] if name == "fuse" else value
-            _validate(name, value, variable)
-            chosen[name] = value
+    chosen = _configured
+    if arguments:
+        chosen = chosen | {name: value for name, value in arguments.items() if value is not None}
+        for name, value in chosen.items():
+            _validate(name, value, name)
+    return _with_environment(tuple(chosen.items()), *map(os.environ.get, _VARIABLES.values()))
+
+
+@lru_cache(maxsize=64)
+def _with_environment(given: tuple[tuple[str, Any], ...], *texts: str | None) -> Options:
+    """Each call of the standard library asks."""
+    chosen = dict(given)
+    for (name, variable), text in zip(_VARIABLES.items(), texts, strict=True):
+        if name not in chosen and (text := (text or "").strip()):
+            if name == "fuse" and text not in _SWITCHES:
+                raise UsageError(f"{variable} must be 0 or 1, not {text!r}")
+            chosen[name] = _SWITCHES[text] if name == "fuse" else text
+            _validate(name, chosen[name], variable)
     return Options(**chosen)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from copy import copy
 from functools import cache, lru_cache
 from pathlib import Path
@@ -16,7 +17,7 @@ from krn.runtime.arrays.dtypes import native, parse_dtype
 from krn.runtime.arrays.halves import kind_of
 from krn.runtime.arrays.values import MismatchError
 from krn.runtime.binding.overlap import relation_of
-from krn.runtime.containers.base import Container, data_key
+from krn.runtime.containers.base import data_key
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.containers.operands import DeviceArray, Operand, as_operand
 from krn.runtime.devices import choose
@@ -65,6 +66,11 @@ class Kernels:
         return kernel
 
 
+@lru_cache(maxsize=256)
+def _kernels(module_of: Callable[[Any, Options], Module], key: Hashable, options: Options, stream: int | None) -> Kernels:
+    return Kernels(module_of(key, options), stream)
+
+
 class Call:
     """One call of an algorithm, with its array arguments by name. Only `out` may be None."""
 
@@ -73,28 +79,31 @@ class Call:
         self.options = resolve(**options)
         self._operands: dict[str, Operand] = {}
         self._dtypes: dict[str, np.dtype[Any]] = {}
+        self._on_host, self.communicator, foreign = True, SOLO, []
         for key, given in arrays.items():
-            if key != "out" or given is not None:
-                self._accept(key, given)
-        operands = self._operands.values()
-        self._on_host = all(isinstance(operand, np.ndarray) for operand in operands)
-        # As with a launch, only buffers and stacks make a call collective.
-        communicators = (operand.communicator for operand in operands if isinstance(operand, Container))
-        self.communicator = next(
-            (communicator for communicator in communicators if communicator and communicator is not SOLO), SOLO
-        )
+            if key == "out" and given is None:
+                continue
+            operand = self._accepted(key, given)
+            if isinstance(operand, DeviceArray):
+                self._on_host = False
+                foreign.append(operand)
+            elif not isinstance(operand, np.ndarray):
+                self._on_host = False
+                # As with a launch, only buffers and stacks make a call collective.
+                self.communicator = (operand.communicator or SOLO) if self.communicator is SOLO else self.communicator
         # Launches on temporaries alone must follow the arrays' stream too. Of several, each launch orders its own.
-        streams = streams_of(operand for operand in operands if isinstance(operand, DeviceArray))
+        streams = streams_of(foreign) if foreign else ()
         self._stream = streams[0] or None if len(streams) == 1 else None
 
-    def _accept(self, key: str, given: Array) -> None:
+    def _accepted(self, key: str, given: Array) -> Operand:
         try:
-            operand = as_operand(given)
+            operand = given if type(given) is Buffer else as_operand(given)
             if operand is None:
                 raise UsageError(f"{self.name}: {key} must be an array or a buffer, not {type(given).__name__}")
             self._operands[key], self._dtypes[key] = operand, native(operand.dtype)
         except MismatchError as error:
             raise UsageError(f"{self.name}: {key}: {error}") from None
+        return operand
 
     def on_this_rank(self) -> Call:
         """For steps that each rank takes apart, on temporaries of its own."""
@@ -111,10 +120,10 @@ class Call:
         return self._given[key]
 
     def kernels(self, file: str) -> Kernels:
-        return Kernels(_module(file, self.options), self._stream)
+        return _kernels(_module, file, self.options, self._stream)
 
     def generated(self, source: str) -> Kernels:
-        return Kernels(_generated(source, self.options), self._stream)
+        return _kernels(_generated, source, self.options, self._stream)
 
     def templates(self, *keys: str) -> Kernels:
         """The kernels for as many axes as these arguments have, which must have one shape."""
@@ -123,7 +132,7 @@ class Call:
         for key in others:
             if self.shape(key) != shape:
                 raise UsageError(f"{self.name}: {first} has the shape {shape}, but {key} has {self.shape(key)}")
-        return Kernels(_templates(len(shape), self.options), self._stream)
+        return _kernels(_templates, len(shape), self.options, self._stream)
 
     def shape(self, key: str, axes: int | None = None) -> Shape:
         shape: Shape = self._operands[key].shape

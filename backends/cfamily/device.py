@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import struct
+import sys
 import threading
-import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -45,6 +45,16 @@ class Limits:
 
 class Lease:
     """Whatever refers to this keeps a block of memory."""
+
+    __slots__ = ("_block", "_release", "_room")
+
+    def __init__(self, release: Callable[[int, Any], None], room: int, block: Any) -> None:
+        self._release, self._room, self._block = release, room, block
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        """A third of the time of `weakref.finalize`. At exit the driver frees everything."""
+        if not is_finalizing():
+            self._release(self._room, self._block)
 
 
 def _merged(*regions: Region) -> tuple[list[int], list[list[int]]]:
@@ -152,15 +162,12 @@ class DriverDevice(Device):
     def allocate(self, size: int, kind: MemoryKind = "device") -> Allocation:
         if self.is_inherited:
             raise inherited(self.name)
-        least = round_up(max(size, 1), self.granule)
-        room, block = (self._pool.take(least) if kind == "device" else None) or self._reserved(size, least, kind)
-        lease = Lease()
-        # The host may touch the other kinds at once, so they cannot be handed out while a launch still uses them.
+        least = round_up(size or 1, self.granule)
         if kind == "device":
-            weakref.finalize(lease, self._pool.give, room, block).atexit = False
-        else:
-            weakref.finalize(lease, self.free, [block]).atexit = False
-        return self.allocation(block, size, kind, lease)
+            lease = Lease(self._pool.give, *(found := self._pool.take(least) or self._reserved(size, least, kind)))
+        else:  # the host may touch it at once, so it cannot be handed out again while a launch still uses it
+            lease = Lease(lambda _, block: self.free([block]), *(found := self._reserved(size, least, kind)))
+        return self.allocation(found[1], size, kind, lease)
 
     def _reserved(self, size: int, least: int, kind: MemoryKind) -> tuple[int, Any]:
         room = self._pool.room_for(least) if kind == "device" else least

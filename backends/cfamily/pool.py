@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from krn.dsl.layout import round_up
@@ -17,6 +18,15 @@ _ALWAYS_IDLE_BYTES = 16 << 20
 
 def _size_class(size: int) -> int:
     return size if size <= _EXACT_BYTES else round_up(size, 1 << (size.bit_length() - 1 - _CLASS_BITS))
+
+
+@lru_cache(maxsize=1024)
+def _rooms(size: int, max_bytes: int) -> tuple[int, ...]:
+    """The sizes of the blocks that may serve. A new one gets the first."""
+    rooms = [room if (room := _size_class(size)) <= max_bytes else size]
+    for _ in range(_LARGER_CLASSES * (size > _EXACT_BYTES)):
+        rooms.append(_size_class(rooms[-1] + 1))
+    return tuple(rooms)
 
 
 class Pool:
@@ -35,13 +45,14 @@ class Pool:
 
     def room_for(self, size: int) -> int:
         """The size that a new block should have."""
-        return room if (room := _size_class(size)) <= self._max_bytes else size
+        return _rooms(size, self._max_bytes)[0]
 
     def take(self, size: int) -> tuple[int, Any] | None:
         """A block with its size. If there is none, the pool makes way for a new one."""
         with self._lock:
-            self._sort_given()
-            for room in self._rooms(size):
+            if self._given:
+                self._sort_given()
+            for room in _rooms(size, self._max_bytes):
                 if room in self._idle:
                     self._used_bytes += room
                     return room, self._pop(room)
@@ -61,7 +72,8 @@ class Pool:
                 excess = self._excess(self._max_bytes)
             finally:
                 self._lock.release()
-            self._free(excess)
+            if excess:
+                self._free(excess)
 
     def held_bytes(self) -> tuple[int, int]:
         """In use, and idle."""
@@ -71,11 +83,6 @@ class Pool:
 
     def empty(self) -> None:
         self._shrink(0)
-
-    def _rooms(self, size: int) -> Iterator[int]:
-        yield (room := self.room_for(size))
-        for _ in range(_LARGER_CLASSES * (size > _EXACT_BYTES)):
-            yield (room := _size_class(room + 1))
 
     def _sort_given(self) -> None:
         while self._given:

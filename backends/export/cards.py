@@ -15,7 +15,8 @@ from krn.backends.cfamily.grid import CUDA_SERVER, Machine, cuda_machine
 from krn.backends.export.text import braced
 from krn.compiler import ir
 from krn.compiler.nest.effects import has_loop
-from krn.compiler.traverse import walk
+from krn.compiler.traverse import assigned_in, walk
+from krn.dsl.types import F64
 
 FIRST_WITH_UNITS, _HOPPER_ALONE = 800, 9999
 BUILD = f"""#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
@@ -44,12 +45,12 @@ class Card:
         return braced([*self.capabilities, *self.builds])
 
 
-assert CUDA_SERVER.matrices
+# Only the warpgroups gain much from more local memory than all cards have, so the others can share their code.
 CARDS = (
-    Card((800, 800), cuda_machine(8, 0)),
+    Card((800, 800), replace(cuda_machine(8, 6), f64_matrices=True)),
     Card((810, 890), cuda_machine(8, 6)),
     Card((900, 900), CUDA_SERVER),
-    Card((900, 900), replace(CUDA_SERVER, matrices=replace(CUDA_SERVER.matrices, has_warpgroups=False))),
+    Card((900, 900), replace(cuda_machine(12, 0), f64_matrices=True)),
     Card((1000, 1290), cuda_machine(12, 0)),
 )
 
@@ -59,10 +60,14 @@ def rounds_as_units(kernel: ir.Kernel) -> bool:
     return any(isinstance(each, ir.For) and each.fold and each.fold.factors for each in walk(kernel.body))
 
 
-def takes_units(kernel: ir.Kernel) -> bool:
-    if kernel.group or kernel.pipeline or not has_loop(kernel.body):
-        return rounds_as_units(kernel)
-    return rounds_as_units(kernel) or any(own.staging and own.staging.units for own in large_nest(kernel, CUDA_SERVER).stages)
+def machines_for(kernel: ir.Kernel) -> list[Machine]:
+    """One for each of `CARDS`, without the differences that this kernel would not show. Empty if it takes no units."""
+    stages = [] if kernel.group or kernel.pipeline or not has_loop(kernel.body) else large_nest(kernel, CUDA_SERVER).stages
+    products = [stage for stage in stages if stage.staging and stage.staging.units]
+    if not products and not rounds_as_units(kernel):
+        return []
+    has_f64 = any(var.type == F64 for stage in products for var in assigned_in(stage.body))
+    return [replace(card.machine, f64_matrices=card.machine.f64_matrices and has_f64) for card in CARDS]
 
 
 def only_for(cards: Sequence[Card], text: str) -> str:

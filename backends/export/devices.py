@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from krn.backends.cfamily import grid
@@ -134,9 +135,7 @@ class CudaCode(_GridCode):
         dialect, symbol = replace(cuda.CUDA, line_directives=True), f"{self.prefix}_krn_{name}"
         plain = source_of(kernel, grid.CUDA_GPU, dialect)
         first = self.code(symbol, plain, needs_units=cards.rounds_as_units(kernel))
-        if not cards.takes_units(kernel):
-            return [first]
-        sources = [source_of(kernel, card.machine, dialect) for card in cards.CARDS]
+        sources = list(map(cache(partial(source_of, kernel, dialect=dialect)), cards.machines_for(kernel)))
         codes = {plain.text: first}
         for number, source in enumerate(sources):
             if source.text not in codes:

@@ -38,6 +38,7 @@ def _field_type(dtype: np.dtype[Any]) -> Type:
     return type_of(dtype) if dtype.subdtype is None else Array(type_of(dtype.base), dtype.shape)
 
 
+@lru_cache(maxsize=256)
 def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The layout that kernels use."""
     return dtype_of(type_of(dtype))

@@ -50,7 +50,7 @@ class Store:
         self.partial_steps = 0  # how many launches with new integers have brought only a part of it to their device
         self.marks_read_at = -1  # the last version of which ranks have asked whether all is written
         self._writes: dict[tuple[Callable[..., Boxes], Hashable], None] = {}  # that `_holes` does not yet show
-        self.set_holes(() if 0 in shape else (whole(shape),))
+        self.set_holes(() if 0 in shape else (self.placement.box,))
         _live.add(self)
         if communicator.size > 1:
             communicator.users.add(self)
@@ -138,8 +138,9 @@ class Store:
         return [self._new_chunk(device, block.box) for block in blocks[len(blocks) - len(moves.new) :]]
 
     def _new_chunk(self, device: Device, box: Box) -> list[Plane]:
-        data = Plane.allocate(device, self.shape, box, self.dtype.itemsize, self.kind, self.counted)
-        if has_padding(self.dtype):  # kernels store only the fields, and files get the bytes between them too
+        placement = self.placement
+        data = Plane.allocate(device, placement.shape, box, placement.dtype.itemsize, self.kind, self.counted)
+        if has_padding(placement.dtype):  # kernels store only the fields, and files get the bytes between them too
             data.clear()
         return [data, new_marks(data, self.dtype, ())] if self.placement.tracked else [data]
 
@@ -197,9 +198,12 @@ class Store:
 
     def claim(self, device: Device, overwritten: bool) -> None:
         """On one rank: give all of it one block, as it is about to be overwritten or as its placement is uniform."""
-        box, owners = whole(self.shape), self.placement.directory.owners
-        held = (chunk for chunk in self.chunks if chunk[DATA].device is device and chunk[DATA].box == box)
-        chunk = next(held, None) or self._new_chunk(device, box)
+        box, owners = self.placement.box, self.placement.directory.owners
+        for chunk in self.chunks:
+            if chunk[DATA].device is device and chunk[DATA].box == box:
+                break
+        else:
+            chunk = self._new_chunk(device, box)
         if overwritten:
             self.set_holes(())
         elif owners:

@@ -49,6 +49,10 @@ class Placement:
         return len(self.directory.copies)
 
     @cached_property
+    def box(self) -> Box:
+        return whole(self.shape)
+
+    @cached_property
     def ready(self) -> dict[str, int]:
         """On one rank: for each `use_of` a memory, the block that it can use with nothing to do."""
         everything, owners, found = whole(self.shape), self.directory.owners, {}

@@ -76,27 +76,23 @@ class Interpreter:
         return run
 
     def _launch(self, link: Link) -> Step:
+        shapes = {name: closure(own) for name, own in self._calls.shapes(link.launch).items()}
+
         def run(frame: Frame) -> None:
-            variables = frame.variables
-            frame.queue.launch(link, link.arguments(variables, frame.memory.operands), link.where(variables))
+            variables, memory = frame.variables, frame.memory
+            if shapes and memory.has_shapes:
+                for name, shape_of in shapes.items():
+                    memory.reshape(name, shape_of(variables))
+            frame.queue.launch(link, link.arguments(variables, memory.operands), link.where(variables))
 
         def run_again(frame: Frame) -> None:
             if (arguments := frame.constant.get(link)) is None:
                 arguments = frame.constant[link] = link.arguments(frame.variables, frame.memory.operands)
             frame.queue.launch(link, arguments, link.where(frame.variables))
 
-        shapes = {name: closure(own) for name, own in self._calls.shapes(link.launch).items()}
-
-        def run_reshaped(frame: Frame) -> None:
-            for name, shape_of in shapes.items() if frame.memory.has_shapes else ():
-                frame.memory.reshape(name, shape_of(frame.variables))
-            run(frame)
-
-        if shapes:
-            return run_reshaped
         buffers = {operand.buffer for operand in link.launch.operands}
         is_constant = self._depth and self._calls.varying.isdisjoint(link.names) and self._moving.isdisjoint(buffers)
-        return run_again if is_constant else run
+        return run_again if is_constant and not shapes else run
 
     def _loop(self, loop: host.For | host.Loop) -> Step:
         is_outermost, self._depth = not self._depth, self._depth + 1

@@ -18,7 +18,7 @@ from krn.runtime.devices import host
 from krn.runtime.launching.arrangement import Arrangement
 from krn.runtime.memory import access, copies
 from krn.runtime.memory.plane import Plane
-from krn.runtime.memory.store import Store
+from krn.runtime.memory.store import DATA, Store
 from krn.runtime.planning.moves import claimed
 from krn.runtime.planning.slicing import Slicing
 from krn.runtime.process import COUNTERS
@@ -96,16 +96,19 @@ class Blocks(Memory[Allocation]):
         super().__init__(arrangement, calls)
         self._stores: dict[str, Store] = {}  # the parameters that can take another block for their own
         self._own: set[Allocation] = set()  # what only temporaries have had
+        self._sizes = {name: size_of(element) for name, element in calls.elements.items()}
 
     def enter(self, name: str, operand: Any, size: int, is_written: bool, is_overwritten: bool) -> None:
         if isinstance(operand, Store):
-            is_new = not operand.placement.directory.owners and not operand.placement.tracked
-            if (is_overwritten or (is_new and is_written)) and size and operand.exported is None:
+            is_own, placement = size and operand.exported is None, operand.placement
+            if is_own and (is_overwritten or (is_written and not (placement.directory.owners or placement.tracked))):
                 operand.claim(self._device, overwritten=True)
-            allocation = access.bring_whole(operand, self._device, is_written).allocation
+                allocation = operand.chunks[0][DATA].allocation
+            else:
+                allocation = access.bring_whole(operand, self._device, is_written).allocation
             if operand.may_have_holes and is_written:
                 operand.set_holes(())
-            if size and operand.exported is None and operand.kind == "device" and not operand.lent:
+            if is_own and operand.kind == "device" and not operand.lent:
                 self._stores[name] = operand
         elif name in self._calls.swapped or name in self._calls.filled:
             allocation = borrowed(self._device, operand, size)
@@ -118,14 +121,15 @@ class Blocks(Memory[Allocation]):
             self.held[name] = self._homes[name]
 
     def allocate(self, name: str, shape: Shape) -> None:
-        if name not in self.held or self.must_replace(name, shape):
+        if self.must_replace(name, shape):
             self.free(name)
-            self.held[name] = allocation = self._device.allocate(prod(shape) * size_of(self._calls.elements[name]))
+        if name not in self.held:
+            self.held[name] = allocation = self._device.allocate(prod(shape) * self._sizes[name])
             self.operands[name] = allocation.handle
             self._own.add(allocation)
 
     def must_replace(self, name: str, shape: Shape) -> bool:
-        return name in self.held and self.held[name].size < prod(shape) * size_of(self._calls.elements[name])
+        return name in self.held and self.held[name].size < prod(shape) * self._sizes[name]
 
     def keeps(self, name: str) -> bool:
         return name in self.held and self.held[name].size <= KEPT_BYTES
@@ -149,6 +153,20 @@ class Blocks(Memory[Allocation]):
 
     def leave(self) -> None:
         """Gives each parameter its contents back, and keeps only the small temporaries."""
+        if self._homes:
+            self._bring_home()
+        held, spent, lasting = self.held, self._own, self._calls.lasting
+        self.held, self.operands, self._stores, self._own = {}, {}, {}, set()
+        for name, own in held.items():
+            if own.size <= KEPT_BYTES and name in lasting:
+                self.held[name], self.operands[name] = own, own.handle
+                if own in spent:
+                    spent.remove(own)
+                    self._own.add(own)
+        for allocation in spent:
+            self._device.recycle(allocation)
+
+    def _bring_home(self) -> None:
         away = [name for name, home in self._homes.items() if self.held[name] is not home and home.size]
         foreign = {id(home) for name, home in self._homes.items() if name not in self._stores}
         adopted = [name for name in away if name in self._stores and self.held[name].size == self._homes[name].size]
@@ -160,13 +178,7 @@ class Blocks(Memory[Allocation]):
             plane = Plane(self._device, _owner(self.held[name]), store.shape, whole(store.shape), store.dtype.itemsize)
             store.chunks = [[plane]]
             self._own.discard(self.held[name])
-        lasting = self._calls.lasting
-        self.held = {name: own for name, own in self.held.items() if name in lasting and own.size <= KEPT_BYTES}
-        self.operands = {name: own.handle for name, own in self.held.items()}
-        self._homes, self._stores = {}, {}
-        spent, self._own = self._own.difference(self.held.values()), self._own.intersection(self.held.values())
-        for allocation in spent:
-            self._device.recycle(allocation)
+        self._homes = {}
 
     def _copy(self, source: Allocation, target: Allocation) -> None:
         size = min(source.size, target.size)

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from math import prod
 from time import monotonic
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 from zlib import crc32
 
 from krn.compiler.arguments import GATE
-from krn.compiler.boxes import Shape
 from krn.compiler.formula import closure
 from krn.compiler.program import host
 from krn.compiler.program.calls import Calls
@@ -46,6 +44,15 @@ def program_site_for(arrangement: Arrangement) -> ProgramSite:
     return site
 
 
+class _Started(NamedTuple):
+    """What follows from a call's integers and values alone."""
+
+    variables: Variables
+    shapes: Mapping[str, Any]
+    sizes: list[int]  # each accessor's bytes
+    longest: int  # of the shape symbols
+
+
 class _Compared(Queue):
     """On ranks. The program's call has compared its arrays, and their checksums tell inspectors when they change."""
 
@@ -68,7 +75,7 @@ class ProgramSite:
         self._communicator, self._setting = arrangement.communicator, arrangement.setting
         self._accessors = program.signature.accessors
         self._start = Start(self._calls, arrangement.specialization.title)
-        self._started: Recent[tuple[bytes, Integers], tuple[Mapping[str, Shape], Variables]] = Recent(_KEPT_STARTS)
+        self._started: Recent[tuple[bytes, Integers], _Started] = Recent(_KEPT_STARTS)
         self._applies: Callable[[Variables], bool] = closure(program.applies)
         self._room: Callable[[Variables], int] = closure(program.room)
         self._free = 0.0, 0  # when the device was last asked for its free bytes, and its answer
@@ -80,47 +87,48 @@ class ProgramSite:
         return self._program.overwritten
 
     def launch(self, values: bytes, integers: Integers, operands: Operands, checksums: Integers = ()) -> None:
-        arrangement, setting = self.arrangement, self._setting
-        shapes, start = self._started.get((values, integers)) or self._checked(values, integers)
-        variables = dict(start)
-        stores = [operands[number] for number, _ in arrangement.stores]
-        agreed = *integers, *(own.number for own in (*stores, *map(operands.__getitem__, arrangement.stacks)))
-        key = crc32(values, arrangement.digest), agreed, checksums
-        self._communicator.note(describe_launch, key, (arrangement, values, agreed))
+        arrangement, stream, is_split = self.arrangement, self._setting.stream, self._communicator.size > 1
+        start = self._started.get((values, integers)) or self._checked(values, integers)
+        if is_split:
+            held = *(number for number, _ in arrangement.stores), *arrangement.stacks
+            agreed = *integers, *(operands[number].number for number in held)
+            key = crc32(values, arrangement.digest), agreed, checksums
+            self._communicator.note(describe_launch, key, (arrangement, values, agreed))
+        else:
+            self._communicator.calls += 1
         must_track = self._must_track(operands)
         fused = None if must_track else self._fused
-        site = fused if fused and fused._serves(variables, shapes, operands) else self
-        longest = max((variables[symbol] for symbol in self._program.signature.symbols), default=0)
+        site = fused if fused and fused._serves(start, operands) else self
         for kernel, names in site._stepping:
-            kernel.stepping.update(dict.fromkeys(names, longest))
-        device: Any = setting.device
-        with nullcontext() if setting.stream is None else device.using(setting.stream):
-            if self._communicator.size > 1 or must_track:
-                site._run_on_stores(variables, shapes, operands, checksums)
-            else:
-                site._run_on_blocks(variables, shapes, operands)
+            kernel.stepping.update(dict.fromkeys(names, start.longest))
+        run = site._run_on_stores if is_split or must_track else site._run_on_blocks
+        if stream is None:
+            return run(start, operands, checksums)
+        with self._setting.device.using(stream):  # type: ignore[attr-defined]
+            return run(start, operands, checksums)
 
-    def _checked(self, values: bytes, integers: Integers) -> tuple[Mapping[str, Shape], Variables]:
+    def _checked(self, values: bytes, integers: Integers) -> _Started:
         shapes = self.arrangement.launch_shape(integers).shapes
         given = self.arrangement.named(integers) | dict(zip(self._value_names, self._unpack(values), strict=True))
         self._start.check(variables := self._start.variables(given, shapes))
-        return self._started.add((values, integers), (shapes, variables))
+        sizes = [prod(shapes.get(own.name, ())) * size_of(own.element) for own in self._accessors]
+        longest = max((variables[symbol] for symbol in self._program.signature.symbols), default=0)
+        return self._started.add((values, integers), _Started(variables, shapes, sizes, longest))
 
-    def _serves(self, variables: Variables, shapes: Any, operands: Operands) -> bool:
+    def _serves(self, start: _Started, operands: Operands) -> bool:
         """Of a fused program. All ranks give one answer."""
-        if not self._applies(variables) or (self._setting.is_captured and self.arrangement.specialization.waits):
+        if not self._applies(start.variables) or (self._setting.is_captured and self.arrangement.specialization.waits):
             return False
-        if not (room := self._room(variables)):
+        if not (room := self._room(start.variables)):
             return True
-        fits = not self._setting.is_captured and self._has_room(room, shapes, operands)
+        fits = not self._setting.is_captured and self._has_room(room, start.sizes, operands)
         if self._communicator.size > 1:
             self._communicator.note("a program asks for free memory")
         return all(self._communicator.share(b"1" * fits))
 
-    def _has_room(self, room: int, shapes: Any, operands: Operands) -> bool:
+    def _has_room(self, room: int, sizes: list[int], operands: Operands) -> bool:
         """For that many bytes, and for what the arguments still lack: their pages, or their place on the device."""
         device, ranks = self._setting.device, self._communicator.size
-        sizes = [prod(shapes.get(own.name, ())) * size_of(own.element) for own in self._accessors]
         # Parts may be uneven and have halos, and the ranks of a node may share its memory.
         sharing = min(ranks, 2 * launched().local_size) if ranks > 1 else 1
         (asked_at, free), most = self._free, (room + sum(sizes)) * sharing // ranks
@@ -159,8 +167,10 @@ class ProgramSite:
             store, accessor = operands[number], self._accessors[number]
             if store.placement.tracked:
                 return True
+            if not store.may_have_holes:
+                continue
             is_checked = self._setting.check == "full" or (self._setting.check != "off" and accessor.mode != "write")
-            if store.may_have_holes and is_checked and accessor.name not in self._program.overwritten and store.holes():
+            if is_checked and accessor.name not in self._program.overwritten and store.holes():
                 return True
         return False
 
@@ -194,14 +204,14 @@ class ProgramSite:
     def _on_stores(self) -> Step:
         return Interpreter(self._calls, self._links(self._store_kinds)).block(self._program.body)
 
-    def _run_on_stores(self, variables: Variables, shapes: Any, operands: Operands, checksums: Integers) -> None:
+    def _run_on_stores(self, start: _Started, operands: Operands, checksums: Integers) -> None:
         memory, kinds = Stores(self.arrangement, self._calls), self._store_kinds
         for accessor, operand in zip(self._accessors, operands, strict=True):
-            memory.enter(accessor.name, operand, shapes.get(accessor.name), kinds)
+            memory.enter(accessor.name, operand, start.shapes.get(accessor.name), kinds)
         pairs = zip(self._accessors, checksums, strict=False)
         queue = _Compared({own.name: checksum for own, checksum in pairs if kinds[own.name] == "pointer"}, self._settle)
         try:
-            self._on_stores(Frame(variables, memory, queue, self._fail))
+            self._on_stores(Frame(dict(start.variables), memory, queue, self._fail))
         finally:
             memory.leave()
 
@@ -247,28 +257,30 @@ class ProgramSite:
 
         return memory, run
 
-    def _run_on_blocks(self, variables: Variables, shapes: Any, operands: Operands) -> None:
+    @cached_property
+    def _entries(self) -> list[tuple[str, bool, bool]]:
+        """Each accessor's name, and whether it is written and overwritten."""
+        return [(own.name, own.mode != "read", own.name in self._program.overwritten) for own in self._accessors]
+
+    def _run_on_blocks(self, start: _Started, operands: Operands, _: Integers) -> None:
+        communicator, setting, stores = self._communicator, self._setting, self.arrangement.stores
         # A graph of another library's needs memory of its own, and so does a call from a signal's handler.
-        runner: Any = self._idle.pop() if self._idle and not self._setting.is_captured else self._new_runner()
-        (memory, run), communicator, device = runner, self._communicator, self._setting.device
-        written = [operands[number] for number, is_written in self.arrangement.stores if is_written]
+        runner: Any = self._idle.pop() if self._idle and not setting.is_captured else self._new_runner()
+        (memory, run), is_host = runner, setting.device is host_device()
         try:
-            for accessor, operand in zip(self._accessors, operands, strict=True):
-                size = prod(shapes.get(accessor.name, ())) * size_of(accessor.element)
-                is_overwritten = accessor.name in self._program.overwritten
-                memory.enter(accessor.name, operand, size, accessor.mode != "read", is_overwritten)
-            if device is host_device() and self.arrangement.stores:
+            for (name, written, overwritten), operand, size in zip(self._entries, operands, start.sizes, strict=True):
+                memory.enter(name, operand, size, written, overwritten)
+            if is_host and stores:
                 communicator.settle()  # what came from another device may be spoilt by a fault there
-            run(variables)
+            run(dict(start.variables))
         finally:
             memory.leave()
-            self._idle += [runner] * (not self._setting.is_captured)
-            record = (
-                None
-                if device is host_device() or self._setting.is_captured
-                else communicator.watch.by_thread(device, self._setting.stream).own
-            )
-            for store in written:
-                access.note_change(store)
-                if record is not None and record.pending:
-                    store.suspect = record, communicator.calls
+            record = None
+            if not setting.is_captured:
+                self._idle.append(runner)
+                record = None if is_host else communicator.watch.by_thread(setting.device, setting.stream).own
+            for number, is_written in stores:
+                if is_written:
+                    access.note_change(store := operands[number])
+                    if record is not None and record.pending:
+                        store.suspect = record, communicator.calls
