@@ -1,7 +1,9 @@
 """Fourier transforms against NumPy's in extended precision."""
 
 import os
+from functools import cache
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -11,11 +13,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 import krn
 from krn import stdlib
 from krn.backends.cfamily.grid import CUDA_GPU
-from krn.runtime.devices import choose
 from krn.stdlib.fourier_plans import Plan, tuning_for
 from support.simulated_ranks import Job, simulate
 
 pytestmark = pytest.mark.filterwarnings("error::krn.UnsplitWarning")
+thorough = pytest.mark.skipif("KRN_TEST_ALL" not in os.environ, reason="needs KRN_TEST_ALL=1")
 
 
 def noise(shape, dtype="D"):
@@ -23,14 +25,17 @@ def noise(shape, dtype="D"):
     return (parts[0] + 1j * parts[1] if np.dtype(dtype).kind == "c" else parts[0]).astype(dtype)
 
 
-def check(name, x, axes=None, shape=None):
-    """The error is within 4 times that of NumPy's, or of a transform in single precision where a GPU computes so."""
+def assert_close(found, name, x, axes=None, shape=None):
+    """The error is within 4 times NumPy's. That may be 0 by luck, so it counts as at least about one rounding."""
     reference = getattr(np.fft, f"{name}n")
-    found = getattr(stdlib, name)(x, axes, *[shape] * (shape is not None))
     theirs, exact = (reference(own, shape, axes) for own in (x, x.astype(np.result_type(x, np.longdouble))))
     assert (found.shape, found.dtype) == (theirs.shape, theirs.dtype)
-    floor = np.finfo(found.dtype).eps * (1 if getattr(choose(os.environ["KRN_BACKEND"]), "is_gpu", False) else 0.25)
+    floor = np.finfo(found.dtype).eps * (0.25 if x.size < 100 else 0)
     assert np.linalg.norm(found - exact) <= 4 * max(np.linalg.norm(theirs - exact), floor * np.linalg.norm(exact))
+
+
+def check(name, x, axes=None, shape=None):
+    assert_close(getattr(stdlib, name)(x, axes, *[shape] * (shape is not None)), name, x, axes, shape)
 
 
 @pytest.mark.parametrize("name", ["fft", "ifft"])
@@ -54,8 +59,20 @@ def test_any_axes(backend, shape, axes):
     check("fft", noise(shape), axes)
 
 
-def test_single_precision_stays_so(backend):
-    check("fft", noise((48, 100), "F"))
+@pytest.mark.parametrize("shape", [(48, 100), (1 << 17,), (3, 10007)])
+def test_single_precision(backend, shape):
+    check("fft", noise(shape, "F"))
+
+
+@thorough
+@pytest.mark.parametrize("dtype", "FD")
+@pytest.mark.parametrize("shape", [(1 << 20,), (1000, 1000), (2, 4096, 45), (90, 81, 72), (2 * 100003,), (7**5 * 30,)])
+def test_large_transforms(backend, shape, dtype):
+    """On a GPU they have kernels for their own lengths."""
+    check("fft", x := noise(shape, dtype))
+    check("ifft", x)
+    check("rfft", x := noise(shape, dtype.lower()))
+    check("irfft", np.fft.rfftn(x), tuple(range(len(shape))), shape)
 
 
 @pytest.mark.parametrize("shape", [(1,), (2,), (9,), (1024,), (206,), (6, 15), (5, 4, 6)])
@@ -127,12 +144,40 @@ def test_a_rank_takes_about_its_share(shape):
     assert max(sum(size for _, target, size in job.sent if target == rank) for rank in range(8)) <= 4 * x.nbytes // 8
 
 
-def test_a_plan_for_a_gpu_compiles(nvrtc):
-    limits, element = SimpleNamespace(local_bytes=48 << 10, threads=1024), np.dtype("F")
+@cache
+def plan_for_a_gpu(shape, axis, dtype, min_fixed=0):
+    """With little local memory, so that short lengths take two passes."""
+    limits, element = SimpleNamespace(local_bytes=6 << 10, threads=256), np.dtype(dtype)
     gpu = SimpleNamespace(is_gpu=True, machine=CUDA_GPU, limits=limits)
-    plan = Plan((64,), element, element, tuning_for(gpu, element), is_split=False)
-    plan.transform(0, is_inverse=False)
-    compile_with_nvrtc(krn.compile(plan.finished().source).run)
+    plan = Plan(shape, element, element, tuning_for(gpu, element, fast_math=False), is_split=False)
+    with patch("krn.stdlib.fourier_plans._MIN_FIXED", min_fixed):
+        plan.transform(axis, is_inverse=False)
+    return krn.compile(plan.finished().source, backend="cpu").run, plan.values
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((5, 24, 3), "F"),
+        *(pytest.param((3, length, 1), "D", marks=thorough) for length in (120, 125, 9 * 15 * 16)),
+        pytest.param((1, 1 << 20, 1), "F", marks=thorough),
+    ],
+)
+def test_the_fixed_passes_of_a_gpu(shape, dtype):
+    (run, values), x = plan_for_a_gpu(shape, 1, dtype), noise(shape, dtype)
+    run(x, y := np.empty_like(x), *values)
+    assert_close(y, "fft", x, (1,))
+
+    def program(comm):
+        run(krn.buffer(x, comm=comm), found := krn.zeros(shape, x.dtype, comm=comm), *values)
+        assert_array_equal(found.numpy(), y)
+
+    if "KRN_TEST_ALL" in os.environ:
+        simulate(2, program)
+
+
+def test_a_plan_for_a_gpu_compiles(nvrtc):
+    compile_with_nvrtc(plan_for_a_gpu((64,), 0, "F", min_fixed=100)[0])
 
 
 PROGRAMS = """
@@ -155,6 +200,13 @@ def test_in_programs(backend, shape):
     krn.compile(PROGRAMS).there_and_back(u, spectrum)
     assert_allclose(spectrum, np.fft.fft2(noise(shape)), atol=1e-11)
     assert_allclose(u, noise(shape), atol=1e-14)
+
+
+@pytest.mark.parametrize("length", [1 << 17, 10007, pytest.param(1000003, marks=thorough)])
+def test_single_precision_in_programs(backend, length):
+    u = noise(length, "F")
+    krn.compile("import std.fft; program there(u: readwrite c64[N]) { fft.forward(u); }").there(u)
+    assert_close(u, "fft", noise(length, "F"))
 
 
 @pytest.mark.parametrize("length", [1, 30, 45])

@@ -31,10 +31,11 @@ def nvcc():
     return find_program("nvcc") or pytest.skip("nvcc is not installed")
 
 
-def shared_library(folder, target):
+def shared_library(folder, target, architecture="native"):
     flags, path = ["-O1", "-fPIC", "-std=c99", *STRICT], folder / "libsim.so"
     if target == "cuda":
-        options = ["-arch=native", "--fmad=false", "-shared", "-Xcompiler", ",".join(["-fPIC", *STRICT])]
+        code = "--generate-code=arch=compute_90a,code=sm_90a" if architecture == "sm_90a" else f"-arch={architecture}"
+        options = [code, "--fmad=false", "-shared", "-Xcompiler", ",".join(["-fPIC", *STRICT])]
         output_of([nvcc(), *options, "sim.c", "sim_kernels.cu", "-o", path], cwd=folder)
     else:
         rest = ["sim_kernels.o", "-pthread", "-lm"] if target == "cpu" else ["sim_kernels.c", "-l:libOpenCL.so.1"]
@@ -47,10 +48,10 @@ class Stack(ctypes.Structure):
 
 
 class Library:
-    def __init__(self, source, target, folder, *words):
+    def __init__(self, source, target, folder, *words, architecture="native"):
         build(source, *words, "--target", target, "--name", "sim", "-o", folder)
         self.functions = re.findall(r"sim_launch_\w+", Path(folder, "sim.h").read_text())
-        self.c, self.context = ctypes.CDLL(shared_library(folder, target)), ctypes.c_void_p()
+        self.c, self.context = ctypes.CDLL(shared_library(folder, target, architecture)), ctypes.c_void_p()
         self.c.sim_error.restype = ctypes.c_char_p
         assert self.c.sim_create(ctypes.byref(self.context), None) == OK, self.error
 
@@ -151,11 +152,12 @@ class Twins:
         twins.compare("relax", u=np.ones((4, 4), "f4"), steps=3)
     """
 
-    def __init__(self, text, target, folder, check="bounds", only=None):
+    def __init__(self, text, target, folder, check="bounds", only=None, architecture="native"):
         path = Path(folder, "twins.krn")
         path.write_text(text)
         self.module, self.target = krn.load(path, backend=target, check=check), target
-        self.library = Library(path, target, Path(folder), *filter(None, [only]), "--check", check)
+        words = *filter(None, [only]), "--check", check
+        self.library = Library(path, target, Path(folder), *words, architecture=architecture)
 
     def __enter__(self):
         return self
