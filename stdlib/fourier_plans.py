@@ -23,6 +23,7 @@ _C128 = np.dtype(np.complex128)
 _BUTTERFLIES = (2, 3, 4, 5, 6, 8, 9, 10, 12, 15, 16)  # that a thread's registers hold
 _MIN_FIXED = 1 << 18  # elements; for fewer, the host takes longer than any kernel
 _MIN_THREADS, _MAX_THREADS = 128, 512  # of a fixed pass, whose threads have up to 128 registers
+_SECTOR_BYTES = 32  # the least that a GPU fetches
 _SHARED_TILE_BYTES = 72 << 10  # that leaves room for other groups
 
 
@@ -43,14 +44,14 @@ class Tuning:
         threads = 128 if radix <= 256 else 256 if radix <= 1024 else 512  # more would idle at the barriers
         return lanes, max(1, min(threads, self.threads) // lanes)
 
-    def fixed_group(self, stages: Shape, a: int, q: int, p: int) -> Shape:
+    def fixed_group(self, stages: Shape, element: np.dtype[Any], a: int, q: int, p: int) -> Shape:
         """Its extents: the workers are the second. Lanes go to the axes that lie closest in memory."""
         length, most = prod(stages), min(self.threads, _MAX_THREADS)
         workers = length // max(stages)
-        lanes = self.group(length)[0] if q * p > 1 else 1
-        while lanes > 2 and lanes * length * self.work.itemsize > _SHARED_TILE_BYTES:
+        lanes, lane_bytes = self.group(length)[0] if q * p > 1 else 1, (length + stages[0]) * self.work.itemsize
+        while lanes * element.itemsize > _SECTOR_BYTES and lanes * lane_bytes > _SHARED_TILE_BYTES:
             lanes //= 2
-        while lanes * workers < min(most, _MIN_THREADS) and 2 * lanes * (length + 16) * self.work.itemsize <= self.tile_bytes:
+        while lanes * workers < min(most, _MIN_THREADS) and 2 * lanes * lane_bytes <= self.tile_bytes:
             lanes *= 2
         p_lanes = min(lanes, _power_above(p))
         q_lanes = min(lanes // p_lanes, _power_above(q))
@@ -193,7 +194,7 @@ class Plan:
             before, array = array, _Array(array.size, array.dtype)
             stages = _stages(n) if tuning.threads and array.size >= _MIN_FIXED else None
             if stages:
-                kernel, constants = "fixed", (*stages, *tuning.fixed_group(stages, a, q, p))
+                kernel, constants = "fixed", (*stages, *tuning.fixed_group(stages, self._element, a, q, p))
             elif n in primes:
                 kernel, constants = "direct", ()
             else:

@@ -49,8 +49,6 @@ from krn.compiler.traverse import (
 )
 from krn.dsl.types import I32
 
-import os
-RESIDENT = int(os.environ.get("X_RES", 1024))
 _RESIDENT_THREADS = 1024  # without a stated aim, the compiler saves registers and has few loads in flight
 _LIGHT_COST = 40  # such a body mostly waits for its gathers, so more threads are worth fewer registers
 _SHORT_TURNS = 4  # a ragged row that would take a few threads more turns than this gets a thread for each lane
@@ -80,9 +78,7 @@ def lower_rows(writer: PhaseWriter, stage: Stage, size: int) -> None:
         size = writer.threads  # it meets at the block's barriers, so the block runs one point at a time
     length = _ragged_length(writer, stage) if size <= width < writer.threads else None
     if length is None:
-        if has_halves(stage) and RESIDENT:
-            writer.min_blocks = max(writer.min_blocks, RESIDENT // writer.threads)
-        elif size > WARP:
+        if size > WARP or (has_halves(stage) and writer.machine.shuffles):
             writer.min_blocks = max(writer.min_blocks, _RESIDENT_THREADS // writer.threads)
         _pass(writer, stage, size, Layout.of(stage, writer.threads // size))
         return

@@ -45,8 +45,6 @@ from krn.compiler.traverse import (
 from krn.compiler.uniformity import variation
 from krn.dsl.types import BOOL, I32, I64, U32
 
-import os
-SKIP = tuple(map(int, os.environ.get("X_SKIP", "123")))
 _MAX_IN_FLIGHT = 16  # iterations that a thread loads for before it uses the first
 _MAX_REGISTERS = 64  # that those loads take together
 _FEW_REGISTERS = 32  # where they would take more: the row cannot be held anyway, and the rest would be spilled
@@ -216,14 +214,7 @@ class Team:
         return self._rounds(loop, longest, self.run, lambda own, _: share(own, _count(own), min(longest, self.run)))
 
     def _share(
-        self,
-        loop: ir.For,
-        count: ir.Expr,
-        longest: int,
-        *,
-        spread: _Spread,
-        min_shares: int,
-        together: _Together,
+        self, loop: ir.For, count: ir.Expr, longest: int, *, spread: _Spread, min_shares: int, together: _Together
     ) -> ir.Block:
         """One thread's shares of adjacent iterations. It takes a multiple of `min_shares` at once, or all."""
         adjacent, stride = spread.adjacent, spread.adjacent * self.width
@@ -247,9 +238,9 @@ class Team:
             is_due = build.op("gt", left, tested) if tested or shares >= needed else ir.TRUE
             items.append(Item({loop.var: build.add(first, start + near)}, is_due))
         multiples = {first: adjacent} if spread.is_aligned else {}
-        # Idle items compute too, so a warp skips the quarters that the row does not reach.
+        # Idle items compute too, so a warp skips the quarters that the row does not reach. That also saves registers.
         may_skip = spread.may_skip and spread.is_whole and shares == needed and shares % 4 == 0
-        cuts = [0, *(len(items) * quarter // 4 for quarter in SKIP if may_skip), len(items)]
+        cuts = range(0, len(items) + 1, len(items) // (4 if may_skip else 1))
         block: ir.Block = ()
         for begin, end in reversed(list(pairwise(cuts))):
             block = (*self._jammed(items[begin:end], multiples, together), *block)

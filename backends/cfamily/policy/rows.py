@@ -26,13 +26,11 @@ from krn.compiler.nest.scheduler import Scheduler
 from krn.compiler.nest.serializing import serialize
 from krn.compiler.nest.strides import Dependence, buffer_accesses
 
-import os
-HOLD = int(os.environ.get("X_HOLD", 1))
-LONG = int(os.environ.get("X_LONG", 256))
 _PASSES = 8  # of a block over short ragged rows, in a large launch: what one pass gathers is still cached for the next
 _RAGGED_TERMS = 4  # for each thread, in a row of the mean length
 _MIN_RAGGED_TEAM = 4  # fewer would each hold too many lanes
 _MAX_HELD = 32  # elements of a row for each thread
+_LONG_TEAM = 512  # for a row that is not held: one block then loads while another computes or waits at a barrier
 _MAX_REPEATED = 4  # what a team's threads all repeat may take this many times as long as their shares
 
 
@@ -45,9 +43,12 @@ def _reread(stage: Stage, rows: Sequence[ir.For]) -> bool:
 
 
 def hold_rows(scheduler: Scheduler, name: str, machine: Machine, *, min_rows: int) -> None:
-    """Folds along a row, and then an axis along it, become one stage. The row then stays in its team's registers."""
+    """Folds along a row of halves, and then an axis along it, become one stage, whose team keeps the row in registers.
+
+    Instructions bound such a kernel, and this saves a third of them. Wider types do better with more threads.
+    """
     stage, extents = scheduler.nest.stage(name), scheduler.extents
-    if len(stage.axes) < 2 or not (folds := loops_in(stage.body)) or not machine.shuffles or not HOLD:
+    if len(stage.axes) < 2 or not (folds := loops_in(stage.body)) or not machine.shuffles or not has_halves(stage):
         return
     *others, last = stage.axes
     if extents.points(tuple(others)) < min_rows or not all(loop.fold and not loop.fold.ragged for loop in folds):
@@ -87,8 +88,8 @@ def share_rows(scheduler: Scheduler, name: str, machine: Machine, *, is_reread: 
         passes = _PASSES if team < max_width(stage) and points * team >= _PASSES * enough_threads(machine) else 1
     else:
         team = team_for(length, points, is_reread, machine, has_halves(stage))
-        if length > machine.max_threads * _MAX_HELD and points * LONG >= 2 * enough_threads(machine):
-            team = min(team, LONG)
+        if length > machine.max_threads * _MAX_HELD and points * _LONG_TEAM >= 2 * enough_threads(machine):
+            team = min(team, _LONG_TEAM)
     others = (loop for loop in innermost_loops(stage.body) if loop not in rows)
     repeated, shared = (sum(extents.work(stage, (loop,)) for loop in loops) for loops in (others, rows))
     if points >= enough_threads(machine) // WARP and repeated * team > _MAX_REPEATED * shared and repeated > shared:
