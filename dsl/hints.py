@@ -23,6 +23,7 @@ _CALLED_ELSEWHERE = {
     "max": "fmax fmaxf maximum", "clamp": "clip", "mix": "lerp", "log": "ln", "pow": "power", "round": "rint",
     "sign": "sgn signum", "lgamma": "gammaln loggamma", "rsqrt": "inversesqrt", "asin": "arcsin", "acos": "arccos",
     "atan": "arctan", "atan2": "arctan2", "print": "printf println", "barrier": "__syncthreads syncthreads",
+    "arg": "angle phase", "conj": "conjugate",
 }  # fmt: skip
 # The nearest built-in to many of these is another function.
 _NAMES = {
@@ -36,6 +37,8 @@ _NAMES = {
     **_each("mean average", "divide a `sum` by the count"),
     "swap": "a program swaps buffers, outside its `over` blocks; values trade places with `(a, b) = (b, a);`",
     **_written("where select", "c ? a : b"),
+    **_written("imag", "z.im"),
+    **_written("polar rect", "r * exp(1.0j * angle)"),
     **_written("mod fmod", "a % b"),
     **_written("gamma tgamma", "exp(lgamma(x))"),
     **_written("fract frac", "x - floor(x)"),

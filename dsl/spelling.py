@@ -32,6 +32,8 @@ def _real_value(text: str, token: Token) -> int | Fraction:
     parts = _FLOAT.fullmatch(text)
     if not parts:
         hint = "a number takes no suffix: its context or a cast gives it a type, as in `f64(0.5)`"
+        if text.endswith("i") and _FLOAT.fullmatch(text[:-1]):
+            hint = f"an imaginary number ends in j: `{token.text[:-1]}j`"
         raise mistake(f"`{token.text}` is not a number", token.span, hint)
     digits, exponent = Fraction(parts["digits"]), int(parts["exponent"] or 0)
     if digits and exponent > _MAX_DIGITS:

@@ -67,7 +67,9 @@ class Kernels:
 
 
 @lru_cache(maxsize=256)
-def _kernels(module_of: Callable[[Any, Options], Module], key: Hashable, options: Options, stream: int | None) -> Kernels:
+def _kernels(
+    module_of: Callable[[Any, Options], Module], key: Hashable, options: Options, stream: int | None
+) -> Kernels:
     return Kernels(module_of(key, options), stream)
 
 

@@ -17,6 +17,11 @@ from krn.stdlib.fourier_plans import MAX_CONVOLVED, Plan, is_convolved, tuning_f
 
 Axes = int | Sequence[int] | None
 Name = Literal["fft", "ifft", "rfft", "irfft"]
+_NUMPYS = {
+    "axis": "`axes` takes one axis or several",
+    "norm": "an inverse divides by the length, and a forward transform does not",
+    **dict.fromkeys("ns", "pad or cut x first, or give irfft a `shape`"),
+}
 
 
 def fft(x: Array, axes: Axes = None, **options: Any) -> Array:
@@ -40,6 +45,8 @@ def irfft(x: Array, axes: Axes = None, shape: int | Sequence[int] | None = None,
 
 
 def _transform(name: Name, x: Array, axes: Axes, shape: Any, options: dict[str, Any]) -> Array:
+    for keyword in _NUMPYS.keys() & options.keys() if options else ():
+        raise UsageError(f"{name} has no parameter {keyword!r}; {_NUMPYS[keyword]}")
     call = Call(name, options, x=x)
     given = _integers(name, "axes", axes), _integers(name, "shape", shape)
     place = call.device, call.options.fast_math, call.communicator.size > 1

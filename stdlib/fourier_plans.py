@@ -66,7 +66,9 @@ def _power_above(number: int) -> int:
 def _stages(length: int) -> Shape | None:
     """The butterflies of a fixed pass: two if they suffice, and else three. The smallest is as large as can be."""
     found = [own for own in product(_BUTTERFLIES, (1, *_BUTTERFLIES), _BUTTERFLIES) if prod(own) == length]
-    return max(found, key=lambda own: (own[1] == 1, min(own[0], own[2], own[1] if own[1] > 1 else 16), own), default=None)
+    return max(
+        found, key=lambda own: (own[1] == 1, min(own[0], own[2], own[1] if own[1] > 1 else 16), own), default=None
+    )
 
 
 def tuning_for(device: Any, element: np.dtype[Any], fast_math: bool) -> Tuning:

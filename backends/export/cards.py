@@ -38,7 +38,9 @@ class Card:
     def builds(self) -> tuple[int, int]:
         """The first and the last that can hold its code, and run on it."""
         assert self.machine.matrices
-        return (_HOPPER_ALONE,) * 2 if self.machine.matrices.has_warpgroups else (FIRST_WITH_UNITS, self.capabilities[1])
+        return (
+            (_HOPPER_ALONE,) * 2 if self.machine.matrices.has_warpgroups else (FIRST_WITH_UNITS, self.capabilities[1])
+        )
 
     @property
     def initialiser(self) -> str:
@@ -62,7 +64,9 @@ def rounds_as_units(kernel: ir.Kernel) -> bool:
 
 def machines_for(kernel: ir.Kernel) -> list[Machine]:
     """One for each of `CARDS`, without the differences that this kernel would not show. Empty if it takes no units."""
-    stages = [] if kernel.group or kernel.pipeline or not has_loop(kernel.body) else large_nest(kernel, CUDA_SERVER).stages
+    stages = (
+        [] if kernel.group or kernel.pipeline or not has_loop(kernel.body) else large_nest(kernel, CUDA_SERVER).stages
+    )
     products = [stage for stage in stages if stage.staging and stage.staging.units]
     if not products and not rounds_as_units(kernel):
         return []

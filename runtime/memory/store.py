@@ -11,7 +11,7 @@ from weakref import WeakSet, WeakValueDictionary
 import numpy as np
 
 from krn.backends.device import Device, MemoryKind
-from krn.compiler.boxes import Boxes, Shape, clip, coalesce, disjoint, total_volume, whole, without
+from krn.compiler.boxes import Boxes, Shape, clip, coalesce, disjoint, total_volume, without
 from krn.compiler.signature import Box
 from krn.runtime.arrays.host import Array, has_padding, raw_dtype, view_of
 from krn.runtime.devices import host

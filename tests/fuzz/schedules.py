@@ -88,6 +88,7 @@ class RandomPolicy:
         axes = [axis.name for axis in self.scheduler.nest.around(name)[0].axes]
         steps = [("compute_root", name), ("reorder", name, self.random.sample(axes, len(axes)))]
         steps += [("unflatten", name, axis, choice([True, False])) for axis in axes[:1]]
+        steps += [("serialize", name, axis) for axis in axes[-1:]]
         steps += [("mirror", name, *self.random.sample(axes, 2))] * 2 if len(axes) > 1 else []
         steps += [("fuse_rows", name, own.name) for own in self.scheduler.nest.stages if own.name.endswith(".steps")]
         for loop in (own.var.name for own in loops_in(stage.body)):

@@ -40,6 +40,7 @@ CASES = {
     "distribute": (NORMALISED, APART[:1]),
     "extract": (CHAIN, [("extract", "body", "m", "k")]),
     "parallelize": (f"{ROWS} {{ for j in 0..i {{ c[i, j] = a[i, j]; }} }}", [("parallelize", "body", "j")]),
+    "serialize": (NORMALISED, [("serialize", "body", "j")]),
     "compute_root": (NORMALISED, APART),
     "mirror": (GRAM, [*APART, ("mirror", "k", "i", "j")]),
     "privatize": (COLUMNS, [("privatize", "body", "k")]),
@@ -77,6 +78,11 @@ REDUCES = {
 }
 ILLEGAL = [
     (SWEEP, [("parallelize", "body", "k")], "it carries s"),
+    (
+        f"{IJ} {{ var s = 0.0; for k in 0..j {{ s += a[i, k]; }} c[i, j] = s; }}",
+        [("serialize", "body", "j")],
+        "carry s",
+    ),
     (SWEEP, [("bind", "body", "k", "vector", 0)], "it carries s"),
     (COLUMNS, [("bind", "body", "k", "vector", 0)], "in order"),
     (COLUMNS, [("bound", "body", "k", 16)], "may have more than 16"),

@@ -95,6 +95,18 @@ def test_other_inputs():
     assert_array_equal(stdlib.fft(np.array(2j)), np.array(2j), strict=True)
 
 
+def test_a_result_was_made_at_the_users_line():
+    (spectrum := stdlib.fft(krn.buffer(noise(4)))).free()
+    with pytest.raises(krn.KernelFault, match=r"made at .*test_fourier\.py"):
+        spectrum.numpy()
+
+
+@thorough
+def test_fast_math_has_the_error_of_single_precision(backend):
+    x = noise((512, 1024), "F")
+    assert np.linalg.norm(stdlib.fft(x, fast_math=True) - np.fft.fftn(x)) < 5e-7 * np.linalg.norm(np.fft.fftn(x))
+
+
 def test_buffers_under_full_checks(backend):
     x = noise((6, 10), "d")
     spectrum = stdlib.rfft(krn.buffer(x), check="full")
@@ -106,6 +118,7 @@ def test_buffers_under_full_checks(backend):
     [
         (lambda x: stdlib.fft(x, 2), r"the shape \(2, 1\), and so no axis 2"),
         (lambda x: stdlib.fft(x, 0.5), "axes must be an integer or a sequence of integers"),
+        (lambda x: stdlib.fft(x, axis=0), "no parameter 'axis'; `axes` takes one axis or several"),
         (lambda x: stdlib.fft(x[:0]), "no transform of length 0"),
         (lambda x: stdlib.irfft(x), "no transform of length 0, which axis 1 would have"),
         (lambda x: stdlib.irfft(x, 0, (2, 2)), "a length for each of the 1 axes"),
