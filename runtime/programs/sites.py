@@ -207,7 +207,7 @@ class ProgramSite:
     def _run_on_stores(self, start: _Started, operands: Operands, checksums: Integers) -> None:
         memory, kinds = Stores(self.arrangement, self._calls), self._store_kinds
         for accessor, operand in zip(self._accessors, operands, strict=True):
-            memory.enter(accessor.name, operand, start.shapes.get(accessor.name), kinds)
+            memory.enter(accessor.name, operand, start.shapes.get(accessor.name, ()), kinds)
         pairs = zip(self._accessors, checksums, strict=False)
         queue = _Compared({own.name: checksum for own, checksum in pairs if kinds[own.name] == "pointer"}, self._settle)
         try:

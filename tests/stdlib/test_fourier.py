@@ -102,8 +102,9 @@ def test_a_result_was_made_at_the_users_line():
 
 
 @thorough
-def test_fast_math_has_the_error_of_single_precision(backend):
+def test_options_of_a_large_transform(backend):
     x = noise((512, 1024), "F")
+    assert_array_equal(stdlib.fft(krn.buffer(x), check="full").numpy(), stdlib.fft(x))
     assert np.linalg.norm(stdlib.fft(x, fast_math=True) - np.fft.fftn(x)) < 5e-7 * np.linalg.norm(np.fft.fftn(x))
 
 
