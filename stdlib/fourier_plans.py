@@ -176,10 +176,13 @@ class Plan:
             self.resize(axis, length)
             self._array = self._passes(self._array, self._around(axis), is_inverse)
             return
-        chirps = _Array(padded := _padded(2 * length - 1), self._element)
+        padded = _padded(2 * length - 1)
+        # Each pass of three transforms rounds, which for a long one would come near four times NumPy's error.
+        kept = self._element if len(_radices(padded, self._tuning.max_radix())) <= 2 else self._tuning.work
+        chirps = _Array(padded, kept)
         self._launch("chirps", _Shaped(chirps, (padded,)), _Value(length), inverse, self._work)
         filter_ = _Shaped(self._passes(chirps, (1, padded, 1), is_inverse=False), (padded,))
-        self._map("modulate", axis, padded, self._element, _Value(length), inverse, _Value(1), self._work)
+        self._map("modulate", axis, padded, kept, _Value(length), inverse, _Value(1), self._work)
         shape = self._around(axis)
         spectrum = self._passes(self._array, shape, is_inverse=False)
         self._launch("multiply", _Shaped(spectrum, shape), filter_, self._work)
@@ -196,7 +199,7 @@ class Plan:
             before, array = array, _Array(array.size, array.dtype)
             stages = _stages(n) if tuning.threads and array.size >= _MIN_FIXED else None
             if stages:
-                kernel, constants = "fixed", (*stages, *tuning.fixed_group(stages, self._element, a, q, p))
+                kernel, constants = "fixed", (*stages, *tuning.fixed_group(stages, array.dtype, a, q, p))
             elif n in primes:
                 kernel, constants = "direct", ()
             else:
