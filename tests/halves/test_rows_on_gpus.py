@@ -37,7 +37,7 @@ def gpu(backend):
         yield
 
 
-@pytest.mark.parametrize("length", [203, 648])
+@pytest.mark.parametrize("length", [200, 203])
 def test_softmax_and_layer_norm(gpu, length):
     x, w, b = (rng.normal(size=shape).astype(DTYPES["bf16"]) for shape in ((5, length), length, length))
     exact = x.astype("f8")

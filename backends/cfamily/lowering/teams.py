@@ -124,7 +124,8 @@ class Team:
     def loop(self, loop: ir.For) -> ir.Block:
         """One whose iterations are independent."""
         kernel, body = self.writer.kernel, in_one_thread(self.stage, loop.body)
-        together, spread = partial(jammed, kernel, body), replace(self._spread(loop), may_skip=True)
+        together = partial(jammed, kernel, body)
+        spread = replace(self._spread(loop), may_skip=self.writer.machine.shuffles)
         return self._in_turns(replace(loop, body=body), self._max_length(loop), spread, together)
 
     def fold(self, loop: ir.For) -> ir.Block:
