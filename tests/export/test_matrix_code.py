@@ -19,7 +19,7 @@ HOST = {"bf16": DTYPES["bf16"], "f32": "f4", "f64": "f8", "i8": "i1", "i32": "i4
 
 
 def test_each_build_holds_the_instructions_that_it_can(tmp_path):
-    (path := tmp_path / "sim.krn").write_text(re.sub(r"\b[MNK]\b", "256", PRODUCT.format(T="f16", S="f32")))
+    (path := tmp_path / "sim.krn").write_text(re.sub(r"\b[MNK]\b", "4096", PRODUCT.format(T="f16", S="f32")))
     build(path, "--target", "cuda", "-o", tmp_path)
     plain, *others = re.findall(r"(?ms)^namespace.*?^} // namespace", (tmp_path / "sim_kernels.cu").read_text())
     assert "mma" not in plain and "KRN_BUILD" not in plain
