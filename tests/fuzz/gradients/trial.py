@@ -1,10 +1,11 @@
 """Holds a source's `vjp` and `jvp` to the interpreter's Jacobian and to each other, at several inputs."""
 
+import math
 import re
 import tempfile
 import warnings
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -14,11 +15,13 @@ from random import Random
 import numpy as np
 
 import krn
+from fuzz import schedules
 from fuzz.findings import FindingError, require
 from fuzz.fusion.forcing import forced, tiles_for
 from fuzz.gradients.arguments import Arguments, has_floats, is_input, is_output, some_of
 from fuzz.gradients.comparison import Comparison
 from fuzz.gradients.reference import Reference
+from fuzz.interpreter import TooLongError
 from fuzz.quick import unoptimised
 from fuzz.trial import OPENCL_GPU, blaming
 from krn.dsl import tree
@@ -34,6 +37,7 @@ from support.simulated_ranks import simulate
 # `ranks` is the CPU on 2 to 5 simulated ranks. An export has only the `vjp`.
 TARGETS = ("cpu", "opencl", OPENCL_GPU, "cuda", "ranks", "export-cpu", "export-opencl", "export-cuda")
 _OPERATIONS = 6000  # that the interpreter may spend on one input, about
+# So may a product in place at an index from data, where the kernel also loads: krn cannot know of the permutation.
 _MAY_BE_REFUSED = r"\b(atomic_\w+|group_(sum|min|max|scan)|barrier|bitcast)\("
 
 
@@ -71,14 +75,13 @@ def try_program(source, seed, targets, levels=()):
             blaming(target, f"by {case.names}, from {case.seeded}: "),
             warnings.catch_warnings(action="ignore", category=krn.UnsplitWarning),
             as_gpu("opencl") if target == OPENCL_GPU else nullcontext(),
-            forced(*tiles_for(seed)) if seed % 5 == 0 else nullcontext(),
-            unoptimised() if seed % 8 else nullcontext(),
+            _compiling(seed, target),
         ):
             try:
                 by_rank = _run(case, target, level)
             except krn.CompileError as error:
                 reason = re.sub(r"`[^`]*`", "...", error.diagnostics[0].message)
-                if not re.search(_MAY_BE_REFUSED, source):
+                if not re.search(_MAY_BE_REFUSED, source) and not ("order" in source and "may share" in reason):
                     raise FindingError(f"refused: {reason}", str(error)) from None
                 return Counter({f"refused ({reason})": 1})
             for outcomes in by_rank:
@@ -86,6 +89,18 @@ def try_program(source, seed, targets, levels=()):
                     comparison.check(reference, outcome)
         counts[target] += 1
     return counts + comparison.counts(case.references, case.seeded) + Counter([type(case.typed).__name__.lower() + "s"])
+
+
+@contextmanager
+def _compiling(seed, target):
+    """Schedules and LLVM's optimiser take most of the time, and are fuzzed elsewhere. So only some seeds get them."""
+    effort = Random(f"effort {seed}").randrange(8)
+    with (
+        schedules.forced(lambda *_: ()) if effort < 4 and target in ("cpu", "ranks") else nullcontext(),
+        forced(*tiles_for(seed)) if effort in (4, 5) else nullcontext(),
+        unoptimised() if effort < 7 else nullcontext(),
+    ):
+        yield
 
 
 def _case(source, seed):
@@ -96,10 +111,17 @@ def _case(source, seed):
     if not (names and seeded):
         return None
 
-    def at(turn, steps):
-        return Reference(typed, Arguments(typed, seed, turn, steps), names)
+    def at(turn, steps, limit=math.inf):
+        return Reference(typed, Arguments(typed, seed, turn, steps, long), names, limit)
 
-    random, references = Random(seed), [at(0, 2)]
+    random, long = Random(seed), None
+    references = [at(0, 2)]
+    if random.random() < 0.3 and typed.symbols and references[0].operations < _OPERATIONS / 6:
+        try:
+            long = random.choice(typed.symbols).name
+            references = [at(0, 2, 2 * _OPERATIONS)]
+        except TooLongError:
+            long = None
     if (share := _OPERATIONS / (references[0].operations + 1)) > 0.5:
         references.append(at(1, random.choice([0, 1, 3, 4])))
     if isinstance(typed, tree.Program) and "steps" in source.partition("program k(")[2].partition(") {")[2]:
