@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import krn
+from krn.compiler.gradients.kernels.gathers import adjoint
 
 SOURCE = Path(__file__).with_name("kernels.krn").read_text("utf-8")
 SIZES = {"N": 9, "M": 6, "K": 4, "H": 5, "W": 7}
@@ -20,7 +21,12 @@ DTYPES = {
 }
 STARTS = {"max": -np.inf, "min": np.inf, "*": 1, "merge": (-np.inf, 0.0)}
 PARAMETER = re.compile(r"(\w+): (?:(read|write|readwrite|atomic|reduce)(?:\(([\w+*]+).*?\))? )?(\w+)(?:\[(.*?)\])?")
-KERNELS = re.findall(r"(// always\n)?kernel (\w+)\((.*?)\)\s+over", SOURCE, re.DOTALL)
+PRELUDE = SOURCE[: SOURCE.index("// Straight lines")]
+KERNELS = {
+    found[1]: (text, found[2])
+    for text in SOURCE.split("\n\n")
+    if (found := re.search(r"kernel (\w+)\((.*?)\)\s+over", text, re.DOTALL))
+}
 
 
 def floats_in(array):
@@ -38,7 +44,9 @@ def inner(first, second):
 
 
 class Case:
-    def __init__(self, kernel, header):
+    def __init__(self, name):
+        text, header = KERNELS[name]
+        kernel = getattr(krn.compile(PRELUDE + text), name)
         self.kernel, self.rng, self.modes, self.values = kernel, np.random.default_rng(1), {}, {}
         for name, mode, op, element, dims in PARAMETER.findall(header):
             shape = eval(f"({dims.replace('/', '//')},)", dict(SIZES)) if dims else ()
@@ -86,14 +94,9 @@ class Case:
         assert inner(backward, tangents.values()) == pytest.approx(inner(forward, seeds.values()), rel=1e-10)
 
 
-@pytest.fixture(scope="module")
-def module():
-    return krn.compile(SOURCE)
-
-
 @pytest.mark.parametrize(
-    ("name", "header"),
-    [pytest.param(name, header, id=name) for always, name, header in KERNELS if always or "KRN_TEST_ALL" in os.environ],
+    "name", [name for name, (text, _) in KERNELS.items() if "// always" in text or "KRN_TEST_ALL" in os.environ]
 )
-def test_against_differences(module, name, header):
-    Case(getattr(module, name), header).check()
+def test_against_differences(name, monkeypatch):
+    monkeypatch.setattr(adjoint, "_STRIP", 20)  # so that small arrays take several
+    Case(name).check()

@@ -103,8 +103,7 @@ class Derivatives:
             if any(map(activity.uses, activity.inputs)) or activity.inputs & activity.outputs:
                 own = [name for name in unset if activity.uses(name) or name in activity.tracked]
                 try:
-                    gather(attempt := plan.copy(), activity, cotangents, own)
-                    plan = attempt
+                    plan = gather(plan, activity, cotangents, own)
                 except UnsuitedError:
                     scatter(plan, activity, cotangents, own)
                 unset = [name for name in unset if name not in own]

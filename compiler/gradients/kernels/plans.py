@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from krn.compiler import build, ir
 from krn.compiler.gradients.kernels.model import Range, Stage, Storage, is_private, over_elements, storage
@@ -24,11 +24,25 @@ class Measure(NamedTuple):
     cell: ir.Memory
 
 
+class Strips(NamedTuple):
+    """The host runs the steps for each strip `first..last` of a range. The last strip may pass its end."""
+
+    first: ir.Var
+    last: ir.Var
+    begin: ir.Expr
+    end: ir.Expr
+    length: ir.Expr
+    steps: tuple[Step, ...]
+
+
+Step: TypeAlias = Stage | Measure | Strips
+
+
 @dataclass
 class Plan:
     name: str  # of the user's kernel
     taken: set[str]
-    steps: list[Stage | Measure] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
     temporaries: dict[str, ir.Memory] = field(default_factory=dict)  # each starts as zeros
 
     def copy(self) -> Plan:
@@ -64,18 +78,23 @@ class Plan:
         self.for_each_scalar(memory, copied)
         return copy
 
-    def live_steps(self) -> list[Stage | Measure]:
+    def live_steps(self) -> tuple[Step, ...]:
         """Without `linearised`, and without all that only leads to a temporary which nothing loads."""
-        live, sizes, steps = set[Storage](), set[ir.Var](), list[Stage | Measure]()
-        for step in reversed(self.steps):
+        return self._live(self.steps, set(), set())
+
+    def _live(self, given: Sequence[Step], live: set[Storage], sizes: set[ir.Var]) -> tuple[Step, ...]:
+        steps = list[Step]()
+        for step in reversed(given):
             if isinstance(step, Measure):
                 live |= {step.cell.name} if step.size in sizes else set()
                 steps += [step] * (step.size in sizes)
+            elif isinstance(step, Strips):
+                steps.append(step._replace(steps=self._live(step.steps, live, sizes)))
             elif body := self._live_part(rewrite_expressions(step.body, plain), live):
                 extents = (extent for own in accesses_in(body) for extent in own.place.memory.extents)
                 sizes |= used_in(body) | variables_in(*extents)
                 steps.append(replace(step, body=body))
-        return steps[::-1]
+        return tuple(reversed(steps))
 
     def _live_part(self, body: ir.Block, live: set[Storage]) -> ir.Block:
         def is_dead(statement: ir.Statement) -> bool:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from krn.compiler import build, ir
 from krn.compiler.gradients.kernels.exits import with_exits
 from krn.compiler.gradients.kernels.model import Stage, is_private, storage
-from krn.compiler.gradients.kernels.plans import Measure, Plan
+from krn.compiler.gradients.kernels.plans import Measure, Plan, Step, Strips
 from krn.compiler.gradients.kernels.primal import Primal
 from krn.compiler.lowering.lowered import Code, Lowered
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.passes.updates import can_reduce
-from krn.compiler.program.trees import name_of, unused_name
+from krn.compiler.program.trees import name_of, operation, unused_name
 from krn.compiler.traverse import (
     MemoryAccess,
     accesses_in,
@@ -64,63 +64,80 @@ class Steps:
 
     needs: frozenset[str]  # the accessors whose old contents it loads
     changes: frozenset[str]  # the parameters whose derivatives it stores to
+    kernels: tuple[tree.Kernel, ...]  # one for each stage
     _kernel: tree.Kernel
-    _steps: tuple[tree.Kernel | Measure, ...]  # the kernel itself may be among them
+    _plan: Plan
     _derivatives: Mapping[str, str]  # the parameter that each belongs to
-    _temporaries: Mapping[str, ir.Memory]
-
-    @property
-    def kernels(self) -> list[tree.Kernel]:
-        return [own for own in self._steps if isinstance(own, tree.Kernel)]
+    _launch_at: int | None
 
     def block(self, launch: tree.Launch, derivatives: Mapping[str, tree.Region | tree.Expr]) -> tree.Block:
         """`launch` is one of the kernel, with all symbols given. The temporaries are new ones at each call."""
-        span, kernel, out = launch.span, self._kernel, list[tree.Statement]()
-        names = (own.name for own in (*kernel.parameters, *kernel.symbols))
+        names = (own.name for own in (*self._kernel.parameters, *self._kernel.symbols))
         given = {name: own for name, own in zip(names, (*launch.arguments, *launch.symbols), strict=True) if own}
         given |= {name: derivatives[own] for name, own in self._derivatives.items() if own in derivatives}
+        writer, steps, at = (
+            _Statements(launch.span, given, iter(self.kernels), self._plan),
+            self._plan.steps,
+            self._launch_at,
+        )
+        return writer.of(steps) if at is None else (*writer.of(steps[:at]), launch, *writer.of(steps[at:]))
 
-        def argument(name: str) -> tree.Region | tree.Expr:
-            if name not in given:
-                values: dict[str | ir.Var, tree.Expr] = {
-                    key: own for key, own in given.items() if isinstance(own, tree.Expr)
-                }
-                out.append(buffer := tree.Buffer(span, _declared(self._temporaries[name], "readwrite", values, span)))
-                given[name] = tree.Region(span, buffer.accessor)
-            return given[name]
 
-        for step in self._steps:
-            if step is kernel:
-                out.append(launch)
-            elif isinstance(step, Measure):
-                cell, size = argument(step.cell.name), tree.Variable(span, step.size.name, I64)
+@dataclass(frozen=True)
+class _Statements:
+    span: Span
+    given: dict[str, tree.Region | tree.Expr]
+    kernels: Iterator[tree.Kernel]
+    plan: Plan
+
+    def of(self, steps: Sequence[Step]) -> tree.Block:
+        span, out = self.span, list[tree.Statement]()
+        for step in steps:
+            if isinstance(step, Measure):
+                cell = self.argument(step.cell.name, out)
                 assert isinstance(cell, tree.Region) and isinstance(cell.base, tree.Accessor)
-                out.append(tree.Let(span, size, tree.Element(span, I64, cell.base, ())))
-                given[size.name] = name_of(size)
+                out.append(tree.Let(span, self.variable(step.size), tree.Element(span, I64, cell.base, ())))
+            elif isinstance(step, Strips):
+                bounds = [raised(own, self.values(), span) for own in (step.begin, step.end, step.length)]
+                first, last = self.variable(step.first), self.variable(step.last)
+                body = (tree.Let(span, last, operation("add", name_of(first), bounds[2])), *self.of(step.steps))
+                out.append(tree.For(span, tree.Range(first, *bounds), body))
             else:
-                arguments = tuple(argument(own.name) for own in step.parameters)
-                symbols = (own for symbol in step.symbols if isinstance(own := given[symbol.name], tree.Expr))
-                out.append(tree.Launch(span, step, arguments, tuple(symbols)))
+                kernel, values = next(self.kernels), self.values()
+                arguments = tuple(self.argument(own.name, out) for own in kernel.parameters)
+                out.append(tree.Launch(span, kernel, arguments, tuple(values[own.name] for own in kernel.symbols)))
         return tuple(out)
+
+    def values(self) -> dict[str | ir.Var, tree.Expr]:
+        return {name: own for name, own in self.given.items() if isinstance(own, tree.Expr)}
+
+    def variable(self, var: ir.Var) -> tree.Variable:
+        self.given[var.name] = name_of(variable := tree.Variable(self.span, var.name, I64))
+        return variable
+
+    def argument(self, name: str, out: list[tree.Statement]) -> tree.Region | tree.Expr:
+        """A temporary is declared where it is first used."""
+        if name not in self.given:
+            accessor = _declared(self.plan.temporaries[name], "readwrite", self.values(), self.span)
+            out.append(tree.Buffer(self.span, accessor))
+            self.given[name] = tree.Region(self.span, accessor)
+        return self.given[name]
+
+
+def _stages_in(steps: Sequence[Step]) -> Iterator[Stage]:
+    for step in steps:
+        yield from _stages_in(step.steps) if isinstance(step, Strips) else [step] if isinstance(step, Stage) else ()
 
 
 def finished(primal: Primal, plan: Plan, derivatives: Mapping[str, str], launch_at: int | None = None) -> Steps:
-    """`launch_at` puts the launch itself before that many last steps. Raises `CompileError`."""
-    live = plan.live_steps()
-    sizes = [*primal.sizes, *(own.size for own in live if isinstance(own, Measure))]
-    steps = [_Header(primal, own, sizes, derivatives).kernel() if isinstance(own, Stage) else own for own in live]
-    accessors = [
-        each
-        for own in steps
-        if isinstance(own, tree.Kernel)
-        for each in own.parameters
-        if isinstance(each, tree.Accessor)
-    ]
+    """`launch_at` puts the launch itself after that many steps. Raises `CompileError`."""
+    plan = replace(plan, steps=list(plan.live_steps()))
+    sizes = [*primal.sizes, *(own.size for own in plan.steps if isinstance(own, Measure))]
+    kernels = tuple(_Header(primal, own, sizes, derivatives).kernel() for own in _stages_in(plan.steps))
+    accessors = [own for kernel in kernels for own in kernel.parameters if isinstance(own, tree.Accessor)]
     needs = frozenset(own.name for own in accessors if own.name in primal.memories)
     changes = frozenset(derivatives[own.name] for own in accessors if own.name in derivatives and own.mode != "read")
-    if launch_at is not None:
-        steps.insert(min(launch_at, len(steps)), primal.kernel)
-    return Steps(needs, changes, primal.kernel, tuple(steps), derivatives, plan.temporaries)
+    return Steps(needs, changes, kernels, primal.kernel, plan, derivatives, launch_at)
 
 
 class _Header:
@@ -162,7 +179,7 @@ class _Header:
         names += [
             own[0].place.memory.name for own in self.accesses.values() if own[0].place.memory.space == ir.Space.ARGUMENT
         ]
-        variables = {name: tree.Variable(span, name, self.types[name]) for name in names}
+        variables = {name: tree.Variable(span, name, self.types.get(name, I64)) for name in names}
         values |= {own.name: name_of(own) for own in (*symbols, *variables.values())}
         domain = self.domain({str(own) for own in (*values, *self.accesses)})
         memories = {key: variables.get(str(key)) or self.accessor(own) for key, own in self.accesses.items()}

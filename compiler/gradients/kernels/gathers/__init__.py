@@ -7,7 +7,8 @@
 | `pullback` | Reverse mode on it |
 | `inversion`, `padding` | Solve each load's indices for its variables |
 | `cuts` | Chooses what gets a temporary |
-| `adjoint`, `launches`, `emission` | Put the results in order, into launches, and into IR |
+| `targets`, `changes` | The cotangents of what the stage loads, and of what it changes |
+| `adjoint`, `results`, `launches`, `emission` | Put the results in order, into launches, and into IR |
 """
 
 from krn.compiler.gradients.kernels.gathers.adjoint import gather

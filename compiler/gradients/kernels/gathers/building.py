@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -20,7 +20,7 @@ from krn.compiler.gradients.kernels.gathers.graph import (
     free,
     identity,
 )
-from krn.compiler.gradients.kernels.model import FOREVER, carried_by, guard_of, storage
+from krn.compiler.gradients.kernels.model import FOREVER, Range, carried_by, guard_of, storage
 from krn.compiler.gradients.kernels.slopes import LINEARISED, flowing
 from krn.compiler.lowering.values import scalar_at
 from krn.dsl.types import I64
@@ -44,7 +44,7 @@ class Context:
         return Context((*self.variables, var), self.guards).under(*guards)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Write:
     context: Context
     place: Node  # a load of it
@@ -53,7 +53,7 @@ class Write:
 
 
 class Builder:
-    def __init__(self, graph: Graph, activity: Activity) -> None:
+    def __init__(self, graph: Graph, activity: Activity, domain: Sequence[Range]) -> None:
         """Raises `UnsuitedError`."""
         self.graph, self.activity, self.aliasing = graph, activity, activity.flow.aliasing
         self.writes = list[Write]()  # to the tracked buffers
@@ -61,7 +61,7 @@ class Builder:
         self._tracked, self._memories = activity.tracked, dict[object, ir.Memory]()
         self._varied: dict[Node, bool] = {}
         stage, context, values = activity.flow.stage, Context(), dict[ir.Var, ir.Expr]()
-        for var, begin, end in stage.domain:
+        for var, begin, end in domain:
             first, last = (graph.trust(self.value(own, values)) for own in (begin, end))
             context, values[var], _ = self.enter(var.name, first, last, context, may_shift=True)
         if group := stage.group:

@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
+from typing import NamedTuple
 
 from krn.compiler import ir
 from krn.compiler.gradients.kernels.gathers.facts import in_range
@@ -25,11 +26,13 @@ from krn.compiler.gradients.kernels.gathers.graph import (
     nodes_in,
     operands_of,
 )
+from krn.compiler.gradients.kernels.gathers.results import axes_for, name_of
 from krn.compiler.gradients.kernels.model import MAX_AXES
 
 _COSTLY = ir.APPROXIMATE | {"div", "sqrt"}
 _COST_OF_FUNCTION, _COST_OF_TEMPORARY, _COST_OF_LAUNCH = 8, 12, 16  # in operations for each element
 _Guards = tuple[ir.Expr, ...]
+_Roots = Sequence[tuple[ir.Expr, _Guards]]  # each with what holds where it is evaluated
 
 
 @dataclass(frozen=True)
@@ -45,18 +48,9 @@ class Use:
     whole: Hashable = None  # equal for the uses that share out one load's work-items
 
 
-@dataclass(frozen=True)
-class Cut:
+class Cut(NamedTuple):
     variables: tuple[Index, ...]
     guards: _Guards  # that hold wherever it is used
-
-
-def axes_for(graph: Graph, variables: Sequence[Index]) -> dict[Index, ir.Expr]:
-    """Launches over equal boxes have the same axes."""
-    axes = list[Index]()
-    for var in variables:
-        axes.append(graph.variable(var.name, var.box, axes, "axis"))
-    return dict(zip(variables, axes, strict=True))
 
 
 def choose_cuts(graph: Graph, uses: Sequence[Use], shared: Collection[ir.Expr]) -> dict[Node, Cut]:
@@ -108,101 +102,94 @@ class _Survey:
         self.graph, self.chosen, self.cuts = graph, chosen, dict[Node, Cut]()
         self._repeated, self._places = set[Node](), dict[Node, set[Hashable]]()
         self._costly = {core for core in map(_core, shared) if _cost([core]) > 1}
+        self._depths: dict[Node, int] = {}
         for node in nodes_in(root for use in uses for root in (*use.guards, use.value)):
             if node.name == "fold" or any(arg in self._costly for arg in node.args):
                 self._costly.add(node)
+            if node in chosen:
+                self._depths[node] = self._depth(node.args, self._axes_of(node))
         for use in uses:
-            self._visit(use)
+            self._visit(use, [*((own, use.guards[:at]) for at, own in enumerate(use.guards)), (use.value, use.guards)])
         done = set[Node]()
         while pending := [node for node in self.cuts if node not in done]:
             done.add(node := max(pending, key=lambda own: own.number))
-            axes = axes_for(graph, self.cuts[node].variables)
-            self._visit(
-                Use(
-                    tuple(own for own in axes.values() if isinstance(own, Index)),
-                    axes,
-                    (),
-                    self.cuts[node].guards,
-                    node,
-                ),
-                node,
-            )
+            variables, guards = self.cuts[node]
+            # Its guards are computed in full, so that it needs no later temporary.
+            self._visit(Use(self._axes_of(node), axes_for(graph, variables), (), guards, node), [(node, guards)], node)
 
     def more(self) -> set[Node]:
         """What lies inside a new cut is judged in the next round."""
         if self._repeated:
             return self._repeated
-        found = {
-            fold
-            for fold, places in self._places.items()
-            if len(places) > 1 and fold not in self.chosen and _can_cut(fold)
-        }
+        found = {fold for fold, places in self._places.items() if len(places) > 1 and _can_cut(fold)} - self.chosen
         return found - set(nodes_in(arg for fold in found for arg in fold.args))
 
-    def _visit(self, use: Use, own: Node | None = None) -> None:
+    def _axes_of(self, node: Node) -> tuple[Index, ...]:
+        return tuple(axes_for(self.graph, self.graph.in_order(node)).values())
+
+    def _depth(self, roots: Sequence[ir.Expr], axes: tuple[Index, ...]) -> int:
+        """How many launches over other axes must come first. Those with equal axes and depths become one."""
+        needed = (own for own in nodes_in(roots, lambda node: node not in self.chosen) if own in self.chosen)
+        return max((self._depths[own] + (self._axes_of(own) != axes) for own in needed), default=0)
+
+    def _visit(self, use: Use, roots: _Roots, own: Node | None = None) -> None:
+        """`own` is the cut that it computes."""
         levels = {var: at + 1 for at, var in enumerate(use.sums)}
         levels |= {
-            var: max((levels.get(each, 0) for each in free(value)), default=0) for var, value in use.values.items()
+            var: max((levels.get(own, 0) for own in free(value)), default=0) for var, value in use.values.items()
         }
-        # A cut's guards are computed in full, so that it needs no later one.
-        roots = [(guard, use.guards[:at]) for at, guard in enumerate(use.guards) if own is None]
         self._use, self._own, self._seen = use, own, set[Hashable]()
-        self._scope([*roots, (use.value, use.guards)], len(use.axes), levels)
+        self._launch = use.axes, self._depths[own] if own else self._depth([root for root, _ in roots], use.axes)
+        self._scope(roots, len(use.axes), levels, use.values)
 
-    def _scope(self, roots: Sequence[tuple[ir.Expr, _Guards]], outer: int, levels: Mapping[Index, int]) -> None:
+    def _scope(self, roots: _Roots, outer: int, levels: Mapping[Index, int], values: Mapping[Index, ir.Expr]) -> None:
         """There are `outer` loops, and then those of the variables with levels from 1 up."""
         guards, pending = dict[Node, _Guards](), list[tuple[int, Node]]()
 
         def reach(node: ir.Expr, given: _Guards) -> None:
-            if isinstance(node, Node) and node not in guards:
-                heappush(pending, (-node.number, node))
             if isinstance(node, Node):
+                if node not in guards:
+                    heappush(pending, (-node.number, node))
                 guards[node] = tuple(own for own in guards.get(node, given) if own in given)
 
         for root in roots:
             reach(*root)
         while pending:
             _, node = heappop(pending)
-            level, given = (
-                max((levels.get(var, 0) for var in node.free), default=0),
-                guards[node],
-            )
+            level, given = max((levels.get(var, 0) for var in node.free), default=0), guards[node]
             if node is not self._own and node in self.chosen:
                 self._note(node, given)
-            elif node is not self._own and self._must_cut(node, level and len(node.free) < outer + level):
+            elif node is not self._own and self._must_cut(node, level > 0 and len(node.free) < outer + level):
                 self._repeated.add(node)
-            elif node.name == "fold":
-                for bound in node.args[:2]:
-                    reach(bound, given)
-                self._fold(node, given)
+            elif node.name == "branch":
+                for arg, holds in zip(
+                    node.args, (ir.TRUE, node.args[0], self.graph.op("not", node.args[0])), strict=True
+                ):
+                    reach(arg, (*given, *conjuncts(holds)))
             else:
-                holds = (
-                    [(), (), ()]
-                    if node.name != "branch"
-                    else [(), *(tuple(conjuncts(own)) for own in (node.args[0], self.graph.op("not", node.args[0])))]
-                )
-                for at, arg in enumerate(operands_of(node)):
-                    reach(arg, (*given, *holds[at]) if node.name == "branch" else given)
+                for arg in operands_of(node)[: 2 if node.name == "fold" else None]:
+                    reach(arg, given)
+                if node.name == "fold":
+                    self._fold(node, given, {var: own for var, own in values.items() if var in node.free})
 
-    def _must_cut(self, node: Node, is_repeated: bool | int) -> bool:
-        loads = (
-            own for own in nodes_in([node] * bool(node.name == "fold" and self._use.changing)) if own.name == "load"
-        )
-        if any(own.data.memory.name in self._use.changing for own in loads):
+    def _must_cut(self, node: Node, is_repeated: bool) -> bool:
+        """A half is stored before it is widened."""
+        inside = nodes_in([node]) if node.name == "fold" and self._use.changing else ()
+        if any(own.name == "load" and name_of(own) in self._use.changing for own in inside):
             return True
         is_widened = node.name == "cast" and node.args[0].type.is_half
-        return bool(is_repeated) and node in self._costly and _can_cut(node) and not is_widened
+        return is_repeated and node in self._costly and _can_cut(node) and not is_widened
 
-    def _fold(self, fold: Node, given: _Guards) -> None:
+    def _fold(self, fold: Node, given: _Guards, values: Mapping[Index, ir.Expr]) -> None:
         use, var = self._use, fold.data[1]
-        is_share = use.whole is not None and fold.free >= use.values.keys()
-        position = use.whole if is_share else frozenset((own, use.values.get(own, own)) for own in fold.free)
-        self._places.setdefault(fold, set()).add((use.axes, position))
+        is_share = use.whole is not None and len(values) == len(use.values)
+        self._places.setdefault(fold, set()).add((self._launch, use.whole if is_share else frozenset(values.items())))
         given = tuple(own for own in given if free(own) <= fold.free)
-        if (fold, given) not in self._seen:
-            self._seen.add((fold, given))
+        if (key := (fold, given, *values)) not in self._seen:
+            self._seen.add(key)
             bounds = in_range(self.graph, var, *fold.args[:2]) if var not in fold.free else []
-            self._scope([(fold.args[2], (*given, *bounds))], len(fold.free), {var: 1})
+            inner = {own: value for own, value in values.items() if own is not var}
+            self._scope([(fold.args[2], (*given, *bounds))], len(fold.free), {var: 1}, inner)
 
     def _note(self, node: Node, given: _Guards) -> None:
         guards = tuple(own for own in given if free(own) <= node.free and not has_fold(own))

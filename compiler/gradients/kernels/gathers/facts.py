@@ -8,7 +8,7 @@ from krn.compiler import build, ir
 from krn.compiler.gradients.kernels.gathers.graph import Form, Graph, Index, Node, conjuncts, free
 from krn.dsl.types import I64
 
-_MAX_DEPTH, _MAX_KNOWN = 5, 12
+_MAX_DEPTH, _MAX_KNOWN = 6, 12
 
 
 def inequalities(graph: Graph, condition: ir.Expr) -> list[Form] | None:
@@ -61,7 +61,8 @@ class Facts:
         terms = sorted((own for own in form.terms if own not in self.graph.sizes), key=self.graph.rank)
         if not depth or not terms:
             return False
-        term = next((own for own in terms if isinstance(own, Node)), terms[0])
+        # What has a variable goes before that, and an outer operation before an inner one.
+        term = max(terms, key=lambda own: (bool(free(own)), own.number if isinstance(own, Node) else -1))
         return any(all(self.show(own, depth - 1) for own in way) for way in self._ways(form, term))
 
     def _is_plain(self, form: Form) -> bool:

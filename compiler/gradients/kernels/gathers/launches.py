@@ -4,41 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from math import gcd
-from typing import Literal
 
 from krn.compiler import build, ir
 from krn.compiler.gradients.kernels.gathers.emission import Emitter, with_early_folds
-from krn.compiler.gradients.kernels.gathers.graph import Form, Graph, Index, Node, as_tree, free, nodes_in
+from krn.compiler.gradients.kernels.gathers.graph import Form, Graph, Index, Node, as_tree, free
+from krn.compiler.gradients.kernels.gathers.results import Result, name_of
 from krn.compiler.gradients.kernels.model import Range
 from krn.compiler.gradients.kernels.plans import Plan
 from krn.compiler.gradients.kernels.scatters import Sums, is_struct
 from krn.dsl.types import I64
-
-
-@dataclass(frozen=True, eq=False)
-class Result:
-    """Each point of the axes sets an element, or adds to it. Or its value has `update`s of the place."""
-
-    axes: tuple[Index, ...]
-    place: Node  # a load of it
-    value: ir.Expr
-    kind: Literal["set", "add", "update"]
-    when: ir.Expr = ir.TRUE
-
-    @property
-    def name(self) -> str:
-        return str(self.place.data.memory.name)
-
-    @cached_property
-    def loads(self) -> list[Node]:
-        nodes = nodes_in((self.value, self.when, *self.place.args))
-        return [
-            own
-            for own in nodes
-            if own.name == "load" and not (self.kind == "update" and own.data.memory.name == self.name)
-        ]
 
 
 def _moving(graph: Graph, place: Node) -> list[Form | None]:
@@ -61,9 +36,9 @@ class _Launch:
             if old.name == new.name:
                 are_updates = [own.kind == "update" for own in (old, new)]
                 yield all(are_updates) or (not any(are_updates) and _moving(graph, old.place) == own_place)
-            for load in (own for own in new.loads if own.data.memory.name == old.name):
+            for load in (own for own in new.loads if name_of(own) == old.name):
                 yield load is old.place and old.kind == "set" and old.when == ir.TRUE and not old.place.type.is_half
-            for load in (own for own in old.loads if own.data.memory.name == new.name):
+            for load in (own for own in old.loads if name_of(own) == new.name):
                 yield new.kind != "update" and _moving(graph, load) == own_place
 
 

@@ -17,15 +17,17 @@ class Padded:
     extents: Sequence[ir.Expr]  # of the array
     margins: Mapping[int, tuple[Border, ir.Expr, ir.Expr]]  # for some axes: the rule, and the indices' begin and end
 
+    def shifted(self, graph: Graph, indices: Sequence[ir.Expr]) -> list[ir.Expr]:
+        """From the array's to the temporary's."""
+        return [
+            graph.op("sub", own, self.margins[at][1]) if at in self.margins else own for at, own in enumerate(indices)
+        ]
+
     def gathered(self, graph: Graph, indices: Sequence[ir.Expr], axis: int = 0) -> ir.Expr:
         """The sum over all indices that the borders take to these."""
         if axis == len(indices):
-            shifted = [
-                graph.op("sub", own, self.margins[at][1]) if at in self.margins else own
-                for at, own in enumerate(indices)
-            ]
             zero: Rules = ("zero",)
-            return graph.load(Source(self.memory, zero * len(indices), ()), shifted, self.type)
+            return graph.load(Source(self.memory, zero * len(indices), ()), self.shifted(graph, indices), self.type)
         own = self.gathered(graph, indices, axis + 1)
         if axis not in self.margins:
             return own
