@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
 from krn.runtime.errors import UsageError
+from krn.torch.computing import as_result
 
 # Where only these are left below autograd, no mode, subclass or transform waits for the call.
 _PLAIN = {_C.DispatchKeySet(key).raw_repr() for key in (_C.DispatchKey.CPU, _C.DispatchKey.CUDA)}
@@ -52,39 +53,44 @@ def autograd_kernel(overload: Any, run: Callable[..., Any], record: Callable[...
 
 
 class Differentiated(_SingleLevelFunction):
-    """It keeps only the inputs. The derivatives compute again what they need."""
+    """It saves the inputs, and perhaps the sums of a product. The derivatives compute again what else they need."""
 
     @staticmethod
     def forward(ctx: Any, operator: Any, compute: Callable[[], Any], *arguments: Any) -> Any:
         tensors = [own if isinstance(own, torch.Tensor) else None for own in arguments]
         ctx.operator, ctx.others = operator, [None if isinstance(own, torch.Tensor) else own for own in arguments]
-        ctx.save_for_backward(*tensors)
-        if forward_ad._current_level >= 0:
-            ctx.save_for_forward(*tensors)
+        ctx.wanted = wanted = [slot for slot, is_needed in enumerate(ctx.needs_input_grad[2:]) if is_needed]
         ctx.set_materialize_grads(False)
+        if forward_ad._current_level >= 0:
+            ctx.save_for_forward(None, *tensors)
+        elif not _C._are_functorch_transforms_active() and operator.computation.keeps(wanted, arguments):
+            *results, kept = operator.keep(*arguments)
+            ctx.save_for_backward(kept, *tensors)
+            return as_result(results)
+        ctx.save_for_backward(None, *tensors)
         return compute()
 
     @staticmethod
     def backward(ctx: Any, *seeds: Any) -> tuple[Any, ...]:
-        operator, arguments = ctx.operator, _arguments(ctx)
-        needs, slots = ctx.needs_input_grad[2:], operator.schema.tensors
+        (kept, *arguments), slots = _saved(ctx), ctx.operator.schema.tensors
         gradients = [None] * len(arguments)
-        wanted = [slot for slot, is_needed in enumerate(needs) if is_needed]
         if any(seed is not None for seed in seeds):
-            found = operator.vjp(*seeds, wanted, *arguments)
+            found = ctx.operator.vjp(ctx.wanted, kept, *seeds, *arguments)
             for slot, gradient in zip(slots, found if len(slots) > 1 else [found], strict=True):
-                if slot in wanted:
+                if slot in ctx.wanted:
                     gradients[slot] = gradient
         return None, None, *gradients
 
     @staticmethod
     def jvp(ctx: Any, _operator: None, _compute: None, *tangents: Any) -> Any:
         seeds = [tangents[slot] if slot < len(tangents) else None for slot in ctx.operator.schema.tensors]
-        return ctx.operator.jvp(*seeds, *_arguments(ctx))
+        return ctx.operator.jvp(*seeds, *_saved(ctx)[1:])
 
 
-def _arguments(ctx: Any) -> list[Any]:
-    return [other if tensor is None else tensor for tensor, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
+def _saved(ctx: Any) -> list[Any]:
+    """What was kept, and the arguments."""
+    pairs = zip(ctx.saved_tensors, (None, *ctx.others), strict=True)
+    return [other if tensor is None else tensor for tensor, other in pairs]
 
 
 class Undifferentiable(_SingleLevelFunction):

@@ -106,6 +106,11 @@ class Runner:
                 )
         return described
 
+    def types_and_constants(self, given: dict[str, Any]) -> dict[str, Any]:
+        """For `Kernel.specialize`."""
+        self._nest(given)
+        return self._described(given, is_exact=False)
+
     def _plan(self, given: Mapping[str, Any]) -> list[_Output]:
         launch_shape = self.kernel.describe(**self._described(given))
         return [
@@ -121,8 +126,7 @@ class Runner:
 
     def traced(self, given: dict[str, Any], device: Any) -> dict[str, Any]:
         """The results for tensors without data, whose sizes may be symbols."""
-        self._nest(given)
-        signature = self.kernel.specialize(**self._described(given, is_exact=False)).signature
+        signature = self.kernel.specialize(**self.types_and_constants(given)).signature
         known = {**self.kernel.header.defaults, **given}
         accessors = [own for own in signature.accessors if own.name in given]
         lengths = [pair for own in accessors for pair in zip(given[own.name].shape, own.dims, strict=False)]

@@ -83,7 +83,7 @@ def converted(out: Writer, value: Ref, element: Scalar) -> Ref:
 
 def builtin(out: Writer, name: str, operands: Sequence[Ref], type_: Type, span: Span) -> Ref:
     """On halves it is one operation, however many steps it takes: only its result is rounded."""
-    if name == "stop_gradient":
+    if name in ("stop_gradient", "recalled"):
         return operands[0]
     if not is_half(half := element_of(type_)) or name in ("bitcast", "copysign", "rounded", "spread", "select"):
         return _builtin(out, name, operands, type_, span)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from krn.compiler.gradients.request import Request
     from krn.compiler.instance import Instance
     from krn.compiler.program.instance import ProgramInstance
+    from krn.dsl import tree
     from krn.dsl.module import Module
 
 
@@ -52,19 +53,24 @@ class CheckedSource:
         self._instances = check_module(self._module)
         return self._module.kernels, self._module.types
 
+    def typed(
+        self, kernel: str, types: Mapping[str, Type], constants: Mapping[str, Value]
+    ) -> tree.Kernel | tree.Program:
+        return self._module.kernel(kernel, types, constants)
+
     def instance(
         self, kernel: str, types: Mapping[str, Type], constants: Mapping[str, Value]
     ) -> Instance | ProgramInstance:
         from krn.compiler.modules import instance_of
 
-        return self._instances.get(kernel) or instance_of(self._module.kernel(kernel, types, constants))
+        return self._instances.get(kernel) or instance_of(self.typed(kernel, types, constants))
 
     def derivative(
         self, kernel: str, request: Request, types: Mapping[str, Type], constants: Mapping[str, Value]
     ) -> ProgramInstance:
         from krn.compiler.gradients.instance import DerivativeInstance
 
-        return DerivativeInstance(self._module.kernel(kernel, types, constants), self.kernels[kernel], request)
+        return DerivativeInstance(self.typed(kernel, types, constants), self.kernels[kernel], request)
 
     def remembered(self, question: tuple[object, ...], answer: Callable[[], object]) -> Any:
         """From the disk cache, or else put there. The question's repr must name all that the answer depends on."""
