@@ -52,7 +52,7 @@ def autograd_kernel(overload: Any, run: Callable[..., Any], record: Callable[...
     return kernel
 
 
-class Differentiated(_SingleLevelFunction):
+class KrnOperator(_SingleLevelFunction):
     """It saves the inputs, and perhaps the sums of a product. The derivatives compute again what else they need."""
 
     @staticmethod

@@ -17,5 +17,6 @@
 | `checkpoints` | Loops in reverse |
 | `histories`, `rows` | Save less in them: a field that two turns need, and an array of which a turn writes one row |
 | `pruning`, `slicing` | Remove dead statements, and a kernel's dead stores |
+| `keeping` | Splits a kernel, so that a later backward pass has the sums of its products |
 | `scopes` | Gives each temporary one short life |
 """

@@ -2,8 +2,8 @@
 
     y[i, j] = tanh(sum(x[i, k] * w[k, j] for k in 0..K));
 
-gets one more parameter. With `write` it stores the sum to `kept[0, i, j]`. With `read` it takes the value from there, and
-only the derivative from the fold. That kernel's adjoint has two products, where this one's has three.
+gets one more parameter. With `write` it stores the sum to `kept[0, i, j]`. With `read` it takes the value from there,
+and only the derivative from the fold. That kernel's adjoint has two products, where this one's has three.
 """
 
 from __future__ import annotations
