@@ -159,13 +159,8 @@ class Builtin(Typed):
     with no trace of how that was computed, as if it were a parameter. `re` and `im` take complex arrays.
 
     `spread` repeats one value, of any type, into an array. `select` is a `?:` whose condition is an array: it has that
-<<<<<<< HEAD
-    and two values of any type, which are both evaluated. `stop_gradient` is its operand, of any type. `recalled` has
-    two that are equal: its value is the first's, and its derivative the second's.
-=======
     and two values of any type, which are both evaluated. `stop_gradient` is its operand, of any type.
     `recalled` is its first operand, and has the derivative of its second.
->>>>>>> adjoint
     """
 
     name: str

@@ -92,15 +92,10 @@ class _Lowering(KernelLowering):
                 given = self.value(node.operands[0])
                 return given if self.in_header else self.with_no_slope(given)
             case tree.Builtin(name="recalled"):
-<<<<<<< HEAD
-                kept, computed = (values.named(out, "t", self.value(own)) for own in node.operands)
-                return self.with_terms(kept, [(None, computed)])
-=======
                 kept, given = (values.named(out, "t", self.value(own)) for own in node.operands)
                 return values.computed(
                     out, "t", node.type, lambda path: linearised(kept.read(path), [(1.0, given.read(path))])
                 )
->>>>>>> adjoint
             case tree.Cast() if is_half(half := element_of(node.type)) and element_of(node.operand.type) == F64:
                 given = values.named(out, "t", self.value(node.operand))
                 return self.with_terms(operators.converted(out, given, half), [(None, given)])
