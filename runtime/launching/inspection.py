@@ -9,6 +9,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from hashlib import blake2b
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from krn.runtime.launching.arrangement import Arrangement, Operands
 from krn.runtime.launching.slots import Integers, SliceNames, Slot
 from krn.runtime.launching.staging import stage
 from krn.runtime.memory.ghosts import Ghosts
+from krn.runtime.memory.store import Store
 from krn.runtime.planning import indirect, lists
 from krn.runtime.planning.indirect import Subject, Survey
 from krn.runtime.planning.placement import Layout
@@ -57,14 +59,14 @@ class Prospect:
         signature, names, block = arrangement.signature, arrangement.names, arrangement.specialization.value_block
         indirections = [subject.indirection for subject in subjects.values()]
         used = names_in(*sum(signature.domain, ())).union(*(own.scalars for own in indirections))
-        self._stores, self._pointers = list[int](), list[int]()
+        self.stores, self.pointers = list[int](), list[int]()
         for number, (accessor, slot) in enumerate(zip(signature.accessors, arrangement.slots, strict=True)):
             if any(accessor.name in own.inputs for own in indirections):
-                (self._stores if slot.kind == "store" else self._pointers).append(number)
+                (self.stores if slot.kind == "store" else self.pointers).append(number)
                 used |= {*SliceNames.of(accessor.name, slot.pattern or ()).begins}
-        self._integers = [len(names.fixed) + at for at, name in enumerate(names.free) if name in used]
+        self.integers = [len(names.fixed) + at for at, name in enumerate(names.free) if name in used]
         places = zip(block.fields, layout_of(block).offsets, strict=True)
-        self._values = [slice(at, at + size_of(type_)) for (name, type_), at in places if name in used]
+        self.values = [slice(at, at + size_of(type_)) for (name, type_), at in places if name in used]
         setting, uses_floats = arrangement.setting, any(own.uses_floats for own in indirections)
         self._kind = (
             (setting.device.name, setting.fast_math) if uses_floats else None,  # which may round differently
@@ -73,20 +75,20 @@ class Prospect:
         )
 
     def inputs(self, operands: Operands) -> list[Any]:
-        return [operands[number] for number in self._stores]
+        return [operands[number] for number in self.stores]
 
     def key(self, values: bytes, integers: Integers, operands: Operands, checksums: Integers) -> list[Any] | None:
         """All that the lists depend on, but for the homes. None if some array has no checksum."""
         key: list[Any] = [self._kind]
-        for number in self._stores:
+        for number in self.stores:
             key += operands[number].number, operands[number].version
-        for number in self._pointers:
+        for number in self.pointers:
             if checksums[number] == UNKNOWN:
                 return None
             key.append(checksums[number])
-        for at in self._integers:
+        for at in self.integers:
             key.append(integers[at])
-        for place in self._values:
+        for place in self.values:
             key.append(values[place])
         return key
 
@@ -108,6 +110,9 @@ class Findings:
     )  # for the placements that the prospect was made for
     watched: list[Any] = field(default_factory=list)
 
+    def is_outdated_by(self, versions: Mapping[int, int]) -> bool:
+        return any(versions.get(number, old) != old for number, old in self.versions.items())
+
 
 @dataclass
 class History:
@@ -119,6 +124,10 @@ class History:
     skips: int = 0  # so many launches will not be inspected
     tables: dict[str, tuple[tuple[int, int], int]] = field(default_factory=dict)  # each one's contents, and since when
     slots: dict[Hashable, int] = field(default_factory=dict)  # that this rank's sets will need
+
+    def drop(self, findings: Findings) -> None:
+        self.findings.remove(findings)
+        findings.ghosts.clear()  # a steady form may still have the dict
 
 
 class Inspector:
@@ -147,6 +156,7 @@ class Inspector:
             (self._digest, integers[: self._fixed]),
             prospect.subjects,
         )
+        self._communicator.epoch += 1
         history: History = histories.get(key) or histories.add(key, History())
         unnarrowed = {name: indirect.all_allowed(subject) for name, subject in subjects.items()}
         if history.skips:
@@ -154,11 +164,9 @@ class Inspector:
             return Findings(unnarrowed)
         stores = prospect.inputs(operands)
         versions = {store.number: store.version for store in stores}
-        history.findings = [
-            own
-            for own in history.findings
-            if all(versions.get(number, old) == old for number, old in own.versions.items())
-        ]
+        for each in histories.values():  # also of kernels that may never run again
+            for outdated in [own for own in each.findings if own.is_outdated_by(versions)]:
+                each.drop(outdated)
         with span("message", "inspect"):
             findings = self._run(prospect, history, values, integers, operands) or Findings(unnarrowed)
         history.count += 1
@@ -168,9 +176,10 @@ class Inspector:
         # No later launch can name a store that has gone, so each rank may let go of the lists when it sees that.
         findings.watched = [weakref.ref(store, lambda _, own=findings.ghosts: own.clear()) for store in stores]  # type: ignore[misc]
         share = sum(operands[self._numbers[name]].nbytes for name in subjects) // self._communicator.size
-        history.findings = [findings, *history.findings[: _KEPT_FINDINGS - 1]]
-        while sum(own.weight for own in history.findings[2:]) > max(_KEPT_BYTES, share // 8):
-            history.findings.pop()
+        kept, most = history.findings, max(_KEPT_BYTES, share // 8)
+        kept.insert(0, findings)
+        while len(kept) > _KEPT_FINDINGS or sum(own.weight for own in kept[2:]) > most:
+            history.drop(kept[-1])
         return findings
 
     def _run(
@@ -204,11 +213,29 @@ class Inspector:
                 findings.ghosts.pop(name, None)
                 reach, weights[name] = indirect.boxes_for(subject, surveys, history.count > 0), 0
                 if reach is None:
-                    reach = findings.ghosts.setdefault(name, Ghosts(self._communicator, subject, pages[name])).reach
+                    store = operands[self._numbers[name]]
+                    ghosts = findings.ghosts[name] = self._ghosts(subject, pages[name], store, findings)
+                    reach = indirect.listed(subject, ghosts.near, ghosts.table_sizes)
                     weights[name] = max(survey.ghosts for survey in surveys) * size_of(subject.accessor.element)
                 findings.reaches[name] = reach
         findings.weight = sum(weights.values())
         return findings
+
+    def _ghosts(self, subject: Subject, pages: Array, store: Store, findings: Findings) -> Ghosts:
+        """Kernels that load the same rows of a store on every rank share their ghosts, and so fetch them once."""
+        communicator = self._communicator
+        if subject.indirection.scatters:
+            return Ghosts(communicator, subject, pages)
+        slot = self._arrangement.slots[self._numbers[subject.accessor.name]]
+        form = store.number, slot.pattern, subject.shape, subject.axes, subject.homes, subject.is_confined
+        mine = blake2b(ascii((form, subject.written)).encode() + pages.tobytes()).digest()
+        key = blake2b(b"".join(communicator.share(mine))).digest()
+        # A rank may have let go of them. Two accessors of one launch may have different stores in the next.
+        ghosts: Ghosts | None = communicator.ghosts.get(key)
+        is_free = ghosts is not None and ghosts not in findings.ghosts.values()
+        if not all(communicator.share(b"1" * is_free)) or ghosts is None:
+            ghosts = communicator.ghosts[key] = Ghosts(communicator, subject, pages)
+        return ghosts
 
     def _is_constant_table(self, history: History, name: str, operands: Operands) -> bool:
         store = operands[self._numbers[name]]
