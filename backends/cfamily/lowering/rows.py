@@ -16,7 +16,7 @@ from krn.backends.cfamily.lowering.addresses import cost
 from krn.backends.cfamily.lowering.common_work import without_common_work
 from krn.backends.cfamily.lowering.layout import Layout, loop_counts
 from krn.backends.cfamily.lowering.loops import in_one_thread
-from krn.backends.cfamily.lowering.teams import Team, limits_in, max_width, short_length
+from krn.backends.cfamily.lowering.teams import Team, has_halves, limits_in, max_width, short_length
 from krn.backends.cfamily.lowering.tiles import PhaseWriter
 from krn.compiler import build, ir
 from krn.compiler.interval_arithmetic import whole, within
@@ -78,7 +78,7 @@ def lower_rows(writer: PhaseWriter, stage: Stage, size: int) -> None:
         size = writer.threads  # it meets at the block's barriers, so the block runs one point at a time
     length = _ragged_length(writer, stage) if size <= width < writer.threads else None
     if length is None:
-        if size > WARP:
+        if size > WARP or (has_halves(stage) and writer.machine.shuffles):
             writer.min_blocks = max(writer.min_blocks, _RESIDENT_THREADS // writer.threads)
         _pass(writer, stage, size, Layout.of(stage, writer.threads // size))
         return
