@@ -59,7 +59,7 @@ def _worth_keeping(kernel: tree.Kernel) -> list[tuple[tree.Statement, tree.Fold]
     is_box = not uses([(own.begin, own.end) for own in kernel.domain], axes)
     if kernel.group or not is_box or not 2 <= len(axes) <= 5 or all(len(own.dims) < len(axes) for own in outputs):
         return []
-    found = []
+    found = list[tuple[tree.Statement, tree.Fold]]()
     for statement in kernel.body:
         if not isinstance(statement, tree.Let | tree.Assign) or statement.value is None:
             continue
