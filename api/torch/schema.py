@@ -128,6 +128,8 @@ class Schema:
                 slots[self._tensor_slots[own.name]], slots[slot] = given, [] if self._is_list[slot] else 0
             elif self._is_list[slot]:
                 slots[slot] = self._flattened(given, own.base)
+            elif isinstance(given, np.generic):
+                slots[slot] = given.item()
         return slots
 
     def _flattened(self, given: Any, type_: Type | str) -> list[Any]:
