@@ -33,7 +33,7 @@ def folds(kernel):
     return [own.fold for own in walk(Instance(kernel).prepared.body) if isinstance(own, ir.For)]
 
 
-def test_ties_zeros_and_untaken_sides(backend):
+def test_ties_zeros_and_untaken_sides():
     k = krn.compile("""kernel k(x: read f32[N], y: write f32[N, 8]) over (i in 0..N) {
         let root = sqrt(x[i]);
         y[i, 0] = abs(x[i]) + norm([x[i], x[i]]) + hypot(x[i], x[i]) + x[i] ** 1.5;

@@ -7,6 +7,7 @@ takes the domain in strips, so that its memory stays bounded.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 
 from krn.compiler import build, ir
 from krn.compiler.gradients.kernels.activity import Activity
@@ -100,10 +101,8 @@ class _Adjoint:
         uses = [*self.targets.uses, *self.scatters]
         for variables, _, value, when in self.in_place:
             own = axes_for(graph, variables)
-            uses += [
-                Use(tuple(own.values()), own, (), *pair, self.changes.in_place)
-                for pair in (((), when), ((when,), value))
-            ]
+            test = Use(tuple(own.values()), own, (), (), when, self.changes.in_place)
+            uses += test, replace(test, guards=(when,), value=value)
         self.cuts = choose_cuts(graph, uses, pullback.shared)
 
     def _of_cotangent(self, target: Node | ir.Var) -> Node:
