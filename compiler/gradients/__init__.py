@@ -15,7 +15,8 @@
 | `reverse` | Reverse mode: the forward sweep that saves, and the reverse sweep |
 | `cotangents`, `tape` | Where the reverse sweep has each cotangent, and each old value |
 | `checkpoints` | Loops in reverse |
-| `histories`, `rows` | Save less in them: a field that two turns need, and an array of which a turn writes one row |
+| `histories`, `placing` | Save a field once for two turns, or compute it where it is saved |
+| `rows` | Finds the arrays of which a turn writes one row |
 | `pruning`, `slicing` | Remove dead statements, and a kernel's dead stores |
 | `scopes` | Gives each temporary one short life |
 """

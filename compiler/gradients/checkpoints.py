@@ -26,6 +26,7 @@ from krn.compiler.gradients.cotangents import State, is_counted
 from krn.compiler.gradients.histories import shared
 from krn.compiler.gradients.jumps import as_counted
 from krn.compiler.gradients.moves import moved, whole
+from krn.compiler.gradients.placing import placed
 from krn.compiler.gradients.pruning import Live
 from krn.compiler.gradients.reverse import Sweeps
 from krn.compiler.gradients.rows import Row, early_readers, launches_on, rows_in
@@ -123,6 +124,8 @@ class Checkpointing(Sweeps):
             if state := sorted(needed & (changing | draft.writes(loop.body) & self.logged.keys())):
                 break
 
+        if record and isinstance(turns_again := record[-1], host.For):
+            record, reverse = placed(history, record[:-1], turns_again, reverse)
         checkpoints, copies = Tape(draft, "checkpoints", segment), Tape(draft, "first")
         saves, restores = list[host.Statement](), list[host.Statement]()
         before: host.Block = ()

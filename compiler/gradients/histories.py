@@ -7,7 +7,7 @@ for each turn k {                          a[0] = u
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from krn.compiler.gradients.draft import Draft
@@ -15,16 +15,23 @@ from krn.compiler.gradients.tape import Tape
 from krn.compiler.program import host
 
 
+def saves_in(history: Tape, turn: host.Block) -> Iterator[tuple[int, host.Launch]]:
+    """Those of whole buffers that each turn makes, with their places."""
+    for at, node in enumerate(turn):
+        if isinstance(node, host.Launch) and len(node.operands) == 2:
+            source, target = node.operands
+            yield from [(at, node)] * (target.buffer in history.slots and not source.subscripts)
+
+
 def shared(history: Tape, turn: host.Block, reverse: host.Block) -> tuple[host.Block, host.Block, host.Block]:
     """Gives what must be saved before the first turn, and the new turn and reverse sweep."""
     draft, starts, ends = history.draft, dict[str, host.Launch](), dict[str, str]()
-    for at, node in enumerate(turn):
-        if isinstance(node, host.Launch) and len(node.operands) == 2 and node.operands[1].buffer in history.slots:
-            source, slot = node.operands
-            if not source.subscripts and (name := _unchanged(draft, source.buffer, reversed(turn[:at]))):
-                starts.setdefault(name, replace(node, operands=(replace(source, buffer=name), slot)))
-            if not source.subscripts and (name := _unchanged(draft, source.buffer, turn[at + 1 :])):
-                ends.setdefault(name, slot.buffer)
+    for at, node in saves_in(history, turn):
+        source, slot = node.operands
+        if name := _unchanged(draft, source.buffer, reversed(turn[:at])):
+            starts.setdefault(name, replace(node, operands=(replace(source, buffer=name), slot)))
+        if name := _unchanged(draft, source.buffer, turn[at + 1 :]):
+            ends.setdefault(name, slot.buffer)
     # For a slot: the save of the same values a turn later.
     later = {ends[name]: save for name, save in starts.items() if name in ends}
     places, firsts = dict[str, tuple[str, int]](), list[host.Statement]()
@@ -43,7 +50,7 @@ def shared(history: Tape, turn: host.Block, reverse: host.Block) -> tuple[host.B
     kept = (
         own for own in turn if not (isinstance(own, host.Launch) and own.operands and own.operands[-1].buffer in gone)
     )
-    return tuple(firsts), _moved(tuple(kept), places), _moved(reverse, places)
+    return tuple(firsts), with_rows(tuple(kept), places), with_rows(reverse, places)
 
 
 def _unchanged(draft: Draft, buffer: str, statements: Iterable[host.Statement]) -> str | None:
@@ -56,16 +63,23 @@ def _unchanged(draft: Draft, buffer: str, statements: Iterable[host.Statement]) 
     return buffer
 
 
-def _moved(block: host.Block, places: dict[str, tuple[str, int]]) -> host.Block:
-    def operand(own: host.Operand) -> host.Operand:
-        if own.buffer not in places:
-            return own
-        (slot, offset), (row, *rest) = places[own.buffer], own.subscripts
-        row = host.Subscript(("typed", "add", "i64", row.begin, offset)) if offset else row
-        return replace(own, buffer=slot, subscripts=(row, *rest))
+def shifted(operand: host.Operand, offset: int) -> host.Operand:
+    """A row of a history, so many further on."""
+    first, *rest = operand.subscripts
+    begin = first.begin + offset if isinstance(first.begin, int) else ("typed", "add", "i64", first.begin, offset)
+    return replace(operand, subscripts=(host.Subscript(begin), *rest)) if offset else operand
 
-    nodes = (host.map_blocks(own, lambda inner: _moved(inner, places)) for own in block)
-    return tuple(
-        replace(own, operands=tuple(map(operand, own.operands))) if isinstance(own, host.Launch) else own
-        for own in nodes
-    )
+
+def with_rows(block: host.Block, places: dict[str, tuple[str, int]]) -> host.Block:
+    """`places` has for some histories another, and an offset in that."""
+
+    def operand(own: host.Operand) -> host.Operand:
+        slot, offset = places.get(own.buffer, ("", 0))
+        return shifted(replace(own, buffer=slot), offset) if slot else own
+
+    def statement(node: host.Statement) -> host.Statement:
+        if isinstance(node, host.Launch):
+            return replace(node, operands=tuple(map(operand, node.operands)))
+        return host.map_blocks(node, lambda inner: with_rows(inner, places))
+
+    return tuple(map(statement, block))
