@@ -8,7 +8,7 @@
 | `stages`, `rules` | What the passes know of a kernel; the standard programs that have a rule instead |
 | `draft` | The kernels, buffers and names of the program that is being written |
 | `routines`, `moves` | Write a small program into it; copies and sums of buffers |
-| `aliases`, `jumps` | Normalise the primal: no two operands are the same elements, and only `break` jumps |
+| `aliases`, `jumps`, `stacks` | Normalise the primal: its operands differ, only `break` jumps, and nothing is pushed |
 | `turns` | Counts a loop's turns, and finds its induction variables |
 | `activity` | Which buffers depend on the named inputs, and which reach the outputs |
 | `forward` | Forward mode |

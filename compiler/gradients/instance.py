@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cache
 
+from krn.compiler.gradients.activity import Activity
 from krn.compiler.gradients.aliases import without_aliases
 from krn.compiler.gradients.checkpoints import Checkpointing
 from krn.compiler.gradients.cotangents import Cotangents
@@ -17,6 +18,7 @@ from krn.compiler.gradients.request import INPUTS, OUTPUTS, Request, has_floats,
 from krn.compiler.gradients.routines import without_stand_ins
 from krn.compiler.gradients.rules import with_stand_ins
 from krn.compiler.gradients.scopes import finished
+from krn.compiler.gradients.stacks import without_pushes
 from krn.compiler.gradients.stages import as_program
 from krn.compiler.gradients.tape import Frame, Tape
 from krn.compiler.instance import Instance, shared_instance
@@ -27,7 +29,6 @@ from krn.compiler.signature import AccessorParameter, Signature, ValueParameter
 from krn.dsl import tree
 from krn.dsl.header import KernelHeader
 from krn.dsl.limits import deep_recursion
-from krn.dsl.mistakes import mistake
 from krn.dsl.types import Array, Complex, Scalar, Type
 
 Parameter = ValueParameter | AccessorParameter
@@ -54,10 +55,6 @@ class _Builder:
         self.request, self.names = request, names_for(header, request)
         self.primal = ProgramInstance(primal, instance_of)
         self.parameters = {own.name: own for own in self.primal.signature.parameters}
-        for own in self.primal.signature.accessors:
-            if own.mode == "push":
-                message = f"`{own.name}` is a stack, so `{primal.name}` has no derivative"
-                raise mistake(message, own.span, "fill the stack in a kernel of its own")
         self.outputs = [own for own in self.primal.signature.accessors if own.mode in OUTPUTS]
         tables = self.names.seeds, self.names.values, self.names.results
         self.draft = Draft(self.primal, rules, instance_of, (name for own in tables for name in own.values()))
@@ -83,7 +80,9 @@ class _Builder:
         request, names, found = self.request, self.names, list[Parameter]()
         for name, own in self.parameters.items():
             if isinstance(own, ValueParameter) or own.mode in INPUTS:
-                found.append(own if isinstance(own, ValueParameter) else self._accessor(name, name, "read"))
+                found.append(
+                    own if isinstance(own, ValueParameter) or own.mode == "push" else self._accessor(name, name, "read")
+                )
         for name in request.seeds:
             is_value = name in request.numbers or isinstance(self.parameters[name], ValueParameter)
             seed = ValueParameter(names.seeds[name], _type_of(self.parameters[name]))
@@ -96,6 +95,9 @@ class _Builder:
     def built(self) -> tuple[host.Program, tuple[Instance, ...]]:
         draft = self.draft
         body = normalised(draft, without_aliases(draft, renamed(draft.body, self.names.values)))
+        if any(own.mode == "push" for own in self.signature.accessors):
+            varied = Activity(draft).varied(body, frozenset(map(self.inner, self.request.names)))
+            body = without_pushes(draft, body, varied)
         first, again = self._reverse(unrolled(body)) if self.request.mode == "vjp" else (self._forward(body), ())
         results = frozenset(own.name for own in self.signature.accessors if own.mode == "write")
         again, needed = Pruner(draft).block(again, results)

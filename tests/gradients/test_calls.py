@@ -36,7 +36,10 @@ program fill(h: readwrite f64[T, N]) {
     for t in 1..T { over (i in 0..N) { h[t, i] = h[t - 1, i] * h[t - 1, i]; } }
 }
 program slices(h: readwrite f64[T], k: i64) { scale(h[0..k], h[k..2 * k], 2); }
-kernel keep(x: read f64[N], kept: push f64[]) over (i in 0..N) { kept.push(x[i]); }
+kernel keep(x: read f64[N], y: read f64[N], kept: push f64[], total: reduce(+) f64) over (i in 0..N) {
+    kept.push(y[i]);
+    total += x[i] * y[i];
+}
 """
 X = np.array([1.0, 2.0, 3.0])
 C, U = np.random.default_rng(0).uniform(0.1, 0.5, (2, 40))
@@ -91,9 +94,13 @@ def test_mistakes_in_a_call(call, message):
         call(module())
 
 
-def test_a_stack_is_refused():
-    with pytest.raises(krn.CompileError, match="`kept` is a stack"):
-        module().keep.vjp("x")(X, krn.Stack("f64", 3))
+def test_a_stack_stays_as_it_is_and_takes_no_derivative():
+    stack = krn.Stack("f64", 3)
+    assert_array_equal(module().keep.vjp("x")(X, 2 * X, stack), 2 * X)
+    assert len(stack) == 0
+    with pytest.raises(krn.CompileError, match="a derivative would flow into the stack `kept`") as refusal:
+        module().keep.vjp("y")(X, X, stack)
+    assert "kept.push(y[i])" in str(refusal.value)
 
 
 @pytest.mark.parametrize(
