@@ -56,13 +56,8 @@ class Ghosting:
         slicing: Callable[[Integers], Any] | None,
     ) -> None:
         """Of the accessor with this number, whose near box is in the block `target`. `slicing` gives its view."""
-        self.name, self._number, self._target, self._device, self._slicing = (
-            accessor.name,
-            number,
-            target,
-            device,
-            slicing,
-        )
+        self.name, self.number, self.target, self._device = accessor.name, number, target, device
+        self.slicing = slicing
         self.scatters, self._dtype = indirection.scatters, dtype_of(accessor.element)
         if indirection.by_column:
             count = prod(
@@ -79,26 +74,36 @@ class Ghosting:
         self._overwrites = indirection.overwrites and axes == len(accessor.dims) - accessor.whole_axes
         self._fetches = not self._overwrites and len(self._operators) < len(self._paths)
         self._sent: Array | None = None
+        is_sum = self._operators == {(): "add"} and self._dtype.char in "fdiIlL" and not self._overwrites
+        self._merging = self._add if is_sum else self._merge
 
-    def bring(self, ghosts: Ghosts, integers: Integers, operands: Operands) -> None:
-        store: Store = operands[self._number]
-        plane = None if self._target is None else store.chunks[self._target][DATA]
-        slicing = self._slicing and self._slicing(integers)
-        if id(ghosts) not in store.ghosts:
-            store.ghosts[id(ghosts)] = ghosts
+    def bring(self, ghosts: Ghosts, integers: Integers, operands: Operands) -> bool:
+        """Returns whether they are still under way; see `Ghosts.fetch`."""
+        if ghosts.is_idle:
+            return False
+        store: Store = operands[self.number]
+        plane = None if self.target is None else store.chunks[self.target][DATA]
+        slicing = self.slicing and self.slicing(integers)
         if not self.scatters:
-            ghosts.fetch(self._device, plane, slicing, (store.number, store.version, slicing))
-        else:
-            self._sent = ghosts.fetch(self._device, plane, slicing, None) if self._fetches else None
-            ghosts.spoil()
-            for path, neutral in self._neutrals.items():
-                _field(ghosts.values.view(self._dtype), path)[...] = neutral
-        ghosts.place(self._device, plane, slicing)
+            return ghosts.fetch(self._device, store, plane, slicing)
+        self._sent = ghosts.lend(self._device, store, plane, slicing, self._fetches, self._reset)
+        return False
+
+    def _reset(self, rows: Array) -> None:
+        for path, neutral in self._neutrals.items():
+            _field(rows.view(self._dtype), path)[...] = neutral
 
     def send_back(self, ghosts: Ghosts, integers: Integers, operands: Operands) -> None:
-        plane = None if self._target is None else operands[self._number].chunks[self._target][DATA]
+        if ghosts.is_idle:
+            return
+        plane = None if self.target is None else operands[self.number].chunks[self.target][DATA]
         sent, self._sent = self._sent, None
-        ghosts.send_back(self._device, plane, self._slicing and self._slicing(integers), self._merge, sent)
+        ghosts.send_back(self._device, plane, self.slicing and self.slicing(integers), self._merging, sent)
+
+    @np.errstate(all="ignore")
+    def _add(self, rows: Array, returned: Array, sent: Array | None) -> None:
+        """The usual `_merge`, in few calls."""
+        np.add(own := rows.view(self._dtype), returned.view(self._dtype), own)
 
     def _merge(self, rows: Array, returned: Array, sent: Array | None) -> None:
         if self._overwrites:

@@ -12,6 +12,7 @@
 | `slopes` | The partial derivatives |
 | `activity` | What a derivative flows through, and what is refused |
 | `forward` | Tangents |
+| `gathers` | The adjoint of a stage whose loops only add up and write |
 | `scatters`, `reverse`, `checkpoints` | The adjoint of any stage |
 | `plans`, `steps` | Drop what is dead, and declare the kernels |
 """

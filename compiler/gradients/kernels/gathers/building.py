@@ -1,11 +1,10 @@
-"""Executes a stage symbolically. A loop that only accumulates becomes folds, and one that writes becomes more variables."""
+"""Executes a stage symbolically. What a loop accumulates becomes a fold, and what it writes gets one more variable."""
 
 from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import MutableMapping
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import TypeAlias
 
 from krn.compiler import build, ir
@@ -63,8 +62,8 @@ class Builder:
         self._varied: dict[Node, bool] = {}
         stage, context, values = activity.flow.stage, Context(), dict[ir.Var, ir.Expr]()
         for var, begin, end in stage.domain:
-            bounds = (graph.trust(self.value(own, values)) for own in (begin, end))
-            context, values[var], _ = self.enter(var.name, *bounds, context, may_shift=True)
+            first, last = (graph.trust(self.value(own, values)) for own in (begin, end))
+            context, values[var], _ = self.enter(var.name, first, last, context, may_shift=True)
         if group := stage.group:
             for (var, begin, _), size, local, number in zip(stage.domain, *group, strict=True):
                 offset = self.value(build.sub(var, begin), values)
@@ -94,8 +93,10 @@ class Builder:
             return args[0]
         return self.graph.op(expr.name, *args, type_=expr.type)
 
-    def enter(self, name: str, begin: ir.Expr, end: ir.Expr, context: Context, may_shift: bool) -> tuple[Context, ir.Expr, tuple[ir.Expr, ir.Expr]]:
-        """The context in a range, the value of its variable, and the bounds of the new one. A band counts from its begin."""
+    def enter(
+        self, name: str, begin: ir.Expr, end: ir.Expr, context: Context, may_shift: bool
+    ) -> tuple[Context, ir.Expr, tuple[ir.Expr, ir.Expr]]:
+        """The context in a range, its counter's value, and the new variable's bounds. A band counts from its begin."""
         graph = self.graph
         lowers, uppers = list(operands(graph, "max", begin)), list(operands(graph, "min", end))
         widths = ((low, graph.op("sub", high, low)) for low in lowers for high in uppers if not graph.is_fixed(low))
@@ -145,10 +146,10 @@ class Builder:
         source = Source(self._memories[key], memory.borders or (None,) * len(place.indices), path)
         node = graph.load(source, [self.value(own, values) for own in indices], scalar_at(memory.element, place.path))
         assert isinstance(node, Node)
-        others = [var.box for var in context.variables if var not in node.free]
-        if all(free(own) <= node.free for own in context.guards) and not any(None in box for box in others):
-            tests = (*context.guards, *(graph.op("lt", *box) for box in others))  # type: ignore[arg-type]
-            graph.valid.setdefault(node, reduce(lambda a, b: graph.op("and", a, b), tests, ir.TRUE))
+        others = [var for var in context.variables if var not in node.free]
+        if all(free(own) <= node.free for own in context.guards) and all(var.is_boxed for var in others):
+            tests = (*context.guards, *(graph.op("lt", *var.edges) for var in others))
+            graph.valid.setdefault(node, graph.node(build.all_of(tests)))
         return node
 
     def write(self, write: ir.Store | ir.Reduce, values: _Values, context: Context) -> None:
@@ -165,7 +166,9 @@ class Builder:
     def branch(self, branch: ir.If, values: _Values, context: Context) -> None:
         graph, condition = self.graph, self.value(branch.condition, values)
         arms = ChainMap({}, values), ChainMap({}, values)
-        for block, own, holds in zip((branch.then, branch.otherwise), arms, (condition, graph.op("not", condition)), strict=True):
+        for block, own, holds in zip(
+            (branch.then, branch.otherwise), arms, (condition, graph.op("not", condition)), strict=True
+        ):
             if holds != ir.FALSE:
                 self.block(block, own, context.under(holds))
         for var in carried_by((branch,)):
@@ -195,11 +198,19 @@ class Builder:
                 results[where] = graph.usual_fold(op, counter, *bounds, term)
                 results[best] = graph.usual_fold(op[3:], counter, *bounds, term)
         for var, mark in () if ends_early or op.startswith("arg") else marks.items():
-            for name in _ACCUMULATING if var.type.is_integer else _ACCUMULATING[:4] if var.type.is_float else ("and", "or"):
+            for name in (
+                _ACCUMULATING if var.type.is_integer else _ACCUMULATING[:4] if var.type.is_float else ("and", "or")
+            ):
                 term = self.term(turn[var], mark, name)
-                if term is not None and own_marks.isdisjoint(free(term)) and not (name != "add" and self.is_varied(term)):
+                if (
+                    term is not None
+                    and own_marks.isdisjoint(free(term))
+                    and not (name != "add" and self.is_varied(term))
+                ):
                     total = graph.usual_fold(name, counter, *bounds, graph.when(tests, term, identity(name, var.type)))
-                    results[var] = total if values[var] == identity(name, var.type) else graph.op(name, values[var], total)
+                    results[var] = (
+                        total if values[var] == identity(name, var.type) else graph.op(name, values[var], total)
+                    )
                     break
         values.update(results)
 

@@ -33,7 +33,11 @@ class Result:
     @cached_property
     def loads(self) -> list[Node]:
         nodes = nodes_in((self.value, self.when, *self.place.args))
-        return [own for own in nodes if own.name == "load" and not (self.kind == "update" and own.data.memory.name == self.name)]
+        return [
+            own
+            for own in nodes
+            if own.name == "load" and not (self.kind == "update" and own.data.memory.name == self.name)
+        ]
 
 
 def _moving(place: Node) -> list[ir.Expr | None]:
@@ -63,16 +67,16 @@ class Launches:
     def __init__(self, graph: Graph) -> None:
         self.graph, self._launches = graph, list[_Launch]()
 
-    def add(self, result: Result, joins: bool = True) -> None:
+    def add(self, result: Result) -> None:
         """It goes to the first launch over its axes that is late enough."""
         start = 0
         for at, launch in enumerate(self._launches):
             if found := list(launch.conflicts(result)):
                 start = at + (not all(found))
-        fitting = (own for own in self._launches[start:] if own.axes == result.axes and joins)
-        if (launch := next(fitting, None)) is None:
-            self._launches.append(launch := _Launch(result.axes))
-        self._put(launch, result)
+        fitting = (own for own in self._launches[start:] if own.axes == result.axes)
+        if (chosen := next(fitting, None)) is None:
+            self._launches.append(chosen := _Launch(result.axes))
+        self._put(chosen, result)
 
     def add_together(self, results: list[Result]) -> None:
         """They may load what the others change."""
@@ -92,23 +96,27 @@ class Launches:
 
     def write(self, plan: Plan, sites: Mapping[str, int]) -> None:
         """Raises `UnsuitedError`."""
-        sums = Sums(plan)
+        sums = Sums(plan, self.graph.scalars)
         for launch in self._launches:
             axes = {own: ir.Var(own.name, I64) for own in launch.axes}
             emitter = Emitter(axes, sites, lambda place: sums.place(place) if is_struct(place.memory) else place)
             self._write(launch, emitter)
-            boxes = ([as_tree(edge) for edge in own.box if edge is not None] for own in launch.axes)
-            plan.launch([Range(var, *box) for var, box in zip(axes.values(), boxes, strict=True)], emitter.out.draft.block)
+            plan.launch([Range(var, *map(as_tree, own.edges)) for own, var in axes.items()], emitter.out.draft.block)
         sums.commit()
 
     def _write(self, launch: _Launch, emitter: Emitter) -> None:
         graph, out = self.graph, emitter.out
         roots = [root for own in launch.results for root in (own.when, graph.when([own.when], own.value))]
-        emitter.note_borders(roots := with_early_folds(graph, roots, launch.axes))
+        roots = with_early_folds(graph, roots, launch.axes)
+        emitter.note_borders([*roots, *(own.place for own in launch.results)])
         values = emitter.values(roots)
         for result, when, value in zip(launch.results, values[::2], values[1::2], strict=True):
             if result.kind != "update":
                 with out.when(when), emitter.nested():
                     place, type_ = emitter.place(result.place), result.place.type
-                    total = build.add(build.widened(out.load("old", type_, place)), value) if result.kind == "add" else value
+                    total = (
+                        build.add(build.widened(out.load("old", type_, place)), value)
+                        if result.kind == "add"
+                        else value
+                    )
                     out.emit(ir.Store(place, build.cast(total, type_)))

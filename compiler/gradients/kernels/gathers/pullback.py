@@ -9,7 +9,7 @@ A value without variables is the exception. Its terms go on unsummed, so that a 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from heapq import heappop, heappush
 from typing import NamedTuple, TypeAlias
@@ -23,12 +23,12 @@ from krn.compiler.gradients.kernels.gathers.graph import (
     Node,
     UnsuitedError,
     free,
-    has_fold,
     is_a,
     is_pure,
+    nodes_in,
 )
 from krn.compiler.gradients.kernels.gathers.sums import can_sum, safe, summed
-from krn.compiler.gradients.kernels.slopes import Derivative, Slope, flowing, plus, slope
+from krn.compiler.gradients.kernels.slopes import LINEARISED, Derivative, Slope, flowing, plus, slope
 from krn.dsl.types import Scalar
 
 _Guarded: TypeAlias = list[tuple[list[ir.Expr], Derivative]]
@@ -67,6 +67,7 @@ class Pullback:
         self.graph, self.is_varied, self.plain = graph, builder.is_varied, graph.plain()
         self.shared = list[ir.Expr]()  # the cotangents of products, which all their terms use
         self._rounded: dict[ir.Expr, ir.Expr] = {}
+        self._recalled: dict[ir.Expr, list[ir.Expr]] = {}  # the values that stand for a node
         self._terms: dict[ir.Expr, list[Term]] = {}
         self._pending = list[tuple[int, Node]]()
         self._sites = list[Site]()
@@ -109,7 +110,9 @@ class Pullback:
         # Where the sum has no terms, the kernel may never have computed the node. It must then not fault, nor give NaN.
         is_filtered = any(own not in outside and not is_a(own, "bound") for own in guards)
         facts = Facts(graph, variables=context.variables).given(*outside)
-        may_be_empty = len(outside) < len(guards) or not all(facts.hold(graph.op("lt", *var.box)) for var in others)  # type: ignore[arg-type]
+        may_be_empty = len(outside) < len(guards) or not all(
+            var.is_boxed and facts.hold(graph.op("lt", *var.edges)) for var in others
+        )
         value = self.plain(node)
         if may_be_empty and ((is_filtered and self._is_a_product(node)) or safe(graph, value, facts) is not value):
             context = context.under(graph.op("ne", total, 0))
@@ -117,9 +120,11 @@ class Pullback:
 
     def _can_drop(self, others: list[Index], context: Context) -> bool:
         """A variable that stays must keep the bounds that data gives it."""
-        unbounded = {var for var in context.variables if var not in others and None in var.box}
+        unbounded = {var for var in context.variables if var not in others and not var.is_boxed}
         ties = (free(own) for own in context.guards if is_a(own, "bound"))
-        return can_sum(self.graph, others, context.guards) and not any(own & unbounded and own & {*others} for own in ties)
+        return can_sum(self.graph, others, context.guards) and not any(
+            own & unbounded and own & {*others} for own in ties
+        )
 
     def _merged(self, terms: list[Term]) -> list[Term]:
         """Those with the same ranges become one."""
@@ -127,7 +132,9 @@ class Pullback:
         for term in terms:
             bounds = frozenset(own for own in term.context.guards if is_a(own, "bound"))
             is_ordered = all(map(is_pure, bounds))  # else a guard before one may protect it
-            groups.setdefault((frozenset(term.context.variables), bounds if is_ordered else term.context.guards), []).append(term)
+            groups.setdefault(
+                (frozenset(term.context.variables), bounds if is_ordered else term.context.guards), []
+            ).append(term)
         return [self._one(own) for own in groups.values()]
 
     def _one(self, terms: list[Term]) -> Term:
@@ -137,7 +144,9 @@ class Pullback:
             if all(guard in rest if is_pure(guard) else rest[:1] == [guard] for rest in rests):
                 common.append(guard)
                 rests = [[own for own in rest if own is not guard] for rest in rests]
-        reach, total = self._combined([(rest, Derivative(own.value, own.is_gated)) for rest, own in zip(rests, terms, strict=True)])
+        reach, total = self._combined(
+            [(rest, Derivative(own.value, own.is_gated)) for rest, own in zip(rests, terms, strict=True)]
+        )
         return Term(Context(first.variables, tuple(common)).under(reach), total.value, total.is_gated)
 
     def _combined(self, terms: _Guarded) -> tuple[ir.Expr, Derivative]:
@@ -155,7 +164,10 @@ class Pullback:
             zero = ir.FALSE, Derivative(build.const(0, terms[0][1].value.type), is_gated=True)
             (a, then), (b, otherwise) = (self._combined(own) if own else zero for own in sides)
             reach.append(graph.branch(guard, a, b))
-            total = self._plus(total, Derivative(graph.branch(guard, then.value, otherwise.value), then.is_gated and otherwise.is_gated))
+            total = self._plus(
+                total,
+                Derivative(graph.branch(guard, then.value, otherwise.value), then.is_gated and otherwise.is_gated),
+            )
         assert total
         return graph.node(build.any_of(reach)), total
 
@@ -181,35 +193,54 @@ class Pullback:
             case "fold" | "unknown":
                 raise UnsuitedError
             case _:
+                if node.name == LINEARISED:
+                    self._recalled.setdefault(node.args[-1], []).append(self.plain(node))
                 for at in (at for at in flowing(node) if self.is_varied(node.args[at])):
-                    own = self._slope(node, at, term).of(Derivative(term.value, term.is_gated), node.args[at].type, graph.node)
+                    own = self._slope(node, at, term).of(
+                        Derivative(term.value, term.is_gated), node.args[at].type, graph.node
+                    )
                     self._add(node.args[at], Term(term.context, graph.node(own.value), own.is_gated))
 
     def _slope(self, node: Node, at: int, term: Term) -> Slope:
         """A divisor that many terms share is inverted once."""
         graph, args, result = self.graph, tuple(map(self.plain, node.args)), self.plain(node)
-        is_shared: Callable[[ir.Expr], bool] = lambda own: free(own) < {*term.context.variables}  # noqa: E731
-        if node.name == "div" and is_shared(args[1]):
-            result = graph.op("mul", args[0], graph.op("div", 1, args[1]))
+
+        def is_shared(divisor: ir.Expr) -> bool:
+            return free(divisor) < {*term.context.variables}
+
+        def inverted(own: ir.Expr) -> ir.Expr:
+            if isinstance(own, Node) and own.name == "div" and is_shared(own.args[1]):
+                return graph.op("mul", own.args[0], graph.op("div", 1, own.args[1]))
+            return own
+
+        if node.name in ("mul", "fma", "div"):
+            args, result = (args if node.name == "div" else tuple(map(inverted, args))), inverted(result)
         found = slope(ir.Op(node.name, args, node.type), at, result, graph.node)
         if found.divisor is None or not is_shared(divisor := graph.node(found.divisor)):
             return found
         inverse = graph.op("div", 1, divisor)
-        return replace(found, factor=inverse if found.factor is None else build.mul(found.factor, inverse), divisor=None)
+        return replace(
+            found, factor=inverse if found.factor is None else build.mul(found.factor, inverse), divisor=None
+        )
 
     def _is_a_product(self, node: Node) -> bool:
         return node.name == "fold" and factors_of(node.args[2]) is not None
 
     def _into_product(self, fold: Node, term: Term) -> Term:
-        """Its cotangent must be a plain factor. A test of results, as in a ReLU, becomes a zero in that.
+        """Its cotangent must be a plain factor. A test of its result, as in a ReLU, becomes a zero in that.
 
         Beside halves it is rounded to their type, since matrix units take nothing else.
         """
         graph, guards, value = self.graph, term.context.guards, self.plain(fold)
-        first = next((at for at, own in enumerate(guards) if has_fold(own)), len(guards))
+        results = {value, *self._recalled.get(fold, ())}
+        first = next((at for at, own in enumerate(guards) if not results.isdisjoint(nodes_in([own]))), len(guards))
         facts = Facts(graph, variables=term.context.variables).given(*guards[:first])
         is_reach = any(isinstance(own, Node) and own.args[:1] == (term.value,) for own in guards)
-        if is_reach or any(is_a(own, "bound") for own in guards[first:]) or (guards[first:] and safe(graph, value, facts) is not value):
+        if (
+            is_reach
+            or any(is_a(own, "bound") for own in guards[first:])
+            or (guards[first:] and safe(graph, value, facts) is not value)
+        ):
             first = len(guards)
         cotangent = whole = graph.when(guards[first:], term.value)
         if half := _half_of(factors_of(fold.args[2]) or ()):
