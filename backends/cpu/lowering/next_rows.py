@@ -34,6 +34,7 @@ class NextRows:
                 if self._row in variables_in(*place.indices):
                     row = build.add(front, 1 - wavefront.lags.get(stage, 0))
                     found.setdefault((place.memory, planes), _moved(place, self._row, row))
+        self._known = known
         self._inputs = list(found.values())[:_MAX_STREAMS]
         # A chain's sink has its stores to wait for.
         self._hosts = [stage for stage in pipeline.stages if not stage.is_sink]
@@ -73,8 +74,13 @@ class NextRows:
         return fetched(self._inputs), *outputs
 
     def in_loop(self, stage: Stage, lane: ir.Var, width: int) -> ir.Block:
-        """In a chain: what goes before each vector of a stage."""
-        if self._pipeline.carries or stage not in self._hosts:
+        """What goes before each vector of a stage. A turn fetches the next row of a plane that is its own."""
+        if self._pipeline.carries:
+            turn, body = self._pipeline.turn, stage.interior_body or stage.body
+            places = leading_places(body, self._along.var, self._known | {turn})
+            own = (place for place in places if {turn, self._row} <= variables_in(*place.indices))
+            return tuple(_early(_moved(place, self._row, build.add(self._row, 1))) for place in own)
+        if stage not in self._hosts:
             return ()
         count, passed = len(self._hosts), build.sub(build.sub(self._along.var, lane), self._begin)
         start = build.add(self._begin, build.mul(self._share, self._hosts.index(stage)))

@@ -9,7 +9,7 @@ from krn.compiler import build, ir
 from krn.compiler.nest.model import Stage
 from krn.compiler.nest.strides import Stride, Strides, weighted
 from krn.compiler.passes.flatten import flat_index
-from krn.compiler.traverse import MemoryAccess, accesses_in
+from krn.compiler.traverse import MemoryAccess, accesses_in, variables_in
 from krn.dsl.layout import size_of
 from krn.dsl.types import F64, I64
 
@@ -39,6 +39,7 @@ class Output:
 
 def find_output(kernel: ir.Kernel, stage: Stage, strides: Strides, target: Target) -> Output | None:
     known, body = {*kernel.scalars, *(axis.var for axis in stage.axes)}, stage.usual_body
+    known |= {kernel.pipeline.turn} if kernel.pipeline else set()
     places = [
         place
         for store in body
@@ -55,6 +56,8 @@ def find_output(kernel: ir.Kernel, stage: Stage, strides: Strides, target: Targe
     written: ir.Expr = build.const(sum(size_of(place.memory.element) for place in streamed), F64)
     for axis in stage.axes:
         written = build.mul(written, build.cast(axis.length, F64))
+    if (pipeline := kernel.pipeline) and any(pipeline.turn in variables_in(*place.indices) for place in streamed):
+        written = build.mul(written, build.cast(pipeline.turns, F64))
     streams = build.op("ge", written, _STREAMED_BYTES) if streamed else ir.FALSE
     if streamed and target.is_amd:
         (row,) = (axis.length for axis in stage.axes if axis.var is strides.var)
