@@ -27,11 +27,11 @@ def shared(history: Tape, turn: host.Block, reverse: host.Block) -> tuple[host.B
     """Gives what must be saved before the first turn, and the new turn and reverse sweep."""
     draft, starts, ends = history.draft, dict[str, host.Launch](), dict[str, str]()
     for at, node in saves_in(history, turn):
-        source, slot = node.operands
+        source, target = node.operands
         if name := _unchanged(draft, source.buffer, reversed(turn[:at])):
-            starts.setdefault(name, replace(node, operands=(replace(source, buffer=name), slot)))
+            starts.setdefault(name, replace(node, operands=(replace(source, buffer=name), target)))
         if name := _unchanged(draft, source.buffer, turn[at + 1 :]):
-            ends.setdefault(name, slot.buffer)
+            ends.setdefault(name, target.buffer)
     # For a slot: the save of the same values a turn later.
     later = {ends[name]: save for name, save in starts.items() if name in ends}
     places, firsts = dict[str, tuple[str, int]](), list[host.Statement]()

@@ -34,8 +34,9 @@ class Tape:
 
     def allocations(self, turns: Formula | None = None) -> host.Block:
         slots, self.slots = self.slots, {}
-        for name, dims in slots.items() if turns is not None else ():
-            self.draft.dims[name] = ("add", turns, self.margins[name]) if name in self.margins else turns, *dims
+        if turns is not None:
+            for name, dims in slots.items():
+                self.draft.dims[name] = ("add", turns, self.margins[name]) if name in self.margins else turns, *dims
         return tuple(host.Allocate(name, self.draft.dims[name]) for name in slots)
 
     def kept(self, name: str, row: Row | None = None) -> Pair:
