@@ -18,5 +18,6 @@
 | `histories`, `placing` | Save a field once for two turns, or compute it where it is saved |
 | `rows` | Finds the arrays of which a turn writes one row |
 | `pruning`, `slicing` | Remove dead statements, and a kernel's dead stores |
+| `keeping` | Splits a kernel, so that a later backward pass has the sums of its products |
 | `scopes` | Gives each temporary one short life |
 """

@@ -19,6 +19,10 @@ struct Line { slope: f64, offsets: f64[2] }
 kernel layer<T>(x: read T[M, K], w: read T[K, N], gain: T = 1.0, y: write T[M, N]) over (i in 0..M, j in 0..N) {
     y[i, j] = gain * tanh(sum(x[i, k] * w[k, j] for k in 0..K));
 }
+kernel gated(x: read f64[M, K], w: read f64[N, K], y: write f64[M, N]) over (i in 1..M, j in 0..N) {
+    let gate = sum(x[i, k] * w[j, k] for k in 0..K);
+    y[i, j] = sin(gate) * sum(x[i - 1, k] * w[j, k] for k in 0..K);
+}
 kernel pick(x: read f64[N], at: read i64[M], y: write f64[M + 1], top: reduce(max) f64, signs: write i32[M])
     over (i in 0..M) {
     y[i] = x[at[i]] ** 2;
@@ -81,6 +85,13 @@ def test_both_modes_and_a_value_as_a_tensor(torch, ops, random):
     assert torch.autograd.gradcheck(ops.layer, arguments, check_forward_ad=True, check_batched_grad=True)
 
 
+def test_the_sums_of_products_are_kept_for_the_backward_pass(torch, ops, random):
+    x, w = random(4, 3), random(5, 3)
+    found, wanted = ops.gated(x, w), (x[1:] @ w.T).sin() * (x[:-1] @ w.T)
+    torch.testing.assert_close(found.grad_fn.saved_tensors[0], torch.stack([x[1:] @ w.T, x[:-1] @ w.T]))
+    torch.testing.assert_close(*(torch.autograd.grad(own.sum(), (x, w)) for own in (found, wanted)))
+
+
 def test_several_outputs_of_which_some_are_unused(torch, ops, random, place):
     x, at = random(5), torch.tensor([4, 0, 4], device=place)
     y, top, signs = ops.pick(x, at)
@@ -139,7 +150,6 @@ def test_one_compilation_serves_all_sizes(torch, ops, random, place):
             torch.testing.assert_close(*(torch.autograd.grad(own(x, at), x) for own in (compiled, loss)))
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_function_transforms(torch, ops, random):
     x, w = random(3, 4).detach(), random(4, 2).detach()
     for transform in (torch.func.jacrev, torch.func.jacfwd):
@@ -167,6 +177,7 @@ def test_mistakes_name_their_cause(torch, ops, random, place):
     for message, call in {
         r"`w: read T\[K, N\]`: expected shape \(4, 4\), got \(3, 4\)": lambda: ops.layer(x, x),
         "expected 2 axes": lambda: ops.layer(x.to("meta"), w[0].to("meta")),
+        "on different devices": lambda: ops.layer(x, w.to("meta")),
         "krn never casts": lambda: ops.layer(x, w.float()),
         "no parameter 'gian'; did you mean 'gain'": lambda: ops.layer(x, w, gian=2),
         "returns y, and does not take it": lambda: ops.layer(x, w, y=x),
