@@ -8,14 +8,15 @@
 | `stages`, `rules` | What the passes know of a kernel; the standard programs that have a rule instead |
 | `draft` | The kernels, buffers and names of the program that is being written |
 | `routines`, `moves` | Write a small program into it; copies and sums of buffers |
-| `aliases`, `jumps` | Normalise the primal: no two operands are the same elements, and only `break` jumps |
+| `aliases`, `jumps`, `stacks` | Normalise the primal: its operands differ, only `break` jumps, and nothing is pushed |
 | `turns` | Counts a loop's turns, and finds its induction variables |
 | `activity` | Which buffers depend on the named inputs, and which reach the outputs |
 | `forward` | Forward mode |
 | `reverse` | Reverse mode: the forward sweep that saves, and the reverse sweep |
 | `cotangents`, `tape` | Where the reverse sweep has each cotangent, and each old value |
 | `checkpoints` | Loops in reverse |
-| `histories`, `rows` | Save less in them: a field that two turns need, and an array of which a turn writes one row |
+| `histories`, `placing` | Save a field once for two turns, or compute it where it is saved |
+| `rows` | Finds the arrays of which a turn writes one row |
 | `pruning`, `slicing` | Remove dead statements, and a kernel's dead stores |
 | `keeping` | Splits a kernel, so that a later backward pass has the sums of its products |
 | `scopes` | Gives each temporary one short life |
