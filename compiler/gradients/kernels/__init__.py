@@ -14,6 +14,7 @@
 | `forward` | Tangents |
 | `gathers` | The adjoint of a stage whose loops only add up and write |
 | `scatters`, `reverse`, `checkpoints` | The adjoint of any stage |
+| `hoisting` | Keeps that from repeating a loop that a row shares |
 | `plans`, `steps` | Drop what is dead, and declare the kernels |
 """
 

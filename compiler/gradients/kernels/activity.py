@@ -13,6 +13,7 @@ from krn.compiler.gradients.kernels.aliasing import Aliasing
 from krn.compiler.gradients.kernels.model import Stage, has_floats, is_private
 from krn.compiler.gradients.kernels.primal import Primal
 from krn.compiler.gradients.kernels.slopes import flowing
+from krn.compiler.lowering.values import scalar_at
 from krn.compiler.traverse import MemoryAccess, expressions_of, subexpressions, walk
 from krn.dsl import tree
 from krn.dsl.errors import CompileError, Diagnostic
@@ -44,7 +45,8 @@ def _is_bitcast(node: ir.Expr, from_float: bool) -> bool:
 class Flow:
     """Of one stage. Its nodes are variables, arrays, and the old and new contents of parameters and temporaries."""
 
-    def __init__(self, primal: Primal, stage: Stage) -> None:
+    def __init__(self, primal: Primal, stage: Stage, overwritten: Set[str]) -> None:
+        """The old contents of the `overwritten` buffers do not outlast it, if it writes to them."""
         self.primal, self.stage, self.aliasing = primal, stage, Aliasing(stage.body, primal.scalars)
         self.written = self.aliasing.written
         self._sources: dict[Hashable, list[Hashable]] = {}
@@ -55,15 +57,10 @@ class Flow:
         self._stacks = {
             own.name for own in primal.kernel.parameters if isinstance(own, tree.Accessor) and own.mode == "push"
         }
-        self.overwritten = {
-            name
-            for name in self.written
-            if name in primal.plan.temporaries or (stage is primal.main and name in primal.overwritten)
-        }
         for scalar in primal.scalars:
             self._link(scalar, [_old(scalar.name)])
         for name in self.written:
-            self._link(_new(name), [_old(name)] * (name not in self.overwritten))
+            self._link(_new(name), [_old(name)] * (name not in overwritten))
             if self.aliasing.crosses_a_barrier(name) and not primal.are_apart(stage, name):
                 store = next(own.access for own in self.aliasing.sites[name] if own.writes)
                 self._refuse(
@@ -120,7 +117,7 @@ class Flow:
             self._refuse(node, write, "local memory", "write the kernel without a group; it is tiled for you")
         elif memory.name in self._stacks and memory.space == ir.Space.BUFFER:
             self._refuse(node, write, "a stack, whose items have no set order")
-        elif not has_floats(memory.element):
+        elif not scalar_at(memory.element, write.place.path).is_float:
             return
         elif isinstance(write, ir.Atomic):
             self._refuse(node, write, "this atomic", "use `reduce`, or one operator whose results are not used")

@@ -92,7 +92,11 @@ class Checkpoints:
                 out.let("stop", build.add(reached, self._stride(build.sub(wanted, reached)))),
                 ir.Var("turn", I64),
             )
-            out.emit(ir.For(turn, reached, stop, advance(turn)), ir.Assign(reached, stop))
+            bounds = (
+                build.op("max", reached, 0),
+                build.op("min", stop, wanted),
+            )  # as they are, but so that proofs see it
+            out.emit(ir.For(turn, *bounds, advance(turn)), ir.Assign(reached, stop))
             with out.when(build.op("lt", stop, wanted)):
                 out.emit(ir.Assign(top, build.add(top, 1)))
                 self._save(stop, self.variables, self.arrays)

@@ -81,7 +81,7 @@ class _Tangents:
             out.emit(write)
         elif place.memory.space == ir.Space.BUFFER and place.memory.name in self.tracked:
             own = moved(place, self.memories[place.memory.name])
-            if isinstance(write, ir.Store):
+            if type(write) is ir.Store:
                 out.emit(ir.Store(own, build.cast(self.dual(write.value)[1], write.value.type)))
             elif self.activity.reaches(write.value):
                 out.emit(ir.Reduce("add", own, self.dual(write.value)[1]))

@@ -19,14 +19,16 @@ from krn.compiler.gradients.kernels.model import Group, Range, Stage, box_of, st
 from krn.compiler.gradients.kernels.plans import Plan
 from krn.compiler.gradients.kernels.tapes import taped
 from krn.compiler.instance import Instance
+from krn.compiler.passes.dead_code import remove_dead_code
 from krn.compiler.passes.promote import freeze_variables, frozen, promote_arrays
 from krn.compiler.passes.simplify import simplify, simplify_block
 from krn.compiler.passes.unroll import unroll
-from krn.compiler.passes.updates import only_operators, reducing_atomics, updates_in
-from krn.compiler.traverse import MemoryAccess, accesses_in, map_blocks, rewrite, walk
+from krn.compiler.passes.updates import only_operators, updates_in
+from krn.compiler.traverse import MemoryAccess, accesses_in, map_blocks, rewrite, used_in, walk
 from krn.dsl import tree
 from krn.dsl.checker.untyped import element_of, shape_of_type
 from krn.dsl.source import Span
+from krn.dsl.types import Scalar
 
 _INTO_SCALARS = [simplify, *[unroll, promote_arrays, freeze_variables, simplify] * 2]
 
@@ -54,13 +56,12 @@ class Primal:
         body = in_registers(self._with_settled_updates(stage), self.scalars)
         stage = taped(plan, replace(stage, body=_tidied(body)), self.scalars, self.overwritten)
         stage = replace(stage, body=_tidied(folds.as_sums(stage.body)))
-        later = list[Stage]()
+        self.later = list[Stage]()
         for runs in chains:
             own = [self._in_scalars(replace(each, body=self._unchecked(each.body))) for each in runs.stages()]
             plan.steps += map(runs.values_of, (stage, *own[:-1]))
-            later += own
-        *earlier, self.main = reductions.as_sums(plan, stage)
-        self.stages = [*earlier, self.main, *later]
+            self.later += own
+        *self.earlier, self.main = reductions.as_sums(plan, stage)
 
     def as_kernel(self, stage: Stage) -> ir.Kernel:
         """For the passes that take one. Its domain is a box."""
@@ -115,10 +116,10 @@ class Primal:
         shared = {own.name for at, own in enumerate(updates_in(self._instance.prepared.body)) if at not in apart}
         uniform = {memory.name: op for memory, op in only_operators(kernel).items()}
         loaded = {own.place.memory.name for own in accesses_in(stage.body) if own.place.memory.borders}
-        atomics = reducing_atomics(kernel)
+        atomics = self._reducing_atomics(stage)
 
         def settled(own: ir.Statement) -> ir.Block:
-            if isinstance(own, ir.Atomic) and own.place.memory in atomics and own.place.memory.name in self.memories:
+            if isinstance(own, ir.Atomic) and own.var in atomics:
                 return (ir.Reduce(own.op, own.place, *own.operands),)
             if not isinstance(own, ir.Update) or own.place.memory.space != ir.Space.BUFFER:
                 return (own,)
@@ -132,6 +133,19 @@ class Primal:
             return (own if is_shared else ir.Store(own.place, own.value),)
 
         return simplify_block(rewrite(stage.body, settled))
+
+    def _reducing_atomics(self, stage: Stage) -> set[ir.Var]:
+        """The results of those on a buffer's floats, where all have one operator and none is used."""
+        found, used = dict[str, list[ir.Atomic]](), used_in(remove_dead_code(stage.body))
+        for own in accesses_in(stage.body):
+            if isinstance(own, ir.Atomic) and own.var.type.is_float and own.place.memory.space == ir.Space.BUFFER:
+                found.setdefault(own.place.memory.name, []).append(own)
+        results = set[ir.Var]()
+        for name, atomics in found.items():
+            ops, variables = {own.op for own in atomics}, {own.var for own in atomics}
+            allowed = ("add", "min", "max") if isinstance(self.memories[name].element, Scalar) else ("add",)
+            results |= variables if len(ops) == 1 and ops <= {*allowed} and used.isdisjoint(variables) else set()
+        return results
 
     def span_of(self, wanted: ir.Statement) -> Span:
         """Of a statement of the main stage."""

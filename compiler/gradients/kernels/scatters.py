@@ -14,13 +14,23 @@ from typing import TypeAlias
 
 from krn.compiler import build, ir
 from krn.compiler.gradients.kernels.activity import Activity
-from krn.compiler.gradients.kernels.model import MAX_AXES, columns, is_formula, moved, over_elements
+from krn.compiler.gradients.kernels.model import MAX_AXES, columns, is_formula, moved, over_elements, storage
 from krn.compiler.gradients.kernels.plans import Plan
 from krn.compiler.gradients.kernels.reverse import transposed
 from krn.compiler.lowering.values import Path, each_scalar, scalar_at
-from krn.compiler.traverse import MemoryAccess
+from krn.compiler.passes.simplify import simplify_block
+from krn.compiler.traverse import (
+    MemoryAccess,
+    accesses_in,
+    assigned_in,
+    defined_by,
+    place_expressions,
+    rewrite,
+    variables_in,
+    walk,
+)
 from krn.compiler.writer import Writer
-from krn.dsl.types import Complex, Struct
+from krn.dsl.types import BOOL, Complex, Struct
 
 _Part: TypeAlias = tuple[str, tuple[ir.Expr | None, ...]]  # a buffer, and its fixed indices
 
@@ -31,8 +41,40 @@ def scatter(plan: Plan, activity: Activity, cotangents: Mapping[str, ir.Memory],
         plan.fill(cotangents[name])
     for scalar, own in transposed(out, stage.body, activity, buffers).items():
         out.emit(ir.Reduce("add", ir.Place(cotangents[scalar.name], ()), own.value))
-    plan.steps.append(replace(stage, body=out.draft.block))
+    plan.steps.append(replace(stage, body=_with_running_sums(simplify_block(out.draft.block))))
     buffers.sums.commit()
+
+
+def _with_running_sums(body: ir.Block) -> ir.Block:
+    """What a loop adds to one element is first added up in a variable."""
+    loaded = {storage(own.place.memory) for own in accesses_in(body) if not isinstance(own, ir.Reduce)}
+
+    def outside(loop: ir.Statement) -> ir.Block:
+        if not isinstance(loop, ir.For):
+            return (loop,)
+        changing = {*map(defined_by, walk((loop,))), *assigned_in(loop.body)}
+        totals: dict[tuple[object, ...], tuple[ir.Place, ir.Var, ir.Var]] = {}
+
+        def added(own: ir.Statement) -> ir.Block:
+            if not isinstance(own, ir.Reduce) or own.place.memory.name in loaded:
+                return (own,)
+            place = own.place
+            if not changing.isdisjoint(variables_in(*place_expressions(place))):
+                return (own,)
+            variables = ir.Var("sum", own.value.type, mutable=True), ir.Var("is_used", BOOL, mutable=True)
+            key = place.memory.name, place.memory.borders, place.indices, place.path, place.when
+            _, total, is_used = totals.setdefault(key, (place, *variables))
+            return ir.Assign(total, build.add(total, own.value)), ir.Assign(is_used, ir.TRUE)
+
+        new = replace(loop, body=rewrite(loop.body, added))
+        starts = (ir.Let(var, build.const(0, var.type)) for own in totals.values() for var in own[1:])
+        return (
+            *starts,
+            new,
+            *(ir.If(is_used, (ir.Reduce("add", place, total),)) for place, total, is_used in totals.values()),
+        )
+
+    return rewrite(body, outside)
 
 
 class Sums:
