@@ -7,7 +7,8 @@
     }
 
 A value lives in its row from the launch that stores all of it until the next such launch, also across swaps and turns.
-Such a loop cannot be time-tiled, which hides the copy too. So it serves only the grids that are too small for tiles.
+Such a loop cannot be time-tiled, which hides the copy too. So it serves only the grids that are too small for tiles,
+and not ranks, which tile those too, for the messages that this saves.
 """
 
 from __future__ import annotations
@@ -23,8 +24,10 @@ from krn.compiler.gradients.slicing import OLD, out_of_place
 from krn.compiler.gradients.tape import Tape
 from krn.compiler.program import host
 from krn.compiler.program.lifetimes import buffers_of
+from krn.dsl.types import BOOL
 
 _MAX_ELEMENTS = 1 << 20
+_ON_ONE_RANK = host.Constant(host.ON_ONE_RANK, BOOL, True)
 _MAX_TURNS = 3  # that a value is followed for, either way
 
 
@@ -65,13 +68,14 @@ def placed(history: Tape, firsts: host.Block, loop: host.For, reverse: host.Bloc
             is_update = _kind(draft, body[place.at], place.buffer) == "updates"
             side = ("new" if place is life.birth else "old") * is_update
             direct[place.at] = [_in_row(draft, own, place.buffer, row, side) for own in nodes]
+    draft.constants += [_ON_ONE_RANK] * (_ON_ONE_RANK not in draft.constants)
     size: Formula = ("mul", 1, *draft.dims[lives[0].save.operands[0].buffer])
     straight = (
         *(own for own in firsts if own not in starts),
         *starts,
         replace(loop, body=tuple(chain.from_iterable(direct))),
     )
-    replay = host.If(("le", size, _MAX_ELEMENTS), straight, (*firsts, loop))
+    replay = host.If(("and", host.ON_ONE_RANK, ("le", size, _MAX_ELEMENTS)), straight, (*firsts, loop))
     return with_rows((replay,), rows), with_rows(reverse, rows)
 
 

@@ -20,6 +20,8 @@ from krn.dsl.types import ElementType, Type, Value
 
 # The enclosing `for` loops, outermost first: each one's variable as the source names it, and as the host does.
 Loops: TypeAlias = tuple[tuple[str, str], ...]
+# A constant that is true. Both sides of a branch on it do the same, and on ranks fusion keeps only the second.
+ON_ONE_RANK = "ranks.one"
 
 
 @dataclass(frozen=True)

@@ -140,6 +140,15 @@ def test_the_same_bits_on_ranks():
         assert_array_equal(own, gradient(C, U, 7))
 
 
+def test_tiled_sweeps_give_the_same_bits(monkeypatch):
+    expected = module().wave.vjp("c")(C, U, 50)
+    monkeypatch.setenv("KRN_TEST_TILES", "3,16")
+    monkeypatch.setattr("krn.compiler.gradients.placing._MAX_ELEMENTS", 0)
+    gradient, before = krn.compile(SOURCE + "// tiled").wave.vjp("c"), krn.stats()["launches"]
+    assert_array_equal(gradient(C, U, 50), expected)
+    assert krn.stats()["launches"] - before < 110  # untiled, the three sweeps take 200
+
+
 def test_memory_grows_as_the_root_of_the_steps(tmp_path, capsys):
     def peak(words):
         with pytest.raises(SystemExit):

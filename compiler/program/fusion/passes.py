@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
+from krn.compiler.formula import names_in
 from krn.compiler.instance import Instance
 from krn.compiler.program import host
 from krn.compiler.program.fusion.context import Context
@@ -17,7 +19,18 @@ from krn.dsl.limits import deep_recursion
 
 Pass = Callable[[host.Block, Context], host.Block]
 
-_PASSES: list[Pass] = [find_pipelines, merge_launches, shorten_lifetimes, share_memory]
+
+def _choose_for_ranks(block: host.Block, context: Context) -> host.Block:
+    out: list[host.Statement] = []
+    for node in (host.map_blocks(own, partial(_choose_for_ranks, context=context)) for own in block):
+        if context.target.ranks > 1 and isinstance(node, host.If) and host.ON_ONE_RANK in names_in(node.condition):
+            out += node.otherwise
+        else:
+            out.append(node)
+    return tuple(out)
+
+
+_PASSES: list[Pass] = [_choose_for_ranks, find_pipelines, merge_launches, shorten_lifetimes, share_memory]
 
 
 @dataclass(frozen=True)
