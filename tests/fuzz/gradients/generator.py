@@ -5,6 +5,7 @@ from random import Random
 from fuzz import generator
 from fuzz.context import HALVES, Context
 from fuzz.gradients import expressions
+from fuzz.gradients.affine import AffineWriter
 from fuzz.gradients.programs import ProgramWriter
 from fuzz.gradients.statements import Writer
 from krn.dsl.types import F32, F64, I32
@@ -17,15 +18,15 @@ FEATURES = {  # with the share of sources that have each
 }  # fmt: skip
 
 
-def is_program(seed):
-    return seed % 3 == 2
-
-
 def program(seed):
+    """Of three seeds in a row, one gives any kernel, one an affine kernel and one a program."""
     random = Random(seed)
     features = frozenset(name for name, odds in FEATURES.items() if random.random() < odds)
     types = random.choice([(F64,)] * 10 + [(F32,)] * 6 + [(F32, F64)] * 2 + [(F32, random.choice(HALVES)), HALVES[:1]])
-    if is_program(seed):
+    if seed % 3 == 1:
+        features = features - {"functions", "groups", "risks", "wraps", "windows"} | {"folds"}
+        source = generator.kernel(AffineWriter(_Floats(random, features, types)), (0, 1, 1, 2, 2, 3, 4))
+    elif seed % 3 == 2:
         source = ProgramWriter(Context(random, features - {"risks", "wraps"}, types)).source()
     else:
         source = generator.kernel(Writer(_Floats(random, features, types)), (0, 1, 1, 2, 3, 4, 6))
