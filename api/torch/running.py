@@ -64,7 +64,7 @@ class Runner:
         for name, own in given.items():
             if name in self._arrays:
                 if own.device != device:
-                    raise LaunchError(f"{self._title}: its tensors are on different devices, {device} and {own.device}")
+                    raise self._mixed(device, own.device)
                 is_copied = name in self._copied
                 given[name] = own.clone(memory_format=torch.contiguous_format) if is_copied else own.contiguous()
                 key += own.dtype, own.shape
@@ -80,6 +80,9 @@ class Runner:
                 given[name] = torch.full(shape, start, dtype=dtype, device=device)
         self.kernel(**given)
         return {name: given[name] for name in self._results}
+
+    def _mixed(self, device: Any, other: Any) -> LaunchError:
+        return LaunchError(f"{self._title}: its tensors are on different devices, {device} and {other}")
 
     def _nest(self, given: dict[str, Any]) -> None:
         """Fixed arrays and structs come as flat lists. A value's type may depend on the constants."""
@@ -106,6 +109,11 @@ class Runner:
                 )
         return described
 
+    def types_and_constants(self, given: dict[str, Any]) -> dict[str, Any]:
+        """For `Kernel.specialize`."""
+        self._nest(given)
+        return self._described(given, is_exact=False)
+
     def _plan(self, given: Mapping[str, Any]) -> list[_Output]:
         launch_shape = self.kernel.describe(**self._described(given))
         return [
@@ -121,10 +129,11 @@ class Runner:
 
     def traced(self, given: dict[str, Any], device: Any) -> dict[str, Any]:
         """The results for tensors without data, whose sizes may be symbols."""
-        self._nest(given)
-        signature = self.kernel.specialize(**self._described(given, is_exact=False)).signature
+        signature = self.kernel.specialize(**self.types_and_constants(given)).signature
         known = {**self.kernel.header.defaults, **given}
         accessors = [own for own in signature.accessors if own.name in given]
+        if others := [given[own.name].device for own in accessors if given[own.name].device != device]:
+            raise self._mixed(device, others[0])
         lengths = [pair for own in accessors for pair in zip(given[own.name].shape, own.dims, strict=False)]
         for length, dim in lengths:
             if isinstance(dim, str):
