@@ -44,20 +44,20 @@ class Targets:
         self.scatters = list[_Site]()  # the sites that have no inverse
         self._pieces, self._padded = list[_Piece](), list[tuple[Node, Padded]]()
         for own in _grouped(sites, lambda site: name_of(site[0])):
-            self._invert(own, may_pad=True)
+            self._invert(own)
         groups = _grouped(self._pieces, lambda own: (name_of(own.load), *(axis[:2] for axis in own.solution.axes)))
         self._pieces = [piece for own in groups for piece in self._with_domain(own)]
         self.uses = list(map(self._use_of, self._pieces))
 
-    def _invert(self, sites: Sequence[_Site], may_pad: bool) -> None:
+    def _invert(self, sites: Sequence[_Site]) -> None:
         """Those of one buffer."""
         solved, blocked = list[tuple[_Site, list[Solution]]](), list[_Site]()
         for site in sites:
             try:
                 solved.append((site, solutions(self.graph, *site)))
             except NoInverseError as error:
-                (blocked if error.padded_axis is not None and may_pad else self.scatters).append(site)
-        pads = may_pad and (bool(blocked) or sum(len(found) for _, found in solved) > _MAX_CASES)
+                (blocked if error.padded_axis is not None else self.scatters).append(site)
+        pads = bool(blocked) or sum(len(found) for _, found in solved) > _MAX_CASES
         for (load, term), found in solved:
             if pads and len(found) > 1 and {*load.data.rules} - {None, "zero"}:
                 blocked.append((load, term))
@@ -80,10 +80,14 @@ class Targets:
         type_ = first.type.computed_in
         padded = Padded(self._plan.temporary(f"{memory.name}_padded", type_, lengths), type_, extents, margins)
         source = Source(padded.memory, tuple("zero" if rule == "zero" else None for rule in rules), ())
-        self._invert(
-            [(graph.make("load", padded.shifted(graph, own.args), type_, source), term) for own, term in sites],
-            may_pad=False,
-        )
+        for load, term in sites:
+            inner = graph.make("load", padded.shifted(graph, load.args), type_, source)
+            try:
+                found = solutions(graph, inner, term)
+            except NoInverseError:  # Scatters come after the margins are folded back, so it goes to the cotangent.
+                self.scatters.append((load, term))
+            else:
+                self._pieces += [_Piece(inner, term, own, len(found) == 1) for own in found]
         self._padded.append((first, padded))
         self.unset.append(padded.memory.name)
 
