@@ -8,7 +8,7 @@
 | `inversion`, `padding` | Solve each load's indices for its variables |
 | `cuts` | Chooses what gets a temporary |
 | `targets`, `changes` | The cotangents of what the stage loads, and of what it changes |
-| `adjoint`, `results`, `launches`, `emission` | Put the results in order, into launches, and into IR |
+| `adjoint`, `results`, `launches`, `early`, `emission` | Put the results in order, into launches, and into IR |
 """
 
 from krn.compiler.gradients.kernels.gathers.adjoint import gather

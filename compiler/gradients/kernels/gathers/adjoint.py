@@ -14,9 +14,8 @@ from krn.compiler.gradients.kernels.activity import Activity
 from krn.compiler.gradients.kernels.gathers.building import Builder, Context
 from krn.compiler.gradients.kernels.gathers.changes import Changes
 from krn.compiler.gradients.kernels.gathers.cuts import Use, choose_cuts
-from krn.compiler.gradients.kernels.gathers.emission import EACH
 from krn.compiler.gradients.kernels.gathers.facts import Facts
-from krn.compiler.gradients.kernels.gathers.graph import Graph, Node, UnsuitedError, free, is_a, nodes_in
+from krn.compiler.gradients.kernels.gathers.graph import EACH, Graph, Node, UnsuitedError, free, is_a, nodes_in
 from krn.compiler.gradients.kernels.gathers.launches import Launches
 from krn.compiler.gradients.kernels.gathers.pullback import Pullback, Term
 from krn.compiler.gradients.kernels.gathers.results import (

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import TypeAlias
 
 from krn.compiler import build, ir
@@ -25,7 +25,8 @@ from krn.compiler.gradients.kernels.slopes import LINEARISED, flowing
 from krn.compiler.lowering.values import scalar_at
 from krn.dsl.types import I64
 
-_Values: TypeAlias = MutableMapping[ir.Var, ir.Expr]
+_Values: TypeAlias = dict[ir.Var, ir.Expr]
+_MAX_BRANCHES = 200  # their guards take quadratic time
 _ACCUMULATING = ("add", "mul", "min", "max", "and", "or", "xor")
 
 
@@ -60,6 +61,7 @@ class Builder:
         self.sites: dict[str, int] = {}  # one for each buffer
         self._tracked, self._memories = activity.tracked, dict[object, ir.Memory]()
         self._varied: dict[Node, bool] = {}
+        self.term, self._branches = cache(self._term), 0
         stage, context, values = activity.flow.stage, Context(), dict[ir.Var, ir.Expr]()
         for var, begin, end in domain:
             first, last = (graph.trust(self.value(own, values)) for own in (begin, end))
@@ -165,7 +167,10 @@ class Builder:
 
     def branch(self, branch: ir.If, values: _Values, context: Context) -> None:
         graph, condition = self.graph, self.value(branch.condition, values)
-        arms = ChainMap({}, values), ChainMap({}, values)
+        self._branches += 1
+        if self._branches > _MAX_BRANCHES:
+            raise UnsuitedError
+        arms = dict(values), dict(values)
         for block, own, holds in zip(
             (branch.then, branch.otherwise), arms, (condition, graph.op("not", condition)), strict=True
         ):
@@ -181,7 +186,7 @@ class Builder:
         op = loop.fold.op if loop.fold else ""
         begin, end = self.value(loop.begin, values), self.value(loop.end, values)
         inner, position, bounds = self.enter(loop.var.name, begin, end, context, not op.startswith("arg"))
-        turn, counter = ChainMap({**marks, loop.var: position}, values), inner.variables[-1]
+        turn, counter = {**values, **marks, loop.var: position}, inner.variables[-1]
         self.block(loop.body, turn, inner)
         ends_early, own_marks = bool(guard_of(loop)) or loop.end == FOREVER, set(marks.values())
         for write in self.writes[writes:]:
@@ -214,7 +219,7 @@ class Builder:
                     break
         values.update(results)
 
-    def term(self, expr: ir.Expr, mark: Index, op: str) -> ir.Expr | None:
+    def _term(self, expr: ir.Expr, mark: Index, op: str) -> ir.Expr | None:
         """What is combined with the mark, if that is all that happens to it. Halves round at each step."""
         graph, nothing = self.graph, identity(op, mark.type)
         if expr is mark:

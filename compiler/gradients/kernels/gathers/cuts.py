@@ -103,9 +103,12 @@ class _Survey:
         self._repeated, self._places = set[Node](), dict[Node, set[Hashable]]()
         self._costly = {core for core in map(_core, shared) if _cost([core]) > 1}
         self._depths: dict[Node, int] = {}
+        self._relevant = set[ir.Expr]()  # those with something to decide or to note in them
         for node in nodes_in(root for use in uses for root in (*use.guards, use.value)):
             if node.name == "fold" or any(arg in self._costly for arg in node.args):
                 self._costly.add(node)
+            if node in chosen or node in self._costly or not self._relevant.isdisjoint(node.args):
+                self._relevant.add(node)
             if node in chosen:
                 self._depths[node] = self._depth(node.args, self._axes_of(node))
         for use in uses:
@@ -147,10 +150,10 @@ class _Survey:
         guards, pending = dict[Node, _Guards](), list[tuple[int, Node]]()
 
         def reach(node: ir.Expr, given: _Guards) -> None:
-            if isinstance(node, Node):
+            if isinstance(node, Node) and node in self._relevant:
                 if node not in guards:
                     heappush(pending, (-node.number, node))
-                guards[node] = tuple(own for own in guards.get(node, given) if own in given)
+                guards[node] = tuple(filter(set(given).__contains__, guards.get(node, given)))
 
         for root in roots:
             reach(*root)

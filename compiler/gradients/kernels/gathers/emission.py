@@ -5,21 +5,18 @@ Folds over one range share a loop, and branches on one condition an `if`, unless
 
 from __future__ import annotations
 
-from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
-from typing import NamedTuple
 
 from krn.compiler import build, ir
 from krn.compiler.gradients.kernels.gathers.facts import Facts
 from krn.compiler.gradients.kernels.gathers.graph import (
+    EACH,
     Graph,
     Index,
     Node,
     UnsuitedError,
-    conjuncts,
     free,
     identity,
     is_a,
@@ -30,65 +27,25 @@ from krn.compiler.gradients.kernels.gathers.sums import factors_of, safe
 from krn.compiler.writer import Writer
 from krn.dsl.types import I64, Border
 
-EACH = "each"  # the operator of a loop that only has effects
 _LAZY = ("fold", "branch")
 _COSTLY = ir.APPROXIMATE | {"div", "mod", "sqrt"}
-_MAX_EVALUATIONS = 60_000
 _Total = tuple[ir.Var, ir.Expr]  # with its term
-
-
-class _Loop(NamedTuple):
-    var: Index
-    begin: ir.Expr
-    end: ir.Expr
-
-
-def with_early_folds(graph: Graph, roots: Sequence[ir.Expr], axes: Sequence[Index]) -> list[ir.Expr]:
-    """Marks the folds that lie under a loop or a test of a variable which they do not have."""
-
-    @cache
-    def marked(node: ir.Expr, path: tuple[ir.Expr | _Loop, ...]) -> ir.Expr:
-        """`path` has the conditions and the loops around it."""
-        if not isinstance(node, Node) or not node.has_fold:
-            return node
-        paths = [path] * len(node.args)
-        if node.name == "branch":
-            paths[1:] = ((*path, *conjuncts(own)) for own in (node.args[0], graph.op("not", node.args[0])))
-        elif node.name == "fold":
-            loop = _Loop(node.data[1], *node.args[:2])
-            paths[2] = (*(own for own in path if own != loop), loop)
-        new = graph.rebuilt(node, list(map(marked, node.args, paths)))
-        return early(new, node, path) if node.name == "fold" and node.data[0] != EACH else new
-
-    def early(new: ir.Expr, fold: Node, path: tuple[ir.Expr | _Loop, ...]) -> ir.Expr:
-        """It takes along the tests of its own variables."""
-        start = max(
-            (at + 1 for at, own in enumerate(path) if isinstance(own, _Loop) and own.var in fold.free), default=0
-        )
-        loops = [own for own in path[start:] if isinstance(own, _Loop)]
-        tests = [own for own in path[start:] if not isinstance(own, _Loop)]
-        taken = [own for own in tests if free(own) <= fold.free]
-        if not loops and len(taken) == len(tests):
-            return new
-        facts = Facts(graph, variables=(*axes, *graph.in_order(fold)))
-        is_sure = len(taken) == len(tests) and all(facts.hold(graph.op("lt", own.begin, own.end)) for own in loops)
-        new = graph.when([marked(own, ()) for own in taken], new)
-        return graph.make("early", (new if is_sure else safe(graph, new, facts),), fold.type)
-
-    return [marked(root, ()) for root in roots]
 
 
 class Emitter:
     """An `update` node has a load of its place and a value, and is a `Reduce`."""
 
     def __init__(
-        self, axes: Mapping[Index, ir.Var], sites: Mapping[str, int], updated: Callable[[ir.Place], ir.Place]
+        self,
+        graph: Graph,
+        axes: Mapping[Index, ir.Var],
+        sites: Mapping[str, int],
+        updated: Callable[[ir.Place], ir.Place],
     ) -> None:
-        self.out, self.sites, self.updated = Writer(), sites, updated
-        self.known: MutableMapping[ir.Expr, ir.Expr] = dict(axes.items())
+        self.graph, self.out, self.sites, self.updated = graph, Writer(), sites, updated
+        self.known: dict[ir.Expr, ir.Expr] = dict(axes.items())
         self.rules: dict[str, list[dict[Border, None]]] = {}
         self._strict: dict[Node, frozenset[Node]] = {}
-        self._evaluations = 0
 
     def note_borders(self, roots: Sequence[ir.Expr]) -> None:
         """An axis without a border takes the one that other loads give it, so that the buffer can declare it."""
@@ -115,10 +72,10 @@ class Emitter:
     @contextmanager
     def nested(self, var: Index | None = None, counter: ir.Var | None = None) -> Iterator[None]:
         outer = self.known
-        if var is not None and var in outer:  # it hides another of its name
-            self.known = {node: value for node, value in outer.items() if var not in free(node)}
-        else:
-            self.known = ChainMap({}, outer)
+        # A loop's variable hides an outer one of its name.
+        self.known = (
+            {node: own for node, own in outer.items() if var not in free(node)} if var in outer else dict(outer)
+        )
         if var is not None and counter is not None:
             self.known[var] = counter
         yield
@@ -170,7 +127,9 @@ class Emitter:
                     (arg, hidden | {node.data[1]} if node.name == "fold" and at == 2 else hidden)
                     for at, arg in enumerate(args)
                 ]
+        self.graph.spend(len(seen))
         wanted |= self._surely([node for node in inner if node.name == "early"])
+        self._add_shared(wanted, inner)
         for node in sorted(inner, key=lambda own: own.number):
             is_free = node.name not in (*_LAZY, "load", "update", "unknown") and (
                 node.name not in _COSTLY or node in looped
@@ -178,6 +137,24 @@ class Emitter:
             if is_free and all(arg in wanted or self.is_known(arg) for arg in node.args):
                 wanted.add(node)
         return wanted
+
+    def _add_shared(self, wanted: set[Node], inner: Collection[Node]) -> None:
+        """A branch that several others need would be written in each, and a chain of those ever more often."""
+        conditions: dict[ir.Expr, set[ir.Expr]] = {}
+        for node in sorted(inner, key=lambda own: -own.number):
+            is_shared = node.name == "branch" and len(conditions.get(node, ())) > 1 and not node.has_fold
+            if is_shared and node not in wanted and safe(self.graph, node, Facts(self.graph)) is node:
+                wanted |= self._surely([node])
+            own = (
+                conditions.get(node, set())
+                if node not in wanted
+                else {node.args[0]}
+                if node.name == "branch"
+                else set()
+            )
+            for arg in operands_of(node):
+                found = conditions.setdefault(arg, set())
+                found |= own if len(found) < 2 else set()
 
     def _waves(self, wanted: set[Node]) -> list[list[Node]]:
         """Groups that can be written together, in an order in which each has its operands."""
@@ -193,8 +170,7 @@ class Emitter:
     # How
 
     def _emit(self, group: list[Node]) -> None:
-        self._evaluations += len(group)
-        if self._evaluations > _MAX_EVALUATIONS or any(node.name == "unknown" for node in group):
+        if any(node.name == "unknown" for node in group):
             raise UnsuitedError
         if group and group[0].name in _LAZY:
             results = self._folds(group) if group[0].name == "fold" else self._branches(group)

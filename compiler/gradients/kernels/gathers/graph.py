@@ -26,14 +26,15 @@ from krn.compiler import build, ir
 from krn.compiler.gradients.kernels.model import is_formula
 from krn.compiler.gradients.kernels.slopes import LINEARISED
 from krn.compiler.linear import Linear
-from krn.compiler.traverse import subexpressions
+from krn.compiler.traverse import has_more_nodes, subexpressions
 from krn.dsl import arithmetic
 from krn.dsl.types import BOOL, I64, Border, Scalar
 
 Form: TypeAlias = Linear[ir.Expr]
 Box: TypeAlias = tuple[ir.Expr | None, ir.Expr | None]  # a begin and an end; None where only data tells
 Rules: TypeAlias = tuple[Border | None, ...]
-_MAX_NODES = 40_000
+EACH = "each"  # the operator of a fold that only has effects
+_MAX_NODES, _MAX_WORK, _MAX_FORMULA = 40_000, 600_000, 200
 _NOTHING: frozenset[Index] = frozenset()
 
 
@@ -124,7 +125,13 @@ class Graph:
         self._ranks: dict[ir.Expr, int] = {}
         self._fixed: dict[ir.Expr, bool] = {}
         self._substituted: dict[Hashable, ir.Expr] = {}
-        self._numbers = count()
+        self._numbers, self._work = count(), 0
+
+    def spend(self, visits: int = 1) -> None:
+        """For walks that follow each path through the branches. Raises `UnsuitedError` if there are too many."""
+        self._work += visits
+        if self._work > _MAX_WORK:
+            raise UnsuitedError
 
     # Making nodes
 
@@ -246,7 +253,8 @@ class Graph:
     def is_fixed(self, expr: ir.Expr) -> bool:
         """Whether the host can evaluate it."""
         if expr not in self._fixed:
-            self._fixed[expr] = is_pure(expr) and not free(expr) and is_formula(expr, self.scalars)
+            is_plain = is_pure(expr) and not free(expr) and not has_more_nodes(expr, _MAX_FORMULA)
+            self._fixed[expr] = is_plain and is_formula(expr, self.scalars)
         return self._fixed[expr]
 
     def trust(self, expr: ir.Expr) -> ir.Expr:

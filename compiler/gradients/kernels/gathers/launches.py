@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from math import gcd
 
 from krn.compiler import build, ir
-from krn.compiler.gradients.kernels.gathers.emission import Emitter, with_early_folds
+from krn.compiler.gradients.kernels.gathers.early import with_early_folds
+from krn.compiler.gradients.kernels.gathers.emission import Emitter
 from krn.compiler.gradients.kernels.gathers.graph import Form, Graph, Index, Node, as_tree, free
 from krn.compiler.gradients.kernels.gathers.results import Result, name_of
 from krn.compiler.gradients.kernels.model import Range
@@ -80,7 +81,9 @@ class Launches:
         sums = Sums(plan, self.graph.scalars)
         for launch in self._launches:
             axes = {own: ir.Var(own.name, I64) for own in launch.axes}
-            emitter = Emitter(axes, sites, lambda place: sums.place(place) if is_struct(place.memory) else place)
+            emitter = Emitter(
+                self.graph, axes, sites, lambda place: sums.place(place) if is_struct(place.memory) else place
+            )
             self._write(launch, emitter)
             plan.launch([Range(var, *map(as_tree, own.edges)) for own, var in axes.items()], emitter.out.draft.block)
         sums.commit()

@@ -168,6 +168,7 @@ class _Guarding:
         if not isinstance(node, Node) or not node.has_load or node.name == "early":
             return node
         if (key := (node, facts.known)) not in self.done:
+            self.graph.spend(4)
             self.done[key] = self._guarded(node, facts)
         return self.done[key]
 
