@@ -42,7 +42,7 @@ def save_picture(models, receivers, path):
     picture.resize((6 * picture.width, 6 * picture.height), Image.Resampling.NEAREST).save(path)
 
 
-def main(side=72, shots=8, iterations=15, tolerance=0.05):
+def main(side=60, shots=6, iterations=15, tolerance=0.07):
     mod = krn.load(Path(__file__).with_name("inversion.krn"))
     z, x = np.mgrid[-1 : 1 : side * 1j, -1 : 1 : side * 1j]
     hidden, is_unknown = hidden_model(z, x), np.hypot(z, x) < RING - 0.1

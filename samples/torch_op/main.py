@@ -10,6 +10,7 @@ import krn
 def main(device):
     swish = krn.torch.op(krn.load(Path(__file__).with_name("swish.krn")).swish)
 
+    torch.manual_seed(0)
     x, hidden = torch.randn(256, 4, device=device), torch.tensor([0.5, 1.0, 1.5, 2.0], device=device)
     wanted = x * torch.sigmoid(hidden * x)
     beta = torch.ones(4, device=device, requires_grad=True)
