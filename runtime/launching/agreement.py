@@ -64,7 +64,8 @@ class Comparison:
         of: Callable[[Array], int] = digest if self._has_indices else checksum
         if len(loaded) != 1:
             return partial(_of_slices, of, [(*slices(box), ...) for box in loaded])
-        part = operand[index := (*starmap(slice, loaded[0]), ...)]
+        index: tuple[Any, ...] = (*starmap(slice, loaded[0]), ...)
+        part = operand[index]
         of = of if self._has_indices else checksum_for(part)
         return of if part.size == operand.size else lambda array: of(array[index])
 
