@@ -4,6 +4,7 @@
 PYTHON ?= python3
 VENV = .venv
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 TREE = build/tree
 LOWEST = build/lowest
 LAYERS = dsl compiler backends runtime stdlib cli
@@ -14,13 +15,17 @@ ifeq ($(origin VENV),file)
 extra = $(VENV)/.has-$(1)
 endif
 
-.PHONY: demo test test-lowest lint bench tree clean
+.PHONY: demo test test-slow test-lowest lint bench tree clean
 
 demo: $(call extra,image)
 	$(BIN)/python samples/wave/main.py
 
 test: $(call extra,test)
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# Fuzzers, jobs on many ranks and builds of exported code
+test-slow: $(call extra,test)
+	$(PYTEST) -m slow $(ARGS)
 
 # The tests that lean most on other packages, with the lowest versions that pyproject.toml allows.
 test-lowest: $(LOWEST)/.made

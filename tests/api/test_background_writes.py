@@ -158,6 +158,7 @@ def test_a_process_that_is_killed_leaves_only_the_old_file(tmp_path):
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"a.npy": b"old"}
 
 
+@pytest.mark.slow
 def test_ranks_ask_at_different_times(on_ranks, tmp_path, backend):
     script = f"""
         import errno, os, threading

@@ -78,6 +78,7 @@ def test_a_long_wait_names_its_call_and_line(on_ranks, call, label):
     assert first.endswith(f"job.py:15: {call}")
 
 
+@pytest.mark.slow
 def test_a_freed_communicator_goes_with_its_last_buffer(on_ranks):
     script = """
         from mpi4py import MPI

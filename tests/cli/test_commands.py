@@ -15,6 +15,7 @@ MATMUL = ROOT / "samples/matmul/matmul.krn"
 GATHER = ROOT / "samples/faults/out_of_bounds.krn"
 
 
+@pytest.mark.slow
 def test_check_passes_the_projects_own_files(cli):
     assert cli("check", ROOT / "samples", ROOT / "benchmarks").out.endswith("files ok\n")
     assert cli("check --format json", WAVE).json == []

@@ -45,6 +45,7 @@ def test_explain_takes_their_shapes(cli, files):
     assert "H=3, W=4" in cli("explain k.krn", *files).out
 
 
+@pytest.mark.slow
 def test_on_ranks(files, tmp_path):
     output_of([*mpiexec(2), sys.executable, "-m", "krn", "run", "k.krn", *files, "-o", "out.hdf5"], cwd=tmp_path)
     with h5py.File("out.hdf5") as file:

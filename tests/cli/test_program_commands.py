@@ -41,6 +41,7 @@ def test_the_program_that_nothing_calls_is_the_default(cli):
     assert "give n" in cli("explain k.krn N=5").out
 
 
+@pytest.mark.slow
 def test_ranks_save_what_python_computes(backend, tmp_path):
     np.save(tmp_path / "u.npy", u := np.random.default_rng(0).random((24, 20), np.float32))
     output_of([*mpiexec(2), *KRN, "run", FILE, "relax", "u=u.npy", "steps=7", "-o", "out", "--png"], cwd=tmp_path)

@@ -123,6 +123,7 @@ def test_an_omitted_reduction_starts_anew_in_each_step(cli):
     assert (outputs["last"]["value"], outputs["all"]["value"]) == (10, 35)
 
 
+@pytest.mark.slow
 def test_400_steps_on_three_ranks_give_the_same_bits(backend, pond, tmp_path):
     words = "wave u=u.npy up=u.npy c=0.2 --steps 400 --swap u,up -o out --png"
     output = output_of([*mpiexec(3), *KRN, "run", WAVE, *words.split()], cwd=tmp_path)

@@ -119,6 +119,7 @@ def test_sums_and_programs(dtype, backend):
     assert_allclose(phase, np.prod(wide[:, 0] / abs(wide[:, 0])), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_sums_have_the_same_bits_on_ranks(on_ranks):
     script = """
         z = np.random.default_rng(0).normal(size=(1100, 18)).astype("f4").view("c8")

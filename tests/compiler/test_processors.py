@@ -16,6 +16,7 @@ from krn.runtime.devices import host
 RUNS = list({(run.path, run.kernel): run for path in PROGRAMS for run in runs_in(path) if not run.fault}.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processor", ["x86-64-v2", "x86-64-v3"])
 def test_without_avx512(processor, monkeypatch):
     if not host_target().has("avx2"):
@@ -35,6 +36,7 @@ def test_without_avx512(processor, monkeypatch):
     assert list(map(results, runs)) == expected
 
 
+@pytest.mark.slow
 def test_neon_compiles():
     target = PROCESSORS["neoverse-v2"]
     for run in RUNS[::3]:

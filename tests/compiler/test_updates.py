@@ -85,6 +85,7 @@ def test_an_update_of_what_was_never_written_is_found(backend):
     assert (caught.value.kind, caught.value.index) == ("uninitialized", (2,))
 
 
+@pytest.mark.slow
 def test_ranks_lose_no_update(on_ranks):
     script = f"""
         import warnings

@@ -35,6 +35,7 @@ def install(project, backend, check, mode):
     return prefix
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", ["off", "bounds"])
 @pytest.mark.parametrize("library_mode", ["Debug", "Release"])
 def test_an_installed_library_serves_programs_in_any_mode(project, backend, check, library_mode):
@@ -48,12 +49,14 @@ def test_an_installed_library_serves_programs_in_any_mode(project, backend, chec
                 assert "fault[out-of-bounds]: kernel gather read src[16], but src has shape (16,)" in report
 
 
+@pytest.mark.slow
 def test_cuda_builds_without_a_gpu(project):
     nvcc()
     cmake(project, project / "b", CMAKE_PREFIX_PATH=install(project, "cuda", "bounds", "Release"), BACKEND="cuda")
     assert (project / "b" / "in_cxx").exists()
 
 
+@pytest.mark.slow
 def test_the_output_folder_is_a_package(project):
     build(
         project / "sim.krn",
@@ -68,6 +71,7 @@ def test_the_output_folder_is_a_package(project):
     assert output_of([project / "b" / "in_cxx"]) == RESULTS
 
 
+@pytest.mark.slow
 def test_a_header_from_another_build_is_refused(project):
     prefix, source = install(project, "cpu", "bounds", "Release"), project / "sim.krn"
     source.write_text(source.read_text().replace("cell: i32", "cell: i64").replace("i32(i)", "i"))
@@ -77,6 +81,7 @@ def test_a_header_from_another_build_is_refused(project):
     assert "sim.h does not match the library" in output_of([project / "b" / "in_c"], succeeds=False)
 
 
+@pytest.mark.slow
 def test_krn_add_kernels_rebuilds_when_an_import_changes(project):
     folder = output_of([sys.executable, "-m", "krn", "--cmake-dir"]).strip()
     cmake(project, project / "b", "in_c", krn_DIR=folder, KRN_EXECUTABLE=require_program("krn"), BACKEND="cpu")
@@ -86,6 +91,7 @@ def test_krn_add_kernels_rebuilds_when_an_import_changes(project):
     assert output_of([project / "b" / "in_c"]).startswith("total 148,")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "opencl", "cuda"])
 def test_the_output_is_deterministic_and_names_its_source(project, target):
     def files(folder, check, seed):
@@ -124,6 +130,7 @@ def test_names_and_messages_stay_text(tmp_path, target):
     assert "uint8_t min;" in (tmp_path / "sim.h").read_text()
 
 
+@pytest.mark.slow
 def test_the_users_own_files_stay(project, capsys):
     before = (project / "CMakeLists.txt").read_text()
     build(project / "sim.krn", "--target", "cpu", "-o", project)

@@ -31,6 +31,7 @@ def twins(backend, libraries, tmp_path_factory):
     return libraries[backend]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "steps"), [((3, 2), 5), ((50, 60), 0), ((70, 130), 4), ((0, 4), 3)])
 def test_a_time_loop(twins, shape, steps):
     u = rng.random(shape, "f4")
@@ -171,6 +172,7 @@ def test_the_cuda_host_code_compiles(tmp_path):
     assert (tmp_path / "sim.o").exists()
 
 
+@pytest.mark.slow
 def test_a_fourier_transform(tmp_path):
     source = "import std.fft; program spectrum(u: readwrite c64[H, W]) { fft.forward2(u); }"
     u = (rng.random((12, 7)) + 1j * rng.random((12, 7))).astype("F")

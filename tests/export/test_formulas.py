@@ -4,6 +4,8 @@ import ctypes
 import itertools
 from pathlib import Path
 
+import pytest
+
 from krn.backends.export import formulas
 from krn.compiler.formula import python, typed
 from krn.dsl.types import I64
@@ -13,6 +15,7 @@ from support.machine import require_program
 from support.processes import output_of
 
 
+@pytest.mark.slow
 def test_every_operator_at_the_extremes(tmp_path):
     every = list(cases())
     lines = [f'#include "{Path(formulas.__file__).with_name("host") / "integers.h"}"']

@@ -21,6 +21,7 @@ CASES = list(KERNELS.values())[:: 1 if os.environ.get("KRN_TEST_ALL") else 7]
 SCHEDULES = Path(__file__).parents[1] / "schedules" / "kernels.krn"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runs", CASES, ids=lambda runs: str(runs[0]))
 def test_the_corpus(runs, backend, tmp_path, capfd):
     first, (_, fixed, _) = runs[0], runs[0].prepared()
@@ -68,6 +69,7 @@ def test_large_launches_give_the_same_bits(name, sizes, backend, tmp_path):
     assert [found[own].tobytes() == array.tobytes() for own, array in arrays.items()] == [True] * len(arrays)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["scaled", "hashed"])
 def test_a_reduce_gives_the_same_bits(name, backend, tmp_path):
     path, sizes = SCHEDULES.parents[1] / "reductions" / "kernels.krn", {"H": 1500, "W": 70}

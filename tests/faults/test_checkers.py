@@ -34,6 +34,7 @@ def invalid_accesses(checker, backend):
     ]
 
 
+@pytest.mark.slow
 def test_oclgrind_sees_no_invalid_access():
     machine.require_backend("opencl")
     checked, unchecked = invalid_accesses([machine.require_program("oclgrind")], "opencl")

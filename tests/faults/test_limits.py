@@ -24,6 +24,7 @@ def fault_of(action):
     return caught.value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", ["bounds", "full"])
 def test_a_fault_in_the_last_of_2_to_the_24_groups(backend, check):
     mod, sums, last = krn.compile(SWAP, check=check), krn.zeros(GROUPS, "u8"), 2 * GROUPS - 1

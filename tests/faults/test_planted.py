@@ -11,11 +11,13 @@ def test_the_fault_is_found_and_its_look_alike_is_clean(backend, case):
     case.verify()
 
 
+@pytest.mark.slow
 def test_look_alikes_are_clean_under_full():
     for case in CASES:
         case.run(is_faulty=False, check="full")
 
 
+@pytest.mark.slow
 def test_three_ranks_report_the_same(on_ranks):
     script = """
         import warnings

@@ -95,6 +95,7 @@ def test_a_note_says_why_a_loop_is_not_tiled(name, reason):
     assert any("one turn at a time" in note.text and reason in note.text for note in notes), notes
 
 
+@pytest.mark.slow
 def test_an_exported_shot_is_tiled(tmp_path):
     with Twins(SOURCE.read_text(), "cpu", tmp_path, only="shot") as twins:
         twins.compare("shot", **(given := arguments(twins.module.shot)))

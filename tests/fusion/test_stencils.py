@@ -95,6 +95,7 @@ def test_a_recording_is_tiled(recorded, rounds, tiled):
     assert len(set(tiled)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["unlike_edges", "ghosts"])
 def test_an_exported_loop_is_tiled(name, tmp_path):
     with Twins(SOURCE.read_text(), "cpu", tmp_path, only=name) as twins:

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import pytest
+
 from fuzz.fusion.generator import RECORDED, program
 from fuzz.fusion.trial import try_program
 from fuzz.pieces import source_of
@@ -23,9 +25,11 @@ def test_a_recording():
     assert "time-tiled" in mechanisms([26], "cpu")
 
 
+@pytest.mark.slow
 def test_on_ranks():
     assert mechanisms([5, 18, 24], "ranks") == {"merged", "pipelined", "time-tiled"}
 
 
+@pytest.mark.slow
 def test_exported():
     assert "time-tiled" in mechanisms([15], "export-cpu")

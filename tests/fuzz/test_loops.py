@@ -38,6 +38,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_it_agrees_with_the_interpreter(backend, name):
     assert sum(trial.try_program(PROGRAMS[name], seed, [backend], trial.LEVELS)[backend] for seed in range(8)) == 8

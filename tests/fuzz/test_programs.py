@@ -11,6 +11,7 @@ def tried(seeds, *targets):
     return sum((try_program(source(seed), seed, targets) for seed in seeds), Counter())
 
 
+@pytest.mark.slow
 def test_the_host_ir_keeps_the_meaning():
     assert tried(range(0, 40, 2), "analysis")["analysis"] >= 36
 
@@ -20,10 +21,12 @@ def test_programs_equal_their_launches(backend):
     assert counts[backend] == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [5, 15])
 def test_on_ranks(seed):
     assert tried([seed], "ranks")["ranks"] == 2
 
 
+@pytest.mark.slow
 def test_exported():
     assert tried([7], "export-cpu")["export-cpu"] == 2

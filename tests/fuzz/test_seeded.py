@@ -13,19 +13,23 @@ def tried(seeds, target):
     return sum(trial.try_program(pieces.source_of(generator.program(seed)), seed, [target])[target] for seed in seeds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [0, 100])
 def test_the_analysis_is_sound(first):
     assert tried(range(first, first + 60), "analysis") > 50
 
 
+@pytest.mark.slow
 def test_formulas_and_footprints_hold_for_many_launches_of_a_kernel():
     assert sum(trial.try_steps(steps.source(seed), seed)["analysis"] for seed in range(40)) > 300
 
 
+@pytest.mark.slow
 def test_back_ends_agree_with_the_interpreter(backend):
     assert tried(range(1000, 1060 if backend == "cpu" else 1020), backend) > 15
 
 
+@pytest.mark.slow
 def test_random_schedules_keep_the_bits_and_the_fault_on_the_cpu():
     assert sum(schedules.try_nest(nests.source(seed), seed, "cpu")["cpu"] for seed in range(10)) > 7
 
@@ -53,6 +57,7 @@ def test_what_the_fuzzer_has_found(body, steps):
     assert plain["z"].any() and all(plain[name].tobytes() == found[name].tobytes() for name in "yz")
 
 
+@pytest.mark.slow
 def test_random_gpu_schedules_keep_them_too_and_have_no_race():
     """Under Oclgrind, since PoCL miscompiles some barriers. Oclgrind cannot run all that its optimiser makes."""
     machine.require_backend("opencl")
@@ -63,5 +68,6 @@ def test_random_gpu_schedules_keep_them_too_and_have_no_race():
     assert "Kernel:" not in done.stderr, done.stderr  # as each of its findings has
 
 
+@pytest.mark.slow
 def test_nvrtc_compiles_random_programs(nvrtc):
     assert tried(range(2000, 2020), "nvrtc") > 15

@@ -109,6 +109,7 @@ def test_bf16_without_ml_dtypes(tmp_path):
     assert "[0.1,2.5,-4.0]" in "".join(printed.split())
 
 
+@pytest.mark.slow
 def test_the_standard_library(backend):
     dtype = DTYPES["f16" if backend == "opencl" else "bf16"]
     x = rng.random(20_000).astype(dtype)

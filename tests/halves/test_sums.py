@@ -67,6 +67,7 @@ def test_folds(backend, dtype):
     assert places.tolist() == x.astype("f4").argmin(1).tolist()
 
 
+@pytest.mark.slow
 @both_halves
 def test_reductions_on_ranks(backend, dtype):
     x, found = samples(dtype, 3001, 21), {}

@@ -26,6 +26,7 @@ def test_a_second_process_compiles_nothing_and_the_cache_is_private(backend, tmp
     assert {stat.S_IMODE(path.stat().st_mode) & 0o077 for path in (cache, *cache.iterdir())} == {0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spoil",
     [
@@ -53,6 +54,7 @@ def test_a_full_disk_leaves_no_partial_entry(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_sixteen_processes_start_cold_at_once(tmp_path, monkeypatch):
     monkeypatch.setenv("KRN_CACHE_DIR", str(tmp_path))
     jobs = [subprocess.Popen([sys.executable, "-c", SCRIPT], stdout=subprocess.PIPE, text=True) for _ in range(16)]

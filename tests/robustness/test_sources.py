@@ -105,6 +105,7 @@ def test_a_long_chain_of_choices_runs(backend):
     assert krn.compile(body(f"y[i] = {choices}-1.0;")).k(np.float32([0, 7, 149, 150])).tolist() == [0, 49, 149**2, -1]
 
 
+@pytest.mark.slow
 def test_much_private_memory_runs_or_is_refused(backend):
     arrays = "".join(f"var a{k}: f64[8192]; a{k}[i] = 1.0; total += a{k}[i64(x[i])];" for k in range(140))
     kernel = krn.compile(body(f"var total: f64; {arrays} y[i] = f32(total);")).k
@@ -121,6 +122,7 @@ def test_import_depth_is_limited(tmp_path):
         krn.load(tmp_path / "m0.krn")
 
 
+@pytest.mark.slow
 def test_long_kernels_and_expressions_run(backend):
     x = np.arange(40, dtype="f4")
     assert krn.compile(body(f"y[i] = {' + '.join(['x[i]'] * 1500)};")).k(x).tolist() == list(1500 * x)

@@ -79,6 +79,7 @@ def grows(ranks, name, prepare):
     return seen[-1] - seen[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", [["permute_some"], ["push", "periodic"], ["mix_waves"], ["both_ends"]])
 def test_random_launches(names):
     with eagerly(lists=True):
@@ -287,6 +288,7 @@ def test_the_log_names_an_access_that_needs_a_whole_buffer(mod, caplog):
     assert "a chain of its own elements" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux")
 def test_what_is_counted_is_resident(on_ranks):
     script = '''

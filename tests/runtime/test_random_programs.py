@@ -13,12 +13,14 @@ from support.simulated_ranks import simulate
 SEEDS = int(os.environ.get("KRN_TEST_SEEDS", "3"))  # for each rank count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", range(1, 10))
 def test_on_simulated_ranks(ranks):
     for seed in range(100 * ranks, 100 * ranks + SEEDS):
         simulate(ranks, lambda communicator, seed=seed: check_program(seed, communicator, ["cpu"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_full_checks_raise_no_false_alarm(ranks):
     for seed in range(SEEDS):
@@ -33,6 +35,7 @@ def test_buffers_move_between_back_ends(backend, ranks):
         simulate(ranks, lambda communicator, seed=seed: check_program(seed, communicator, [backend, backend, "cpu"]))
 
 
+@pytest.mark.slow
 def test_transfers_that_take_many_messages(monkeypatch):
     monkeypatch.setattr(plane, "SLAB_BYTES", 40)
     monkeypatch.setattr("krn.runtime.launching.reductions.REPLICATED_BYTES", 0)
@@ -41,6 +44,7 @@ def test_transfers_that_take_many_messages(monkeypatch):
             simulate(4, lambda communicator, seed=seed: check_program(1000 + seed, communicator, ["cpu"]))
 
 
+@pytest.mark.slow
 def test_under_a_real_launcher(on_ranks):
     script = """
         from mpi4py import MPI

@@ -13,6 +13,7 @@ from support.stepping import module, run_loops
 SEEDS = int(os.environ.get("KRN_TEST_SEEDS", "1"))  # for each rank count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "forgets"), [(1, "nothing"), (3, "nothing"), (7, "some")])
 def test_loops_equal_fresh_launches(monkeypatch, ranks, forgets):
     for seed in range(100 * ranks, 100 * ranks + SEEDS):

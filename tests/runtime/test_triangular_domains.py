@@ -41,6 +41,7 @@ def test_the_box_around_a_band_is_narrow():
     assert not launch_shape.checked
 
 
+@pytest.mark.slow
 def test_ranks_keep_what_no_work_item_writes(on_ranks):
     script = '''
         mod = krn.compile("""

@@ -42,6 +42,7 @@ def test_it_checks_itself(backend, name, tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out.startswith(f"{name}: ")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAMPLES)
 def test_it_is_clean_under_full(backend, name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -62,12 +63,14 @@ def alone(tmp_path_factory):
     return results_on(1, tmp_path_factory.mktemp("alone"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_every_sample_gives_its_one_rank_answer(ranks, alone, tmp_path):
     for name, result in results_on(ranks, tmp_path).items():
         np.testing.assert_allclose(result, alone[name], rtol=sample(name).get("RANK_TOLERANCE", 0), err_msg=name)
 
 
+@pytest.mark.slow
 def test_the_wave_has_the_same_bits_on_three_ranks(backend, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert results_on(3, tmp_path, ["wave"])["wave"].tobytes() == sample("wave")["main"]().tobytes()
@@ -95,6 +98,7 @@ def test_the_seismic_shot_writes_its_traces_and_frames(tmp_path):
     assert krn.read_hdf5(tmp_path / "out/pressure_4.vtkhdf", "VTKHDF/PointData/pressure").numpy().any()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_restarts_on_another_number_of_ranks(tmp_path):
     for ranks, steps in ((2, "0 to 50"), (3, "50 to 100")):
         command = [*mpiexec(ranks), sys.executable, ROOT / "samples/checkpoint/main.py"]

@@ -33,6 +33,7 @@ def check(backend, name, options, shape, depth, tile):
             np.testing.assert_array_equal(found[key], expected[key])
 
 
+@pytest.mark.slow
 def test_small_tiles_give_the_bits_of_whole_arrays_and_have_no_race():
     """Under Oclgrind, since PoCL miscompiles barriers under a condition."""
     machine.require_backend("opencl")

@@ -16,6 +16,7 @@ from support.processes import importing_support
 VECTOR, MATRIX = np.ones(4), np.ones((4, 4))
 
 
+@pytest.mark.slow
 def test_buffers_under_full_checks_give_the_same_bits_and_no_fault(backend):
     assert_same_bits(run_all(krn.buffer, 4000, check="full"), run_all(np.asarray, 4000))
 
@@ -29,6 +30,7 @@ def test_the_widest_sort_fits_the_local_memory_that_opencl_promises(monkeypatch,
     assert stdlib.argsort(keys, backend="opencl", check=check).tolist() == keys.argsort().tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_any_number_of_ranks_gives_the_same_bits(on_ranks, ranks):
     script = """

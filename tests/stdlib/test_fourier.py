@@ -132,6 +132,7 @@ def test_mistakes(call, message):
         call(np.ones((2, 1), "D"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "shape"), [(3, (20, 24, 9)), (4, (2 * 1009,))])
 def test_ranks_give_the_same_bits(ranks, shape):
     x = noise(shape, "d")
@@ -231,6 +232,7 @@ def test_real_numbers_in_programs(length):
     assert_allclose(x, noise(length, "d"), atol=1e-14)
 
 
+@pytest.mark.slow
 def test_programs_on_ranks_give_the_same_bits():
     module, expected = krn.compile(PROGRAMS), np.empty((24, 14), "D")
     module.there_and_back(noise((24, 14)), expected)

@@ -81,6 +81,7 @@ def test_a_stored_stream_goes_on_and_carries_into_its_high_word(backend):
     assert_array_equal(words.reshape(3, 4), mod.blocks(counters, np.uint32([[5, 0]] * 3)))
 
 
+@pytest.mark.slow
 def test_uniform_draws_are_the_top_bits_of_the_words(backend, draws):
     words = module(backend).words(module(backend).start(7, 0, 0, N=len(draws)), K=3)
     assert_array_equal(draws["uniform"], (words[:, 0] >> 8) / 2**24)

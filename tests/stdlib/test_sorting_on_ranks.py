@@ -40,6 +40,7 @@ def test_halves_keep_their_bits():
     check_sorts(3, awkward("f4", 400, 0).clip(-6e4, 6e4).astype("f2"))
 
 
+@pytest.mark.slow
 def test_splitters_at_the_ends_of_the_widest_keys():
     check_sorts(12, awkward("i8", 4000, 0))
     check_sorts(3, np.int64([2**63 - 1, -(2**63)] * 9))
@@ -70,6 +71,7 @@ def test_the_result_lies_where_the_keys_did_if_that_is_even(regions, expected):
     assert check_sorts(len(regions), ordinary("i8", 40, 0) % 5, hold) == expected
 
 
+@pytest.mark.slow
 def test_views_and_full_checks():
     def backwards(keys, comm):
         return krn.buffer(keys.repeat(2)[::-1], comm=comm).view[::-2]
@@ -101,6 +103,7 @@ def test_only_what_changes_rank_moves():
     assert {abs(source - target) for source, target, _ in job.sent} == {1}
 
 
+@pytest.mark.slow
 def test_a_recording_sorts_in_each_round():
     mod = krn.compile("kernel k(a: read i64[N], b: write i64[N]) over (i in 0..N) { b[i] = (a[i] * 7 + i) % 31; }")
 
