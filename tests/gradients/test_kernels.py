@@ -94,9 +94,14 @@ class Case:
         assert inner(backward, tangents.values()) == pytest.approx(inner(forward, seeds.values()), rel=1e-10)
 
 
-@pytest.mark.parametrize(
-    "name", [name for name, (text, _) in KERNELS.items() if "// always" in text or "KRN_TEST_ALL" in os.environ]
-)
+CHOSEN = [
+    pytest.param(name, marks=[pytest.mark.slow] * ("// slow" in text))
+    for name, (text, _) in KERNELS.items()
+    if "// always" in text or "// slow" in text or "KRN_TEST_ALL" in os.environ
+]
+
+
+@pytest.mark.parametrize("name", CHOSEN)
 def test_against_differences(name, monkeypatch):
     monkeypatch.setattr(adjoint, "_STRIP", 20)  # so that small arrays take several
     Case(name).check()

@@ -108,6 +108,16 @@ def test_refusals(body, what):
         assert mode({"w"}, {"z"}).needs == {"w"}
 
 
+def test_bits_that_cross_launches_are_refused():
+    p = krn.compile("""program p(x: read f32[N], y: write f32[N]) {
+        buffer bits: u32[N];
+        over (i in 0..N) { bits[i] = bitcast(u32, x[i]); }
+        over (i in 0..N) { y[i] = bitcast(f32, bits[i]); } }""").p
+    with pytest.raises(krn.CompileError, match="the bits of a float") as error:
+        p.vjp("x")(np.ones(3, "f4"), d_y=np.ones(3, "f4"))
+    assert error.value.line == 3
+
+
 @pytest.mark.parametrize("rule", ["wrap", "zero", "clamp", "mirror"])
 def test_a_stencil_gives_a_stencil(rule):
     source = f"""kernel k(u: read f32[H, W] border {rule}, c: read f32[H, W], old: readwrite f32[H, W])

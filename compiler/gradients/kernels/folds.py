@@ -115,7 +115,10 @@ class _Fold:
 
     def fold_terms(self, total: ir.Var, op: str, start: ir.Expr, term: Callable[[ir.Expr], ir.Expr]) -> ir.Var:
         result = self.out.let(op, start, mutable=True)
-        change: _Change = lambda own: (ir.Assign(result, build.op(op, result, term(own))),)  # noqa: E731
+
+        def change(own: ir.Expr) -> ir.Block:
+            return (ir.Assign(result, build.op(op, result, term(own))),)
+
         body = _with_terms(self.loop.body, total, change, self.carried)
         self.run(body, op, result)
         return self.out.let(result.name, result)
@@ -124,7 +127,10 @@ class _Fold:
         one, zero = build.const(1, total.type), build.const(0, total.type)
         zeros = self.fold_terms(total, "add", build.ZERO, lambda own: build.cast(build.op("eq", own, 0), I64))
         rest = self.out.let("rest", one, mutable=True)
-        change: _Change = lambda own: (ir.Assign(rest, build.mul(rest, linearised(unless_zero(own)))),)  # noqa: E731
+
+        def change(own: ir.Expr) -> ir.Block:
+            return (ir.Assign(rest, build.mul(rest, linearised(unless_zero(own)))),)
+
         fold = ir.Fold("mul", (rest,))
         body = _marked(_with_terms(self.loop.body, total, change, self.carried), self.carried, fold)
         self.out.emit(*clone((replace(self.loop, body=body, fold=fold),)))

@@ -7,7 +7,7 @@ a derivative flows through is a sum, and every value follows from the old conten
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 from krn.compiler import arguments, build, ir
 from krn.compiler.analysis.injective import Injectivity
@@ -91,7 +91,7 @@ class Primal:
             for own in block:
                 if not isinstance(own, ir.Require):
                     repeats = in_loop or isinstance(own, ir.Loop)
-                    result.append(map_blocks(own, lambda inner: unchecked(inner, repeats)))  # noqa: B023
+                    result.append(map_blocks(own, partial(unchecked, in_loop=repeats)))
                     continue
                 kind, may_fail = sites[own.site].kind, own.site in self.unproved
                 is_kept = may_fail and kind == "out-of-bounds" and own.site not in renewed
