@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import pickle
 import sys
 from functools import cache
@@ -163,7 +164,16 @@ def test_memory_grows_as_the_root_of_the_steps(tmp_path, capsys):
     assert peak("fill --vjp h N=1000000 T=400") < 4.1 * 400  # the input, its copy, the seed and the gradient
 
 
-def test_an_exported_gradient(backend, tmp_path):
+def test_an_exported_gradient_of_a_scalar(tmp_path):
+    (tmp_path / "k.krn").write_text(SOURCE)
+    signature = module().pick.vjp("x").kernel().specialize().signature
+    with Library(tmp_path / "k.krn", "cpu", tmp_path, "pick", "--vjp", "pick:x") as library:
+        status, found = library.run(signature, {"x": X, "at": np.array([2, 0, 2]), "d_x": X}, "sim_launch_pick_vjp")
+        assert (status, found["d_x"].tolist()) == (OK, [1, 0, 2])
+
+
+@pytest.mark.skipif(not os.environ.get("KRN_TEST_ALL"), reason="KRN_TEST_ALL=1 exports the gradient of a time loop")
+def test_an_exported_time_loop(backend, tmp_path):
     (tmp_path / "k.krn").write_text(SOURCE)
     gradient = module(backend).wave.vjp("c")
     signature, given = gradient.kernel(["u", "loss"]).specialize().signature, {"c": C, "u": U, "steps": 7}

@@ -12,7 +12,8 @@ import krn
 
 SOURCE = Path(__file__).with_name("programs.krn")
 NAMES = [line.split()[1].partition("(")[0] for line in SOURCE.read_text().splitlines() if line.startswith("program")]
-SAMPLE = "swaps", "converges", "changed_rows"
+SAMPLE = {"changed_rows": "cpu", "counters": "cuda"}  # for the usual run
+IS_ALL = bool(os.environ.get("KRN_TEST_ALL"))
 SIZES = {"N": 6, "T": 11}
 
 
@@ -49,8 +50,10 @@ def outputs_of(program, inputs, symbols):
     return {own.name: given[own.name] if own.name in given else next(made) for own in changed}
 
 
-@pytest.mark.parametrize("name", NAMES if os.environ.get("KRN_TEST_ALL") else SAMPLE)
+@pytest.mark.parametrize("name", NAMES if IS_ALL else SAMPLE)
 def test_both_modes_agree_with_differences(backend, name):
+    if not IS_ALL and SAMPLE[name] != backend:
+        pytest.skip("KRN_TEST_ALL=1 differentiates every program on every back end")
     program, random = programs(backend)[name], np.random.default_rng(1)
     inputs, outputs = made_up(program, random)
     symbols, before = (
