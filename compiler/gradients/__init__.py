@@ -17,7 +17,7 @@
 | `checkpoints` | Loops in reverse |
 | `histories`, `placing` | Save a field once for two turns, or compute it where it is saved |
 | `rows` | Finds the arrays of which a turn writes one row |
-| `pruning`, `slicing` | Remove dead statements, and a kernel's dead stores |
+| `pruning`, `slicing`, `faults` | Remove dead statements and a kernel's dead stores, unless they may fault |
 | `keeping` | Splits a kernel, so that a later backward pass has the sums of its products |
 | `scopes` | Gives each temporary one short life |
 """

@@ -10,6 +10,7 @@ from krn.compiler.gradients.aliases import without_aliases
 from krn.compiler.gradients.checkpoints import Checkpointing
 from krn.compiler.gradients.cotangents import Cotangents
 from krn.compiler.gradients.draft import Draft, renamed, variables_set
+from krn.compiler.gradients.faults import Faults
 from krn.compiler.gradients.forward import Tangents
 from krn.compiler.gradients.jumps import normalised, unrolled
 from krn.compiler.gradients.moves import moved, stored, whole
@@ -98,10 +99,11 @@ class _Builder:
         if any(own.mode == "push" for own in self.signature.accessors):
             varied = Activity(draft).varied(body, frozenset(map(self.inner, self.request.names)))
             body = without_pushes(draft, body, varied)
-        first, again = self._reverse(unrolled(body)) if self.request.mode == "vjp" else (self._forward(body), ())
+        body = unrolled(body) if self.request.mode == "vjp" else body
+        first, again = self._reverse(body) if self.request.mode == "vjp" else (self._forward(body), ())
         results = frozenset(own.name for own in self.signature.accessors if own.mode == "write")
         again, needed = Pruner(draft).block(again, results)
-        first, needed = Pruner(draft, is_first=True).block(first, needed, later=again)
+        first, needed = Pruner(draft, Faults(draft, self.signature, body)).block(first, needed, later=again)
         # A variable that one branch sets for its reverse looks as if it might be read before that.
         unset = (host.Set(name, 0) for name in sorted(needed.intersection(variables_set((*first, *again)))))
         shapes = (guard for own in self.outputs for guard in shape_guards(own.name, own.dims, own.span))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from krn.compiler.formula import names_in, substituted
+from krn.compiler.formula import Formula, names_in
 from krn.compiler.gradients.activity import swapped
 from krn.compiler.gradients.draft import Draft, formulas_of
+from krn.compiler.gradients.faults import Faults
 from krn.compiler.gradients.slicing import without_stores
 from krn.compiler.program import host
-from krn.compiler.program.facts import Facts
 from krn.compiler.program.lifetimes import buffers_of
 
 Live = frozenset[str]
@@ -18,7 +18,7 @@ Live = frozenset[str]
 @dataclass(frozen=True)
 class Pruner:
     draft: Draft
-    is_first: bool = False  # the code runs for the first time, so its faults and prints count
+    faults: Faults | None = None  # if the code runs for the first time, so that its faults and prints count
     frozen: Live = frozenset()  # buffers that already hold all that it would store to them
 
     def block(
@@ -64,13 +64,13 @@ class Pruner:
     @property
     def _keeps_guards(self) -> bool:
         """A replay may see other data, where updates have rounded in another order. Its slices must still fit."""
-        return self.is_first or self.draft.waits
+        return self.faults is not None or self.draft.waits
 
     def _loop(self, loop: host.For | host.Loop, after: Live) -> tuple[host.Block, Live]:
         inside = list(host.walk(loop.body))
         is_noticed = self._keeps_guards and any(isinstance(own, host.Guard) for own in inside)
-        launches = (self.draft.stages[own.kernel] for own in inside if isinstance(own, host.Launch))
-        is_noticed = is_noticed or (self.is_first and any(own.is_noticed != 0 for own in launches))
+        launches = (own for own in inside if isinstance(own, host.Launch))
+        is_noticed = is_noticed or any(self._is_noticed(own) != 0 for own in launches)
         if not is_noticed and (after - self.frozen).isdisjoint(self.draft.writes(loop.body)):
             return (), after
         own = {loop.name} if isinstance(loop, host.For) else set()
@@ -81,13 +81,16 @@ class Pruner:
                 return (replace(loop, body=body),) * bool(body or not own), head
             head |= live - own
 
+    def _is_noticed(self, launch: host.Launch) -> Formula:
+        return self.faults.is_noticed(launch) if self.faults else 0
+
     def _launch(self, launch: host.Launch, live: Live) -> tuple[host.Block, Live]:
         stage, changed = self.draft.stages[launch.kernel], self.draft.changed(launch)
         dead = [own for own in changed if own.buffer not in live or own.buffer in self.frozen]
-        is_noticed = Facts({}).simplified(substituted(stage.is_noticed, dict(launch.scalars))) if self.is_first else 0
+        is_noticed = self._is_noticed(launch)
         if dead == changed and is_noticed == 0:
             return (), live
-        launch = launch if self.is_first else replace(launch, loops=())  # which only a fault's report needs
+        launch = launch if self.faults else replace(launch, loops=())  # which only a fault's report needs
         if is_noticed == 0 and stage.is_primal:
             launch = without_stores(self.draft, launch, frozenset(own.accessor for own in dead))
         modes = self.draft.stages[launch.kernel].modes

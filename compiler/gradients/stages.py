@@ -12,10 +12,8 @@ from krn.compiler.gradients.kernels import Derivatives
 from krn.compiler.gradients.rules import LinearRule
 from krn.compiler.instance import Instance
 from krn.compiler.program import trees
-from krn.compiler.program.facts import joined, negated
 from krn.compiler.program.instance import ProgramInstance
 from krn.compiler.program.placement import Instances
-from krn.compiler.signature import SMALL
 from krn.dsl import tree
 from krn.dsl.checker.launches import cell_for
 
@@ -96,14 +94,12 @@ class Stage:
         return frozenset(name for formula, name in self.instance.conditions().overwritten if formula == 1)
 
     @cached_property
-    def is_noticed(self) -> Formula:
-        """Of a launch's scalars: whether it may fault or print, and so must run even if its results are not needed."""
-        conditions, signature = self.instance.conditions(), self.instance.signature
-        if conditions.checked or signature.prints or self.ruled:
-            return 1
-        limits = (("ge", -SMALL), ("le", SMALL))
-        small: list[Formula] = [(op, name, limit) for name in sorted(signature.shaping) for op, limit in limits]
-        return negated(joined("and", [*small, conditions.all_proofs])) if conditions.proofs else 0
+    def is_silent(self) -> Formula:
+        """Of a launch's scalars: whether it can neither fault nor print."""
+        conditions = self.instance.conditions()
+        if conditions.checked or self.instance.signature.prints or self.ruled:
+            return 0
+        return conditions.all_proofs if conditions.proofs else 1
 
     @cached_property
     def original(self) -> ProgramInstance:

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import os
 import pickle
 import sys
 from functools import cache
@@ -172,7 +171,7 @@ def test_an_exported_gradient_of_a_scalar(tmp_path):
         assert (status, found["d_x"].tolist()) == (OK, [1, 0, 2])
 
 
-@pytest.mark.skipif(not os.environ.get("KRN_TEST_ALL"), reason="KRN_TEST_ALL=1 exports the gradient of a time loop")
+@pytest.mark.slow
 def test_an_exported_time_loop(backend, tmp_path):
     (tmp_path / "k.krn").write_text(SOURCE)
     gradient = module(backend).wave.vjp("c")

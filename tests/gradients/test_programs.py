@@ -9,11 +9,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import krn
+from support.simulated_ranks import simulate
 
 SOURCE = Path(__file__).with_name("programs.krn")
 NAMES = [line.split()[1].partition("(")[0] for line in SOURCE.read_text().splitlines() if line.startswith("program")]
-SAMPLE = {"changed_rows": "cpu", "counters": "cuda"}  # for the usual run
-IS_ALL = bool(os.environ.get("KRN_TEST_ALL"))
+SAMPLE = "changed_rows", "counters", "damped"
 SIZES = {"N": 6, "T": 11}
 
 
@@ -50,10 +50,9 @@ def outputs_of(program, inputs, symbols):
     return {own.name: given[own.name] if own.name in given else next(made) for own in changed}
 
 
-@pytest.mark.parametrize("name", NAMES if IS_ALL else SAMPLE)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES if os.environ.get("KRN_TEST_ALL") else SAMPLE)
 def test_both_modes_agree_with_differences(backend, name):
-    if not IS_ALL and SAMPLE[name] != backend:
-        pytest.skip("KRN_TEST_ALL=1 differentiates every program on every back end")
     program, random = programs(backend)[name], np.random.default_rng(1)
     inputs, outputs = made_up(program, random)
     symbols, before = (
@@ -85,3 +84,24 @@ def test_both_modes_agree_with_differences(backend, name):
         assert_array_equal(value, expected)
     for own in inputs:
         assert_array_equal(inputs[own], before[own])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES if os.environ.get("KRN_TEST_ALL") else SAMPLE[:1])
+def test_ranks_give_the_same_gradient(name):
+    program, random = programs("cpu")[name], np.random.default_rng(1)
+    inputs, outputs = made_up(program, random)
+    gradient = program.vjp(*(name for name, own in inputs.items() if np.asarray(own).dtype == float))
+    given = inputs | {f"d_{name}": random.normal(size=shape) for name, shape in outputs.items()}
+    values = {own.name for own in program.header.parameters if own.kind == "value"}
+
+    def on_ranks(comm):
+        buffers = {
+            name: krn.buffer(own, comm=comm) for name, own in given.items() if np.ndim(own) and name not in values
+        }
+        return [own.numpy() for own in as_list(gradient(**given | buffers))]
+
+    # A scatter to indices from data adds in any order.
+    tolerance = 1e-13 if "at" in inputs else 0
+    for found, expected in zip(simulate(3, on_ranks)[1], as_list(gradient(**given)), strict=True):
+        assert_allclose(found, expected, rtol=tolerance)
