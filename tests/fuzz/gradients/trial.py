@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from random import Random
+from unittest.mock import patch
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from fuzz.gradients.reference import Reference
 from fuzz.interpreter import TooLongError
 from fuzz.quick import unoptimised
 from fuzz.trial import OPENCL_GPU, blaming
+from krn.compiler.gradients.kernels.gathers import adjoint as gathers
 from krn.dsl import tree
 from krn.dsl.limits import deep_recursion
 from krn.dsl.loading import source_from_text
@@ -99,6 +101,7 @@ def _compiling(seed, target):
         schedules.forced(lambda *_: ()) if effort < 4 and target in ("cpu", "ranks") else nullcontext(),
         forced(*tiles_for(seed)) if effort in (4, 5) else nullcontext(),
         unoptimised() if effort < 7 else nullcontext(),
+        patch.object(gathers, "_STRIP", 20) if seed % 2 else nullcontext(),  # so that small arrays take several
     ):
         yield
 
