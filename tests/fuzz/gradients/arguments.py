@@ -60,7 +60,7 @@ class Arguments:
         self.symbols |= {long: int(_generator(long, seed).choice([35, 70, 131, 260]))} if long else {}
         known = {own: self.symbols[own.name] for own in typed.symbols}
         self.arrays = {}  # for each parameter; a value's has no axes of its own
-        for own in typed.parameters:
+        for own in sorted(typed.parameters, key=lambda own: isinstance(own, tree.Accessor)):
             if isinstance(own, tree.Variable):
                 array = self.filled(own.name, (), dtype_of(own.type))
                 if own.name == "steps" or "default" in own.name:

@@ -21,7 +21,7 @@ from fuzz.findings import FindingError, require
 from fuzz.fusion.forcing import forced, tiles_for
 from fuzz.gradients.arguments import Arguments, has_floats, is_input, is_output, some_of
 from fuzz.gradients.comparison import Comparison
-from fuzz.gradients.reference import Reference
+from fuzz.gradients.reference import Reference, vector_of
 from fuzz.interpreter import TooLongError
 from fuzz.quick import unoptimised
 from fuzz.trial import OPENCL_GPU, blaming
@@ -39,8 +39,9 @@ from support.simulated_ranks import simulate
 # `ranks` is the CPU on 2 to 5 simulated ranks. An export has only the `vjp`.
 TARGETS = ("cpu", "opencl", OPENCL_GPU, "cuda", "ranks", "export-cpu", "export-opencl", "export-cuda")
 _OPERATIONS = 6000  # that the interpreter may spend on one input, about
-# So may a product in place at an index from data, where the kernel also loads: krn cannot know of the permutation.
-_MAY_BE_REFUSED = r"\b(atomic_\w+|group_(sum|min|max|scan)|barrier|bitcast)\("
+_COOPERATIVE = r"\b(atomic_\w+|group_(sum|min|max|scan)|barrier|bitcast)\("
+# Indices from data, shared updates and products, whose rounding the language leaves open.
+_UNORDERED = r"\b(at|order|offsets|argmin|argmax|atomic_\w+)\d*[\[(]|i64\(2.3|var j|updated|\*="
 
 
 @dataclass
@@ -83,7 +84,7 @@ def try_program(source, seed, targets, levels=()):
                 by_rank = _run(case, target, level)
             except krn.CompileError as error:
                 reason = re.sub(r"`[^`]*`", "...", error.diagnostics[0].message)
-                if not re.search(_MAY_BE_REFUSED, source) and not ("order" in source and "may share" in reason):
+                if not _may_be_refused(source, error):
                     raise FindingError(f"refused: {reason}", str(error)) from None
                 return Counter({f"refused ({reason})": 1})
             for outcomes in by_rank:
@@ -91,6 +92,11 @@ def try_program(source, seed, targets, levels=()):
                     comparison.check(reference, outcome)
         counts[target] += 1
     return counts + comparison.counts(case.references, case.seeded) + Counter([type(case.typed).__name__.lower() + "s"])
+
+
+def _may_be_refused(source, error):
+    """Also an update in place through a permutation, which krn must take for one that work-items share."""
+    return re.search(_COOPERATIVE, source) or re.search(r"(?s)work-items may share.*\border\d", str(error))
 
 
 @contextmanager
@@ -142,7 +148,13 @@ def _run(case, target, level):
     if target != "ranks":
         return [_called(case, backend, level)]
     with eagerly(lists=case.seed % 3 > 0):
-        return simulate(2 + case.seed // 4 % 4, partial(_called, case, backend, level))
+        by_rank = simulate(2 + case.seed // 4 % 4, partial(_called, case, backend, level))
+    if not re.search(_UNORDERED, case.source):
+        for alone, split in zip(_called(case, backend, level), by_rank[0], strict=True):
+            for mode in (mode for mode in ("vjp", "jvp") if alone.get(mode) and split.get(mode)):
+                bits = [vector_of(own[mode].values()) for own in (alone, split)]
+                require(np.array_equal(*bits, equal_nan=True), f"{mode} has other bits than on one rank")
+    return by_rank
 
 
 def _called(case, backend, level, communicator=None):
