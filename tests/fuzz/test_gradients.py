@@ -20,13 +20,13 @@ def nonzero(seeds, target):
 
 
 def test_derivatives_agree_with_dual_numbers(backend):
-    seeds = [33, 47] + [37, 39, 45, 46, 53] * (backend != "opencl")  # whose compiler is slow
+    seeds = [38, 52] + [37, 39, 40, 41, 42, 44, 45, 54, 65, 66] * (backend != "opencl")  # whose compiler is slow
     assert nonzero(seeds, backend) == len(seeds)
 
 
 @pytest.mark.parametrize("target", ["ranks", "export-cpu"])
 def test_elsewhere(target):
-    assert nonzero([47], target) == 1
+    assert nonzero([38], target) == 1
 
 
 @pytest.mark.parametrize("op", sorted(SLOPES.keys() - {"cast"}))
