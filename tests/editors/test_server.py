@@ -164,7 +164,7 @@ def test_completion_while_typing(editor):
     assert editor.complete(f"{head} bodies[at[i]].‸ }}") == {"mass", "state"}
     assert editor.complete(f"{head} sqrt(body.state.s‸") == {"speed"}
     assert "counter" in editor.complete(f"{head} rng.‸")
-    assert editor.complete("import std.‸") == {"fft", "grid", "linalg", "random"}
+    assert editor.complete("import std.‸") == {"blas", "fft", "grid", "linalg", "random", "scan"}
     assert editor.complete("kernel k(s: push f32[]) { s.‸") == {"push", "alloc"}
     assert editor.complete("kernel k(u: read f32[N] border ‸") == {"clamp", "wrap", "mirror", "zero", "fill"}
     assert editor.complete("// ra‸") == set()

@@ -124,6 +124,7 @@ def test_halves(torch, ops, random):
     torch.testing.assert_close(found, wanted, atol=0.05, rtol=0.05)
 
 
+@pytest.mark.slow
 def test_symbols_types_structs_and_fixed_arrays(torch, ops, random, place):
     def both(x):
         ramp = ops.ramp(2**64 - 1, N=x.shape[0], T=torch.float64, device=place)
@@ -134,11 +135,13 @@ def test_symbols_types_structs_and_fixed_arrays(torch, ops, random, place):
         torch.testing.assert_close(function(x), 7 * x + 14 + torch.arange(3, device=place))
 
 
+@pytest.mark.slow
 def test_opcheck(torch, ops, random, place):
     torch.library.opcheck(ops.layer, (random(3, 4), random(4, 2), 2.0))
     torch.library.opcheck(ops.pick, (random(5), torch.tensor([4, 0, 4], device=place)))
 
 
+@pytest.mark.slow
 def test_one_compilation_serves_all_sizes(torch, ops, random, place):
     def loss(x, at):
         return ops.pick(x, at)[0].cumsum(0).sum()
@@ -150,6 +153,7 @@ def test_one_compilation_serves_all_sizes(torch, ops, random, place):
             torch.testing.assert_close(*(torch.autograd.grad(own(x, at), x) for own in (compiled, loss)))
 
 
+@pytest.mark.slow
 def test_function_transforms(torch, ops, random):
     x, w = random(3, 4).detach(), random(4, 2).detach()
     for transform in (torch.func.jacrev, torch.func.jacfwd):
@@ -196,6 +200,7 @@ def test_a_model_with_an_operator_can_be_copied_and_saved(ops):
     assert copy.deepcopy(ops.layer) is pickle.loads(pickle.dumps(ops.layer)) is ops.layer
 
 
+@pytest.mark.slow
 def test_the_sample(torch, place, capsys, monkeypatch):
     monkeypatch.delenv("KRN_BACKEND")
     runpy.run_path(str(ROOT / "samples/torch_op/main.py"))["main"](place)

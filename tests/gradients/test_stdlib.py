@@ -64,9 +64,10 @@ CASES = {
 }
 # A program with transforms takes seconds to compile.
 IS_ALL = bool(os.environ.get("KRN_TEST_ALL"))
-USUAL = {"cpu": ["vector", "scans", "products"], "opencl": []}
+USUAL = {"cpu": ["vector", "rfft", "irfft", "scans", "products"], "opencl": ["scans"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_both_modes(backend, name):
     if not IS_ALL and name not in USUAL.get(backend, CASES):
