@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from krn.backends.cpu.lowering.cost import block_cost
-from krn.backends.cpu.lowering.functions import expand_functions
+from krn.backends.cpu.lowering.functions import expand_functions, is_function
 from krn.backends.cpu.lowering.groups import plan_groups
 from krn.backends.cpu.lowering.jamming import jammed
 from krn.backends.cpu.lowering.plan import FIRST, LAST, Launch, Plan, index, let
@@ -19,6 +19,7 @@ from krn.compiler import build, ir
 from krn.compiler.nest.faults import SUSPECT, launch_id
 from krn.compiler.nest.model import WHOLE, Axis, Loop, Nest, Node, Stage, loops_of, stages_in, with_body
 from krn.compiler.nest.order import unravel, without_folds
+from krn.compiler.traverse import expressions_of, subexpressions, walk
 from krn.dsl.types import F64
 
 _LANES = 8  # for a guess at the cost
@@ -37,8 +38,21 @@ def lower(nest: Nest, target: Target) -> Launch:
         body = expand_functions(without_folds(temporaries.placing(stage)(stage.body)), kernel, target)
         return plan_groups(replace(kernel, body=body), target)
 
-    plans = tuple(with_reductions(plan(phase), kernel) for phase in nest.phases)
+    plans = tuple(_with_last_functions(with_reductions(plan(phase), kernel), kernel, target) for phase in nest.phases)
     return Launch(kernel, plans, nest.limits, temporaries.workspaces)
+
+
+def _with_last_functions(plan: Plan, kernel: ir.Kernel, target: Target) -> Plan:
+    """An axis's bounds and an accumulator's place may be any expression of the scalars, such as `i64(exp(p))`."""
+    tasks, cost = ir.Let(ir.Var("tasks", plan.tasks.type), plan.tasks), ir.Let(ir.Var("cost", F64), plan.cost)
+    blocks = (*plan.opening, tasks, cost), plan.setup, plan.run, plan.finish
+    nodes = (
+        node for block in blocks for own in walk(block) for expr in expressions_of(own) for node in subexpressions(expr)
+    )
+    if not any(map(is_function, nodes)):
+        return plan
+    opening, setup, run, finish = (expand_functions(own, kernel, target) for own in blocks)
+    return replace(plan, tasks=tasks.var, cost=cost.var, opening=opening, setup=setup, run=run, finish=finish)
 
 
 def _count(points: ir.Expr) -> ir.Expr:
