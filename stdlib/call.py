@@ -199,14 +199,17 @@ class Call:
             access.fill(made.store, bytes(dtype.itemsize))
         return made
 
+    def overwritten(self, shape: Shape, dtype: np.dtype[Any]) -> Buffer:
+        """A temporary whose every element the call vouches to write before it reads it, so nothing tracks that."""
+        made = self.temporary(shape, dtype)
+        made.store.set_holes(())
+        return made
+
     def output(self, shape: Shape, dtype: np.dtype[Any], is_overwritten: bool = False) -> Array:
-        """Room for a result. If the call vouches to write each element before it reads it, nothing tracks that."""
+        """Room for a result."""
         if self._on_host:
             return np.empty(shape, dtype)
-        made = self.temporary(shape, dtype)
-        if is_overwritten:
-            made.store.set_holes(())
-        return made
+        return (self.overwritten if is_overwritten else self.temporary)(shape, dtype)
 
     def finish(self, result: Buffer) -> Array:
         """A temporary as a result."""

@@ -38,6 +38,7 @@ def radix_sort(call: Call, keys: Array, values: Array | None, made: tuple[Buffer
     run = _RUN_OF_WIDE_PAIRS if key_type.itemsize + carried * value_type.itemsize > _WIDE_PAIR else RUN
     run = _RUN_UNDER_FULL if call.options.kernel_check == "full" else run
     greatest = np.nan if kind_of(key_type) == "f" else np.iinfo(key_type).max
+    spares = (call.overwritten(own.shape, own.dtype) for own in made)  # a program's own would be cleared first
     call.kernels("sort").sort(
-        keys, values, *made, greatest, RUN=run, carried=carried, bits=max(bits, 1), **masks_of(key_type)
+        keys, values, *made, *spares, greatest, RUN=run, carried=carried, bits=max(bits, 1), **masks_of(key_type)
     )

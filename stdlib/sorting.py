@@ -63,7 +63,7 @@ def _with_order(call: Call) -> tuple[Buffer, Buffer]:
 
 def _sorted(call: Call, values: Array | None, value_type: Any) -> tuple[Buffer, Buffer]:
     length, key_type = call.length("keys"), call.dtype("keys")
-    made = call.zeros((length,), key_type), call.zeros((0 if values is None else length,), value_type)
+    made = call.overwritten((length,), key_type), call.overwritten((0 if values is None else length,), value_type)
     radix_sort(call, call.given("keys"), values, made, 8 * key_type.itemsize)
     return made
 
