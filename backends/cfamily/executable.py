@@ -137,10 +137,14 @@ class GridExecutable(Executable):
             scope[f"resident{number}"] = function.grid.max_blocks and function.resident_blocks(dynamic_bytes)
         exec(self._planner, scope)
         key_of, planned = self._key, scope["plan"]
+        last: tuple[bytes | None, Any] = None, ()  # a block and its grids: to compare it is quicker than to read it
 
         def launch(block: bytes, pointers: Sequence[Any], stream: Stream) -> None:
-            key = key_of(block)
-            for run, blocks, grid in (plans.get(key) or planned(key))[0]:
+            nonlocal last
+            if (known := last)[0] != block:
+                key = key_of(block)
+                known = last = block, (plans.get(key) or planned(key))[0]
+            for run, blocks, grid in known[1]:
                 run(blocks, grid, block, pointers, stream)
 
         device, indirect, has_scratch = self.device, self.info["indirect"], bool(self.info["scratch_bytes"])

@@ -30,6 +30,7 @@ from krn.runtime.launching.calls import AnySite
 from krn.runtime.launching.outputs import initial_bytes, new_array, new_buffer
 from krn.runtime.launching.readers import MEMORY, Argument, Readers, peek
 from krn.runtime.launching.script import Script, as_tuple
+from krn.runtime.launching.sites import Site
 from krn.runtime.launching.slots import Integers
 from krn.runtime.launching.streams import WATCHED, arrays_on, keeper
 from krn.runtime.ranks.world import SOLO
@@ -72,8 +73,11 @@ class _Writer:
         results = list(map(self._allocate, self.omitted))
         self._note_writes()
         self._order(self.setting.waits_for, is_before=True)
-        operands = as_tuple(f"x{number}" for number in range(len(self.accessors)))
-        script.add(f"{script.name(self.site.launch)}(values, integers, {operands}{checksums})")
+        operands = [f"x{number}" for number in range(len(self.accessors))]
+        if isinstance(self.site, Site) and self.site.is_direct:
+            self.site.write_direct(script, operands, "None")
+        else:
+            script.add(f"{script.name(self.site.launch)}(values, integers, {as_tuple(operands)}{checksums})")
         self._order(self.setting.holds_up, is_before=False)
         self._keep_arrays()
         is_at_once = self.arrangement.communicator is SOLO and self.setting.device is host()

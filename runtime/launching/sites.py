@@ -7,7 +7,7 @@ what must move first.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -27,7 +27,7 @@ from krn.runtime.launching.planner import Planner
 from krn.runtime.launching.plans import Plan
 from krn.runtime.launching.runs import Dispatcher, Run, Runs
 from krn.runtime.launching.scratch import with_scratch
-from krn.runtime.launching.script import MISS
+from krn.runtime.launching.script import MISS, Script, as_tuple
 from krn.runtime.launching.slots import Integers, address_in
 from krn.runtime.launching.steady import POSTPONED, steady_finder, steady_form, steady_lookup
 from krn.runtime.memory.ghosts import Ghosts
@@ -90,29 +90,41 @@ class Site:
         self, values: bytes, integers: Integers, operands: Operands, checksums: Integers = (), where: Where = None
     ) -> None:
         """On ranks, `checksums` has one for each accessor. A `LaunchError` means that nothing has changed."""
-        if not self.is_direct:
-            if self._steady is None or (outcome := self._steady(values, integers, operands, checksums, where)) is MISS:
-                self._launch_with_moves(values, integers, operands, checksums, where)
-            elif outcome is POSTPONED:
-                self._communicator.postponed.finish()
-            return None
-        handles = [*operands, self._nowhere]
+        if self.is_direct:
+            self._direct(values, integers, operands, where)
+        elif self._steady is None or (outcome := self._steady(values, integers, operands, checksums, where)) is MISS:
+            self._launch_with_moves(values, integers, operands, checksums, where)
+        elif outcome is POSTPONED:
+            self._communicator.postponed.finish()
+
+    @cached_property
+    def _direct(self) -> Callable[[bytes, Integers, Operands, Where], None]:
+        script, operands = Script(), [f"x{number}" for number in range(len(self.arrangement.slots))]
+        script.add(f"{as_tuple(operands)} = operands")
+        self.write_direct(script, operands, "where")
+        return script.function("values", "integers", "operands", "where")
+
+    def write_direct(self, script: Script, operands: Sequence[str], where: str) -> None:
+        """A direct site's launch as straight-line code, which finds `values` and `integers` under those names."""
+        name, given, handles, waits = script.name, as_tuple(operands), list(operands), []
         for number, use in self._stores:
-            store = operands[number]
-            if (block := store.placement.ready.get(use)) is None or store.may_have_holes:
-                return self._launch_with_moves(values, integers, operands, checksums, where)
-            handles[number] = store.chunks[block][DATA].handle
-        run = self.runs[integers]
-        self._communicator.calls += 1
-        COUNTERS.launches += 1
-        if run is None:
-            return None
-        code, fields = run
-        if not code.may_fault:
-            code.launcher(code.pack(0, fields, values), handles, self._stream)
-        elif self._start(run, values, handles, integers, operands, where):
-            self._communicator.settle()
-        return None
+            store, block = operands[number], f"block{number}"
+            waits.append(f"({block} := {store}.placement.ready.get({name(use)})) is None or {store}.may_have_holes")
+            handles[number] = f"{store}.chunks[{block}][{DATA}].handle"
+        communicator, start, stream = name(self._communicator), name(self._start), name(self._stream)
+        script.add(
+            f"if {' or '.join(waits) or False}:",
+            f"    {name(self._launch_with_moves)}(values, integers, {given}, (), {where})",
+            "else:",
+            f"    run = {name(self.runs)}[integers]",
+            f"    {communicator}.calls += 1",
+            f"    {name(COUNTERS)}.launches += 1",
+            "    if run is not None:",
+            "        code, fields = run",
+            f"        handles = [{', '.join([*handles, name(self._nowhere)])}]",
+            f"        if not code.may_fault: code.launcher(code.pack(0, fields, values), handles, {stream})",
+            f"        elif {start}(run, values, handles, integers, {given}, {where}): {communicator}.settle()",
+        )
 
     def launch_or_postpone(
         self, values: bytes, integers: Integers, operands: Operands, checksums: Integers, where: Where
