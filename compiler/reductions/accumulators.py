@@ -25,7 +25,7 @@ from krn.compiler.reductions.sites import (
     reductions_in,
     surely_differ,
 )
-from krn.compiler.traverse import clone, rewrite
+from krn.compiler.traverse import clone, rewrite, subexpressions
 from krn.compiler.writer import Writer
 from krn.dsl import arithmetic
 from krn.dsl.layout import scalars_in
@@ -38,6 +38,10 @@ def has_few_elements(kernel: ir.Kernel, memory: ir.Memory) -> bool:
     """Whether each update goes to one of a few elements, which are the same in all work-items and surely differ."""
     sites, indices = reductions_in(kernel.body)[memory], Indices(kernel)
     if not all(indices.are_fixed(*site.place.indices) for site in sites):
+        return False
+    # An accumulator's place lies outside the body, where a back end does not expand math functions.
+    nodes = (node for site in sites for index in indices.of(site) for node in subexpressions(index))
+    if any(isinstance(own, ir.Op) and own.type.is_float and own.name in (*ir.APPROXIMATE, "mod") for own in nodes):
         return False
     elements = {tuple(map(linear, indices.of(site))): indices.of(site) for site in sites}.values()
     return len(elements) <= _MAX_ELEMENTS and all(surely_differ(*pair) for pair in combinations(elements, 2))

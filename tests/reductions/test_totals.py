@@ -125,3 +125,12 @@ def test_min_and_max_order_the_zeros(backend, ranks):
             assert low and lows.all() and not high and not highs.any()
 
     simulate(ranks, program)
+
+
+def test_an_index_from_a_math_function_of_the_arguments(backend):
+    k = krn.compile("""kernel k(x: read f32[N], p: f32, t: reduce(+) f32[4], c: reduce(+) i32[4]) over (i in 0..N) {
+        t[i64(2.3 * tanh(p))] += x[i];
+        c[i64(p % 4.0)] += 1; }""").k
+    t, c = np.zeros(4, "f4"), np.zeros(4, "i4")
+    k(np.ones(3, "f4"), 5.0, t, c)
+    assert (t.tolist(), c.tolist()) == ([0, 0, 3, 0], [0, 3, 0, 0])
