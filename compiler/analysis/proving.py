@@ -181,7 +181,9 @@ class Prover:
     def _gist(self, system: Inequalities, given: Inequalities) -> Inequalities:
         """Without the inequalities that follow from the others and from what is given."""
         kept = {terms: constant for terms, constant in system.items() if given.get(terms, constant + 1) > constant}
-        for terms in () if self._is_exhausted else sorted(kept, key=len, reverse=True):
+        for terms in sorted(kept, key=len, reverse=True):
+            if self._is_exhausted:
+                break
             constant = kept.pop(terms)
             others = self._both(given, kept)
             if others is None or not self.is_empty(self._both(others, _opposite(terms, constant))):

@@ -1,11 +1,12 @@
 """What is proved, and the exact boxes of footprints."""
 
-from itertools import product
+from itertools import count, product
 
 import numpy as np
 import pytest
 
 import krn
+from krn.compiler.analysis.elimination import Eliminator
 from krn.compiler.formula import describe, evaluate
 from krn.compiler.signature import SMALL, Footprint
 
@@ -154,3 +155,17 @@ def test_footprints_over_a_range_of_steps():
     assert (found["y"], found["w"]) == (Footprint((), (((4, 8),),), (((4, 8),),)), Footprint((((90, 100),),)))
     found = instance("y[i] = a[k, i];", "(i in k + 1..N)").footprints_over(values, anything, ((4, 8),))
     assert (found["y"], found["a"]) == (Footprint((), (((4, 8),),)), Footprint((((0, 7), (4, 8)),)))
+
+
+def test_a_shadow_of_many_inequalities_is_not_simplified_past_the_budget(monkeypatch):
+    added, add = count(), Eliminator.add
+
+    def counted(*arguments):
+        assert next(added) < 200_000
+        return add(*arguments)
+
+    monkeypatch.setattr(Eliminator, "add", counted)
+    band = krn.compile("""kernel band(a: readwrite f64[H * W], shape: read u8[H, W])
+        over (y in 0..H, x in max(y - 2, 0)..min(y + 3, W)) { a[y * W + x] *= a[y * W + x] + 1.0; }""").band
+    band(a := np.ones(36), np.zeros((6, 6), "u1"))
+    assert (a.reshape(6, 6) == np.tril(np.triu(np.ones((6, 6)), -2), 2) + 1).all()
