@@ -99,7 +99,8 @@ class Site:
 
     @cached_property
     def _direct(self) -> Callable[[bytes, Integers, Operands, Where], None]:
-        script, operands = Script(), [f"x{number}" for number in range(len(self.arrangement.slots))]
+        script, own = Script(), self.arrangement
+        operands = [f"x{number}" for number in range(len(own.slots) + own.gated)]
         script.add(f"{as_tuple(operands)} = operands")
         self.write_direct(script, operands, "where")
         return script.function("values", "integers", "operands", "where")
