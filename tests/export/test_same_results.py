@@ -29,7 +29,8 @@ def test_the_corpus(runs, backend, tmp_path, capfd):
     signature = kernel.specialize(**fixed).signature
     words = [f"--with={name}={value}" for name, value in fixed.items()]
     with Library(first.path, backend, tmp_path, first.kernel, *words, "--check", first.check) as library:
-        for typed, own, arguments in (run.prepared() for run in runs):
+        for run in runs:
+            typed, own, arguments = run.prepared()
             if own != fixed:
                 continue
             capfd.readouterr()
@@ -44,7 +45,8 @@ def test_the_corpus(runs, backend, tmp_path, capfd):
                 assert library.error == str(fault)
             for accessor in signature.accessors if not fault else ():
                 items = [list(map(repr, each[accessor.name].reshape(-1))) for each in (found, expected)]
-                order = sorted if accessor.mode == "push" else list
+                # Which items find room on a full stack is not fixed.
+                order = list if accessor.mode != "push" else sorted if accessor.name in run.want else len
                 assert order(items[0]) == order(items[1]), accessor.name
 
 
