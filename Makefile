@@ -28,8 +28,9 @@ test-slow: $(call extra,test)
 	$(PYTEST) -m slow $(ARGS)
 
 # The tests that lean most on other packages, with the lowest versions that pyproject.toml allows.
+# PyTorch is not installed there, so its tests skip, even in CI.
 test-lowest: $(LOWEST)/.made
-	KRN_TEST_BACKENDS=cpu $(LOWEST)/bin/python -m pytest -n 2 \
+	CI= KRN_TEST_BACKENDS=cpu $(LOWEST)/bin/python -m pytest -n 2 \
 		tests/cli tests/api/test_buffers.py tests/api/test_launches.py tests/interop/test_arrays.py $(ARGS)
 
 lint: $(call extra,lint) tree
