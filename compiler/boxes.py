@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import combinations
+from itertools import combinations, starmap
 from math import prod
 from typing import TypeAlias
 
@@ -39,8 +39,9 @@ def with_axis(box: Box, axis: int, begin: int, end: int) -> Box:
 
 def slices(box: Box, within: Box | None = None) -> tuple[slice, ...]:
     """The index of a box in an array that holds `within`, or else that starts at 0."""
-    origins = [0] * len(box) if within is None else [begin for begin, _ in within]
-    return tuple(slice(begin - origin, end - origin) for (begin, end), origin in zip(box, origins, strict=True))
+    if within is None:
+        return tuple(starmap(slice, box))
+    return tuple(slice(begin - origin, end - origin) for (begin, end), (origin, _) in zip(box, within, strict=True))
 
 
 def describe(box: Box) -> str:

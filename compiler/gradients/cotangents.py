@@ -47,9 +47,7 @@ class Cotangents:
         self._written_once = frozenset[str]()
 
     def of(self, buffer: str) -> str:
-        if buffer not in self.names:
-            self.names[buffer] = self._draft.like(buffer, f"d_{self._draft.label(buffer)}")
-        return self.names[buffer]
+        return self._draft.derivative_of(buffer, self.names)
 
     def allocation(self, node: host.Allocate) -> host.Block:
         return (replace(node, buffer=self.names[node.buffer]),) if node.buffer in self.names else ()

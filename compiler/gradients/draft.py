@@ -121,6 +121,12 @@ class Draft:
         self.cells |= {name} if is_cell else set()
         return name
 
+    def derivative_of(self, buffer: str, known: dict[str, str]) -> str:
+        """The buffer of its tangent or cotangent. A new one is added to `known`."""
+        if buffer not in known:
+            known[buffer] = self.like(buffer, f"d_{self.label(buffer)}")
+        return known[buffer]
+
     def like(self, other: str, label: str) -> str:
         return self.buffer(label, self.elements[other], self.dims[other], other in self.cells)
 

@@ -21,9 +21,7 @@ class Tangents:
         self._draft, self._activity, self.names = draft, Activity(draft), dict(given)
 
     def of(self, buffer: str) -> str:
-        if buffer not in self.names:
-            self.names[buffer] = self._draft.like(buffer, f"d_{self._draft.label(buffer)}")
-        return self.names[buffer]
+        return self._draft.derivative_of(buffer, self.names)
 
     def zeros(self, buffers: Active) -> host.Block:
         return tuple(host.Fill(self.of(name)) for name in sorted(buffers))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -46,7 +45,7 @@ class Comparison:
     def __init__(self, arrangement: Arrangement, accessor: AccessorParameter) -> None:
         self._arrangement, self._accessor = arrangement, accessor
         self._has_indices = accessor.name in arrangement.specialization.index_inputs
-        self._known: dict[Integers, Callable[[Any], int]] = {}
+        self._known: dict[Integers, Callable[[Any], int]] = {}  # a `Recent` takes longer to make room
 
     def of(self, integers: Integers, operand: object) -> int:
         if (of := self._known.get(integers)) is None:
@@ -64,7 +63,7 @@ class Comparison:
         of: Callable[[Array], int] = digest if self._has_indices else checksum
         if len(loaded) != 1:
             return partial(_of_slices, of, [(*slices(box), ...) for box in loaded])
-        index: tuple[Any, ...] = (*starmap(slice, loaded[0]), ...)
+        index: tuple[Any, ...] = (*slices(loaded[0]), ...)
         part = operand[index]
         of = of if self._has_indices else checksum_for(part)
         return of if part.size == operand.size else lambda array: of(array[index])
