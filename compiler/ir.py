@@ -257,7 +257,8 @@ class Fold:
     op: str
     totals: tuple[Var, ...]
     # A row's terms lie side by side in memory. A product's come from operands that other work-items share.
-    kind: Literal["plain", "row", "product"] = "plain"
+    # Few work-items reach a seldom one, if any. So it stays where it is, behind its test.
+    kind: Literal["plain", "row", "product", "seldom"] = "plain"
     ragged: bool = False  # its bounds come from data
     of_halves: bool = False  # it is a row that is not ragged, and loads halves that lie side by side
     aligned: bool = False  # runs begin at multiples of their length, so that work-items with other bounds share them

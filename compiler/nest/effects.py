@@ -145,7 +145,8 @@ def map_leaves(block: ir.Block, function: Callable[[int, ir.Statement], ir.Block
 
 def loops_in(block: ir.Block) -> list[ir.For]:
     """The outermost ones, where steps can reach them."""
-    return [leaf for leaf in leaves(block) if isinstance(leaf, ir.For)]
+    loops = (leaf for leaf in leaves(block) if isinstance(leaf, ir.For))
+    return [loop for loop in loops if not loop.fold or loop.fold.kind != "seldom"]
 
 
 def find_loop(block: ir.Block, name: str) -> tuple[int, ir.For]:

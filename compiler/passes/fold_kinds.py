@@ -143,19 +143,20 @@ def classify_folds(kernel: ir.Kernel, only: Set[ir.Var] | None = None) -> ir.Ker
         if only is not None and only.isdisjoint(loop.fold.totals):
             return (loop,)
         fold, ranges = loop.fold, [loop]
-        is_product = not kernel.group and loads.is_product(loop.var)
+        is_left = bool(kernel.group) or fold.kind == "seldom"
+        is_product = not is_left and loads.is_product(loop.var)
         for inner in perfect_nest(loop)[1:]:
             is_box = {own.var for own in ranges}.isdisjoint(variables_in(inner.begin, inner.end))
             if not (is_box and inner.fold and inner.fold.totals == fold.totals):
                 break
-            if is_product or kernel.group or not loads.is_row(inner.var):
+            if is_product or is_left or not loads.is_row(inner.var):
                 ranges.append(inner)
-        is_row = not kernel.group and len(ranges) == 1 and loads.is_row(loop.var)
+        is_row = not is_left and len(ranges) == 1 and loads.is_row(loop.var)
         ragged = from_data.varies(loop.begin) or from_data.varies(loop.end)
         begins_apart = not definitions.is_fixed(*definitions.form(loop.begin).terms)
         fold = replace(
             fold,
-            kind="product" if is_product else "row" if is_row else "plain",
+            kind="product" if is_product else "row" if is_row else "seldom" if fold.kind == "seldom" else "plain",
             ragged=ragged,
             of_halves=is_row and not (is_product or ragged) and loads.walks_halves(loop.var),
             aligned=is_product and len(ranges) == 1 and begins_apart and not ragged,

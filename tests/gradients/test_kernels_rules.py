@@ -138,7 +138,10 @@ DENSE = """kernel k(x: read f16[M, K], w: read f16[K, N], y: write f16[M, N]) ov
 
 def test_a_product_gives_two_products_for_matrix_units():
     found = [(fold.kind, str(fold.factors)) for own in adjoint(DENSE, "x w", "y").kernels for fold in folds(own)]
-    assert found == [("product", "f16")] * 3  # the first computes the sums again
+    product, repair = ("product", "f16"), ("seldom", "None")
+    assert found == [product, product, repair, product, repair]  # the first computes the sums again
+    plain = DENSE.replace("if s > 0.0", "if true")
+    assert [fold.kind for own in adjoint(plain, "x w", "y").kernels for fold in folds(own)] == ["product"] * 3
 
 
 def test_softmax_gives_one_kernel_of_row_folds():

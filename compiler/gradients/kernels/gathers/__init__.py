@@ -8,6 +8,7 @@
 | `inversion`, `padding` | Solve each load's indices for its variables |
 | `cuts` | Chooses what gets a temporary |
 | `targets`, `changes` | The cotangents of what the stage loads, and of what it changes |
+| `repairs` | Keeps products plain, and mends the elements where a dropped term made a NaN |
 | `adjoint`, `results`, `launches`, `early`, `emission` | Put the results in order, into launches, and into IR |
 """
 

@@ -18,6 +18,7 @@ from krn.compiler.gradients.kernels.gathers.facts import Facts
 from krn.compiler.gradients.kernels.gathers.graph import EACH, Graph, Node, UnsuitedError, free, is_a, nodes_in
 from krn.compiler.gradients.kernels.gathers.launches import Launches
 from krn.compiler.gradients.kernels.gathers.pullback import Pullback, Term
+from krn.compiler.gradients.kernels.gathers.repairs import Repairs
 from krn.compiler.gradients.kernels.gathers.results import (
     Result,
     axes_for,
@@ -153,9 +154,13 @@ class _Adjoint:
         for node, cut in self.cuts.items():
             value = graph.when(cut.guards, graph.rebuilt(node, list(map(stored, node.args))))
             results.append(setting(graph, cut.variables, loads[node], safe(graph, value, Facts(graph))))
-        for result in (*results, *self.targets.results(stored), *(self._scatter(own, stored) for own in self.scatters)):
+        results += *self.targets.results(stored), *(self._scatter(own, stored) for own in self.scatters)
+        repairs = Repairs(graph, plan)
+        for result in (own for whole in results for own in repairs.steps(whole)):
             launches.add(result)
-        launches.add_together([setting(graph, *own[:2], stored(own.value), stored(own.when)) for own in self.in_place])
+        launches.add_together(
+            [setting(graph, *own[:2], repairs.exact(stored(own.value)), stored(own.when)) for own in self.in_place]
+        )
         for result in self.changes.last:
             launches.add(result)
         for memory in (own for own in self.cotangents.values() if own.name in self.targets.unset):

@@ -62,7 +62,8 @@ def choose_cuts(graph: Graph, uses: Sequence[Use], shared: Collection[ir.Expr]) 
 
 
 def _can_cut(node: Node) -> bool:
-    return node.name != "update" and len(node.free) <= MAX_AXES and all(var.is_boxed for var in node.free)
+    is_value = node.name not in ("update", "gated")
+    return is_value and len(node.free) <= MAX_AXES and all(var.is_boxed for var in node.free)
 
 
 def _core(value: ir.Expr) -> ir.Expr:

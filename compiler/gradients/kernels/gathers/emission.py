@@ -41,7 +41,9 @@ class Emitter:
         axes: Mapping[Index, ir.Var],
         sites: Mapping[str, int],
         updated: Callable[[ir.Place], ir.Place],
+        is_seldom: bool,
     ) -> None:
+        self.is_seldom = is_seldom  # of its folds
         self.graph, self.out, self.sites, self.updated = graph, Writer(), sites, updated
         self.known: dict[ir.Expr, ir.Expr] = dict(axes.items())
         self.rules: dict[str, list[dict[Border, None]]] = {}
@@ -223,7 +225,7 @@ class Emitter:
         if op.startswith("arg"):
             return [self._search(first)]
         totals = [out.let({"add": "sum"}.get(op, op), identity(op, node.type), mutable=True) for node in group]
-        with self._loop(first, fold := ir.Fold(op, tuple(totals))):
+        with self._loop(first, fold := ir.Fold(op, tuple(totals), "seldom" if self.is_seldom else "plain")):
             self._accumulate([(total, node.args[2]) for total, node in zip(totals, group, strict=True)], fold)
         return [out.let("total", own) for own in totals]
 

@@ -9,6 +9,7 @@ Beside the IR's operations there are these:
 | `fold(begin, end, term)` | A fold over one variable. A filter is a `branch` to the identity. |
 | `bound(x)` | `x >= 0`, where that is the end of a range, and so must not become a filter |
 | `early(x)` | `x`, which is safe to evaluate as soon as its variables are defined |
+| `gated(x)` | `x`, as a factor whose zero makes the product zero, even beside an infinity or a NaN |
 | `update(load, x)` | Adds `x` to that element. It is all that has an effect. |
 | `unknown()` | What the graph cannot express. It does no harm unless something needs it. |
 
@@ -320,7 +321,7 @@ class Graph:
                 return self.branch(*args)
             case "bound":
                 return self.bound(self.form(args[0]))
-            case "early" | "unknown" | "update":
+            case "early" | "gated" | "unknown" | "update":
                 return self.make(node.name, args, node.type, node.data)
         return self.op(node.name, *args, type_=node.type)
 

@@ -30,6 +30,9 @@ class _Launch:
     axes: tuple[Index, ...]
     results: list[Result] = field(default_factory=list)
 
+    def fits(self, new: Result) -> bool:
+        return new.axes == self.axes and all(own.is_repair == new.is_repair for own in self.results)
+
     def conflicts(self, graph: Graph, new: Result) -> Iterator[bool]:
         """For each pair of accesses that must keep their order: whether this launch can."""
         own_place = _moving(graph, new.place)
@@ -53,7 +56,7 @@ class Launches:
         for at, launch in enumerate(self._launches):
             if found := list(launch.conflicts(self.graph, result)):
                 start = at + (not all(found))
-        fitting = (own for own in self._launches[start:] if own.axes == result.axes)
+        fitting = (own for own in self._launches[start:] if own.fits(result))
         if (chosen := next(fitting, None)) is None:
             self._launches.append(chosen := _Launch(result.axes))
         self._put(chosen, result)
@@ -61,9 +64,7 @@ class Launches:
     def add_together(self, results: list[Result]) -> None:
         """They may load what the others change."""
         last = self._launches[-1] if self._launches else None
-        if results and not (
-            last and all(own.axes == last.axes and all(last.conflicts(self.graph, own)) for own in results)
-        ):
+        if results and not (last and all(last.fits(own) and all(last.conflicts(self.graph, own)) for own in results)):
             self._launches.append(_Launch(results[0].axes))
         earlier = list(self._launches[-1].results) if results else []
         for result in results:
@@ -79,11 +80,13 @@ class Launches:
     def write(self, plan: Plan, sites: Mapping[str, int]) -> None:
         """Raises `UnsuitedError`."""
         sums = Sums(plan, self.graph.scalars)
+
+        def updated(place: ir.Place) -> ir.Place:
+            return sums.place(place) if is_struct(place.memory) else place
+
         for launch in self._launches:
             axes = {own: ir.Var(own.name, I64) for own in launch.axes}
-            emitter = Emitter(
-                self.graph, axes, sites, lambda place: sums.place(place) if is_struct(place.memory) else place
-            )
+            emitter = Emitter(self.graph, axes, sites, updated, launch.results[0].is_repair)
             self._write(launch, emitter)
             plan.launch([Range(var, *map(as_tree, own.edges)) for own, var in axes.items()], emitter.out.draft.block)
         sums.commit()

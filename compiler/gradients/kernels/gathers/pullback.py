@@ -53,6 +53,7 @@ class Pullback:
         """Raises `UnsuitedError`."""
         self.graph, self.is_varied, self.plain = graph, builder.is_varied, graph.plain()
         self.shared = list[ir.Expr]()  # the cotangents of products, which all their terms use
+        self._factors = set[object]()  # of the products' terms
         self._rounded: dict[ir.Expr, ir.Expr] = {}
         self._recalled: dict[ir.Expr, list[ir.Expr]] = {}  # the values that stand for a node
         self._terms: dict[ir.Expr, list[Term]] = {}
@@ -187,8 +188,11 @@ class Pullback:
                     given = Derivative(
                         graph.op("add", term.value, term.value) if is_square and not at else term.value, term.is_gated
                     )
+                    if term.is_gated and node.name == "mul" and node.args in self._factors:
+                        value = graph.op("cast", given.value, type_=node.type)
+                        given = Derivative(graph.make("gated", (value,), node.type))
                     own = self._slope(node, at, term).of(given, node.args[at].type, graph.node)
-                    self._add(node.args[at], Term(term.context, graph.node(own.value), own.is_gated))
+                    self._add(node.args[at], Term(term.context, graph.node(own.value), own.is_gated or term.is_gated))
 
     def _slope(self, node: Node, at: int, term: Term) -> Slope:
         """A divisor that many terms share is inverted once."""
@@ -232,11 +236,12 @@ class Pullback:
         ):
             first = len(guards)
         cotangent = whole = graph.when(guards[first:], term.value)
-        if half := _half_of(factors_of(fold.args[2]) or ()):
+        self._factors.add(factors := factors_of(fold.args[2]) or ())
+        if half := _half_of(factors):
             cotangent = graph.op("cast", graph.op("cast", whole, type_=half), type_=whole.type)
             self._rounded |= {whole: cotangent} if cotangent is not whole else {}
         self.shared.append(cotangent)
-        return Term(Context(term.context.variables, guards[:first]), cotangent)
+        return Term(Context(term.context.variables, guards[:first]), cotangent, term.is_gated or first < len(guards))
 
     def _with_rounding(self) -> list[Site]:
         """A bias takes the rounded cotangent too, so that only one is stored."""

@@ -26,6 +26,7 @@ class Result:
     value: ir.Expr
     kind: Literal["set", "add", "update"]
     when: ir.Expr = ir.TRUE
+    is_repair: bool = False  # it shares a launch only with its like
 
     @property
     def name(self) -> str:

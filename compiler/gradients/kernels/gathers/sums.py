@@ -140,7 +140,7 @@ def with_zeros(graph: Graph, tests: Sequence[ir.Expr], term: ir.Expr, facts: Fac
         and term.data[1] not in free(*tests)
         and all(map(is_pure, term.args[:2]))
     )
-    for at in (2,) if is_sum else range(len(term.args)) if term.name in ("mul", "neg", "cast") else ():
+    for at in (2,) if is_sum else range(len(term.args)) if term.name in ("mul", "neg", "cast", "gated") else ():
         others = term.args[:at] + term.args[at + 1 :]
         is_plain = all(_is_data(own) and safe(graph, own, facts) is own for own in others)
         if (is_sum or is_plain) and (new := with_zeros(graph, tests, term.args[at], facts)):
@@ -150,7 +150,7 @@ def with_zeros(graph: Graph, tests: Sequence[ir.Expr], term: ir.Expr, facts: Fac
 
 def _is_data(value: ir.Expr) -> bool:
     """Whether it is finite if the arguments are."""
-    if isinstance(value, Node) and value.name in ("cast", "neg"):
+    if isinstance(value, Node) and value.name in ("cast", "neg", "gated"):
         return _is_data(value.args[0])
     return not isinstance(value, Node) or value.name == "load"
 
