@@ -131,6 +131,12 @@ def test_a_stencil_gives_a_stencil(rule):
     assert adjoint(source, "u old", "old").needs == {"c"}
 
 
+def test_a_border_is_folded_back_only_on_the_axes_that_pass_an_edge():
+    source = """kernel k(x: read f32[B, C, N] border mirror, w: read f32[R], y: write f32[B, C, N])
+        over (b in 0..B, c in 0..C, i in 0..N) { y[b, c, i] = sum(x[b, c, i - r] * w[r] for r in 0..R); }"""
+    assert len(folds(adjoint(source, "x", "y").kernels[-1])) == 2  # the element, and its mirror image
+
+
 DENSE = """kernel k(x: read f16[M, K], w: read f16[K, N], y: write f16[M, N]) over (i in 0..M, j in 0..N) {
     let s = sum(f32(x[i, k]) * f32(w[k, j]) for k in 0..K);
     if s > 0.0 { y[i, j] = f16(log(s)); } }"""

@@ -74,7 +74,8 @@ class Targets:
             if None in path or not (ends := self._ends([load for load, _ in sites], axis)):
                 self.scatters += sites
                 return
-            if not all(Facts(graph).hold(graph.op("inside", own, extents[axis])) for own in ends):
+            # Each end has one test, since those of an empty axis are 0 and -1.
+            if not all(map(Facts(graph).hold, (graph.op("ge", ends[0], 0), graph.op("lt", ends[1], extents[axis])))):
                 margins[axis] = rule, ends[0], graph.op("add", ends[1], 1)
         lengths = [length(graph, *margins[at][1:]) if at in margins else as_tree(n) for at, n in enumerate(extents)]
         type_ = first.type.computed_in
