@@ -47,7 +47,7 @@ class Reference:
             self.outputs[own.name] = slice(first, len(results))
         rows = np.zeros((len(results), 3, self.columns))
         for row, result in zip(rows, results, strict=True):
-            row[...] = 0 if rows_of(result) is None else result.rows
+            row[...] = 0 if (own := rows_of(result)) is None else own
         self.jacobian, self.sizes, self.errors = rows.transpose(1, 0, 2)
         self.values, self.value_errors = np.array(results, float), np.array(list(map(error_of, results)))
         self.is_finite = bool(np.isfinite(rows).all() and np.isfinite(self.value_errors).all())

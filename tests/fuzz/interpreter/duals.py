@@ -1,7 +1,8 @@
 """Arithmetic on dual numbers, in the place of `scalars`: each float carries its derivative by every input.
 
 All is computed in f64, with a running error bound for the type that the source has. The bound holds for forward and
-reverse mode alike, since it adds up the errors along each path from an input.
+reverse mode alike, since it adds up the errors along each path from an input. In reverse mode a path is also rounded
+wherever it meets another: a number's cotangent is the sum of one term for each of its uses.
 """
 
 import math
@@ -24,13 +25,13 @@ _FUNCTION_ULPS = 16
 
 class Dual(float):
     """`rows` is None for a constant. Else it has a column for each input, with the derivative, the sum of its terms'
-    sizes, and a bound on its error."""
+    sizes, and a bound on its error. `meetings` is the relative error of adding the terms of its uses so far."""
 
-    __slots__ = ("error", "rows")
+    __slots__ = ("error", "meetings", "rows")
 
     def __new__(cls, value, error=0.0, rows=None):
         self = super().__new__(cls, value)
-        self.error, self.rows = error, rows
+        self.error, self.rows, self.meetings = error, rows, 0.0
         return self
 
 
@@ -39,7 +40,10 @@ def error_of(number):
 
 
 def rows_of(number):
-    return getattr(number, "rows", None)
+    """For one more use, whose term the reverse sweep adds to those of all earlier ones."""
+    if (rows := getattr(number, "rows", None)) is None or not number.meetings:
+        return rows
+    return np.array([rows[0], rows[1], rows[2] + number.meetings * rows[1]])
 
 
 def parts_of(number):
@@ -136,7 +140,8 @@ class Duals:
             error += size * operand.error
             if operand.rows is not None:
                 doubt += relative * (abs(own) + (op not in _ROUNDED))  # a rule may cancel, as 1 - tanh(x) ** 2 does
-                term = np.array([[own, 0, 0], [0, size, 0], [0, doubt, size]]) @ operand.rows
+                term = np.array([[own, 0, 0], [0, size, 0], [0, doubt, size]]) @ rows_of(operand)
+                operand.meetings += epsilon(type_.computed_in) / 2
                 rows = term if rows is None else rows + term
         # A short binary fraction is exact whatever the order of a sum, so ties between such are true ones.
         is_short = op in _ROUNDED and not error and value * 64 % 1 == 0 and scalars.rounded(value, type_) == value
