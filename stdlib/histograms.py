@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from krn.runtime.arrays.halves import computed_in, kind_of
 from krn.runtime.errors import UsageError
+from krn.runtime.process import refuse_while_recording
 from krn.stdlib.call import Array, Call
 from krn.stdlib.reductions import extreme
 
@@ -24,6 +25,7 @@ def histogram(
     dtype, values, even = computed_in(call.number_type("x")), call.flat("x"), np.ndim(bins) == 0
     ends = np.empty(0, dtype)
     if even and range is None and math.prod(call.shape("x")) > 0:
+        refuse_while_recording("histogram without a range")
         ends = np.array([extreme(call, which, values).item() for which in ("least", "greatest")], dtype)
     try:
         edges = np.histogram_bin_edges(ends, bins, range)

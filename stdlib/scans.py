@@ -13,6 +13,7 @@ import numpy as np
 
 from krn.runtime.arrays.halves import computed_in
 from krn.runtime.errors import UsageError
+from krn.runtime.process import refuse_while_recording
 from krn.stdlib.call import Array, Call
 from krn.stdlib.tiles import tiles_for
 
@@ -47,6 +48,7 @@ def _scan(call: Call, x: Array, asked_type: Any, out: Array | None, inclusive: b
 
 def compact(x: Array, keep: Array, **options: Any) -> Array:
     """`x[keep]` for a vector of any type and a vector of bools. It waits for the result's length."""
+    refuse_while_recording("compact, which waits for its length,")
     call = Call("compact", options, x=x, keep=keep)
     length = call.length("x")
     if call.dtype("keep") != np.bool_ or call.length("keep") != length:

@@ -130,6 +130,8 @@ class Kernel:
             raise LaunchError(f"{self.header.keyword} {self.name}: its arrays are on different devices, {names}")
         device = next(iter(theirs), device)
         axes = len(call.launch_shape.domain)
+        if self._axes and self.header.is_program:
+            raise LaunchError(f"program {self.name}: split is for a kernel; each of its launches chooses its own axes")
         if self._axes and max(self._axes) >= axes:
             raise LaunchError(
                 f"{self.header.keyword} {self.name}: cannot split axis {max(self._axes)} of a domain with {axes} axes"

@@ -255,3 +255,9 @@ def test_a_loop_that_resets_its_folds_stays_in_native_code(monkeypatch):
         expected = (np.ptp(expected) + expected.sum() - expected**2) % 97
     assert_array_equal(x, expected)
     assert all(type(own).__name__ == "For" for own in served)  # which lets signals be handled
+
+
+def test_a_program_takes_no_split():
+    rotate = krn.compile(SOURCE).rotate.on(split=(0,))
+    with pytest.raises(krn.LaunchError, match="split is for a kernel"):
+        rotate(np.arange(4), np.arange(4), 1)

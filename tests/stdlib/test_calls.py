@@ -75,6 +75,15 @@ def test_a_recording_can_hold_a_histogram_with_known_edges(backend, bins):
     assert counts.numpy().tolist() == [0, 9, 0, 0]
 
 
+def test_a_recording_names_the_algorithm_that_it_cannot_hold():
+    x = krn.zeros(9, "f32")
+    with pytest.raises(krn.UsageError, match="histogram without a range cannot be recorded"), krn.record():
+        stdlib.histogram(x)
+    keep = krn.zeros(9, "bool")
+    with pytest.raises(krn.UsageError, match=r"compact.* cannot be recorded"), krn.record():
+        stdlib.compact(x, keep)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
