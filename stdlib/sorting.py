@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from krn.runtime.containers.buffer import Buffer
 from krn.runtime.errors import UsageError
 from krn.runtime.process import Step, recorded_steps
@@ -11,6 +13,8 @@ from krn.stdlib.call import Array, Call
 from krn.stdlib.radix_sort import WIDEST_CARGO, radix_sort
 from krn.stdlib.sample_sort import layout_for, sample_sort, spread
 from krn.stdlib.scans import COUNT
+
+_NARROW = np.dtype(np.uint32)
 
 
 def sort(keys: Array, **options: Any) -> Array:
@@ -22,7 +26,12 @@ def sort(keys: Array, **options: Any) -> Array:
 def argsort(keys: Array, **options: Any) -> Array:
     """The indices that sort `keys`. Equal keys keep their order."""
     call = _call("argsort", options, keys=keys)
-    return call.finish(_on_ranks(call)[1] if _is_split(call) else _with_order(call)[1])
+    if _is_split(call):
+        return _on_ranks(call)[1]
+    order = _with_order(call)[1]
+    widened = call.output(order.shape, COUNT, is_overwritten=True)
+    call.kernels("arrays").widen(order, widened)
+    return widened
 
 
 def sort_by_key(keys: Array, values: Array, **options: Any) -> tuple[Array, Array]:
@@ -56,9 +65,11 @@ def _call(name: str, options: dict[str, Any], **arrays: Array) -> Call:
 
 
 def _with_order(call: Call) -> tuple[Buffer, Buffer]:
-    indices = call.temporary((call.length("keys"),), COUNT)
+    """The indices move in every pass, so they are narrow if they can be."""
+    length = call.length("keys")
+    indices = call.overwritten((length,), _NARROW if length <= np.iinfo(_NARROW).max else COUNT)
     call.kernels("arrays").count_up(indices, 0)
-    return _sorted(call, indices, COUNT)
+    return _sorted(call, indices, indices.dtype)
 
 
 def _sorted(call: Call, values: Array | None, value_type: Any) -> tuple[Buffer, Buffer]:

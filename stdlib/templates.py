@@ -22,7 +22,7 @@ kernel dot<T, A>(x: read T{shape}, y: read T{shape}, total: reduce(+) A) {over} 
 }}
 """
 _WITH_ROWS = """
-kernel take<T>(x: read T{shape}, rows: read i64[N0], out: write T{shape}) {over} {{
+kernel take<T, I>(x: read T{shape}, rows: read I[N0], out: write T{shape}) {over} {{
     out{at} = x{at_row};
 }}
 """
