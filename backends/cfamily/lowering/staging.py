@@ -67,9 +67,7 @@ class Staged:
         return build.add(build.mul(self.position, self.run), build.add(skipped, build.op("mod", number, self.run)))
 
     def offsets_of(self, place: ir.Expr) -> Offsets:
-        if len(self.sizes) == 1:
-            return dict.fromkeys(self.sizes, place)
-        return self.writer.positions(place, self.sizes, self.length)[0]
+        return self.writer.offsets_in(place, self.sizes)
 
     def _share_fetches(self, counters: Sequence[ir.Var]) -> None:
         """Adjacent threads take what is adjacent in memory."""

@@ -175,6 +175,12 @@ class PhaseWriter(Writer):
             found[axis] = self.within("place", place, (0, count - 1))
         return found, has_place
 
+    def offsets_in(self, place: ir.Expr, sizes: Mapping[Axis, int]) -> Offsets:
+        """Of a place in a block, in row-major order."""
+        if len(sizes) == 1:
+            return dict.fromkeys(sizes, place)
+        return self.positions(place, sizes, prod(sizes.values()))[0]
+
     def at(self, offsets: Offsets) -> dict[ir.Var, ir.Expr]:
         """The values of a stage's outer variables at one point, which may lie outside the tile."""
         values = {}

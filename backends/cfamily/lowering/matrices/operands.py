@@ -95,9 +95,7 @@ class Operand:
         self.offsets = [self.offsets_of(build.add(self.own, distance)) for distance in self.distances]
 
     def offsets_of(self, place: ir.Expr) -> Offsets:
-        if len(self.sizes) == 1:
-            return dict.fromkeys(self.sizes, place)
-        return self.writer.positions(place, self.sizes, self.length)[0]
+        return self.writer.offsets_in(place, self.sizes)
 
     def _key(self, line: ir.Expr) -> ir.Expr:
         """It differs among the lines that one access reads."""
