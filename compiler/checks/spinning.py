@@ -1,4 +1,4 @@
-"""Ends the loops that a fault's substituted zero could keep running.
+"""Ends the loops that a fault's substituted zero could keep running, and those that a wild bound takes past a buffer.
 
 They are not ended at once, so that a short loop still has the result that its zeros give.
 """
@@ -9,10 +9,21 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from krn.compiler import build, ir
-from krn.compiler.traverse import exits_of, expressions_of, has_barrier, map_blocks, used_in, walk
+from krn.compiler.linear import Linear, linear
+from krn.compiler.traverse import (
+    assigned_in,
+    defined_by,
+    exits_of,
+    expressions_of,
+    has_barrier,
+    map_blocks,
+    used_in,
+    variables_in,
+    walk,
+)
 from krn.compiler.uniformity import Variation, variation
 from krn.compiler.writer import Writer
-from krn.dsl.types import I32, U32
+from krn.dsl.types import I32, I64, U32, U64
 
 _GRACE = 256  # iterations after a work-item's own fault
 _PATIENCE = 1 << 16  # iterations before it asks whether another, whose zero may have reached it, has faulted
@@ -51,6 +62,8 @@ class _Stopper:
         statements = list(walk(kernel.body))
         self.tainted = variation(kernel.body, (each.var for each in statements if isinstance(each, ir.Require)))
         self.unsettled = _unsettled(kernel.body)
+        loaded = (each.var for each in statements if isinstance(each, ir.Load))
+        self.wild = variation(kernel.body, (var for var in loaded if var.type in (I64, U64)))
         self.communicates = has_barrier(kernel.body) or any(
             isinstance(each, ir.Atomic) and each.place.site is not None for each in statements
         )
@@ -71,6 +84,8 @@ class _Stopper:
                 result += self.counted(statement, new)
             elif before and isinstance(new, ir.For) and any(map(self.tainted.varies, (new.begin, new.end))):
                 result += self.shortened(statement, new)
+            elif isinstance(new, ir.For) and any(map(self.wild.varies, (linear(new.end) - linear(new.begin)).terms)):
+                result += _within_its_axis(new)
             else:
                 result.append(new)
         return tuple(result)
@@ -114,6 +129,41 @@ class _Stopper:
             out.emit(ir.If(self.agreed(out, original, stops), (ir.Exit(stopped),)))
         counted = replace(loop, body=out.draft.block + loop.body)
         return (ir.Let(laps, build.const(0, U32)), ir.Scope(stopped, (counted,)))
+
+
+def _within_its_axis(loop: ir.For) -> ir.Block:
+    """A loop that walks along an axis has faulted once it has had more turns than that has elements."""
+    extent = _walked_extent(loop)
+    if extent is None:
+        return (loop,)
+    out = Writer()
+    most = build.add(extent, _PATIENCE)
+    end, turns = out.let("end", loop.end, mutable=True), build.cast(build.sub(loop.end, loop.begin), U64)
+    is_wild = build.op("and", build.op("gt", turns, build.cast(most, U64)), build.op("lt", loop.begin, loop.end))
+    with out.when(is_wild, rare=True):  # a select would delay the end of every short row
+        out.emit(ir.Assign(end, build.add(loop.begin, most)))
+    out.emit(replace(loop, end=out.let("end", end)))
+    return out.draft.block
+
+
+def _walked_extent(loop: ir.For) -> ir.Expr | None:
+    """That of an axis on which each turn checks another index."""
+    changing = {loop.var, *assigned_in(loop.body), *filter(None, map(defined_by, walk(loop.body)))}
+    definitions: dict[ir.Var, Linear[ir.Expr]] = {}
+    for statement in loop.body if loop.var.type == I64 else ():
+        match statement:
+            case ir.Let(var, value) if var.type == I64 and not var.mutable:
+                definitions[var] = linear(value, definitions)
+            case ir.Require():
+                tests = (own for own in build.conjuncts(statement.condition) if isinstance(own, ir.Op))
+                for index, extent in (own.args for own in tests if own.name == "inside" and own.args[0].type == I64):
+                    form = linear(index, definitions)
+                    others = variables_in(extent, *form.without(loop.var).terms)
+                    if form.coefficient(loop.var) and not others & changing:
+                        return extent
+        if exits_of((statement,)):
+            break
+    return None
 
 
 def _unsettled(body: ir.Block) -> Variation | None:
