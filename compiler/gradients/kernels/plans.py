@@ -8,8 +8,9 @@ from typing import NamedTuple, TypeAlias
 
 from krn.compiler import build, ir
 from krn.compiler.gradients.kernels.model import Range, Stage, Storage, is_private, over_elements, storage
+from krn.compiler.gradients.kernels.parts import Part, on_free_axes, over_part
 from krn.compiler.gradients.kernels.slopes import plain
-from krn.compiler.lowering.values import each_scalar, scalar_at
+from krn.compiler.lowering.values import Path, each_scalar, scalar_at
 from krn.compiler.passes.dead_code import remove_dead_code
 from krn.compiler.program.trees import unused_name
 from krn.compiler.traverse import MemoryAccess, accesses_in, rewrite, rewrite_expressions, used_in, variables_in
@@ -69,13 +70,18 @@ class Plan:
     def fill(self, memory: ir.Memory) -> None:
         self.for_each_scalar(memory, lambda out, place, type_: out.emit(ir.Store(place, build.const(0, type_))))
 
-    def copy_of(self, memory: ir.Memory) -> ir.Memory:
-        copy = self.temporary(memory.name, memory.element, memory.extents)
+    def copy_of(self, memory: ir.Memory, part: Part = ()) -> ir.Memory:
+        """Of all of it, by default. That of a part which does not exist has zeros."""
+        part = part or (None,) * len(memory.extents)
+        copy = self.temporary(memory.name, memory.element, on_free_axes(part, memory.extents))
+        out, (domain, indices, exists) = Writer(), over_part(memory, part)
 
-        def copied(out: Writer, place: ir.Place, type_: Scalar) -> None:
-            out.emit(ir.Store(replace(place, memory=copy), out.load(memory.name, type_, place)))
+        def copied(path: Path) -> None:
+            value = out.load(memory.name, scalar_at(memory.element, path), ir.Place(memory, indices, path, exists))
+            out.emit(ir.Store(ir.Place(copy, on_free_axes(part, indices), path), value))
 
-        self.for_each_scalar(memory, copied)
+        each_scalar(out, memory.element, copied)
+        self.launch(domain, out.draft.block)
         return copy
 
     def live_steps(self) -> tuple[Step, ...]:

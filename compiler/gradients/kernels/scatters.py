@@ -8,13 +8,11 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cache, partial
-from itertools import compress
-from operator import not_
-from typing import TypeAlias
 
 from krn.compiler import build, ir
 from krn.compiler.gradients.kernels.activity import Activity
-from krn.compiler.gradients.kernels.model import MAX_AXES, columns, is_formula, moved, over_elements, storage
+from krn.compiler.gradients.kernels.model import MAX_AXES, columns, is_formula, moved, storage
+from krn.compiler.gradients.kernels.parts import Part, index_taken, on_free_axes, over_part
 from krn.compiler.gradients.kernels.plans import Plan
 from krn.compiler.gradients.kernels.reverse import transposed
 from krn.compiler.lowering.values import Path, each_scalar, scalar_at
@@ -31,8 +29,6 @@ from krn.compiler.traverse import (
 )
 from krn.compiler.writer import Writer
 from krn.dsl.types import BOOL, Complex, Struct
-
-_Part: TypeAlias = tuple[str, tuple[ir.Expr | None, ...]]  # a buffer, and its fixed indices
 
 
 def scatter(plan: Plan, activity: Activity, cotangents: Mapping[str, ir.Memory], fresh: Collection[str]) -> None:
@@ -86,21 +82,23 @@ class Sums:
 
     def __init__(self, plan: Plan, scalars: Collection[ir.Var]) -> None:
         self._plan, self._scalars = plan, set(scalars)
-        self._found: dict[_Part, tuple[ir.Memory, dict[tuple[str, ...], ir.Memory]]] = {}
+        self._found: dict[tuple[str, Part], tuple[ir.Memory, dict[tuple[str, ...], ir.Memory]]] = {}
 
     def place(self, place: ir.Place) -> ir.Place:
         """In the stead of one in a cotangent."""
+        part = tuple(
+            index_taken(place, axis) if not isinstance(own, ir.Const) and is_formula(own, self._scalars) else None
+            for axis, own in enumerate(place.indices)
+        )
+        return self._in_part(place, part)
+
+    def _in_part(self, place: ir.Place, part: Part) -> ir.Place:
         memory = place.memory
-        is_fixed = [
-            not memory.borders and not isinstance(own, ir.Const) and is_formula(own, self._scalars)
-            for own in place.indices
-        ]
-        part = memory.name, tuple(own if flag else None for own, flag in zip(place.indices, is_fixed, strict=True))
-        _, temporaries = self._found.setdefault(part, (replace(memory, borders=()), {}))
+        _, temporaries = self._found.setdefault((memory.name, part), (replace(memory, borders=()), {}))
         fields = tuple(step for step in place.path if isinstance(step, str))
         _, shape, scalar = next(column for column in columns(memory.element) if column[0] == fields)
-        extents, indices = (tuple(compress(own, map(not_, is_fixed))) for own in (memory.extents, place.indices))
-        borders = memory.borders
+        extents, indices = on_free_axes(part, memory.extents), on_free_axes(part, place.indices)
+        borders = on_free_axes(part, memory.borders)
         if shape and len(extents) == MAX_AXES:
             return place
         if shape:
@@ -112,26 +110,23 @@ class Sums:
         return ir.Place(replace(temporaries[fields], borders=borders), indices, (), place.when, place.site)
 
     def commit(self) -> None:
-        for part in self._found:
-            self._commit(part)
+        for (_, part), (memory, temporaries) in self._found.items():
+            self._commit(memory, part, temporaries)
 
-    def _commit(self, part: _Part) -> None:
-        out, (memory, temporaries), fixed = Writer(), self._found[part], part[1]
-        domain, indices = over_elements(memory)
-        indices = tuple(own if index is None else index for own, index in zip(indices, fixed, strict=True))
+    def _commit(self, memory: ir.Memory, part: Part, temporaries: Collection[tuple[str, ...]]) -> None:
+        out, (domain, indices, exists) = Writer(), over_part(memory, part)
 
         def add(path: Path) -> None:
             if tuple(step for step in path if isinstance(step, str)) in temporaries:
                 place, type_ = ir.Place(memory, indices, path), scalar_at(memory.element, path)
-                term = out.load("term", type_.computed_in, self.place(place))
+                term = out.load("term", type_.computed_in, self._in_part(place, part))
                 out.emit(
                     ir.Store(place, build.cast(build.add(build.widened(out.load("old", type_, place)), term), type_))
                 )
 
-        pairs = zip(fixed, memory.extents, strict=True)
-        with out.when(build.all_of(build.op("inside", index, n) for index, n in pairs if index is not None)):
+        with out.when(exists):
             each_scalar(out, memory.element, add)
-        self._plan.launch([own for own, index in zip(domain, fixed, strict=True) if index is None], out.draft.block)
+        self._plan.launch(domain, out.draft.block)
 
 
 def is_struct(memory: ir.Memory) -> bool:

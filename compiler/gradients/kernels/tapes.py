@@ -1,9 +1,9 @@
 """Records the values that a work-item cannot compute again by itself, so that all else is a function of old contents.
 
-Those are its loads of what the launch may have stored, and what a group shares. One launch runs the kernel on copies,
-and writes each such value to a tape of its own, with a slot for each turn of the loops around it. Where only data says
-how many turns there are, an earlier launch counts them. A tape that no derivative loads is dropped, with its share of
-those launches.
+Those are its loads of what the launch may have stored, and what a group shares. One launch runs the kernel on copies of
+the parts that it writes to. It writes each such value to a tape of its own, with a slot for each turn of the loops around
+it. Where only data says how many turns there are, an earlier launch counts them. A tape that no derivative loads is
+dropped, with its share of those launches.
 """
 
 from __future__ import annotations
@@ -13,12 +13,13 @@ from dataclasses import replace
 
 from krn.compiler import build, ir
 from krn.compiler.gradients.kernels.aliasing import Aliasing
-from krn.compiler.gradients.kernels.model import MAX_AXES, Range, Stage, box_of, extremes, guard_of, moved
+from krn.compiler.gradients.kernels.model import MAX_AXES, Range, Stage, box_of, extremes, guard_of, is_formula, storage
+from krn.compiler.gradients.kernels.parts import Part, index_taken, on_free_axes
 from krn.compiler.gradients.kernels.plans import Measure, Plan
 from krn.compiler.gradients.kernels.slopes import linearised
 from krn.compiler.linear import Definitions, expression
 from krn.compiler.traverse import MemoryAccess, accesses_in, map_blocks, rewrite, used_in, walk
-from krn.dsl.types import I64
+from krn.dsl.types import BOOL, I64
 
 _Recorded = ir.Load | ir.Collective
 
@@ -102,7 +103,7 @@ class _Recorder:
             return (replace(loop, body=body),)
 
         def written(statement: ir.Statement) -> ir.Block:
-            if isinstance(statement, _Recorded) and statement.var in self.places:
+            if isinstance(statement, _Recorded | ir.Let) and statement.var in self.places:
                 return statement, ir.Store(self.places[statement.var], statement.var)
             return (statement,)
 
@@ -126,8 +127,11 @@ class _Recorder:
         plan, used = self.plan, used_in(self.body)
         loads = (own.place.memory for own in self.recorded.values() if isinstance(own, ir.Load))
         memories = {own.name: replace(own, borders=()) for own in loads if own.space == ir.Space.BUFFER}
+        parts = {name: self.written_part(own) for name, own in memories.items()}
         copies = {
-            name: plan.temporary(name, own.element, own.extents) if name in self.overwritten else plan.copy_of(own)
+            name: plan.temporary(name, own.element, on_free_axes(parts[name], own.extents))
+            if name in self.overwritten
+            else plan.copy_of(own, parts[name])
             for name, own in memories.items()
         }
 
@@ -137,7 +141,7 @@ class _Recorder:
             if not isinstance(statement, MemoryAccess) or statement.place.memory.space != ir.Space.BUFFER:
                 return (statement,)
             if copy := copies.get(statement.place.memory.name):
-                return (replace(statement, place=moved(statement.place, copy)),)
+                return self.on_copy(statement, copy, parts[statement.place.memory.name])
             return (statement,) if isinstance(statement, ir.Load) else ()
 
         def unmarked(loop: ir.Statement) -> ir.Block:
@@ -145,3 +149,35 @@ class _Recorder:
             return (replace(loop, fold=None) if isinstance(loop, ir.For) and writes else loop,)
 
         plan.steps.append(replace(self.stage, body=rewrite(rewrite(rewrite(self.body, redirected), change), unmarked)))
+
+    def written_part(self, memory: ir.Memory) -> Part:
+        places = [
+            own.place
+            for own in accesses_in(self.body)
+            if not isinstance(own, ir.Load) and storage(own.place.memory) == memory.name
+        ]
+        part = list[ir.Expr | None]()
+        for axis in range(len(memory.extents)):
+            form, *others = {self.definitions.form(index_taken(own, axis)) for own in places}
+            part.append(index if not others and is_formula(index := expression(form), set(self.scalars)) else None)
+        return tuple(part)
+
+    def on_copy(self, access: MemoryAccess, copy: ir.Memory, part: Part) -> ir.Block:
+        """A load from outside the part sees old contents, so it stays with the buffer."""
+        place, form = access.place, self.definitions.form
+        memory = replace(copy, borders=on_free_axes(part, place.memory.borders))
+        moved = replace(place, memory=memory, indices=on_free_axes(part, place.indices))
+        pairs = [(index_taken(place, axis), index) for axis, index in enumerate(part) if index is not None]
+        tests = [build.op("eq", own, index) for own, index in pairs if form(own) != form(index)]
+        if not tests:
+            return (replace(access, place=moved),)
+        assert isinstance(access, ir.Load)
+        if access.var not in self.recorded:
+            return (access,)
+        is_inside, new, old = ir.Var("is_inside", BOOL), replace(access.var), replace(access.var)
+        return (
+            ir.Let(is_inside, build.all_of(tests)),
+            ir.Load(new, replace(moved, when=build.op("and", place.when, is_inside))),
+            ir.Load(old, place),
+            ir.Let(access.var, build.select(is_inside, new, old)),
+        )
