@@ -101,8 +101,9 @@ class _Solver:
         index = graph.substitute(self.load.args[position], known.values)
         form = graph.form(index)
         if free(index).isdisjoint(known.sums):
-            if rule:
+            if rule and free(index):
                 raise NoInverseError(position)
+            index = graph.node(bordered_expression(rule, index, self.extents[position])) if rule else index
             yield replace(known, indices=_with(known.indices, position, index))
         elif rule:
             yield from self.bordered(known, position, rule, form)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from krn.compiler import build, ir
 from krn.compiler.gradients.kernels.gathers.graph import Graph, Rules, Source, free
+from krn.compiler.gradients.kernels.parts import Part
 from krn.dsl.types import Border, Scalar
 
 
@@ -16,12 +17,14 @@ class Padded:
     type: Scalar
     extents: Sequence[ir.Expr]  # of the array
     margins: Mapping[int, tuple[Border, ir.Expr, ir.Expr]]  # for some axes: the rule, and the indices' begin and end
+    part: Part  # of the array, to which the loads keep. The temporary has one row for an index there.
 
     def shifted(self, graph: Graph, indices: Sequence[ir.Expr]) -> list[ir.Expr]:
         """From the array's to the temporary's."""
-        return [
+        moved = (
             graph.op("sub", own, self.margins[at][1]) if at in self.margins else own for at, own in enumerate(indices)
-        ]
+        )
+        return [own if index is None else build.ZERO for own, index in zip(moved, self.part, strict=True)]
 
     def gathered(self, graph: Graph, indices: Sequence[ir.Expr], axis: int = 0) -> ir.Expr:
         """The sum over all indices that the borders take to these."""

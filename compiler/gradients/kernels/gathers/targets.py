@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import product, zip_longest
 from math import prod
 from typing import TypeVar
 
 from krn.compiler import build, ir
+from krn.compiler.borders import bordered_expression
 from krn.compiler.gradients.kernels.gathers.cuts import Use
 from krn.compiler.gradients.kernels.gathers.facts import Facts, chosen, extreme
 from krn.compiler.gradients.kernels.gathers.graph import Graph, Index, Node, Source, as_tree, free, has_fold, is_pure
@@ -17,6 +18,7 @@ from krn.compiler.gradients.kernels.gathers.padding import Padded
 from krn.compiler.gradients.kernels.gathers.pullback import Term
 from krn.compiler.gradients.kernels.gathers.results import Result, axes_for, element, length, name_of, total
 from krn.compiler.gradients.kernels.gathers.sums import demands, extents_of, summed, with_zeros
+from krn.compiler.gradients.kernels.parts import Part, on_free_axes
 from krn.compiler.gradients.kernels.plans import Plan
 from krn.compiler.lowering.values import scalar_paths
 from krn.dsl.layout import scalars_in
@@ -63,22 +65,30 @@ class Targets:
                 blocked.append((load, term))
             else:
                 self._pieces += [_Piece(load, term, own, len(found) == 1) for own in found]
-        for group in _grouped(blocked, lambda site: site[0].data):
+        for group in _grouped(blocked, lambda site: (site[0].data, self._part(site[0]))):
             self._pad(group)
+
+    def _part(self, load: Node) -> Part:
+        graph, part = self.graph, list[ir.Expr | None]()
+        for index, extent, rule in zip_longest(load.args, extents_of(graph, load), load.data.rules):
+            taken = index if rule in (None, "zero") else bordered_expression(rule, index, extent)
+            part.append(graph.node(taken) if graph.is_fixed(index) and not isinstance(index, ir.Const) else None)
+        return tuple(part)
 
     def _pad(self, sites: Sequence[_Site]) -> None:
         graph, first = self.graph, sites[0][0]
         (memory, rules, path), extents = first.data, extents_of(graph, first)
-        margins = dict[int, tuple[Border, ir.Expr, ir.Expr]]()
-        for axis, rule in ((at, own) for at, own in enumerate(rules) if own not in (None, "zero")):
+        margins, part = dict[int, tuple[Border, ir.Expr, ir.Expr]](), self._part(first)
+        for axis, rule in ((at, own) for at, own in enumerate(rules) if own not in (None, "zero") and part[at] is None):
             if None in path or not (ends := self._ends([load for load, _ in sites], axis)):
                 self.scatters += sites
                 return
             if not all(Facts(graph).hold(graph.op("inside", own, extents[axis])) for own in ends):
                 margins[axis] = rule, ends[0], graph.op("add", ends[1], 1)
         lengths = [length(graph, *margins[at][1:]) if at in margins else as_tree(n) for at, n in enumerate(extents)]
+        lengths = [own if index is None else build.const(1) for own, index in zip(lengths, part, strict=True)]
         type_ = first.type.computed_in
-        padded = Padded(self._plan.temporary(f"{memory.name}_padded", type_, lengths), type_, extents, margins)
+        padded = Padded(self._plan.temporary(f"{memory.name}_padded", type_, lengths), type_, extents, margins, part)
         source = Source(padded.memory, tuple("zero" if rule == "zero" else None for rule in rules), ())
         for load, term in sites:
             inner = graph.make("load", padded.shifted(graph, load.args), type_, source)
@@ -134,9 +144,11 @@ class Targets:
             value, *guards = (graph.substitute(stored(own), use.values) for own in (use.value, *use.guards))
             terms.setdefault((use.axes, place), []).append(self._sum(use, piece.solution.tests, guards, value))
         for load, padded in self._padded:
-            axes = tuple(axes_for(graph, [Index("i", I64, box=(build.ZERO, own)) for own in padded.extents]).values())
-            place = element(graph, load.data.memory, axes, load.data.path)
-            terms.setdefault((axes, place), []).append(padded.gathered(graph, axes))
+            boxes = [Index("i", I64, box=(build.ZERO, own)) for own in on_free_axes(padded.part, padded.extents)]
+            rest = iter(axes := tuple(axes_for(graph, boxes).values()))
+            indices = [next(rest) if own is None else own for own in padded.part]
+            place = element(graph, load.data.memory, indices, load.data.path)
+            terms.setdefault((axes, place), []).append(padded.gathered(graph, indices))
         results = [self._adding(axes, place, total(graph, values)) for (axes, place), values in terms.items()]
         first = {own.memory.name for _, own in self._padded}
         for own in _grouped(sorted(results, key=lambda own: own.name not in first), lambda own: own.name):
