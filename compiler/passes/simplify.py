@@ -27,6 +27,7 @@ class _Propagation:
         self.assigned = assigned
         self.values: dict[ir.Var, ir.Expr] = {}  # each a constant or another variable
         self.fragile: dict[ir.Var, ir.Expr] = {}  # those of `values` that an assignment can end
+        self.changes: list[ir.Var] = []  # the targets of the assignments so far
 
     def expr(self, expr: ir.Expr) -> ir.Expr:
         return substitute(expr, self.values)
@@ -47,10 +48,10 @@ class _Propagation:
 
     def nested(self, block: ir.Block) -> ir.Block:
         """What is learnt in a block may name its variables, so none of it lasts; what it ends stays ended."""
-        before = dict(self.fragile)
+        before, start = dict(self.fragile), len(self.changes)
         result = self.block(block)
         self.drop([var for var, value in self.fragile.items() if before.get(var) is not value])
-        self.forget(assigned_in(block))
+        self.forget(set(self.changes[start:]))
         return result
 
     def block(self, block: ir.Block) -> ir.Block:
@@ -75,6 +76,7 @@ class _Propagation:
                 if value is var:
                     return ()
                 self.forget({var})
+                self.changes.append(var)
                 if not isinstance(value, ir.Op) and value not in self.assigned:
                     self.remember(var, value)
             case ir.Require(var, _, ir.Const() as holds):

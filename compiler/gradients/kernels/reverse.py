@@ -87,6 +87,17 @@ def transposed(out: Writer, body: ir.Block, activity: Activity, buffers: Buffers
     return _Sweep(out, activity, buffers).block(body, _State(), {})
 
 
+def _unused_branches(block: ir.Block) -> set[int]:
+    """The places of those whose results nothing later in it reads. To run each of a chain would take quadratic code."""
+    found, later = set[int](), set[object]()
+    for at, statement in reversed(list(enumerate(block))):
+        own = (statement,)
+        if isinstance(statement, ir.If) and later.isdisjoint((*carried_by(own), *outer_arrays(own, ir.Store))):
+            found.add(at)
+        later.update(used_in(own), outer_arrays(own))
+    return found
+
+
 class _Sweep:
     def __init__(self, out: Writer, activity: Activity, buffers: Buffers) -> None:
         self.out, self.activity, self.buffers = out, activity, buffers
@@ -95,11 +106,18 @@ class _Sweep:
         self.shadows: dict[ir.Memory, ir.Memory] = {}  # the cotangents of the source's arrays
         self.named = partial(out.named, "t")
 
-    def block(self, block: ir.Block, state: _State, seeds: Cotangents) -> Cotangents:
-        """From the cotangents of outer variables at its end, to those of the values that it started from."""
+    def block(self, block: ir.Block, state: _State, seeds: Cotangents, is_turn: bool = False) -> Cotangents:
+        """From the cotangents of outer variables at its end, to those of the values that it started from.
+
+        Only a loop's turn leaves the state with all its values.
+        """
         trail, found = list[_Back](), Cotangents()
-        for statement in block:
-            self.forward(statement, state, trail)
+        unused = set() if is_turn else _unused_branches(block)
+        for at, statement in enumerate(block):
+            if isinstance(statement, ir.If | ir.For):
+                self.compound(statement, state, trail, must_run=at not in unused)
+            else:
+                self.forward(statement, state, trail)
         for var, seed in seeds.items():
             self.add(found, state.values[var], seed)
         for back in reversed(trail):
@@ -138,8 +156,6 @@ class _Sweep:
                 trail.append(
                     lambda found: self.add(found, value, Derivative(self.buffers.take(self.out, statement, place)))
                 )
-            case ir.If() | ir.For():
-                self.compound(statement, state, trail)
             case ir.Line():
                 self.out.emit(statement)
 
@@ -219,7 +235,7 @@ class _Sweep:
                 return True
         return False
 
-    def compound(self, statement: ir.If | ir.For, state: _State, trail: list[_Back]) -> None:
+    def compound(self, statement: ir.If | ir.For, state: _State, trail: list[_Back], must_run: bool) -> None:
         out, block = self.out, (statement,)
         before = state.copy() if self.matters(statement) else None
         self.held.update(state.arrays[own] for own in (outer_arrays(block) if before else ()))
@@ -232,7 +248,7 @@ class _Sweep:
             counted = replace(
                 statement, body=(replace(guard, then=(*guard.then, ir.Assign(turns, build.add(turns, 1)))),)
             )
-        out.emit(*state.running((counted,), copies))
+        out.emit(*state.running((counted,), copies) if must_run else ())
         results = {var: self.fresh(var) for var in copies}
         out.emit(*map(ir.Let, results.values(), copies.values()))
         state.values |= results
@@ -285,7 +301,7 @@ class _Loop:
         sweep.held.update(self.arrays.values())
         with self.out.into() as self.turn:
             self.found = sweep.block(
-                self.body, self.after, {var: Derivative(own, True) for var, own in self.given.items()}
+                self.body, self.after, {var: Derivative(own, True) for var, own in self.given.items()}, is_turn=True
             )
 
     def emit(self, found: Cotangents, turns: ir.Var | None) -> None:
