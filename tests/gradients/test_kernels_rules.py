@@ -96,6 +96,8 @@ kernel k(x: read f32[N], w: read f32[N], at: read i32[N], y: readwrite f32[N], z
         ("y[i] = atomic_add(s, x[i]);", "this atomic"),
         ("y[i] = bitcast(f32, bitcast(u32, x[i]) ^ 1);", "the bits of a float"),
         ("y[at[i]] = blend(y[at[i]], x[i]);", "this update"),
+        ("y[at[i]] *= x[i] > 0.0 ? y[at[i]] : x[i];", "this update"),
+        ("y[at[i]] *= y[at[N - 1 - i]] * x[i];", "this update"),
     ],
 )
 def test_refusals(body, what):

@@ -4,7 +4,9 @@
 |---|---|
 | `lowering`, `primal` | Lower the kernel with rules for what its code would hide, and order the passes below |
 | `exits` | Turns `break`, `continue` and `return` into flags |
+| `exclusive` | Finds the updates that no two work-items may share |
 | `aliasing`, `tapes` | Keep an element in a variable, or else record the loads that follow stores |
+| `parts` | Keeps a temporary to the row of a buffer that a launch uses |
 | `folds`, `reductions` | Make sums of minima, maxima and products |
 
 | Differentiating | |

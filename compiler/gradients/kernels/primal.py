@@ -13,6 +13,7 @@ from krn.compiler import arguments, build, ir
 from krn.compiler.analysis.injective import Injectivity
 from krn.compiler.gradients.kernels import folds, reductions
 from krn.compiler.gradients.kernels.aliasing import in_registers
+from krn.compiler.gradients.kernels.exclusive import exclusive_updates
 from krn.compiler.gradients.kernels.exits import with_flags
 from krn.compiler.gradients.kernels.lowering import lower_with_slopes
 from krn.compiler.gradients.kernels.model import Group, Range, Stage, box_of, storage
@@ -116,7 +117,7 @@ class Primal:
         shared = {own.name for at, own in enumerate(updates_in(self._instance.prepared.body)) if at not in apart}
         uniform = {memory.name: op for memory, op in only_operators(kernel).items()}
         loaded = {own.place.memory.name for own in accesses_in(stage.body) if own.place.memory.borders}
-        atomics = self._reducing_atomics(stage)
+        atomics, exclusive = self._reducing_atomics(stage), exclusive_updates(kernel) if shared else set()
 
         def settled(own: ir.Statement) -> ir.Block:
             if isinstance(own, ir.Atomic) and own.var in atomics:
@@ -130,7 +131,7 @@ class Primal:
             )
             if (is_uniform or is_shared) if own.op == "add" else (is_uniform and is_shared):
                 return (ir.Reduce(own.op, own.place, build.widened(own.term)),)
-            return (own if is_shared else ir.Store(own.place, own.value),)
+            return (own if is_shared and id(own) not in exclusive else ir.Store(own.place, own.value),)
 
         return simplify_block(rewrite(stage.body, settled))
 
