@@ -165,7 +165,8 @@ class Checkpointing(Sweeps):
         """Restores the rows of a segment, and those of the next, which the reverse sweep has stored to since."""
         draft, length = self.draft, self.draft.dims[buffer][row.axis]
         turns: tuple[Formula, ...] = 0, ("sub", ("mul", 2, count), 1)
-        low, high = (substituted(row.index, {part.name: value_at(part, own)}) for own in turns[:: row.direction])
+        ends = zip((row.index, row.indices[-1]), turns[:: row.direction], strict=True)
+        low, high = (substituted(index, {part.name: value_at(part, turn)}) for index, turn in ends)
         begin = ("min", ("max", low, 0), length)
         band = host.Subscript(begin, ("min", ("max", ("add", high, 1), begin), length))
         return moved(draft, "copy", rows_of(draft, source, row.axis, band), rows_of(draft, buffer, row.axis, band))

@@ -1,4 +1,4 @@
-"""Finds the arrays of which each turn of a loop writes one row, such as `history[t]`. Those are never saved whole."""
+"""Finds the arrays of which each turn of a loop writes a row or a few, such as `history[t]`. None is saved whole."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from krn.compiler.program.facts import Facts
 from krn.compiler.program.lifetimes import buffers_of
 from krn.compiler.traverse import accesses_in, walk
 
+_MAX_ROWS = 8  # of one turn, which are saved one by one
 _FAR = 1 << 40  # no row is, so sums of integers that lead to one do not wrap
 Reach: TypeAlias = "tuple[Formula | None, Formula | None]"  # the least and the greatest index, where they are known
 
@@ -26,7 +27,12 @@ Reach: TypeAlias = "tuple[Formula | None, Formula | None]"  # the least and the 
 class Row:
     axis: int
     index: Formula  # of the loop's variable, and of names that the loop leaves alone
-    direction: int  # 1 or -1 if each turn has a new row, beyond that of the turn before; else 0
+    count: int  # of the rows from there on
+    direction: int  # 1 or -1 if each turn has new rows, beyond those of the turn before; else 0
+
+    @property
+    def indices(self) -> list[Formula]:
+        return [self.index, *(_plus(self.index, offset) for offset in range(1, self.count))]
 
 
 @dataclass(frozen=True)
@@ -44,21 +50,25 @@ def rows_in(draft: Draft, loop: host.For) -> dict[str, Row]:
     for buffer in sorted(changing & draft.dims.keys() - others):
         stores = [own for launch in launches for own in _touches(draft, launch, buffer) if own.is_store]
         for axis in range(len(draft.dims[buffer]) if stores else 0):
-            index, *rest = (end for own in stores for end in own.reaches[axis])
-            if index is None or loop.name not in names_in(index) or names_in(index) & changing:
-                continue
-            if all(own is not None and Facts({}).are_equal(own, index) for own in rest):
-                found[buffer] = Row(axis, index, _direction(loop, index))
+            row = _row(loop, axis, [end for own in stores for end in own.reaches[axis]])
+            if row and changing.isdisjoint(names_in(row.index)):
+                found[buffer] = row
                 break
     return found
 
 
-def _direction(loop: host.For, index: Formula) -> int:
-    form = Facts({}).form(index, may_wrap=True)
+def _row(loop: host.For, axis: int, ends: list[Formula | None]) -> Row | None:
+    forms = {own: Facts({}).form(own, may_wrap=True) for own in ends if own is not None}
+    if None in ends or any(own.terms != next(iter(forms.values())).terms for own in forms.values()):
+        return None
+    index, last = (pick(forms, key=lambda own: forms[own].constant) for pick in (min, max))
+    form, count = forms[index], forms[last].constant - forms[index].constant + 1
+    if loop.name not in names_in(index) or count > _MAX_ROWS:
+        return None
     if not isinstance(loop.step, int) or loop.name in names_in(*form.without(loop.name).terms):
-        return 0
+        return Row(axis, index, count, 0)
     change = form.coefficient(loop.name) * loop.step
-    return (change > 0) - (change < 0)
+    return Row(axis, index, count, (change >= count) - (change <= -count))
 
 
 def launches_on(block: host.Block, buffer: str) -> list[host.Launch]:
@@ -73,7 +83,8 @@ def early_readers(draft: Draft, loop: host.For, buffer: str, row: Row) -> Iterat
             for touch in (own for own in _touches(draft, launch, buffer) if own.is_load):
                 end = touch.reaches[row.axis][row.direction > 0]
                 op = ("g", "l")[row.direction > 0] + ("e" if at > last else "t")
-                if end is None or not _always(loop, (op, end, row.index)):
+                limit = row.indices[-1 if (row.direction > 0) == (at > last) else 0]
+                if end is None or not _always(loop, (op, end, limit)):
                     yield launch
                     break
 

@@ -40,17 +40,24 @@ class Tape:
         return tuple(host.Allocate(name, self.draft.dims[name]) for name in slots)
 
     def kept(self, name: str, row: Row | None = None) -> Pair:
-        """Saves and restores a variable, a buffer, or a row of one."""
+        """Saves and restores a variable, a buffer, or a turn's rows of one."""
         draft = self.draft
         if name not in draft.dims:
             return self._variable(name)
-        source = whole(name) if row is None else rows_of(draft, name, row.axis, host.Subscript(row.index))
-        slot = self.slot(name, draft.elements[name], dims := draft.region(source).dims)
-        save, restore = moved(draft, "copy", source, slot, dims), moved(draft, "copy", slot, source, dims)
         if row is None:
-            return (save,), (restore,)
-        exists = ("and", ("ge", row.index, 0), ("lt", row.index, draft.dims[name][row.axis]))
-        return (host.If(exists, (save,)),), (host.If(exists, (restore,)),)
+            return self._region(whole(name))
+        saves, restores = list[host.Statement](), list[host.Statement]()
+        for index in row.indices:
+            save, restore = self._region(rows_of(draft, name, row.axis, host.Subscript(index)))
+            exists = ("and", ("ge", index, 0), ("lt", index, draft.dims[name][row.axis]))
+            saves.append(host.If(exists, save))
+            restores.append(host.If(exists, restore))
+        return tuple(saves), tuple(restores)
+
+    def _region(self, source: host.Operand) -> Pair:
+        draft = self.draft
+        slot = self.slot(source.buffer, draft.elements[source.buffer], dims := draft.region(source).dims)
+        return (moved(draft, "copy", source, slot, dims),), (moved(draft, "copy", slot, source, dims),)
 
     def _variable(self, name: str) -> Pair:
         draft = self.draft

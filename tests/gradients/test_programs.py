@@ -1,6 +1,7 @@
 """Derivatives of whole programs, against differences and against each other."""
 
 import os
+import re
 from functools import cache
 from pathlib import Path
 
@@ -9,11 +10,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import krn
+from krn.cli.main import main
 from support.simulated_ranks import simulate
 
 SOURCE = Path(__file__).with_name("programs.krn")
 NAMES = [line.split()[1].partition("(")[0] for line in SOURCE.read_text().splitlines() if line.startswith("program")]
-SAMPLE = "changed_rows", "counters", "damped"
+SAMPLE = "changed_rows", "counters", "damped", "clamped_rows", "half_rows"
 SIZES = {"N": 6, "T": 11}
 
 
@@ -105,3 +107,13 @@ def test_ranks_give_the_same_gradient(name):
     tolerance = 1e-13 if "at" in inputs else 0
     for found, expected in zip(simulate(3, on_ranks)[1], as_list(gradient(**given)), strict=True):
         assert_allclose(found, expected, rtol=tolerance)
+
+
+@pytest.mark.parametrize("name", ["swept_rows", "clamped_rows", "bordered_rows", "half_rows"])
+def test_a_turn_keeps_to_its_rows(name, capsys):
+    """Or else the time grows as the square of the turns."""
+    with pytest.raises(SystemExit):
+        main(["explain", str(SOURCE), name, "--vjp", "x", "N=6", "T=11"])
+    in_loops = re.findall(r"(?m)^ +\d+ {4,}((?:launch|allocate) .*)", capsys.readouterr().out)
+    assert len(in_loops) > 2
+    assert not [own for own in in_loops if re.search(r"^allocate .*\bT\b|\b0\.\.[(2* ]*T\b", own)]
