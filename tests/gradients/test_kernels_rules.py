@@ -160,3 +160,14 @@ def test_softmax_gives_one_kernel_of_row_folds():
     assert modes(kernel) == {"d_y": "read", "x": "read", "d_x": "write"}
     assert {fold.kind for fold in folds(kernel)} == {"row"}
     assert sum(isinstance(own, ir.For) for own in Instance(kernel).prepared.body) == len(folds(kernel))
+
+
+def test_a_chain_of_branches_updates_its_element_once(monkeypatch):
+    monkeypatch.setattr("krn.compiler.gradients.kernels.gathers.building._MAX_BRANCHES", 0)
+    arms = " else ".join(f"if x[i] < {n}.0 {{ v = x[i] * x[i] * {n}.0; }}" for n in range(1, 20))
+    source = f"kernel k(x: read f64[N], y: write f64[N]) over (i in 0..N) {{ var v = 0.0; {arms} y[i] = v; }}"
+    kernel = typed(source)
+    last = Derivatives(kernel, Instance(kernel)).adjoint({"x"}, {"y"}).kernels[-1]
+    assert sum(isinstance(own, ir.Reduce) for own in walk(last.body[-1].code.block)) == 1
+    x = np.arange(20) + 0.5
+    assert krn.compile(source).k.vjp("x")(x, d_y=np.ones(20)).tolist() == (2 * x * np.ceil(x) * (x < 19)).tolist()

@@ -5,7 +5,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 
@@ -30,6 +31,8 @@ from krn.compiler.traverse import (
 from krn.compiler.writer import Writer
 from krn.dsl.types import BOOL, Complex, Struct
 
+_MANY_UPDATES = 16  # of one element. With far more, they become atomics, which are slow to compile and to run.
+
 
 def scatter(plan: Plan, activity: Activity, cotangents: Mapping[str, ir.Memory], fresh: Collection[str]) -> None:
     stage, out, buffers = activity.flow.stage, Writer(), _Buffers(plan, activity, cotangents)
@@ -42,35 +45,42 @@ def scatter(plan: Plan, activity: Activity, cotangents: Mapping[str, ir.Memory],
 
 
 def _with_running_sums(body: ir.Block) -> ir.Block:
-    """What a loop adds to one element is first added up in a variable."""
+    """What a loop adds to one element is first added up in a variable, and so is what many branches add."""
     loaded = {storage(own.place.memory) for own in accesses_in(body) if not isinstance(own, ir.Reduce)}
+
+    def summed(block: ir.Block, changing: set[ir.Var | None], least: int) -> ir.Block:
+        """For the elements with that many updates in its text."""
+
+        def element(own: ir.Statement) -> Hashable:
+            if not isinstance(own, ir.Reduce) or (place := own.place).memory.name in loaded:
+                return None
+            is_fixed = changing.isdisjoint(variables_in(*place_expressions(place)))
+            return (
+                (place.memory.name, place.memory.borders, place.indices, place.path, place.when) if is_fixed else None
+            )
+
+        counts, totals = Counter(map(element, walk(block))), dict[Hashable, tuple[ir.Place, ir.Var, ir.Var]]()
+
+        def added(own: ir.Statement) -> ir.Block:
+            if not isinstance(own, ir.Reduce) or not (key := element(own)) or counts[key] < least:
+                return (own,)
+            variables = ir.Var("sum", own.value.type, mutable=True), ir.Var("is_used", BOOL, mutable=True)
+            _, total, is_used = totals.setdefault(key, (own.place, *variables))
+            return ir.Assign(total, build.add(total, own.value)), ir.Assign(is_used, ir.TRUE)
+
+        block = rewrite(block, added)
+        starts = (ir.Let(var, build.const(0, var.type)) for own in totals.values() for var in own[1:])
+        ends = (ir.If(is_used, (ir.Reduce("add", place, total),)) for place, total, is_used in totals.values())
+        return *starts, *block, *ends
 
     def outside(loop: ir.Statement) -> ir.Block:
         if not isinstance(loop, ir.For):
             return (loop,)
-        changing = {*map(defined_by, walk((loop,))), *assigned_in(loop.body)}
-        totals: dict[tuple[object, ...], tuple[ir.Place, ir.Var, ir.Var]] = {}
+        return summed((loop,), {*map(defined_by, walk((loop,))), *assigned_in(loop.body)}, 1)
 
-        def added(own: ir.Statement) -> ir.Block:
-            if not isinstance(own, ir.Reduce) or own.place.memory.name in loaded:
-                return (own,)
-            place = own.place
-            if not changing.isdisjoint(variables_in(*place_expressions(place))):
-                return (own,)
-            variables = ir.Var("sum", own.value.type, mutable=True), ir.Var("is_used", BOOL, mutable=True)
-            key = place.memory.name, place.memory.borders, place.indices, place.path, place.when
-            _, total, is_used = totals.setdefault(key, (place, *variables))
-            return ir.Assign(total, build.add(total, own.value)), ir.Assign(is_used, ir.TRUE)
-
-        new = replace(loop, body=rewrite(loop.body, added))
-        starts = (ir.Let(var, build.const(0, var.type)) for own in totals.values() for var in own[1:])
-        return (
-            *starts,
-            new,
-            *(ir.If(is_used, (ir.Reduce("add", place, total),)) for place, total, is_used in totals.values()),
-        )
-
-    return rewrite(body, outside)
+    body = rewrite(body, outside)
+    nested = walk(tuple(own for own in body if isinstance(own, ir.If | ir.For)))
+    return summed(body, {*map(defined_by, nested), *assigned_in(body)}, _MANY_UPDATES)
 
 
 class Sums:

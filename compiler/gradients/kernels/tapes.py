@@ -1,9 +1,9 @@
 """Records the values that a work-item cannot compute again by itself, so that all else is a function of old contents.
 
 Those are its loads of what the launch may have stored, and what a group shares. One launch runs the kernel on copies of
-the parts that it writes to. It writes each such value to a tape of its own, with a slot for each turn of the loops around
-it. Where only data says how many turns there are, an earlier launch counts them. A tape that no derivative loads is
-dropped, with its share of those launches.
+the parts that it writes to. It writes each such value to a tape of its own, with a slot for each turn of the loops
+around it. Where only data says how many turns there are, an earlier launch counts them. A tape that no derivative loads
+is dropped, with its share of those launches.
 """
 
 from __future__ import annotations
