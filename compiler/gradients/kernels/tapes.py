@@ -45,13 +45,8 @@ class _Recorder:
         recorded: dict[ir.Var, _Recorded],
         overwritten: Collection[str],
     ) -> None:
-        self.plan, self.stage, self.scalars, self.recorded, self.overwritten = (
-            plan,
-            stage,
-            scalars,
-            recorded,
-            overwritten,
-        )
+        self.plan, self.stage, self.scalars = plan, stage, scalars
+        self.recorded, self.overwritten = recorded, overwritten
         self.definitions = Definitions(stage.body, scalars)
         box = box_of(stage.domain)
         self.item, self.items = [build.sub(own.var, own.begin) for own in box], [own.length for own in box]
