@@ -106,7 +106,8 @@ class Computation:
             found = launches.derivative("vjp", [schema.names[slot] for slot in wanted], seeds, given, device, kept)
             for slot in wanted:
                 if slot >= len(schema.inputs):  # a value's tensor may have any float type, and lie on any device
-                    found[schema.names[slot]] = found[schema.names[slot]].to(arguments[slot])
+                    own, like = found[schema.names[slot]], arguments[slot]
+                    found[schema.names[slot]] = (own if like.is_complex() else own.real).to(like, copy=own.is_complex())
         return as_result([found.get(schema.names[slot]) for slot in schema.tensors])
 
     def jvp(self, is_traced: bool, *rest: Any) -> Any:

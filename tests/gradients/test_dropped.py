@@ -25,11 +25,18 @@ BODIES = {
     "gathered": "let s = sum(x[i, k] * w[at[k], j] for k in 0..K); y[i, j] = kept[i] ? s : 0.0;",
     "experts": "let s = sum(x[i, k] * w[k, (j + at[i]) % N] for k in 0..K); y[i, j] = kept[i] ? s : 0.0;",
     "in place": f"let s = {PRODUCT} * y[i, j]; y[i, j] = kept[i] ? s : y[i, j];",
+    "layers": "let s = sum(tanh(sum(x[i, k] * w[k, h] for k in 0..K)) * w[h, j] for h in 0..K);"
+    "y[i, j] = kept[i] ? s : 0.0;",
+    "hoisted": "var s = sum(x[i, k] * w[k, 0] for k in 0..K) * w[1, j]; for _ in 0..at[i] { s = sin(s); }"
+    "y[i, j] = kept[i] ? s : 0.0;",
     "carried": f"var s = {PRODUCT}; for _ in 0..at[i] {{ s = sin(s); }} y[i, j] = kept[i] ? s : 0.0;",
 }
 SOURCES = {name: f"kernel {HEADER} {DOMAIN} {{ {body} }}" for name, body in BODIES.items()}
 SOURCES["steps"] = f"""program {HEADER} {{ for t in 0..2 {{
     {DOMAIN} {{ let s = {PRODUCT} + f32(t); y[i, j] += kept[i] ? s * s : 0.0; }} }} }}"""
+SOURCES["reloaded"] = f"""kernel {HEADER} over (i in 0..M) {{
+    for j in 0..K {{ y[i, j] = x[i, j] * w[0, j]; }}
+    for j in 0..K {{ y[i, j] = kept[i] ? y[i, j] * y[i, at[j]] : 0.0; }} }}"""
 SOURCES["attention"] = f"""kernel {HEADER} over (j in 0..N) {{
     var total: f32 = 0.0;
     for i in 0..M {{ let s = {PRODUCT}; total += exp(kept[i] ? s : -1e9); }}
@@ -62,7 +69,7 @@ def check(name, backend, dtype="f4"):
         np.testing.assert_allclose(found, expected, rtol=2e-3 if dtype == "f2" else 1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", SOURCES if "KRN_TEST_ALL" in os.environ else ["function", "gathered", "steps"])
+@pytest.mark.parametrize("name", SOURCES if "KRN_TEST_ALL" in os.environ else ["gathered", "layers", "hoisted"])
 def test_a_dropped_sum_of_products_gives_no_nan(name):
     check(name, "cpu")
 

@@ -124,6 +124,11 @@ class Flow:
         elif isinstance(write, ir.Update):
             self._refuse(node, write, "this update, which work-items may share", "declare it as a `reduce`")
 
+    def is_loaded_again(self, name: str) -> bool:
+        """Whether the kernel goes on from what it writes there. A later choice may then drop that."""
+        loads = (own.access for own in self.aliasing.sites[name] if not own.writes)
+        return name not in self.primal.memories or any(map(self.aliasing.follows_a_write, loads))
+
     def sources(self, name: str) -> set[str]:
         """Those whose old contents flow into one that is written."""
         return {own[1] for own in _reached(self._sources, [_new(name)]) if isinstance(own, tuple) and own[0] == "old"}

@@ -50,7 +50,7 @@ class Buffers(Protocol):
     def is_ordered(self, access: MemoryAccess) -> bool:
         """Whether its adjoint must keep its place among the others."""
 
-    def take(self, out: Writer, write: ir.Store | ir.Reduce, place: ir.Place) -> ir.Expr: ...
+    def take(self, out: Writer, write: ir.Store | ir.Reduce, place: ir.Place) -> Derivative: ...
 
     def give(self, out: Writer, load: ir.Load, place: ir.Place, cotangent: ir.Expr) -> None: ...
 
@@ -135,9 +135,7 @@ class _Sweep:
                 self.store(statement, state, trail)
             case ir.Store() | ir.Reduce() if self.buffers.is_tracked(statement):
                 value, place = self.atom(statement.value, state, trail), state.place(statement.place)
-                trail.append(
-                    lambda found: self.add(found, value, Derivative(self.buffers.take(self.out, statement, place)))
-                )
+                trail.append(lambda found: self.add(found, value, self.buffers.take(self.out, statement, place)))
             case ir.If() | ir.For():
                 self.compound(statement, state, trail)
             case ir.Line():

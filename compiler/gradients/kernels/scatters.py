@@ -17,6 +17,7 @@ from krn.compiler.gradients.kernels.activity import Activity
 from krn.compiler.gradients.kernels.model import MAX_AXES, columns, is_formula, moved, over_elements, storage
 from krn.compiler.gradients.kernels.plans import Plan
 from krn.compiler.gradients.kernels.reverse import transposed
+from krn.compiler.gradients.kernels.slopes import Derivative
 from krn.compiler.lowering.values import Path, each_scalar, scalar_at
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import (
@@ -166,12 +167,12 @@ class _Buffers:
             return self.activity.is_source(access) and self.is_in_place(access)
         return isinstance(access, ir.Store) and self.is_tracked(access) and self.clears(access)
 
-    def take(self, out: Writer, write: ir.Store | ir.Reduce, place: ir.Place) -> ir.Expr:
+    def take(self, out: Writer, write: ir.Store | ir.Reduce, place: ir.Place) -> Derivative:
         place, type_ = moved(place, self.cotangents[place.memory.name]), scalar_at(place.memory.element, place.path)
         cotangent = build.widened(out.load(place.memory.name, type_, place))
         if isinstance(write, ir.Store) and self.clears(write):
             out.emit(ir.Store(place, build.const(0, type_)))
-        return cotangent
+        return Derivative(cotangent, self.activity.flow.is_loaded_again(write.place.memory.name))
 
     def give(self, out: Writer, load: ir.Load, place: ir.Place, cotangent: ir.Expr) -> None:
         name = place.memory.name

@@ -50,7 +50,8 @@ class Changes:
                 copy = temporary(graph, plan, name_of(seed), context.variables, seed.type)
                 self.first.append(setting(graph, context.variables, copy, graph.when(context.guards, seed)))
                 seed = copy
-            self.seeds.append((write.value, Term(context, graph.node(build.widened(seed)))))
+            is_gated = builder.activity.flow.is_loaded_again(name_of(write.place))
+            self.seeds.append((write.value, Term(context, graph.node(build.widened(seed)), is_gated)))
         self.first += [self._clearing(own) for own in mixed if own.replaces and not self._in_place]
         self.last = [self._clearing(own) for own in changed if own.replaces and own not in mixed]
 

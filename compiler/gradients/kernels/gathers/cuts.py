@@ -62,6 +62,9 @@ def choose_cuts(graph: Graph, uses: Sequence[Use], shared: Collection[ir.Expr]) 
 
 
 def _can_cut(node: Node) -> bool:
+    """A test of a gated sum is left, so that the sum itself is stored, and repaired."""
+    if not node.type.is_float and any(own.name == "gated" for own in nodes_in([node])):
+        return False
     is_value = node.name not in ("update", "gated")
     return is_value and len(node.free) <= MAX_AXES and all(var.is_boxed for var in node.free)
 
