@@ -35,6 +35,7 @@ program decay(u: readwrite f64[N], rate: read f64, steps: i64) {
 kernel turn(z: read c128[N], angle: read f64[N], w: write c128[N]) over (i in 0..N) {
     w[i] = z[i] * z[i] * exp(1j * angle[i]);
 }
+kernel spin(by: c128, z: read c128[N], w: write c128[N]) over (i in 0..N) { w[i] = by * z[i]; }
 kernel ramp<T>(seed: u64, y: write T[N]) over (i in 0..N) { y[i] = T(i) + T(seed % 7); }
 kernel mixed(line: Line, m: f64[2, 2], c: const f64[2, 2], lambda: bool, x: read f64[N], y: write f64[N])
     over (i in 0..N) {
@@ -116,6 +117,13 @@ def test_complex_numbers_follow_pytorchs_convention(torch, ops, random):
     z, angle, seed = random(4, dtype=torch.complex128), random(4), random(4, dtype=torch.complex128).detach()
     results = ops.turn(z.conj(), angle), z.conj() ** 2 * torch.exp(1j * angle)
     torch.testing.assert_close(*(torch.autograd.grad(own, (z, angle), seed.conj()) for own in results))
+
+
+@pytest.mark.filterwarnings("error:Casting complex")
+def test_a_real_tensor_for_a_complex_value(torch, ops, random, place):
+    by = random()
+    ops.spin(by, torch.tensor([2 + 3j], dtype=torch.complex128, device=place)).imag.sum().backward()
+    assert by.grad == 3
 
 
 def test_halves(torch, ops, random):
