@@ -27,7 +27,6 @@ class _Propagation:
         self.assigned = assigned
         self.values: dict[ir.Var, ir.Expr] = {}  # each a constant or another variable
         self.fragile: dict[ir.Var, ir.Expr] = {}  # those of `values` that an assignment can end
-        self.changes: list[ir.Var] = []  # the targets of the assignments so far
 
     def expr(self, expr: ir.Expr) -> ir.Expr:
         return substitute(expr, self.values)
@@ -48,10 +47,10 @@ class _Propagation:
 
     def nested(self, block: ir.Block) -> ir.Block:
         """What is learnt in a block may name its variables, so none of it lasts; what it ends stays ended."""
-        before, start = dict(self.fragile), len(self.changes)
+        before = dict(self.fragile)
         result = self.block(block)
         self.drop([var for var, value in self.fragile.items() if before.get(var) is not value])
-        self.forget(set(self.changes[start:]))
+        self.forget(assigned_in(block))
         return result
 
     def block(self, block: ir.Block) -> ir.Block:
@@ -76,7 +75,6 @@ class _Propagation:
                 if value is var:
                     return ()
                 self.forget({var})
-                self.changes.append(var)
                 if not isinstance(value, ir.Op) and value not in self.assigned:
                     self.remember(var, value)
             case ir.Require(var, _, ir.Const() as holds):
