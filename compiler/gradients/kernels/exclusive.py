@@ -1,16 +1,20 @@
-"""Finds the updates whose element no other work-item may touch, whatever the indices are.
+"""Finds the updates whose element no other work-item may touch, beyond those that the kernel's own analysis finds.
 
 An update races with a plain access, and with an update by another operator. So a work-item that also makes one of those
-has the element to itself, and its update is a plain store: `y[p[i]] *= y[p[i]]`.
+has the element to itself, and its update is a plain store: `y[p[i]] *= y[p[i]]`. So is one whose index keeps work-items
+apart in a larger box than the domain, as `y * W + x` does for `x in max(y - 2, 0)..min(y + 3, W)`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from itertools import islice, product
 
 from krn.compiler import ir
+from krn.compiler.analysis.injective import Injectivity
 from krn.compiler.gradients.kernels.model import storage
-from krn.compiler.passes.updates import accesses_with_updates
+from krn.compiler.passes.updates import accesses_with_updates, updates_in
 from krn.compiler.traverse import (
     MemoryAccess,
     accesses_in,
@@ -24,11 +28,38 @@ from krn.compiler.traverse import (
     walk,
 )
 
+_MAX_BOXES = 16
+
 
 def exclusive_updates(kernel: ir.Kernel) -> set[int]:
-    """Their `id`s. The kernel has no exits, so all statements of the blocks around one run whenever it does."""
-    if has_barrier(kernel.body):
-        return set()
+    """Their `id`s."""
+    return _apart_in_a_box(kernel) | (set() if has_barrier(kernel.body) else _beside_other_accesses(kernel))
+
+
+def _apart_in_a_box(kernel: ir.Kernel) -> set[int]:
+    options = (
+        [replace(own, begin=begin, end=end) for begin in _bounds(own.begin, "max") for end in _bounds(own.end, "min")]
+        for own in kernel.axes
+    )
+    proofs = [Injectivity(replace(kernel, axes=axes)) for axes in islice(product(*options), _MAX_BOXES)]
+    found = set[int]()
+    for updates in updates_in(kernel.body).values():
+        if any(proof.holds_for([own.place for own in updates]) for proof in proofs):
+            found.update(map(id, updates))
+    return found
+
+
+def _bounds(edge: ir.Expr, op: str) -> Iterator[ir.Expr]:
+    """Each operand of a `min` is an end too, and each of a `max` a begin."""
+    if isinstance(edge, ir.Op) and edge.name == op:
+        for arg in edge.args:
+            yield from _bounds(arg, op)
+    else:
+        yield edge
+
+
+def _beside_other_accesses(kernel: ir.Kernel) -> set[int]:
+    """The kernel has no exits, so all statements of the blocks around an update run whenever it does."""
     elements, found = _Elements(kernel.body), set[int]()
     plain = {own.var for own in accesses_with_updates(kernel) if isinstance(own, ir.Load)}  # not an update's own
 
