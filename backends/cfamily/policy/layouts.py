@@ -312,6 +312,8 @@ class _Layout:
             saved = {axis: self.saved_loads(body, axis) for axis in others}
             if any(saved.values()) and not is_cubic:
                 items[max(saved, key=saved.__getitem__)] = _MAX_ROWS
+        elif all(is_fold(loop) and fold_of(loop).kind == "seldom" for loop in loops):
+            items[fastest] = _MAX_COPIES  # as a rule, only their tests run
         elif max_items >= _CROWDED and not any(is_fold(loop) and fold_of(loop).ragged for loop in loops):
             # A loop keeps a thread busy as it is, and gains only from loads that serve several points.
             items[fastest] = _LOOP_ITEMS if self.saved_loads(body, fastest) else 1
