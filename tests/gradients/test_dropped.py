@@ -17,6 +17,7 @@ BODIES = {
     "select": f"let s = {PRODUCT}; y[i, j] = T(kept[i] ? s : 0.0);",
     "branch": f"let s = {PRODUCT}; if kept[i] {{ y[i, j] = T(tanh(s)); }}",
     "result": f"let s = {PRODUCT}; if abs(s) < 1e3 {{ y[i, j] = T(s * s); }}",
+    "sigmoid": f"let s = 1.0 / (1.0 + exp(-{PRODUCT})); y[i, j] = kept[i] ? s : 0.0;",
     "clamp": f"y[i, j] = T(clamp({PRODUCT}, -1e3, 1e3));",
     "loop": "var s: f32 = 0.0; for k in 0..K { s -= f32(x[i, k] * w[k, j]); } y[i, j] = T(kept[i] ? s : 0.0);",
     "function": "let s = sum(sinh(x[i, k]) * w[k, j] for k in 0..K); y[i, j] = kept[i] ? s : 0.0;",
@@ -43,9 +44,9 @@ SOURCES["attention"] = f"""kernel {HEADER} over (j in 0..N) {{
     y[0, j] = log(total); }}"""
 
 
-def arguments(dtype):
+def arguments(dtype, k=30, n=36):
     random, kept = np.random.default_rng(0), np.arange(40) % 3 > 0
-    x, w, y, d_y = (random.uniform(0.1, 0.3, own).astype(dtype) for own in ((40, 30), (30, 36), (40, 36), (40, 36)))
+    x, w, y, d_y = (random.uniform(0.1, 0.3, own).astype(dtype) for own in ((40, k), (k, n), (40, n), (40, n)))
     return {"x": x, "w": w, "kept": kept, "at": random.integers(30, size=40, dtype="i4"), "y": y, "d_y": d_y}
 
 
@@ -61,8 +62,8 @@ def spoiled(given):
     return given | {"x": x}
 
 
-def check(name, backend, dtype="f4"):
-    vjp, given = gradient(name, backend, {"f2": "f16", "f4": "f32"}[dtype]), arguments(dtype)
+def check(name, backend, dtype="f4", **sizes):
+    vjp, given = gradient(name, backend, {"f2": "f16", "f4": "f32"}[dtype]), arguments(dtype, **sizes)
     given["x"][~given["kept"]] = 400 if name in ("result", "clamp") else 0.5
     for found, expected in zip(vjp(**spoiled(given)), vjp(**given), strict=True):
         assert np.isfinite(expected).all() and expected.any()
@@ -75,7 +76,7 @@ def test_a_dropped_sum_of_products_gives_no_nan(name):
 
 
 def test_halves_on_each_back_end(backend):
-    check("clamp", backend, "f2")
+    check("clamp", backend, "f2", **{"k": 1032, "n": 1048} if backend == "cuda" else {})  # enough to fill a GPU
 
 
 def test_a_nan_that_is_kept_stays():

@@ -54,6 +54,18 @@ def test_ties_zeros_and_untaken_sides():
     np.testing.assert_array_equal(k.jvp("x")(x, d_x=tangent).sum(0), expected @ tangent)
 
 
+@pytest.mark.parametrize("more", ["", "for _ in 0..turns { v = sin(v); }"])
+def test_a_divisor_that_overflows_gives_zero(more):
+    k = krn.compile(f"""kernel k(x: read f32[N], b: f32, turns: i64, y: write f32[N, 3]) over (i in 0..N) {{
+        let e = exp(-b * x[i]);
+        var v = [x[i] / (1.0 + e), 1.0 / cosh(b * x[i]) ** 2, 1.0 / (1.0 + 10.0 ** (-b * x[i]))];
+        {more} y[i] = v; }}""").k
+    x, slopes = np.float32([-200, 0, 200]), np.float32([[0, 0, 0], [0.5, 0, np.log(10) / 4], [1, 0, 0]])
+    d_x, d_b = k.vjp("x", "b")(x, 1.0, 0, d_y=np.ones((3, 3), "f4"))
+    np.testing.assert_allclose([*d_x, d_b], [*slopes.sum(1), 0], 1e-5)
+    np.testing.assert_allclose(k.jvp("x")(x, 1.0, 0, d_x=np.ones(3, "f4")), slopes, 1e-5)
+
+
 def test_a_reduce_gives_a_tie_to_the_first_update():
     k = krn.compile("""kernel k(x: read f64[M, N], top: reduce(max) f64, p: reduce(*) f64) over (i in 0..M) {
         for j in 0..N { top = max(top, x[i, j]); p *= x[i, j]; } }""").k
@@ -146,7 +158,7 @@ def test_a_product_gives_two_products_for_matrix_units():
     found = [(fold.kind, str(fold.factors)) for own in adjoint(DENSE, "x w", "y").kernels for fold in folds(own)]
     product, repair = ("product", "f16"), ("seldom", "None")
     assert found == [product, product, repair, product, repair]  # the first computes the sums again
-    plain = DENSE.replace("if s > 0.0", "if true")
+    plain = DENSE.replace("if s > 0.0", "if true").replace("log(s)", "1.0 / (1.0 + exp(-s))")
     assert [fold.kind for own in adjoint(plain, "x w", "y").kernels for fold in folds(own)] == ["product"] * 3
 
 

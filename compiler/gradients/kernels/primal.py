@@ -16,6 +16,7 @@ from krn.compiler.gradients.kernels.aliasing import in_registers
 from krn.compiler.gradients.kernels.exits import with_flags
 from krn.compiler.gradients.kernels.lowering import lower_with_slopes
 from krn.compiler.gradients.kernels.model import Group, Range, Stage, box_of, storage
+from krn.compiler.gradients.kernels.overflows import with_flat_overflows
 from krn.compiler.gradients.kernels.plans import Plan
 from krn.compiler.gradients.kernels.tapes import taped
 from krn.compiler.instance import Instance
@@ -55,7 +56,7 @@ class Primal:
         stage = self._in_scalars(stage)
         body = in_registers(self._with_settled_updates(stage), self.scalars)
         stage = taped(plan, replace(stage, body=_tidied(body)), self.scalars, self.overwritten)
-        stage = replace(stage, body=_tidied(folds.as_sums(stage.body)))
+        stage = replace(stage, body=with_flat_overflows(_tidied(folds.as_sums(stage.body))))
         self.later = list[Stage]()
         for runs in chains:
             own = [self._in_scalars(replace(each, body=self._unchecked(each.body))) for each in runs.stages()]

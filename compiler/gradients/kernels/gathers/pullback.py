@@ -41,6 +41,7 @@ class Term:
     context: Context
     value: ir.Expr
     is_gated: bool = False
+    is_saturated: bool = False  # only an overflow gated it. That drops nothing, so a product needs no repair.
 
 
 class Site(NamedTuple):
@@ -135,7 +136,8 @@ class Pullback:
         reach, total = self._combined(
             [(rest, Derivative(own.value, own.is_gated)) for rest, own in zip(rests, terms, strict=True)]
         )
-        return Term(Context(first.variables, tuple(common)).under(reach), total.value, total.is_gated)
+        is_saturated = all(own.is_saturated for own in terms) and not any(rests)
+        return Term(Context(first.variables, tuple(common)).under(reach), total.value, total.is_gated, is_saturated)
 
     def _combined(self, terms: _Guarded) -> tuple[ir.Expr, Derivative]:
         """Where any of them counts, and their sum. A guard and its opposite share a branch."""
@@ -191,8 +193,11 @@ class Pullback:
                     if term.is_gated and node.name == "mul" and node.args in self._factors:
                         value = graph.op("cast", given.value, type_=node.type)
                         given = Derivative(graph.make("gated", (value,), node.type))
-                    own = self._slope(node, at, term).of(given, node.args[at].type, graph.node)
-                    self._add(node.args[at], Term(term.context, graph.node(own.value), own.is_gated or term.is_gated))
+                    own = (found := self._slope(node, at, term)).of(given, node.args[at].type, graph.node)
+                    is_overflow = node.name == "select" and self.plain(node.args[1]) is self.plain(node.args[2])
+                    is_saturated = term.is_saturated or (is_overflow and not term.is_gated)
+                    flags = own.is_gated or term.is_gated, is_saturated and (is_overflow or found.when == ir.TRUE)
+                    self._add(node.args[at], Term(term.context, graph.node(own.value), *flags))
 
     def _slope(self, node: Node, at: int, term: Term) -> Slope:
         """A divisor that many terms share is inverted once."""
@@ -241,7 +246,8 @@ class Pullback:
             cotangent = graph.op("cast", graph.op("cast", whole, type_=half), type_=whole.type)
             self._rounded |= {whole: cotangent} if cotangent is not whole else {}
         self.shared.append(cotangent)
-        return Term(Context(term.context.variables, guards[:first]), cotangent, term.is_gated or first < len(guards))
+        is_dropped = (term.is_gated and not term.is_saturated) or first < len(guards)
+        return Term(Context(term.context.variables, guards[:first]), cotangent, is_dropped)
 
     def _with_rounding(self) -> list[Site]:
         """A bias takes the rounded cotangent too, so that only one is stored."""
