@@ -5,18 +5,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from functools import cache, partial
-from itertools import compress
-from operator import not_
-from typing import TypeAlias
 
 from krn.compiler import build, ir
 from krn.compiler.gradients.kernels.activity import Activity
-from krn.compiler.gradients.kernels.model import MAX_AXES, columns, is_formula, moved, over_elements, storage
+from krn.compiler.gradients.kernels.model import MAX_AXES, columns, is_formula, moved, storage
+from krn.compiler.gradients.kernels.parts import Part, index_taken, on_free_axes, over_part
 from krn.compiler.gradients.kernels.plans import Plan
 from krn.compiler.gradients.kernels.reverse import transposed
+from krn.compiler.gradients.kernels.slopes import Derivative
 from krn.compiler.lowering.values import Path, each_scalar, scalar_at
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.traverse import (
@@ -32,7 +32,7 @@ from krn.compiler.traverse import (
 from krn.compiler.writer import Writer
 from krn.dsl.types import BOOL, Complex, Struct
 
-_Part: TypeAlias = tuple[str, tuple[ir.Expr | None, ...]]  # a buffer, and its fixed indices
+_MANY_UPDATES = 16  # of one element. With far more, they become atomics, which are slow to compile and to run.
 
 
 def scatter(plan: Plan, activity: Activity, cotangents: Mapping[str, ir.Memory], fresh: Collection[str]) -> None:
@@ -46,35 +46,42 @@ def scatter(plan: Plan, activity: Activity, cotangents: Mapping[str, ir.Memory],
 
 
 def _with_running_sums(body: ir.Block) -> ir.Block:
-    """What a loop adds to one element is first added up in a variable."""
+    """What a loop adds to one element is first added up in a variable, and so is what many branches add."""
     loaded = {storage(own.place.memory) for own in accesses_in(body) if not isinstance(own, ir.Reduce)}
+
+    def summed(block: ir.Block, changing: set[ir.Var | None], least: int) -> ir.Block:
+        """For the elements with that many updates in its text."""
+
+        def element(own: ir.Statement) -> Hashable:
+            if not isinstance(own, ir.Reduce) or (place := own.place).memory.name in loaded:
+                return None
+            is_fixed = changing.isdisjoint(variables_in(*place_expressions(place)))
+            return (
+                (place.memory.name, place.memory.borders, place.indices, place.path, place.when) if is_fixed else None
+            )
+
+        counts, totals = Counter(map(element, walk(block))), dict[Hashable, tuple[ir.Place, ir.Var, ir.Var]]()
+
+        def added(own: ir.Statement) -> ir.Block:
+            if not isinstance(own, ir.Reduce) or not (key := element(own)) or counts[key] < least:
+                return (own,)
+            variables = ir.Var("sum", own.value.type, mutable=True), ir.Var("is_used", BOOL, mutable=True)
+            _, total, is_used = totals.setdefault(key, (own.place, *variables))
+            return ir.Assign(total, build.add(total, own.value)), ir.Assign(is_used, ir.TRUE)
+
+        block = rewrite(block, added)
+        starts = (ir.Let(var, build.const(0, var.type)) for own in totals.values() for var in own[1:])
+        ends = (ir.If(is_used, (ir.Reduce("add", place, total),)) for place, total, is_used in totals.values())
+        return *starts, *block, *ends
 
     def outside(loop: ir.Statement) -> ir.Block:
         if not isinstance(loop, ir.For):
             return (loop,)
-        changing = {*map(defined_by, walk((loop,))), *assigned_in(loop.body)}
-        totals: dict[tuple[object, ...], tuple[ir.Place, ir.Var, ir.Var]] = {}
+        return summed((loop,), {*map(defined_by, walk((loop,))), *assigned_in(loop.body)}, 1)
 
-        def added(own: ir.Statement) -> ir.Block:
-            if not isinstance(own, ir.Reduce) or own.place.memory.name in loaded:
-                return (own,)
-            place = own.place
-            if not changing.isdisjoint(variables_in(*place_expressions(place))):
-                return (own,)
-            variables = ir.Var("sum", own.value.type, mutable=True), ir.Var("is_used", BOOL, mutable=True)
-            key = place.memory.name, place.memory.borders, place.indices, place.path, place.when
-            _, total, is_used = totals.setdefault(key, (place, *variables))
-            return ir.Assign(total, build.add(total, own.value)), ir.Assign(is_used, ir.TRUE)
-
-        new = replace(loop, body=rewrite(loop.body, added))
-        starts = (ir.Let(var, build.const(0, var.type)) for own in totals.values() for var in own[1:])
-        return (
-            *starts,
-            new,
-            *(ir.If(is_used, (ir.Reduce("add", place, total),)) for place, total, is_used in totals.values()),
-        )
-
-    return rewrite(body, outside)
+    body = rewrite(body, outside)
+    nested = walk(tuple(own for own in body if isinstance(own, ir.If | ir.For)))
+    return summed(body, {*map(defined_by, nested), *assigned_in(body)}, _MANY_UPDATES)
 
 
 class Sums:
@@ -86,21 +93,23 @@ class Sums:
 
     def __init__(self, plan: Plan, scalars: Collection[ir.Var]) -> None:
         self._plan, self._scalars = plan, set(scalars)
-        self._found: dict[_Part, tuple[ir.Memory, dict[tuple[str, ...], ir.Memory]]] = {}
+        self._found: dict[tuple[str, Part], tuple[ir.Memory, dict[tuple[str, ...], ir.Memory]]] = {}
 
     def place(self, place: ir.Place) -> ir.Place:
         """In the stead of one in a cotangent."""
+        part = tuple(
+            index_taken(place, axis) if not isinstance(own, ir.Const) and is_formula(own, self._scalars) else None
+            for axis, own in enumerate(place.indices)
+        )
+        return self._in_part(place, part)
+
+    def _in_part(self, place: ir.Place, part: Part) -> ir.Place:
         memory = place.memory
-        is_fixed = [
-            not memory.borders and not isinstance(own, ir.Const) and is_formula(own, self._scalars)
-            for own in place.indices
-        ]
-        part = memory.name, tuple(own if flag else None for own, flag in zip(place.indices, is_fixed, strict=True))
-        _, temporaries = self._found.setdefault(part, (replace(memory, borders=()), {}))
+        _, temporaries = self._found.setdefault((memory.name, part), (replace(memory, borders=()), {}))
         fields = tuple(step for step in place.path if isinstance(step, str))
         _, shape, scalar = next(column for column in columns(memory.element) if column[0] == fields)
-        extents, indices = (tuple(compress(own, map(not_, is_fixed))) for own in (memory.extents, place.indices))
-        borders = memory.borders
+        extents, indices = on_free_axes(part, memory.extents), on_free_axes(part, place.indices)
+        borders = on_free_axes(part, memory.borders)
         if shape and len(extents) == MAX_AXES:
             return place
         if shape:
@@ -112,26 +121,23 @@ class Sums:
         return ir.Place(replace(temporaries[fields], borders=borders), indices, (), place.when, place.site)
 
     def commit(self) -> None:
-        for part in self._found:
-            self._commit(part)
+        for (_, part), (memory, temporaries) in self._found.items():
+            self._commit(memory, part, temporaries)
 
-    def _commit(self, part: _Part) -> None:
-        out, (memory, temporaries), fixed = Writer(), self._found[part], part[1]
-        domain, indices = over_elements(memory)
-        indices = tuple(own if index is None else index for own, index in zip(indices, fixed, strict=True))
+    def _commit(self, memory: ir.Memory, part: Part, temporaries: Collection[tuple[str, ...]]) -> None:
+        out, (domain, indices, exists) = Writer(), over_part(memory, part)
 
         def add(path: Path) -> None:
             if tuple(step for step in path if isinstance(step, str)) in temporaries:
                 place, type_ = ir.Place(memory, indices, path), scalar_at(memory.element, path)
-                term = out.load("term", type_.computed_in, self.place(place))
+                term = out.load("term", type_.computed_in, self._in_part(place, part))
                 out.emit(
                     ir.Store(place, build.cast(build.add(build.widened(out.load("old", type_, place)), term), type_))
                 )
 
-        pairs = zip(fixed, memory.extents, strict=True)
-        with out.when(build.all_of(build.op("inside", index, n) for index, n in pairs if index is not None)):
+        with out.when(exists):
             each_scalar(out, memory.element, add)
-        self._plan.launch([own for own, index in zip(domain, fixed, strict=True) if index is None], out.draft.block)
+        self._plan.launch(domain, out.draft.block)
 
 
 def is_struct(memory: ir.Memory) -> bool:
@@ -166,12 +172,12 @@ class _Buffers:
             return self.activity.is_source(access) and self.is_in_place(access)
         return isinstance(access, ir.Store) and self.is_tracked(access) and self.clears(access)
 
-    def take(self, out: Writer, write: ir.Store | ir.Reduce, place: ir.Place) -> ir.Expr:
+    def take(self, out: Writer, write: ir.Store | ir.Reduce, place: ir.Place) -> Derivative:
         place, type_ = moved(place, self.cotangents[place.memory.name]), scalar_at(place.memory.element, place.path)
         cotangent = build.widened(out.load(place.memory.name, type_, place))
         if isinstance(write, ir.Store) and self.clears(write):
             out.emit(ir.Store(place, build.const(0, type_)))
-        return cotangent
+        return Derivative(cotangent, self.activity.flow.is_loaded_again(write.place.memory.name))
 
     def give(self, out: Writer, load: ir.Load, place: ir.Place, cotangent: ir.Expr) -> None:
         name = place.memory.name
