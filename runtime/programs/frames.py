@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from krn.compiler.program import host
 from krn.runtime.programs.linking import Link, Variables
@@ -14,6 +14,14 @@ from krn.runtime.programs.memories import Memory
 _UNSETTLED_TURNS = 4096
 # Told now and then how many turns an outermost loop has made, and of how many, if that is known.
 PROGRESS: ContextVar[Callable[[int, int | None], None] | None] = ContextVar("progress", default=None)
+
+
+class Cycle(NamedTuple):
+    """Turns of a loop, after which the same work comes again."""
+
+    make: Callable[[], None]
+    turns: int
+    launches: int
 
 
 class Queue:
@@ -34,12 +42,17 @@ class Queue:
         self.flush()
         return memory.fetch(cell)
 
-    def turn(self) -> None:
-        """A loop has made one. A fault ends even a long one soon."""
-        self._turns += 1
-        if not self._turns % _UNSETTLED_TURNS:
+    def turn(self, count: int = 1) -> None:
+        """A loop has made so many. A fault ends even a long one soon."""
+        self._turns += count
+        if self._turns >= _UNSETTLED_TURNS:
+            self._turns = 0
             self.flush()
             self._settle()
+
+    def repeat(self, cycle: Cycle, times: int) -> Iterator[int]:
+        """May make the first of so many cycles, and tells now and then how many it has made."""
+        return iter(())
 
     def flush(self) -> None:
         """All work so far must go to the device."""

@@ -1,12 +1,13 @@
 """Gathers a program's launches into batches, and replays a batch that comes again as a CUDA graph.
 
 A batch ends where the host waits, or at the end of a loop's turn once it is long enough. So the turns of a time loop
-give the same few batches, and a second call of a program gives those of the first.
+give the same few batches, and a second call of a program gives those of the first. Where a loop's turns
+repeat themselves, the host works out only the first few.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -17,7 +18,7 @@ from krn.runtime.faults.watch import Record
 from krn.runtime.launching.helpers import launch_helper
 from krn.runtime.launching.sites import Site
 from krn.runtime.process import COUNTERS
-from krn.runtime.programs.frames import Queue
+from krn.runtime.programs.frames import Cycle, Queue
 from krn.runtime.programs.linking import Link
 from krn.runtime.programs.memories import Memory
 from krn.runtime.ranks.world import SOLO
@@ -64,10 +65,26 @@ class Batches(Queue):
             self._batch.append((self._fills, pattern, (size,), (memory.operands[name],)))
             self._wheres.append(None)
 
-    def turn(self) -> None:
+    def turn(self, count: int = 1) -> None:
         if len(self._batch) >= _BATCH:
             self.flush()
-        super().turn()
+        super().turn(count)
+
+    def repeat(self, cycle: Cycle, times: int) -> Iterator[int]:
+        if times * cycle.launches < 2 * _BATCH:
+            return
+        self.flush()
+        cycle.make()
+        batch, wheres, step = self._batch, self._wheres, -(-_BATCH // cycle.launches)
+        self.flush()
+        yield 1
+        if any(run and run[0].may_fault for run in _runs(batch).values()):
+            return  # a report names its turn
+        for done in range(1, times, step):
+            count = min(step, times - done)
+            self._batch, self._wheres = batch * count, wheres * count
+            self.turn(count * cycle.turns)
+            yield done + count
 
     def flush(self) -> None:
         batch, wheres, self._batch, self._wheres = tuple(self._batch), self._wheres, [], []
@@ -83,19 +100,17 @@ class Batches(Queue):
 
     def _capture(self, record: Record, batch: tuple[Any, ...], wheres: list[Any]) -> _Graph | None:
         """The batch has run before, so its code is loaded and its scratch memory is there."""
-        places = [place for place, (site, *_) in enumerate(batch) if isinstance(site, Site)]
-        runs = [batch[place][0].runs[batch[place][2]] for place in places]
-        if not any(runs) or len(batch) > _MAX_NODES or not all(run[0].executable.is_replayable for run in runs if run):
+        runs = _runs(batch)
+        executables = [run[0].executable for run in runs.values() if run]
+        if not executables or len(batch) > _MAX_NODES or not all(own.is_replayable for own in executables):
             return None
-        may_fault = [
-            (place, k) for k, (place, run) in enumerate(zip(places, runs, strict=True)) if run and run[0].may_fault
-        ]
+        may_fault = [(place, k) for k, (place, run) in enumerate(runs.items()) if run and run[0].may_fault]
         if may_fault:
             SOLO.watch.make_room(record, len(batch))  # now, as the host cannot wait during a capture
         first_id, launches = SOLO.calls + 1, COUNTERS.launches
         play = self._device.graph(partial(_run, batch, wheres))
         COUNTERS.launches = launches
-        return _Graph(play, first_id, len(places), may_fault)
+        return _Graph(play, first_id, len(runs), may_fault)
 
     def _play(self, graph: _Graph, record: Record, batch: tuple[Any, ...], wheres: list[Any]) -> None:
         first_id = SOLO.calls + 1
@@ -109,6 +124,11 @@ class Batches(Queue):
         if graph.may_fault:
             ids = graph.first_id, graph.first_id + graph.launches - 1
             launch_helper("relabel_fault", self._device, [record.allocation.handle], *ids, first_id - graph.first_id)
+
+
+def _runs(batch: Sequence[tuple[Any, ...]]) -> dict[int, Any]:
+    """Of the launches, by their places."""
+    return {place: site.runs[integers] for place, (site, _, integers, _) in enumerate(batch) if isinstance(site, Site)}
 
 
 def _run(batch: tuple[Any, ...], wheres: list[Any]) -> None:

@@ -110,6 +110,32 @@ def test_long_loops_give_the_same_in_every_call(mod):
         assert_array_equal([a.numpy(), b.numpy()], wanted := rotated(*wanted, 402))
 
 
+@pytest.mark.parametrize("swaps", ["", "swap(a, c);", "swap(a, b); swap(b, c);"], ids=["one", "two", "three"])
+def test_turns_that_repeat_themselves(backend, swaps):
+    """On CUDA, the host makes one cycle of them."""
+    source = f"""
+    program cycle(a: readwrite i64[N], b: readwrite i64[N], steps: i64) {{
+        buffer c: i64[N];
+        for t in 0..steps {{
+            over (i in 0..N) {{ c[i] = (3 * a[N - 1 - i] + b[i] + c[i]) % 1009; }}
+            over (i in 0..N) {{ a[i] += c[N - 1 - i]; }}
+            {swaps}
+        }}
+    }}"""
+    cycle = krn.compile(source, backend=backend).cycle
+    found = krn.buffer(np.arange(9)), krn.buffer(np.ones(9, "i8"))
+    for steps in (401, 401, 401, 130, 5000):
+        (a, b), c = (own.numpy() for own in found), np.zeros(9, "i8")
+        for _ in range(steps):
+            c = (3 * a[::-1] + b + c) % 1009
+            a = a + c[::-1]
+            a, b, c = {0: (a, b, c), 1: (c, b, a), 2: (b, c, a)}[swaps.count(";")]
+        before = krn.stats()["launches"]
+        cycle(*found, steps)
+        assert krn.stats()["launches"] - before == 2 * steps
+        assert_array_equal([own.numpy() for own in found], [a, b])
+
+
 def test_a_fault_names_its_turn(mod):
     at, x = np.zeros(500, "i8"), krn.buffer(np.arange(9))
     table, total = krn.buffer(at), krn.zeros(9, "i64")
