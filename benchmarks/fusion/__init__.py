@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.fusion import by_slices
-from benchmarks.harness.report import ratios, spread
+from benchmarks.harness.report import cores, ratios, spread
 from benchmarks.harness.suite import Peer, Suite
 
 TIME_LOOPS = ("jacobi", "heat2", "wave", "fdtd", "heat3", "seismic", "survey")
@@ -20,8 +20,9 @@ DEPTH, SOURCE, RECEIVER = 5, 9, 14  # of the seismic shot
 SOURCES = 16  # of the survey, along a diagonal; its receivers fill a row
 CORNER = 12  # each peer's result is checked this far along each axis
 
-# A side, by the number of axes: for a trial, in the caches, for the CPU and for the GPU.
+# A side, by the number of axes: for a trial, in the caches, for a few cores, and for a GPU or a server.
 _SIDES = {2: (80, 200, 5000, 12000), 3: (40, 40, 320, 640)}
+_SERVER_CORES = 16  # whose third cache may hold hundreds of MiB
 
 
 def name_of(case):
@@ -36,7 +37,8 @@ def arguments(case, settings):
     """The program's, in order. The result is the first of a time loop's, and the last of a chain's."""
     name, random = name_of(case), np.random.default_rng(0)
     axes = 3 if name == "heat3" else 2
-    side = _SIDES[axes][0 if settings.small else 1 if case.endswith("-small") else 2 + settings.gpu]
+    is_large = settings.gpu or cores() >= _SERVER_CORES
+    side = _SIDES[axes][0 if settings.small else 1 if case.endswith("-small") else 2 + is_large]
 
     def field(margin=0, *planes):
         return random.random((*planes, *(side + margin,) * axes), np.float32) + np.float32(0.1)
