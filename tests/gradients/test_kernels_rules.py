@@ -55,7 +55,7 @@ def test_ties_zeros_and_untaken_sides():
 
 
 @pytest.mark.parametrize("more", ["", "for _ in 0..turns { v = sin(v); }"])
-def test_a_divisor_that_overflows_gives_zero(more):
+def test_an_overflow_where_the_function_is_flat_gives_zero(more):
     k = krn.compile(f"""kernel k(x: read f32[N], b: f32, turns: i64, y: write f32[N, 3]) over (i in 0..N) {{
         let e = exp(-b * x[i]);
         var v = [x[i] / (1.0 + e), 1.0 / cosh(b * x[i]) ** 2, 1.0 / (1.0 + 10.0 ** (-b * x[i]))];
@@ -64,6 +64,12 @@ def test_a_divisor_that_overflows_gives_zero(more):
     d_x, d_b = k.vjp("x", "b")(x, 1.0, 0, d_y=np.ones((3, 3), "f4"))
     np.testing.assert_allclose([*d_x, d_b], [*slopes.sum(1), 0], 1e-5)
     np.testing.assert_allclose(k.jvp("x")(x, 1.0, 0, d_x=np.ones(3, "f4")), slopes, 1e-5)
+
+
+def test_other_functions_that_saturate():
+    k = krn.compile("""kernel k(x: read f32, y: write f32) {
+        y = x * tanh(log1p(exp(x))) + exp(-exp(x)) + rsqrt(1.0 + exp(x)) + (1.0 + exp(x)) ** -0.7; }""").k
+    assert k.vjp("x")(np.array(200, "f4")) == 1
 
 
 def test_a_reduce_gives_a_tie_to_the_first_update():

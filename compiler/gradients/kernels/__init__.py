@@ -6,7 +6,7 @@
 | `exits` | Turns `break`, `continue` and `return` into flags |
 | `aliasing`, `tapes` | Keep an element in a variable, or else record the loads that follow stores |
 | `folds`, `reductions` | Make sums of minima, maxima and products |
-| `overflows` | Keeps a divisor's overflow from giving NaN |
+| `overflows` | Keeps an exponential's overflow from giving NaN where the result is finite |
 
 | Differentiating | |
 |---|---|

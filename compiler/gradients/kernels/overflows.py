@@ -1,19 +1,33 @@
-"""Gives a divisor that has overflowed no derivative, as that of `1 / (1 + exp(-x))` does for a very negative `x`.
+"""Gives an operand that has overflowed no derivative, where the result is still finite, as in `1 / (1 + exp(-x))`.
 
-The quotient is then zero, and so is its derivative, but the chain rule would multiply zero by infinity. Only divisors
-with an exponential in them pay for the test.
+The function is flat there, but the chain rule would multiply zero by infinity. Only operands with an exponential in
+them pay for the test.
 """
 
 from __future__ import annotations
 
 from functools import partial
+from math import inf
 
 from krn.compiler import build, ir
 from krn.compiler.gradients.kernels.slopes import linearised
 from krn.compiler.traverse import rewrite_expressions, transform, walk
 
 _EXPONENTIAL = frozenset({"exp", "exp2", "expm1", "sinh", "cosh", "pow"})
-_GROWING = frozenset({"add", "sub", "neg", "mul", "fma", "cast", "abs", "sqrt"})  # infinite where an operand is
+# Infinite where an operand is.
+_GROWING = frozenset({"add", "sub", "neg", "mul", "fma", "cast", "abs", "sqrt", "log", "log1p", "log2", "log10"})
+
+
+def _saturation(node: ir.Op) -> tuple[int, ir.Expr] | None:
+    """The position of an operand, and the test for those of its infinities at which the node is finite."""
+    match node.name, node.args:
+        case ("div" | "rsqrt" | "tanh" | "atan" | "erf" | "erfc", (*others, operand)) if node.type.is_float:
+            return len(others), build.op("isinf", operand)
+        case "pow", (base, ir.Const(exponent)) if exponent < 0:
+            return 0, build.op("isinf", base)
+        case "exp" | "exp2" | "expm1", (operand,):
+            return 0, build.op("eq", operand, -inf)
+    return None
 
 
 def with_flat_overflows(body: ir.Block) -> ir.Block:
@@ -26,10 +40,11 @@ def with_flat_overflows(body: ir.Block) -> ir.Block:
         return is_exponential or (value.name in _GROWING and any(map(may_overflow, value.args)))
 
     def guarded(node: ir.Expr) -> ir.Expr:
-        if not (isinstance(node, ir.Op) and node.name == "div" and node.type.is_float and may_overflow(node.args[1])):
+        if not isinstance(node, ir.Op) or not (found := _saturation(node)) or not may_overflow(node.args[found[0]]):
             return node
-        dividend, divisor = node.args
-        return build.op("div", dividend, build.select(build.op("isinf", divisor), linearised(divisor), divisor))
+        (at, is_infinite), args = found, list(node.args)
+        args[at] = build.select(is_infinite, linearised(args[at]), args[at])
+        return build.op(node.name, *args)
 
     for statement in walk(body):
         if isinstance(statement, ir.Let) and may_overflow(statement.value):
