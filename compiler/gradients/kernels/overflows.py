@@ -10,7 +10,7 @@ from functools import partial
 from math import inf
 
 from krn.compiler import build, ir
-from krn.compiler.gradients.kernels.slopes import linearised
+from krn.compiler.gradients.kernels.slopes import LINEARISED, linearised
 from krn.compiler.traverse import rewrite_expressions, transform, walk
 
 _EXPONENTIAL = frozenset({"exp", "exp2", "expm1", "sinh", "cosh", "pow"})
@@ -23,8 +23,8 @@ def _saturation(node: ir.Op) -> tuple[int, ir.Expr] | None:
     match node.name, node.args:
         case ("div" | "rsqrt" | "tanh" | "atan" | "erf" | "erfc", (*others, operand)) if node.type.is_float:
             return len(others), build.op("isinf", operand)
-        case "pow", (base, ir.Const(exponent)) if exponent < 0:
-            return 0, build.op("isinf", base)
+        case "linearised", (_, slope, operand):  # as a power with a constant exponent is
+            return 2, build.op("and", build.op("isinf", operand), build.op("eq", slope, 0))
         case "exp" | "exp2" | "expm1", (operand,):
             return 0, build.op("eq", operand, -inf)
     return None
@@ -36,6 +36,8 @@ def with_flat_overflows(body: ir.Block) -> ir.Block:
     def may_overflow(value: ir.Expr) -> bool:
         if not isinstance(value, ir.Op):
             return value in named
+        if value.name == LINEARISED:
+            return any(map(may_overflow, value.args[2::2]))
         is_exponential = value.name in _EXPONENTIAL and not isinstance(value.args[-1], ir.Const)
         return is_exponential or (value.name in _GROWING and any(map(may_overflow, value.args)))
 
@@ -44,7 +46,7 @@ def with_flat_overflows(body: ir.Block) -> ir.Block:
             return node
         (at, is_infinite), args = found, list(node.args)
         args[at] = build.select(is_infinite, linearised(args[at]), args[at])
-        return build.op(node.name, *args)
+        return ir.Op(node.name, tuple(args), node.type)
 
     for statement in walk(body):
         if isinstance(statement, ir.Let) and may_overflow(statement.value):
