@@ -8,7 +8,7 @@
 | `aliasing`, `tapes` | Keep an element in a variable, or else record the loads that follow stores |
 | `parts` | Keeps a temporary to the row of a buffer that a launch uses |
 | `folds`, `reductions` | Make sums of minima, maxima and products |
-| `overflows` | Keeps a divisor's overflow from giving NaN |
+| `overflows` | Keeps an exponential's overflow from giving NaN where the result is finite |
 
 | Differentiating | |
 |---|---|
