@@ -146,6 +146,14 @@ def _within_its_axis(loop: ir.For) -> ir.Block:
     return out.draft.block
 
 
+def is_fault_path(statement: ir.Statement) -> bool:
+    """Whether a pass may leave it to another copy of the code. Every copy of a loop needs the limit above."""
+    match statement:
+        case ir.If(_, [ir.Assign(var)], [], rare=True):
+            return var.type != I64
+    return isinstance(statement, ir.If) and statement.rare
+
+
 def _walked_extent(loop: ir.For) -> ir.Expr | None:
     """That of an axis on which each turn checks another index."""
     changing = {loop.var, *assigned_in(loop.body), *filter(None, map(defined_by, walk(loop.body)))}

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from krn.compiler import build, ir
 from krn.compiler.checks.faults import FAULTED
+from krn.compiler.checks.spinning import is_fault_path
 from krn.compiler.linear import Definitions, Linear
 from krn.compiler.nest.model import Refused, Temporary
 from krn.compiler.traverse import (
@@ -103,7 +104,7 @@ def without_effects(kernel: ir.Kernel, block: ir.Block, unknown: Callable[[ir.Va
         is_dropped = (
             (isinstance(statement, Effect) and _is_shared(statement.place.memory))
             or (isinstance(statement, ir.Assign) and statement.var in totals)
-            or (isinstance(statement, ir.If) and statement.rare)
+            or is_fault_path(statement)
         )
         return () if is_dropped else (statement,)
 

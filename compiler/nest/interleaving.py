@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from krn.compiler import build, ir
+from krn.compiler.checks.spinning import is_fault_path
 from krn.compiler.linear import Definitions, expression
 from krn.compiler.nest.effects import defined_in
 from krn.compiler.nest.order import OneRun, by_runs, fold_of, fresh, is_exact, merged, ranges_of, starts, without_folds
@@ -59,7 +60,7 @@ def interleaved(loop: ir.For, in_lanes: InLanes, in_runs: Callable[[ir.For, OneR
     ranges = range_checks(loop)
 
     def noted(statement: ir.Statement) -> ir.Block:
-        if isinstance(statement, ir.If) and statement.rare:
+        if isinstance(statement, ir.If) and is_fault_path(statement):
             return (ir.Assign(failed, build.op("or", failed, statement.condition)),)
         return (statement,)
 

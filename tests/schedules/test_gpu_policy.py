@@ -1,5 +1,6 @@
 """Which schedules the main kernels get on a card like the H100. It takes no GPU."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -208,3 +209,20 @@ def test_nvidias_opencl_gets_the_register_limit_of_cuda(kernels):
 def test_a_cliff_has_a_note(body, note):
     head = "kernel k(x: read f32[N], a: read f32[N, M], at: read i32[N], y: readwrite f32[N], n: atomic i32[N])"
     assert note in chosen(krn.compile(f"{head} {body}").k, N=10**6, M=1000)[1]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y[i] = sum(x[j] for j in ROW); var c = 0.0; for j in ROW { c = 0.5 * c + x[j]; } z[i] = c;",
+        "y[i] = sum(x[k] * sum(x[j] for j in start[k]..start[k + 1]) for k in 0..N); z[i] = 0.0;",
+        "let top = max(x[j] for j in ROW); y[i] = top; z[i] = sum(exp(x[j] - top) for j in ROW);",
+    ],
+    ids=["phases", "nested", "two folds"],
+)
+def test_no_copy_of_a_loop_runs_to_a_wild_bound(body):
+    head = "kernel k(x: read f32[M], start: read i64[N + 1], y: write f32[N], z: write f32[N]) over (i in 0..N)"
+    code = krn.compile(f"{head} {{ {body.replace('ROW', 'start[i]..start[i + 1]')} }}").k.emit("cuda")
+    loops = re.findall(r"for \(.*", code)
+    assert any("end" in loop for loop in loops)
+    assert not [loop for loop in loops if re.search(r"< start_at|max\(krn_opaque_i64\(start_at", loop)]
