@@ -5,8 +5,13 @@ from __future__ import annotations
 from krn.compiler import build, ir
 from krn.compiler.interval_arithmetic import whole, within
 from krn.compiler.intervals import interval, launch_limits
-from krn.compiler.traverse import map_bodies, rewrite_expressions, transform
+from krn.compiler.traverse import map_bodies, rewrite_expressions, subexpressions, transform
 from krn.dsl.types import I32, I64, U64
+
+
+def has_step(end: ir.Expr) -> bool:
+    """Whether a loop's end counts the turns of one with a step. That cannot bound a stage's axis."""
+    return any(isinstance(node, ir.Op) and node.name == "trips" for node in subexpressions(end))
 
 
 def expand_trips(kernel: ir.Kernel) -> ir.Kernel:

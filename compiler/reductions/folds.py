@@ -25,6 +25,7 @@ from krn.compiler.nest.order import MATRIX_RUN, MAX_RUN, PRODUCT_RUN, RUN, fold_
 from krn.compiler.nest.reduce_stages import FUNCTION, ReduceStage
 from krn.compiler.passes.fold_kinds import classify_folds
 from krn.compiler.passes.simplify import simplify_block
+from krn.compiler.passes.trips import has_step
 from krn.compiler.passes.unroll import unroll
 from krn.compiler.reductions.inversion import SHORT, Change, Inversion, Inverter
 from krn.compiler.reductions.sites import Site, surely_differ
@@ -229,6 +230,8 @@ class _Builder:
 
         def open_(loop: ir.Statement) -> ir.Block:
             if not (isinstance(loop, ir.For) and self._is_own(loop) and variables_in(loop.begin, loop.end) <= scalars):
+                return (loop,)
+            if has_step(loop.end):
                 return (loop,)
             bounds = loop.begin, build.op("max", loop.begin, loop.end)
             known = next((axis for axis in self.domain if axis.var is loop.var), Axis(loop.var, *bounds, bounds))

@@ -17,6 +17,7 @@ from krn.compiler.analysis.injective import Injectivity
 from krn.compiler.intervals import interval, launch_limits
 from krn.compiler.linear import Linear, expression, linear
 from krn.compiler.nest.model import Axis, Bounds, Refused, domain_axes
+from krn.compiler.passes.trips import has_step
 from krn.compiler.reductions.sites import Indices, Site
 from krn.compiler.traverse import subexpressions, substitute, transform, variables_in
 from krn.dsl.types import I64
@@ -100,8 +101,7 @@ class Inverter:
             return self._axes[var], True
         begin, end = (self.indices.inlined(bound) for bound in (loops[var].begin, loops[var].end))
         fixed = [self.indices.are_fixed(bound) for bound in (begin, end)]
-        has_step = any(isinstance(node, ir.Op) and node.name == "trips" for node in subexpressions(end))
-        if has_step or not any(fixed):  # the box around a band would be almost empty
+        if has_step(end) or not any(fixed):  # the box around a band would be almost empty
             raise Refused(f"loop {var.name} has a step, or both of its bounds move")
         bounds = self._bounds(self._extreme(linear(begin), loops, -1), self._extreme(linear(end), loops, 1))
         return self._axis(var, lambda: Axis(var, *bounds, bounds)), all(fixed)

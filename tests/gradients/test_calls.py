@@ -182,3 +182,16 @@ def test_an_exported_time_loop(backend, tmp_path):
         assert status == OK
         assert_array_equal(found["d_c"], gradient(**given, **seeds))
         assert_array_equal(found["u"], U)
+
+
+def test_a_gradient_whose_launches_have_no_domain():
+    source = """program k(u: readwrite f64[H, W], w: readwrite f64[W] border fill(0.5), rate: f64, steps: i64) {
+        for t in 0..steps {
+            let factor = sin(rate);
+            over (y in 0..H, x in y..W) { u[y, x] += 0.1 * rate; }
+            w[W % W] *= sin(factor);
+        }
+    }"""
+    u, w = np.ones((2, 3)), np.ones(3)
+    found = krn.compile(source).k.vjp("w")(u, w, 0.5, 2, d_u=u, d_w=w)
+    np.testing.assert_allclose(found, [np.sin(np.sin(0.5)) ** 2, 1, 1])

@@ -177,7 +177,7 @@ class _Rewriter:
         memories = (memory for part in parts for memory in buffers_in(part.body, ir.Load, ir.Store) if memory.extents)
         sizes = {names.views[own].buffer: _bytes_of_a_point(own) for own in memories}
         widest = max(parts, key=lambda part: len(part.arrays) * len(part.axes))
-        lengths = [names.formula(build.sub(end, begin)) for begin, end in widest.domain]
+        lengths = [names.formula(build.sub(end, begin)) for begin, end in widest.domain] or [1]
         points = costs.LARGE_BYTES * self._context.target.ranks // max(1, sum(sizes.values()))
         is_large = ("ge", ("mul", *lengths) if len(lengths) > 1 else lengths[0], points)
         condition = is_large if tier == "large" else ("or", ("ge", lengths[-1], costs.LONG_ROW), is_large)

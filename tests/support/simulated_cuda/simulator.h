@@ -40,6 +40,7 @@ namespace sim {
 static char* const local = (char*)krn_dynamic - (1 << 17) - 48;
 struct Copy { char* to; const char* from; unsigned size, present, group; };
 struct Thread {
+    unsigned mask;  // of the threads that it waits for in its warp
     ucontext_t context;
     int waits;  // 1 for its warp, 2 for its block, 3 for good
     const void* given[3];
@@ -58,22 +59,22 @@ inline Thread& self() { return threads[threadIdx.x]; }
 inline void wait(int how) { self().waits = how; swapcontext(&self().context, &scheduler); }
 inline void require(bool holds, const char* otherwise) { if (!holds && !failure) failure = otherwise; }
 
-// Runs `work` once, with all that the warp's threads have given.
-template <class F> void together(const void* a, const void* b, const void* c, F work) {
+// Runs `work` once, with all that the threads of a warp's `mask` have given.
+template <class F> void together(const void* a, const void* b, const void* c, F work, unsigned mask = ~0u) {
     Thread* warp = threads + threadIdx.x / 32 * 32;
-    self().given[0] = a, self().given[1] = b, self().given[2] = c;
+    self().given[0] = a, self().given[1] = b, self().given[2] = c, self().mask = mask;
     int waiting = 0;
-    for (int lane = 0; lane < 32; ++lane) waiting += warp[lane].waits == 1;
-    if (waiting < 31) return wait(1);
+    for (int lane = 0; lane < 32; ++lane) waiting += warp[lane].waits == 1 && warp[lane].mask == mask;
+    if (waiting < __builtin_popcount(mask) - 1) return wait(1);
     work([=](int lane, int number) { return (void*)warp[lane].given[number]; });
-    for (int lane = 0; lane < 32; ++lane) warp[lane].waits = 0;
+    for (int lane = 0; lane < 32; ++lane) if (mask >> lane & 1) warp[lane].waits = 0;
 }
 
-template <class T> T shuffle(T value, unsigned from) {
+template <class T> T shuffle(T value, unsigned from, unsigned mask = ~0u) {
     T result;
-    together(&value, &from, &result, [](auto of) {
-        for (int lane = 0; lane < 32; ++lane) *(T*)of(lane, 2) = *(T*)of(*(unsigned*)of(lane, 1), 0);
-    });
+    together(&value, &from, &result, [=](auto of) {
+        for (int lane = 0; lane < 32; ++lane) if (mask >> lane & 1) *(T*)of(lane, 2) = *(T*)of(*(unsigned*)of(lane, 1), 0);
+    }, mask);
     return result;
 }
 
@@ -243,7 +244,10 @@ inline size_t __cvta_generic_to_shared(const void* at) { return (char*)at - sim:
 template <class T> T __shfl_up_sync(unsigned, T value, unsigned distance) {
     return sim::shuffle(value, threadIdx.x % 32 - (threadIdx.x % 32 >= distance) * distance);
 }
-template <class T> T __shfl_xor_sync(unsigned, T value, unsigned bits) { return sim::shuffle(value, threadIdx.x % 32 ^ bits); }
+template <class T> T __shfl_xor_sync(unsigned mask, T value, unsigned bits) {
+    return sim::shuffle(value, threadIdx.x % 32 ^ bits, mask);
+}
+inline void __syncwarp(unsigned mask = ~0u) { sim::shuffle(0, threadIdx.x % 32, mask); }
 // Where a warp may have parted, each thread is taken to be alone.
 inline unsigned __activemask() { return 1u << threadIdx.x % 32; }
 template <class T> T __shfl_sync(unsigned, T value, unsigned) { return value; }
