@@ -60,7 +60,10 @@ def _assignments(statements: ir.Block) -> Counter[ir.Var]:
 
 
 def frozen(body: ir.Block) -> ir.Block:
-    everywhere = _assignments(tuple(walk(body)))
+    statements = tuple(walk(body))
+    everywhere = _assignments(statements)
+    # A fold's shares assign all its totals, even one whose branch has gone.
+    everywhere.update(total for own in statements if isinstance(own, ir.For) and own.fold for total in own.fold.totals)
     current: dict[ir.Var, ir.Expr] = {}
 
     def visit(block: ir.Block) -> ir.Block:

@@ -212,3 +212,13 @@ def test_rows_scattered_into_a_large_table(threads, count):
     threads(count)
     module().by_data(x, at, table)
     assert_array_equal(table, sparse.coo_array((np.ones(len(x), "f4"), (at, range(len(x)))), (len(table), len(x))) @ x)
+
+
+def test_a_total_that_only_the_border_adds_to(backend):
+    source = """kernel k(w: read f32[W], s: reduce(+) f32[M], t: reduce(+) f32[M]) over (x in 0..W) {
+        for k in 0..M {
+            if k >= 2 { s[k - 2] += w[x]; } else { t[(k + M - 1) % M] += w[x]; }
+        }
+    }"""
+    s, t = krn.compile(source, backend=backend).k(np.ones(300, "f4"), M=300)
+    assert [s.tolist(), t.tolist()] == [[300] * 298 + [0, 0], [300] + [0] * 298 + [300]]
