@@ -125,3 +125,8 @@ class Lowered:
     entries: tuple[Entry, ...]
     fields: Mapping[ir.Var, str]  # the variables that stand for fields of the argument block
     scratch_bytes: ir.Expr
+
+    @property
+    def halved(self) -> list[ir.Var]:
+        """The i32s that stand for i64 fields whose values fit."""
+        return [var for var, name in self.fields.items() if var.type != self.kernel.block.field(name)]

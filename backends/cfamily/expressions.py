@@ -18,7 +18,7 @@ from krn.compiler.intervals import floor_of, interval
 from krn.compiler.traverse import has_more_nodes
 from krn.dsl import halves
 from krn.dsl.layout import dtype_of
-from krn.dsl.types import BOOL, F32, I16, I32, SCALARS, U16, U32, U64, Scalar
+from krn.dsl.types import BOOL, F32, I16, I32, I64, SCALARS, U16, U32, U64, Scalar
 
 
 class Binding(IntEnum):
@@ -69,6 +69,7 @@ class Expressions:
         self.names = names
         self.known = known
         self.floors: dict[ir.Var, float] = {}
+        self.arguments: set[ir.Var] = set()  # whose values come straight from the argument block
 
     def text(self, expr: ir.Expr) -> str:
         return self.code(expr).text
@@ -145,7 +146,12 @@ class Expressions:
         if type_ == F32 and operand.type.is_integer and operand.type.bits < 32:
             # NVIDIA's conversion of a short type is several times slower.
             return self.converted(self.call(self.opaque(operand.type), operand), type_)
-        return self.converted(self.code(operand), type_)
+        converted = self.converted(self.code(operand), type_)
+        if operand in self.arguments and operand.type in (I64, U64) and type_ in (I32, U32):
+            # Else the greater of two arguments' low halves is chosen in 64 bits, of which NVIDIA's assembler may keep
+            # only 16. Sizes never come here, since they are read in 32 bits.
+            return Code(f"{self.opaque(type_)}({converted.text})")
+        return converted
 
     def bitcast(self, code: Code, source: Scalar, target: Scalar) -> Code:
         if source.is_half or target.is_half:

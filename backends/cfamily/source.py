@@ -47,6 +47,7 @@ class Generated:
 def generate(lowered: Lowered, dialect: Dialect) -> Generated:
     kernel = lowered.kernel
     unit = Unit(dialect, kernel.fast_math)
+    unit.record(kernel.block, {lowered.fields[var] for var in lowered.halved})
     frames = [_Frame(lowered, entry, unit) for entry in lowered.entries]
     functions = [frame.render() for frame in frames]
     tables = [_table(unit, memory, name) for memory, name in unit.tables.items()]
@@ -151,6 +152,7 @@ class _Frame:
         variables = self.launch_variables()
         opening = self.opening(variables)
         expressions = Expressions(self.unit, variables, dict(self.entry.limits))
+        expressions.arguments |= self.lowered.fields.keys()
         statements = Statements(expressions, self.names, self.memories, threads)
         body = statements.function(self.entry.body)
         opening += self.local_arrays(expressions) + [self.slice(memory, expressions) for memory in self.slices]
@@ -188,6 +190,8 @@ class _Frame:
         addresses = " | ".join(f"(u64){self.memories[memory]}" for memory in self.buffers if memory in wide)
         values = {THREAD: dialect.thread, BLOCK: dialect.block, BLOCKS: dialect.blocks}
         values[ALIGNED] = f"({addresses}) % 16 == 0" if addresses else "true"
+        # Read once, since a read in one side of a `?:` makes it a branch.
+        values |= {var: variables[var] for var in self.lowered.halved}
         lines = [f"if (*{self.memories[own]}) return;" for own in self.buffers if own.name == GATE]
         for var, value in values.items():
             if var in used or var is THREAD:
@@ -202,7 +206,7 @@ class _Frame:
     def from_fields(self, expr: ir.Expr) -> ir.Expr:
         """Of an expression in the kernel's scalars, which only the body defines."""
         fields = {name: var for var, name in self.lowered.fields.items()}
-        return substitute(expr, {var: fields[var.name] for var in self.kernel.scalars})
+        return substitute(expr, {var: build.cast(fields[var.name], var.type) for var in self.kernel.scalars})
 
     def slice(self, memory: Slice, expressions: Expressions) -> str:
         qualifier = f"{'' if self.changes(memory) else 'const '}{self.unit.dialect.pointers['buffer']}"

@@ -209,6 +209,8 @@ class Statements:
                 space = "shared" if place.memory.space == ir.Space.LOCAL else "global"
                 yield self.define(var, f"({var.type})__cvta_generic_to_{space}(&{self.place(place)})")
             case ir.Load(var, place):
+                if place.memory.space == ir.Space.ARGUMENT:
+                    self.expressions.arguments.add(var)
                 yield self.define(var, self.loaded(place, var.type))
             case ir.Store(place, value):
                 yield self.guarded(place, f"{self.place(place)} = {self.text(value)};")

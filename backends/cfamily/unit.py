@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -14,7 +14,7 @@ from krn.backends.cfamily.dialect import Dialect
 from krn.backends.cfamily.names import Names, ascii_name
 from krn.compiler import ir
 from krn.dsl.layout import layout_of
-from krn.dsl.types import BOOL, SCALARS, Array, Complex, Scalar, Struct, Type, stored_as
+from krn.dsl.types import BOOL, I32, SCALARS, Array, Complex, Scalar, Struct, Type, stored_as
 
 _ENVIRONMENT = jinja2.Environment(
     trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
@@ -82,7 +82,8 @@ class Unit:
             element = _Aligned(f"{element}_element", element.fields)
         return self.stored(element)
 
-    def record(self, struct: Struct) -> Record:
+    def record(self, struct: Struct, halved: Collection[str] = ()) -> Record:
+        """The i64 fields that are `halved` are declared as two i32s, of which the low one has the name."""
         if struct not in self.records:
             names, members, layout = Names(), {}, layout_of(struct)
             for (field_name, type_), offset in zip(struct.fields, layout.offsets, strict=True):
@@ -90,6 +91,8 @@ class Unit:
                 shape = "".join(f"[{extent}]" for extent in type_.shape) if isinstance(type_, Array) else ""
                 if isinstance(struct, _Aligned) and not offset:
                     shape = f" __attribute__((aligned({layout.size})))"
+                if field_name in halved:
+                    type_, shape = I32, f" __attribute__((aligned(8))), {names.fresh(f'{name}_high')}"
                 members[field_name] = Member(name, f"{self.stored(type_)} {name}{shape}", offset)
             self.records[struct] = Record(f"struct {self.global_name(struct.name)}", members, layout.size)
         return self.records[struct]

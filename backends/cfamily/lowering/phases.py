@@ -25,6 +25,8 @@ from krn.backends.cfamily.lowering.temporaries import Temporaries
 from krn.backends.cfamily.lowering.tiles import PhaseWriter
 from krn.backends.cfamily.lowering.transposes import lower_transposed
 from krn.compiler import build, ir
+from krn.compiler.interval_arithmetic import whole, within
+from krn.compiler.intervals import interval, launch_limits
 from krn.compiler.nest.effects import accumulators_of
 from krn.compiler.nest.faults import if_suspect
 from krn.compiler.nest.model import Loop, Nest, Node, Stage, loops_of, stages_in
@@ -32,6 +34,7 @@ from krn.compiler.passes.narrow import narrow_block
 from krn.compiler.passes.simplify import simplify_block
 from krn.compiler.reductions.accumulators import binned_sums_in
 from krn.compiler.traverse import MemoryAccess, assigned_in, rewrite
+from krn.dsl.types import I32, I64
 
 _THREADS = 128  # where each takes a tile
 _FINISH_THREADS = 256
@@ -87,7 +90,9 @@ def lower_pipeline(kernel: ir.Kernel, march: March, machine: Machine) -> Lowered
 
 
 def _lowered(kernel: ir.Kernel, entries: list[Entry], scratch_bytes: ir.Expr) -> Lowered:
-    fields = {scalar: replace(scalar) for scalar in kernel.scalars}
+    limits = launch_limits(kernel)
+    short = {own for own in kernel.scalars if own.type == I64 and within(interval(own, limits), whole(I32))}
+    fields = {scalar: ir.Var(scalar.name, I32 if scalar in short else scalar.type) for scalar in kernel.scalars}
     finished = tuple(_finished(kernel, entry, fields) for entry in entries)
     return Lowered(kernel, finished, {field: var.name for var, field in fields.items()}, scratch_bytes)
 
@@ -166,6 +171,6 @@ def _with_strides(statement: ir.Statement) -> ir.Block:
 def _finished(kernel: ir.Kernel, entry: Entry, fields: Mapping[ir.Var, ir.Var]) -> Entry:
     limits = {**entry.limits, **{field: entry.limits[var] for var, field in fields.items() if var in entry.limits}}
     body = rewrite(simplify_block(entry.body), _with_strides)
-    body = (*(ir.Let(scalar, field) for scalar, field in fields.items()), *body)
+    body = (*(ir.Let(scalar, build.cast(field, scalar.type)) for scalar, field in fields.items()), *body)
     body, narrowed_limits = narrow_block(body, limits, kernel.small)
     return replace(entry, body=simplify_block(body), limits=narrowed_limits)
