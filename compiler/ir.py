@@ -202,6 +202,7 @@ class If:
     then: Block
     otherwise: Block = ()
     rare: bool = False  # `then` is a fault's path: keep it out of the way
+    kept: bool = False  # it is rare, but every copy of the code needs it
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,8 @@ def blocks_of(statement: ir.Statement) -> tuple[ir.Block, ...]:
 
 def map_blocks(statement: ir.Statement, function: Callable[[ir.Block], ir.Block]) -> ir.Statement:
     if isinstance(statement, ir.If):
-        return ir.If(statement.condition, function(statement.then), function(statement.otherwise), statement.rare)
+        then, otherwise = function(statement.then), function(statement.otherwise)
+        return ir.If(statement.condition, then, otherwise, statement.rare, statement.kept)
     if isinstance(statement, ir.For | ir.Loop | ir.Scope):
         return replace(statement, body=function(statement.body))
     return statement
@@ -152,6 +153,11 @@ def usual_statements(block: ir.Block) -> list[ir.Statement]:
     return found
 
 
+def is_fault_path(statement: ir.Statement) -> bool:
+    """Whether a pass may leave it to another copy of the code."""
+    return isinstance(statement, ir.If) and statement.rare and not statement.kept
+
+
 def is_seldom(statement: ir.Statement) -> bool:
     """Whether it is a branch that estimates of cost should leave out: a fault's path, or the look-up of a ghost."""
     if not isinstance(statement, ir.If):
@@ -178,6 +184,15 @@ def accesses_in(block: ir.Block) -> Iterator[MemoryAccess]:
 
 def assigned_in(block: ir.Block) -> set[ir.Var]:
     return {statement.var for statement in walk(block) if isinstance(statement, ir.Assign)}
+
+
+def defined_in(block: ir.Block) -> set[ir.Var]:
+    return {var for var in map(defined_by, walk(block)) if var}
+
+
+def changing_in(loop: ir.For | ir.Loop) -> set[ir.Var]:
+    """The variables that may have another value in each turn."""
+    return defined_in((loop,)) | assigned_in(loop.body)
 
 
 def used_in(block: ir.Block) -> set[ir.Var]:

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import takewhile
 
 from krn.compiler import build, ir
-from krn.compiler.linear import Linear, linear
+from krn.compiler.linear import Definitions, linear
 from krn.compiler.traverse import (
-    assigned_in,
-    defined_by,
+    changing_in,
     exits_of,
     expressions_of,
     has_barrier,
@@ -140,37 +140,23 @@ def _within_its_axis(loop: ir.For) -> ir.Block:
     most = build.add(extent, _PATIENCE)
     end, turns = out.let("end", loop.end, mutable=True), build.cast(build.sub(loop.end, loop.begin), U64)
     is_wild = build.op("and", build.op("gt", turns, build.cast(most, U64)), build.op("lt", loop.begin, loop.end))
-    with out.when(is_wild, rare=True):  # a select would delay the end of every short row
-        out.emit(ir.Assign(end, build.add(loop.begin, most)))
+    # A select would delay the end of every short row.
+    out.emit(ir.If(is_wild, (ir.Assign(end, build.add(loop.begin, most)),), rare=True, kept=True))
     out.emit(replace(loop, end=out.let("end", end)))
     return out.draft.block
 
 
-def is_fault_path(statement: ir.Statement) -> bool:
-    """Whether a pass may leave it to another copy of the code. Every copy of a loop needs the limit above."""
-    match statement:
-        case ir.If(_, [ir.Assign(var)], [], rare=True):
-            return var.type != I64
-    return isinstance(statement, ir.If) and statement.rare
-
-
 def _walked_extent(loop: ir.For) -> ir.Expr | None:
     """That of an axis on which each turn checks another index."""
-    changing = {loop.var, *assigned_in(loop.body), *filter(None, map(defined_by, walk(loop.body)))}
-    definitions: dict[ir.Var, Linear[ir.Expr]] = {}
-    for statement in loop.body if loop.var.type == I64 else ():
-        match statement:
-            case ir.Let(var, value) if var.type == I64 and not var.mutable:
-                definitions[var] = linear(value, definitions)
-            case ir.Require():
-                tests = (own for own in build.conjuncts(statement.condition) if isinstance(own, ir.Op))
-                for index, extent in (own.args for own in tests if own.name == "inside" and own.args[0].type == I64):
-                    form = linear(index, definitions)
+    changing, definitions = changing_in(loop), Definitions(loop.body, ())
+    for statement in takewhile(lambda own: not exits_of((own,)), loop.body if loop.var.type == I64 else ()):
+        for test in build.conjuncts(statement.condition) if isinstance(statement, ir.Require) else ():
+            match test:
+                case ir.Op("inside", (index, extent)) if index.type == I64:
+                    form = definitions.form(index)
                     others = variables_in(extent, *form.without(loop.var).terms)
-                    if form.coefficient(loop.var) and not others & changing:
+                    if form.coefficient(loop.var) and changing.isdisjoint(others):
                         return extent
-        if exits_of((statement,)):
-            break
     return None
 
 

@@ -11,7 +11,7 @@ from krn.compiler.linear import Definitions, expression
 from krn.compiler.traverse import (
     assigned_in,
     blocks_of,
-    defined_by,
+    changing_in,
     exits_of,
     expressions_of,
     map_blocks,
@@ -116,7 +116,7 @@ def with_ranges(body: ir.Block) -> ir.Block:
     """
 
     def hoisted(loop: ir.For) -> ir.Block:
-        changing = {*map(defined_by, walk((loop,))), *assigned_in(loop.body)}
+        changing = changing_in(loop)
         definitions, ahead = Definitions(loop.body, ()), []
 
         def moved(touch: ir.Statement) -> ir.Block:

@@ -7,16 +7,17 @@ from functools import cached_property
 
 from krn.compiler import build, ir
 from krn.compiler.checks.faults import FAULTED
-from krn.compiler.checks.spinning import is_fault_path
 from krn.compiler.linear import Definitions, Linear
 from krn.compiler.nest.model import Refused, Temporary
 from krn.compiler.traverse import (
     MemoryAccess,
     accesses_in,
     assigned_in,
-    defined_by,
+    changing_in,
+    defined_in,
     exits_of,
     has_barrier,
+    is_fault_path,
     map_blocks,
     rewrite,
     usual_statements,
@@ -66,10 +67,6 @@ def has_effect(kernel: ir.Kernel, block: ir.Block) -> bool:
 
 def has_loop(block: ir.Block) -> bool:
     return any(isinstance(statement, ir.For | ir.Loop) for statement in usual_statements(block))
-
-
-def defined_in(block: ir.Block) -> set[ir.Var]:
-    return {var for var in map(defined_by, walk(block)) if var}
 
 
 def definition(value: ir.Expr, block: ir.Block) -> ir.Expr:
@@ -189,7 +186,7 @@ class Iterations:
     def __init__(self, kernel: ir.Kernel, context: ir.Block, loop: ir.For) -> None:
         """`context` is a block that holds the loop."""
         self._kernel, self._context, self._loop = kernel, context, loop
-        self._changing = defined_in((loop,)) | assigned_in(loop.body)
+        self._changing = changing_in(loop)
         self._accesses = [each for each in usual_statements(loop.body) if isinstance(each, MemoryAccess)]
 
     @cached_property

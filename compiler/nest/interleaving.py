@@ -12,12 +12,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from krn.compiler import build, ir
-from krn.compiler.checks.spinning import is_fault_path
 from krn.compiler.linear import Definitions, expression
-from krn.compiler.nest.effects import defined_in
 from krn.compiler.nest.order import OneRun, by_runs, fold_of, fresh, is_exact, merged, ranges_of, starts, without_folds
 from krn.compiler.passes.simplify import simplify_block
-from krn.compiler.traverse import MemoryAccess, assigned_in, clone, exits_of, rewrite, usual_statements, variables_in
+from krn.compiler.traverse import (
+    MemoryAccess,
+    assigned_in,
+    changing_in,
+    clone,
+    defined_in,
+    exits_of,
+    is_fault_path,
+    rewrite,
+    usual_statements,
+    variables_in,
+)
 from krn.dsl.types import BOOL, I64
 
 
@@ -95,7 +104,7 @@ def interleaved(loop: ir.For, in_lanes: InLanes, in_runs: Callable[[ir.For, OneR
 
 def range_checks(loop: ir.For) -> dict[ir.Let, ir.Expr]:
     """For each check of an index that steps with the loop, a test for all iterations. An empty loop may fail it."""
-    changing = defined_in((loop,)) | assigned_in(loop.body)
+    changing = changing_in(loop)
     conditions = [each.condition for each in loop.body if isinstance(each, ir.If) and each.rare]
     definitions, found = Definitions(loop.body, ()), {}
     for statement in loop.body:

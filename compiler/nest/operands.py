@@ -19,16 +19,7 @@ from krn.compiler import build, ir
 from krn.compiler.linear import expression
 from krn.compiler.nest.affine import Affine, compares_positions
 from krn.compiler.nest.distribution import in_range, lead_up
-from krn.compiler.nest.effects import (
-    carried_by,
-    defined_in,
-    find_loop,
-    has_effect,
-    has_loop,
-    in_place_of,
-    path_to,
-    writes_in,
-)
+from krn.compiler.nest.effects import carried_by, find_loop, has_effect, has_loop, in_place_of, path_to, writes_in
 from krn.compiler.nest.faults import is_suspicion, movable
 from krn.compiler.nest.model import Axis, Bounds, Nest, Refused, Stage, Staging, unannotated
 from krn.compiler.nest.order import is_exact, merged, ranges_of
@@ -39,6 +30,7 @@ from krn.compiler.traverse import (
     accesses_in,
     assigned_in,
     clone,
+    defined_in,
     exits_of,
     map_expressions,
     perfect_nest,

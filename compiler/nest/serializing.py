@@ -12,9 +12,9 @@ from dataclasses import replace
 from krn.compiler import ir
 from krn.compiler.checks.faults import FAULTED
 from krn.compiler.nest.collapsing import alone, is_whole
-from krn.compiler.nest.effects import accumulators_of, defined_in, has_effect, loaded, writes_in, written
+from krn.compiler.nest.effects import accumulators_of, has_effect, loaded, writes_in, written
 from krn.compiler.nest.model import Nest, Refused, Stage, unannotated
-from krn.compiler.traverse import accesses_in, assigned_in, clone, exits_of, used_in
+from krn.compiler.traverse import accesses_in, assigned_in, clone, defined_in, exits_of, used_in
 
 
 def serialize(nest: Nest, name: str, axis_name: str) -> Nest:

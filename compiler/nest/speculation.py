@@ -8,8 +8,16 @@ from __future__ import annotations
 from dataclasses import replace
 
 from krn.compiler import build, ir
-from krn.compiler.nest.effects import defined_in, has_loop, writes_in
-from krn.compiler.traverse import assigned_in, exits_of, expressions_of, has_barrier, is_seldom, variables_in
+from krn.compiler.nest.effects import has_loop, writes_in
+from krn.compiler.traverse import (
+    assigned_in,
+    defined_in,
+    exits_of,
+    expressions_of,
+    has_barrier,
+    is_seldom,
+    variables_in,
+)
 from krn.dsl.types import BOOL
 
 

@@ -46,6 +46,7 @@ from krn.compiler.traverse import (
     assigned_in,
     clone,
     defined_by,
+    defined_in,
     exits_of,
     expressions_of,
     has_barrier,
@@ -258,7 +259,7 @@ class _Fission:
         known: dict[ir.Var, ir.Var],
     ) -> ir.Statement:
         """The statement with the values that it needs from another stage passed through temporaries."""
-        inside = {defined_by(each) for each in walk((statement,))} | assigned_in((statement,))
+        inside = defined_in((statement,)) | assigned_in((statement,))
         for var in ordered_uses(statement):
             if is_passed(var) and var not in inside and (var.mutable or var not in known):
                 memory: Temporary = temporary(var.name, var.type, axes)

@@ -14,6 +14,7 @@ from krn.compiler.traverse import (
     accesses_in,
     assigned_in,
     defined_by,
+    defined_in,
     exits_of,
     expressions_of,
     has_barrier,
@@ -34,7 +35,7 @@ def recognise_exact_folds(kernel: ir.Kernel) -> ir.Kernel:
     def recognised(loop: ir.Statement) -> ir.Block:
         if not isinstance(loop, ir.For) or loop.fold or exits_of(loop.body) or has_barrier(loop.body):
             return (loop,)
-        own = set(map(defined_by, walk(loop.body)))
+        own = defined_in(loop.body)
         updates = [each for each in walk(loop.body) if isinstance(each, ir.Assign) and each.var not in own]
         only_loads = all(isinstance(access, ir.Load) for access in accesses_in(loop.body))
         if not updates or not only_loads or any(update.var in shared for update in updates):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from krn.compiler import build, ir
 from krn.compiler.traverse import exits_of, rewrite
 
@@ -42,5 +44,5 @@ def _without_exit(block: ir.Block, label: ir.Label, depth: int) -> ir.Block:
         then, otherwise = (_without_exit(branch, label, depth - bool(rest)) for branch in (then, otherwise))
         if all(isinstance(inner, ir.Line) for inner in then):
             return (*block[:at], ir.If(build.negate(statement.condition), otherwise))
-        return (*block[:at], ir.If(statement.condition, then, otherwise, statement.rare))
+        return (*block[:at], replace(statement, then=then, otherwise=otherwise))
     return block

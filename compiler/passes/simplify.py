@@ -89,8 +89,8 @@ class _Propagation:
                 return self.statement(ir.Let(var, build.select(place.when, entry, 0)))
             case ir.If(ir.Const(taken)):
                 return self.block(statement.then if taken else statement.otherwise)
-            case ir.If(condition, then, otherwise, rare):
-                return (ir.If(condition, self.nested(then), self.nested(otherwise), rare),)
+            case ir.If(condition, then, otherwise, rare, kept):
+                return (ir.If(condition, self.nested(then), self.nested(otherwise), rare, kept),)
             case ir.For(_, begin, end, body):
                 if build.op("ge", begin, end) == ir.TRUE:
                     return ()

@@ -87,6 +87,26 @@ class Calls:
         waiting = (loop for loop in self.loops if any(isinstance(own, host.Fetch) for own in host.walk(loop.body)))
         return [loop for loop in waiting if all(allows(statement, False) for statement in loop.body)]
 
+    def period(self, loop: host.For | host.Loop) -> int:
+        """After how many turns the same launches come again, or 0."""
+        if not isinstance(loop, host.For):
+            return 0
+        holders: dict[str, str] = {}  # after a turn, each swapped buffer has the memory of this one
+        for own in loop.body:
+            match own:
+                case host.Swap(first, second):
+                    holders |= {first: holders.get(second, second), second: holders.get(first, first)}
+                case host.Launch(_, scalars, operands):
+                    begins = (subscript.begin for operand in operands for subscript in operand.subscripts)
+                    if loop.name in names_in(*dict(scalars).values(), *begins):
+                        return 0
+                case _ if not isinstance(own, host.Fill):
+                    return 0
+        period, now = 1, holders
+        while any(name != holder for name, holder in now.items()):
+            period, now = period + 1, {name: holders[holder] for name, holder in now.items()}
+        return period
+
     def stepping(self, launch: host.Launch) -> frozenset[str]:
         """Of the kernel's scalars."""
         return frozenset(name for name, value in launch.scalars if not self.varying.isdisjoint(names_in(value)))

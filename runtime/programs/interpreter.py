@@ -101,7 +101,7 @@ class Interpreter:
         bounds = closure(("tuple", loop.begin, loop.end, loop.step)) if isinstance(loop, host.For) else None
 
         gate = self._gate if any(loop is own for own in self._calls.predictable) else None
-        period, launches = self._period(loop), sum(isinstance(own, host.Launch) for own in loop.body)
+        period, launches = self._calls.period(loop), sum(isinstance(own, host.Launch) for own in loop.body)
 
         def run(frame: Frame) -> str | None:
             values = range(_FOR_EVER) if bounds is None else range(*bounds(frame.variables))
@@ -132,26 +132,6 @@ class Interpreter:
             return None if jump == "break" else jump
 
         return run
-
-    def _period(self, loop: host.For | host.Loop) -> int:
-        """After how many turns the same launches come again, or 0."""
-        if not isinstance(loop, host.For):
-            return 0
-        holders: dict[str, str] = {}  # after a turn, each swapped buffer has the memory of this one
-        for own in loop.body:
-            if isinstance(own, host.Swap):
-                holders |= {
-                    own.first: holders.get(own.second, own.second),
-                    own.second: holders.get(own.first, own.first),
-                }
-            elif not isinstance(own, host.Fill) and (
-                not isinstance(own, host.Launch) or loop.name in self._links[id(own)].names
-            ):
-                return 0
-        period, now = 1, holders
-        while any(name != holder for name, holder in now.items()):
-            period, now = period + 1, {name: holders[holder] for name, holder in now.items()}
-        return period
 
 
 def _free(buffer: str, is_constant: bool, frame: Frame) -> None:

@@ -23,7 +23,7 @@ from krn.compiler import build, ir
 from krn.compiler.interval_arithmetic import Interval, whole, within
 from krn.compiler.intervals import interval
 from krn.compiler.linear import expression, linear
-from krn.compiler.nest.effects import defined_in, has_loop
+from krn.compiler.nest.effects import has_loop
 from krn.compiler.nest.faults import is_suspicion
 from krn.compiler.nest.interleaving import Shares, interleaved, range_checks
 from krn.compiler.nest.model import Stage
@@ -34,6 +34,7 @@ from krn.compiler.traverse import (
     blocks_of,
     clone,
     defined_by,
+    defined_in,
     expressions_of,
     rewrite,
     rewrite_expressions,

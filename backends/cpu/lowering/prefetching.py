@@ -8,9 +8,9 @@ from itertools import takewhile
 
 from krn.compiler import build, ir
 from krn.compiler.linear import linear
-from krn.compiler.nest.effects import defined_in, has_loop
+from krn.compiler.nest.effects import has_loop
 from krn.compiler.nest.strides import Stride, Strides
-from krn.compiler.traverse import rewrite, substitute, variables_in
+from krn.compiler.traverse import defined_in, rewrite, substitute, variables_in
 from krn.dsl.types import I64
 
 _DISTANCE, _ROW_DISTANCE = 1024, 256  # bytes

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from krn.backends.cpu.lowering.plan import Lanes, index, let
 from krn.backends.cpu.target import Target
 from krn.compiler import build, ir
-from krn.compiler.nest.effects import defined_in
 from krn.compiler.nest.model import Stage
 from krn.compiler.nest.strides import Strides
-from krn.compiler.traverse import used_in, without_lines
+from krn.compiler.traverse import defined_in, used_in, without_lines
 from krn.dsl.layout import size_of
 
 _MAX_SIDE = 16

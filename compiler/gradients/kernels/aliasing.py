@@ -18,6 +18,7 @@ from krn.compiler.traverse import (
     assigned_in,
     blocks_of,
     defined_by,
+    defined_in,
     has_barrier,
     map_blocks,
     variables_in,
@@ -63,7 +64,7 @@ def _common(first: Site, second: Site) -> int:
 class Aliasing:
     def __init__(self, body: ir.Block, scalars: Iterable[ir.Var]) -> None:
         self._definitions, self._assigned = Definitions(body, scalars), assigned_in(body)
-        self._defined: dict[ir.Var, set[ir.Var | None]] = {}  # in each loop
+        self._defined: dict[ir.Var, set[ir.Var]] = {}  # in each loop
         self._barriers, self._sites = 0, dict[int, Site]()
         self.sites: dict[str, list[Site]] = {}  # of each buffer
         self._visit(body, ())
@@ -114,7 +115,7 @@ class Aliasing:
         if earlier is None or later is None or earlier.terms != later.terms:
             return False
         if loop.var not in self._defined:
-            self._defined[loop.var] = set(map(defined_by, walk((loop,))))
+            self._defined[loop.var] = defined_in((loop,))
         if not self._defined[loop.var].isdisjoint(variables_in(*earlier.without(loop.var).terms)):
             return False
         step, gap = earlier.coefficient(loop.var), earlier.constant - later.constant

@@ -23,7 +23,8 @@ from krn.compiler.traverse import (
     MemoryAccess,
     accesses_in,
     assigned_in,
-    defined_by,
+    changing_in,
+    defined_in,
     place_expressions,
     rewrite,
     variables_in,
@@ -49,7 +50,7 @@ def _with_running_sums(body: ir.Block) -> ir.Block:
     """What a loop adds to one element is first added up in a variable, and so is what many branches add."""
     loaded = {storage(own.place.memory) for own in accesses_in(body) if not isinstance(own, ir.Reduce)}
 
-    def summed(block: ir.Block, changing: set[ir.Var | None], least: int) -> ir.Block:
+    def summed(block: ir.Block, changing: set[ir.Var], least: int) -> ir.Block:
         """For the elements with that many updates in its text."""
 
         def element(own: ir.Statement) -> Hashable:
@@ -77,11 +78,11 @@ def _with_running_sums(body: ir.Block) -> ir.Block:
     def outside(loop: ir.Statement) -> ir.Block:
         if not isinstance(loop, ir.For):
             return (loop,)
-        return summed((loop,), {*map(defined_by, walk((loop,))), *assigned_in(loop.body)}, 1)
+        return summed((loop,), changing_in(loop), 1)
 
     body = rewrite(body, outside)
-    nested = walk(tuple(own for own in body if isinstance(own, ir.If | ir.For)))
-    return summed(body, {*map(defined_by, nested), *assigned_in(body)}, _MANY_UPDATES)
+    nested = tuple(own for own in body if isinstance(own, ir.If | ir.For))
+    return summed(body, defined_in(nested) | assigned_in(body), _MANY_UPDATES)
 
 
 class Sums:

@@ -17,7 +17,7 @@ from krn.compiler.program.trees import name_of, operation, unused_name
 from krn.compiler.traverse import (
     MemoryAccess,
     accesses_in,
-    defined_by,
+    defined_in,
     expressions_of,
     has_barrier,
     subexpressions,
@@ -157,7 +157,7 @@ class _Header:
 
     def free_variables(self) -> tuple[list[ir.Var], list[ir.Var]]:
         """Of the body, and also of the declarations."""
-        defined = set(map(defined_by, walk(self.body)))
+        defined = defined_in(self.body)
         exprs = [expr for each in walk(self.body) for expr in expressions_of(each)]
         header = [extent for own in self.accesses.values() for extent in own[0].place.memory.extents]
         header += [bound for own in self.stage.domain for bound in (own.begin, own.end)]
