@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from krn.backends.cpu.cores import usable_cores
 from krn.backends.cpu.memory import free_bytes, resident_bytes
+from krn.backends.cpu.openmp import runtime_of
 from krn.backends.cpu.spares import MIN_BYTES, Spares
 from krn.backends.cpu.target import CACHE_LINE, Target, host_target
 from krn.backends.device import Allocation, Artifact, Device, Executable, Launcher, MemoryKind, Region
@@ -192,6 +193,18 @@ class _Threads:
         self.count = usable_cores()
         self._pool: Pool | None = None
         self._lock = threading.Lock()
+        self._lender: str | None = None
+
+    def borrow_from(self, library: str) -> None:
+        """From now on, phases run on the OpenMP threads of this loaded library, if it has such."""
+        if self._lender is None:
+            with self._lock:
+                self._lender = library
+                self._borrow()
+
+    def _borrow(self) -> None:
+        if self._pool and self._lender and (runtime := runtime_of(self._lender)):
+            self._pool.borrow_threads(*runtime)
 
     def resize(self, count: int) -> None:
         with self._lock:
@@ -206,10 +219,12 @@ class _Threads:
             if self._pool is None:
                 self._pool = Pool(code)
                 self._pool.set_threads(self.count)
+                self._borrow()
             return self._pool
 
 
 _threads, _spares = _Threads(), Spares()
+borrow_threads = _threads.borrow_from
 
 
 def _block(size: int) -> NDArray[np.uint8]:

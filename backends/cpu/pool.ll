@@ -11,8 +11,8 @@
 %kernel = type { ptr, ptr }
 ; 0 work, 1 block, 2 pointers, 3 threads, 4 tasks in a claim, 5 shares, 6 cancelled, 7 merge lock,
 ; 8 `interrupted(context)` or null, 9 its context, 10 the clock tick in which it was last called, 11 phase,
-; 12 workspace, 13 the zeroed words
-%job = type { ptr, ptr, ptr, i64, i64, ptr, i64, i64, ptr, ptr, i64, i64, ptr, ptr }
+; 12 workspace, 13 the zeroed words, 14 how many threads are not the pool's: the caller, and any of OpenMP's
+%job = type { ptr, ptr, ptr, i64, i64, ptr, i64, i64, ptr, ptr, i64, i64, ptr, ptr, i64 }
 ; tasks, cost, phases, bytes, words
 %planned = type { i64, double, i64, i64, i64 }
 ; 0 job, 1 number, 2 shares found empty
@@ -61,6 +61,7 @@ define void @krn_reset() {
   store i64 0, ptr @taken
   store i64 0, ptr @started
   store i64 0, ptr @sleepers
+  store ptr null, ptr @openmp.parallel
   call i32 @pthread_mutex_init(ptr @mutex, ptr null)
   call i32 @pthread_cond_init(ptr @wakeup, ptr null)
   ret void
@@ -343,7 +344,11 @@ inside:
   %job = load ptr, ptr @current
   %threads.at = getelementptr %job, ptr %job, i64 0, i32 3
   %threads = load i64, ptr %threads.at
-  %needed = icmp slt i64 %number, %threads
+  %borrowed.at = getelementptr %job, ptr %job, i64 0, i32 14
+  %borrowed = load i64, ptr %borrowed.at
+  %has.share = icmp slt i64 %number, %threads
+  %is.free = icmp sge i64 %number, %borrowed
+  %needed = and i1 %has.share, %is.free
   br i1 %needed, label %run, label %leave
 run:
   call void @take_part(ptr %job, ptr %worker, i64 %number)
@@ -382,13 +387,17 @@ done:
   ret void
 }
 
-define internal void @open_gate(ptr %job) {
+define internal void @open_gate(ptr %job, i64 %threads, i64 %borrowed) {
 entry:
+  %borrowed.at = getelementptr %job, ptr %job, i64 0, i32 14
+  store i64 %borrowed, ptr %borrowed.at
   store ptr %job, ptr @current
   atomicrmw add ptr @gate, i64 6442450944 seq_cst ; the next serial number, open
   %sleepers = load atomic i64, ptr @sleepers seq_cst, align 8
   %any = icmp ne i64 %sleepers, 0
-  br i1 %any, label %wake, label %done
+  %needs.more = icmp sgt i64 %threads, %borrowed
+  %wakes = and i1 %any, %needs.more
+  br i1 %wakes, label %wake, label %done
 wake:
   call i32 @pthread_mutex_lock(ptr @mutex)
   call i32 @pthread_mutex_unlock(ptr @mutex)
@@ -545,7 +554,14 @@ alone:
   call void @take_part(ptr %job, ptr %worker, i64 0)
   br label %ran
 pooled:
-  call void @open_gate(ptr %job)
+  %borrowed = call i64 @borrowed_threads()
+  call void @open_gate(ptr %job, i64 %threads, i64 %borrowed)
+  %has.team = icmp sgt i64 %borrowed, 1
+  br i1 %has.team, label %on.team, label %on.pool
+on.team:
+  call void @run_on_team(ptr %job)
+  br label %ran
+on.pool:
   call void @take_part(ptr %job, ptr %worker, i64 0)
   call void @close_gate(ptr %worker)
   br label %ran

@@ -1,4 +1,4 @@
-"""The process's native threads, which pool.ll and teams.ll implement."""
+"""The process's native threads, which pool.ll, teams.ll and openmp.ll implement."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _FOR_KERNELS = ("krn_claim", "krn_poll", "krn_lock", "krn_unlock", "krn_trade_pa
 
 
 def pool_text(target: Target) -> str:
-    text = "".join(Path(__file__).with_name(name).read_text("utf-8") for name in ("pool.ll", "teams.ll"))
+    text = "".join(Path(__file__).with_name(name).read_text("utf-8") for name in ("pool.ll", "teams.ll", "openmp.ll"))
     return text.replace("$PAUSE", "@llvm.x86.sse2.pause()" if target.is_x86 else "@llvm.aarch64.isb(i32 15)")
 
 
@@ -49,6 +49,7 @@ class Pool:
         reset()
         os.register_at_fork(after_in_child=reset)
         self.set_threads = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(library.address("krn_set_threads"))
+        self.borrow_threads = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(library.address("krn_borrow_threads"))
         prototype = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
         self.run_program = prototype(library.address("krn_run_from_python"))
         self._method = _Method(b"launch", library.address("krn_launch_from_python"), _METH_FASTCALL, None)

@@ -87,3 +87,10 @@ define i32 @krn_run_from_python(ptr %program, ptr %words) {
   call void @PyEval_RestoreThread(ptr %state)
   ret i32 %stop
 }
+
+define void @krn_borrow_threads(ptr %parallel, ptr %size, ptr %number) {
+  store ptr %size, ptr @openmp.size
+  store ptr %number, ptr @openmp.number
+  store atomic ptr %parallel, ptr @openmp.parallel release, align 8
+  ret void
+}

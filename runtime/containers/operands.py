@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from krn.backends.cpu.device import borrow_threads
 from krn.backends.device import Allocation, Device, Region, Stream, whole_region
 from krn.compiler.boxes import Shape
 from krn.runtime.arrays import dlpack, libraries
@@ -89,6 +90,8 @@ def _foreign(given: Any, stream: Stream) -> Operand | None:
         return _from_pyopencl(given)
     if libraries.is_tensor(given):
         given = libraries.plain_tensor(given)
+        if given.is_cpu:
+            borrow_threads(sys.modules["torch._C"].__file__ or "")
     if libraries.is_cupy(given) and is_bf16(given.dtype):  # not every version's DLPack has it
         bits = _foreign(given.view(np.uint16), stream)
         assert isinstance(bits, DeviceArray)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import krn
-from support.machine import require_backend
+from support.machine import require_backend, require_torch
 from support.processes import output_of
 
 SOURCE = """
@@ -117,6 +117,50 @@ def test_fork_after_a_launch():
         print(os.waitstatus_to_exitcode(os.wait()[1]), x.max())
     """
     assert python(script, env={"KRN_THREADS": 3}) == "2 6\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("own", "pytorchs", "started"), [(2, 2, 1), (5, 3, 2), (2, 3, 0)])
+def test_launches_on_tensors_borrow_pytorchs_threads(own, pytorchs, started):
+    """Unless it has more than krn may use. They can be interrupted, and leave a forked child working."""
+    require_torch()
+    script = f"""
+        import torch
+        torch.set_num_threads({pytorchs})
+        x = np.zeros(1 << 22, "i8")
+        mod.add(x, 1)
+        before, tensor = len(os.listdir("/proc/self/task")), torch.from_numpy(x)
+        for length in [len(x), len(x) >> 5] * 50:
+            mod.add(tensor[:length], 1)
+        print(len(os.listdir("/proc/self/task")) - before, *np.unique(x), flush=True)
+        mod.forever(np.ones(1 << 20, "u4"))
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        try:
+            mod.forever(np.r_[np.ones((1 << 20) - 1, "u4"), np.uint32(0)])
+        except KeyboardInterrupt:
+            if not os.fork():
+                mod.add(tensor, 1)
+                os._exit(int((tensor + 1).min()))
+        mod.add(tensor, 5)
+        print(os.waitstatus_to_exitcode(os.wait()[1]), x.min())
+    """
+    assert python(script, env={"KRN_THREADS": own, "KRN_BACKEND": "cpu"}, timeout=60) == f"{started} 51 101\n53 56\n"
+
+
+@pytest.mark.slow
+def test_a_forked_child_does_not_borrow_its_parents_threads():
+    require_torch()
+    script = """
+        import torch
+        torch.set_num_threads(2)
+        x = torch.zeros(1 << 22, dtype=torch.int64) + 1
+        if not os.fork():
+            mod.add(x, 1)
+            os._exit(int(x.numpy().min()))
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert python(script, env={"KRN_THREADS": 2, "KRN_BACKEND": "cpu"}, timeout=60) == "2\n"
 
 
 def test_short_launches_do_all_their_work_while_their_teams_change():
