@@ -53,7 +53,7 @@ def spellings():
         ("layer_norm", ROWS, ["j (whole)", "k over i: lanes along k", "body over i, j: lanes"]),
         ("strided_conv", IMAGES | {"F": 128, "R": 3}, ["product over c of f by b, i, j"]),
         ("channels_last_conv", IMAGES | {"F": 64}, ["product over p of b, i, j by f"]),
-        ("column_sums", ROWS, ["in order over i.tiles", "i.steps over i.run, j: lanes along j"]),
+        ("column_sums", ROWS, ["j (tiles of 512)", "in order over i.tiles", "i.steps over i.run, j: lanes along j"]),
         ("running_sum", ROWS, ["j.steps over i: lanes along i", "j.back over i, j.tiles: lanes along i; loads pass"]),
         ("channels_last", IMAGES, ["lanes along c; loads pass through transposed tiles"]),
         ("blur_pixels", {"H": 1080, "W": 1920}, ["lanes along j*c; borders apart"]),

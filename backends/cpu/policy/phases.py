@@ -53,7 +53,7 @@ def _shared_tiles(choices: Choices, phase: Loop, with_lanes: list[Axis]) -> dict
     stages, extents = list(stages_in(phase)), choices.extents
     tiles = {axis: WHOLE for axis in phase.axes if any(axis not in stage.axes for stage in stages)}
     shared = [axis for axis in phase.axes if axis not in tiles]
-    if is_swept := any(stage.name in choices.lanes for stage in stages):
+    if is_swept := any(choices.lanes.get(stage.name) in choices.tiles for stage in stages):
         tiles |= {axis: choices.tiles[axis.name] for axis in shared if axis.name in choices.tiles}
     is_stripped = any(axis.ordered for loop in loops_of(phase) for axis in loop.axes)
     for axis in (axis for loop in loops_of(phase) for axis in loop.axes if axis in with_lanes and axis not in tiles):
