@@ -45,5 +45,7 @@ def _stores(block: ir.Block, place: ir.Place, is_stored: bool, exits: dict[ir.La
             is_stored = all(arms)
         elif isinstance(own, ir.Scope):
             is_stored = _stores(own.body, place, is_stored, exits) and exits.get(own.label, True)
+        elif isinstance(own, ir.For | ir.Loop):  # it may make no turn, so only its exits count
+            _stores(own.body, place, is_stored, exits)
         is_stored |= isinstance(own, ir.Store) and own.place == place
     return is_stored
