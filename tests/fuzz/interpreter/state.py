@@ -35,7 +35,7 @@ class Launch:
     max_trips: int = MAX_TRIPS
     arithmetic: object = scalars  # or `Duals`
     local_arrays: list = field(default_factory=list)
-    lock: threading.RLock = field(default_factory=threading.Lock)
+    lock: threading.RLock = field(default_factory=threading.RLock)
 
     @property
     def buffers(self):
